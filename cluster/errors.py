@@ -1,0 +1,37 @@
+"""Errors whose message alone tells a user what is wrong."""
+
+
+class StagecoachError(Exception):
+    """The base of every error that Stagecoach raises on purpose."""
+
+
+class ConfigError(StagecoachError, ValueError):
+    """A setting that is misspelt, malformed or impossible."""
+
+
+class ModelError(StagecoachError):
+    """A model that cannot be found, read or served correctly."""
+
+
+class RequestError(StagecoachError, ValueError):
+    """A request that was refused before it was scheduled."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class GenerationError(StagecoachError):
+    """One request failed while it ran. Others are unharmed."""
+
+
+class PipelineError(StagecoachError):
+    """The pipeline cannot serve: it did not start, it lost a stage, or it was closed."""
+
+
+def one_line(error: BaseException) -> str:
+    """Any error as a single line. Another library's gets its type in front."""
+    text = " ".join(str(error).split())
+    if isinstance(error, StagecoachError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

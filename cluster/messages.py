@@ -1,0 +1,112 @@
+"""The plain data that crosses processes."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+# Tokens in a KV block. Every stage uses the same block ids, so all machines agree on it.
+BLOCK_TOKENS = 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """How one layer attends. A `window` or `soft_cap` of 0 means none."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+
+    @property
+    def value_width(self) -> int:
+        """Cached values are padded to whole panels."""
+        return self.head_size + -self.head_size % 32
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 4 * self.kv_heads * (self.head_size + self.value_width)
+
+
+class Sampling(NamedTuple):
+    """How to choose a token. A `temperature` of 0 is greedy and a `top_k` of 0 keeps all."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    logprobs: int | None = None
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one request. With `sampling`, the next token is wanted."""
+
+    token_ids: list[int]
+    start: int
+    blocks: list[int]
+    sampling: Sampling | None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Batch(NamedTuple):
+    """One step's work. It describes itself: a stage keeps nothing but weights and KV."""
+
+    id: int
+    chunks: list[Chunk]
+
+
+class BatchLayout(NamedTuple):
+    """A batch as the attention kernels read it, with the chunks' tokens laid end to end."""
+
+    starts: np.ndarray  # [chunks + 1]
+    positions: np.ndarray  # [tokens]
+    blocks: np.ndarray  # [chunks, most blocks]
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "BatchLayout":
+        starts, positions = [0], list[int]()
+        blocks = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
+        for row, chunk in enumerate(chunks):
+            positions += range(chunk.start, chunk.end)
+            starts.append(len(positions))
+            blocks[row, : len(chunk.blocks)] = chunk.blocks
+        return cls(np.array(starts, np.int64), np.array(positions, np.int64), blocks)
+
+
+class Sample(NamedTuple):
+    """A chosen token, or the reason that none could be chosen."""
+
+    token_id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    error: str | None = None
+
+
+class Span(NamedTuple):
+    """When one layer range worked on a batch, by its own machine's clock."""
+
+    start_s: float
+    end_s: float
+
+
+@dataclass(slots=True)
+class BatchResult:
+    """One sample for each chunk that wanted one, or the error that stopped the batch."""
+
+    batch_id: int
+    samples: list[Sample] = field(default_factory=list)
+    error: str | None = None
+    spans: list[Span] = field(default_factory=list)
+
+
+# The named tensors that pass from one layer range to the next.
+Boundary = dict[str, np.ndarray]

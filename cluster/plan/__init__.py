@@ -1,0 +1,1 @@
+"""Which layers go where. Pure functions over plain data."""
