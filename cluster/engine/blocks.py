@@ -1,0 +1,50 @@
+"""One allocator, whose block ids mean the same on every stage."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Lease:
+    """A request's blocks. They outlive it until every batch that touches them is back."""
+
+    blocks: list[int] = field(default_factory=list)
+    batches: int = 0
+    released: bool = False
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.returning = 0  # Released, but still under a batch in flight.
+        # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
+        self._free = list(reversed(range(total)))
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def grow(self, lease: Lease, blocks: int) -> bool:
+        """Bring the lease up to `blocks`, or change nothing and say no."""
+        missing = blocks - len(lease.blocks)
+        if missing > len(self._free):
+            return False
+        lease.blocks += (self._free.pop() for _ in range(missing))
+        return True
+
+    def batch_sent(self, lease: Lease) -> None:
+        lease.batches += 1
+
+    def batch_returned(self, lease: Lease) -> None:
+        lease.batches -= 1
+        self._reclaim(lease)
+
+    def release(self, lease: Lease) -> None:
+        lease.released = True
+        self.returning += len(lease.blocks)
+        self._reclaim(lease)
+
+    def _reclaim(self, lease: Lease) -> None:
+        if lease.released and not lease.batches:
+            self.returning -= len(lease.blocks)
+            self._free += reversed(lease.blocks)
+            lease.blocks = []

@@ -1,0 +1,170 @@
+"""Continuous batching for a pipeline.
+
+There is no prefill or decode phase. The tokens sent for each request catch up with the tokens
+it has, oldest request first, under one budget.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from cluster.engine.blocks import BlockPool, Lease
+from cluster.engine.request import Finish, Output, Request
+from cluster.errors import RequestError
+from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
+
+_STEPS_TO_REGROW = 64  # Good steps before a budget that a failure cut is doubled.
+_LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its request.
+
+
+class _Entry(NamedTuple):
+    request: Request
+    attempt: int
+    lease: Lease
+    chunk: Chunk
+
+
+class Engine:
+    """Call `next_batch` until it gives None, and `complete` with results in the order sent."""
+
+    def __init__(self, blocks: int, depth: int, max_tokens: int, max_running: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: list[Request] = []  # Oldest first.
+        self.waiting: deque[Request] = deque()
+        self.preemptions = 0
+        self._depth = depth  # Batches it takes to keep every stage busy.
+        self._max_tokens = self._budget = max_tokens
+        self._max_running = max_running
+        self._flights: dict[int, list[_Entry]] = {}
+        self._batches = self._good_steps = 0
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.pool.total * BLOCK_TOKENS
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def add(self, request: Request) -> None:
+        # The oldest request is never preempted, so one that fits the pool always finishes.
+        if request.max_length > self.capacity_tokens:
+            raise RequestError(
+                f"the request needs {request.max_length} tokens, "
+                f"but the whole KV pool holds {self.capacity_tokens}"
+            )
+        self.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        """Forget a request. Harmless if it has already finished."""
+        if request in self.running:
+            self._evict(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def next_batch(self) -> Batch | None:
+        # A spare batch hides the hops. Among decodes it would only read the weights once more.
+        prompts = any(request.unsent > 1 for request in self.running) or self._can_admit()
+        if self.in_flight >= self._depth + prompts:
+            return None
+        entries: list[_Entry] = []
+        budget, decodes = self._budget, -(-len(self.running) // self._depth)
+        index = 0
+        while budget and (index < len(self.running) or self._admit()):
+            request = self.running[index]
+            index += 1
+            is_decode = request.unsent == 1 and request.sent > 0
+            if not request.unsent or (is_decode and not decodes) or not self._make_room(request):
+                continue
+            entries.append(self._take(request, min(request.unsent, budget)))
+            budget -= len(entries[-1].chunk.token_ids)
+            decodes -= is_decode
+        if not entries:
+            return None
+        self._batches += 1
+        self._flights[self._batches] = entries
+        return Batch(self._batches, [entry.chunk for entry in entries])
+
+    def complete(self, result: BatchResult) -> list[Output]:
+        entries = self._flights.pop(result.batch_id)
+        for entry in entries:
+            self.pool.batch_returned(entry.lease)
+        if result.error:
+            return self._retry_smaller(entries, result.error)
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_REGROW == 0:
+            self._budget = min(self._max_tokens, 2 * self._budget)
+        sampled = [entry for entry in entries if entry.chunk.sampling]
+        return [
+            self._append(entry.request, sample)
+            for entry, sample in zip(sampled, result.samples, strict=True)
+            if entry.attempt == entry.request.attempt
+        ]
+
+    def _can_admit(self) -> bool:
+        return (
+            bool(self.waiting)
+            and len(self.running) < self._max_running
+            and blocks_for(len(self.waiting[0].tokens)) <= self.pool.free
+        )
+
+    def _admit(self) -> bool:
+        if admitted := self._can_admit():
+            self.running.append(self.waiting.popleft())
+        return admitted
+
+    def _make_room(self, request: Request) -> bool:
+        """Find blocks for all the request's tokens, preempting younger requests if need be."""
+        while not self.pool.grow(request.lease, blocks_for(len(request.tokens))):
+            if self.pool.returning or (youngest := self.running[-1]) is request:
+                return False
+            self._evict(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+        return True
+
+    def _take(self, request: Request, count: int) -> _Entry:
+        start, request.sent = request.sent, request.sent + count
+        chunk = Chunk(
+            request.tokens[start : request.sent],
+            start,
+            request.lease.blocks[: blocks_for(request.sent)],
+            None if request.unsent else request.sampling,
+        )
+        self.pool.batch_sent(request.lease)
+        return _Entry(request, request.attempt, request.lease, chunk)
+
+    def _evict(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.release(request.lease)
+        request.lease = Lease()
+        request.rewind(0)
+
+    def _append(self, request: Request, sample: Sample) -> Output:
+        finish: Finish | None = None
+        if sample.error:
+            finish = "error"
+        else:
+            request.tokens.append(sample.token_id)
+            request.lone_failures = 0
+            if sample.token_id in request.stop_ids:
+                finish = "stop"
+            elif len(request.tokens) >= request.max_length:
+                finish = "length"
+        if finish:
+            self._evict(request)
+        return Output(request, sample, finish)
+
+    def _retry_smaller(self, entries: list[_Entry], error: str) -> list[Output]:
+        """Halve the budget until the work fits, or until the token at fault stands alone."""
+        tokens = sum(len(entry.chunk.token_ids) for entry in entries)
+        self._budget, self._good_steps = max(1, min(self._budget, tokens // 2)), 0
+        outputs = []
+        for request, attempt, _, chunk in entries:
+            if attempt != request.attempt:
+                continue
+            # Later chunks in flight read KV that was never written, so they go again too.
+            request.rewind(chunk.start)
+            request.lone_failures += tokens == 1
+            if request.lone_failures >= _LONE_TRIES:
+                outputs.append(self._append(request, Sample(-1, error=error)))
+        return outputs
