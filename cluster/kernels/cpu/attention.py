@@ -1,0 +1,194 @@
+"""Causal attention over a paged KV cache, for any mix of prompt chunks and decode steps.
+
+A block holds its keys as `[head size, tokens]` and its values as `[tokens, head size]`. Both
+are then panels, and the matrix product's inner loop serves for scores and for outputs.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+
+from cluster.kernels.cpu import simd
+from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.memory import lazy_zeros
+from cluster.kernels.cpu.simd import LANES
+from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, float_tile
+from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
+
+# What a kernel knows of a layer's cache. `keys` and `values` are addresses.
+CACHE = np.dtype(
+    [(name, np.int64) for name in ("keys", "values", "heads", "kv_heads", "size", "width", "window")]
+    + [("scale", np.float32), ("soft_cap", np.float32)]
+)
+_GROUP_ROWS = 3 * TILE_ROWS  # Queries that share one pass over the keys and values.
+
+
+class PagedCache:
+    """One layer's keys and values."""
+
+    def __init__(self, shape: AttentionShape, blocks: int) -> None:
+        self.shape = shape
+        self._keys = lazy_zeros((blocks, shape.kv_heads, shape.head_size, BLOCK_TOKENS))
+        self._values = lazy_zeros((blocks, shape.kv_heads, BLOCK_TOKENS, shape.value_width))
+        fields = (
+            self._keys.ctypes.data, self._values.ctypes.data, shape.heads, shape.kv_heads,
+            shape.head_size, shape.value_width, shape.window, shape.scale, shape.soft_cap,
+        )  # fmt: skip
+        self.record = np.array([fields], CACHE)[0]
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        layout: BatchLayout,
+        threads: int,
+    ) -> torch.Tensor:
+        """Store the new keys and values, then attend. Tensors are [tokens, heads, head size]."""
+        out = torch.empty(query.shape)
+        q, k, v, o = (t.flatten(1).contiguous().numpy() for t in (query, key, value, out))
+        attend(q, k, v, self.record, layout, o, threads)
+        return out
+
+
+@kernel()
+def _store(key: Any, value: Any, cache: Any, layout: Any) -> None:
+    keys, values, size = simd.floats_at(cache.keys), simd.floats_at(cache.values), cache.size
+    for chunk in range(len(layout.blocks)):
+        for row in range(layout.starts[chunk], layout.starts[chunk + 1]):
+            index, slot = divmod(layout.positions[row], BLOCK_TOKENS)
+            for head in range(cache.kv_heads):
+                page = layout.blocks[chunk, index] * cache.kv_heads + head
+                key_at = page * size * BLOCK_TOKENS + slot
+                value_at = (page * BLOCK_TOKENS + slot) * cache.width
+                for i in range(size):
+                    keys[key_at + i * BLOCK_TOKENS] = key[row, head * size + i]
+                    values[value_at + i] = value[row, head * size + i]
+
+
+@kernel()
+def _exponentiate(scores: Any, low: int, high: int, begin: int, end: int, cap: float) -> Any:
+    """Turn `scores[low:high]` into weights and the rest of `[begin:end]` into 0. Give the sum."""
+    if cap:
+        one, limit = simd.splat(1), simd.splat(cap)
+        for i in range(begin, end, LANES):
+            grown = simd.exp(simd.load(scores, i) * simd.splat(2 / cap))
+            simd.store(scores, i, (grown - one) / (grown + one) * limit)
+    for i in range(begin, low):
+        scores[i] = -np.inf
+    for i in range(high, end):
+        scores[i] = -np.inf
+    peak = simd.splat(-np.inf)
+    for i in range(begin, end, LANES):
+        peak = simd.maximum(peak, simd.load(scores, i))
+    peak, total = simd.splat(simd.lane_maximum(peak)), simd.splat(0)
+    for i in range(begin, end, LANES):
+        weights = simd.exp(simd.load(scores, i) - peak)
+        simd.store(scores, i, weights)
+        total = total + weights
+    return simd.lane_sum(total)
+
+
+@kernel()
+def _attend_rows(
+    queries: Any, positions: Any, cache: Any, blocks: Any, head: int, scores: Any, mixed: Any
+) -> None:
+    """Attend from `queries`, in rising `positions` of one sequence, over one KV head."""
+    rows, size, width = len(queries), cache.size, cache.width
+    window, length = cache.window or positions[rows - 1] + 1, positions[rows - 1] + 1
+    first, last = max(0, positions[0] + 1 - window) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
+    query_at, query_step = np.int64(queries.ctypes.data), queries.strides[0]
+    score_at, score_step = np.int64(scores.ctypes.data), scores.strides[0]
+    mixed_at, mixed_step = np.int64(mixed.ctypes.data), mixed.strides[0]
+
+    key_bytes, key_line = 4 * size * BLOCK_TOKENS, 4 * BLOCK_TOKENS
+    value_bytes, value_line = 4 * width * BLOCK_TOKENS, 4 * width
+    for index in range(first, last):
+        page = blocks[index] * cache.kv_heads + head
+        following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
+        for row in range(0, rows, TILE_ROWS):
+            for slot in range(0, BLOCK_TOKENS, PANEL):
+                float_tile(
+                    FLOAT32, min(TILE_ROWS, rows - row), query_at + row * query_step, query_step,
+                    cache.keys + page * key_bytes + 4 * slot, key_line, size,
+                    score_at + row * score_step + 4 * (index * BLOCK_TOKENS + slot), score_step,
+                    0, cache.keys + following * key_bytes + 4 * slot, key_line,
+                )  # fmt: skip
+
+    totals = np.empty(rows, np.float32)
+    for row in range(rows):
+        totals[row] = _exponentiate(
+            simd.floats_at(score_at + row * score_step), max(0, positions[row] + 1 - window),
+            positions[row] + 1, first * BLOCK_TOKENS, last * BLOCK_TOKENS, cache.soft_cap,
+        )  # fmt: skip
+
+    for index in range(first, last):
+        page = blocks[index] * cache.kv_heads + head
+        following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
+        # Slots past the end hold another request's leftovers, and 0 * NaN is not 0.
+        filled = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
+        for row in range(0, rows, TILE_ROWS):
+            for column in range(0, size, PANEL):
+                float_tile(
+                    FLOAT32, min(TILE_ROWS, rows - row),
+                    score_at + row * score_step + 4 * index * BLOCK_TOKENS, score_step,
+                    cache.values + page * value_bytes + 4 * column, value_line, filled,
+                    mixed_at + row * mixed_step + 4 * column, mixed_step,
+                    index - first, cache.values + following * value_bytes + 4 * column, value_line,
+                )  # fmt: skip
+    for row in range(rows):
+        sums, total = simd.floats_at(mixed_at + row * mixed_step), simd.splat(totals[row])
+        for i in range(0, size, LANES):
+            simd.store(sums, i, simd.load(sums, i) / total)
+
+
+@kernel()
+def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int) -> None:
+    """Take every `threads`-th group of queries. A row is one head of one token."""
+    size, group = cache.size, cache.heads // cache.kv_heads
+    queries = np.empty((_GROUP_ROWS, size), np.float32)
+    positions = np.empty(_GROUP_ROWS, np.int64)
+    scores = np.empty((_GROUP_ROWS, layout.blocks.shape[1] * BLOCK_TOKENS + LANES), np.float32)
+    mixed = np.empty((_GROUP_ROWS, cache.width), np.float32)
+    turn = 0
+    for chunk in range(len(layout.blocks)):
+        begin, end = layout.starts[chunk] * group, layout.starts[chunk + 1] * group
+        for head in range(cache.kv_heads):
+            for top in range(begin, end, _GROUP_ROWS):
+                turn += 1
+                if turn % threads != thread:
+                    continue
+                rows = min(_GROUP_ROWS, end - top)
+                for row in range(rows):
+                    token, member = divmod(top + row, group)
+                    positions[row] = layout.positions[token]
+                    source = query[token, (head * group + member) * size :]
+                    for i in range(size):
+                        queries[row, i] = source[i] * cache.scale
+                blocks = layout.blocks[chunk]
+                _attend_rows(queries[:rows], positions, cache, blocks, head, scores, mixed)
+                for row in range(rows):
+                    token, member = divmod(top + row, group)
+                    target = out[token, (head * group + member) * size :]
+                    for i in range(size):
+                        target[i] = mixed[row, i]
+
+
+@kernel(parallel=True)
+def attend(
+    query: Any, key: Any, value: Any, cache: Any, layout: Any, out: Any, threads: int
+) -> None:
+    """Each array has a row for each token, with its heads side by side."""
+    _store(key, value, cache, layout)
+    if threads == 1:
+        _attend_share(query, cache, layout, out, np.int64(0), threads)
+        return
+    # Numba hands arrays to its threads, but not records or named tuples.
+    starts, positions, blocks = layout
+    boxed = np.empty(1, CACHE)
+    boxed[0] = cache
+    for thread in prange(threads):
+        shared = BatchLayout(starts, positions, blocks)
+        _attend_share(query, boxed[0], shared, out, np.int64(thread), threads)

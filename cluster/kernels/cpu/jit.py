@@ -1,0 +1,48 @@
+"""Compile kernels once, and keep them on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+
+
+@cache
+def cache_folder() -> Path:
+    """Named after every kernel's source: Numba alone misses a change to a kernel's callees."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("stagecoach")
+    folder = Path(root, "kernels", digest)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # A read-only home costs a compilation at each start, nothing worse.
+        return Path(tempfile.mkdtemp(prefix="stagecoach-kernels-"))
+    return folder
+
+
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit`, cached, and free of the GIL so that a busy stage still answers."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
+        try:
+            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+        finally:
+            numba.config.CACHE_DIR = users_folder
+
+    return decorate
+
+
+def use_threads(threads: int) -> int:
+    """Size the calling thread's pool, and return how many threads it really has."""
+    threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+    if numba.get_num_threads() != threads:
+        numba.set_num_threads(threads)
+    return threads

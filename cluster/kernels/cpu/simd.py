@@ -1,0 +1,136 @@
+"""A float32 vector type for Numba, as wide as this processor's registers.
+
+Explicit vectors keep both speed and the order of sums out of the optimiser's hands.
+"""
+
+import math
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+LANES = 16 if "+avx512f" in _FEATURES else 8
+WIDENS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
+
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+_VECTOR = VectorType()
+_POINTER = types.CPointer(types.float32)
+
+
+def constant(vector_type: Any, value: float) -> Any:
+    return ir.Constant(vector_type, [value] * LANES)
+
+
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(ir.Constant(FLOATS, ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, constant(WORDS, 0))
+
+
+def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
+    """Make a Numba function of a fixed signature from `emit(builder, *arguments)`."""
+    typed = signature, lambda context, builder, _, args: emit(builder, *args)
+    by_arity: dict[int, Callable[..., Any]] = {
+        1: lambda context, a: typed,
+        2: lambda context, a, b: typed,
+        3: lambda context, a, b, c: typed,
+    }
+    return intrinsic(by_arity[len(signature.args)])
+
+
+def _at(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
+
+
+def _emit_store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
+    builder.store(vector, _at(builder, pointer, index), align=4)
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for step in (2**i for i in range(LANES.bit_length() - 1)):
+        partners = ir.Constant(WORDS, [lane ^ step for lane in range(LANES)])
+        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+    return builder.extract_element(vector, ir.IntType(32)(0))
+
+
+def _emit_exp(builder: Any, x: Any) -> Any:
+    """e^x = 2^n e^r with a small r. Exactly 0 far below zero, capped above, NaN for NaN."""
+    ceiling = constant(FLOATS, 88.0)
+    x = builder.select(builder.fcmp_ordered(">", x, ceiling), ceiling, x)
+    # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+    rounder = constant(FLOATS, 1.5 * 2**23)
+    shifted = emit_multiply_add(builder, x, constant(FLOATS, 1 / math.log(2)), rounder)
+    n = builder.fsub(shifted, rounder)
+    ln2_high = 355 / 512  # So few bits that its product with n is exact.
+    r = emit_multiply_add(builder, n, constant(FLOATS, -ln2_high), x)
+    r = emit_multiply_add(builder, n, constant(FLOATS, ln2_high - math.log(2)), r)
+    series = constant(FLOATS, 1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = emit_multiply_add(builder, series, r, constant(FLOATS, 1 / math.factorial(power)))
+    exponent = builder.add(builder.bitcast(shifted, WORDS), constant(WORDS, 127))
+    two_to_n = builder.bitcast(builder.shl(exponent, constant(WORDS, 23)), FLOATS)
+    # The floor is well above the denormal numbers, which are slow to multiply.
+    negligible = builder.fcmp_ordered("<", x, constant(FLOATS, -60.0))
+    return builder.select(negligible, constant(FLOATS, 0.0), builder.fmul(series, two_to_n))
+
+
+floats_at = _operation(
+    _POINTER(types.int64), lambda b, address: b.inttoptr(address, ir.FloatType().as_pointer())
+)
+load = _operation(_VECTOR(_POINTER, types.int64), lambda b, p, i: b.load(_at(b, p, i), align=4))
+store = _operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
+splat = _operation(_VECTOR(types.float32), emit_splat)
+exp = _operation(_VECTOR(_VECTOR), _emit_exp)
+maximum = _operation(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
+lane_sum = _operation(types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, b.fadd))
+lane_maximum = _operation(
+    types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, lambda x, y: _emit_maximum(b, x, y))
+)
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    apply = _operation(_VECTOR(_VECTOR, _VECTOR), lambda b, x, y: getattr(b, instruction)(x, y))
+    overload(python_operator)(
+        lambda x, y: (lambda x, y: apply(x, y)) if x == y == _VECTOR else None
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
