@@ -1,0 +1,1 @@
+"""One stage of one model, run through Transformers' own definition of it. No Ray here."""
