@@ -1,45 +1,101 @@
 """Settings, from flags, keyword arguments or a YAML file."""
 
-import difflib
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import yaml
 from pydantic import BeforeValidator, Field
 
-from cluster.errors import ConfigError
+from cluster.validation import (
+    Amount,
+    Count,
+    Counts,
+    Natural,
+    Positive,
+    Strict,
+    Whole,
+    listed,
+    read_yaml,
+    validated,
+)
 
-_Model = TypeVar("_Model", bound=pydantic.BaseModel)
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    """Take `10,12` and a lone `10` as well as a list."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",")]
-    return [value] if isinstance(value, int) else value
-
-
-Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
-Counts = Annotated[tuple[Count, ...], BeforeValidator(_listed), Field(min_length=1)]
+LANGUAGE_MODULE = "language"
+Mark = Literal["none", "selective", "full"]
+Placement = Literal["interleaved", "v"]
 
 
-class Settings(pydantic.BaseModel):
-    """Each field is a YAML key, a keyword argument and, with dashes, a flag."""
+def _explained(expected: str) -> Any:
+    """One message for a union, in place of one for each of its members."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except pydantic.ValidationError:
+            raise ValueError(f"should be {expected}") from None
 
-    model: str = Field(min_length=1, description="a Hub id or a folder")
-    stages: Count | None = Field(None, description="number of pipeline stages (default 1)")
+    return pydantic.WrapValidator(validate)
+
+
+def _names_mean_all(value: Any) -> Any:
+    named = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
+    return True if named else value
+
+
+_GRID = "a list with a number for each stage, or a list of such lists, one for each chunk"
+Offsets = Annotated[
+    tuple[Whole, ...] | tuple[tuple[Whole, ...], ...], BeforeValidator(listed), _explained(_GRID)
+]
+Marked = Annotated[
+    pydantic.StrictBool | Natural | tuple[Natural, ...] | tuple[tuple[Natural, ...], ...],
+    _explained(f"true, false, a count, {_GRID}"),
+]
+
+
+class RecomputeRange(Strict):
+    first: Natural
+    count: Count | None = None
+    option: Mark
+
+
+class Recompute(Strict):
+    full: Marked = False
+    selective: Annotated[Marked, BeforeValidator(_names_mean_all)] = False
+    ranges: tuple[RecomputeRange, ...] | None = None
+
+
+class Partitioning(Strict):
+    """How one module's layers are dealt to the chunks of the stages."""
+
+    offsets: Offsets | None = Field(
+        None, description="layers added to each stage's even share, such as 1,0,-1"
+    )
+    mtp_layers: Natural = 0
+    count_mtp: bool = False
+    count_embedding: bool = False
+    count_output: bool = False
+    recompute: Recompute | None = None
+
+
+class Module(Partitioning):
+    name: str
+    layers: Count | None = None
+
+
+class Settings(Partitioning):
+    """Each field is a YAML key and a keyword argument. Those with a description are flags too."""
+
+    model: str = Field(min_length=1)
+    stages: Count | None = Field(None, description="pipeline stages (default: planned)")
     layers: Counts | None = Field(None, description="layers on each stage, such as 10,12,10")
+    chunks: Count | None = Field(None, description="layer ranges on each stage (default 1)")
+    placement: Placement = Field("interleaved", description="the order of a stage's ranges")
+    schedule: dict[str, tuple[Whole, Whole]] | None = None
+    modules: tuple[Module, ...] = ()
+    nodes: Annotated[tuple[str, ...], BeforeValidator(listed)] = Field(
+        (), description="nodes to use, by address, name, id or label=value (default: any)"
+    )
+    replicas: Count = Field(1, description="pipelines behind the one endpoint")
     link: Literal["ray"] = Field("ray", description="how activations travel between stages")
     device: Literal["auto", "cpu"] = Field("auto", description="where stages compute")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
@@ -48,6 +104,9 @@ class Settings(pydantic.BaseModel):
     address: str | None = Field(None, description="Ray cluster to join (default: a private one)")
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: Annotated[Count, Field(le=65535)] = Field(8000, description="port to listen on")
+    route_prefix: str = Field(
+        "/", pattern=r"^/([\w.-]+(/[\w.-]+)*)?$", description="path under which to serve"
+    )
     served_model_name: str | None = Field(None, description="the model's name in the API")
     max_model_len: Count | None = Field(
         None, description="most tokens in a prompt and its answer (default: the model's)"
@@ -59,16 +118,75 @@ class Settings(pydantic.BaseModel):
     kv_cache_tokens: Count | None = Field(
         None, description="size of the KV pool (default: what memory allows)"
     )
-
-    @pydantic.model_validator(mode="after")
-    def _split_is_consistent(self) -> Self:
-        if self.layers and self.stages not in (None, len(self.layers)):
-            raise ValueError(f"stages is {self.stages} but layers lists {len(self.layers)} stages")
-        return self
+    node_wait: Amount = Field(30, description="seconds to wait for a cluster to have room")
+    stage_timeout: Positive = Field(
+        30, description="seconds without a heartbeat after which a stage counts as lost"
+    )
 
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def chunk_count(self) -> int:
+        if self.offsets and isinstance(self.offsets[0], tuple):
+            return self.chunks or len(self.offsets)
+        return self.chunks or (2 if self.placement == "v" else 1)
+
+    @property
+    def stage_count(self) -> int | None:
+        """None leaves the number to the planner."""
+        return next(iter(self._stage_counts().values()), None)
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the cuts come from even shares and offsets, rather than from the planner."""
+        counted = self.count_mtp or self.count_embedding or self.count_output
+        return counted or self.offsets is not None or self.chunk_count > 1
+
+    def _stage_counts(self) -> dict[str, int]:
+        counts = {"stages": self.stages} if self.stages else {}
+        offsets: Any = self.offsets
+        if offsets and isinstance(offsets[0], tuple):
+            offsets = offsets[0]
+        lists = {"layers": self.layers, "offsets": offsets, "schedule": self.schedule}
+        return counts | {key: len(value) for key, value in lists.items() if value is not None}
+
+    @pydantic.model_validator(mode="after")
+    def _split_is_consistent(self) -> Self:
+        counts = self._stage_counts()
+        if empty := [key for key, count in counts.items() if not count]:
+            raise ValueError(f"{empty[0]} is empty")
+        if len(set(counts.values())) > 1:
+            said = " but ".join(f"{key} gives {count}" for key, count in counts.items())
+            raise ValueError(f"the number of stages is unclear: {said}")
+        ways = {
+            "layers": self.layers,
+            "schedule": self.schedule,
+            "chunks, offsets or counted slots": self.is_partitioned,
+        }
+        if len(used := [name for name, value in ways.items() if value]) > 1:
+            raise ValueError(f"give either {used[0]} or {used[1]}: each sets the split")
+        if self.schedule and self.nodes:
+            raise ValueError("give either schedule or nodes: each names the nodes")
+        if self.placement == "v" and self.chunk_count != 2:
+            raise ValueError(f"placement v needs 2 chunks, not {self.chunk_count}")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _modules_are_complete(self) -> Self:
+        names = [module.name for module in self.modules]
+        if names and (len(set(names)) < len(names) or LANGUAGE_MODULE not in names):
+            raise ValueError(f"modules needs distinct names, one of them '{LANGUAGE_MODULE}'")
+        for module in self.modules:
+            if module.name != LANGUAGE_MODULE and not module.layers:
+                raise ValueError(f"module '{module.name}' needs its number of layers")
+            if module.name == LANGUAGE_MODULE and module != Module(name=LANGUAGE_MODULE):
+                raise ValueError(f"module '{module.name}' takes its keys from the top level")
+        return self
+
+
+_SPLIT_KEYS = {"stages", "layers", "offsets", "schedule"}
 
 
 def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
@@ -78,63 +196,10 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
     if not model.lower().endswith((".yaml", ".yml")) or os.path.isdir(model):
         return validated(Settings, {"model": model, **given})
     stored = {key: value for key, value in read_yaml(model).items() if value is not None}
-    if given.keys() & {"stages", "layers"}:  # A new split replaces the file's whole split.
-        stored = {key: value for key, value in stored.items() if key not in ("stages", "layers")}
+    if given.keys() & _SPLIT_KEYS:  # A new split replaces the file's whole split.
+        stored = {key: value for key, value in stored.items() if key not in _SPLIT_KEYS}
     if isinstance(name := stored.get("model"), str) and not os.path.isdir(name):
         beside = Path(model).parent / name
         if name and beside.is_dir():
             stored["model"] = str(beside)
     return validated(Settings, stored | given, origin=model)
-
-
-def validated(kind: type[_Model], values: Mapping[str, Any], origin: str | None = None) -> _Model:
-    """Build `kind`, or raise one line that names every bad key."""
-    try:
-        return kind.model_validate(values)
-    except pydantic.ValidationError as error:
-        problems = "; ".join(_explain(problem, kind) for problem in error.errors())
-        raise ConfigError(f"{origin}: {problems}" if origin else problems) from None
-
-
-def _explain(problem: Any, kind: type[pydantic.BaseModel]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key, kind.model_fields, n=1)
-        return f"unknown key '{key}'" + (f" (did you mean '{close[0]}'?)" if close else "")
-    if problem["type"] == "missing":
-        return f"'{key}' is missing"
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key} {message}, not {problem['input']!r}" if key else message
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads dashes in top-level keys as underscores, and refuses a key that comes twice."""
-
-    def construct_document(self, node: Any) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            for key, _ in node.value:
-                key.value = key.value.replace("-", "_") if key.id == "scalar" else key.value
-        return super().construct_document(node)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(path: str) -> dict[str, Any]:
-    try:
-        content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text: {reason}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} should hold 'key: value' lines")
-    return {str(key): value for key, value in content.items()}

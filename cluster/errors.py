@@ -13,6 +13,10 @@ class ModelError(StagecoachError):
     """A model that cannot be found, read or served correctly."""
 
 
+class CapacityError(StagecoachError):
+    """The cluster has too few free devices, or too little memory. More nodes may cure it."""
+
+
 class RequestError(StagecoachError, ValueError):
     """A request that was refused before it was scheduled."""
 

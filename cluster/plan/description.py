@@ -1,6 +1,6 @@
 """What planning needs to know of a model. All of it follows from the config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cluster.messages import AttentionShape
 
@@ -21,3 +21,8 @@ class ModelDescription:
     hidden_size: int
     vocab_size: int
     max_positions: int
+    # For each tensor-parallel degree above 1 that divides the model, one rank's part of a layer.
+    split_layers: dict[int, tuple[LayerDescription, ...]] = field(default_factory=dict)
+
+    def layers_of_a_rank(self, degree: int) -> tuple[LayerDescription, ...]:
+        return self.layers if degree == 1 else self.split_layers[degree]

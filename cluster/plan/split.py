@@ -1,14 +1,14 @@
-"""Cut a model into one contiguous range of layers for each stage."""
+"""The split that the settings ask for, as layer ranges and as a partition."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from cluster.config import LANGUAGE_MODULE, Module, Partitioning, Settings
 from cluster.errors import ConfigError
-from cluster.plan.description import ModelDescription
-
-# The head runs for generated tokens only, which we take to be half of all tokens.
-HEAD_SHARE = 0.5
+from cluster.plan.partition import Partition, chunk_sizes, fill, join, walk
+from cluster.plan.recompute import marked
+from cluster.plan.schedule import PipelineSchedule
 
 
 class LayerRange(NamedTuple):
@@ -27,19 +27,43 @@ def ranges_from_counts(counts: Sequence[int], layers: int) -> list[LayerRange]:
     return [LayerRange(stage, start, end) for stage, (start, end) in enumerate(cuts)]
 
 
-def balanced_counts(model: ModelDescription, stages: int) -> list[int]:
-    """Layers for each of `stages` equal stages, the last of which also runs the head."""
-    layers = len(model.layers)
+def given_ranges(settings: Settings, layers: int, stages: int) -> list[LayerRange] | None:
+    """The ranges in execution order, or None if the planner is to choose the cuts."""
     if stages > layers:
         raise ConfigError(f"cannot split {layers} layers over {stages} stages: each needs a layer")
-    mean_layer = sum(layer.parameters for layer in model.layers) / layers
-    extra = [0.0] * (stages - 1) + [HEAD_SHARE * model.head_parameters / mean_layer]
-    counts = [1] * stages
-    for _ in range(layers - stages):
-        counts[min(range(stages), key=lambda stage: counts[stage] + extra[stage])] += 1
-    return counts
+    if settings.layers:
+        return ranges_from_counts(settings.layers, layers)
+    if settings.schedule:
+        listed = PipelineSchedule(settings.schedule, layers).stages
+        return [LayerRange(i, stage.start_layer, stage.end_layer) for i, stage in enumerate(listed)]
+    if not settings.is_partitioned:
+        return None
+    partition = _dealt(LANGUAGE_MODULE, layers, settings, settings, stages)
+    ranges: list[LayerRange] = []
+    for stage, chunk in walk(stages, settings.chunk_count, settings.placement):
+        if count := sum(entry.kind == "layer" for entry in partition[stage][chunk]):
+            start = ranges[-1].end if ranges else 0
+            ranges.append(LayerRange(stage, start, start + count))
+    if idle := set(range(stages)) - {part.stage for part in ranges}:
+        raise ConfigError(f"this split leaves stage {min(idle)} with no layer: use fewer stages")
+    return ranges
 
 
-def share_cores(cores: int, stages: int) -> list[int]:
-    """Threads for each stage on one machine. Equal, because the slowest sets the pace."""
-    return [max(1, cores // stages)] * stages
+def partition_of(settings: Settings, ranges: Sequence[LayerRange]) -> Partition:
+    """Every module's entries, with their recompute marks."""
+    stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
+    parts = []
+    for module in settings.modules or [Module(name=LANGUAGE_MODULE)]:
+        how = settings if module.name == LANGUAGE_MODULE else module
+        if how is settings and not settings.is_partitioned:
+            sizes = [[part.end - part.start for part in ranges]]
+            partition = fill(module.name, layers, how, sizes, settings.placement)
+        else:
+            partition = _dealt(module.name, module.layers or layers, how, settings, stages)
+        parts.append(marked(partition, how.recompute) if how.recompute else partition)
+    return join(parts)
+
+
+def _dealt(name: str, layers: int, how: Partitioning, settings: Settings, stages: int) -> Partition:
+    sizes = chunk_sizes(layers, how, stages, settings.chunk_count, settings.placement)
+    return fill(name, layers, how, sizes, settings.placement)

@@ -1,0 +1,133 @@
+"""Carve nodes into devices: the cores or GPUs, and the memory, that one stage would get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cluster.errors import CapacityError
+from cluster.plan.nodes import GB, Node, Speed, selected
+
+USABLE_MEMORY = 0.9
+# What a worker takes besides weights and KV: its libraries or GPU context, and a step's work.
+CPU_WORKER_BYTES, GPU_WORKER_BYTES = GB // 2, 3 * GB // 2
+
+
+@dataclass(frozen=True)
+class Device:
+    """Every figure is for one rank. Devices with the same `pool` draw on the same memory."""
+
+    node: Node
+    ranks: int
+    threads: int
+    share: float  # Of the node's free cores, or of one GPU.
+    memory_bytes: int
+    speed: Speed
+    pool: tuple[str, int]
+
+    @property
+    def is_gpu(self) -> bool:
+        return bool(self.node.gpus)
+
+    @property
+    def name(self) -> str:
+        if self.is_gpu:
+            unit = self.node.gpu_name or "GPU"
+        else:
+            unit = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return unit if self.ranks == 1 else f"{self.ranks} x {unit}"
+
+
+class Candidates(NamedTuple):
+    """The planner takes `count` of `devices`, or as many as help if that is None."""
+
+    devices: list[Device]
+    count: int | None
+    in_order: bool = False
+
+
+def candidates(
+    nodes: Sequence[Node],
+    selectors: Sequence[str],
+    stages: int | None,
+    degrees: Sequence[int],
+    crowd: bool,
+) -> Candidates:
+    """`degrees` has one value, or one a stage. With `crowd`, workers may share a core or GPU."""
+    choices = [selected(nodes, selector) for selector in selectors]
+    if choices:
+        nodes = list({node.id: node for choice in choices for node in choice}.values())
+        if not stages and all(len(choice) == 1 and choice[0].gpus <= 1 for choice in choices):
+            stages = len(choices)
+    mixed = len(set(degrees)) > 1
+    if (pinned := stages == len(choices)) or mixed:
+        assert stages
+        each = degrees if mixed else [degrees[0]] * stages
+        return Candidates(_deal(choices if pinned else [nodes] * stages, each, crowd), stages, True)
+    degree = degrees[0]
+    natural = [
+        device
+        for node in nodes
+        if node.slots >= degree
+        for device in _carve(node, [degree] * (node.gpus // degree or 1))
+    ]
+    if len(natural) >= (stages or 1):
+        return Candidates(natural, stages)
+    stages = stages or 1
+    return Candidates(_deal([nodes] * stages, [degree] * stages, crowd), stages)
+
+
+def _deal(choices: Sequence[Sequence[Node]], degrees: Sequence[int], crowd: bool) -> list[Device]:
+    """A device for each stage. Stages spread over their `choices` of node before they double up."""
+    nodes = {node.id: node for choice in choices for node in choice}
+    held: dict[str, list[int]] = {name: [] for name in nodes}
+
+    def taken(node: Node) -> int:
+        return sum(degrees[stage] for stage in held[node.id])
+
+    def appeal(node: Node) -> tuple[bool, float]:
+        return not taken(node), node.best_speed.flops / (1 if node.gpus else 1 + taken(node))
+
+    for stage in sorted(range(len(degrees)), key=lambda s: (len(choices[s]), -degrees[s])):
+        room = [node for node in choices[stage] if node.slots - taken(node) >= degrees[stage]]
+        if not room and crowd:  # NCCL cannot put two ranks on one GPU.
+            room = [n for n in choices[stage] if n.slots and (max(degrees) == 1 or not n.gpus)]
+        if not room:
+            raise CapacityError(_shortage(list(nodes.values()), degrees))
+        held[max(room, key=appeal).id].append(stage)
+    devices = {}
+    for name, stages in held.items():
+        if stages := sorted(stages):
+            devices.update(
+                zip(stages, _carve(nodes[name], [degrees[s] for s in stages]), strict=True)
+            )
+    return [devices[stage] for stage in range(len(degrees))]
+
+
+def _shortage(nodes: Sequence[Node], degrees: Sequence[int]) -> str:
+    each = "one a stage" if max(degrees) == 1 else "one a rank, with a stage's ranks on one node"
+    listed = ", ".join(
+        f"{node.address}: {node.slots} {'GPU' if node.gpus else 'CPU'}" for node in nodes
+    )
+    return (
+        f"not enough CPUs or GPUs: {sum(degrees)} needed ({each}), "
+        f"{sum(node.slots for node in nodes)} free ({listed or 'no node'})"
+    )
+
+
+def _carve(node: Node, degrees: Sequence[int]) -> list[Device]:
+    workers, usable = sum(degrees), USABLE_MEMORY * node.memory_bytes
+    devices, spare = [], node.cores % workers if node.cores > workers else 0
+    for index, ranks in enumerate(degrees):
+        if node.gpus:
+            share = 1 / -(-workers // node.gpus)
+            threads, pool = 1, index % node.gpus
+            memory = usable * share - GPU_WORKER_BYTES
+        else:
+            extra = spare >= ranks
+            spare -= extra * ranks
+            threads, pool = max(1, node.cores // workers) + extra, 0
+            share = threads / max(node.cores, workers)
+            memory = usable / workers - CPU_WORKER_BYTES
+        speed = node.best_speed.scaled(share)
+        devices.append(Device(node, ranks, threads, share, int(memory), speed, (node.id, pool)))
+    return devices

@@ -1,0 +1,68 @@
+"""A finished plan: which device holds which layers, and how much KV they all can keep."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.messages import BLOCK_TOKENS
+from cluster.plan.costs import Load
+from cluster.plan.devices import Device
+from cluster.plan.split import LayerRange
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    device: Device
+    load: Load
+    kv_capacity_tokens: int  # What its memory could hold. The pool is no larger than the least.
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[PlannedStage, ...]
+    ranges: tuple[LayerRange, ...]  # In execution order.
+    kv_blocks: int
+    left_out: tuple[Device, ...] = ()
+
+    @property
+    def slowest_s(self) -> float:
+        return max(stage.load.step_s for stage in self.stages)
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.kv_blocks * BLOCK_TOKENS
+
+    def layers_of(self, stage: int) -> list[tuple[int, int]]:
+        return [(part.start, part.end) for part in self.ranges if part.stage == stage]
+
+    def stage_name(self, stage: int) -> str:
+        layers = " and ".join(f"{start}-{end - 1}" for start, end in self.layers_of(stage))
+        return f"stage {stage} (layers {layers}) on node {self.stages[stage].device.node.address}"
+
+    def describe(self) -> list[dict[str, Any]]:
+        """`stages` as `/v1/pipeline` gives them. Memory and time are the whole stage's."""
+        entries = []
+        for part in self.ranges:
+            stage = self.stages[part.stage]
+            device, load = stage.device, stage.load
+            entries.append(
+                {
+                    "node_id": device.node.id,
+                    "pids": [],
+                    "threads": device.threads,
+                    "start_layer": part.start,
+                    "end_layer": part.end,
+                    "has_embedding": part.start == 0,
+                    "has_lm_head": part is self.ranges[-1],
+                    "stage": part.stage,
+                    "address": device.node.address,
+                    "device": "cuda" if device.is_gpu else "cpu",
+                    "device_name": device.name,
+                    "tp": device.ranks,
+                    "weight_bytes": load.weight_bytes,
+                    "kv_bytes": load.kv_bytes_per_token * self.kv_tokens,
+                    "memory_budget_bytes": device.memory_bytes,
+                    "kv_capacity_tokens": stage.kv_capacity_tokens,
+                    "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,
+                }
+            )
+        return entries

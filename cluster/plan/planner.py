@@ -1,0 +1,172 @@
+"""Choose the devices, their order and the cuts that make the slowest stage fastest."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from cluster.config import Settings
+from cluster.errors import CapacityError, ConfigError
+from cluster.messages import BLOCK_TOKENS, blocks_for
+from cluster.plan import search
+from cluster.plan.costs import Costs, Load
+from cluster.plan.description import ModelDescription
+from cluster.plan.devices import Candidates, Device, candidates
+from cluster.plan.nodes import Node, share_of_replica
+from cluster.plan.plan import Plan, PlannedStage
+from cluster.plan.schedule import PipelineSchedule
+from cluster.plan.shortfall import explain_shortfall
+from cluster.plan.split import LayerRange, given_ranges
+
+_UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
+_TIE = 1 + 1e-9
+
+
+def check_settings(model: ModelDescription, settings: Settings) -> None:
+    """Refuse what no cluster could serve, before any is started or asked."""
+    context_length(model, settings)
+    if settings.stage_count:
+        given_ranges(settings, len(model.layers), settings.stage_count)
+
+
+def context_length(model: ModelDescription, settings: Settings) -> int:
+    if (length := settings.max_model_len or model.max_positions) > model.max_positions:
+        raise ConfigError(f"max_model_len is {length}, but the model's is {model.max_positions}")
+    return length
+
+
+def node_selectors(model: ModelDescription, settings: Settings) -> Sequence[str]:
+    if settings.schedule:
+        return list(PipelineSchedule(settings.schedule, len(model.layers)).assignments)
+    return settings.nodes
+
+
+def nodes_of_replica(nodes: Sequence[Node], settings: Settings, replica: int) -> list[Node]:
+    """The nodes that the settings allow, or this replica's share of them."""
+    if settings.replicas == 1:
+        return list(nodes)
+    selectors = settings.nodes or tuple(settings.schedule or ())
+    named = [node for node in nodes if any(map(node.matches, selectors))] if selectors else nodes
+    whole_nodes = len(selectors) < 2  # Each replica needs every node that is named for a stage.
+    return share_of_replica(named, replica, settings.replicas, whole_nodes)
+
+
+def offer_of(
+    model: ModelDescription, nodes: Sequence[Node], settings: Settings, crowd: bool = True
+) -> Candidates:
+    """With `crowd`, a lone machine may hold more stages than it has cores."""
+    selectors, crowd = node_selectors(model, settings), crowd and len(nodes) == 1
+    return candidates(nodes, selectors, settings.stage_count, [1], crowd)
+
+
+def plan_pipeline(
+    model: ModelDescription, nodes: Sequence[Node], settings: Settings, crowd: bool = True
+) -> Plan:
+    check_settings(model, settings)
+    return _Planner(model, settings, offer_of(model, nodes, settings, crowd)).plan()
+
+
+class _Planner:
+    def __init__(self, model: ModelDescription, settings: Settings, offer: Candidates) -> None:
+        self._settings, self._offer, self._devices = settings, offer, offer.devices
+        self._costs, self._layers = Costs(model, settings.dtype), len(model.layers)
+        length = context_length(model, settings)
+        # KV for one request of full length is a must. More helps, up to a full house.
+        self._least = blocks_for(settings.kv_cache_tokens or length) * BLOCK_TOKENS
+        self._most = self._least * (1 if settings.kv_cache_tokens else settings.max_num_seqs)
+
+    def plan(self) -> Plan:
+        count = self._offer.count or min(len(self._devices), self._layers)
+        if ranges := given_ranges(self._settings, self._layers, count):
+            order = self._order_for(ranges, count)
+        else:
+            order, ranges = self._order_and_cuts()
+        devices = [self._devices[index] for index in order]
+        loads = [self._load(device, ranges, stage) for stage, device in enumerate(devices)]
+        capacities = _capacities(devices, loads)
+        if min(capacities) < self._least:
+            raise CapacityError(
+                explain_shortfall(self._settings, self._costs, self._devices, devices, loads,
+                                  capacities, self._least)
+            )  # fmt: skip
+        return Plan(
+            tuple(map(PlannedStage, devices, loads, capacities)),
+            tuple(ranges),
+            min(*capacities, self._most) // BLOCK_TOKENS,
+            tuple(device for index, device in enumerate(self._devices) if index not in order),
+        )
+
+    def _load(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> Load:
+        return self._costs.of_ranges(device, [part for part in ranges if part.stage == stage])
+
+    def _cost(self, device: Device, load: Load) -> np.ndarray:
+        overflow = load.weight_bytes + self._least * load.kv_bytes_per_token - self._room(device)
+        return np.where(overflow > 0, _UNFIT_S + overflow, load.step_s)
+
+    def _room(self, device: Device) -> float:
+        # Where all stages draw on one memory, the cuts cannot change whether they fit.
+        shared = all(other.pool == device.pool for other in self._devices)
+        return np.inf if shared else device.memory_bytes
+
+    def _best_order(self, score: search.Score, count: int) -> search.Order:
+        indices = range(len(self._devices))
+        if self._offer.in_order:
+            return tuple(indices)
+        # The best device goes last among those taken, where the head is.
+        guesses = [tuple(indices)]
+        for merit in (lambda d: d.speed.bytes_per_s, lambda d: d.memory_bytes):
+            ranked = sorted(indices, key=lambda index: -merit(self._devices[index]))
+            guesses.append((*ranked[1:count], ranked[0], *ranked[count:]))
+        return search.best_order(score, list(map(_kind, self._devices)), count, guesses)
+
+    def _order_for(self, ranges: Sequence[LayerRange], count: int) -> search.Order:
+        costs = {
+            (stage, kind): float(self._cost(device, self._load(device, ranges, stage)))
+            for kind, device in {_kind(device): device for device in self._devices}.items()
+            for stage in range(count)
+        }
+        kinds = list(map(_kind, self._devices))
+
+        def slowest_first(order: search.Order) -> list[float]:
+            return sorted((costs[stage, kinds[i]] for stage, i in enumerate(order)), reverse=True)
+
+        return self._best_order(slowest_first, count)
+
+    def _order_and_cuts(self) -> tuple[search.Order, list[LayerRange]]:
+        may_skip, devices = self._offer.count is None, self._devices
+        by_kind = {_kind(device): device for device in devices}
+        loads = {kind: self._costs.of_every_range(device) for kind, device in by_kind.items()}
+        times = [search.table(self._cost(d, loads[_kind(d)]), may_skip) for d in devices]
+        order = self._best_order(
+            lambda order: search.bottleneck([times[index] for index in order]),
+            self._offer.count or len(devices),
+        )
+        tables = [times[index] for index in order]
+        slowest, cuts = search.best_cuts(tables)
+        if slowest < _UNFIT_S:
+            # Among the cuts that are as fast, take the most KV, and then the least time in all.
+            cramped = []
+            for index, costs in zip(order, tables, strict=True):
+                load = loads[_kind(devices[index])]
+                room = self._room(devices[index]) - load.weight_bytes
+                tokens = np.clip(room / np.maximum(load.kv_bytes_per_token, 1), 1, self._most)
+                fast = np.where(costs <= slowest * _TIE, 1 / tokens, np.inf)
+                cramped.append(search.table(fast, may_skip))
+            least = search.bottleneck(cramped) * _TIE
+            tables = [np.where(c <= least, t, np.inf) for c, t in zip(cramped, tables, strict=True)]
+            _, cuts = search.best_cuts(tables, np.add)
+        ranges = [LayerRange(stage, start, end) for stage, (_, start, end) in enumerate(cuts)]
+        return tuple(order[position] for position, _, _ in cuts), ranges
+
+
+def _kind(device: Device) -> Hashable:
+    return device.ranks, device.is_gpu, device.memory_bytes, device.speed, device.node.link
+
+
+def _capacities(devices: Sequence[Device], loads: Sequence[Load]) -> list[int]:
+    """Tokens of KV that fit beside each stage's weights. Below zero, the weights do not."""
+    capacities = []
+    for device in devices:
+        sharing = [pair for pair in zip(devices, loads, strict=True) if pair[0].pool == device.pool]
+        room = sum(d.ranks * (d.memory_bytes - load.weight_bytes) for d, load in sharing)
+        capacities.append(room // sum(d.ranks * load.kv_bytes_per_token for d, load in sharing))
+    return capacities

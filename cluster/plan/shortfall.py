@@ -1,0 +1,64 @@
+"""Say by how much a model does not fit, and what would help."""
+
+import math
+from collections.abc import Sequence
+
+from cluster.config import Settings
+from cluster.messages import BLOCK_TOKENS
+from cluster.plan.costs import Costs, Load
+from cluster.plan.devices import Device
+from cluster.plan.nodes import GB
+
+
+def size(count: float) -> str:
+    return f"{count / GB:.1f} GB" if abs(count) >= GB else f"{count / 1e6:.3g} MB"
+
+
+def explain_shortfall(
+    settings: Settings,
+    costs: Costs,
+    offered: Sequence[Device],
+    devices: Sequence[Device],
+    loads: Sequence[Load],
+    capacities: Sequence[int],
+    floor_tokens: int,
+) -> str:
+    """`devices`, `loads` and `capacities` describe the split that came closest."""
+    stages = list(zip(devices, loads, strict=True))
+    weights = sum(device.ranks * load.weight_bytes for device, load in stages)
+    kv = floor_tokens * sum(device.ranks * load.kv_bytes_per_token for device, load in stages)
+    usable = offered if settings.stage_count is None else devices
+    free = sum(device.ranks * max(0, device.memory_bytes) for device in usable)
+    text = (
+        f"the model does not fit: it needs {size(weights + kv)} ({size(weights)} of weights and "
+        f"{size(kv)} of KV for {floor_tokens} tokens), and {size(free)} is free after headroom"
+    )
+    if (short := weights + kv - free) > 0:
+        text += f", so it is {size(short)} short"
+    else:
+        overflows = [
+            load.weight_bytes + floor_tokens * load.kv_bytes_per_token - device.memory_bytes
+            for device, load in stages
+        ]
+        stage = overflows.index(short := max(overflows))
+        address = devices[stage].node.address
+        text += f", but stage {stage} on {address} is {size(short)} short"
+
+    remedies = []
+    if (tokens := min(capacities) // BLOCK_TOKENS * BLOCK_TOKENS) > 0:
+        flag = "kv-cache-tokens" if settings.kv_cache_tokens else "max-model-len"
+        remedies.append(f"--{flag} {tokens}")
+    if any(costs.bytes_per_parameter(device) > 2 for device in devices):
+        remedies.append("--dtype bfloat16")
+    if settings.layers or settings.schedule or settings.is_partitioned:
+        remedies.append("leaving the split to the planner")
+    if len(offered) > len(devices) and settings.stage_count:
+        remedies.append("more stages")
+    largest = max(offered, key=lambda device: device.ranks * device.memory_bytes)
+    if largest.memory_bytes > 0:
+        count = math.ceil(short / largest.ranks / largest.memory_bytes)
+        unit = largest.name if largest.is_gpu else "node"
+        remedies.append(f"at least {count} more {unit} like {largest.node.address}")
+    else:
+        remedies.append("a node with more memory")
+    return f"{text}. What would help: {'; or '.join(remedies)}"

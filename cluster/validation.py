@@ -1,0 +1,103 @@
+"""Read YAML and check it against a pydantic model, with errors of one line."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+import yaml
+from pydantic import BeforeValidator, Field
+
+from cluster.errors import ConfigError
+
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+class Strict(pydantic.BaseModel):
+    """A misspelt key is an error, not a setting silently ignored."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def listed(value: Any) -> Any:
+    """Take `10,12` and a lone `10` as well as a list."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int) else value
+
+
+Whole = Annotated[int, BeforeValidator(_no_bool)]
+Natural = Annotated[Whole, Field(ge=0)]
+Count = Annotated[Whole, Field(ge=1)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(listed)]
+Amount = Annotated[float, BeforeValidator(_no_bool), Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
+
+
+def validated(kind: type[_Model], values: Mapping[str, Any], origin: str | None = None) -> _Model:
+    """Build `kind`, or raise one line that names every bad key."""
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems = "; ".join(_explain(problem, kind) for problem in error.errors())
+        raise ConfigError(f"{origin}: {problems}" if origin else problems) from None
+
+
+def _explain(problem: Any, kind: type[pydantic.BaseModel]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(str(problem["loc"][-1]), _keys(kind), n=1)
+        return f"unknown key '{key}'" + (f" (did you mean '{close[0]}'?)" if close else "")
+    if problem["type"] == "missing":
+        return f"'{key}' is missing"
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key} {message}, not {problem['input']!r}" if key else message
+
+
+def _keys(kind: type[pydantic.BaseModel]) -> set[str]:
+    schema = kind.model_json_schema()
+    parts = schema, *schema.get("$defs", {}).values()
+    return {key for part in parts for key in part.get("properties", ())}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads dashes in top-level keys as underscores, and refuses a key that comes twice."""
+
+    def construct_document(self, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            for key, _ in node.value:
+                key.value = key.value.replace("-", "_") if key.id == "scalar" else key.value
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                problem = f"'{key.value}' is set twice"
+                raise yaml.MarkedYAMLError(None, None, problem, key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str) -> dict[str, Any]:
+    try:
+        content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text: {reason}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} should hold 'key: value' lines")
+    return {str(key): value for key, value in content.items()}
