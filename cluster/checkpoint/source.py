@@ -25,19 +25,22 @@ class ModelSource:
 
     name: str
     commit: str | None
+    # A job's working directory is unpacked at another path on each node.
+    relative_name: str | None = None
 
     @classmethod
     def find(cls, model: str) -> "ModelSource":
         path = Path(model).expanduser()
         if path.is_dir():
-            source = cls(str(path.absolute()), None)
+            source = cls(str(path.absolute()), None, os.path.relpath(path))
         elif path.exists():
             raise ModelError(f"{model} is a file: give the model's folder, or a .yaml config")
         elif model.startswith((".", "~", os.sep)):
             raise ModelError(f"there is no folder {model}")
         else:
-            source = cls(model, _download_small_files(model, None).name)
-        if not (source.folder() / "config.json").is_file():
+            path = _download_small_files(model, None)
+            source = cls(model, path.name)
+        if not (path / "config.json").is_file():
             raise ModelError(f"{model} has no config.json, so it is not a Transformers model")
         return source
 
@@ -45,9 +48,10 @@ class ModelSource:
         """A local folder with the config, the tokenizer and the index of the weights."""
         if self.commit:
             return _download_small_files(self.name, self.commit)
-        if not os.path.isdir(self.name):
-            raise ModelError(f"there is no folder {self.name} on this node")
-        return Path(self.name)
+        for name in (self.name, self.relative_name):
+            if name and Path(name, "config.json").is_file():
+                return Path(name)
+        raise ModelError(f"there is no model in {self.name} on this node")
 
     def fetch(self, filename: str, on_progress: OnProgress | None = None) -> Path | None:
         """One file, downloaded if need be. None if the model has no such file."""
@@ -64,6 +68,21 @@ class ModelSource:
             return None
         except Exception as error:
             raise ModelError(f"cannot get {filename} of {self.name}: {_reason(error)}") from error
+
+    def check_access(self) -> None:
+        """Raises unless this node could get the weights. It downloads none of them."""
+        folder = self.folder()
+        if any(folder.glob("*.safetensors")) or any(folder.glob("rank_*/*.safetensors")):
+            return
+        if not self.commit:
+            raise ModelError(f"{self.name} has no safetensors weights on this node")
+        try:
+            huggingface_hub.snapshot_download(
+                self.name, revision=self.commit, allow_patterns=["*.safetensors"], dry_run=True,
+                tqdm_class=_reporter(None),
+            )  # fmt: skip
+        except Exception as error:
+            raise ModelError(f"cannot get the weights of {self.name}: {_reason(error)}") from error
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:

@@ -33,7 +33,9 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
             if name in _MATRICES and isinstance(part, PackedLinear):
                 record[_MATRICES[name]] = part.record
                 continue
-            size = cache.shape.head_size if name in _HEAD_NORMS else parts["mlp.up_proj"].in_features
+            size = (
+                cache.shape.head_size if name in _HEAD_NORMS else parts["mlp.up_proj"].in_features
+            )
             if not hasattr(part, "variance_epsilon") or part.weight.shape != (size,):
                 return None
             record[(_NORMS | _HEAD_NORMS)[name]] = part.weight.data_ptr(), part.variance_epsilon

@@ -28,7 +28,8 @@ class Skeleton:
             self._path, layers = next(
                 (name, module)
                 for name, module in self.model.named_modules()
-                if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
+                if isinstance(module, nn.ModuleList)
+                and len(module) == self.config.num_hidden_layers
             )
             self.layers: list[Any] = list(layers)
             self.before, self.after = self._trace()

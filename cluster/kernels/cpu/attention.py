@@ -19,7 +19,10 @@ from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
 # What a kernel knows of a layer's cache. `keys` and `values` are addresses.
 CACHE = np.dtype(
-    [(name, np.int64) for name in ("keys", "values", "heads", "kv_heads", "size", "width", "window")]
+    [
+        (name, np.int64)
+        for name in ("keys", "values", "heads", "kv_heads", "size", "width", "window")
+    ]
     + [("scale", np.float32), ("soft_cap", np.float32)]
 )
 _GROUP_ROWS = 3 * TILE_ROWS  # Queries that share one pass over the keys and values.

@@ -86,7 +86,9 @@ def _emit_tile(builder: Any, kind: int, rows: int, panels: int, args: Sequence[A
             add_line(loop.index)
         with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), _INT64(0))):
             for total, target in cells:
-                builder.store(builder.fadd(builder.load(total), builder.load(target, align=4)), total)
+                builder.store(
+                    builder.fadd(builder.load(total), builder.load(target, align=4)), total
+                )
         for total, target in cells:
             builder.store(builder.load(total), target, align=4)
 

@@ -1,0 +1,1 @@
+"""Everything that touches Ray: connecting, surveying nodes, placing actors and driving them."""

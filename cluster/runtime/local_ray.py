@@ -1,0 +1,109 @@
+"""A private Ray on this machine, which listens on loopback and contacts nobody."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import platformdirs
+import psutil
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+PRIVATE_LABEL = "stagecoach/private"
+_OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables that keep a Ray head from asking cloud metadata addresses who hosts it.
+
+    It asks even with usage statistics off, unless its home has a bootstrap file. So Ray gets
+    a home of its own, and the caches are pointed back at the user's.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    caches = {
+        "XDG_CACHE_HOME": cache,
+        "HF_HOME": str(Path(cache, "huggingface")),
+        "NUMBA_CACHE_DIR": platformdirs.user_cache_dir("stagecoach"),
+        "TRITON_HOME": str(Path.home()),
+    }
+    return {
+        **{name: os.path.expanduser(os.environ.get(name, path)) for name, path in caches.items()},
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+    }
+
+
+@contextlib.contextmanager
+def private_ray() -> Iterator[None]:
+    home = Path(tempfile.mkdtemp(prefix="stagecoach-"))
+    variables = quiet_environment(home) | {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
+        # Serve otherwise hands every streamed chunk across two more threads.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
+    me = psutil.Process()
+    others, ours = set(me.children()), set[psutil.Process]()
+    multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        try:
+            with _environment(variables):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    labels={PRIVATE_LABEL: "true"},
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+        finally:
+            ours = set(me.children()) - others
+        yield
+    finally:
+        family = _with_descendants(ours)
+        ray.shutdown()
+        _end(family)
+        ray_constants.ENABLE_RAY_CLUSTER = multi_node
+        AuthenticationTokenLoader.instance().reset_cache()
+        shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _with_descendants(parents: set[psutil.Process]) -> list[psutil.Process]:
+    family = list(parents)
+    for parent in parents:
+        with contextlib.suppress(psutil.Error):
+            family += parent.children(recursive=True)
+    return family
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Workers outlive `ray.shutdown` by some seconds, and a frozen one for good."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)

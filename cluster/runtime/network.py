@@ -1,0 +1,50 @@
+"""This machine's interfaces and ports."""
+
+import ipaddress
+import os
+import socket
+
+import psutil
+
+from cluster.errors import PipelineError
+
+
+def interface_of(address: str) -> str:
+    """The interface that owns `address`. The host's name may resolve to another, or to loopback."""
+    wanted = ipaddress.ip_address(socket.getaddrinfo(address, None)[0][4][0])
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                own = ipaddress.ip_address(entry.address.partition("%")[0])
+                if own == wanted or (own.is_loopback and wanted.is_loopback):
+                    return name
+    raise PipelineError(f"no interface of this machine has its node's address, {address}")
+
+
+def use_interface_of(address: str) -> str | None:
+    """Point Gloo and NCCL at it, unless the user has chosen for them."""
+    try:
+        interface = interface_of(address)
+    except (PipelineError, OSError):  # Behind address translation. Only the `ray` link can work.
+        return os.environ.get("GLOO_SOCKET_IFNAME")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # Without "=", a prefix.
+    return os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def why_not_listen(host: str, port: int) -> str | None:
+    try:
+        family, *_ = socket.getaddrinfo(host, port)[0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    except UnicodeError:
+        return "that is not a host name"
+    return None
+
+
+def why_not_connect(host: str, port: int, timeout_s: float) -> str | None:
+    try:
+        socket.create_connection((host, port), timeout_s).close()
+    except OSError as error:
+        return error.strerror or f"no answer in {timeout_s:g} s"
+    return None

@@ -1,0 +1,74 @@
+"""Wait for the cluster to have room, plan over it, and reserve what the plan uses."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from cluster.config import Settings
+from cluster.errors import CapacityError
+from cluster.plan.description import ModelDescription
+from cluster.plan.devices import Device
+from cluster.plan.plan import Plan
+from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
+from cluster.runtime import survey
+
+
+def find_plan(
+    model: ModelDescription,
+    settings: Settings,
+    replica: int,
+    report: Callable[[str], None],
+    timed: bool = False,
+) -> Plan:
+    """Nodes are timed if there is a choice among them, or if `timed` asks for it."""
+    deadline, tried, problem = time.monotonic() + settings.node_wait, None, None
+    while True:
+        everything = survey.all_nodes(use_gpus=settings.device != "cpu")
+        nodes = survey.free_part(nodes_of_replica(everything, settings, replica))
+        left_s = deadline - time.monotonic()
+        last_try = left_s <= 0 or survey.is_private(everything)  # Nobody can join a private Ray.
+        if last_try or nodes != tried:
+            tried = nodes
+            try:
+                offer = offer_of(model, nodes, settings, crowd=last_try)
+                wanted = {device.node.id for device in offer.devices}
+                report("surveying the nodes")
+                found = survey.surveyed(nodes, settings, timed or len(wanted) > 1)
+                # The offer stood on Ray's count of CPUs, which may be more than there are.
+                return plan_pipeline(model, found, settings, crowd=True)
+            except CapacityError as error:
+                if last_try:
+                    raise
+                problem = error
+        report(f"waiting up to {settings.node_wait:g} s for nodes: {problem}")
+        time.sleep(0.5)
+
+
+def bundle_of(device: Device) -> dict[str, float]:
+    """What one rank reserves."""
+    if device.is_gpu:
+        return {"GPU": math.floor(device.share * 1000) / 1000}
+    if survey.is_private([device.node]):
+        return {"CPU": 0.001}  # Only our own pipelines are here, and they may share cores.
+    return {"CPU": math.floor(device.share * device.node.cores * 1000 + 0.01) / 1000}
+
+
+def reserve(plan: Plan, timeout_s: float) -> Any:
+    """A placement group with a bundle for each rank, in order. It ends with this process."""
+    ranks = [stage.device for stage in plan.stages for _ in range(stage.device.ranks)]
+    group = placement_group(
+        [bundle_of(device) for device in ranks],
+        bundle_label_selector=[{"ray.io/node-id": device.node.id} for device in ranks],
+    )
+    if not group.wait(timeout_s):
+        remove_placement_group(group)
+        needed = ", ".join(f"{device.node.address}: {bundle_of(device)}" for device in ranks)
+        free = {k: v for k, v in ray.available_resources().items() if k in ("CPU", "GPU")}
+        raise CapacityError(
+            f"something else took the planned devices: needed {needed}; free {free or 'none'}"
+        )
+    return group

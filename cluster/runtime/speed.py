@@ -1,0 +1,67 @@
+"""Time this machine's own kernels, for the planner."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from cluster.plan.costs import STEP_REQUESTS
+from cluster.plan.nodes import Speed
+
+_SIDE = 1024
+_MATRICES = 96  # 200 MB in all, so that caches do not flatter the memory.
+_SECONDS = 0.6  # Long enough to feel a CPU quota or a busy neighbour.
+
+
+def _mean_seconds(work: Callable[[], None]) -> float:
+    work()
+    start, runs = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _SECONDS:
+        work()
+        runs += 1
+    return elapsed / runs
+
+
+def cpu_trial(threads: int) -> Callable[[], Speed]:
+    """Gets ready, and gives the timing to run once other nodes are ready too."""
+    from filelock import FileLock
+
+    from cluster.kernels.cpu import jit, matmul
+    from cluster.kernels.cpu.memory import Arena
+
+    torch.set_num_threads(1)
+    arena, weight = Arena(), torch.randn(_SIDE, _SIDE)
+    matrices = [matmul.PackedMatrix(_SIDE, _SIDE, torch.bfloat16, arena) for _ in range(_MATRICES)]
+    for matrix in matrices:
+        matrix.write(weight)
+    with FileLock(jit.cache_folder() / "lock"):
+        matmul.linear(weight[:1], matrices[0].record(None), _SIDE, 1)
+
+    def seconds(rows: int) -> float:
+        x, out = weight[:rows].numpy(), torch.empty(rows, _SIDE).numpy()
+        records, pool = [matrix.record(None) for matrix in matrices], jit.use_threads(threads)
+
+        def work() -> None:
+            for record in records:
+                matmul.multiply(x, record, out, pool)
+
+        return _mean_seconds(work)
+
+    values = _MATRICES * _SIDE**2
+    return lambda: Speed(
+        2 * values / seconds(1), 2 * values * STEP_REQUESTS / seconds(STEP_REQUESTS)
+    )
+
+
+def gpu_trial(index: int) -> Speed:
+    weight = torch.randn(8 * _SIDE, 16 * _SIDE, dtype=torch.float16, device=f"cuda:{index}")
+
+    def seconds(rows: int) -> float:
+        def work() -> None:
+            for _ in range(8):
+                torch.nn.functional.linear(weight[:rows], weight)
+            torch.cuda.synchronize(index)
+
+        return _mean_seconds(work) / 8
+
+    return Speed(weight.nbytes / seconds(1), 2 * weight.numel() * _SIDE / seconds(_SIDE))
