@@ -1,0 +1,44 @@
+"""The `stagecoach` command. Each subcommand imports what it needs, so mistakes show at once."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from cluster.errors import StagecoachError, one_line
+from serving.cli.arguments import parse
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    stop_on_signals()
+    try:
+        code = import_module(f"serving.cli.{arguments.command}").run(arguments)
+    except StagecoachError as error:
+        print(f"stagecoach: error: {one_line(error)}", file=sys.stderr)
+        code = 1
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code or 0)
+
+
+def stop_on_signals() -> None:
+    """The first signal unwinds like Ctrl-C. Later ones must not interrupt the clean-up."""
+
+    def stop(*_: Any) -> None:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, stop)

@@ -1,0 +1,85 @@
+"""The subcommands and their flags."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from cluster.config import Settings, load_settings
+
+_MODEL = "a Hub id, a folder, or a YAML file of settings"
+_HTTP_ONLY = {"host", "port", "route_prefix", "served_model_name"}
+_URL = "http://127.0.0.1:8000"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # A later flag would break an abbreviation.
+        self._negative_number_matcher = re.compile(r"-\d")  # As in `--offsets -1,1`.
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"stagecoach: error: {message} (see {self.prog} --help)\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="stagecoach", description="Serve a language model across machines.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    serve = command("serve", "serve a model over HTTP")
+    serve.add_argument("model", metavar="MODEL", help=_MODEL)
+    serve.add_argument("--default-stages", type=int, help=argparse.SUPPRESS)  # For `make serve`.
+    _add_settings(serve)
+
+    generate = command("generate", "continue one prompt and exit")
+    generate.add_argument("model", metavar="MODEL", help=_MODEL)
+    generate.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    generate.add_argument("--chat", action="store_true", help="send it as a chat message")
+    generate.add_argument("--max-tokens", type=int, default=128, help="default 128")
+    generate.add_argument("--temperature", type=float, help="0 is greedy")
+    generate.add_argument("--top-p", type=float)
+    generate.add_argument("--top-k", type=int)
+    generate.add_argument("--seed", type=int)
+    generate.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+    generate.add_argument("--ignore-eos", action="store_true")
+    generate.add_argument("--json", action="store_true", help="print token ids and stages too")
+    _add_settings(generate, _HTTP_ONLY | {"replicas"})
+
+    plan = command("plan", "show the split that would be served, without loading weights")
+    plan.add_argument("model", metavar="MODEL", help=_MODEL)
+    plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")
+    plan.add_argument("--json", action="store_true")
+    _add_settings(plan, _HTTP_ONLY)
+
+    status = command("status", "show the running pipeline")
+    status.add_argument("--url", default=_URL, help=f"default {_URL}")
+    status.add_argument("--json", action="store_true")
+
+    doctor = command("doctor", "check every node and link of the cluster")
+    doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that nodes can read it")
+    doctor.add_argument("--address", help=Settings.model_fields["address"].description)
+    doctor.add_argument("--timeout", type=float, default=20, help="seconds a node has to answer")
+    doctor.add_argument("--json", action="store_true")
+    return parser.parse_args(argv)
+
+
+def _add_settings(parser: argparse.ArgumentParser, skipped: set[str] | None = None) -> None:
+    group = parser.add_argument_group("settings (each is also a YAML key)")
+    for name, field in Settings.model_fields.items():
+        if field.description and name not in (skipped or ()):
+            default = "" if field.default in (None, ()) else f" (default {field.default})"
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            group.add_argument(
+                f"--{name.replace('_', '-')}",
+                metavar="|".join(choices) or name.split("_")[-1].upper(),
+                help=field.description + default,
+            )
+
+
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    given = {
+        name: value for name, value in vars(arguments).items() if name in Settings.model_fields
+    }
+    return load_settings(**given)

@@ -1,0 +1,51 @@
+"""`stagecoach generate`"""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import aclosing, closing
+
+from cluster.errors import RequestError
+from serving.cli import drawing, stop_on_signals
+from serving.cli.arguments import settings_of
+from serving.cli.progress import Progress
+from serving.options import Options
+
+
+def run(arguments: Namespace) -> None:
+    settings = settings_of(arguments)
+    options = Options.checked(
+        **{k: v for k, v in vars(arguments).items() if k in Options.model_fields}
+    )
+    if not arguments.prompt:
+        raise RequestError("the prompt is empty")
+    from cluster.runtime.model import inspect_model
+    from serving.generation import Chat
+    from serving.local import LocalPipeline
+
+    with Progress() as progress:
+        model = inspect_model(settings, progress.step)
+        progress.step("starting Ray")
+        local = LocalPipeline(model, settings, progress.follow)
+    with closing(local):
+        stop_on_signals()  # Ray has put in a handler of its own.
+        stages = local.pipeline.describe()["stages"]
+        drawing.show_split(drawing.console(sys.stderr), stages)
+        chat = Chat([{"role": "user", "content": arguments.prompt}])
+        generation = local.prepare([chat if arguments.chat else arguments.prompt], options)
+        if arguments.json:
+            [answer] = local.run(generation.whole())
+            fields = {
+                name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason")
+            }
+            print(
+                json.dumps(fields | {"prompt_token_ids": generation.prompts[0], "stages": stages})
+            )
+            return
+
+        async def stream() -> None:
+            async with aclosing(generation.pieces()) as arriving:
+                async for [piece] in arriving:
+                    print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
+
+        local.run(stream())

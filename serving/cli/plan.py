@@ -1,0 +1,111 @@
+"""`stagecoach plan`"""
+
+import json
+from argparse import Namespace
+from itertools import groupby
+from typing import Any
+
+from cluster.config import LANGUAGE_MODULE, Settings
+from cluster.plan.costs import STEP_CONTEXT, STEP_REQUESTS
+from cluster.plan.description import ModelDescription
+from cluster.plan.nodes import read_nodes
+from cluster.plan.partition import Entry
+from cluster.plan.plan import Plan
+from cluster.plan.planner import context_length, nodes_of_replica, plan_pipeline
+from cluster.plan.recompute import kept_bytes
+from cluster.plan.shortfall import size
+from cluster.plan.split import partition_of
+from serving.cli import drawing
+from serving.cli.arguments import settings_of
+from serving.cli.progress import Progress
+
+Json = dict[str, Any]
+
+
+def run(arguments: Namespace) -> None:
+    settings = settings_of(arguments)
+    described = read_nodes(arguments.cluster) if arguments.cluster else None
+    from cluster.runtime.model import inspect_model
+
+    replicas = range(settings.replicas)
+    if described:
+        model = inspect_model(settings).description
+        if settings.device == "cpu":
+            described = [node for node in described if not node.gpus]
+        plans = [
+            plan_pipeline(model, nodes_of_replica(described, settings, i), settings)
+            for i in replicas
+        ]
+    else:
+        from cluster.runtime.connection import connected
+        from cluster.runtime.placement import find_plan
+
+        with Progress() as progress:
+            model = inspect_model(settings, progress.step).description
+            with connected(settings.address):
+                plans = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
+    reports = [_report(model, settings, plan) for plan in plans]
+    if arguments.json:
+        print(json.dumps(reports[0] | {"other_replicas": reports[1:]}, indent=2))
+        return
+    for replica, report in enumerate(reports):
+        _draw(settings, report, f", replica {replica}" if len(reports) > 1 else "")
+
+
+def _report(model: ModelDescription, settings: Settings, plan: Plan) -> Json:
+    partition, length = partition_of(settings, plan.ranges), context_length(model, settings)
+    sizes = model.hidden_size, model.layers[0].attention.heads, length
+    kept = [
+        sum(
+            kept_bytes(entry.recompute, *sizes)
+            for chunk in stage
+            for entry in chunk
+            if entry.module == LANGUAGE_MODULE and entry.number is not None
+        )
+        for stage in partition
+    ]
+    return {
+        "state": "planned",
+        "model": settings.model_name,
+        "stages": plan.describe(),
+        "max_model_len": length,
+        "kv_cache_tokens": plan.kv_tokens,
+        "slowest_step_ms": round(1e3 * plan.slowest_s, 3),
+        "left_out": [f"{device.node.address} ({device.name})" for device in plan.left_out],
+        "partition": [[[e._asdict() for e in chunk] for chunk in stage] for stage in partition],
+        "backward_activation_bytes": kept,
+    }
+
+
+def _draw(settings: Settings, report: Json, subtitle: str) -> None:
+    out = drawing.console()
+    out.print(f"{report['model']}{subtitle}\n")
+    drawing.show_split(out, report["stages"])
+    out.print(
+        f"\nThe KV pool holds {report['kv_cache_tokens']:,} tokens, and a request up to "
+        f"{report['max_model_len']:,}. The slowest stage is predicted to take "
+        f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
+        f"that are {STEP_CONTEXT} tokens long."
+    )
+    if report["left_out"]:
+        out.print(f"Not used: {', '.join(report['left_out'])}.")
+    if settings.is_partitioned or settings.modules or settings.recompute or settings.mtp_layers:
+        drawn = drawing.table("stage", "chunk", "entries", "kept for a backward pass")
+        for stage, chunks in enumerate(report["partition"]):
+            for chunk, entries in enumerate(chunks):
+                kept = "" if chunk else size(report["backward_activation_bytes"][stage])
+                listed = _listed([Entry(**entry) for entry in entries], bool(settings.modules))
+                drawn.add_row("" if chunk else str(stage), str(chunk), listed, kept)
+        out.print()
+        out.print(drawn)
+
+
+def _listed(entries: list[Entry], with_modules: bool) -> str:
+    runs = []
+    for (module, kind, mark), run in groupby(entries, lambda e: (e.module, e.kind, e.recompute)):
+        numbers = [entry.number for entry in run if entry.number is not None]
+        words = [module] * with_modules + [kind]
+        if numbers:
+            words.append(f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0]))
+        runs.append(" ".join(words) + ("" if mark == "none" else f" ({mark} recompute)"))
+    return ", ".join(runs) or "empty"

@@ -1,0 +1,56 @@
+"""Show start-up on stderr: live bars on a terminal, plain lines in a log."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import Progress as Bars
+
+_LOG_STEPS = 4  # Lines that a log gets for each bar.
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        text = TextColumn("{task.description}", markup=False)
+        self._bars = Bars(
+            SpinnerColumn(), text, BarColumn(), TaskProgressColumn(),
+            console=self._console, transient=True, refresh_per_second=4, redirect_stdout=False,
+        )  # fmt: skip
+        self._tasks: dict[str, tuple[str, TaskID]] = {}
+        self._logged: dict[str, tuple[str, int]] = {}
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def step(self, what: str, done: int = 0, total: int = 0, who: str = "") -> None:
+        text = f"{who}: {what}" if who else what
+        if not self._console.is_terminal:
+            mark = what, _LOG_STEPS * done // (total or 1)
+            if self._logged.get(who) != mark:
+                self._logged[who] = mark
+                self._console.print(text + (f" {done / total:.0%}" if total > 1 else ""))
+            return
+        shown, task = self._tasks.get(who, (None, None))
+        if task is None or shown != what:
+            if task is not None:
+                self._bars.remove_task(task)
+            task = self._bars.add_task(text, total=None)
+            self._tasks[who] = what, task
+        self._bars.update(task, completed=done, total=total or None)
+
+    def follow(self, state: Mapping[str, Any]) -> None:
+        """`state` is one replica's answer to `/v1/pipeline`."""
+        if state["state"] != "starting":
+            return
+        replica = f"replica {state['replica']}" if state["replicas"] > 1 else ""
+        self.step(state["detail"], who=replica)
+        for stage in state["stages"]:
+            self.step(**stage["progress"], who=f"{replica} stage {stage['stage']}".strip())

@@ -1,0 +1,1 @@
+"""The OpenAI dialect: a thin layer over `serving.generation`."""

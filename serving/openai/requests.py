@@ -1,0 +1,147 @@
+"""Request bodies. Null means absent, and unknown fields are ignored."""
+
+from typing import Any
+
+import pydantic
+from pydantic import Field
+
+from cluster.errors import RequestError
+from serving.generation import Chat, Prompt
+from serving.options import MOST_LOGPROBS, Options
+
+_MOST_SEQUENCES = 2048
+
+# Known fields that are not honoured, and the values at which they ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "prompt_logprobs": (),
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "continue_final_message": (False,),
+    "add_generation_prompt": (True,),
+    "truncate_prompt_tokens": (),
+    "chat_template": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+}
+# These steer Transformers itself, or would replace the model's template with a client's.
+_NOT_VARIABLES = {
+    "chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "messages",
+    "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs", "self",
+}  # fmt: skip
+
+
+class _Body(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class StreamOptions(_Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(_Body, Options):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def options(self) -> Options:
+        return self._options()
+
+    def _options(self, **changes: Any) -> Options:
+        for name, value in (self.model_extra or {}).items():
+            if value not in _NEUTRAL.get(name, (value,)):
+                raise RequestError(f"{name} is not supported", name)
+        return Options.checked(**{n: getattr(self, n) for n in Options.model_fields} | changes)
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any = Field(description="Text or token ids, or a list of either.")
+    max_tokens: int | None = Field(16, ge=1)
+
+    def prompts(self) -> list[Prompt]:
+        prompt = self.prompt
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = prompt if several else [prompt]
+        if not all(isinstance(one, str | list) for one in prompts):
+            raise RequestError("prompt should be text or token ids, or a list of either", "prompt")
+        if len(prompts) * self.n > _MOST_SEQUENCES:
+            raise RequestError(f"a request may ask for {_MOST_SEQUENCES} choices at most", "prompt")
+        return prompts
+
+
+class Message(_Body):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    role: str = Field(pattern="^(system|developer|user|assistant|tool)$")
+    content: Any = Field("", description="Text, or a list of text parts.")
+
+    def for_template(self) -> dict[str, Any]:
+        content = self.content
+        if isinstance(content, list):
+            content = "\n".join(map(_text_of, content))
+        if not isinstance(content, str):
+            raise RequestError("a message's content should be text or a list of parts", "messages")
+        role = "system" if self.role == "developer" else self.role
+        return {**(self.model_extra or {}), "role": role, "content": content}
+
+
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind != "text" or not isinstance(part.get("text"), str):
+        raise RequestError(f"only text can be sent, not a part of type {kind!r:.40}", "messages")
+    return part["text"]
+
+
+class ChatBody(GenerationBody):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def prompts(self) -> list[Prompt]:
+        if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
+            raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
+        messages = [message.for_template() for message in self.messages]
+        return [Chat(messages, self.chat_template_kwargs)]
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._options(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )

@@ -1,0 +1,84 @@
+"""A model's own tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from cluster.errors import ModelError, RequestError, one_line
+
+REPLACEMENT = "\ufffd"  # What half a character decodes to.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise ModelError(f"cannot load a tokenizer from {folder}: {one_line(error)}") from error
+        # Given no files, Transformers makes an empty tokenizer and says nothing.
+        if len(self._inner) <= len(self._inner.added_tokens_decoder):
+            raise ModelError(f"{folder} has no tokenizer files")
+        self.eos_id: int | None = self._inner.eos_token_id
+        added = self._inner.added_tokens_decoder
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._known_ids = frozenset(self._inner.get_vocab().values())
+        # SentencePiece drops a leading space, so every decoding starts from this token.
+        self._anchor = self._inner.encode("a", add_special_tokens=False)[-1:]
+        self._anchor_length = len(self._decode(self._anchor))
+        self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(
+                "the text holds half of a surrogate pair, so is not Unicode"
+            ) from None
+        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        if not self._inner.chat_template:
+            raise RequestError(
+                "this model has no chat template: send it a plain prompt", "messages"
+            )
+        try:
+            text = self._inner.apply_chat_template(
+                list(messages), tokenize=False, **{"add_generation_prompt": True} | variables
+            )
+        except Exception as error:  # Templates raise what they like.
+            reason = f"the model's chat template refused the messages: {one_line(error)}"
+            raise RequestError(reason, "messages") from error
+        return self.encode(text, add_special_tokens=False)  # The template writes its own BOS.
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text that these tokens add to earlier text. An id past the vocabulary adds none."""
+        known = [token for token in token_ids if token in self._known_ids]
+        return self._decode(self._anchor + known)[self._anchor_length :]
+
+    def token_text(self, token_id: int) -> str:
+        """One token as logprobs show it. Parts of a character are spelt out, to tell them apart."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._inner.decode(token_ids, clean_up_tokenization_spaces=False)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        if REPLACEMENT in (text := self.decode([token_id])):
+            name = self._inner.convert_ids_to_tokens(token_id)
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+            if set(name) <= byte_of.keys():
+                return bytes(byte_of[letter] for letter in name)
+        return text.encode()
