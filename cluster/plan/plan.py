@@ -60,7 +60,6 @@ class Plan:
                     "tp": device.ranks,
                     "weight_bytes": load.weight_bytes,
                     "kv_bytes": load.kv_bytes_per_token * self.kv_tokens,
-                    "memory_budget_bytes": device.memory_bytes,
                     "kv_capacity_tokens": stage.kv_capacity_tokens,
                     "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,
                 }

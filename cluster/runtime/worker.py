@@ -1,5 +1,6 @@
 """The actor that holds one stage and passes each batch on to the next."""
 
+import gc
 import os
 import pickle
 import queue
@@ -68,7 +69,11 @@ class StageWorker:
 
     def load(self) -> dict[str, Any]:
         interface = network.use_interface_of(ray.util.get_node_ip_address())
+        gc.disable()  # Imports make a million objects that stay. Scanning them stalls steps.
         self._compute.submit(self._load).result()
+        gc.collect()
+        gc.freeze()
+        gc.enable()
         self._progress = "loaded", 1, 1
         return {"pid": os.getpid(), "threads": self._stage.threads, "interface": interface}
 
