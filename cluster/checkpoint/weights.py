@@ -20,6 +20,17 @@ _PIECE_VALUES = 1 << 20
 _ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
 
 
+class Slice(NamedTuple):
+    """Indices `start` to `end`, exclusive, along one axis of a tensor as it is stored."""
+
+    axis: int
+    start: int
+    end: int
+
+    def shape_in(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return (*whole[: self.axis], self.end - self.start, *whole[self.axis + 1 :])
+
+
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -53,18 +64,25 @@ class Weights:
                 )
             return TensorInfo(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
+        if part:
+            return torch.cat([piece for _, piece in self.pieces(name, part)])
         with self._open(self._files[name]) as file:
             return file.get_tensor(name).clone()
 
-    def pieces(self, name: str) -> Iterator[tuple[int, torch.Tensor]]:
-        """Runs of a tensor's rows, each with the index of its first."""
-        rows, *rest = self.info(name).shape
-        step = _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * math.prod(rest)))
-        for first in range(0, rows, step):
+    def pieces(self, name: str, part: Slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
+        """Runs of the rows of a tensor or of its `part`, each with the index there of its first."""
+        shape = self.info(name).shape
+        spans = [slice(0, size) for size in shape]
+        if part:
+            spans[part.axis] = slice(part.start, part.end)
+        top, bottom = spans[0].start, spans[0].stop
+        step = _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * math.prod(shape[1:])))
+        for first in range(top, bottom, step):
             # Opened anew for each piece, since mapped pages count as ours until it is closed.
             with self._open(self._files[name]) as file:
-                yield first, file.get_slice(name)[first : min(rows, first + step)]
+                rows = slice(first, min(bottom, first + step))
+                yield first - top, file.get_slice(name)[(rows, *spans[1:])]
 
     @contextmanager
     def _open(self, filename: str) -> Iterator[Any]:
