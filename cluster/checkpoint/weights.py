@@ -1,34 +1,28 @@
-"""Read chosen tensors from safetensors files without holding any of them whole."""
+"""Read chosen tensors, or slices of them, without holding any of them whole."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 
+from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
+from cluster.checkpoint.meta import MODEL_FILE, PipelineMeta, find_meta
+from cluster.checkpoint.shards import Shards
 from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.tensor_file import DTYPES, Form, StoredTensor, read_header
 from cluster.errors import ModelError, one_line
 
-_SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
 _ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
 
-
-class Slice(NamedTuple):
-    """Indices `start` to `end`, exclusive, along one axis of a tensor as it is stored."""
-
-    axis: int
-    start: int
-    end: int
-
-    def shape_in(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        return (*whole[: self.axis], self.end - self.start, *whole[self.axis + 1 :])
+# Called with a file's name, its bytes that are done, and its bytes in all.
+OnFile = Callable[[str, int, int], None]
 
 
 class TensorInfo(NamedTuple):
@@ -37,63 +31,96 @@ class TensorInfo(NamedTuple):
 
 
 class Weights:
-    """A file is downloaded when one of its tensors is first asked about."""
+    """An ordinary model or a shard folder. A file is downloaded when it is first needed."""
 
-    def __init__(self, source: ModelSource, on_download: Callable[[str, int, int], None]) -> None:
+    def __init__(
+        self, source: ModelSource, on_download: OnFile, on_verify: OnFile = lambda *_: None
+    ) -> None:
         self._source, self._on_download = source, on_download
-        self._paths: dict[str, Path] = {}
-        if (index := source.folder() / _INDEX_FILE).is_file():
+        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self._files: dict[str, str] = {}
+        self._shards: Shards | None = None
+        folder = source.folder()
+        meta = find_meta(folder)
+        if isinstance(meta, PipelineMeta):
+            self._shards = Shards(folder, meta, on_verify, self._fetch)
+        elif (index := folder / _INDEX_FILE).is_file():
             try:
                 self._files = dict(json.loads(index.read_bytes())["weight_map"])
             except (ValueError, KeyError, TypeError) as error:
                 raise ModelError(f"{index} is malformed: {one_line(error)}") from error
+        elif meta and not self._fetch(MODEL_FILE):
+            raise ModelError(
+                f"{source.name} is a training checkpoint: merge it with `stagecoach consolidate`"
+            )
         else:
-            with self._open(_SINGLE_FILE) as file:
-                self._files = dict.fromkeys(file.keys(), _SINGLE_FILE)
+            self._files = dict.fromkeys(self._header(MODEL_FILE), MODEL_FILE)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in (self._shards.meta.tensors if self._shards else self._files)
+
+    def forms(self) -> dict[str, Form]:
+        """Every tensor, of whatever type, with any that a file holds but the index omits."""
+        for filename in sorted(set(self._files.values())):
+            self._files = dict.fromkeys(self._header(filename), filename) | self._files
+        names = self._shards.meta.tensors if self._shards else self._files
+        return {name: self._form(name) for name in names}
 
     def info(self, name: str) -> TensorInfo:
-        with self._open(self._files[name]) as file:
-            tensor = file.get_slice(name)
-            if tensor.get_dtype() not in _DTYPES:
-                raise ModelError(
-                    f"tensor {name} is stored as {tensor.get_dtype()}: "
-                    "only bfloat16, float16 and float32 weights can be served"
-                )
-            return TensorInfo(tuple(tensor.get_shape()), _DTYPES[tensor.get_dtype()])
+        dtype, shape = self._form(name)
+        if dtype not in _DTYPES:
+            raise ModelError(
+                f"tensor {name} is stored as {dtype}: "
+                "only bfloat16, float16 and float32 weights can be served"
+            )
+        return TensorInfo(shape, _DTYPES[dtype])
 
     def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
-        if part:
-            return torch.cat([piece for _, piece in self.pieces(name, part)])
-        with self._open(self._files[name]) as file:
-            return file.get_tensor(name).clone()
+        return tensor_from(form_of(self._form(name), part), self.runs(name, part))
 
     def pieces(self, name: str, part: Slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
-        """Runs of the rows of a tensor or of its `part`, each with the index there of its first."""
-        shape = self.info(name).shape
-        spans = [slice(0, size) for size in shape]
-        if part:
-            spans[part.axis] = slice(part.start, part.end)
-        top, bottom = spans[0].start, spans[0].stop
+        """Runs of the rows of a tensor or of its `part`, each with its first row's index there."""
+        shape, dtype = self.info(name)
+        tensor = self._tensor(name, part)
+        rows, *rest = tensor.box(part)
         step = _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * math.prod(shape[1:])))
-        for first in range(top, bottom, step):
-            # Opened anew for each piece, since mapped pages count as ours until it is closed.
-            with self._open(self._files[name]) as file:
-                rows = slice(first, min(bottom, first + step))
-                yield first - top, file.get_slice(name)[(rows, *spans[1:])]
+        for first in range(0, len(rows), step):
+            piece = tensor.read((rows[first : first + step], *rest))
+            yield first, torch.from_numpy(piece).view(dtype).squeeze(-1)
 
-    @contextmanager
-    def _open(self, filename: str) -> Iterator[Any]:
-        if filename not in self._paths:
-            path = self._source.fetch(filename, lambda *n: self._on_download(filename, *n))
-            if path is None:
-                only = " (only safetensors weights are read)" if filename == _SINGLE_FILE else ""
+    def runs(self, name: str, part: Slice | None = None) -> Iterator[np.ndarray]:
+        """The bytes of a tensor of any type, or of its `part`, in order."""
+        return self._tensor(name, part).runs(part)
+
+    def _form(self, name: str) -> Form:
+        return (self._shards.meta.tensors[name] if self._shards else self._tensor(name)).form
+
+    def _tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
+        if self._shards:
+            return self._shards.tensor(name, part)
+        filename = self._files[name]
+        if name not in (header := self._header(filename)):
+            raise ModelError(
+                f"{filename} of {self._source.name} has no tensor {name}, though its index says so"
+            )
+        return JoinedTensor.whole(header[name])
+
+    def _header(self, filename: str) -> dict[str, StoredTensor]:
+        if filename not in self._headers:
+            if (path := self._fetch(filename)) is None:
+                only = " (only safetensors weights are read)" if filename == MODEL_FILE else ""
                 raise ModelError(f"{self._source.name} has no {filename}{only}")
-            self._paths[filename] = path
-        try:
-            with safe_open(self._paths[filename], framework="pt") as file:
-                yield file
-        except (SafetensorError, OSError) as error:
-            raise ModelError(f"cannot read {self._paths[filename]}: {error}") from error
+            self._headers[filename] = read_header(path)
+        return self._headers[filename]
+
+    def _fetch(self, filename: str) -> Path | None:
+        return self._source.fetch(filename, lambda *done: self._on_download(filename, *done))
+
+
+def tensor_from(form: Form, runs: Iterable[np.ndarray]) -> torch.Tensor:
+    data = torch.empty(form.nbytes, dtype=torch.uint8)
+    unfilled = data.numpy()
+    for run in runs:
+        unfilled[: len(run)] = run
+        unfilled = unfilled[len(run) :]
+    return data.view(getattr(torch, DTYPES[form.dtype][0])).view(form.shape)

@@ -1,0 +1,117 @@
+"""Write a folder so that it appears whole or not at all."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from cluster.checkpoint.meta import META_FILE, MODEL_FILE, Folder
+from cluster.errors import ConfigError, ModelError
+
+# Called with what is being done, the bytes of it that are done, and the bytes in all.
+OnProgress = Callable[[str, int, int], None]
+
+_UNFINISHED = ".unfinished"
+_COMPANIONS = (
+    "*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*",
+    "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+@contextmanager
+def new_folder(out: Folder) -> Iterator[Path]:
+    """A place to write, which becomes `out` if the block ends well. `out` must be new or empty."""
+    target = Path(os.path.realpath(os.path.expanduser(out)))
+    with writing(out):
+        # An existing folder may be a mount point, which nothing can be renamed over.
+        if in_place := target.exists():
+            _require_empty(target, out)
+        scratch = (
+            target / _UNFINISHED if in_place else target.parent / f".{target.name}{_UNFINISHED}"
+        )
+        with scratch_folder(scratch, out):
+            yield scratch
+            if target.exists():
+                _require_empty(target, out)
+            if not in_place:
+                scratch.rename(target)
+                return
+            # The file that makes the folder loadable goes last.
+            for path in sorted(scratch.iterdir(), key=lambda p: p.name in (META_FILE, MODEL_FILE)):
+                path.rename(target / path.name)
+
+
+@contextmanager
+def scratch_folder(path: Path, out: Folder) -> Iterator[None]:
+    """Empty, ours alone, and gone afterwards. What a killed run left in it is cleared."""
+    path.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Not every file system has locks.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"another process is writing {out}") from None
+        for left in path.iterdir():
+            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        try:
+            yield
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(out: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    _write(path, f"{json.dumps(content)}\n".encode())
+
+
+def copy_companions(folder: Path, out: Path) -> None:
+    """The config, the tokenizer and the licence: what travels with weights."""
+    for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern)}:
+        if path.is_file() and path.name != META_FILE and not path.name.endswith(".index.json"):
+            try:
+                content = path.read_bytes()
+            except OSError as error:
+                raise ModelError(f"cannot read {path}: {error.strerror}") from error
+            copy = out / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            _write(copy, content)
+
+
+def counter(on_progress: OnProgress, what: str, total: int) -> Callable[[int], None]:
+    """Adds up the amounts that it is called with, and reports each sum."""
+    done = 0
+
+    def add(amount: int) -> None:
+        nonlocal done
+        done += amount
+        on_progress(what, done, total)
+
+    return add
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _require_empty(target: Path, out: Folder) -> None:
+    if not target.is_dir():
+        raise ConfigError(f"{out} is a file: give a new or empty folder")
+    if any(path.name != _UNFINISHED for path in target.iterdir()):
+        raise ConfigError(f"{out} is not empty: give a new or empty folder")

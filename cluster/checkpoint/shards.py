@@ -1,0 +1,79 @@
+"""Read our pipeline and tensor shards from whichever rank folders are at hand."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
+from cluster.checkpoint.meta import (
+    META_FILE,
+    MODEL_FILE,
+    PipelineMeta,
+    present_ranks,
+    rank_name,
+    rank_names,
+)
+from cluster.checkpoint.tensor_file import Checksum, StoredTensor, read_header, verify
+from cluster.errors import ModelError
+
+
+class Shards:
+    """A rank's file is checked in full before the first byte of it is used."""
+
+    def __init__(
+        self,
+        folder: Path,
+        meta: PipelineMeta,
+        on_verify: Callable[[str, int, int], None],
+        fetch: Callable[[str], Path | None] | None = None,
+    ) -> None:
+        """`fetch` finds a file that may not be in `folder` yet."""
+        self._folder, self.meta, self._on_verify, self._fetch = folder, meta, on_verify, fetch
+        self._headers: dict[int, dict[str, StoredTensor]] = {}
+
+    def tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
+        """Readable at least within `part`."""
+        record = self.meta.tensors[name]
+        holders: dict[int, list[int]] = {}  # By where their slice begins.
+        for rank, held in record.parts().items():
+            if not (held and part and _apart(held, part)):
+                holders.setdefault(held.start if held else 0, []).append(rank)
+        found = {start: self._any_of(ranks) for start, ranks in holders.items()}
+        if needed := [holders[start] for start, header in found.items() if header is None]:
+            absent = sorted(set(range(self.meta.world_size)) - set(present_ranks(self._folder)))
+            raise ModelError(
+                f"{self._folder} is missing {rank_names(absent)}; tensor {name} needs "
+                + " and ".join(rank_names(ranks, " or ") for ranks in needed)
+            )
+        parts = [(start, header[name]) for start, header in found.items() if header]
+        return JoinedTensor(record.form, record.axis, parts)
+
+    def header(self, rank: int) -> dict[str, StoredTensor] | None:
+        """What a rank holds. None if its file is not at hand."""
+        if rank in self._headers:
+            return self._headers[rank]
+        filename = f"{rank_name(rank)}/{MODEL_FILE}"
+        path = self._fetch(filename) if self._fetch else self._folder / filename
+        if path is None or not path.is_file():
+            return None
+        file = self.meta.files[rank]
+        verify(path, Checksum(file.bytes, file.sha256), partial(self._on_verify, filename))
+        header = read_header(path)
+        listed = {
+            name: form_of(record.form, record.parts()[rank])
+            for name, record in self.meta.tensors.items()
+            if rank in record.ranks
+        }
+        if odd := listed.items() ^ {(name, stored.form) for name, stored in header.items()}:
+            raise ModelError(f"{path} and {META_FILE} disagree about tensor {min(odd)[0]}")
+        self._headers[rank] = header
+        return header
+
+    def _any_of(self, ranks: list[int]) -> dict[str, StoredTensor] | None:
+        # A file that is checked already costs nothing more.
+        by_cost = sorted(ranks, key=lambda rank: rank not in self._headers)
+        return next(filter(None, map(self.header, by_cost)), None)
+
+
+def _apart(one: Slice, other: Slice) -> bool:
+    return one.axis == other.axis and (one.end <= other.start or other.end <= one.start)

@@ -1,0 +1,141 @@
+"""Safetensors files as plain bytes, read and written a little at a time."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from cluster.errors import ModelError
+
+# By the name in a file: torch's name, and the bytes in one value.
+DTYPES = {
+    "U64": ("uint64", 8), "I64": ("int64", 8), "F64": ("float64", 8), "C64": ("complex64", 8),
+    "F32": ("float32", 4), "U32": ("uint32", 4), "I32": ("int32", 4), "BF16": ("bfloat16", 2),
+    "F16": ("float16", 2), "U16": ("uint16", 2), "I16": ("int16", 2),
+    "F8_E8M0": ("float8_e8m0fnu", 1), "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1), "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1), "I8": ("int8", 1), "U8": ("uint8", 1),
+    "BOOL": ("bool", 1),
+}  # fmt: skip
+RUN_BYTES = 4 << 20
+
+# Indices along each axis of a tensor, and last along the bytes of one value.
+Box = tuple[range, ...]
+
+
+class Form(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        if self.dtype not in DTYPES:
+            raise ModelError(f"tensors stored as {self.dtype} are not supported")
+        return (*self.shape, DTYPES[self.dtype][1])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.byte_shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class StoredTensor(NamedTuple):
+    form: Form
+    path: Path
+    offset: int
+
+    def read(self, box: Box) -> np.ndarray:
+        """Read, not mapped, because mapped pages would count as this process's memory."""
+        shape = self.form.byte_shape
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        first, last = (
+            sum(indices[end] * stride for indices, stride in zip(box, strides, strict=True))
+            for end in (0, -1)
+        )
+        data = np.empty(last + 1 - first, np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + first)
+                if file.readinto(data.data) < len(data):
+                    raise ModelError(f"{self.path} was truncated while it was being read")
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        return np.ndarray(tuple(map(len, box)), np.uint8, data.data, strides=strides)
+
+
+class Checksum(NamedTuple):
+    nbytes: int
+    sha256: str
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        # The library checks that the header is sound and accounts for every byte of the file.
+        with path.open("rb") as file, safe_open(path, framework="np"):
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (SafetensorError, OSError) as error:
+        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
+        raise ModelError(f"cannot read {path}: {reason}") from error
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(
+            Form(entry["dtype"], tuple(entry["shape"])), path, 8 + size + entry["data_offsets"][0]
+        )
+        for name, entry in header.items()
+    }
+
+
+def write_tensors(
+    path: Path,
+    forms: Mapping[str, Form],
+    runs_of: Callable[[str], Iterable[np.ndarray]],
+    on_written: Callable[[int], None] = lambda _: None,
+) -> Checksum:
+    """`runs_of` gives a tensor's bytes in order. Until the last, the file reads as truncated."""
+    # Widest values first, so that every tensor is aligned.
+    names = sorted(forms, key=lambda name: (-forms[name].byte_shape[-1], name))
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        start, end = end, end + forms[name].nbytes
+        entries[name] = forms[name]._asdict() | {"data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+    digest = hashlib.sha256(header)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in names:
+            for run in runs_of(name):
+                file.write(run.data)
+                digest.update(run.data)
+                on_written(run.nbytes)
+        file.flush()
+        os.fsync(file.fileno())
+    return Checksum(len(header) + end, digest.hexdigest())
+
+
+def verify(path: Path, expected: Checksum, on_progress: Callable[[int, int], None]) -> None:
+    digest = hashlib.sha256()
+    try:
+        if (size := path.stat().st_size) != expected.nbytes:
+            raise ModelError(
+                f"{path} is truncated or altered: it has {size} bytes, not {expected.nbytes}"
+            )
+        with path.open("rb") as file:
+            while data := file.read(RUN_BYTES):
+                digest.update(data)
+                on_progress(file.tell(), size)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    if digest.hexdigest() != expected.sha256:
+        raise ModelError(f"{path} was altered: its SHA-256 checksum is not the one recorded")
