@@ -15,8 +15,12 @@ def attention(
     scale: float,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Causal attention over one whole sequence. Tensors are [tokens, heads, head size]."""
+    """Causal attention over one whole sequence. Tensors are [tokens, heads, head size].
+
+    `sinks` has a score for each head, which joins every softmax and brings no value.
+    """
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     scores = torch.einsum("qhd,khd->hqk", query, key) * scale
@@ -25,4 +29,7 @@ def attention(
     positions = torch.arange(len(query))
     distance = positions[:, None] - positions[None, :]
     hidden = (distance < 0) | (distance >= (window or len(query)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)

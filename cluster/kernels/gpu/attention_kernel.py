@@ -1,0 +1,127 @@
+"""The Triton kernel for causal attention over a paged KV cache, and its compile-time sizes."""
+
+# Triton has no types, and reads a kernel's annotations as its own.
+# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
+
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from cluster.messages import BLOCK_TOKENS, AttentionShape
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_LEAST_SIDE = 16  # Of a product on tensor cores.
+_OPERAND_BYTES = 16 << 10  # Several of these must fit in 99 KiB of shared memory.
+
+
+def _interpreted_range(start: Any, end: Any, step: int) -> Iterator[Any]:
+    while start < end:
+        yield start
+        start += step
+
+
+# Triton 3.6 cannot interpret a `range` of loaded values under NumPy 2.4, and compiles a `while`
+# without overlapping its loads and its arithmetic.
+_range = _interpreted_range if INTERPRETED else tl.range
+
+
+def constants(shape: AttentionShape, itemsize: int, decoding: bool) -> dict[str, Any]:
+    """A layer has two compiled forms: one for batches of single tokens and one for the rest."""
+    width = max(_LEAST_SIDE, triton.next_power_of_2(shape.head_size))
+    side = max(_LEAST_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
+    return {
+        "GROUP": shape.heads // shape.kv_heads,
+        "KV_HEADS": shape.kv_heads,
+        "SIZE": shape.head_size,
+        "WIDTH": width,
+        "WINDOW": shape.window,
+        "SOFT_CAP": float(shape.soft_cap),
+        "BLOCK": BLOCK_TOKENS,
+        "ROWS": _LEAST_SIDE if decoding else side,
+        "KEYS": side,
+    }
+
+
+@triton.jit
+def paged_attention(
+    query,  # [tokens, heads, SIZE]
+    keys,  # [slots, KV_HEADS, SIZE]
+    values,  # [slots, KV_HEADS, SIZE]
+    sinks,  # [heads], or None
+    out,  # [tokens, heads, SIZE]
+    positions,
+    tiles,
+    blocks,
+    scale,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDEN: tl.constexpr,
+):
+    """One program takes `ROWS` rows of one tile over one KV head. A row is one head of one token.
+
+    So the heads of a group share one pass over their keys and values.
+    """
+    tile, kv_head, top = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
+    rows = tl.load(tile + 1).to(tl.int32) * GROUP
+    if top >= rows:
+        return
+    first_token, table = tl.load(tile), blocks + tl.load(tile + 2)
+    first_position = tl.load(positions + first_token).to(tl.int32)
+
+    wanted = top + tl.arange(0, ROWS)
+    row = tl.minimum(wanted, rows - 1)  # Spare rows repeat the last, and are not stored.
+    token, head = row // GROUP, kv_head * GROUP + row % GROUP
+    position = (first_position + token)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    in_head = column < SIZE
+    row_at = (((first_token + token) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
+    q = tl.load(query + row_at, in_head, 0.0)
+    if WIDEN:
+        q = q.to(tl.float32)
+
+    # Softmax in one pass: the highest score so far, and the sums scaled to it.
+    mixed = tl.full((ROWS, WIDTH), 0.0, tl.float32)
+    if sinks is None:
+        # Finite, since a window can hide a whole turn of the loop from a row.
+        peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    else:
+        peak, total = tl.load(sinks + head).to(tl.float32), tl.full((ROWS,), 1.0, tl.float32)
+
+    begin = 0
+    if WINDOW > 0:
+        begin = tl.maximum(first_position + top // GROUP + 1 - WINDOW, 0)
+    end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
+    for start in _range(begin, end, KEYS):
+        seen = start + tl.arange(0, KEYS)
+        # Slots past the end hold another request's leftovers, and 0 * NaN is not 0.
+        filled = seen < end
+        slot = tl.load(table + seen // BLOCK, filled, 0) * BLOCK + seen % BLOCK
+        slot_at = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + column
+        readable = filled[:, None] & in_head
+        k = tl.load(keys + slot_at, readable, 0.0).to(q.dtype)
+        v = tl.load(values + slot_at, readable, 0.0).to(q.dtype)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if SOFT_CAP > 0:
+            scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)  # tanh
+        visible = seen[None, :] <= position
+        if WINDOW > 0:
+            visible &= seen[None, :] > position - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
+
+    tl.store(out + row_at, mixed / total[:, None], (wanted < rows)[:, None] & in_head)

@@ -1,0 +1,64 @@
+"""A batch as one array of integers, so that it reaches the device in one copy."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from cluster.messages import BLOCK_TOKENS, Chunk
+
+TILE_TOKENS = 64  # A tile is a run of one chunk's tokens, no longer than this.
+
+
+class DeviceLayout(NamedTuple):
+    """Views of that array, with the chunks' tokens laid end to end."""
+
+    token_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    slots: torch.Tensor  # [tokens]: where in the pool each token's key and value go.
+    sampled_rows: torch.Tensor  # [chunks that sample]
+    tiles: torch.Tensor  # [tiles * 3]: first row, tokens, and where in `blocks` the chunk's begin.
+    blocks: torch.Tensor  # Every chunk's blocks, end to end.
+    longest_tile: int
+
+
+class PackedLayout:
+    """Only the length of `blocks` depends on the contexts, and it comes last.
+
+    So the views made for one batch of decodes also fit any other with as many rows.
+    """
+
+    def __init__(self, chunks: list[Chunk]) -> None:
+        fields: list[list[int]] = [[] for _ in range(6)]
+        token_ids, positions, slots, sampled_rows, tiles, blocks = fields
+        for chunk in chunks:
+            count, span = len(chunk.token_ids), range(chunk.start, chunk.end)
+            for first in range(0, count, TILE_TOKENS):
+                tiles += len(token_ids) + first, min(TILE_TOKENS, count - first), len(blocks)
+            token_ids += chunk.token_ids
+            positions += span
+            slots += [
+                chunk.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in span
+            ]
+            blocks += chunk.blocks
+            if chunk.sampling:
+                sampled_rows.append(len(token_ids) - 1)
+        self._longest_tile = max(tiles[1::3])
+        self._lengths = [len(field) for field in fields[:-1]]
+        for field in fields:
+            field += [0] * (len(field) % 2)  # Triton compiles anew for each alignment it meets.
+        self._starts = list(accumulate(map(len, fields[:-1]), initial=0))
+        self.values = torch.from_numpy(np.concatenate([np.array(f, np.int64) for f in fields]))
+
+    def over(self, buffer: torch.Tensor) -> DeviceLayout:
+        """`buffer` begins with `values`, or will by the time a kernel reads it."""
+        *starts, blocks_start = self._starts
+        token_ids, positions, slots, sampled_rows, tiles = (
+            buffer[start : start + length]
+            for start, length in zip(starts, self._lengths, strict=True)
+        )
+        blocks = buffer[blocks_start:]
+        return DeviceLayout(
+            token_ids, positions, slots, sampled_rows, tiles, blocks, self._longest_tile
+        )

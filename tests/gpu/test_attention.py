@@ -1,0 +1,107 @@
+"""The Triton kernel against the reference."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from cluster.kernels import reference
+from cluster.kernels.gpu.attention import DeviceCache
+from cluster.kernels.gpu.layout import PackedLayout
+from cluster.messages import AttentionShape, Chunk, blocks_for
+from tests.gpu import TORCH_DEVICE, needs_gpu
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Tokens of three requests in each step: prompts, a mix, and then only decodes.
+STEPS = [(70, 1, 31), (1, 3, 2), (1, 1, 1)]
+
+
+def assert_matches_reference(shape, dtype, sinks=False, steps=STEPS):
+    torch.manual_seed(0)
+    lengths = [sum(counts) for counts in zip(*steps, strict=True)]
+    free = list(range(sum(map(blocks_for, lengths)) + 2))
+    cache = DeviceCache(shape, len(free), dtype, TORCH_DEVICE)
+    cache.keys.fill_(torch.nan)  # What an earlier request may have left.
+    cache.values.fill_(torch.nan)
+    random.Random(0).shuffle(free)
+    blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
+    heads = shape.heads, shape.kv_heads, shape.kv_heads
+    tensors = [[torch.randn(n, h, shape.head_size).to(dtype) for h in heads] for n in lengths]
+    scores = (2 * torch.randn(shape.heads)).to(dtype) if sinks else None
+    options = shape.scale, shape.window, shape.soft_cap, scores.float() if sinks else None
+    expected = [reference.attention(*(t.float() for t in qkv), *options) for qkv in tensors]
+
+    done = [0] * len(lengths)
+    for counts in steps:
+        spans = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
+        done = [span.stop for span in spans]
+        packed = PackedLayout(
+            [
+                Chunk([0] * count, span.start, own[: blocks_for(span.stop)], None)
+                for count, span, own in zip(counts, spans, blocks, strict=True)
+            ]
+        )
+        query, key, value, right = (
+            torch.cat([t[span] for t, span in zip(part, spans, strict=True)]).to(TORCH_DEVICE)
+            for part in (*zip(*tensors, strict=True), expected)
+        )
+        layout = packed.over(packed.values.to(TORCH_DEVICE))
+        out = cache.attend(query, key, value, layout, scores.to(TORCH_DEVICE) if sinks else None)
+        assert out.dtype == dtype
+        assert (out.float() - right).abs().max() < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("shape", "sinks"),
+    [
+        pytest.param(AttentionShape(2, 2, 16, 0.25), False, id="plain"),
+        pytest.param(AttentionShape(6, 2, 13, 0.3), False, id="groups of 3, odd head size"),
+        pytest.param(AttentionShape(2, 1, 160, 0.1, window=5), False, id="window, wide head"),
+        pytest.param(AttentionShape(1, 1, 8, 1.0, soft_cap=1.5), False, id="soft cap"),
+        pytest.param(AttentionShape(2, 1, 8, 0.3), True, id="sinks"),
+    ],
+)
+def test_each_feature(shape, sinks):
+    assert_matches_reference(shape, torch.float32, sinks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_all_features_together_in_16_bits(dtype):
+    assert_matches_reference(AttentionShape(2, 1, 20, 0.3, 37, 3.0), dtype, sinks=True)
+
+
+def test_a_group_wider_than_one_program():
+    shape = AttentionShape(19, 1, 8, 0.3)
+    assert_matches_reference(shape, torch.float32, sinks=True, steps=[(5, 1), (1, 1)])
+
+
+def test_a_sink_takes_its_share_in_the_reference():
+    query, value = torch.zeros(3, 1, 2), torch.ones(3, 1, 2)
+    out = reference.attention(query, query, value, 1.0, sinks=torch.tensor([2.0]).log())
+    assert out[:, 0, 0].tolist() == pytest.approx([1 / 3, 2 / 4, 3 / 5])
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
+@pytest.mark.parametrize("window", [0, 300])
+def test_published_head_sizes_over_long_contexts(dtype, size, window):
+    shape = AttentionShape(8, 2, size, size**-0.5, window)
+    assert_matches_reference(shape, dtype, steps=[(1500, 1, 700), (1, 513, 64), (1, 1, 1)])
+
+
+def test_the_kernel_compiles_for_ampere_and_hopper():
+    script = Path(__file__).with_name("compile_kernel.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
+    result = subprocess.run([sys.executable, script], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+    kernels = json.loads(result.stdout)
+    assert {kernel["architecture"] for kernel in kernels} == {80, 90}
+    for kernel in kernels:
+        assert kernel["binary_bytes"] and kernel["tensor_cores"] and kernel["overlapped_loads"]
+        assert kernel["shared_bytes"] <= 99 << 10  # All that a consumer card has.
