@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cluster.kernels.cpu import fused
+from cluster.kernels.cpu import fused, matmul
 from cluster.kernels.cpu.attention import PagedCache
+from cluster.kernels.cpu.matmul import PackedMatrix
 from cluster.messages import BatchLayout
-from cluster.model.modules import PackedLinear
 
 _MATRICES = {
     "self_attn.q_proj": "query", "self_attn.k_proj": "key", "self_attn.v_proj": "value",
@@ -17,6 +17,19 @@ _MATRICES = {
 }  # fmt: skip
 _NORMS = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
 _HEAD_NORMS = {"self_attn.q_norm": "query_norm", "self_attn.k_norm": "key_norm"}
+
+
+class PackedProduct:
+    """A linear layer's product. The fused kernel reads the same `record`."""
+
+    def __init__(self, matrix: PackedMatrix, bias: torch.Tensor | None, threads: int) -> None:
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
+        self._matrix, self._bias, self._threads = matrix, bias, threads
+        self.record = matrix.record(bias)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return matmul.linear(x, self.record, self._matrix.columns, self._threads)
 
 
 def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | None:
@@ -30,10 +43,12 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
         if parts.keys() - _HEAD_NORMS.keys() != _MATRICES.keys() | _NORMS.keys():
             return None
         for name, part in parts.items():
-            if name in _MATRICES and isinstance(part, PackedLinear):
-                record[_MATRICES[name]] = part.record
+            if name in _MATRICES and isinstance(getattr(part, "product", None), PackedProduct):
+                record[_MATRICES[name]] = part.product.record
                 continue
-            size = cache.shape.head_size if name in _HEAD_NORMS else parts["mlp.up_proj"].in_features
+            size = (
+                cache.shape.head_size if name in _HEAD_NORMS else parts["mlp.up_proj"].in_features
+            )
             if not hasattr(part, "variance_epsilon") or part.weight.shape != (size,):
                 return None
             record[(_NORMS | _HEAD_NORMS)[name]] = part.weight.data_ptr(), part.variance_epsilon
@@ -42,13 +57,20 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
     return records if all((size == size[0]).all() for size in sizes) else None
 
 
-def run_fused(
-    records: np.ndarray, hidden: torch.Tensor, rotation: Any, layout: BatchLayout, threads: int
-) -> torch.Tensor:
-    """`rotation` is the model's own (cos, sin), so every kind of RoPE scaling carries over."""
-    cos, sin = (part[0].contiguous().numpy() for part in rotation)
-    if cos.shape[1] != records["cache"]["size"][0]:
-        return hidden  # Part of each head is left unturned. The trial sees this and declines.
-    hidden = hidden.clone(memory_format=torch.contiguous_format)
-    fused.run_layers(hidden[0].numpy(), records, cos, sin, layout, threads)
-    return hidden
+class FusedLayers:
+    """Stands in for a run of the model's layers."""
+
+    def __init__(self, records: np.ndarray, threads: int) -> None:
+        self._records, self._threads = records, threads
+
+    def use(self, caches: list[PagedCache]) -> None:
+        self._records["cache"] = [cache.record for cache in caches]
+
+    def run(self, layout: BatchLayout, hidden: torch.Tensor, *_: Any, **options: Any) -> Any:
+        """Takes the model's own (cos, sin), so every kind of RoPE scaling carries over."""
+        cos, sin = (part[0].contiguous().numpy() for part in options["position_embeddings"])
+        if cos.shape[1] != self._records["cache"]["size"][0]:
+            return hidden  # Part of each head is left unturned. The trial sees this and declines.
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        fused.run_layers(hidden[0].numpy(), self._records, cos, sin, layout, self._threads)
+        return hidden

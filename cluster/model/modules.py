@@ -1,4 +1,4 @@
-"""Stand-ins for torch's linear layers and embeddings, over packed weights.
+"""Stand-ins for torch's linear layers and embeddings, over a backend's weights.
 
 Until one is filled it gives zeros. That lets a stage run the whole model's `forward` while
 holding only its own part.
@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from cluster.kernels.cpu import matmul
-from cluster.kernels.cpu.matmul import PackedMatrix
+from cluster.model.backend import Matrix, Product
 
 
 class PackedLinear(nn.Module):
@@ -21,26 +20,20 @@ class PackedLinear(nn.Module):
         self.weight, self.bias = original.weight, original.bias  # Shapes only.
         shape = self.weight.shape[::-1] if self.transposed else self.weight.shape
         self.out_features, self.in_features = shape
-        self.record: Any = None
-
-    def fill(self, matrix: PackedMatrix, bias: torch.Tensor | None, threads: int) -> None:
-        if bias is not None:
-            bias = nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
-        self._memory, self._threads = (matrix, bias), threads
-        self.record = matrix.record(bias)
+        self.product: Product | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.record is None:
+        if self.product is None:
             return x.new_zeros(*x.shape[:-1], self.out_features)
-        return matmul.linear(x, self.record, self.out_features, self._threads)
+        return self.product(x)
 
 
 class PackedEmbedding(nn.Embedding):
-    matrix: PackedMatrix | None = None
+    matrix: Matrix | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.matrix is None:
-            return torch.zeros(*input.shape, self.embedding_dim)
+            return self.weight.new_zeros(*input.shape, self.embedding_dim)
         return self.matrix.lookup(input)
 
 

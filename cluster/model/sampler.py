@@ -1,27 +1,39 @@
 """Choose a token from logits. A draw depends on the seed and the position, and nothing else."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
 from cluster.messages import Sample, Sampling
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+NOT_FINITE = Sample(-1, error="the model produced infinite or NaN logits")
 
 
 def sample(logits: np.ndarray, sampling: Sampling, position: int) -> Sample:
     best = int(logits.argmax())  # The first NaN, if there is one.
     if not np.isfinite(logits[best]):
-        return Sample(-1, error="the model produced infinite or NaN logits")
+        return NOT_FINITE
     token = _draw(logits - logits[best], sampling, position) if sampling.temperature else best
     if sampling.logprobs is None:
         return Sample(token)
     logprobs = logits - logits[best]
-    logprobs = np.maximum(logprobs - np.log(np.exp(logprobs).sum()), _LOWEST_LOGPROB)
+    logprobs = np.maximum(logprobs - np.log(np.exp(logprobs).sum()), LOWEST_LOGPROB)
     count = min(sampling.logprobs, len(logits))
     top = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
-    top.sort(key=lambda index: (-logprobs[index], index))
-    return Sample(token, float(logprobs[token]), tuple((i, float(logprobs[i])) for i in top))
+    return Sample(token, float(logprobs[token]), ranked((i, float(logprobs[i])) for i in top))
+
+
+def ranked(top: Iterable[tuple[int, float]]) -> tuple[tuple[int, float], ...]:
+    """Tokens with their logprobs, the likeliest first."""
+    return tuple(sorted(top, key=lambda entry: (-entry[1], entry[0])))
+
+
+def uniform(seed: int, position: int) -> float:
+    """The draw, in [0, 1)."""
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
 
 
 def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
@@ -32,6 +44,5 @@ def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
         kept = np.sort(weights)[::-1][: sampling.top_k or None]
         mass = kept.cumsum()
         weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
-    digest = hashlib.blake2b(f"{sampling.seed} {position}".encode(), digest_size=6).digest()
     mass = weights.cumsum()
-    return int(np.searchsorted(mass, int.from_bytes(digest) / 2**48 * mass[-1], side="right"))
+    return int(np.searchsorted(mass, uniform(sampling.seed, position) * mass[-1], side="right"))

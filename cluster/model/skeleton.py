@@ -21,14 +21,15 @@ class Skeleton:
 
     def __init__(self, folder: Path) -> None:
         self.config = families.read_config(folder)
-        self._stored_dtype = self.config.dtype or torch.float32
+        self.stored_dtype: torch.dtype = self.config.dtype or torch.float32
         self.max_positions = families.max_positions(self.config)
         try:
             self.model = _build_hollow(self.config)
             self._path, layers = next(
                 (name, module)
                 for name, module in self.model.named_modules()
-                if isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
+                if isinstance(module, nn.ModuleList)
+                and len(module) == self.config.num_hidden_layers
             )
             self.layers: list[Any] = list(layers)
             self.before, self.after = self._trace()
@@ -53,6 +54,13 @@ class Skeleton:
             modules.update(self.layers[index].named_modules(prefix=f"{self._path}.{index}"))
         return modules | (self.after if end == len(self.layers) else {})
 
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Move the model, before it is filled. Buffers keep their precision, as RoPE needs."""
+        _hollow_out(self.model, device, dtype)
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
+
     def run(self, route: list[Any], **inputs: Any) -> Any:
         """The model's own `forward`, with `route` in place of its list of layers."""
         vars(self._parent)[self._attribute] = route
@@ -75,7 +83,7 @@ class Skeleton:
             embedding_parameters=count(self.before),
             head_parameters=count(self.after),
             tied_parameters=count(self.after, among=self.ties),
-            bytes_per_parameter=getattr(torch, dtype, self._stored_dtype).itemsize,
+            bytes_per_parameter=getattr(torch, dtype, self.stored_dtype).itemsize,
             hidden_size=self.config.hidden_size,
             vocab_size=self.config.vocab_size,
             max_positions=self.max_positions,
@@ -108,16 +116,36 @@ class Skeleton:
 def _build_hollow(config: Any) -> Any:
     """Real buffers, and parameters that are one zero each, whatever their shape."""
 
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation=attention.TRACED
         )
+    _hollow_out(model, torch.device("cpu"), torch.float32)
+    swap_modules(model)
+    _remove_reads(model)
+    return model.eval()
+
+
+def _hollow_out(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    zero = torch.zeros((), dtype=dtype, device=device)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            zeros = torch.zeros((), dtype=torch.float32).expand(parameter.shape)
-            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
-    swap_modules(model)
-    return model.eval()
+            setattr(module, name, nn.Parameter(zero.expand(parameter.shape), requires_grad=False))
+
+
+def _remove_reads(model: Any) -> None:
+    """Turn off the code that looks at a tensor's values, since that makes a GPU wait."""
+
+    def fixed(kind: str) -> str:
+        # These look for a position past `max_positions`, and change nothing until there is one.
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
+    for module in model.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):
+            module.rope_type = {layer_type: fixed(kind) for layer_type, kind in kinds.items()}
+        elif kinds:
+            module.rope_type = fixed(kinds)

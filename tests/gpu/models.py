@@ -1,0 +1,35 @@
+"""Tiny models made smaller still, since the interpreter takes milliseconds for each program."""
+
+import random
+
+import torch
+
+from cluster.checkpoint.source import ModelSource
+from cluster.model.stage import Stage
+from tests import tiny
+from tests.gpu import DEVICE
+
+WHOLE = (0, 2)
+
+
+def save_two_layers(folder, family="llama", dtype=torch.float32, **overrides):
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2}
+    usual = tiny.FAMILIES[family]
+    if "num_key_value_heads" in usual:
+        sizes["num_key_value_heads"] = 1
+    if "layer_types" in usual:
+        sizes["layer_types"] = usual["layer_types"][:2]
+    if family == "smollm3":
+        sizes["no_rope_layers"] = [1, 0]
+    return tiny.save_model(folder, family, dtype, **sizes | overrides)
+
+
+def open_stage(model, ranges=(WHOLE,), blocks=8, **options):
+    stage = Stage(ModelSource.find(model), ranges, **{"device": DEVICE} | options)
+    stage.allocate(blocks)
+    return stage
+
+
+def random_prompts(*lengths):
+    generator = random.Random(0)
+    return [[generator.randrange(tiny.VOCAB) for _ in range(length)] for length in lengths]

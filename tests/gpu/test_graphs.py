@@ -1,0 +1,143 @@
+"""Decode batches through CUDA graphs or, without a GPU, through a tape that acts like one."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from cluster.kernels.gpu import cuda
+from cluster.kernels.gpu.attention import DeviceCache
+from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
+from cluster.model.graphs import bucket_sizes
+from cluster.model.runner import Runner
+from tests.gpu import ON_GPU, needs_gpu
+from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
+
+FIRST, LAST = (0, 1), (1, 2)
+
+
+class Tape(TorchDispatchMode):
+    """Like a graph, it repeats the same operations on the same memory, and runs no model code."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), options=None):
+        result = operation(*args, **options or {})
+        self.calls.append((operation, args, options or {}, result))
+        return result
+
+    @torch.inference_mode()
+    def replay(self):
+        for operation, args, options, result in self.calls:
+            fresh = operation(*args, **options)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def taped(monkeypatch):
+    attend = DeviceCache.attend
+
+    def capture(_, work):
+        def note_attention(*args):
+            with _disable_current_modes():
+                result = torch.zeros_like(args[1])
+            tape.calls.append((attend, args, {}, result))
+            return result
+
+        with monkeypatch.context() as patch, Tape() as tape:
+            patch.setattr(DeviceCache, "attend", note_attention)
+            work()
+        return tape.replay
+
+    if not ON_GPU:
+        monkeypatch.setattr(cuda.Recorder, "capture", capture)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_two_layers(tmp_path_factory.mktemp("llama"))
+
+
+def through_both_ranges(stage, chunks):
+    boundary = stage.forward(FIRST, chunks, {})
+    return boundary["hidden"], stage.forward(LAST, chunks, boundary)["logits"]
+
+
+def test_bucket_sizes():
+    assert [bucket_sizes(most) for most in (1, 3, 20)] == [[1], [1, 2, 3], [1, 2, 4, 8, 16, 20]]
+    assert bucket_sizes(128)[-4:] == [56, 64, 96, 128]
+
+
+def test_replays_equal_eager_steps_and_outlive_later_ones(model, taped, monkeypatch):
+    eager, graphed = (
+        open_stage(model, [FIRST, LAST], blocks=1, dtype="float32", max_graph_seqs=most)
+        for most in (0, 4)
+    )
+    tables, how = [[0], [3, 1], [2]], Sampling()
+    prompts = random_prompts(3, 31, 1)
+    prefill = [Chunk(ids, 0, table[:1], how) for ids, table in zip(prompts, tables, strict=True)]
+    # Three rows are padded to four. Then the batch shrinks, and a request enters a new block.
+    steps = [
+        [Chunk([7], 3, [0], how), Chunk([8], 31, [3], how), Chunk([9], 1, [2], how)],
+        [Chunk([5], 32, [3, 1], how), Chunk([6], 4, [0], how)],
+    ]
+    for stage in (eager, graphed):
+        stage.allocate(4)  # The graphs of the first pool are now useless.
+        through_both_ranges(stage, prefill)
+    expected = [through_both_ranges(eager, chunks) for chunks in steps]
+    monkeypatch.delattr(Runner, "run")
+    torch.testing.assert_close(
+        [through_both_ranges(graphed, chunks) for chunks in steps], expected, atol=1e-4, rtol=0
+    )
+
+
+def test_padding_rows_write_only_to_the_spare_block(model):
+    stage = open_stage(model, [FIRST], blocks=3, max_graph_seqs=4)
+    [cache] = stage._runner.caches.values()
+    cache.keys.zero_()
+    stage.step(FIRST, [Chunk([1], 0, [block], None) for block in (2, 0, 1)], {})
+    written = cache.keys.flatten(1).any(dim=1).nonzero().flatten().tolist()
+    assert written == [block * BLOCK_TOKENS for block in range(4)]
+
+
+def test_other_batches_run_eagerly(model):
+    graphs = open_stage(model, [FIRST, LAST], max_graph_seqs=2).graphs
+    decode, silent = Chunk([1], 0, [0], Sampling()), Chunk([1], 0, [1], None)
+    assert graphs.covers(LAST, [decode] * 2) and graphs.covers(FIRST, [decode, silent])
+    assert not graphs.covers(LAST, [decode] * 3)
+    assert not graphs.covers(LAST, [decode, silent])
+    assert not graphs.covers(FIRST, [decode, Chunk([1, 2], 0, [1], None)])
+
+
+def assert_falls_back(model, caplog, reason):
+    stage, decode = open_stage(model), [Chunk([1], 0, [0], Sampling())]
+    stage.allocate(4)
+    [warning] = [record.message for record in caplog.records if "CUDA graphs" in record.message]
+    assert stage.graphs is None and reason in warning
+    eager = open_stage(model, max_graph_seqs=0)
+    assert stage.step(WHOLE, decode, {}) == eager.step(WHOLE, decode, {})
+
+
+def test_a_failed_capture_is_logged_once_and_steps_go_on(model, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("out of graph memory")
+
+    monkeypatch.setattr(cuda.Recorder, "capture", refuse)
+    assert_falls_back(model, caplog, "out of graph memory")
+
+
+@needs_gpu
+def test_a_capture_that_cuda_itself_refuses(model, monkeypatch, caplog):
+    run = Runner.run
+
+    def run_and_read(*args, **options):
+        output = run(*args, **options)
+        output.sum().item()
+        return output
+
+    monkeypatch.setattr(Runner, "run", run_and_read)
+    assert_falls_back(model, caplog, "captur")

@@ -1,0 +1,97 @@
+"""Inside a step, the host never waits for the device."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from cluster.kernels.gpu import attention_kernel, cuda
+from cluster.messages import Chunk, Sampling
+from cluster.model import gpu_backend, gpu_sampler
+from cluster.model.families import MODEL_TYPES
+from tests.gpu import needs_gpu
+from tests.gpu.models import open_stage, save_two_layers
+
+FIRST, LAST = (0, 1), (1, 2)
+HOW = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
+MIXED = [Chunk([1, 2, 3], 0, [0], None), Chunk([4], 0, [1], HOW)]
+DECODES = [Chunk([4], 3, [0], HOW)]
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1000.0}
+MODELS = [
+    *(pytest.param(family, {}, id=family) for family in MODEL_TYPES),
+    pytest.param("gpt2", {"pad_token_id": 0}, id="padding check"),
+    pytest.param("llama", {"rope_parameters": DYNAMIC}, id="dynamic rope"),
+    pytest.param(
+        "gemma3_text",
+        {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC}},
+        id="dynamic rope by layer",
+    ),
+]
+
+
+class DeviceOnly(TorchDispatchMode):
+    """Stands in for a GPU's rules, for tensors on the meta device.
+
+    Those have no values, so torch refuses `.item()`, `.tolist()` and shapes that depend on data.
+    This also refuses to mix them with host tensors, which a GPU would copy in and wait for.
+    """
+
+    def __torch_dispatch__(self, operation, types, args=(), options=None):
+        result = operation(*args, **options or {})
+        tensors = [t for t in tree_leaves((args, options, result)) if isinstance(t, torch.Tensor)]
+        assert len({tensor.device for tensor in tensors}) <= 1, f"{operation} mixes devices"
+        return result
+
+
+@pytest.fixture
+def on_meta(monkeypatch):
+    """Gives the list of what is read back. Queued copies and kernel launches do nothing."""
+    reads, copy_in = [], cuda.copy_in
+
+    def upload(source, device):
+        with _disable_current_modes():
+            return source.to(device)
+
+    def read(tensor):
+        reads.append(tensor)
+        return torch.zeros(tensor.shape)
+
+    monkeypatch.setattr(gpu_backend, "_find_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(
+        attention_kernel, "paged_attention", defaultdict(lambda: lambda *_, **__: 0)
+    )
+    monkeypatch.setattr(cuda, "upload", upload)
+    monkeypatch.setattr(cuda, "copy_in", lambda to, source: copy_in(to, upload(source, to.device)))
+    monkeypatch.setattr(torch.Tensor, "cpu", read)
+    return reads
+
+
+@pytest.mark.parametrize(("family", "options"), MODELS)
+def test_only_the_samples_are_read_back(tmp_path, request, family, options):
+    model = save_two_layers(tmp_path, family, **options)
+    reads = request.getfixturevalue("on_meta")
+    stage = open_stage(model, [FIRST, LAST], max_graph_seqs=1)
+    reads.clear()
+    with DeviceOnly():
+        boundary = stage.step(FIRST, MIXED, {})
+        stage.step(FIRST, DECODES, {})
+        assert boundary["hidden"].is_meta and not reads
+        assert len(stage.step(LAST, MIXED, boundary)) == len(reads) == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize(("family", "options"), MODELS)
+def test_cuda_sees_no_synchronisation(tmp_path, family, options):
+    stage = open_stage(
+        save_two_layers(tmp_path, family, **options), [FIRST, LAST], max_graph_seqs=1
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for chunks in (MIXED, DECODES):
+            logits = stage.forward(LAST, chunks, stage.step(FIRST, chunks, {}))["logits"]
+            chosen = gpu_sampler.choose(logits, [(HOW, 4)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert stage.graphs and chosen.isfinite().all()

@@ -1,0 +1,149 @@
+"""Whole tiny models on the GPU backend, against Transformers in float32."""
+
+import numpy as np
+import pytest
+import torch
+
+from cluster.errors import ConfigError
+from cluster.kernels.gpu import cuda
+from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
+from cluster.model import gpu_backend
+from cluster.model.families import MODEL_TYPES
+from tests import tiny
+from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
+from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
+from tests.in_process import Chain, assert_as_transformers
+
+EXACT = {"device": DEVICE, "dtype": "float32"}
+LOGPROB_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}  # As docs/gpu.md states them.
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_two_layers(tmp_path_factory.mktemp("llama"))
+
+
+def skip_without_cpu_kernels():
+    for package in ("numba", "platformdirs"):
+        pytest.importorskip(package, reason=f"a CPU stage needs {package}")
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_every_family(tmp_path, family):
+    model, prompts = save_two_layers(tmp_path, family), random_prompts(39)
+    chain = Chain(model, (0, 1, 2), max_graph_seqs=1, **EXACT)
+    assert_as_transformers(model, prompts, chain.greedy(prompts, 8 if ON_GPU else 2, budget=64))
+    assert all(stage.graphs for stage in chain.stages)
+
+
+def test_chunks_decodes_and_preemption_together(model):
+    chain, prompts = Chain(model, WHOLE, max_graph_seqs=4, **EXACT), random_prompts(31, 1, 40)
+    assert_as_transformers(model, prompts, chain.greedy(prompts, 4, budget=24, blocks=4))
+    assert chain.engine.preemptions > 0
+
+
+def test_longrope_keeps_its_short_factors(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1000.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12, "factor": 8.0}
+    model, prompts = save_two_layers(tmp_path, rope_parameters=rope), random_prompts(20)
+    assert_as_transformers(model, prompts, Chain(model, WHOLE, **EXACT).greedy(prompts, 1, 64))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("dtype", LOGPROB_TOLERANCES)
+def test_logprobs_in_16_bits(tmp_path, family, dtype):
+    model, prompts = save_two_layers(tmp_path, family, dtype), random_prompts(20)
+    chain = Chain(model, (0, 1, 2), device=DEVICE)
+    assert {stage.dtype for stage in chain.stages} == {dtype}
+    [(tokens, logits)] = chain.greedy(prompts, 2, budget=64)
+    right = tiny.oracle_logits(model, prompts[0] + tokens[:-1])[-2:].log_softmax(1)
+    error = torch.from_numpy(logits).log_softmax(1) - right
+    assert error.gather(1, right.topk(5).indices).abs().max() < LOGPROB_TOLERANCES[dtype]
+
+
+def test_float32_weights_are_held_in_16_bits_and_a_tied_one_once(tmp_path):
+    model = save_two_layers(tmp_path, tie_word_embeddings=True)
+    stage = open_stage(model, max_graph_seqs=0)
+    assert stage.weight_bytes == 2 * tiny.oracle(model).num_parameters()
+    assert stage.kv_bytes_per_token == 2 * (2 * 24 * 2)  # Layers * (key and value, size, bytes)
+
+
+@pytest.mark.parametrize("devices", [("cpu", DEVICE), (DEVICE, "cpu")])
+def test_a_cpu_stage_and_a_gpu_stage_are_neighbours(model, devices):
+    skip_without_cpu_kernels()
+    chain, prompts = Chain(model, (0, 1, 2), devices, dtype="float32"), random_prompts(9)
+    assert_as_transformers(model, prompts, chain.greedy(prompts, 2))
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_a_boundary_of_any_kind_is_taken_and_left_unchanged(model, device):
+    if device == "cpu":
+        skip_without_cpu_kernels()
+    stage, chunks = open_stage(model, [(1, 2)], device=device), [Chunk([1, 2], 0, [0], Sampling())]
+    hidden = torch.arange(-48, 48).view(2, 48) / 16  # Exact in every precision.
+    read_only = hidden.numpy().copy()
+    read_only.flags.writeable = False
+    forms = [read_only, read_only.astype(np.float16), hidden.double().T.contiguous().T]
+    forms += [hidden.to(TORCH_DEVICE, torch.bfloat16), hidden]
+    first, *rest = (stage.forward((1, 2), chunks, {"hidden": form})["logits"] for form in forms)
+    assert all((logits == first).all() for logits in rest)
+    assert np.array_equal(hidden, read_only)
+
+
+def test_a_step_samples_and_nan_fails_only_its_own_request(model):
+    stage = open_stage(model, [(1, 2)], max_graph_seqs=4)
+    how = Sampling(temperature=1.0, seed=3, logprobs=2)
+    chunks = [Chunk([1], 0, [block], how) for block in range(3)]
+    hidden = torch.ones(3, 48)
+    hidden[1] = torch.nan
+    first, failed, last = stage.step((1, 2), chunks, {"hidden": hidden})
+    assert first == last and first.error is None and len(first.top) == 2
+    assert "NaN" in failed.error
+    assert stage.step((1, 2), [Chunk([1], 0, [0], None)], {"hidden": hidden[:1]}) == []
+
+
+def test_blocks_that_fit_leave_room_for_the_trial_step(model, monkeypatch):
+    stage, trials = open_stage(model, max_graph_seqs=2), []
+    block_bytes = BLOCK_TOKENS * stage.kv_bytes_per_token
+    monkeypatch.setattr(cuda, "peak_bytes", lambda work, _: work() or 3 * block_bytes + 1)
+    step = stage.step
+    monkeypatch.setattr(stage, "step", lambda *args: trials.append(args[1]) or step(*args))
+    assert stage.blocks_that_fit(stage.weight_bytes + 10 * block_bytes, 70, 3) == 6
+    assert [len(chunk.token_ids) for chunk in trials[0]] == [23, 23, 24]
+    assert stage.blocks_that_fit(stage.weight_bytes, 1, 3) == 0
+
+
+def test_blocks_that_fit_on_a_cpu(model):
+    skip_without_cpu_kernels()
+    stage = open_stage(model, device="cpu")
+    budget = stage.weight_bytes + 10 * BLOCK_TOKENS * stage.kv_bytes_per_token
+    assert [stage.blocks_that_fit(size, 64, 8) for size in (budget, budget - 1, 0)] == [10, 9, 0]
+
+
+@needs_gpu
+def test_a_full_pool_and_the_largest_step_stay_within_the_budget(tmp_path):
+    model, budget = save_two_layers(tmp_path, hidden_size=256, vocab_size=50_000), 1 << 30
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    stage = open_stage(model)
+    blocks = stage.blocks_that_fit(budget, 2048, 64)
+    stage.allocate(blocks)
+    how = Sampling(temperature=1.0, top_p=0.9, logprobs=5)
+    stage.step(WHOLE, [Chunk([1] * 32, 0, [blocks - 1 - i], how) for i in range(64)], {})
+    # The allowance is for cuBLAS's workspace and the allocator's rounding.
+    assert budget / 2 < torch.cuda.memory_reserved() - before < budget + (128 << 20)
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("cuda:99", "there is no device cuda:99"), ("gpu", "not 'gpu'")]
+)
+def test_a_wrong_device_is_refused(model, device, message):
+    with pytest.raises(ConfigError, match=message):
+        open_stage(model, device=device)
+
+
+def test_a_gpu_without_bfloat16_takes_float16(monkeypatch):
+    monkeypatch.setattr(cuda, "has_bfloat16", lambda _: False)
+    assert gpu_backend.GpuBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
+    with pytest.raises(ConfigError, match="use dtype float16"):
+        gpu_backend.GpuBackend(DEVICE, "bfloat16", torch.bfloat16)
