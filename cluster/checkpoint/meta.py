@@ -132,7 +132,7 @@ class TensorRecord(pydantic.BaseModel):
 
 class FileRecord(pydantic.BaseModel):
     bytes: _Index
-    sha256: str
+    crc32: _Index
 
 
 class PipelineMeta(pydantic.BaseModel):

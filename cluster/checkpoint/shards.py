@@ -57,7 +57,7 @@ class Shards:
         if path is None or not path.is_file():
             return None
         file = self.meta.files[rank]
-        verify(path, Checksum(file.bytes, file.sha256), partial(self._on_verify, filename))
+        verify(path, Checksum(file.bytes, file.crc32), partial(self._on_verify, filename))
         header = read_header(path)
         listed = {
             name: form_of(record.form, record.parts()[rank])

@@ -1,9 +1,9 @@
 """Safetensors files as plain bytes, read and written a little at a time."""
 
-import hashlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -72,8 +72,10 @@ class StoredTensor(NamedTuple):
 
 
 class Checksum(NamedTuple):
+    """Checked at every start of a stage, where SHA-256 can take several times as long."""
+
     nbytes: int
-    sha256: str
+    crc32: int
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -111,21 +113,21 @@ def write_tensors(
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
-    digest = hashlib.sha256(header)
+    crc32 = zlib.crc32(header)
     with path.open("wb") as file:
         file.write(header)
         for name in names:
             for run in runs_of(name):
                 file.write(run.data)
-                digest.update(run.data)
+                crc32 = zlib.crc32(run.data, crc32)
                 on_written(run.nbytes)
         file.flush()
         os.fsync(file.fileno())
-    return Checksum(len(header) + end, digest.hexdigest())
+    return Checksum(len(header) + end, crc32)
 
 
 def verify(path: Path, expected: Checksum, on_progress: Callable[[int, int], None]) -> None:
-    digest = hashlib.sha256()
+    crc32 = 0
     try:
         if (size := path.stat().st_size) != expected.nbytes:
             raise ModelError(
@@ -133,9 +135,9 @@ def verify(path: Path, expected: Checksum, on_progress: Callable[[int, int], Non
             )
         with path.open("rb") as file:
             while data := file.read(RUN_BYTES):
-                digest.update(data)
+                crc32 = zlib.crc32(data, crc32)
                 on_progress(file.tell(), size)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    if digest.hexdigest() != expected.sha256:
-        raise ModelError(f"{path} was altered: its SHA-256 checksum is not the one recorded")
+    if crc32 != expected.crc32:
+        raise ModelError(f"{path} was altered: its checksum is not the one recorded")
