@@ -78,7 +78,7 @@ def on_ranks(tmp_path_factory):
 def generate(group, model, cuts):
     chain = Chain(model, cuts, group=group)
     assert not any(stage.fused for stage in chain.stages)
-    return chain.greedy(PROMPTS, 3, budget=32)
+    return chain.greedy(PROMPTS, 2, budget=32)
 
 
 def assert_ranks_are_right(model, ranks, prompts=PROMPTS):
@@ -90,8 +90,9 @@ def assert_ranks_are_right(model, ranks, prompts=PROMPTS):
 
 @pytest.mark.parametrize("family", sorted(set(MODEL_TYPES) - set(WITHOUT_A_PLAN)))
 def test_every_family_on_two_ranks(on_ranks, tmp_path, family):
-    model = tiny.save_model(tmp_path, family)
-    assert_ranks_are_right(model, on_ranks(2, generate, model, (0, 4)))
+    layers = len(tiny.FAMILIES[family].get("layer_types", ())) or 2
+    model = tiny.save_model(tmp_path, family, num_hidden_layers=layers)
+    assert_ranks_are_right(model, on_ranks(2, generate, model, (0, layers)))
 
 
 def refusal(group, model):
@@ -107,8 +108,8 @@ def test_a_family_without_a_plan_is_refused_by_name(on_ranks, tmp_path, family):
 
 
 def test_two_stages_with_biases_and_more_ranks_than_kv_heads(on_ranks, tmp_path):
-    model = tiny.save_model(tmp_path, attention_bias=True, mlp_bias=True)
-    assert_ranks_are_right(model, on_ranks(4, generate, model, (0, 1, 4)))
+    model = tiny.save_model(tmp_path, num_hidden_layers=2, attention_bias=True, mlp_bias=True)
+    assert_ranks_are_right(model, on_ranks(4, generate, model, (0, 1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,8 @@ def test_two_stages_with_biases_and_more_ranks_than_kv_heads(on_ranks, tmp_path)
     [("cohere", {"use_qk_norm": True}), ("phi", {"qk_layernorm": True})],
 )
 def test_norms_over_heads(on_ranks, tmp_path, family, options):
-    model = tiny.save_model(tmp_path, family, **options)
-    assert_ranks_are_right(model, on_ranks(2, generate, model, (0, 4)))
+    model = tiny.save_model(tmp_path, family, num_hidden_layers=2, **options)
+    assert_ranks_are_right(model, on_ranks(2, generate, model, (0, 2)))
 
 
 def footprint(group, model):

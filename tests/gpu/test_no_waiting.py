@@ -68,17 +68,23 @@ def on_meta(monkeypatch):
     return reads
 
 
-@pytest.mark.parametrize(("family", "options"), MODELS)
-def test_only_the_samples_are_read_back(tmp_path, request, family, options):
-    model = save_two_layers(tmp_path, family, **options)
-    reads = request.getfixturevalue("on_meta")
+def assert_only_samples_are_read(model, chunks, request):
+    reads = request.getfixturevalue("on_meta")  # Not before the model is saved.
     stage = open_stage(model, [FIRST, LAST], max_graph_seqs=1)
     reads.clear()
     with DeviceOnly():
-        boundary = stage.step(FIRST, MIXED, {})
-        stage.step(FIRST, DECODES, {})
+        boundary = stage.step(FIRST, chunks, {})
         assert boundary["hidden"].is_meta and not reads
-        assert len(stage.step(LAST, MIXED, boundary)) == len(reads) == 1
+        assert len(stage.step(LAST, chunks, boundary)) == len(reads) == 1
+
+
+@pytest.mark.parametrize(("family", "options"), MODELS)
+def test_an_eager_step_reads_back_only_its_samples(tmp_path, request, family, options):
+    assert_only_samples_are_read(save_two_layers(tmp_path, family, **options), MIXED, request)
+
+
+def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request):
+    assert_only_samples_are_read(save_two_layers(tmp_path), DECODES, request)
 
 
 @needs_gpu

@@ -4,6 +4,7 @@
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import triton
@@ -28,6 +29,7 @@ def _interpreted_range(start: Any, end: Any, step: int) -> Iterator[Any]:
 _range = _interpreted_range if INTERPRETED else tl.range
 
 
+@cache
 def constants(shape: AttentionShape, itemsize: int, decoding: bool) -> dict[str, Any]:
     """A layer has two compiled forms: one for batches of single tokens and one for the rest."""
     width = max(_LEAST_SIDE, triton.next_power_of_2(shape.head_size))

@@ -1,6 +1,7 @@
 """Every call that only works on a GPU, each beside what a CPU does in its place."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -46,13 +47,19 @@ def peak_bytes(work: Work, device: torch.device) -> int:
     return torch.cuda.max_memory_reserved(device) - before
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for each stream it has met."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """Captures CUDA graphs that share their scratch memory, and so must run one at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
-            self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+            self._stream, self._pool = _capture_stream(device), torch.cuda.graph_pool_handle()
 
     def capture(self, work: Work) -> Work:
         """A call that repeats `work` on the same memory. On a CPU, that is `work` itself."""
@@ -64,6 +71,8 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             work()  # Kernels compile and cuBLAS takes its workspace. Neither can be captured.
             # Other threads, such as a link's, stay free to use the device meanwhile.
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with torch.cuda.graph(
+                graph, self._pool, self._stream, capture_error_mode="thread_local"
+            ):
                 work()
         return graph.replay
