@@ -1,0 +1,175 @@
+"""Run the GPU tests, then time one stage against Transformers. Needs no Ray and no download.
+
+python -m benchmarks.gpu [--skip-tests] [--dtype float16]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from cluster.checkpoint.source import ModelSource
+from cluster.engine.request import Request
+from cluster.engine.scheduler import Engine
+from cluster.messages import BatchResult, Sample, Sampling, blocks_for
+from cluster.model.stage import Stage
+
+Prompts = list[list[int]]
+
+
+class Workload(NamedTuple):
+    config: dict[str, Any]  # Of a Llama.
+    batches: tuple[int, ...]
+    prompt_tokens: int
+    new_tokens: int
+    repeats: int
+
+
+# The shape of Llama 3.2 1B.
+FULL = Workload(
+    {
+        "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192,
+        "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "max_position_embeddings": 8192, "tie_word_embeddings": True,
+    },
+    batches=(1, 8, 64), prompt_tokens=512, new_tokens=64, repeats=3,
+)  # fmt: skip
+_STEP_TOKENS = 4096
+
+
+class Row(NamedTuple):
+    system: str
+    batch: int
+    prompt_s: float  # For one new token from every prompt.
+    total_s: float  # For all the new tokens.
+    logprob_error: float | None  # The most by which it differs from Transformers.
+
+
+def run_tests() -> int:
+    """Without plugins or `conftest.py` files, which may want Ray or packages that are absent."""
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "tests/gpu"]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode
+
+
+def measure(workload: Workload, device: str, dtype: str) -> Iterator[Row]:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **workload.config)
+    with torch.device("cpu" if device == "interpreter" else device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    model.eval()
+    layers, most = (0, config.num_hidden_layers), max(workload.batches)
+    blocks = most * blocks_for(workload.prompt_tokens + workload.new_tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        open_stage = partial(Stage, ModelSource.find(folder), [layers], dtype=dtype, device=device)
+        stages = {
+            "Stagecoach": open_stage(max_graph_seqs=most),
+            "Stagecoach, no graphs": open_stage(max_graph_seqs=0),
+        }
+    for stage in stages.values():
+        stage.allocate(blocks)
+    if not stages["Stagecoach"].graphs:
+        del stages["Stagecoach"]  # The stage has logged why it has none.
+
+    for batch in workload.batches:
+        prompts = torch.randint(config.vocab_size, (batch, workload.prompt_tokens)).tolist()
+        yield Row("Transformers", batch, *_time(partial(_theirs, model, prompts), workload), None)
+        for name, stage in stages.items():
+            generate = partial(_ours, stage, layers, blocks, prompts)
+            samples = generate(workload.new_tokens, logprobs=0)
+            error = _logprob_error(model, prompts[0], samples)
+            yield Row(name, batch, *_time(generate, workload), error)
+
+
+def _ours(
+    stage: Stage,
+    layers: tuple[int, int],
+    blocks: int,
+    prompts: Prompts,
+    count: int,
+    logprobs: int | None = None,
+) -> list[Sample]:
+    """Generate through the engine, and give the first request's samples."""
+    engine, first = Engine(blocks, 1, _STEP_TOKENS, len(prompts)), []
+    requests = [Request(list(p), len(p) + count, Sampling(logprobs=logprobs)) for p in prompts]
+    for request in requests:
+        engine.add(request)
+    while batch := engine.next_batch():
+        samples = stage.step(layers, batch.chunks, {})
+        assert isinstance(samples, list)
+        outputs = engine.complete(BatchResult(batch.id, samples))
+        first += [output.sample for output in outputs if output.request is requests[0]]
+    return first
+
+
+def _theirs(model: Any, prompts: Prompts, count: int) -> Any:
+    ids = torch.tensor(prompts, device=model.device)
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options
+    )
+    return output.tolist()
+
+
+@torch.inference_mode()
+def _logprob_error(model: Any, prompt: list[int], samples: list[Sample]) -> float:
+    tokens = [sample.token_id for sample in samples]
+    ids = torch.tensor([prompt + tokens[:-1]], device=model.device)
+    logprobs = model(ids, logits_to_keep=len(tokens)).logits[0].float().log_softmax(1)
+    right = logprobs[range(len(tokens)), tokens].cpu()
+    return float((torch.tensor([sample.logprob for sample in samples]) - right).abs().max())
+
+
+def _time(generate: Callable[[int], object], workload: Workload) -> tuple[float, float]:
+    """The best of a few runs. Each ends by reading its tokens, so the device has finished."""
+
+    def once(count: int) -> float:
+        start = time.perf_counter()
+        generate(count)
+        return time.perf_counter() - start
+
+    runs = range(workload.repeats)
+    return min(once(1) for _ in runs), min(once(workload.new_tokens) for _ in runs)
+
+
+def report(rows: Iterator[Row], workload: Workload) -> None:
+    print("| System | Batch | Prompt tokens/s | Decode tokens/s | Logprob error |")
+    print("|---|---|---|---|---|")
+    for row in rows:
+        prompt = row.batch * workload.prompt_tokens / row.prompt_s
+        decode = row.batch * (workload.new_tokens - 1) / (row.total_s - row.prompt_s)
+        error = "" if row.logprob_error is None else f"{row.logprob_error:.3f}"
+        print(
+            f"| {row.system} | {row.batch} | {prompt:,.0f} | {decode:,.0f} | {error} |", flush=True
+        )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--skip-tests", action="store_true", help="run only the benchmark")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    options = parser.parse_args(arguments)
+    if not torch.cuda.is_available():
+        print("There is no GPU here. `pytest tests/gpu` checks the GPU path on a CPU.")
+        return 1
+    status = 0 if options.skip_tests else run_tests()
+    versions = f"torch {torch.__version__}, Transformers {transformers.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {options.dtype}, {versions}", flush=True)
+    report(measure(FULL, "cuda:0", options.dtype), FULL)
+    if status:
+        print("The GPU tests failed: see above.")
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
