@@ -57,7 +57,11 @@ class Stage:
         plan = tensor_plan(skeleton, *((group.size(), group.rank()) if group else (1, 0)))
 
         skeleton.place(backend.device, backend.dtype)
-        weights = Weights(source, lambda name, *done: on_progress(f"downloading {name}", *done))
+        weights = Weights(
+            source,
+            on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
+            on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
+        )
         loader = Loader(skeleton, weights, backend, plan, self._group)
         modules = {k: v for layers in ranges for k, v in skeleton.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
