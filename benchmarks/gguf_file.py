@@ -41,7 +41,9 @@ def write_gguf(model: str, target: Path) -> None:
         if stem.endswith(("q_proj", "k_proj")):  # llama.cpp pairs neighbours, not halves, in RoPE.
             halves = tensor.view(-1, 2, config.head_dim // 2, config.hidden_size)
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        writer.add_tensor(f"{new_stem}.weight", (tensor.half() if tensor.dim() > 1 else tensor).numpy())
+        writer.add_tensor(
+            f"{new_stem}.weight", (tensor.half() if tensor.dim() > 1 else tensor).numpy()
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -25,12 +25,13 @@ def peak_bytes(pid: int | str) -> int:
 
 
 def idle_worker_bytes() -> int:
-    """A Ray worker that has imported all that a stage imports, and holds no model."""
+    """A Ray worker that has loaded the libraries and the kernels, and holds no model."""
 
     def measure() -> int:
-        import cluster.kernels.cpu.fused
         import cluster.model.stage  # noqa: F401
+        from cluster.kernels.cpu.precompile import load_kernels
 
+        load_kernels()
         return peak_bytes("self")
 
     with connected("local"):
@@ -38,7 +39,9 @@ def idle_worker_bytes() -> int:
 
 
 def our_turn(stages: int) -> tuple[dict[str, float], list[dict]]:
-    with served(MODEL, f"--stages={stages}", f"--kv-cache-tokens={KV_TOKENS}", "--address=local") as port:
+    with served(
+        MODEL, f"--stages={stages}", f"--kv-cache-tokens={KV_TOKENS}", "--address=local"
+    ) as port:
         tokens_per_second(port, WARM_UP)
         rates = {name: tokens_per_second(port, work) for name, work in WORKLOADS.items()}
         split = get(port, "/v1/pipeline")["stages"]
@@ -76,7 +79,9 @@ def main() -> None:
         allowed = 1.25 * stage["weight_bytes"] + stage["kv_bytes"] + idle
         sizes = stage["weight_bytes"], stage["kv_bytes"], idle, allowed, peak
         cells = " | ".join(f"{size / 1e6:.0f} MB" for size in sizes)
-        print(f"| {stage['start_layer']}-{stage['end_layer'] - 1} | {cells} | {peak / allowed:.2f} |")
+        print(
+            f"| {stage['start_layer']}-{stage['end_layer'] - 1} | {cells} | {peak / allowed:.2f} |"
+        )
 
 
 if __name__ == "__main__":

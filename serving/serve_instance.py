@@ -57,15 +57,36 @@ def check_address(settings: Settings, only_if_given: bool = False) -> None:
         )
 
 
+def private_variables(settings: Settings) -> dict[str, str]:
+    """How to set up a Serve that is ours alone."""
+    variables = {
+        # It otherwise hands every streamed chunk across two more threads.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    }
+    if settings.replicas > 1:
+        return variables
+    # A lone replica takes the port itself. Through the proxy, a chunk costs ten times as much.
+    return variables | {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(settings.port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",
+    }
+
+
 def move_in(settings: Settings, private: bool) -> Tenancy:
     """Start Serve, or check that the running one has room for us."""
     name = "stagecoach" + settings.route_prefix.rstrip("/").replace("/", "-")
     if not (client := _running()):
         if not private:
             check_port_is_free(settings, on_head=True)
+        direct = private and settings.replicas == 1  # Serve still wants a proxy, on any port.
         serve.start(
             proxy_location="HeadOnly",
-            http_options={"host": settings.host, "port": settings.port},
+            http_options={"host": settings.host, "port": 0 if direct else settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         return Tenancy(name, started_serve=True)

@@ -62,7 +62,7 @@ def serving(model: Model, settings: Settings, report: Callable[[str], None]) -> 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     private = will_be_private(settings.address)
     report("starting Ray" if private else "joining Ray")
-    with connected(settings.address):
+    with connected(settings.address, serve_instance.private_variables(settings)):
         report("starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
         tenancy = serve_instance.move_in(settings, private)

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
@@ -27,14 +27,18 @@ def will_be_private(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(
+    address: str | None, private_variables: Mapping[str, str] | None = None
+) -> Iterator[None]:
     """A process has one Ray. The last user to leave ends it, unless someone else began it."""
     global _users, _address
     with _lock:
         if not ray.is_initialized():
             _stack.close()
             _address = _chosen(address)
-            _stack.enter_context(_joined(_address) if _address else private_ray())
+            _stack.enter_context(
+                _joined(_address) if _address else private_ray(private_variables or {})
+            )
         elif _users and address not in (None, "auto", _address or "local"):
             raise ConfigError(f"cannot join {address}: this process already uses another Ray")
         _users += 1

@@ -17,6 +17,12 @@ from ray._raylet import AuthenticationTokenLoader
 
 PRIVATE_LABEL = "stagecoach/private"
 _OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
+# No dashboard reads these, and they take cores from the stages.
+_LESS_BOOKKEEPING = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
+}
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -42,15 +48,13 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def private_ray() -> Iterator[None]:
+def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
     home = Path(tempfile.mkdtemp(prefix="stagecoach-"))
     variables = quiet_environment(home) | {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
-        # Serve otherwise hands every streamed chunk across two more threads.
-        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        **more_variables,
     }
     me = psutil.Process()
     others, ours = set(me.children()), set[psutil.Process]()
@@ -65,6 +69,7 @@ def private_ray() -> Iterator[None]:
                     object_store_memory=_OBJECT_STORE_BYTES,
                     labels={PRIVATE_LABEL: "true"},
                     log_to_driver=False,
+                    _system_config=_LESS_BOOKKEEPING,
                     logging_level=logging.ERROR,
                 )
         finally:

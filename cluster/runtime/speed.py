@@ -24,9 +24,7 @@ def _mean_seconds(work: Callable[[], None]) -> float:
 
 def cpu_trial(threads: int) -> Callable[[], Speed]:
     """Gets ready, and gives the timing to run once other nodes are ready too."""
-    from filelock import FileLock
-
-    from cluster.kernels.cpu import jit, matmul
+    from cluster.kernels.cpu import jit, matmul, precompile
     from cluster.kernels.cpu.memory import Arena
 
     torch.set_num_threads(1)
@@ -34,8 +32,8 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
     matrices = [matmul.PackedMatrix(_SIDE, _SIDE, torch.bfloat16, arena) for _ in range(_MATRICES)]
     for matrix in matrices:
         matrix.write(weight)
-    with FileLock(jit.cache_folder() / "lock"):
-        matmul.linear(weight[:1], matrices[0].record(None), _SIDE, 1)
+    precompile.ensure_compiled()
+    matmul.linear(weight[:1], matrices[0].record(None), _SIDE, 1)
 
     def seconds(rows: int) -> float:
         x, out = weight[:rows].numpy(), torch.empty(rows, _SIDE).numpy()

@@ -58,7 +58,7 @@ class StageWorker:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._compute = ThreadPoolExecutor(1, "compute")
-        self._progress = "importing torch", 0, 0
+        self._progress = "starting", 0, 0
         self._problem: str | None = None
         self._lock = threading.Lock()
         # Ray keeps no order among calls to a threaded actor, so parcels wait here for their turn.
@@ -69,11 +69,7 @@ class StageWorker:
 
     def load(self) -> dict[str, Any]:
         interface = network.use_interface_of(ray.util.get_node_ip_address())
-        gc.disable()  # Imports make a million objects that stay. Scanning them stalls steps.
         self._compute.submit(self._load).result()
-        gc.collect()
-        gc.freeze()
-        gc.enable()
         self._progress = "loaded", 1, 1
         return {"pid": os.getpid(), "threads": self._stage.threads, "interface": interface}
 
@@ -117,7 +113,16 @@ class StageWorker:
             self._problem = f"it cannot reach the next stage ({failure(error)})"
 
     def _load(self) -> None:
-        from cluster.model.stage import Stage  # Here, so that the import is reported as progress.
+        gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
+        from cluster.kernels.cpu.precompile import ensure_compiled
+
+        self._progress = "compiling kernels (slow only the first time)", 0, 0
+        ensure_compiled()
+        self._progress = "importing torch", 0, 0
+        from cluster.model.stage import Stage
+
+        gc.freeze()
+        gc.enable()
 
         def on_progress(what: str, done: int, total: int) -> None:
             self._progress = what, done, total

@@ -10,13 +10,20 @@ from cluster.kernels.cpu import simd, tile
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import PANEL, TILE_ROWS, WIDE_PANELS, WIDE_ROWS
+from cluster.kernels.cpu.tile import (
+    BULK_PANELS,
+    BULK_ROWS,
+    PANEL,
+    TILE_ROWS,
+    WIDE_PANELS,
+    WIDE_ROWS,
+)
 
 # What a kernel knows of a matrix. `weights` and `bias` are addresses; no bias is 0.
 MATRIX = np.dtype([(name, np.int64) for name in ("weights", "bias", "kind", "panels", "depth")])
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
-_ROW_BLOCK = 8 * TILE_ROWS  # These rows stay in the cache while the panels stream past.
+_ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
 _PREFETCH_BYTES = 2048
 
 
@@ -77,10 +84,10 @@ def _multiply_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> No
     kind, depth = matrix.kind, matrix.depth
     line = PANEL * (4 if kind == tile.FLOAT32 else 2)
     x_step, out_step, panel_bytes = x.strides[0], out.strides[0], line * depth
-    for top in range(0, len(x), _ROW_BLOCK):
-        rows = min(_ROW_BLOCK, len(x) - top)
-        tiles = -(-rows // TILE_ROWS)
-        panel = first
+    blocks = -(-len(x) // _ROW_BLOCK)
+    for block in range(blocks):
+        top = len(x) * block // blocks
+        rows, panel = len(x) * (block + 1) // blocks - top, first
         while panel < last:
             lines = matrix.weights + panel * panel_bytes
             source = np.int64(x.ctypes.data) + top * x_step
@@ -92,16 +99,25 @@ def _multiply_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> No
                 )  # fmt: skip
                 panel += WIDE_PANELS
                 continue
-            # Each tile fetches its share of the next panel, so memory is never left idle.
-            share = -(-line // tiles)
-            ahead = lines + (panel_bytes if tiles > 1 else 2 * _PREFETCH_BYTES)
+            bulk = rows > TILE_ROWS and panel + BULK_PANELS <= last
+            tiles, panels = (
+                -(-rows // (BULK_ROWS if bulk else TILE_ROWS)),
+                BULK_PANELS if bulk else 1,
+            )
+            # Each tile fetches its share of the next panels, so memory is never left idle.
+            share = -(-line * panels // tiles)
+            ahead = lines + (panels * panel_bytes if tiles > 1 else 2 * _PREFETCH_BYTES)
             for index in range(tiles):
                 begin, end = rows * index // tiles, rows * (index + 1) // tiles
-                tile.weight_tile(
+                work = (
                     kind, end - begin, source + begin * x_step, x_step, lines, line, depth,
                     target + begin * out_step, out_step, 0, ahead + index * share * depth, share,
                 )  # fmt: skip
-            panel += 1
+                if bulk:
+                    tile.bulk_weight_tile(*work)
+                else:
+                    tile.weight_tile(*work)
+            panel += panels
     if matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):

@@ -15,11 +15,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
-LANES = 16 if "+avx512f" in _FEATURES else 8
-WIDENS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
+FEATURES = numba.config.CPU_FEATURES
+if FEATURES is None:
+    FEATURES = binding.get_host_cpu_features().flatten()
+LANES = 16 if "+avx512f" in FEATURES else 8
+WIDENS_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)

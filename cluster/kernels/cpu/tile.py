@@ -21,6 +21,8 @@ PANEL = 2 * LANES
 TILE_ROWS = 8 if LANES == 16 else 6
 # Few rows wait on memory, which serves several streams of reads faster than one.
 WIDE_ROWS, WIDE_PANELS = (3, 4) if LANES == 16 else (1, 4)
+# Many rows wait on instructions, of which the squarest tile needs the fewest.
+BULK_ROWS, BULK_PANELS = (6, 2) if LANES == 16 else (6, 1)
 
 _RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -45,6 +47,12 @@ def _load_line(builder: Any, kind: int, address: Any) -> list[Any]:
     return [builder.load(p, align=4) for p in pointers]
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    hints = _INT32(0), _INT32(2), _INT32(1)  # To read, into the second-level cache, data.
+    wanted = _pointer(builder, address, ir.IntType(8))
+    simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
+
+
 def _emit_tile(builder: Any, kind: int, rows: int, panels: int, args: Sequence[Any]) -> None:
     x, x_step, lines, line_step, depth, out, out_step, resume, ahead, ahead_step = args
 
@@ -66,9 +74,8 @@ def _emit_tile(builder: Any, kind: int, rows: int, panels: int, args: Sequence[A
         line, upcoming = stepped(lines, line_step, index), stepped(ahead, ahead_step, index)
         weights = []
         for panel in map(_INT64, range(panels)):
-            wanted = _pointer(builder, stepped(upcoming, panel_bytes, panel), ir.IntType(8))
-            hints = _INT32(0), _INT32(2), _INT32(1)  # To read, into the second-level cache, data.
-            simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
+            if panels == WIDE_PANELS or not panel.constant:
+                _prefetch(builder, stepped(upcoming, panel_bytes, panel))
             weights += _load_line(builder, kind, stepped(line, panel_bytes, panel))
         for row in range(rows):
             start = _pointer(builder, stepped(x, x_step, _INT64(row)), ir.FloatType())
@@ -93,7 +100,7 @@ def _emit_tile(builder: Any, kind: int, rows: int, panels: int, args: Sequence[A
             builder.store(builder.load(total), target, align=4)
 
 
-def _tiles(kinds: Sequence[int], most_rows: int, panels: int) -> Callable[..., None]:
+def _tiles(kinds: Sequence[int], row_counts: range, panels: int) -> Callable[..., None]:
     """A Numba function that jumps to the unrolled loop for its `kind` and `rows`.
 
     `x`, `lines` and `out` are addresses, each followed by the bytes from one row to the next.
@@ -105,7 +112,7 @@ def _tiles(kinds: Sequence[int], most_rows: int, panels: int) -> Callable[..., N
         done = builder.append_basic_block()
         cases = builder.switch(builder.add(builder.mul(kind, _INT64(64)), rows), done)
         for case_kind in kinds:
-            for case_rows in range(1, most_rows + 1):
+            for case_rows in row_counts:
                 case = builder.append_basic_block()
                 cases.add_case(_INT64(case_kind * 64 + case_rows), case)
                 builder.position_at_end(case)
@@ -121,6 +128,9 @@ def _tiles(kinds: Sequence[int], most_rows: int, panels: int) -> Callable[..., N
     )
 
 
-weight_tile = _tiles((BFLOAT16, FLOAT16, FLOAT32), TILE_ROWS, 1)
-wide_weight_tile = _tiles((BFLOAT16, FLOAT16, FLOAT32), WIDE_ROWS, WIDE_PANELS)
-float_tile = _tiles((FLOAT32,), TILE_ROWS, 1)
+_KINDS = BFLOAT16, FLOAT16, FLOAT32
+weight_tile = _tiles(_KINDS, range(1, TILE_ROWS + 1), 1)
+wide_weight_tile = _tiles(_KINDS, range(1, WIDE_ROWS + 1), WIDE_PANELS)
+# More than `TILE_ROWS`, dealt evenly, leave no tile less than half full.
+bulk_weight_tile = _tiles(_KINDS, range(BULK_ROWS // 2, BULK_ROWS + 1), BULK_PANELS)
+float_tile = _tiles((FLOAT32,), range(1, TILE_ROWS + 1), 1)
