@@ -3,6 +3,9 @@
 Importing it loads neither torch nor Ray.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from cluster.errors import (
     CapacityError,
     ConfigError,
@@ -14,8 +17,17 @@ from cluster.errors import (
 )
 from cluster.plan.schedule import PipelineSchedule, PipelineStage
 
+if TYPE_CHECKING:
+    from cluster.checkpoint.consolidate import consolidate_checkpoint
+    from cluster.checkpoint.distributed import (
+        load_distributed_checkpoint,
+        save_distributed_checkpoint,
+    )
+    from cluster.model.parallel import ColumnParallelLinear, RowParallelLinear
+
 __all__ = [
     "CapacityError",
+    "ColumnParallelLinear",
     "ConfigError",
     "GenerationError",
     "ModelError",
@@ -23,5 +35,23 @@ __all__ = [
     "PipelineSchedule",
     "PipelineStage",
     "RequestError",
+    "RowParallelLinear",
     "StagecoachError",
+    "consolidate_checkpoint",
+    "load_distributed_checkpoint",
+    "save_distributed_checkpoint",
 ]
+
+_HOMES = {
+    "ColumnParallelLinear": "model.parallel",
+    "RowParallelLinear": "model.parallel",
+    "consolidate_checkpoint": "checkpoint.consolidate",
+    "load_distributed_checkpoint": "checkpoint.distributed",
+    "save_distributed_checkpoint": "checkpoint.distributed",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cluster' has no attribute {name!r}")
+    return getattr(import_module(f"cluster.{_HOMES[name]}"), name)

@@ -46,6 +46,10 @@ _GRID = "a list with a number for each stage, or a list of such lists, one for e
 Offsets = Annotated[
     tuple[Whole, ...] | tuple[tuple[Whole, ...], ...], BeforeValidator(listed), _explained(_GRID)
 ]
+Degrees = Annotated[
+    Literal["auto"] | Annotated[Counts, Field(min_length=1)],
+    _explained("a number above 0, a list of them, or 'auto'"),
+]
 Marked = Annotated[
     pydantic.StrictBool | Natural | tuple[Natural, ...] | tuple[tuple[Natural, ...], ...],
     _explained(f"true, false, a count, {_GRID}"),
@@ -68,7 +72,7 @@ class Partitioning(Strict):
     """How one module's layers are dealt to the chunks of the stages."""
 
     offsets: Offsets | None = Field(
-        None, description="layers added to each stage's even share, such as 1,0,-1"
+        default=None, description="layers added to each stage's even share, such as 1,0,-1"
     )
     mtp_layers: Natural = 0
     count_mtp: bool = False
@@ -96,8 +100,15 @@ class Settings(Partitioning):
         (), description="nodes to use, by address, name, id or label=value (default: any)"
     )
     replicas: Count = Field(1, description="pipelines behind the one endpoint")
-    link: Literal["ray"] = Field("ray", description="how activations travel between stages")
-    device: Literal["auto", "cpu"] = Field("auto", description="where stages compute")
+    tp: Degrees | None = Field(
+        None, description="ranks in a stage: one number, one for each stage, or auto (default 1)"
+    )
+    link: Literal["auto", "ray", "collective"] = Field(
+        "auto", description="how activations travel (auto: collective between GPUs, else ray)"
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="where stages compute (auto: on GPUs where a node has them)"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="precision of the weights in memory (auto: the checkpoint's)"
     )
@@ -113,7 +124,7 @@ class Settings(Partitioning):
     )
     max_num_seqs: Count = Field(64, description="most requests running at once")
     max_num_batched_tokens: Count | None = Field(
-        None, description="most tokens in one step (default: 64 a thread, up to 512)"
+        None, description="most tokens in one step (default: by device)"
     )
     kv_cache_tokens: Count | None = Field(
         None, description="size of the KV pool (default: what memory allows)"
@@ -144,12 +155,22 @@ class Settings(Partitioning):
         counted = self.count_mtp or self.count_embedding or self.count_output
         return counted or self.offsets is not None or self.chunk_count > 1
 
+    @property
+    def has_cuts(self) -> bool:
+        return bool(self.layers or self.schedule or self.is_partitioned)
+
+    @property
+    def degrees(self) -> tuple[int, ...]:
+        """One for all stages, or one for each."""
+        return self.tp if isinstance(self.tp, tuple) else (1,)
+
     def _stage_counts(self) -> dict[str, int]:
         counts = {"stages": self.stages} if self.stages else {}
         offsets: Any = self.offsets
         if offsets and isinstance(offsets[0], tuple):
             offsets = offsets[0]
         lists = {"layers": self.layers, "offsets": offsets, "schedule": self.schedule}
+        lists["tp"] = self.degrees if len(self.degrees) > 1 else None
         return counts | {key: len(value) for key, value in lists.items() if value is not None}
 
     @pydantic.model_validator(mode="after")

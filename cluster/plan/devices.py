@@ -9,7 +9,7 @@ from cluster.plan.nodes import GB, Node, Speed, selected
 
 USABLE_MEMORY = 0.9
 # What a worker takes besides weights and KV: its libraries or GPU context, and a step's work.
-CPU_WORKER_BYTES, GPU_WORKER_BYTES = GB // 2, 3 * GB // 2
+WORKER_BYTES, GPU_STEP_BYTES = GB // 2, GB
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Device:
 
 
 class Candidates(NamedTuple):
-    """The planner takes `count` of `devices`, or as many as help if that is None."""
+    """The planner takes `stages` of `devices`, or as many as help if that is None."""
 
     devices: list[Device]
-    count: int | None
+    stages: int | None
     in_order: bool = False
 
 
@@ -94,7 +94,7 @@ def _deal(choices: Sequence[Sequence[Node]], degrees: Sequence[int], crowd: bool
         if not room:
             raise CapacityError(_shortage(list(nodes.values()), degrees))
         held[max(room, key=appeal).id].append(stage)
-    devices = {}
+    devices: dict[int, Device] = {}
     for name, stages in held.items():
         if stages := sorted(stages):
             devices.update(
@@ -121,13 +121,13 @@ def _carve(node: Node, degrees: Sequence[int]) -> list[Device]:
         if node.gpus:
             share = 1 / -(-workers // node.gpus)
             threads, pool = 1, index % node.gpus
-            memory = usable * share - GPU_WORKER_BYTES
+            memory = usable * share - WORKER_BYTES - GPU_STEP_BYTES
         else:
             extra = spare >= ranks
             spare -= extra * ranks
             threads, pool = max(1, node.cores // workers) + extra, 0
             share = threads / max(node.cores, workers)
-            memory = usable / workers - CPU_WORKER_BYTES
+            memory = usable / workers - WORKER_BYTES
         speed = node.best_speed.scaled(share)
         devices.append(Device(node, ranks, threads, share, int(memory), speed, (node.id, pool)))
     return devices

@@ -21,11 +21,18 @@ class Plan:
     stages: tuple[PlannedStage, ...]
     ranges: tuple[LayerRange, ...]  # In execution order.
     kv_blocks: int
+    least_blocks: int  # For one request of full length.
+    most_blocks: int  # For as many of those as may run at once.
     left_out: tuple[Device, ...] = ()
 
     @property
     def slowest_s(self) -> float:
         return max(stage.load.step_s for stage in self.stages)
+
+    @property
+    def latency_s(self) -> float:
+        """For a token to pass through every stage."""
+        return sum(stage.load.step_s for stage in self.stages)
 
     @property
     def kv_tokens(self) -> int:

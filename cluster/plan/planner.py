@@ -1,5 +1,6 @@
 """Choose the devices, their order and the cuts that make the slowest stage fastest."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ from cluster.plan.split import LayerRange, given_ranges
 
 _UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
 _TIE = 1 + 1e-9
+_SLOWDOWN_FOR_LATENCY = 1.25
 
 
 def check_settings(model: ModelDescription, settings: Settings) -> None:
@@ -55,27 +57,57 @@ def offer_of(
 ) -> Candidates:
     """With `crowd`, a lone machine may hold more stages than it has cores."""
     selectors, crowd = node_selectors(model, settings), crowd and len(nodes) == 1
-    return candidates(nodes, selectors, settings.stage_count, [1], crowd)
+    if settings.device == "cuda":
+        if not any(node.gpus for node in nodes):
+            raise CapacityError("device is cuda, but no node has a free GPU")
+        nodes = [node for node in nodes if node.gpus]
+    return candidates(nodes, selectors, settings.stage_count, settings.degrees, crowd)
 
 
 def plan_pipeline(
     model: ModelDescription, nodes: Sequence[Node], settings: Settings, crowd: bool = True
 ) -> Plan:
     check_settings(model, settings)
+    if settings.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
+        return proposal
     return _Planner(model, settings, offer_of(model, nodes, settings, crowd)).plan()
+
+
+def propose_degree(
+    model: ModelDescription, nodes: Sequence[Node], settings: Settings
+) -> Plan | None:
+    """The plan with several GPUs a stage that answers soonest at little cost in throughput."""
+    most_gpus, plans = max((node.gpus for node in nodes), default=0), []
+    for degree in (1, *(degree for degree in model.split_layers if degree <= most_gpus)):
+        changes = {"tp": (degree,)} | ({"device": "cuda"} if degree > 1 else {})
+        with contextlib.suppress(CapacityError, ConfigError):
+            plans.append(plan_pipeline(model, nodes, settings.model_copy(update=changes)))
+    limit_s = _SLOWDOWN_FOR_LATENCY * min((plan.slowest_s for plan in plans), default=0)
+    fast = [plan for plan in plans if plan.slowest_s <= limit_s]
+    best = min(fast, key=lambda plan: plan.latency_s, default=None)
+    return best if best and best.stages[0].device.ranks > 1 else None
+
+
+def ranges_for_equal_stages(model: ModelDescription, settings: Settings) -> tuple[LayerRange, ...]:
+    """The cuts for when the machines are not known: equal ranks, with memory to spare."""
+    degrees = settings.degrees * ((settings.stage_count or 1) // len(settings.degrees))
+    machine = Node("any", "any", cores=sum(degrees), memory_bytes=2**60)
+    offer = candidates([machine], (), len(degrees), degrees, crowd=False)
+    return _Planner(model, settings, offer).plan().ranges
 
 
 class _Planner:
     def __init__(self, model: ModelDescription, settings: Settings, offer: Candidates) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
         self._costs, self._layers = Costs(model, settings.dtype), len(model.layers)
+        self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is a must. More helps, up to a full house.
         self._least = blocks_for(settings.kv_cache_tokens or length) * BLOCK_TOKENS
         self._most = self._least * (1 if settings.kv_cache_tokens else settings.max_num_seqs)
 
     def plan(self) -> Plan:
-        count = self._offer.count or min(len(self._devices), self._layers)
+        count = self._offer.stages or min(len(self._devices), self._layers)
         if ranges := given_ranges(self._settings, self._layers, count):
             order = self._order_for(ranges, count)
         else:
@@ -92,6 +124,8 @@ class _Planner:
             tuple(map(PlannedStage, devices, loads, capacities)),
             tuple(ranges),
             min(*capacities, self._most) // BLOCK_TOKENS,
+            self._least // BLOCK_TOKENS,
+            self._most // BLOCK_TOKENS,
             tuple(device for index, device in enumerate(self._devices) if index not in order),
         )
 
@@ -104,8 +138,7 @@ class _Planner:
 
     def _room(self, device: Device) -> float:
         # Where all stages draw on one memory, the cuts cannot change whether they fit.
-        shared = all(other.pool == device.pool for other in self._devices)
-        return np.inf if shared else device.memory_bytes
+        return np.inf if self._one_pool else device.memory_bytes
 
     def _best_order(self, score: search.Score, count: int) -> search.Order:
         indices = range(len(self._devices))
@@ -132,13 +165,13 @@ class _Planner:
         return self._best_order(slowest_first, count)
 
     def _order_and_cuts(self) -> tuple[search.Order, list[LayerRange]]:
-        may_skip, devices = self._offer.count is None, self._devices
+        may_skip, devices = self._offer.stages is None, self._devices
         by_kind = {_kind(device): device for device in devices}
         loads = {kind: self._costs.of_every_range(device) for kind, device in by_kind.items()}
         times = [search.table(self._cost(d, loads[_kind(d)]), may_skip) for d in devices]
         order = self._best_order(
             lambda order: search.bottleneck([times[index] for index in order]),
-            self._offer.count or len(devices),
+            self._offer.stages or len(devices),
         )
         tables = [times[index] for index in order]
         slowest, cuts = search.best_cuts(tables)

@@ -66,6 +66,8 @@ def best_order(
             scores[key] = score(order[:count])
         return scores[key]
 
+    if len(set(kinds)) == 1:
+        return tuple(range(count))
     if math.perm(len(kinds), count) <= _EXHAUSTIVE_ORDERS:
         return min(permutations(range(len(kinds)), count), key=scored)
     order, improved = min(guesses, key=scored), True

@@ -50,7 +50,7 @@ def explain_shortfall(
         remedies.append(f"--{flag} {tokens}")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
-    if settings.layers or settings.schedule or settings.is_partitioned:
+    if settings.has_cuts:
         remedies.append("leaving the split to the planner")
     if len(offered) > len(devices) and settings.stage_count:
         remedies.append("more stages")

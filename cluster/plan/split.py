@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.config import LANGUAGE_MODULE, Module, Partitioning, Settings
 from cluster.errors import ConfigError
@@ -47,6 +47,20 @@ def given_ranges(settings: Settings, layers: int, stages: int) -> list[LayerRang
     if idle := set(range(stages)) - {part.stage for part in ranges}:
         raise ConfigError(f"this split leaves stage {min(idle)} with no layer: use fewer stages")
     return ranges
+
+
+def settings_for(ranges: Sequence[LayerRange]) -> dict[str, Any]:
+    """The settings under which `given_ranges` gives these ranges back."""
+    stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
+    sizes, previous = list[list[int]](), stages
+    for stage, start, end in ranges:
+        if stage <= previous:
+            sizes.append([0] * stages)
+        sizes[-1][stage], previous = end - start, stage
+    if len(sizes) == 1:
+        return {"layers": tuple(sizes[0])}
+    base = layers // stages // len(sizes)
+    return {"offsets": tuple(tuple(size - base for size in chunk) for chunk in sizes)}
 
 
 def partition_of(settings: Settings, ranges: Sequence[LayerRange]) -> Partition:

@@ -13,7 +13,7 @@ import platformdirs
 import psutil
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 PRIVATE_LABEL = "stagecoach/private"
 _OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.

@@ -16,7 +16,7 @@ from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS, BatchResult, Span
 from cluster.plan.planner import context_length
 from cluster.runtime import placement
-from cluster.runtime.chain import Chain
+from cluster.runtime.chain import Chain, Member
 from cluster.runtime.connection import failure
 from cluster.runtime.model import Model
 
@@ -26,7 +26,6 @@ logger = logging.getLogger("stagecoach")
 Listener = Callable[[Output | PipelineError], None]
 
 _PULSE_S = 1.0
-_TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
 
 
 class Pipeline:
@@ -55,17 +54,13 @@ class Pipeline:
             if isinstance(error, StagecoachError):
                 raise
             raise PipelineError(self.detail) from error
-        devices = [stage.device for stage in chain.plan.stages]
-        budget = self.settings.max_num_batched_tokens or min(
-            _GPU_TOKENS if d.is_gpu else min(_MOST_TOKENS, _TOKENS_A_THREAD * d.threads)
-            for d in devices
-        )
-        self.engine = Engine(chain.plan.kv_blocks, len(devices), budget, self.settings.max_num_seqs)
+        plan, most_running = chain.plan, self.settings.max_num_seqs
+        self.engine = Engine(plan.kv_blocks, len(plan.stages), chain.token_budget, most_running)
         self._report("")
         self.state = "ready"
         self._spawn(self._collect(chain))
-        for stage in range(len(devices)):
-            self._spawn(self._watch(chain, stage))
+        for member in chain.members:
+            self._spawn(self._watch(member))
 
     def check_ready(self) -> None:
         if self.state != "ready":
@@ -90,25 +85,13 @@ class Pipeline:
     def describe(self) -> dict[str, Any]:
         """The answer to `GET /v1/pipeline`."""
         engine, chain = self.engine, self.chain
-        stages = chain.plan.describe() if chain else []
-        for position, entry in enumerate(stages):
-            assert chain
-            if chain.reports:
-                report = chain.reports[entry["stage"]]
-                entry.update(
-                    pids=[report["pid"]], threads=report["threads"], interface=report["interface"]
-                )
-            if self.state == "starting":
-                what, done, total = chain.progress[entry["stage"]]
-                entry["progress"] = {"what": what, "done": done, "total": total}
-            entry["busy_s"] = round(self._busy_s.get(position, 0.0), 6)
         return {
             "state": self.state,
             "detail": self.detail,
             "model": self.settings.model_name,
             "replica": self.replica,
             "replicas": self.settings.replicas,
-            "stages": stages,
+            "stages": self._describe_stages(chain) if chain else [],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (engine.pool.total - engine.pool.free) * BLOCK_TOKENS,
@@ -118,11 +101,22 @@ class Pipeline:
             "steps": self._steps,
         }
 
+    def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
+        stages = chain.plan.describe()
+        for position, entry in enumerate(stages):
+            ranks = chain.ranks_of(entry["stage"])
+            entry["pids"] = [member.facts["pid"] for member in ranks if member.facts]
+            entry["interface"] = ranks[0].facts.get("interface") if ranks else None
+            entry["link"] = chain.links[position - 1] if position else None
+            entry["busy_s"] = round(self._busy_s.get(position, 0.0), 6)
+            if self.state == "starting":
+                progress = ranks[0].progress if ranks else ("starting", 0, 0)
+                entry["progress"] = dict(zip(("what", "done", "total"), progress, strict=True))
+        return stages
+
     def _plan(self) -> Chain:
-        plan = placement.find_plan(
-            self.model.description, self.settings, self.replica, self._report
-        )
-        return Chain(self.model.source, plan, self.settings)
+        found = placement.find_plan(self.model, self.settings, self.replica, self._report)
+        return Chain(self.model.source, found.plan, self.settings)
 
     def _report(self, detail: str) -> None:
         if self.state != "starting":
@@ -139,7 +133,7 @@ class Pipeline:
             try:
                 results: list[BatchResult] = pickle.loads(await pending)
             except ray.exceptions.RayError as error:
-                return self._lose(chain, chain.plan.ranges[-1].stage, failure(error))
+                return self._lose(chain.last, failure(error))
             outputs = [output for result in results for output in self.engine.complete(result)]
             self._feed()  # Before anything else, since stages may be waiting.
             pending = chain.results()
@@ -158,11 +152,11 @@ class Pipeline:
         if result.error:
             logger.warning("%s. Its work is tried again in smaller batches.", result.error)
 
-    async def _watch(self, chain: Chain, stage: int) -> None:
+    async def _watch(self, member: Member) -> None:
         """A slow step does not delay a pulse. A dead, frozen or cut-off stage does."""
         timeout_s, problem = self.settings.stage_timeout, None
         while not problem:
-            call = chain.actors[stage].pulse.remote(_PULSE_S)
+            call = member.actor.pulse.remote(_PULSE_S)
             try:
                 async with asyncio.timeout(timeout_s + _PULSE_S):
                     _, problem = await call
@@ -170,10 +164,10 @@ class Pipeline:
                 problem = f"it has not answered for {timeout_s:g} s"
             except ray.exceptions.RayError as error:
                 problem = failure(error)
-        self._lose(chain, stage, problem)
+        self._lose(member, problem)
 
-    def _lose(self, chain: Chain, stage: int, problem: str) -> None:
-        self._stop("failed", f"{chain.plan.stage_name(stage)} is lost: {problem}")
+    def _lose(self, member: Member, problem: str) -> None:
+        self._stop("failed", f"{member.assignment.name} is lost: {problem}")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def on_done(task: asyncio.Task[None]) -> None:

@@ -3,28 +3,36 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from cluster.config import Settings
 from cluster.errors import CapacityError
-from cluster.plan.description import ModelDescription
 from cluster.plan.devices import Device
+from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
 from cluster.runtime import survey
+from cluster.runtime.model import Model
+
+
+class Placement(NamedTuple):
+    plan: Plan
+    nodes: list[Node]
+    settings: Settings
 
 
 def find_plan(
-    model: ModelDescription,
+    model: Model,
     settings: Settings,
     replica: int,
     report: Callable[[str], None],
     timed: bool = False,
-) -> Plan:
+) -> Placement:
     """Nodes are timed if there is a choice among them, or if `timed` asks for it."""
+    settings = model.with_stored_split(settings)
     deadline, tried, problem = time.monotonic() + settings.node_wait, None, None
     while True:
         everything = survey.all_nodes(use_gpus=settings.device != "cpu")
@@ -34,12 +42,12 @@ def find_plan(
         if last_try or nodes != tried:
             tried = nodes
             try:
-                offer = offer_of(model, nodes, settings, crowd=last_try)
+                nodes, terms = survey.beside_shards(nodes, model, settings)
+                offer = offer_of(model.description, nodes, terms, crowd=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 report("surveying the nodes")
                 found = survey.surveyed(nodes, settings, timed or len(wanted) > 1)
-                # The offer stood on Ray's count of CPUs, which may be more than there are.
-                return plan_pipeline(model, found, settings, crowd=True)
+                return Placement(plan_pipeline(model.description, found, terms), found, terms)
             except CapacityError as error:
                 if last_try:
                     raise

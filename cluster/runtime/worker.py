@@ -1,4 +1,4 @@
-"""The actor that holds one stage and passes each batch on to the next."""
+"""The actor that holds one rank of one stage."""
 
 import gc
 import os
@@ -6,88 +6,71 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cluster.checkpoint.source import ModelSource
 from cluster.errors import one_line
-from cluster.messages import Batch, BatchResult, Boundary, Span
+from cluster.messages import BatchResult
 from cluster.runtime import network
 from cluster.runtime.connection import failure
+from cluster.runtime.orders import Assignment, Hop, Pulse
 
-Layers = tuple[int, int]
+if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
+    from cluster.runtime.groups import Rendezvous
 
 _LINK_CHECK_S = 3
-
-
-class Assignment(NamedTuple):
-    name: str
-    source: ModelSource
-    ranges: dict[int, Layers]  # By position in the order of execution.
-    threads: int
-    dtype: str
-
-
-class Parcel(NamedTuple):
-    """A batch on its way. One that has failed still travels on, so results keep their order."""
-
-    batch: Batch
-    boundary: Boundary
-    spans: list[Span]
-    error: str | None = None
-
-    def packed(self) -> bytes:
-        # Ray's own serialiser costs several times as much as plain pickle.
-        return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
-
-
-class Pulse(NamedTuple):
-    """`progress` is what is being done, how much is done, and how much there is (0: unknown)."""
-
-    progress: tuple[str, int, int]
-    problem: str | None
 
 
 class StageWorker:
     """Ray calls it on several threads. All model work is on one more, so it always answers."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+        self._assignment, self._timeout_s = assignment, assignment.settings.stage_timeout
         self._compute = ThreadPoolExecutor(1, "compute")
         self._progress = "starting", 0, 0
         self._problem: str | None = None
-        self._lock = threading.Lock()
-        # Ray keeps no order among calls to a threaded actor, so parcels wait here for their turn.
-        self._early: dict[tuple[int, int], Parcel] = {}
-        self._turn = dict.fromkeys(assignment.ranges, 0)
-        self._next: dict[int, Any] = {}
+        self._meeting: Rendezvous | None = None
         self._results: queue.SimpleQueue[BatchResult] = queue.SimpleQueue()
 
-    def load(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, Any]:
+        """The slow part of starting that waits for no other worker."""
         interface = network.use_interface_of(ray.util.get_node_ip_address())
+        self._compute.submit(self._import).result()
+        return {"pid": os.getpid(), "interface": interface}
+
+    def meet(self, address: tuple[str, int] | None = None) -> tuple[str, int]:
+        """Join the pipeline's rendezvous, or host it."""
+        from cluster.runtime.groups import Rendezvous
+
+        host, port = address or (ray.util.get_node_ip_address(), 0)
+        self._meeting = self._meeting or Rendezvous(host, port, self._timeout_s)
+        return self._meeting.address
+
+    def load(self) -> None:
         self._compute.submit(self._load).result()
         self._progress = "loaded", 1, 1
-        return {"pid": os.getpid(), "threads": self._stage.threads, "interface": interface}
 
-    def connect(self, following: dict[int, Any], blocks: int, timeout_s: float) -> None:
-        """`following` has the actor that comes after each of our ranges but the model's last."""
-        self._next = following
-        self._compute.submit(self._stage.allocate, blocks).result()
-        if following:
-            watch = partial(self._watch_links, timeout_s + _LINK_CHECK_S)
-            threading.Thread(target=watch, daemon=True).start()
+    def blocks_that_fit(self, budget_bytes: int, max_tokens: int) -> int:
+        terms = budget_bytes, max_tokens, self._assignment.settings.max_num_seqs
+        return self._compute.submit(self._relay.stage.blocks_that_fit, *terms).result()
 
-    def receive(self, position: int, packed: bytes) -> None:
-        parcel: Parcel = pickle.loads(packed)
-        with self._lock:
-            self._early[position, parcel.batch.id] = parcel
-            while ready := self._early.pop((position, self._turn[position]), None):
-                self._turn[position] += 1
-                self._compute.submit(self._guarded, self._work, position, ready)
+    def connect(self, blocks: int, hops: list[Hop], followers: list[Any]) -> None:
+        self._compute.submit(self._relay.connect, hops, followers, self._meeting).result()
+        self._compute.submit(self._relay.stage.allocate, blocks).result()
+        others = [hop.receiver for hop in hops if hop.position not in self._assignment.ranges]
+        if others:
+            threading.Thread(target=self._watch_links, args=(others,), daemon=True).start()
+
+    def receive(self, position: int, parcel: bytes) -> None:
+        try:
+            self._relay.receive(position, pickle.loads(parcel))
+        except Exception as error:  # Nobody waits on this call.
+            self._on_error(error)
+
+    def follow(self, order: bytes) -> None:
+        self._relay.follow(*pickle.loads(order))
 
     def results(self) -> bytes:
         """Waits for the next finished batches. Only the last range makes any."""
@@ -101,52 +84,55 @@ class StageWorker:
         time.sleep(wait_s)
         return Pulse(self._progress, self._problem)
 
-    def _watch_links(self, timeout_s: float) -> None:
-        """The engine may reach two stages that cannot reach each other."""
-        try:
-            while True:
-                ray.get(
-                    [a.pulse.remote(_LINK_CHECK_S) for a in self._next.values()], timeout=timeout_s
-                )
-        except ray.exceptions.RayError as error:
-            time.sleep(_LINK_CHECK_S)  # If that stage is at fault, let the engine say so first.
-            self._problem = f"it cannot reach the next stage ({failure(error)})"
+    def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
+        self._progress = what, done, total
 
-    def _load(self) -> None:
+    def _on_error(self, error: BaseException) -> None:
+        self._problem = self._problem or one_line(error)
+
+    def _import(self) -> None:
         gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
-        from cluster.kernels.cpu.precompile import ensure_compiled
+        self._on_progress("importing torch")
+        import cluster.runtime.relay  # noqa: F401
 
-        self._progress = "compiling kernels (slow only the first time)", 0, 0
-        ensure_compiled()
-        self._progress = "importing torch", 0, 0
-        from cluster.model.stage import Stage
+        if self._assignment.device == "cpu":
+            from cluster.kernels.cpu.precompile import ensure_compiled
 
+            self._on_progress("compiling kernels (slow only the first time)")
+            ensure_compiled()
         gc.freeze()
         gc.enable()
 
-        def on_progress(what: str, done: int, total: int) -> None:
-            self._progress = what, done, total
+    def _load(self) -> None:
+        import torch
 
-        _, source, ranges, threads, dtype = self._assignment
-        self._stage = Stage(source, list(ranges.values()), threads, dtype, on_progress)
+        from cluster.model.stage import Stage
+        from cluster.runtime.relay import Relay
 
-    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
+        job, group = self._assignment, None
+        if self._meeting and job.ranks > 1:
+            device = torch.device(job.device if job.device.startswith("cuda") else "cpu")
+            group = self._meeting.join(
+                f"the ranks of stage {job.stage}", job.rank, job.ranks, device
+            )
+        stage = Stage(
+            job.source,
+            list(job.ranges.values()),
+            job.threads,
+            job.settings.dtype,
+            self._on_progress,
+            device=job.device,
+            group=group,
+            max_graph_seqs=job.settings.max_num_seqs,
+        )
+        self._relay = Relay(job, stage, group, self._compute, self._results.put, self._on_error)
+
+    def _watch_links(self, others: list[Any]) -> None:
+        """The engine may reach two stages that cannot reach each other."""
         try:
-            work(*args)
-        except BaseException as error:  # The batch is lost, so the pipeline must hear of it.
-            self._problem = one_line(error)
-
-    def _work(self, position: int, parcel: Parcel) -> None:
-        batch, boundary, spans, error = parcel
-        output: Any = {}
-        start_s = time.time()
-        if not error:
-            try:
-                output = self._stage.step(self._assignment.ranges[position], batch.chunks, boundary)
-            except Exception as cause:
-                error = f"{self._assignment.name} failed: {one_line(cause)}"
-        spans.append(Span(start_s, time.time()))
-        if following := self._next.get(position):
-            following.receive.remote(position + 1, Parcel(batch, output, spans, error).packed())
-        else:
-            self._results.put(BatchResult(batch.id, output or [], error, spans))
+            while True:
+                calls = [other.pulse.remote(_LINK_CHECK_S) for other in others]
+                ray.get(calls, timeout=self._timeout_s + _LINK_CHECK_S)
+        except ray.exceptions.RayError as error:
+            time.sleep(_LINK_CHECK_S)  # If that stage is at fault, let the engine say so first.
+            self._problem = f"it cannot reach the next stage ({failure(error)})"

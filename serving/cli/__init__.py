@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    warnings.formatwarning = lambda message, *_, **__: f"stagecoach: warning: {message}\n"
     stop_on_signals()
     try:
         code = import_module(f"serving.cli.{arguments.command}").run(arguments)

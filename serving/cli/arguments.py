@@ -9,6 +9,7 @@ from cluster.config import Settings, load_settings
 
 _MODEL = "a Hub id, a folder, or a YAML file of settings"
 _HTTP_ONLY = {"host", "port", "route_prefix", "served_model_name"}
+_SPLIT = {"stages", "layers", "offsets", "chunks", "placement", "tp"}
 _URL = "http://127.0.0.1:8000"
 
 
@@ -52,6 +53,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")
     plan.add_argument("--json", action="store_true")
     _add_settings(plan, _HTTP_ONLY)
+
+    shard = command("shard", "write one folder for each rank, so a node needs only its own")
+    shard.add_argument("model", metavar="MODEL", help=_MODEL)
+    shard.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _add_settings(shard, set(Settings.model_fields) - _SPLIT)
+
+    consolidate = command("consolidate", "merge shards into a folder that Transformers loads")
+    consolidate.add_argument("folder", metavar="FOLDER")
+    consolidate.add_argument("out", metavar="OUT", help="a new or empty folder")
 
     status = command("status", "show the running pipeline")
     status.add_argument("--url", default=_URL, help=f"default {_URL}")

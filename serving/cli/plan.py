@@ -8,10 +8,10 @@ from typing import Any
 from cluster.config import LANGUAGE_MODULE, Settings
 from cluster.plan.costs import STEP_CONTEXT, STEP_REQUESTS
 from cluster.plan.description import ModelDescription
-from cluster.plan.nodes import read_nodes
+from cluster.plan.nodes import Node, read_nodes
 from cluster.plan.partition import Entry
 from cluster.plan.plan import Plan
-from cluster.plan.planner import context_length, nodes_of_replica, plan_pipeline
+from cluster.plan.planner import context_length, nodes_of_replica, plan_pipeline, propose_degree
 from cluster.plan.recompute import kept_bytes
 from cluster.plan.shortfall import size
 from cluster.plan.split import partition_of
@@ -29,22 +29,23 @@ def run(arguments: Namespace) -> None:
 
     replicas = range(settings.replicas)
     if described:
-        model = inspect_model(settings).description
+        model = inspect_model(settings)
+        settings = model.with_stored_split(settings)
         if settings.device == "cpu":
             described = [node for node in described if not node.gpus]
-        plans = [
-            plan_pipeline(model, nodes_of_replica(described, settings, i), settings)
-            for i in replicas
+        shares = [nodes_of_replica(described, settings, replica) for replica in replicas]
+        found = [
+            (plan_pipeline(model.description, nodes, settings), nodes, settings) for nodes in shares
         ]
     else:
         from cluster.runtime.connection import connected
         from cluster.runtime.placement import find_plan
 
         with Progress() as progress:
-            model = inspect_model(settings, progress.step).description
+            model = inspect_model(settings, progress.step)
             with connected(settings.address):
-                plans = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
-    reports = [_report(model, settings, plan) for plan in plans]
+                found = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
+    reports = [_report(model.description, *placement) for placement in found]
     if arguments.json:
         print(json.dumps(reports[0] | {"other_replicas": reports[1:]}, indent=2))
         return
@@ -52,7 +53,8 @@ def run(arguments: Namespace) -> None:
         _draw(settings, report, f", replica {replica}" if len(reports) > 1 else "")
 
 
-def _report(model: ModelDescription, settings: Settings, plan: Plan) -> Json:
+def _report(model: ModelDescription, plan: Plan, nodes: list[Node], settings: Settings) -> Json:
+    proposal = None if settings.tp else propose_degree(model, nodes, settings)
     partition, length = partition_of(settings, plan.ranges), context_length(model, settings)
     sizes = model.hidden_size, model.layers[0].attention.heads, length
     kept = [
@@ -70,11 +72,17 @@ def _report(model: ModelDescription, settings: Settings, plan: Plan) -> Json:
         "stages": plan.describe(),
         "max_model_len": length,
         "kv_cache_tokens": plan.kv_tokens,
-        "slowest_step_ms": round(1e3 * plan.slowest_s, 3),
+        **_times(plan),
+        "proposal": proposal and {"tp": proposal.stages[0].device.ranks, **_times(proposal)},
         "left_out": [f"{device.node.address} ({device.name})" for device in plan.left_out],
         "partition": [[[e._asdict() for e in chunk] for chunk in stage] for stage in partition],
         "backward_activation_bytes": kept,
     }
+
+
+def _times(plan: Plan) -> Json:
+    seconds = {"slowest_step_ms": plan.slowest_s, "all_stages_ms": plan.latency_s}
+    return {name: round(1e3 * value, 3) for name, value in seconds.items()}
 
 
 def _draw(settings: Settings, report: Json, subtitle: str) -> None:
@@ -87,6 +95,12 @@ def _draw(settings: Settings, report: Json, subtitle: str) -> None:
         f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
         f"that are {STEP_CONTEXT} tokens long."
     )
+    if proposal := report["proposal"]:
+        out.print(
+            f"With --tp {proposal['tp']}, a token would pass through all stages in "
+            f"{proposal['all_stages_ms']:.1f} ms rather than {report['all_stages_ms']:.1f} ms, "
+            f"and the slowest would take {proposal['slowest_step_ms']:.1f} ms."
+        )
     if report["left_out"]:
         out.print(f"Not used: {', '.join(report['left_out'])}.")
     if settings.is_partitioned or settings.modules or settings.recompute or settings.mtp_layers:

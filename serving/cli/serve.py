@@ -13,8 +13,6 @@ from serving.cli.progress import Progress
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    if not settings.stage_count and not settings.nodes:
-        settings = settings.model_copy(update={"stages": arguments.default_stages})
     from cluster.runtime.connection import will_be_private
     from cluster.runtime.model import inspect_model
     from serving.serve_instance import check_port_is_free
@@ -30,6 +28,8 @@ def run(arguments: Namespace) -> None:
                     progress.follow(state)
 
             model = inspect_model(settings, progress.step)
+            if not (settings.stage_count or settings.nodes or model.shards):
+                settings = settings.model_copy(update={"stages": arguments.default_stages})
             server = stack.enter_context(serving(model, settings, progress.step))
             stop_on_signals()  # Ray has put in a handler of its own.
             states = server.wait_until_ready(follow)

@@ -1,0 +1,49 @@
+"""torch.distributed groups: Gloo on CPUs, NCCL on GPUs. None of them is the default group."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from cluster.errors import PipelineError, one_line
+
+# A rank may wait hours for another's download. Heartbeats, not this, find a lost one.
+_PATIENCE = timedelta(days=7)
+
+
+class Rendezvous:
+    """Where a pipeline's workers find each other. One of them hosts it, with `port` 0."""
+
+    def __init__(self, host: str, port: int, timeout_s: float) -> None:
+        self._timeout = timedelta(seconds=timeout_s)
+        options: dict[str, Any] = {"timeout": self._timeout, "wait_for_workers": False}
+        if not port:  # Given no socket, torch would listen on every interface.
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, 0), family=family)
+            port = listener.getsockname()[1]
+            options |= {"is_master": True, "master_listen_fd": listener.detach()}
+        try:
+            self._store = dist.TCPStore(host, port, **options)
+        except RuntimeError as error:
+            raise PipelineError(
+                f"it could not reach {host} port {port} in {timeout_s:g} s to form its links"
+            ) from error
+        self.address = host, port
+
+    def join(self, name: str, rank: int, size: int, device: torch.device) -> Any:
+        store = dist.PrefixStore(name, self._store)
+        try:
+            # NCCL itself would wait for ever for a member that never comes.
+            store.set(f"here {rank}", "")
+            store.wait([f"here {member}" for member in range(size)], self._timeout)
+            kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+            group = kind(store, rank, size, self._timeout)
+            group.allreduce([torch.zeros(1, device=device)]).wait(self._timeout)
+        except RuntimeError as error:
+            raise PipelineError(
+                f"{name} did not form in {self._timeout.total_seconds():g} s: {one_line(error)}"
+            ) from error
+        group._set_default_timeout(_PATIENCE)
+        return group

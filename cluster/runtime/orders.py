@@ -1,0 +1,50 @@
+"""What workers are sent, and what they answer."""
+
+import pickle
+from typing import Any, Literal, NamedTuple
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import Settings
+from cluster.messages import Batch, Span
+
+LinkKind = Literal["direct", "ray", "gloo", "nccl"]
+
+
+class Assignment(NamedTuple):
+    name: str
+    source: ModelSource
+    settings: Settings
+    ranges: dict[int, tuple[int, int]]  # By position in the order of execution.
+    device: str
+    threads: int
+    stage: int
+    rank: int
+    ranks: int
+
+
+class Hop(NamedTuple):
+    """The way into the range at `position`, which the actor `receiver` holds."""
+
+    position: int
+    kind: LinkKind
+    receiver: Any
+
+
+class Parcel(NamedTuple):
+    """A batch on its way. One that has failed still travels on, so results keep their order."""
+
+    batch: Batch
+    cargo: Any
+    spans: list[Span]
+    error: str | None = None
+
+    def packed(self) -> bytes:
+        # Ray's own serialiser costs several times as much as plain pickle.
+        return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
+
+
+class Pulse(NamedTuple):
+    """`progress` is what is being done, how much is done, and how much there is (0: unknown)."""
+
+    progress: tuple[str, int, int]
+    problem: str | None

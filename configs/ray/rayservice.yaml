@@ -1,0 +1,53 @@
+# kubectl apply -f configs/ray/rayservice.yaml, with the KubeRay operator installed.
+# `stagecoach:latest` stands for an image of your own in which Stagecoach is installed.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: stagecoach
+spec:
+  serveConfigV2: |
+    proxy_location: HeadOnly
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+      - name: stagecoach
+        route_prefix: /
+        import_path: serving:build_app
+        args:
+          model: HuggingFaceTB/SmolLM2-360M-Instruct
+          stages: 2
+          node_wait: 600  # Worker pods may still be pulling the image.
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # The head runs the HTTP server and the engine, and no stage.
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: stagecoach:latest
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "2", memory: 6Gi}
+    workerGroupSpecs:
+      - groupName: stages
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: stagecoach:latest
+                # The default probe asks for a Serve proxy, which only the head has.
+                readinessProbe:
+                  exec:
+                    command: [wget, -q, -O-, "http://localhost:52365/api/local_raylet_healthz"]
+                resources:
+                  limits: {cpu: "4", memory: 8Gi}

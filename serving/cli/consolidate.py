@@ -1,0 +1,12 @@
+"""`stagecoach consolidate`"""
+
+from argparse import Namespace
+
+from cluster.checkpoint.consolidate import consolidate_checkpoint
+from serving.cli.progress import Progress
+
+
+def run(arguments: Namespace) -> None:
+    with Progress() as progress:
+        consolidate_checkpoint(arguments.folder, arguments.out, on_progress=progress.step)
+    print(f"Wrote {arguments.out}")

@@ -1,0 +1,58 @@
+"""`stagecoach doctor`"""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from cluster.config import load_settings
+from cluster.errors import ConfigError
+from cluster.plan.shortfall import size
+from serving.cli import drawing
+from serving.cli.progress import Progress
+
+
+def run(arguments: Namespace) -> int:
+    if not 0 < arguments.timeout <= 3600:
+        raise ConfigError(f"--timeout should be above 0 and at most 3600, not {arguments.timeout}")
+    from cluster.checkpoint.source import ModelSource
+    from cluster.runtime.connection import connected
+    from cluster.runtime.doctor import examine
+
+    source, address = None, arguments.address
+    if arguments.model:
+        settings = load_settings(arguments.model, address=address)
+        source, address = ModelSource.find(settings.model), settings.address
+    with Progress() as progress, connected(address):
+        progress.step("checking nodes and links")
+        report = examine(source, arguments.timeout)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _draw(report)
+    return 1 if report["problems"] else 0
+
+
+def _draw(report: dict[str, Any]) -> None:
+    out = drawing.console()
+    nodes = drawing.table("node", "devices", "free memory", "interface", "model", "versions")
+    for node in report["nodes"]:
+        gpus = f", {node['gpus']} x {node['gpu_name'] or 'GPU'}" if node["gpus"] else ""
+        nodes.add_row(
+            node["address"],
+            f"{node['cpus']} CPU{gpus}",
+            size(node["free_memory_bytes"]) if node["free_memory_bytes"] else "?",
+            node["interface"] or "?",
+            {None: "not given", "ok": "readable"}.get(node["model"], "unreadable"),
+            ", ".join(map(" ".join, node["versions"].items())) or "?",
+        )
+    out.print(nodes, "")
+    if report["links"]:
+        links = drawing.table("from", "to", "latency", "bandwidth")
+        for link in report["links"]:
+            figures = f"{1e3 * link['latency_s']:.2f} ms", f"{size(link['bytes_per_s'])}/s"
+            links.add_row(link["from"], link["to"], *figures)
+        out.print(links, "")
+    for problem in report["problems"]:
+        out.print(f"Problem: {problem}", soft_wrap=True)
+    if not report["problems"]:
+        out.print("No problems found.")

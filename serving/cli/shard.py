@@ -1,0 +1,29 @@
+"""`stagecoach shard`"""
+
+from argparse import Namespace
+
+from cluster.checkpoint.meta import Topology, rank_names
+from cluster.errors import ConfigError
+from cluster.plan.planner import ranges_for_equal_stages
+from serving.cli.arguments import settings_of
+from serving.cli.progress import Progress
+
+
+def run(arguments: Namespace) -> None:
+    settings = settings_of(arguments)
+    if not (stages := settings.stage_count) or settings.tp == "auto":
+        raise ConfigError("shards need a number of stages (--stages or --layers) and a fixed --tp")
+    from cluster.runtime.model import inspect_model
+
+    with Progress() as progress:
+        model = inspect_model(settings, progress.step)
+        from cluster.model.sharding import write_shards
+
+        ranges = ranges_for_equal_stages(model.description, settings)
+        degrees = settings.degrees * (stages // len(settings.degrees))
+        write_shards(model.source, arguments.out, ranges, degrees, progress.step)
+    for stage in range(stages):
+        layers = " and ".join(f"{p.start}-{p.end - 1}" for p in ranges if p.stage == stage)
+        folders = rank_names(list(Topology(ranges, degrees).ranks_of(stage)))
+        print(f"stage {stage}: layers {layers} in {folders}")
+    print(f"Wrote {arguments.out}")

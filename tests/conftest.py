@@ -1,0 +1,30 @@
+"""Fixtures that several test files share."""
+
+import os
+
+import pytest
+
+os.environ.pop("RAY_ADDRESS", None)  # No test may join a cluster that it did not start.
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A Llama of four layers with tied embeddings, whose tokenizer adds BOS."""
+    import torch
+
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.save_model(folder, dtype=torch.bfloat16, tie_word_embeddings=True)
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_bos_token = True
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    from cluster.runtime.connection import connected
+
+    with connected("local"):
+        yield

@@ -1,0 +1,100 @@
+"""The CPU kernels against plain torch, on odd shapes too."""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from cluster.kernels import reference
+from cluster.kernels.cpu import jit, matmul, precompile, simd
+from cluster.kernels.cpu.attention import PagedCache
+from cluster.kernels.cpu.memory import Arena
+from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def product(x, weight, bias, threads):
+    matrix = matmul.PackedMatrix(*weight.shape, weight.dtype, Arena())
+    matrix.write(weight)
+    assert torch.equal(matrix.lookup(torch.arange(len(weight))), weight.float())
+    if bias is not None:
+        bias = torch.nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
+    return matmul.linear(x, matrix.record(bias), len(weight), jit.use_threads(threads))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products(dtype):
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for rows in [*range(1, 21), 71, 72, 73, 150]:
+        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice([1, 7, 64, 257, 600])
+        x, weight = torch.randn(rows, depth), torch.randn(columns, depth).to(dtype)
+        bias = torch.randn(columns) if rows % 2 else None
+        ours = product(x, weight, bias, threads=1 + rows // 2 % 2)
+        torch.testing.assert_close(ours, reference.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+        assert torch.equal(ours[-1:], product(x[-1:], weight, bias, threads=1))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_paged_attention(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads, size = draw.choice([1, 2, 3]), draw.choice([1, 6, 20, 64, 80])
+    window, cap = draw.choice([0, 0, 1, 9, 40]), draw.choice([0.0, 0.0, 2.0])
+    shape = AttentionShape(
+        kv_heads * draw.choice([1, 3, 5]), kv_heads, size, size**-0.5, window, cap
+    )
+    cache, free, threads = PagedCache(shape, 16), draw.sample(range(16), 16), 1 + seed % 2
+
+    def attend(chunks, *tensors):
+        return cache.attend(*tensors, BatchLayout.of(chunks), jit.use_threads(threads))
+
+    def tensors_of(tokens):
+        return [torch.randn(tokens, heads, size) for heads in (shape.heads, kv_heads, kv_heads)]
+
+    # Every slot begins with what a request that went wrong would leave there.
+    attend([Chunk([0] * 512, 0, free, None)], *(t * torch.nan for t in tensors_of(512)))
+    lengths = [draw.randint(1, 128) for _ in range(4)]
+    blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
+    inputs, outputs, done = list(map(tensors_of, lengths)), [[] for _ in lengths], [0] * 4
+    while live := [i for i in range(4) if done[i] < lengths[i]]:
+        counts = [min(lengths[i] - done[i], draw.choice([1, 1, 7, 45])) for i in live]
+        work = list(zip(live, counts, strict=True))
+        chunks = [Chunk([0] * count, done[i], blocks[i], None) for i, count in work]
+        packed = [torch.cat([inputs[i][k][done[i] :][:n] for i, n in work]) for k in range(3)]
+        for (i, count), output in zip(work, attend(chunks, *packed).split(counts), strict=True):
+            outputs[i].append(output)
+            done[i] += count
+    for tensors, pieces in zip(inputs, outputs, strict=True):
+        expected = reference.attention(*tensors, shape.scale, window, cap)
+        torch.testing.assert_close(torch.cat(pieces), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or simd.LANES == 8, reason="the tests above use 8 lanes here"
+)
+def test_the_same_on_a_processor_without_avx512():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    code = (
+        "from tests.test_kernels import *\n"
+        "assert simd.LANES == 8\n"
+        "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))"
+    )
+    subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
+
+
+def test_a_stage_finds_its_kernels_on_disk(tiny_model):
+    precompile.ensure_compiled()
+    code = (
+        "from numba.core import event\n"
+        "from tests.in_process import Chain\n"
+        "with event.install_recorder('numba:compile') as compiled:\n"
+        f"    Chain({tiny_model!r}, (0, 2, 4)).greedy([[1, 2, 3]], 2)\n"
+        "assert not compiled.buffer, compiled.buffer[0][1].data"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

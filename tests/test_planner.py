@@ -1,0 +1,213 @@
+"""The planner, against brute force and against common sense."""
+
+import random
+import re
+from dataclasses import replace
+from itertools import combinations, pairwise, permutations
+
+import pytest
+
+from cluster.config import load_settings
+from cluster.errors import CapacityError, ConfigError
+from cluster.messages import AttentionShape
+from cluster.plan.costs import Costs
+from cluster.plan.description import LayerDescription, ModelDescription
+from cluster.plan.nodes import GB, Link, Node, Speed
+from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline, propose_degree
+from cluster.plan.split import LayerRange
+
+SHAPE = AttentionShape(8, 2, 64, 0.125)
+
+
+def model_of(sizes, head=10**7):
+    layers = tuple(LayerDescription(size, SHAPE) for size in sizes)
+    halves = tuple(
+        LayerDescription(size // 2, replace(SHAPE, heads=4, kv_heads=1)) for size in sizes
+    )
+    return ModelDescription(layers, head, head, head, 2, 512, 20_000, 1024, {2: halves})
+
+
+def node(name, memory_gb=100, speed=1.0, cores=1, **rest):
+    return Node(name, name, cores, int(memory_gb * GB), Speed(1e10, 1e11).scaled(speed), **rest)
+
+
+def plan(model, nodes, /, **given):
+    return plan_pipeline(model, nodes, load_settings("m", **given))
+
+
+def split(result):
+    return [(result.stages[r.stage].device.node.id, r.end - r.start) for r in result.ranges]
+
+
+def brute_force(model, orders):
+    """The least time for the slowest stage over every cut of each order, or None."""
+    costs, layers, times = Costs(model, "auto"), len(model.layers), []
+    for order in orders:
+        for cuts in combinations(range(1, layers), len(order) - 1):
+            spans = zip(order, pairwise((0, *cuts, layers)), strict=True)
+            loads = [(d, costs.of_ranges(d, [LayerRange(0, *span)])) for d, span in spans]
+            if all(
+                x.weight_bytes + 1024 * x.kv_bytes_per_token <= d.memory_bytes for d, x in loads
+            ):
+                times.append(max(load.step_s for _, load in loads))
+    return min(times, default=None)
+
+
+@pytest.mark.parametrize("freedom", ["cuts", "order", "devices"])
+def test_the_plan_is_the_best_there_is(freedom):
+    outcomes = set()
+    for seed in range(40):
+        draw = random.Random(seed)
+        sizes = [draw.randint(10**6, 3 * 10**8) for _ in range(draw.randint(4, 7))]
+        model = model_of(sizes, head=draw.randint(10**6, 3 * 10**8))
+        nodes = [
+            node(
+                name, draw.uniform(0.6, 3), draw.uniform(0.1, 2), link=Link(draw.random() / 30, 1e6)
+            )
+            for name in "abcd"[: draw.randint(2, 4 if freedom == "cuts" else 3)]
+        ]
+        given = {"cuts": {"nodes": [n.id for n in nodes]}, "order": {"stages": 2}, "devices": {}}
+        devices = offer_of(model, nodes, load_settings("m")).devices
+        orders = {
+            "cuts": [devices],
+            "order": permutations(devices, 2),
+            "devices": [order for count in (1, 2, 3) for order in permutations(devices, count)],
+        }
+        best = brute_force(model, orders[freedom])
+        outcomes.add(best is None)
+        if best is None:
+            with pytest.raises(CapacityError, match="does not fit"):
+                plan(model, nodes, **given[freedom])
+        else:
+            result = plan(model, nodes, **given[freedom])
+            assert result.slowest_s == pytest.approx(best, rel=1e-8), seed
+            assert result.kv_tokens >= 1024
+    assert outcomes == {True, False}
+
+
+def test_every_layer_count_to_40_on_every_stage_count():
+    for layers in range(1, 41):
+        model = model_of([10**6] * layers)
+        for stages in range(1, layers + 1):
+            ranges = plan(model, [node("a", cores=2)], stages=stages).ranges
+            assert [part.stage for part in ranges] == list(range(stages))
+            assert [i for r in ranges for i in range(r.start, r.end)] == list(range(layers))
+            assert all(part.end > part.start for part in ranges)
+        with pytest.raises(ConfigError, match="each needs a layer"):
+            plan(model, [node("a")], stages=layers + 1)
+
+
+def test_a_slow_node_gets_fewer_layers_and_a_hopeless_one_none():
+    model = model_of([10**8] * 30, head=1)
+    result = plan(model, [node("a"), node("b", speed=0.5), node("c", speed=0.01)])
+    assert sorted(split(result)) == [("a", 20), ("b", 10)]
+    assert [device.node.id for device in result.left_out] == ["c"]
+
+
+def test_memory_limits_a_fast_node_and_the_head_counts():
+    assert dict(split(plan(model_of([10**8] * 30, 1), [node("a", 2, 9), node("b")])))["a"] == 6
+    heavy_head = model_of([10**8] * 30, head=10**9)
+    assert [count for _, count in split(plan(heavy_head, [node("a"), node("b")]))] == [20, 10]
+
+
+def test_many_unequal_nodes_beat_their_given_order():
+    draw = random.Random(1)
+    model = model_of([10**9] * 128, head=3 * 10**9)
+    nodes = [node(f"n{i}", draw.uniform(12, 40), draw.uniform(0.3, 3)) for i in range(64)]
+    free, fixed = plan(model, nodes), plan(model, nodes, nodes=[n.id for n in nodes])
+    assert free.slowest_s < fixed.slowest_s
+    assert free == plan(model, nodes)
+
+
+@pytest.mark.parametrize(
+    ("cores", "stages", "threads"), [(8, 2, [4, 4]), (5, 2, [2, 3]), (2, 4, [1] * 4), (4, 1, [4])]
+)
+def test_stages_share_out_one_machine(cores, stages, threads):
+    result = plan(model_of([10**6] * 8), [node("a", cores=cores)], stages=stages)
+    assert sorted(stage.device.threads for stage in result.stages) == threads
+
+
+def test_stages_on_one_machine_share_one_memory_budget():
+    model, machine = model_of([10**8] * 20, head=1), node("a", 6, cores=2)
+    result = plan(model, [machine], layers=[19, 1])
+    used = sum(
+        s.load.weight_bytes + s.load.kv_bytes_per_token * result.kv_tokens for s in result.stages
+    )
+    assert 0.99 * 4.4 * GB < used <= 4.4 * GB  # Nine tenths, less what two workers take.
+
+
+def test_v_placement_holds_tied_weights_once():
+    model, nodes = model_of([10**6] * 8), [node("a"), node("b")]
+    held = [
+        sum(stage.load.weight_bytes for stage in plan(model, nodes, chunks=2, placement=p).stages)
+        for p in ("interleaved", "v")
+    ]
+    assert held[0] - held[1] == 2 * 10**7
+
+
+def test_nodes_by_address_label_or_schedule():
+    model = model_of([10**7] * 8, head=1)
+    nodes = [node("a", cores=2), node("b", labels={"zone": "x"}), node("c", labels={"zone": "x"})]
+    assert [name for name, _ in split(plan(model, nodes, nodes="c,a"))] == ["c", "a"]
+    assert {name for name, _ in split(plan(model, nodes, nodes="zone=x"))} == {"b", "c"}
+    assert [name for name, _ in split(plan(model, nodes, nodes="a,b,a"))] == ["a", "b", "a"]
+    assert split(plan(model, nodes, schedule={"a": [5, 8], "c": [0, 5]})) == [("c", 5), ("a", 3)]
+    with pytest.raises(CapacityError, match=r"no node matches 'zone=y' \(the cluster has: a, b, c"):
+        plan(model, nodes, nodes="zone=y")
+
+
+def test_given_cuts_still_get_the_best_devices():
+    nodes = [node("slow", speed=0.2), node("fast"), node("middling", speed=0.5)]
+    assert split(plan(model_of([10**8] * 9), nodes, layers=[2, 7])) == [
+        ("middling", 2),
+        ("fast", 7),
+    ]
+
+
+def test_too_many_stages_says_needed_against_free():
+    with pytest.raises(CapacityError, match=r"3 needed .* 2 free \(a: 1 CPU, b: 1 CPU\)"):
+        plan(model_of([10**6] * 8), [node("a"), node("b")], stages=3)
+
+
+def test_a_model_that_does_not_fit_says_by_how_much_and_the_advice_works():
+    model, nodes = model_of([10**9] * 8, head=1), [node("a", 5), node("b", 5)]
+    with pytest.raises(
+        CapacityError, match=r"needs 16\.0 GB .* 8\.0 GB short.* 3 more node like a"
+    ):
+        plan(model, nodes)
+    long = replace(model_of([10**8] * 8), max_positions=2**20)
+    with pytest.raises(CapacityError) as caught:
+        plan(long, nodes)
+    length = int(re.search(r"--max-model-len (\d+)", str(caught.value))[1])
+    assert plan(long, nodes, max_model_len=length).kv_tokens >= length
+    with pytest.raises(CapacityError):
+        plan(long, nodes, max_model_len=length + 32)
+
+
+def test_ranks_stay_on_one_node_and_a_degree_is_proposed_for_like_gpus():
+    model = model_of([10**9] * 16)
+    nodes = [node(name, 24, 50, gpus=gpus) for name, gpus in (("a", 3), ("b", 2), ("c", 1))]
+    assert sorted(name for name, _ in split(plan(model, nodes, tp=2))) == ["a", "b"]
+    assert [stage.device.ranks for stage in plan(model, nodes, tp=[1, 2]).stages] == [1, 2]
+    with pytest.raises(CapacityError, match="a stage's ranks on one node"):
+        plan(model, nodes, tp=2, stages=3)
+    pairs, settings = [node(name, 24, 50, gpus=2) for name in "ab"], load_settings("m")
+    proposal = propose_degree(model, pairs, settings)
+    assert proposal == plan(model, pairs, tp="auto") == plan(model, pairs, tp=2)
+    assert proposal.latency_s < 0.6 * plan(model, pairs).latency_s
+    assert propose_degree(model, [node("a", cores=8)], settings) is None
+
+
+def test_replicas_get_whole_nodes_or_shares_of_one():
+    def shares(nodes, replicas):
+        settings = load_settings("m", replicas=replicas)
+        return [
+            [(n.id, n.cores, n.memory_bytes // GB) for n in nodes_of_replica(nodes, settings, i)]
+            for i in range(replicas)
+        ]
+
+    assert shares([node("a"), node("b", cores=2), node("c")], 2) == [
+        [("b", 2, 100)],
+        [("a", 1, 100), ("c", 1, 100)],
+    ]
+    assert shares([node("a", cores=8)], 2) == [[("a", 4, 50)]] * 2

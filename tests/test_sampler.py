@@ -1,0 +1,50 @@
+"""Choosing a token, against Transformers' own filters."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from cluster.messages import Sampling
+from cluster.model.sampler import sample
+
+LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k"), [(1.0, 1.0, 0), (0.5, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.6, 6)]
+)
+def test_draws_follow_the_distribution(temperature, top_p, top_k):
+    scores = torch.tensor(LOGITS)[None]
+    filters = (
+        TemperatureLogitsWarper(temperature),
+        TopKLogitsWarper(top_k or 99),
+        TopPLogitsWarper(top_p),
+    )
+    for step in filters:
+        scores = step(None, scores)
+    expected, how = scores.softmax(-1)[0].numpy(), Sampling(temperature, top_p, top_k, seed=5)
+    counts = Counter(sample(LOGITS, how, position).token_id for position in range(4000))
+    assert set(counts) == set(np.flatnonzero(expected))
+    assert max(abs(counts[token] / 4000 - expected[token]) for token in counts) < 0.025
+
+
+def test_extreme_settings_are_greedy():
+    for how in (Sampling(1e-300), Sampling(1.0, top_p=1e-12), Sampling(9.0, top_k=1)):
+        assert {sample(LOGITS, how, i).token_id for i in range(50)} == {LOGITS.argmax()}
+
+
+def test_logprobs_are_the_models_own_and_finite():
+    logits = np.append(LOGITS, np.float32("-inf"))
+    chosen = sample(logits, Sampling(0.3, logprobs=20), 0)
+    expected = torch.tensor(logits).log_softmax(-1).clamp(min=-9999)
+    assert [token for token, _ in chosen.top] == expected.argsort(descending=True).tolist()
+    assert dict(chosen.top) == pytest.approx(dict(enumerate(expected.tolist())), abs=1e-6)
+    assert chosen.logprob == dict(chosen.top)[chosen.token_id]
+
+
+@pytest.mark.parametrize("bad", ["nan", "inf"])
+def test_broken_logits_are_an_error(bad):
+    assert "infinite or NaN" in sample(np.append(LOGITS, np.float32(bad)), Sampling(), 0).error

@@ -1,0 +1,142 @@
+"""Real actors on every kind of split, against Transformers."""
+
+import random
+
+import pytest
+import ray
+import torch
+from transformers import AutoModelForCausalLM
+
+from cluster import ConfigError, PipelineError, PipelineSchedule, RequestError
+from cluster.runtime import chain
+from cluster.runtime.worker import StageWorker
+from serving import LLM
+from serving.cli import main
+from tests import tiny
+from tests.live import assert_like_transformers, is_running, wait_until
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+DRAW = random.Random(0)
+PROMPTS = [[DRAW.randrange(256) for _ in range(length)] for length in (1, 70, 29, 5, 41, 12)]
+TEXTS = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 12]
+
+
+def check(llm, model, prompts):
+    answers = llm.generate(prompts, max_tokens=10, ignore_eos=True, logprobs=20)
+    assert len(answers) == len(prompts)
+    for answer in answers:
+        tops = [list(top.values()) for top in answer.top_logprobs]
+        assert_like_transformers(model, answer.prompt_token_ids, answer.token_ids, tops)
+    return llm.describe()["stages"]
+
+
+def ranges(stages):
+    return [(stage["stage"], stage["start_layer"], stage["end_layer"]) for stage in stages]
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as exited:
+        main(list(map(str, arguments)))
+    assert exited.value.code == 0
+
+
+@pytest.fixture(scope="module")
+def sampled():
+    """What one seed gave on each split so far."""
+    return []
+
+
+@pytest.mark.parametrize("given", [{"layers": [9, 1, 20]}, {"stages": 4}], ids=["3", "4"])
+def test_smollm2(given, sampled):
+    """Two stages are tested over HTTP, on the installed package."""
+    with LLM(tiny.SMOLLM2, **given) as llm:
+        stages = check(llm, tiny.SMOLLM2, TEXTS)
+        sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+    pids = {pid for stage in stages for pid in stage["pids"]}
+    assert len(pids) == len(stages) == given.get("stages", 3)
+    assert sampled[0] == sampled[-1]
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_smollm2_on_one_stage_by_schedule_and_the_python_interface(sampled):
+    with LLM(tiny.SMOLLM2, schedule=PipelineSchedule({"127.0.0.1": (0, 30)}, 30)) as llm:
+        [stage] = check(llm, tiny.SMOLLM2, TEXTS)
+        assert stage["threads"] == ray.cluster_resources()["CPU"]
+        sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+        assert sampled[0] == sampled[-1]
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        [alone], both = llm.chat(question), llm.chat([question, question])
+        assert "Paris" in alone.text and alone.finish_reason == "stop" and both == [alone] * 2
+        assert llm.generate([]) == []
+        for bad in ({"prompts": ""}, {"prompts": None}, {"prompts": "a", "max_token": 1}):
+            with pytest.raises(RequestError):
+                llm.generate(**bad)
+    with pytest.raises(PipelineError, match="closed"):
+        llm.generate("a")
+
+
+def test_smollm2_on_two_stages_of_three_ranks():
+    with LLM(tiny.SMOLLM2, stages=2, tp=3) as llm:
+        stages = check(llm, tiny.SMOLLM2, TEXTS[:1])
+    assert [len(set(stage["pids"])) for stage in stages] == [3, 3]
+
+
+def test_shards_of_two_stages_by_two_ranks_in_a_v_over_gloo(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.cli.stop_on_signals", lambda: None)
+    shards, whole = tmp_path / "shards", tmp_path / "whole"
+    command("shard", tiny_model, shards, "--stages", 2, "--tp", 2, "--placement", "v")
+    with LLM(shards, link="collective", max_num_batched_tokens=8) as llm:
+        stages = check(llm, tiny_model, PROMPTS)
+    assert ranges(stages) == [(0, 0, 1), (1, 1, 2), (1, 2, 3), (0, 3, 4)]
+    assert [stage["link"] for stage in stages] == [None, "gloo", "direct", "gloo"]
+    assert [len(stage["pids"]) for stage in stages] == [2] * 4
+
+    command("consolidate", shards, whole)
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(m).state_dict() for m in (tiny_model, whole)
+    )
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
+    model = tiny.save_model(tmp_path, num_hidden_layers=7)
+    with LLM(model, tp=[1, 2], offsets=[[1, 0], [0, 2]], max_num_batched_tokens=8) as llm:
+        stages = check(llm, model, PROMPTS)
+    assert ranges(stages) == [(0, 0, 2), (1, 2, 3), (0, 3, 4), (1, 4, 7)]
+    assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
+
+
+def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypatch):
+    pytest.importorskip("triton")
+
+    class Interpreted(StageWorker):
+        def __init__(self, assignment):
+            import os
+
+            os.environ["TRITON_INTERPRET"] = "1"
+            device = "interpreter" if assignment.stage else "cpu"
+            super().__init__(assignment._replace(device=device))
+
+    monkeypatch.setattr(chain, "StageWorker", Interpreted)
+    given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
+    with LLM(tiny_model, stages=2, chunks=2, link="collective", **given) as llm:
+        stages = check(llm, tiny_model, PROMPTS[2:4])
+    assert [stage["link"] for stage in stages] == [None, "gloo", "gloo", "gloo"]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"stages": 5}, "cannot split 4 layers over 5 stages"),
+        ({"layers": [2, 3]}, "add up to 5, but the model has 4"),
+        ({"tp": 3}, "These degrees would: 1, 2, 4"),
+        ({"max_model_len": 513}, "the model's is 512"),
+    ],
+)
+def test_what_is_impossible_is_refused_before_any_actor_starts(tiny_model, given, words):
+    actors = len(ray._private.state.actors())
+    with pytest.raises(ConfigError, match=words):
+        LLM(tiny_model, **given)
+    assert len(ray._private.state.actors()) == actors
