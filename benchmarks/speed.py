@@ -12,10 +12,9 @@ import ray
 
 from benchmarks.gguf_file import write_gguf
 from benchmarks.launch import served
-from benchmarks.workloads import WARM_UP, WORKLOADS, get, tokens_per_second
+from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
 from cluster.runtime.connection import connected
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KV_TOKENS = 2048  # Just what the crowd needs, so that an unused pool hides no waste.
 
 

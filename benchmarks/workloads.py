@@ -20,6 +20,7 @@ class Workload(NamedTuple):
         return (prompt_tokens if self.counts_prompt else new_tokens) / seconds
 
 
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WARM_UP = Workload(1, 1, 1, 4)
 WORKLOADS = {
     "solo": Workload(clients=1, waves=3, sentences=2, new_tokens=64),

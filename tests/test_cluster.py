@@ -1,0 +1,244 @@
+"""Two Ray nodes on separate hosts, used through Ray's own commands. The tests go in order."""
+
+import json
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from cluster.checkpoint.source import ModelSource
+from cluster.model.sharding import write_shards
+from cluster.plan.split import ranges_from_counts
+from tests import hosts, tiny
+from tests.hosts import DISK, HEAD, RAY_ADDRESS, WORKER
+from tests.live import assert_like_transformers, wait_until
+
+pytestmark = pytest.mark.skipif(bool(reason := hosts.why_unavailable()), reason=str(reason))
+
+ROOT = Path(__file__).parent.parent
+PROJECT = f"{DISK}/project"
+PROMPT = [5, 200, 17, 99]
+
+# On the worker's path. While the marker file exists, a stage there fails its first step.
+FAULT = f"""
+import os, sys
+
+def patch(event, args):
+    stage = getattr(sys.modules.get("cluster.model.stage"), "Stage", None)
+    if event == "open" and stage and hasattr(stage, "step"):
+        stage.step = lambda *_: 1 / 0
+
+if os.path.exists("{DISK}/fail"):
+    sys.addaudithook(patch)
+"""
+NEIGHBOUR = """
+from ray import serve
+app = serve.deployment(ray_actor_options={"num_cpus": 0})(lambda: "still here").bind()
+"""
+
+
+@pytest.fixture(scope="module")
+def machines(tiny_model):
+    with hosts.two_hosts() as (head, worker):
+        for package in ("cluster", "serving"):
+            shutil.copytree(ROOT / package, head.disk / "project" / package)
+        shutil.copytree(tiny_model, head.disk / "project" / "model")
+        (worker.disk / "site").mkdir()
+        worker.environment["PYTHONPATH"] = f"{DISK}/site"
+        head.start_ray()
+        yield head, worker
+
+
+@pytest.fixture
+def head(machines):
+    return machines[0]
+
+
+@pytest.fixture
+def worker(machines):
+    return machines[1]
+
+
+def ray_api(head, path):
+    headers = {"Authorization": f"Bearer {head.environment['RAY_AUTH_TOKEN']}"}
+    url = f"http://127.0.0.1:8265/api/{path}"
+    return head.call(httpx.get, url, headers=headers, timeout=60, trust_env=False).json()
+
+
+def ask(head, path, body=None):
+    method, url = "POST" if body else "GET", f"http://127.0.0.1:8000{path}"
+    return head.call(httpx.request, method, url, json=body, timeout=60, trust_env=False)
+
+
+def submit(head, name, *arguments):
+    options = "--address=http://127.0.0.1:8265", f"--submission-id={name}", "--no-wait"
+    command = "python", "-m", "serving", *arguments
+    head.run("ray", "job", "submit", *options, "--working-dir", ".", "--", *command, cwd=PROJECT)
+
+
+def log_with(head, name, words):
+    def look():
+        ended = ray_api(head, f"jobs/{name}")["status"] not in ("PENDING", "RUNNING")
+        log = ray_api(head, f"jobs/{name}/logs")["logs"]
+        assert words in log or not ended, log
+        time.sleep(0.5)
+        return words in log and log
+
+    return wait_until(look, 300)
+
+
+def stagecoach(head, *arguments, code=0):
+    return head.run("python", "-m", "serving", *arguments, code=code, cwd=PROJECT)
+
+
+def living(head, kind):
+    rows = ray_api(head, f"v0/{kind}?limit=1000")["data"]["result"]["result"]
+    return [row for row in rows if row["state"] not in ("DEAD", "REMOVED")]
+
+
+def assert_all_is_freed(head, worker):
+    wait_until(lambda: not living(head, "placement_groups"))
+    ours = "StageWorker", "Owner", "Probe", "Pipeline"
+    wait_until(lambda: not any(a["class_name"].endswith(ours) for a in living(head, "actors")))
+    wait_until(lambda: not any(host.processes("StageWorker") for host in (head, worker)))
+
+
+def assert_serves(head, prefix, model):
+    body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "logprobs": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    [choice] = ask(head, f"{prefix}/v1/completions", body).json()["choices"]
+    logprobs = [[value] for value in choice["logprobs"]["token_logprobs"]]
+    assert_like_transformers(model, PROMPT, choice["token_ids"], logprobs)
+
+
+def test_a_job_waits_for_a_late_worker_and_serves_across_hosts(head, worker, tiny_model):
+    submit(head, "first", "serve", "model", "--stages=2", "--link=collective", "--node-wait=200")
+    log_with(head, "first", "for nodes: not enough CPUs or GPUs: 2 needed")
+    assert ask(head, "/health").status_code == 503
+    time.sleep(10)
+    worker.start_ray("--labels=rack=far")
+    log_with(head, "first", "Serving model at http://127.0.0.1:8000/v1")
+
+    assert_serves(head, "", tiny_model)
+    stages = ask(head, "/v1/pipeline").json()["stages"]
+    assert {stage["address"] for stage in stages} == {HEAD, WORKER}
+    assert len({stage["node_id"] for stage in stages}) == 2
+    assert [stage["interface"] for stage in stages] == ["wire", "wire"]
+    assert all(stage["predicted_step_ms"] > 0 for stage in stages)
+    assert len(head.processes("StageWorker")) == len(worker.processes("StageWorker")) == 1
+    status = stagecoach(head, "status").stdout
+    assert "model: ready" in status and WORKER in status
+
+
+def test_a_running_serve_refuses_another_port_or_a_taken_route(head):
+    for flag, words in [
+        ("--port=8001", "listens on 127.0.0.1 port 8000"),
+        ("--stages=1", "route /"),
+    ]:
+        failed = stagecoach(head, "serve", "model", f"--address={RAY_ADDRESS}", flag, code=1)
+        assert words in failed.stderr.splitlines()[-1] and "Traceback" not in failed.stderr
+    assert ask(head, "/health").status_code == 200
+
+
+def test_a_killed_job_frees_everything_and_spares_other_applications(head, worker):
+    (head.disk / "neighbour.py").write_text(NEIGHBOUR)
+    script = "import neighbour as n; n.serve.run(n.app, name='other', route_prefix='/other')"
+    head.run("env", f"RAY_ADDRESS={RAY_ADDRESS}", "python", "-c", script)
+    assert len(living(head, "placement_groups")) == 1
+    for process in head.processes("-m serving serve"):
+        process.send_signal(signal.SIGKILL)
+    assert_all_is_freed(head, worker)
+    wait_until(lambda: list(ray_api(head, "serve/applications/")["applications"]) == ["other"])
+    assert ask(head, "/other").text == "still here"
+
+
+def test_too_many_stages_waits_and_then_says_needed_against_free(head):
+    flags = "--prompt=a", "--stages=3", "--node-wait=2", f"--address={RAY_ADDRESS}"
+    lines = stagecoach(head, "generate", "model", *flags, code=1).stderr.splitlines()
+    assert lines[-2].startswith("waiting up to 2 s for nodes")
+    assert lines[-1] == (
+        "stagecoach: error: not enough CPUs or GPUs: 3 needed (one a stage), "
+        f"2 free ({HEAD}: 1 CPU, {WORKER}: 1 CPU)"
+    )
+
+
+def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
+    (worker.disk / "site" / "sitecustomize.py").write_text(FAULT)
+    (worker.disk / "fail").touch()
+    submit(head, "doomed", "serve", "model", "--nodes=rack=far")
+    log = log_with(head, "doomed", "stagecoach: error")
+    (worker.disk / "fail").unlink()
+    cause = "did not start: ZeroDivisionError: division by zero"
+    assert f"stagecoach: error: stage 0 (layers 0-3) on node {WORKER} {cause}" in log
+    assert "Serving" not in log and "Traceback" not in log
+    assert_all_is_freed(head, worker)
+
+
+def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker, tiny_model):
+    source = ModelSource.find(tiny_model)
+    write_shards(
+        source, shards := Path(tiny_model + "-shards"), ranges_from_counts([3, 1], 4), [1, 1]
+    )
+    for host, absent in ((worker, "rank_1"), (head, "rank_0")):
+        shutil.copytree(shards, host.disk / "shards", ignore=shutil.ignore_patterns(absent))
+    flags = "--prompt=hello", "--max-tokens=9", "--ignore-eos", "--json"
+    submit(head, "shards", "generate", f"{DISK}/shards", *flags)
+    lines = log_with(head, "shards", '"stages"').splitlines()
+    answer = json.loads(next(line for line in lines if line.startswith("{")))
+    assert answer["token_ids"] == tiny.oracle_greedy(tiny_model, answer["prompt_token_ids"], 9)
+    assert [(s["address"], s["end_layer"]) for s in answer["stages"]] == [(WORKER, 3), (HEAD, 4)]
+    assert_all_is_freed(head, worker)
+
+
+def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_model):
+    config = yaml.safe_load((ROOT / "configs/ray/serve.yaml").read_text())
+    config["applications"][0]["args"] = {"model": f"{DISK}/model", "replicas": 2}
+    (head.disk / "serve.yaml").write_text(yaml.safe_dump(config))
+    for host in (head, worker):
+        shutil.copytree(tiny_model, host.disk / "model")
+    head.run("serve", "deploy", "--address=http://127.0.0.1:8265", "serve.yaml")
+
+    def running():
+        application = ray_api(head, "serve/applications/")["applications"]["stagecoach"]
+        assert application["status"] != "DEPLOY_FAILED", application
+        time.sleep(1)
+        return application["status"] == "RUNNING"
+
+    wait_until(running, 300)
+    seen = set()
+
+    def both_answer():
+        assert_serves(head, "", tiny_model)
+        state = ask(head, "/v1/pipeline").json()
+        seen.add((state["replica"], *(stage["address"] for stage in state["stages"])))
+        return len(seen) == 2
+
+    wait_until(both_answer)
+    assert {address for _, address in seen} == {HEAD, WORKER}
+    head.run("serve", "shutdown", "--address=http://127.0.0.1:8265", "--yes")
+    assert_all_is_freed(head, worker)
+
+
+def test_doctor_reports_nodes_and_links_and_names_what_is_wrong(head, worker):
+    flags = f"--address={RAY_ADDRESS}", "--json", "--timeout=60"
+    report = json.loads(stagecoach(head, "doctor", f"{DISK}/model", *flags).stdout)
+    assert [(n["address"], n["interface"], n["model"]) for n in report["nodes"]] == [
+        (HEAD, "wire", "ok"),
+        (WORKER, "wire", "ok"),
+    ]
+    [link] = report["links"]
+    assert link["latency_s"] > 0 and link["bytes_per_s"] > 0 and report["problems"] == []
+
+    (old := worker.disk / "site" / "torch-2.0.1.dist-info").mkdir()
+    (old / "METADATA").write_text("Name: torch\nVersion: 2.0.1\n")
+    port = report["nodes"][1]["ports"]["Ray object manager"]
+    head.shell(f"ip rule add to {WORKER} ipproto tcp dport {port} prohibit")
+    shutil.rmtree(worker.disk / "model")
+    said = stagecoach(head, "doctor", f"{DISK}/model", flags[0], flags[2], code=1).stdout
+    assert f"2.0.1 on {WORKER}" in said
+    assert f"{HEAD} cannot reach port {port} (Ray object manager) of {WORKER}" in said
+    assert f"node {WORKER}: there is no model in {DISK}/model" in said
