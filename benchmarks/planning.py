@@ -63,10 +63,9 @@ def on_paper(name: str, model: ModelDescription, cluster: str) -> None:
             print(f"| {name} | {split} | {error} | | | |")
             continue
         layers = " ".join(str(part.end - part.start) for part in plan.ranges)
-        print(
-            f"| {name} | {split} | {layers} (tp {plan.stages[0].device.ranks}) "
-            f"| {1e3 * plan.slowest_s:.1f} ms | {1e3 * plan.latency_s:.0f} ms | {plan.kv_tokens:,} |"
-        )
+        times = f"{1e3 * plan.slowest_s:.1f} ms | {1e3 * plan.latency_s:.0f} ms"
+        degree = plan.stages[0].device.ranks
+        print(f"| {name} | {split} | {layers} (tp {degree}) | {times} | {plan.kv_tokens:,} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The planned split against an even one, with the second of two nodes at half speed.
 
-`python -m benchmarks.unequal` needs root: each node is a network namespace with one core.
+`python -m benchmarks.unequal` needs root: the nodes are in network namespaces, with one core each.
 """
 
 import argparse
@@ -8,26 +8,32 @@ import contextlib
 import os
 import signal
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from multiprocessing import Process
 
+import psutil
 
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
 from tests.hosts import HEAD, RAY_ADDRESS, WORKER, Host, two_hosts
 
 PORT = 8000
-SPLITS = {"even": ["--layers=16,16", f"--nodes={HEAD},{WORKER}"], "planned": []}
-# At real-time priority, it takes every other 3 ms of its core from whatever else is there.
-THIEF = """
-import time
-while True:
-    while time.monotonic() % 0.006 < 0.003:
-        pass
-    time.sleep(0.006 - time.monotonic() % 0.006)
-"""
+SPLITS = {"even": ["--layers=16,16", f"--nodes=speed=full,{WORKER}"], "planned": []}
 DECODING = range(24, 128)  # In these steps of the crowd, each batch is eight decodes.
+
+
+def halve(host: Host, core: int) -> None:
+    """Pause the host's Ray workers for every other 5 ms."""
+    os.sched_setaffinity(0, {core})
+    os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    while True:
+        workers = host.processes("ray::Probe") + host.processes("ray::StageWorker")
+        for number in [signal.SIGCONT, signal.SIGSTOP] * 100 + [signal.SIGCONT]:
+            time.sleep(0.005 - time.monotonic() % 0.005)
+            for worker in workers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)
 
 
 @contextlib.contextmanager
@@ -38,7 +44,7 @@ def served(head: Host, flags: list[str]) -> Iterator[None]:
             raise RuntimeError(command.stderr.read())
         yield
     finally:
-        for process in head.processes("bin/stagecoach serve"):
+        for process in psutil.Process(command.pid).children():
             process.send_signal(signal.SIGINT)
         command.wait()
         time.sleep(3)  # For Ray to count the CPUs as free again.
@@ -66,10 +72,14 @@ def main() -> None:
     rounds, (fast, slow, *_) = parser.parse_args().rounds, sorted(os.sched_getaffinity(0))
     rates = {}
     print("| Split | Node | Layers | Predicted step | Measured step | Error |\n" + "|---" * 6 + "|")
-    with two_hosts() as (head, worker):
-        head.start_ray("--include-dashboard=false", before=f"taskset -c {fast}")
+    with two_hosts() as (head, worker), contextlib.ExitStack() as stack:
+        # Serve and the engine run on a head that holds no stage, and take from both cores.
+        head.start_ray("--include-dashboard=false --num-cpus=0")
+        beside = "--labels=speed=full --dashboard-agent-listen-port=0"
+        head.start_ray(beside, before=f"taskset -c {fast}", join=True)
         worker.start_ray(before=f"taskset -c {slow}")
-        worker.start("taskset", "-c", slow, "chrt", "--fifo", 1, sys.executable, "-c", THIEF)
+        stack.callback((brake := Process(target=halve, args=(worker, slow))).kill)
+        brake.start()
         for name, flags in SPLITS.items():
             with served(head, flags):
                 runs = [head.call(crowd) for _ in range(rounds)]

@@ -19,7 +19,7 @@ from serving.app import http_app
 from serving.generation import Generator
 from serving.serve_instance import Tenancy, check_address
 
-_REPORT_S = 0.25
+_REPORT_S = 0.5
 
 
 class Owner:
@@ -67,8 +67,12 @@ class Replica:
         self._generator.pipeline.close()
 
     async def _start(self) -> None:
-        await self._generator.start()
-        gc.freeze()  # A full collection over all that was imported would stall every stream.
+        gc.disable()  # Scanning all that gets imported would slow the start, and stall streams.
+        try:
+            await self._generator.start()
+        finally:
+            gc.freeze()
+            gc.enable()
 
     async def _start_quietly(self) -> None:
         with contextlib.suppress(StagecoachError):  # The pipeline's state carries it to the owner.
@@ -77,7 +81,7 @@ class Replica:
     async def _follow(self, owner: Any, tenancy: Tenancy) -> None:
         pipeline = self._generator.pipeline
         while True:
-            wait_s = _REPORT_S if pipeline.state == "starting" else 4 * _REPORT_S
+            wait_s = _REPORT_S if pipeline.state == "starting" else 2 * _REPORT_S
             try:
                 await owner.report.remote(pipeline.replica, pipeline.describe(), wait_s)
             except ray.exceptions.ActorDiedError:

@@ -53,7 +53,7 @@ class Server:
             ready = sum(state["state"] == "ready" for state in states.values())
             if self.status() == "RUNNING" and ready == self._settings.replicas:
                 return states
-            time.sleep(0.25)
+            time.sleep(0.5)
 
 
 @contextlib.contextmanager

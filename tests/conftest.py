@@ -1,10 +1,20 @@
 """Fixtures that several test files share."""
 
+import gc
 import os
 
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # No test may join a cluster that it did not start.
+gc.set_threshold(100_000)  # Imports go a fifth quicker.
+
+# Longest first, so that two workers end together.
+LONG_FILES = ["test_cluster.py", "test_splits.py", "test_commands.py", "test_http.py"]
+
+
+def pytest_collection_modifyitems(items):
+    rank = {name: index for index, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
 
 
 @pytest.fixture(scope="session")

@@ -96,8 +96,9 @@ class Host:
                 found += [process] * (words in " ".join(process.cmdline()))
         return found
 
-    def start_ray(self, *options, before=""):
-        role = "--head --port=6379" if self.address == HEAD else f"--address={RAY_ADDRESS}"
+    def start_ray(self, *options, before="", join=False):
+        join = join or self.address != HEAD
+        role = f"--address={RAY_ADDRESS}" if join else "--head --port=6379"
         self.shell(
             f"{before} ray start {role} --node-ip-address={self.address} --num-cpus=1 --num-gpus=0 "
             f"--object-store-memory=100000000 {' '.join(options)} > {DISK}/ray.log 2>&1 "

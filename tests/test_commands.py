@@ -153,7 +153,7 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     program = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     config = ROOT / "configs/smollm2-135m.yaml"
-    with server(program, config, stop=signal.SIGINT) as (url, family, log):
+    with server(program, config, stop=signal.SIGINT) as (url, _, log):
         assert "loading the stages" in log and "embed+0-" in log and "-29+head" in log
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -170,16 +170,10 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
         # Here the replica holds the port itself, and must see a client leave.
         for streamed in (True, False):
             body = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": streamed}
-            with contextlib.suppress(httpx.ReadTimeout):
-                with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=1) as reply:
-                    next(reply.iter_lines())
+            request = httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=1)
+            with contextlib.suppress(httpx.ReadTimeout), request as reply:
+                next(reply.iter_lines())
             wait_until(lambda: httpx.get(f"{url}/v1/pipeline").json()["kv_used_tokens"] == 0, 20)
-
-        for member in filter(is_running, family):
-            peers = [
-                connection.raddr.ip for connection in member.net_connections() if connection.raddr
-            ]
-            assert all(peer.removeprefix("::ffff:") in ("127.0.0.1", "::1") for peer in peers)
 
         os.kill(httpx.get(f"{url}/v1/pipeline").json()["stages"][0]["pids"][0], signal.SIGKILL)
         wait_until(lambda: httpx.get(f"{url}/health").status_code == 503, 20)  # With no traffic.
@@ -190,7 +184,16 @@ def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         subprocess.run([*git, *step], check=True, capture_output=True)
     program = install(tmp_path / "env", f"git+file://{sources}")
-    with server(program, tiny_model, "--route-prefix=/llm", stop=signal.SIGTERM) as (url, _, _):
+    with server(program, tiny_model, "--route-prefix=/llm", stop=signal.SIGTERM) as (
+        url,
+        family,
+        _,
+    ):
         body = {"prompt": [3, 4], "temperature": 0, "ignore_eos": True, "return_token_ids": True}
         [choice] = httpx.post(f"{url}/llm/v1/completions", json=body).json()["choices"]
         assert choice["token_ids"] == tiny.oracle_greedy(tiny_model, [3, 4], 16)
+
+        # With a local folder there is no Hub to talk to, and so nobody at all.
+        connections = [c for p in filter(is_running, family) for c in p.net_connections()]
+        peers = {c.raddr.ip.removeprefix("::ffff:") for c in connections if c.raddr}
+        assert peers and peers <= {"127.0.0.1", "::1"}

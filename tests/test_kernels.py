@@ -3,8 +3,10 @@
 import os
 import platform
 import random
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,8 +90,10 @@ def test_the_same_on_a_processor_without_avx512():
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
 
 
-def test_a_stage_finds_its_kernels_on_disk(tiny_model):
+def test_a_stage_finds_its_kernels_on_disk_even_from_another_copy(tiny_model, tmp_path):
     precompile.ensure_compiled()
+    for package in ("cluster", "tests"):
+        shutil.copytree(Path(__file__).parent.parent / package, tmp_path / package)
     code = (
         "from numba.core import event\n"
         "from tests.in_process import Chain\n"
@@ -97,4 +101,4 @@ def test_a_stage_finds_its_kernels_on_disk(tiny_model):
         f"    Chain({tiny_model!r}, (0, 2, 4)).greedy([[1, 2, 3]], 2)\n"
         "assert not compiled.buffer, compiled.buffer[0][1].data"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -10,16 +10,19 @@ from cluster.plan.nodes import Speed
 
 _SIDE = 1024
 _MATRICES = 96  # 200 MB in all, so that caches do not flatter the memory.
-_SECONDS = 0.6  # Long enough to feel a CPU quota or a busy neighbour.
+# A window is long enough to feel a CPU quota or a busy neighbour. The best leaves out a hiccup.
+_WINDOWS, _WINDOW_S = 5, 0.25
 
 
-def _mean_seconds(work: Callable[[], None]) -> float:
-    work()
-    start, runs = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < _SECONDS:
-        work()
-        runs += 1
-    return elapsed / runs
+def _seconds(work: Callable[[], None]) -> float:
+    means = []
+    for _ in range(_WINDOWS):
+        start, runs = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < _WINDOW_S:
+            work()
+            runs += 1
+        means.append(elapsed / runs)
+    return min(means)
 
 
 def cpu_trial(threads: int) -> Callable[[], Speed]:
@@ -43,7 +46,7 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
             for record in records:
                 matmul.multiply(x, record, out, pool)
 
-        return _mean_seconds(work)
+        return _seconds(work)
 
     values = _MATRICES * _SIDE**2
     return lambda: Speed(
@@ -60,6 +63,6 @@ def gpu_trial(index: int) -> Speed:
                 torch.nn.functional.linear(weight[:rows], weight)
             torch.cuda.synchronize(index)
 
-        return _mean_seconds(work) / 8
+        return _seconds(work) / 8
 
     return Speed(weight.nbytes / seconds(1), 2 * weight.numel() * _SIDE / seconds(_SIDE))

@@ -1,5 +1,6 @@
 """The `stagecoach` command. Each subcommand imports what it needs, so mistakes show at once."""
 
+import gc
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"stagecoach: warning: {message}\n"
+    gc.set_threshold(100_000)  # Importing torch otherwise spends a fifth of its time collecting.
     stop_on_signals()
     try:
         code = import_module(f"serving.cli.{arguments.command}").run(arguments)

@@ -10,12 +10,15 @@ from typing import Any
 
 import numba
 import platformdirs
+from numba.core.caching import UserProvidedCacheLocator
+
+from cluster import messages
 
 
 @cache
 def cache_folder() -> Path:
     """Named after every kernel's source: Numba alone misses a change to a kernel's callees."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(messages.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("stagecoach")
     folder = Path(root, "kernels", digest)
@@ -27,15 +30,30 @@ def cache_folder() -> Path:
     return folder
 
 
+class Locator(UserProvidedCacheLocator):
+    """Numba goes by the source's path, and so would compile anew for every Ray job."""
+
+    @classmethod
+    def from_function(cls, function: Any, path: str) -> "Locator":
+        return cls(function, path)
+
+    def get_cache_path(self) -> str:
+        return str(cache_folder())
+
+    def get_source_stamp(self) -> str:
+        return cache_folder().name
+
+
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit`, cached, and free of the GIL so that a busy stage still answers."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
+        others = numba.config.CACHE_LOCATOR_CLASSES
+        numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
         try:
             return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
         finally:
-            numba.config.CACHE_DIR = users_folder
+            numba.config.CACHE_LOCATOR_CLASSES = others
 
     return decorate
 
