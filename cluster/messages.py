@@ -45,12 +45,17 @@ class Sampling(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one request. With `sampling`, the next token is wanted."""
+    """Consecutive tokens of one request. With `sampling`, the next token is wanted.
+
+    `slot` holds the request's recurrent state, if the model has any. A chunk that starts at 0
+    clears it, and any other must follow the last one that ran.
+    """
 
     token_ids: list[int]
     start: int
     blocks: list[int]
     sampling: Sampling | None
+    slot: int | None = None
 
     @property
     def end(self) -> int:
@@ -58,7 +63,7 @@ class Chunk(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One step's work. It describes itself: a stage keeps nothing but weights and KV."""
+    """One step's work. It describes itself: a stage keeps nothing but weights, KV and state."""
 
     id: int
     chunks: list[Chunk]

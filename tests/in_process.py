@@ -1,5 +1,6 @@
 """The real engine over real stages, in one process and without Ray."""
 
+import random
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,10 @@ from cluster.model.sampler import sample
 from cluster.model.stage import Stage
 from tests import tiny
 
+_RANDOM = random.Random(0)
+# Longer than any tiny window and than a block. In four blocks they preempt each other.
+PROMPTS = [[_RANDOM.randrange(tiny.VOCAB) for _ in range(length)] for length in (1, 29, 62, 7)]
+
 
 def assert_as_transformers(model, prompts, results):
     """`results` of `Chain.greedy` against one float32 pass over each prompt and its answer."""
@@ -22,22 +27,41 @@ def assert_as_transformers(model, prompts, results):
         assert np.abs(logits - right).max() < 1e-3
 
 
+def assert_right_at_every_cut(model, cuts, layers):
+    """Whole, at each cut alone, and at all at once, with packing, chunks and preemption."""
+    stages, right = {}, None
+    for split in dict.fromkeys([(), *((cut,) for cut in cuts), tuple(cuts)]):
+        chain = Chain(model, (0, *split, layers), built=stages)
+        results = chain.greedy(PROMPTS, 6, blocks=4)
+        assert chain.engine.preemptions > 0
+        right = right or [
+            tiny.oracle_logits(model, prompt + tokens[:-1])[-len(tokens) :].numpy()
+            for prompt, (tokens, _) in zip(PROMPTS, results, strict=True)
+        ]
+        for (tokens, logits), expected in zip(results, right, strict=True):
+            error = np.abs(logits - expected).max()
+            assert error < 1e-3, f"logits are off by {error} with cuts {split}"
+            assert tokens == expected.argmax(axis=1).tolist()
+            assert np.ptp(expected, axis=1).min() > 0.1, "the logits are too flat to show a fault"
+
+
 class Chain:
-    def __init__(self, model, cuts, devices=None, **options):
-        """`devices` has one for each stage. Other options go to them all."""
+    def __init__(self, model, cuts, devices=None, built=None, **options):
+        """`devices` has one for each stage. `built` keeps stages, by range, for other chains."""
         source = ModelSource.find(model)
         self.ranges = list(pairwise(cuts))
         each = [{"device": name} for name in devices] if devices else [{}] * len(self.ranges)
-        self.stages = [
-            Stage(source, [layers], **options | own)
-            for layers, own in zip(self.ranges, each, strict=True)
-        ]
+        built = {} if built is None else built
+        for layers, own in zip(self.ranges, each, strict=True):
+            built[layers] = built.get(layers) or Stage(source, [layers], **options | own)
+        self.stages = [built[layers] for layers in self.ranges]
 
     def greedy(self, prompts, count, budget=16, blocks=64):
         """For each prompt, the new tokens and the logits that each was chosen from."""
-        self.engine = engine = Engine(blocks, len(self.stages), budget, max_running=8)
+        slots = 8 if any(stage.state_bytes_per_request for stage in self.stages) else 0
+        self.engine = engine = Engine(blocks, len(self.stages), budget, 8, slots)
         for stage in self.stages:
-            stage.allocate(blocks)
+            stage.allocate(blocks, slots)
         requests = [
             Request(list(prompt), len(prompt) + count, Sampling(seed=index))
             for index, prompt in enumerate(prompts)

@@ -1,20 +1,13 @@
 """Stages against Transformers in float32."""
 
-import random
-from itertools import combinations
-
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cluster.model.families import MODEL_TYPES
+from cluster.errors import ConfigError
 from tests import tiny
-from tests.in_process import Chain
-
-EVERY_SPLIT = [(0, *cuts, 4) for count in range(4) for cuts in combinations((1, 2, 3), count)]
-RANDOM = random.Random(0)
-PROMPTS = [[RANDOM.randrange(tiny.VOCAB) for _ in range(length)] for length in (1, 29, 62, 7)]
+from tests.in_process import PROMPTS, Chain, assert_right_at_every_cut
 
 
 def expected_from(model, prompts, count):
@@ -31,14 +24,31 @@ def assert_same(results, expected):
         assert np.abs(logits - right_logits).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MECHANISMS, *tiny.MULTIMODAL])
 def test_every_family_at_every_cut(tmp_path, family):
-    model = tiny.save_model(tmp_path, family)
-    expected = expected_from(model, PROMPTS, 8)
-    for cuts in EVERY_SPLIT:
-        chain = Chain(model, cuts)
-        assert_same(chain.greedy(PROMPTS, 8, blocks=4), expected)
-        assert chain.engine.preemptions > 0
+    cuts, layers = ((1,), 5) if family.startswith("gemma4") else ((1, 2, 3), 4)
+    assert_right_at_every_cut(tiny.save_model(tmp_path, family), cuts, layers)
+
+
+def test_shared_kv_is_held_once_and_never_cut_from_its_readers(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma4_text")
+    assert list(Chain(model, (0, 5)).stages[0]._runner.caches) == [0, 1, 2]
+    with pytest.raises(ConfigError, match=r"cut before layer 3.*legal cuts are before layers: 1$"):
+        Chain(model, (0, 3, 5))
+
+
+def test_per_layer_inputs_pass_through_a_middle_stage(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma4_text", num_kv_shared_layers=0)
+    assert_same(Chain(model, (0, 1, 3, 5)).greedy(PROMPTS, 4), expected_from(model, PROMPTS, 4))
+
+
+def test_only_the_chosen_experts_are_multiplied(tmp_path):
+    chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4)), []
+    [experts] = chain.stages[0]._skeleton.experts(0)
+    for products in experts.products.values():
+        products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in products]
+    chain.greedy([[5]], 1)
+    assert used == [1] * 4  # Two of the eight, each with two matrices.
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -62,19 +72,32 @@ def test_scaled_rotary_positions(tmp_path, rope):
     assert_same(Chain(model, (0, 2, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
 
 
+def real_prompts(model):
+    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
+    return AutoTokenizer.from_pretrained(model)(texts)["input_ids"]
+
+
 @pytest.mark.parametrize(
-    ("model", "splits"),
+    ("model", "precision", "splits"),
     [
-        (tiny.SMOLLM2, [(0, 30), (0, 17, 30), (0, 11, 22, 30), (0, 1, 13, 29, 30)]),
-        (tiny.GPT2, [(0, 12), (0, 7, 12), (0, 4, 8, 12), (0, 1, 6, 11, 12)]),
+        (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 11, 22, 30), (0, 1, 13, 29, 30)]),
+        # On the second prompt, Transformers' own float32 logits are 4e-3 from its float64 ones.
+        (tiny.GPT2, torch.float64, [(0, 12), (0, 7, 12), (0, 4, 8, 12), (0, 1, 6, 11, 12)]),
     ],
 )
-def test_real_models_on_one_to_four_stages(model, splits):
-    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
-    prompts = AutoTokenizer.from_pretrained(model)(texts)["input_ids"]
-    expected = expected_from(model, prompts, 16)
-    for cuts in splits:
-        assert_same(Chain(model, cuts).greedy(prompts, 16, budget=48), expected)
+def test_real_models_on_one_to_four_stages(model, precision, splits):
+    prompts = real_prompts(model)
+    first, *others = (Chain(model, cuts).greedy(prompts, 16, budget=48) for cuts in splits)
+    oracle = AutoModelForCausalLM.from_pretrained(
+        model, dtype=precision, attn_implementation="eager"
+    )
+    oracle.requires_grad_(False)
+    rows = [
+        oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=16).logits[0].numpy()
+        for prompt, (tokens, _) in zip(prompts, first, strict=True)
+    ]
+    for results in (first, *others):
+        assert_same(results, [(logits.argmax(axis=1).tolist(), logits) for logits in rows])
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
@@ -87,7 +110,13 @@ def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("granite", {}), ("smollm3", {}), ("llama", {"hidden_act": "gelu"})]
+    ("family", "options"),
+    [
+        ("granite", {}),
+        ("smollm3", {}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("ministral3", {}),  # It scales its queries, but only at far positions.
+    ],
 )
 def test_layers_that_only_look_common_are_not_fused(tmp_path, family, options):
     assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].fused

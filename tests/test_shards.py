@@ -20,7 +20,7 @@ from cluster.checkpoint.meta import present_ranks, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.errors import ConfigError, ModelError
-from cluster.model.loader import stored_name
+from cluster.model.catalog import Catalog
 from cluster.model.sharding import write_shards
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import tensor_plan
@@ -108,10 +108,10 @@ def test_a_rank_needs_only_its_own_folder(model, shards, rank):
     keep_only(shards, [rank])
     assert present_ranks(shards) == [rank]
     skeleton, weights, whole = Skeleton(shards), weights_of(shards), weights_of(model)
-    plan, needed = tensor_plan(skeleton, 2, rank % 2), {}
+    plan, catalog, needed = tensor_plan(skeleton, 2, rank % 2), Catalog(skeleton, weights), {}
     for prefix, module in skeleton.modules_of(*TWO[rank // 2][1:]).items():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            needed[stored_name(skeleton, weights, name, parameter.shape)] = plan.slices.get(name)
+            needed |= catalog.find(name, parameter.shape).stored(plan.slices.get(name))
     loaded = load_distributed_checkpoint(shards, rank).model
     assert loaded.keys() - needed.keys() == ({"steps", "mask", "nothing"} if rank == 0 else set())
     for name, part in needed.items():

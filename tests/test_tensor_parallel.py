@@ -16,7 +16,7 @@ from torch import distributed
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
-from cluster.model.families import MODEL_TYPES
+from cluster.model.tensor_plan import SPLIT_TYPES
 from tests import tiny
 from tests.in_process import Chain, assert_as_transformers
 
@@ -88,7 +88,7 @@ def assert_ranks_are_right(model, ranks, prompts=PROMPTS):
             assert np.array_equal(logits, first)
 
 
-@pytest.mark.parametrize("family", sorted(set(MODEL_TYPES) - set(WITHOUT_A_PLAN)))
+@pytest.mark.parametrize("family", SPLIT_TYPES)
 def test_every_family_on_two_ranks(on_ranks, tmp_path, family):
     layers = len(tiny.FAMILIES[family].get("layer_types", ())) or 2
     model = tiny.save_model(tmp_path, family, num_hidden_layers=layers)

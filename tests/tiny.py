@@ -4,7 +4,15 @@ import functools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
+
+from tests.tiny_configs import tiny_config
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -51,6 +59,12 @@ FAMILIES = {
     "stablelm": GROUPED | {"partial_rotary_factor": 0.5},
     "starcoder2": GROUPED | {"sliding_window": 9},
 }
+# The types that CI runs besides those above. Their configs come from `tiny_configs`.
+MECHANISMS = (
+    "qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe", "gemma4_text", "qwen3_next",
+    "qwen3_5_text", "lfm2", "bamba",
+)  # fmt: skip
+MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "mistral3")
 
 
 def byte_tokenizer():
@@ -66,27 +80,45 @@ def byte_tokenizer():
 
 
 def save_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **overrides):
+    """`family` is any model type. Those in `FAMILIES` have sizes that tests may rely on."""
+    if family in FAMILIES:
+        config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
+    else:
+        config = tiny_config(family, **overrides)
+    return save_config(folder, config, dtype, shard_size)
+
+
+def save_config(folder, config, dtype=torch.float32, shard_size="1GB"):
     """Weights lively enough that a wrong position, mask or scale changes the output."""
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * (0.15 if parameter.dim() > 1 else 0.2)
+    saved = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in saved and buffer.is_floating_point():  # Learned, as a router's bias is.
+            buffer += torch.randn_like(buffer) * 0.1
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
+def _auto_class(config):
+    multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    whole = multimodal and hasattr(config, "text_config")
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+
 @functools.lru_cache(maxsize=2)
 def oracle(model):
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    auto_class = _auto_class(AutoConfig.from_pretrained(model))
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return auto_class.from_pretrained(model, dtype=torch.float32, **options).eval()
 
 
 @torch.inference_mode()
 def oracle_logits(model, tokens):
-    return oracle(model)(torch.tensor([tokens])).logits[0]
+    return oracle(model)(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
 """Find a model's files, on disk or on the Hub; read, shard and merge them a piece at a time.
 
-Only `weights` and `distributed` import torch. The rest move bytes, so they change no bit.
+Only `weights`, `quantized` and `distributed` import torch. The rest move bytes, and change no bit.
 """

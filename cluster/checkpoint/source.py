@@ -1,22 +1,26 @@
 """Where a model's files are: a folder, or one commit of a Hub repository."""
 
-import io
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from tqdm import tqdm
 
+from cluster.checkpoint.download import download, reporter
 from cluster.errors import ModelError, one_line
 
 # Called with bytes done and bytes in all.
 OnProgress = Callable[[int, int], None]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+_PICKLE = "pickle files, which can run code and are never loaded"
+_OTHER_FORMATS = {
+    "pytorch_model*.bin": _PICKLE, "*.pt": _PICKLE, "*.pth": _PICKLE,
+    "*.gguf": "GGUF files, which are not read",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,11 @@ class ModelSource:
     relative_name: str | None = None
 
     @classmethod
-    def find(cls, model: str) -> "ModelSource":
+    def find(cls, model: str, revision: str | None = None) -> "ModelSource":
+        """`revision` is a branch, a tag or a commit of a Hub repository."""
         path = Path(model).expanduser()
+        if path.is_dir() and revision:
+            raise ModelError(f"{model} is a folder, so it has no revision {revision!r}")
         if path.is_dir():
             source = cls(str(path.absolute()), None, os.path.relpath(path))
         elif path.exists():
@@ -38,7 +45,7 @@ class ModelSource:
         elif model.startswith((".", "~", os.sep)):
             raise ModelError(f"there is no folder {model}")
         else:
-            path = _download_small_files(model, None)
+            path = _download_small_files(model, revision)
             source = cls(model, path.name)
         if not (path / "config.json").is_file():
             raise ModelError(f"{model} has no config.json, so it is not a Transformers model")
@@ -59,11 +66,7 @@ class ModelSource:
             path = self.folder() / filename
             return path if path.is_file() else None
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    self.name, filename, revision=self.commit, tqdm_class=_reporter(on_progress)
-                )
-            )
+            return download(self.name, self.commit, filename, on_progress or (lambda *_: None))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
@@ -75,14 +78,34 @@ class ModelSource:
         if any(folder.glob("*.safetensors")) or any(folder.glob("rank_*/*.safetensors")):
             return
         if not self.commit:
-            raise ModelError(f"{self.name} has no safetensors weights on this node")
+            raise self.no_weights()
         try:
-            huggingface_hub.snapshot_download(
+            files = huggingface_hub.snapshot_download(
                 self.name, revision=self.commit, allow_patterns=["*.safetensors"], dry_run=True,
-                tqdm_class=_reporter(None),
+                tqdm_class=reporter(lambda *_: None),
             )  # fmt: skip
         except Exception as error:
             raise ModelError(f"cannot get the weights of {self.name}: {_reason(error)}") from error
+        if not files:
+            raise self.no_weights()
+
+    def no_weights(self) -> ModelError:
+        """The error for a model that has no safetensors file, naming what it has instead."""
+        if not self.commit:
+            names = os.listdir(self.folder())
+        else:
+            try:
+                names = huggingface_hub.HfApi().list_repo_files(self.name, revision=self.commit)
+            except Exception:  # The list would only have made the message more exact.
+                names = []
+        for name in sorted(names):
+            for pattern, kind in _OTHER_FORMATS.items():
+                if fnmatch(name, pattern):
+                    return ModelError(
+                        f"{self.name} has no safetensors weights, only {kind} ({name})"
+                    )
+        where = "" if self.commit else " on this node"
+        return ModelError(f"{self.name} has no safetensors weights{where} (no model.safetensors)")
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:
@@ -93,7 +116,7 @@ def _download_small_files(name: str, revision: str | None) -> Path:
                 revision=revision,
                 allow_patterns=_SMALL_FILES,
                 ignore_patterns=["*/*"],
-                tqdm_class=_reporter(None),
+                tqdm_class=reporter(lambda *_: None),
             )
         )
     except Exception as error:
@@ -107,6 +130,8 @@ def _reason(error: BaseException) -> str:
         return "it is not a valid Hub id"
     if isinstance(error, hub_errors.GatedRepoError):
         return "it is gated on the Hub: accept its terms there and set HF_TOKEN"
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return "the Hub has no such revision of it"
     if isinstance(error, hub_errors.HfHubHTTPError):
         status = error.response.status_code
         if status in (401, 403, 404):
@@ -118,18 +143,3 @@ def _reason(error: BaseException) -> str:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         return "it is not in the local cache while HF_HUB_OFFLINE is set"
     return f"the download from the Hub failed ({one_line(error)})"
-
-
-def _reporter(on_progress: OnProgress | None) -> Any:
-    """A progress bar for the Hub client that draws nothing and calls `on_progress`."""
-
-    class Reporter(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
-
-        def display(self, *args: Any, **options: Any) -> None:
-            if on_progress:
-                on_progress(int(self.n), int(self.total or 0))
-
-    return Reporter

@@ -59,15 +59,19 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in (self._shards.meta.tensors if self._shards else self._files)
 
+    def names(self) -> list[str]:
+        """From the index, so no weights are downloaded for it."""
+        return list(self._shards.meta.tensors if self._shards else self._files)
+
     def forms(self) -> dict[str, Form]:
         """Every tensor, of whatever type, with any that a file holds but the index omits."""
         for filename in sorted(set(self._files.values())):
             self._files = dict.fromkeys(self._header(filename), filename) | self._files
         names = self._shards.meta.tensors if self._shards else self._files
-        return {name: self._form(name) for name in names}
+        return {name: self.form(name) for name in names}
 
     def info(self, name: str) -> TensorInfo:
-        dtype, shape = self._form(name)
+        dtype, shape = self.form(name)
         if dtype not in _DTYPES:
             raise ModelError(
                 f"tensor {name} is stored as {dtype}: "
@@ -76,12 +80,12 @@ class Weights:
         return TensorInfo(shape, _DTYPES[dtype])
 
     def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
-        return tensor_from(form_of(self._form(name), part), self.runs(name, part))
+        return tensor_from(form_of(self.form(name), part), self.runs(name, part))
 
     def pieces(self, name: str, part: Slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         """Runs of the rows of a tensor or of its `part`, each with its first row's index there."""
-        shape, dtype = self.info(name)
         tensor = self._tensor(name, part)
+        shape, dtype = tensor.form.shape, getattr(torch, DTYPES[tensor.form.dtype][0])
         rows, *rest = tensor.box(part)
         step = _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * math.prod(shape[1:])))
         for first in range(0, len(rows), step):
@@ -92,7 +96,7 @@ class Weights:
         """The bytes of a tensor of any type, or of its `part`, in order."""
         return self._tensor(name, part).runs(part)
 
-    def _form(self, name: str) -> Form:
+    def form(self, name: str) -> Form:
         return (self._shards.meta.tensors[name] if self._shards else self._tensor(name)).form
 
     def _tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
@@ -108,8 +112,9 @@ class Weights:
     def _header(self, filename: str) -> dict[str, StoredTensor]:
         if filename not in self._headers:
             if (path := self._fetch(filename)) is None:
-                only = " (only safetensors weights are read)" if filename == MODEL_FILE else ""
-                raise ModelError(f"{self._source.name} has no {filename}{only}")
+                if filename == MODEL_FILE:
+                    raise self._source.no_weights()
+                raise ModelError(f"{self._source.name} has no {filename}")
             self._headers[filename] = read_header(path)
         return self._headers[filename]
 

@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Lease:
-    """A request's blocks. They outlive it until every batch that touches them is back."""
+    """A request's blocks and state slot. They outlive it until every batch with them is back."""
 
     blocks: list[int] = field(default_factory=list)
+    slot: int | None = None
     batches: int = 0
     released: bool = False
 
 
 class BlockPool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, slots: int = 0) -> None:
         self.total = total
         self.returning = 0  # Released, but still under a batch in flight.
         # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
         self._free = list(reversed(range(total)))
+        self.free_slots = list(reversed(range(slots)))
 
     @property
     def free(self) -> int:
@@ -47,4 +49,6 @@ class BlockPool:
         if lease.released and not lease.batches:
             self.returning -= len(lease.blocks)
             self._free += reversed(lease.blocks)
-            lease.blocks = []
+            if lease.slot is not None:
+                self.free_slots.append(lease.slot)
+            lease.blocks, lease.slot = [], None

@@ -21,6 +21,7 @@ class Request:
     sent: int = 0  # Tokens handed to the pipeline so far.
     attempt: int = 0  # Results from an earlier attempt are ignored.
     lone_failures: int = 0
+    failed_at: int = 0  # The end of a failed chunk that a replay from 0 has yet to get past.
     lease: Lease = field(default_factory=Lease)
 
     @property

@@ -26,8 +26,12 @@ class _Entry(NamedTuple):
 class Engine:
     """Call `next_batch` until it gives None, and `complete` with results in the order sent."""
 
-    def __init__(self, blocks: int, depth: int, max_tokens: int, max_running: int) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(
+        self, blocks: int, depth: int, max_tokens: int, max_running: int, state_slots: int = 0
+    ) -> None:
+        """A model with recurrent state needs `state_slots`: one for each running request."""
+        self.pool = BlockPool(blocks, state_slots)
+        self._has_state = state_slots > 0
         self.running: list[Request] = []  # Oldest first.
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
@@ -90,9 +94,7 @@ class Engine:
             self.pool.batch_returned(entry.lease)
         if result.error:
             return self._retry_smaller(entries, result.error)
-        self._good_steps += 1
-        if self._good_steps % _STEPS_TO_REGROW == 0:
-            self._budget = min(self._max_tokens, 2 * self._budget)
+        self._regrow(entries)
         sampled = [entry for entry in entries if entry.chunk.sampling]
         return [
             self._append(entry.request, sample)
@@ -100,16 +102,31 @@ class Engine:
             if entry.attempt == entry.request.attempt
         ]
 
+    def _regrow(self, entries: list[_Entry]) -> None:
+        if self._has_state:
+            for request, attempt, _, chunk in entries:
+                if attempt == request.attempt and chunk.end >= request.failed_at:
+                    request.failed_at = 0
+            # A budget that grew back during a long replay would never isolate the bad token.
+            if any(request.failed_at for request in self.running):
+                return
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_REGROW == 0:
+            self._budget = min(self._max_tokens, 2 * self._budget)
+
     def _can_admit(self) -> bool:
         return (
             bool(self.waiting)
             and len(self.running) < self._max_running
             and blocks_for(len(self.waiting[0].tokens)) <= self.pool.free
+            and (not self._has_state or bool(self.pool.free_slots))
         )
 
     def _admit(self) -> bool:
         if admitted := self._can_admit():
             self.running.append(self.waiting.popleft())
+            if self._has_state:
+                self.running[-1].lease.slot = self.pool.free_slots.pop()
         return admitted
 
     def _make_room(self, request: Request) -> bool:
@@ -129,6 +146,7 @@ class Engine:
             start,
             request.lease.blocks[: blocks_for(request.sent)],
             None if request.unsent else request.sampling,
+            request.lease.slot,
         )
         self.pool.batch_sent(request.lease)
         return _Entry(request, request.attempt, request.lease, chunk)
@@ -163,7 +181,9 @@ class Engine:
             if attempt != request.attempt:
                 continue
             # Later chunks in flight read KV that was never written, so they go again too.
-            request.rewind(chunk.start)
+            # Recurrent state has moved on in some layers, and can only be built again.
+            request.rewind(0 if self._has_state else chunk.start)
+            request.failed_at = chunk.end if self._has_state else 0
             request.lone_failures += tokens == 1
             if request.lone_failures >= _LONE_TRIES:
                 outputs.append(self._append(request, Sample(-1, error=error)))

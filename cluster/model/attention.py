@@ -1,36 +1,75 @@
 """Where Transformers' attention calls reach us, through its `AttentionInterface`."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cluster.errors import ModelError
+from cluster.kernels import reference
 from cluster.messages import AttentionShape
 
 PAGED, TRACED = "stagecoach_paged", "stagecoach_traced"
+OWN_ATTENTION = "it computes attention or its mask in its own code, outside AttentionInterface"
 
-# Arguments that do not change the result. A window is read from the mask, as Transformers does.
-_HARMLESS = {"dropout", "position_ids", "use_cache", "sliding_window", "output_attentions"}
+_HONOURED = {"scaling", "softcap", "s_aux", "sliding_window"}
+# Arguments that do not change the result.
+_HARMLESS = {
+    "dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states",
+    "output_router_logits", "return_dict", "logits_to_keep", "is_causal", "deterministic",
+}  # fmt: skip
 
 
-class MaskRule(NamedTuple):
+class MaskRule:
     """Travels in place of a mask during a trace, to show which rule each layer follows."""
 
-    allows: Callable[..., torch.Tensor]
+    def __init__(self, allows: Callable[..., torch.Tensor]) -> None:
+        self.allows = allows
+        self.window: int | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else ModelError(OWN_ATTENTION)
+
+    def __getitem__(self, _: Any) -> Any:
+        raise ModelError(OWN_ATTENTION)
+
+    __add__ = __radd__ = __getitem__
+
+
+class Call(NamedTuple):
+    """One call of attention in a trace. Tensors are [1, heads, tokens, head size]."""
+
+    module: Any
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: Any
+    options: dict[str, Any]
 
 
 def _paged(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
     # [1, heads, tokens, head size] in, [1, tokens, heads, head size] out.
-    return module.attend(*(t[0].transpose(0, 1) for t in (query, key, value)))[None], None
+    parts = [t[0].transpose(0, 1) for t in (query, key, value)]
+    if key.shape[3] == value.shape[3]:
+        return module.attend(*parts)[None], None
+    # Latent attention has values of another size than its keys. Zeros change no sum.
+    size = max(key.shape[3], value.shape[3])
+    mixed = module.attend(*(pad(t, (0, size - t.shape[2])) for t in parts))
+    return mixed[None, :, :, : value.shape[3]].contiguous(), None
 
 
 def _traced(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any
 ) -> tuple[Any, None]:
-    module.traced = query.shape, key.shape, value.shape, attention_mask, options
-    return torch.zeros_like(query).transpose(1, 2), None
+    """Each token sees itself alone, so any mixing that remains is the model's own."""
+    if not hasattr(module, "on_attention"):
+        raise ModelError(f"{type(module).__name__} attends outside the layers")
+    module.on_attention(Call(module, query, key, value, attention_mask, options))
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
+    return (value + (query * key).mean(3, keepdim=True)).sin().transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(PAGED, _paged)
@@ -38,25 +77,72 @@ AttentionInterface.register(TRACED, _traced)
 AttentionMaskInterface.register(TRACED, lambda mask_function, **_: MaskRule(mask_function))
 
 
-def traced_shape(module: Any, max_positions: int) -> AttentionShape:
-    """How `module` attended during the trace. Anything we would not honour is an error."""
-    query, key, value, mask, options = module.traced
-    scale, soft_cap = options.pop("scaling", None), options.pop("softcap", None)
-    unknown = [name for name, v in options.items() if name not in _HARMLESS and v is not None]
-    if unknown or key != value or not isinstance(mask, MaskRule):
-        feature = ", ".join(unknown) or "its own mask or value size"
-        raise ModelError(f"{type(module).__name__} uses {feature}, which is not supported")
-    scale = query[3] ** -0.5 if scale is None else scale
-    window = _window(mask, max_positions)
-    return AttentionShape(query[1], key[1], query[3], scale, window, soft_cap or 0.0)
+def shape_of(call: Call, max_positions: int) -> AttentionShape:
+    """How a layer attends. Anything we would not honour is an error."""
+    module, query, key, value, mask, options = call
+    name = type(module).__name__
+    if unknown := [
+        k for k, v in options.items() if k not in _HONOURED | _HARMLESS and v is not None
+    ]:
+        raise ModelError(f"{name} passes {', '.join(unknown)} to attention")
+    if not isinstance(mask, MaskRule):
+        raise ModelError(f"{name} attends with a mask of its own, or with none")
+    if False in (options.get("is_causal"), getattr(module, "is_causal", None)):
+        raise ModelError("its attention is bidirectional")
+    if key.shape[:3] != value.shape[:3] or key.shape[2] != query.shape[2]:
+        raise ModelError(f"{name} does not have one key and one value for each token")
+    if options.get("s_aux") is not None and sinks_name(call) is None:
+        raise ModelError(f"{name} computes its attention sinks")
+    if mask.window is None:
+        mask.window = _window(mask, max_positions)
+    if not mask.window and 0 < (options.get("sliding_window") or 0) < max_positions:
+        raise ModelError(f"{name} states a sliding window that its mask does not have")
+    scale = options.get("scaling")
+    return AttentionShape(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        head_size=max(query.shape[3], value.shape[3]),
+        scale=query.shape[3] ** -0.5 if scale is None else float(scale),
+        window=mask.window,
+        soft_cap=options.get("softcap") or 0.0,
+    )
+
+
+def sinks_name(call: Call) -> str | None:
+    """The parameter that holds a score for each head, which joins every softmax."""
+    sinks = call.options.get("s_aux")
+    return next(
+        (name for name, p in call.module.named_parameters(recurse=False) if p is sinks), None
+    )
+
+
+def check_arithmetic(call: Call, shape: AttentionShape) -> None:
+    """A family's own attention may read settings from its module that no argument shows."""
+    name = type(call.module).__name__
+    own = getattr(sys.modules[type(call.module).__module__], "eager_attention_forward", None)
+    if own is None:
+        raise ModelError(f"{name} has no plain attention to compare ours with")
+    random = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(t.shape, generator=random) for t in call[1:4])
+    # From scores near a sink's to scores that any cap would bend.
+    query *= torch.logspace(-1, 1.5, query.shape[2])[:, None] / shape.scale / key.shape[3] ** 0.5
+    mask = torch.full((query.shape[2],) * 2, -torch.inf).triu(1)[None, None]
+    theirs = own(call.module, query, key, value, mask, **call.options)[0][0]
+    query, key, value = (t[0].transpose(0, 1) for t in (query, key, value))
+    sinks = call.options.get("s_aux")
+    ours = reference.attention(query, key, value, shape.scale, 0, shape.soft_cap, sinks)
+    if theirs.shape != ours.shape or not torch.allclose(theirs, ours, atol=1e-3):
+        raise ModelError(f"{name} does more in attention than scale, cap, mask and softmax")
 
 
 def _window(mask: MaskRule, length: int) -> int:
     keys, zero = torch.arange(length), torch.tensor(0)
     queries = [length - 1, max(0, length - 2), length // 3, 0]
     seen = [mask.allows(zero, zero, torch.tensor(query), keys) for query in queries]
+    if seen[-1].expand(length)[1:].any():
+        raise ModelError("its attention is bidirectional")
     window = int(seen[0].sum())
     for query, allowed in zip(queries, seen, strict=True):
         if not torch.equal(allowed, (keys <= query) & (keys > query - window)):
-            raise ModelError("only causal and sliding-window attention masks are supported")
+            raise ModelError("its mask is chunked, or otherwise neither causal nor a window")
     return 0 if window == length else window

@@ -1,6 +1,6 @@
 """What a stage asks of its device. Everything above this seam is the same on all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     positions: torch.Tensor
     sampled_rows: torch.Tensor
     layout: Any  # In the form that the backend's attention reads.
+    chunks: Sequence[Chunk] = ()  # For recurrent modules, which no graph holds.
 
 
 class Matrix(Protocol):
@@ -46,8 +47,8 @@ class Backend(Protocol):
 
     def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
 
-    def cache(self, shape: AttentionShape, blocks: int) -> Any:
-        """One layer's KV pool."""
+    def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
+        """One layer's KV pool. `sinks` has a score for each head, which joins every softmax."""
 
     def kv_bytes_per_token(self, shape: AttentionShape) -> int: ...
 

@@ -34,8 +34,10 @@ class CpuBackend:
     def product(self, matrix: PackedMatrix, bias: torch.Tensor | None) -> PackedProduct:
         return PackedProduct(matrix, bias, self.threads)
 
-    def cache(self, shape: AttentionShape, blocks: int) -> PagedCache:
-        return PagedCache(shape, blocks)
+    def cache(
+        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+    ) -> PagedCache:
+        return PagedCache(shape, blocks, sinks)
 
     def kv_bytes_per_token(self, shape: AttentionShape) -> int:
         return shape.kv_bytes_per_token
@@ -67,6 +69,7 @@ class CpuBackend:
             torch.from_numpy(layout.positions),
             torch.tensor(rows, dtype=torch.int64),
             layout,
+            chunks,
         )
 
     def export(self, tensor: torch.Tensor) -> np.ndarray:

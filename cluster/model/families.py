@@ -1,45 +1,87 @@
-"""Which configs can be served. The rest are refused, rather than served wrongly."""
+"""Read a config, and refuse what can be told from it alone."""
 
 import json
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import AutoConfig
+import transformers
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+from cluster.checkpoint.quantized import Quantization, read_quantization
 from cluster.errors import ModelError, one_line
 
-# The tests compare each of these with Transformers at every cut.
-MODEL_TYPES = (
-    "cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama",
-    "mistral", "olmo", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3", "stablelm",
-    "starcoder2",
-)  # fmt: skip
+PROVEN_FILE = Path(__file__).with_name("proven_types.txt")  # The sweep writes it.
+_UNSTATED_POSITIONS = 1 << 17  # A recurrent model may name no limit.
 
 
-def read_config(folder: Path) -> Any:
+class Family(NamedTuple):
+    """`config` is the language model's. `model_type` is the whole checkpoint's."""
+
+    model_type: str
+    config: Any
+    quantization: Quantization | None
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.model_type != self.config.model_type
+
+    @property
+    def has_plain_head(self) -> bool:
+        """A multimodal model has a head of its own, which seldom caps or scales."""
+        return self.is_multimodal and self.model_type not in ("gemma4", "gemma4_unified")
+
+
+@cache
+def proven_types() -> frozenset[str]:
+    return frozenset(PROVEN_FILE.read_text().split())
+
+
+def read_family(folder: Path) -> Family:
     path = folder / "config.json"
     try:
         stored = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ModelError(f"{path} is not a JSON object: {error}") from error
-    if (model_type := stored.get("model_type")) not in MODEL_TYPES:
-        known = ", ".join(MODEL_TYPES)
-        raise ModelError(f"model type {model_type!r} is not supported. These are: {known}")
-    if quantization := stored.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed")
-        raise ModelError(f"quantized weights ({method}) are not supported")
-    if stored.get("add_cross_attention"):
-        raise ModelError("models with cross-attention are not supported")
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        remote = ", and remote code (auto_map) is never run" if "auto_map" in stored else ""
+        raise ModelError(
+            f"model type {model_type!r} is not supported: "
+            f"Transformers {transformers.__version__} does not know it{remote}"
+        )
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise ModelError(f"Transformers cannot read {path}: {one_line(error)}") from error
+    config = getattr(whole, "text_config", None) or whole
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise refusal(model_type, "Transformers has no causal language model for it")
+    if getattr(config, "add_cross_attention", False) or whole.is_encoder_decoder:
+        raise refusal(model_type, "it needs an encoder and cross-attention")
+    if config is not whole:
+        config.dtype = config.dtype or whole.dtype
+        if getattr(whole, "tie_word_embeddings", False):  # The head belongs to the outer model.
+            config.tie_word_embeddings = True
+    settings = stored.get("quantization_config") or getattr(config, "quantization_config", None)
+    return Family(whole.model_type, config, read_quantization(settings) if settings else None)
+
+
+def refusal(model_type: str, reason: str) -> ModelError:
+    return ModelError(f"model type {model_type!r} is not supported: {reason}")
+
+
+def check_proven(family: Family) -> None:
+    """The trace finds the faults that we know of. The comparison finds the others."""
+    for model_type in (family.model_type, family.config.model_type):
+        if model_type not in proven_types():
+            raise refusal(model_type, "it has not been shown to match Transformers")
 
 
 def max_positions(config: Any) -> int:
     """The longest sequence whose positions mean the same in any batch."""
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [config.max_position_embeddings]
+    limits = [getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS]
     for parameters in (rope, *rope.values()):
         # Past this length, LongRoPE turns every token of a batch by other frequencies.
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":

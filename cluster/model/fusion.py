@@ -42,6 +42,8 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
         parts = {name: m for name, m in layer.named_modules() if list(m.parameters(recurse=False))}
         if parts.keys() - _HEAD_NORMS.keys() != _MATRICES.keys() | _NORMS.keys():
             return None
+        if len(parts.keys() & _HEAD_NORMS.keys()) == 1:
+            return None
         for name, part in parts.items():
             if name in _MATRICES and isinstance(getattr(part, "product", None), PackedProduct):
                 record[_MATRICES[name]] = part.product.record
@@ -52,6 +54,10 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
             if not hasattr(part, "variance_epsilon") or part.weight.shape != (size,):
                 return None
             record[(_NORMS | _HEAD_NORMS)[name]] = part.weight.data_ptr(), part.variance_epsilon
+        # The kernel trusts these sizes. A query that also holds a gate would break that trust.
+        shape, widths = cache.shape, [parts[f"self_attn.{x}_proj"].out_features for x in "qkv"]
+        if widths != [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]:
+            return None
         record["cache"] = cache.record
     sizes = [records[name][field] for name in fused.MATRICES for field in ("panels", "depth")]
     return records if all((size == size[0]).all() for size in sizes) else None
@@ -66,11 +72,12 @@ class FusedLayers:
     def use(self, caches: list[PagedCache]) -> None:
         self._records["cache"] = [cache.record for cache in caches]
 
-    def run(self, layout: BatchLayout, hidden: torch.Tensor, *_: Any, **options: Any) -> Any:
+    def run(self, layout: BatchLayout, hidden_states: torch.Tensor, *_: Any, **options: Any) -> Any:
         """Takes the model's own (cos, sin), so every kind of RoPE scaling carries over."""
-        cos, sin = (part[0].contiguous().numpy() for part in options["position_embeddings"])
-        if cos.shape[1] != self._records["cache"]["size"][0]:
-            return hidden  # Part of each head is left unturned. The trial sees this and declines.
-        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        turns, size = options.get("position_embeddings"), self._records["cache"]["size"][0]
+        if not isinstance(turns, tuple) or turns[0].shape[2:] != (size,):
+            return hidden_states  # Heads are not turned whole. The trial sees this and declines.
+        cos, sin = (part[0].contiguous().numpy() for part in turns)
+        hidden = hidden_states.clone(memory_format=torch.contiguous_format)
         fused.run_layers(hidden[0].numpy(), self._records, cos, sin, layout, self._threads)
         return hidden

@@ -41,8 +41,10 @@ class GpuBackend:
     def product(self, matrix: DeviceMatrix, bias: torch.Tensor | None) -> Product:
         return partial(torch.nn.functional.linear, weight=matrix.weight, bias=bias)
 
-    def cache(self, shape: AttentionShape, blocks: int) -> DeviceCache:
-        return DeviceCache(shape, blocks, self.dtype, self.device)
+    def cache(
+        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+    ) -> DeviceCache:
+        return DeviceCache(shape, blocks, self.dtype, self.device, sinks)
 
     def kv_bytes_per_token(self, shape: AttentionShape) -> int:
         return 2 * shape.kv_heads * shape.head_size * self.dtype.itemsize
@@ -51,7 +53,7 @@ class GpuBackend:
         self, cache: DeviceCache, layout: DeviceLayout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
         query, key, value = query_key_value
-        return cache.attend(query, key, value, layout)
+        return cache.attend(query, key, value, layout, cache.sinks)
 
     def compiling(self) -> nullcontext[None]:
         return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
@@ -65,7 +67,7 @@ class GpuBackend:
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         packed = PackedLayout(chunks)
         layout = packed.over(cuda.upload(packed.values, self.device))
-        return Inputs(layout.token_ids, layout.positions, layout.sampled_rows, layout)
+        return Inputs(layout.token_ids, layout.positions, layout.sampled_rows, layout, chunks)
 
     def export(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor

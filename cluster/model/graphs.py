@@ -33,13 +33,15 @@ class DecodeGraphs:
         self._padding = Chunk([0], 0, [blocks], Sampling())
         self._replays: dict[tuple[Layers, int], cuda.Work] = {}
         # A graph reads and writes fixed addresses. Every graph uses the front of these.
-        device, config = runner.backend.device, runner.skeleton.config
+        device, trace = runner.backend.device, runner.skeleton.trace
         longest = self._padding._replace(blocks=[0] * min(blocks, runner.most_blocks))
         self._layout = torch.zeros_like(PackedLayout([longest] * most_rows).values, device=device)
         rows = partial(torch.zeros, most_rows, dtype=runner.backend.dtype, device=device)
-        self._hidden = rows(config.hidden_size)
+        self._hidden = rows(*trace.layers[0].shape)
         self._outputs = {
-            layers: rows(config.vocab_size if runner.is_last(layers) else config.hidden_size)
+            layers: rows(trace.vocab_size)
+            if runner.is_last(layers)
+            else rows(*trace.layers[0].shape)
             for layers in runner.ranges
         }
 
@@ -87,9 +89,9 @@ class DecodeGraphs:
 
     def _run(self, layers: Layers, inputs: Inputs, size: int) -> None:
         # A copy, in case a layer works in place on the padding rows that no batch overwrites.
-        hidden = self._hidden[:size].clone() if layers[0] else None
-        output = self._runner.run(layers, inputs, hidden, head=self._runner.is_last(layers))
-        self._outputs[layers][:size] = output
+        boundary = {"hidden": self._hidden[:size].clone()} if layers[0] else {}
+        output = self._runner.run(layers, inputs, boundary, head=self._runner.is_last(layers))
+        self._outputs[layers][:size] = output.popitem()[1]
 
     def close(self) -> None:
         """Free the graphs now. On a CPU they refer back to this object."""

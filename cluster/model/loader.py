@@ -1,45 +1,24 @@
 """Fill a stage's modules from a checkpoint. A parameter with no tensor stops the load."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
 from cluster.checkpoint.weights import Slice, Weights
-from cluster.errors import ModelError
 from cluster.model.backend import Backend, Matrix
+from cluster.model.catalog import Catalog, Entry
+from cluster.model.experts import PackedExperts
+from cluster.model.hollow import own_tensors
 from cluster.model.modules import PackedEmbedding, PackedLinear
 from cluster.model.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.skeleton import Modules, Skeleton
 from cluster.model.tensor_plan import TensorPlan
 
-# Published names that Transformers has since changed.
-_FORMER_NAMES = {"lm_head.weight": "embed_out.weight"}
-
-
-def stored_name(skeleton: Skeleton, weights: Weights, name: str, shape: torch.Size) -> str:
-    """The name under which a parameter is stored."""
-    prefix = f"{skeleton.model.base_model_prefix}."
-    for alias in (name, _FORMER_NAMES.get(name, name), skeleton.ties.get(name, name)):
-        for candidate in (alias, alias.removeprefix(prefix)):
-            if candidate not in weights:
-                continue
-            if (found := weights.info(candidate).shape) != tuple(shape):
-                raise ModelError(
-                    f"tensor {candidate} has shape {list(found)}, "
-                    f"but the config calls for {list(shape)}"
-                )
-            return candidate
-    raise ModelError(f"the checkpoint has no tensor for {name}")
-
-
-class _Source(NamedTuple):
-    """A stored tensor, or this rank's part of it."""
-
-    name: str
-    part: Slice | None
+# A stored tensor, and this rank's part of it.
+_Source = tuple[Entry, Slice | None]
 
 
 class Loader:
@@ -52,37 +31,47 @@ class Loader:
         group: ProcessGroup | None,
     ) -> None:
         self.nbytes = 0
-        self._skeleton, self._weights, self._backend = skeleton, weights, backend
+        self._skeleton, self._backend = skeleton, backend
+        self._catalog = Catalog(skeleton, weights)
         self._plan, self._group = plan, group
         self._matrices: dict[_Source, Matrix] = {}  # A tied weight is held once.
 
     def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
-        sizes = {
-            name: parameter
-            for prefix, module in modules.items()
-            for name, parameter in module.named_parameters(prefix, recurse=False)
-        }
         # Every name and shape is checked before the slow part begins.
-        sources = {name: self._find(name, parameter.shape) for name, parameter in sizes.items()}
-        done, total = 0, sum(parameter.numel() for parameter in sizes.values())
-        for prefix, module in modules.items():
-            own = {
-                name: sources[f"{prefix}.{name}" if prefix else name]
-                for name, _ in module.named_parameters(recurse=False)
+        sources = {
+            path: {
+                name: self._find(f"{path}.{name}".lstrip("."), tensor.shape)
+                for name, tensor in own_tensors(module).items()
             }
-            self._fill_module(prefix, module, own)
-            done += sum(parameter.numel() for parameter in module.parameters(recurse=False))
+            for path, module in modules.items()
+        }
+        sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
+        done, total = 0, sum(sizes)
+        for (path, module), size in zip(modules.items(), sizes, strict=True):
+            self._fill_module(path, module, sources[path])
+            done += size
             on_progress(done, total)
 
     def _fill_module(self, path: str, module: Any, sources: dict[str, _Source]) -> None:
+        plain = dict(sources)
+        if isinstance(module, PackedLinear | PackedEmbedding):
+            # Some code reads a layer's weight, and does not call the layer.
+            read = self._skeleton.trace.flow.read_directly
+            plain = {name: source for name, source in plain.items() if (module, name) in read}
         if isinstance(module, PackedLinear):
-            bias = self._read(sources["bias"]) if "bias" in sources else None
+            bias = self._read(*sources["bias"]) if "bias" in sources else None
             self._fill_linear(path, module, self._pack(sources["weight"], module.transposed), bias)
         elif isinstance(module, PackedEmbedding):
-            module.matrix = self._pack(sources["weight"], transposed=False)
-        else:
-            for name, source in sources.items():
-                setattr(module, name, nn.Parameter(self._read(source), requires_grad=False))
+            module.lookup = self._pack(sources["weight"], transposed=False).lookup
+        elif isinstance(module.forward, PackedExperts):
+            for name in module.forward.names:
+                biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
+                self._fill_experts(module, name, plain.pop(name)[0], biases)
+        for name, (entry, part) in plain.items():
+            if name in module._buffers:  # It keeps its precision: a router's bias needs the bits.
+                setattr(module, name, entry.read(part).to(getattr(module, name)))
+            else:
+                setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
 
     def _fill_linear(
         self, path: str, module: PackedLinear, matrix: Matrix, bias: torch.Tensor | None
@@ -98,22 +87,32 @@ class Loader:
                 else ColumnParallelLinear(module, group=group, gather_output=split.gather),
             )
 
-    def _find(self, name: str, shape: torch.Size) -> _Source:
-        stored = stored_name(self._skeleton, self._weights, name, shape)
-        return _Source(stored, self._plan.slices.get(name))
+    def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
+        products = module.forward.products[name] = []
+        for index, weight in enumerate(entry.unstacked()):
+            weight = weight.T if module.is_transposed else weight
+            matrix = self._backend.matrix(weight.shape[0], weight.shape[1], entry.dtype)
+            matrix.write(weight)
+            self.nbytes += matrix.nbytes
+            products.append(
+                self._backend.product(matrix, None if biases is None else biases[index])
+            )
 
-    def _read(self, source: _Source) -> torch.Tensor:
-        tensor = self._backend.parameter(self._weights.read(*source))
+    def _find(self, name: str, shape: torch.Size) -> _Source:
+        return self._catalog.find(name, shape), self._plan.slices.get(name)
+
+    def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
+        tensor = self._backend.parameter(entry.read(part))
         self.nbytes += tensor.nbytes
         return tensor
 
     def _pack(self, source: _Source, transposed: bool) -> Matrix:
         if source not in self._matrices:
-            shape, dtype = self._weights.info(source.name)
-            shape = source.part.shape_in(shape) if source.part else shape
+            entry, part = source
+            shape = part.shape_in(entry.shape) if part else entry.shape
             columns, depth = shape[::-1] if transposed else shape
-            matrix = self._backend.matrix(columns, depth, dtype)
-            for first, piece in self._weights.pieces(*source):
+            matrix = self._backend.matrix(columns, depth, entry.dtype)
+            for first, piece in entry.pieces(part):
                 if transposed:
                     matrix.write(piece.T, depth=first)
                 else:

@@ -4,13 +4,15 @@ Until one is filled it gives zeros. That lets a stage run the whole model's `for
 holding only its own part.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from cluster.model.backend import Matrix, Product
+from cluster.model.backend import Product
 
 
 class PackedLinear(nn.Module):
@@ -27,14 +29,43 @@ class PackedLinear(nn.Module):
             return x.new_zeros(*x.shape[:-1], self.out_features)
         return self.product(x)
 
+    def pretend(self, on: bool) -> None:
+        """For a trace: give lively values that depend on the row, without any weights."""
+        self.product = partial(_scramble, self.out_features) if on else None
+
 
 class PackedEmbedding(nn.Embedding):
-    matrix: Matrix | None = None
+    lookup: Product | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.matrix is None:
+        if self.lookup is None:
             return self.weight.new_zeros(*input.shape, self.embedding_dim)
-        return self.matrix.lookup(input)
+        return self.lookup(input)
+
+    def pretend(self, on: bool) -> None:
+        self.lookup = (lambda ids: _scramble(self.embedding_dim, ids[..., None])) if on else None
+
+
+class Stop(partial[Any]):
+    """Runs `work` in a layer's place. The model may still read the layer's attributes."""
+
+    def __new__(cls, layer: nn.Module, work: Callable[..., Any], *args: Any) -> Self:
+        stop = super().__new__(cls, work, *args)
+        vars(stop)["_layer"] = layer
+        return stop
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def first_of(output: Any) -> torch.Tensor:
+    """The hidden state, which some modules give at the head of a tuple."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _scramble(width: int, x: torch.Tensor) -> torch.Tensor:
+    columns = torch.arange(width + 14)[14:]  # Never as many as a trace has tokens.
+    return (x[..., columns % x.shape[-1]] + columns % 61).sin()
 
 
 def swap_modules(model: nn.Module) -> None:

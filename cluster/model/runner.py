@@ -8,90 +8,171 @@ import torch
 
 from cluster.messages import AttentionShape, blocks_for
 from cluster.model.backend import Backend, Inputs
+from cluster.model.modules import Stop, first_of
+from cluster.model.recurrent import Mixer
 from cluster.model.skeleton import Skeleton
+from cluster.model.trace import LayerTrace
 
 if TYPE_CHECKING:
     from cluster.model.fusion import FusedLayers
 
 Layers = tuple[int, int]
+Tensors = dict[str, torch.Tensor]
+
+# The fused kernel has none of these, and a trial may never reach the values at which they act.
+_THRESHOLDS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
 
 
 class _Leave(Exception):
-    """Carries the hidden state out of the model's `forward` once our layers have run."""
+    """Ends the model's `forward` once our layers have run."""
 
 
-def _skip(hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    return hidden
+def _skip(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return hidden_states
 
 
-def _leave(hidden: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    raise _Leave(hidden)
+def _skip_as(trace: LayerTrace, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+    return trace.as_output(hidden_states)
 
 
 class Runner:
-    """Holds the KV pool. Tensors on the backend's device go in and come out."""
+    """Holds the KV pool and the recurrent state. Tensors on the backend's device go in and out."""
 
     def __init__(
         self,
         skeleton: Skeleton,
         backend: Backend,
         ranges: Sequence[Layers],
-        shapes: Sequence[AttentionShape],
+        shapes: Sequence[AttentionShape | None],
     ) -> None:
         self.skeleton, self.backend, self.ranges = skeleton, backend, ranges
-        self.shapes = {index: shapes[index] for layers in ranges for index in range(*layers)}
+        self._traces = traces = skeleton.trace.layers
+        held = [index for layers in ranges for index in range(*layers)]
+        # Of the layers that have a cache of their own.
+        self.shapes = {
+            i: shape for i in held if (shape := shapes[i]) and skeleton.kv_owners[i] == i
+        }
+        self.mixers = [mixer for index in held for mixer in traces[index].mixers]
         self.most_blocks = blocks_for(skeleton.max_positions)  # Of one request.
         self.caches: dict[int, Any] = {}
         self.fused: dict[Layers, FusedLayers] = {}
-        for index in self.shapes:
-            skeleton.attention[index].attend = partial(self._attend, index)
+        self._carries = any(trace.carried for trace in traces)
+        # A graph can hold no choice that the host makes, and has room for the hidden state alone.
+        self.is_static = not (self.mixers or self._carries or any(map(skeleton.experts, held)))
+        self._skips = [
+            Stop(layer, _skip) if trace.rest is None else Stop(layer, _skip_as, trace)
+            for layer, trace in zip(skeleton.layers, traces, strict=True)
+        ]
+        for index in held:
+            if module := skeleton.attention[index]:
+                module.attend = partial(self._attend, skeleton.kv_owners[index])
+        for mixer in self.mixers:
+            mixer.module.forward = partial(self._mix, mixer)
 
     def is_last(self, layers: Layers) -> bool:
         return layers[1] == len(self.skeleton.layers)
 
-    def allocate(self, blocks: int) -> None:
-        self.caches = {i: self.backend.cache(shape, blocks) for i, shape in self.shapes.items()}
+    def allocate(self, blocks: int, slots: int = 1) -> None:
+        for index, shape in self.shapes.items():
+            name = self.skeleton.sinks[index]
+            sinks = getattr(self.skeleton.attention[index], name) if name else None
+            self.caches[index] = self.backend.cache(shape, blocks, sinks)
+        for mixer in self.mixers:
+            mixer.allocate(slots, self.backend.dtype, self.backend.device)
         for layers, fused in self.fused.items():
             fused.use([self.caches[index] for index in range(*layers)])
 
     @torch.inference_mode()
-    def run(
-        self, layers: Layers, inputs: Inputs, hidden: torch.Tensor | None, head: bool
-    ) -> torch.Tensor:
-        """The hidden state after `layers` or, with `head`, the logits of the sampled rows."""
+    def run(self, layers: Layers, inputs: Inputs, boundary: Tensors, head: bool) -> Tensors:
+        """The boundary after `layers` or, with `head`, the `logits` of the sampled rows."""
         start, end = layers
-        self._layout = inputs.layout
-        route: list[Any] = [_skip] * len(self.skeleton.layers)
-        if hidden is not None:
+        self._inputs = inputs
+        modules, leaving = self.skeleton.layers, Tensors()
+        route: list[Any] = list(self._skips)
+        if start:
             # Whatever ran before the layers here ran on zeros, and is dropped.
-            route[start - 1] = lambda *_, **__: hidden[None]
+            entering = self._traces[start - 1].as_output(boundary["hidden"][None])
+            route[start - 1] = Stop(modules[start - 1], lambda *_, **__: entering)
         if layers in self.fused:
-            route[start] = partial(self.fused[layers].run, inputs.layout)
+            route[start] = Stop(modules[start], self.fused[layers].run, inputs.layout)
         else:
-            route[start:end] = self.skeleton.layers[start:end]
+            route[start:end] = modules[start:end]
+        last = end - 1
+        if self._carries:
+            last = self._carry(layers, route, boundary, leaving)
         if not head:
-            last = route[end - 1]
-            route[end - 1] = lambda *args, **options: _leave(last(*args, **options))
+            route[end - 1] = Stop(modules[end - 1], _keep_hidden, route[end - 1], leaving)
+            route[last] = Stop(modules[last], _leave_after, route[last])
         try:
-            return self.skeleton.run(
+            output = self.skeleton.run(
                 route,
                 input_ids=inputs.token_ids[None],
                 position_ids=inputs.positions[None],
                 logits_to_keep=inputs.sampled_rows,
-            ).logits[0]
-        except _Leave as leave:
-            return leave.args[0][0]
+            )
+        except _Leave:
+            return leaving
+        return {"logits": output.logits[0]}
 
-    def try_fusing(self, layers: Layers, inputs: Inputs, hidden: torch.Tensor | None) -> None:
+    def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Fuse the range if, on this trial, that gives what Transformers' layers give."""
+        operations = self.skeleton.trace.flow.operations
+        if not self.is_static or any(
+            i not in self.caches or self._traces[i].rest is not None or operations[i] & _THRESHOLDS
+            for i in range(*layers)
+        ):
+            return
         caches = [self.caches[index] for index in range(*layers)]
         if not (fused := self.backend.fuse(self.skeleton.layers[slice(*layers)], caches)):
             return
-        expected = self.run(layers, inputs, hidden, head=False)
+        # Some layers scale their queries, but only at far positions.
+        far = torch.linspace(0, self.skeleton.max_positions - 1, len(inputs.positions)).long()
+        inputs = inputs._replace(positions=far)
+        expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
-        error = (self.run(layers, inputs, hidden, head=False) - expected).abs().amax(dim=1)
-        if not (error <= 1e-4 * expected.abs().amax(dim=1)).all():
+        error = (self.run(layers, inputs, boundary, head=False)["hidden"] - expected).abs()
+        if not (error.amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all():
             del self.fused[layers]
 
+    def _carry(self, layers: Layers, route: list[Any], boundary: Tensors, leaving: Tensors) -> int:
+        """Route the arguments that only the first range can make. Gives the last layer to visit."""
+        (start, end), modules = layers, self.skeleton.layers
+        if start:
+            for i in range(start, end):
+                route[i] = Stop(modules[i], _give, route[i], self._traces[i], boundary)
+            leaving.update((n, boundary[n]) for n in self.skeleton.boundary(end) if n != "hidden")
+            return end - 1
+        for i in range(end, len(route)):
+            route[i] = Stop(modules[i], _collect, route[i], self._traces[i], leaving)
+        return len(route) - 1
+
     def _attend(self, index: int, *query_key_value: torch.Tensor) -> torch.Tensor:
-        return self.backend.attend(self.caches[index], self._layout, *query_key_value)
+        return self.backend.attend(self.caches[index], self._inputs.layout, *query_key_value)
+
+    def _mix(self, mixer: Mixer, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+        return mixer.run(self._inputs.chunks, hidden_states)
+
+
+def _keep_hidden(work: Any, leaving: Tensors, *args: Any, **options: Any) -> Any:
+    output = work(*args, **options)
+    leaving["hidden"] = first_of(output)[0]
+    return output
+
+
+def _leave_after(work: Any, *args: Any, **options: Any) -> None:
+    work(*args, **options)
+    raise _Leave
+
+
+def _collect(work: Any, trace: LayerTrace, leaving: Tensors, *args: Any, **options: Any) -> Any:
+    for key, name in trace.carried.items():
+        leaving[name] = (args[key] if isinstance(key, int) else options[key])[0].contiguous()
+    return work(*args, **options)
+
+
+def _give(work: Any, trace: LayerTrace, boundary: Tensors, *args: Any, **options: Any) -> Any:
+    given = {key: boundary[name][None] for key, name in trace.carried.items()}
+    return work(
+        *(given.get(index, value) for index, value in enumerate(args)),
+        **{key: given.get(key, value) for key, value in options.items()},
+    )

@@ -21,9 +21,11 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, write_tensors
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
-from cluster.model.loader import stored_name
+from cluster.model.catalog import Catalog
+from cluster.model.hollow import own_tensors
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import TensorPlan, tensor_plan
+from cluster.plan.description import check_cuts
 from cluster.plan.split import LayerRange
 
 # What one rank holds, by stored name. None is the whole tensor.
@@ -45,6 +47,7 @@ def write_shards(
         raise ConfigError(problem)
     if (end := topology.ranges[-1].end) != len(skeleton.layers):
         raise ConfigError(f"the ranges hold {end} layers, but the model has {len(skeleton.layers)}")
+    check_cuts(skeleton.describe("auto"), [layers.start for layers in topology.ranges])
     plans = [
         (stage, tensor_plan(skeleton, degree, rank))
         for stage, degree in enumerate(degrees)
@@ -57,7 +60,8 @@ def write_shards(
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
         forms = weights.forms()
-        shares = [_share(skeleton, weights, topology, stage, plan) for stage, plan in plans]
+        catalog = Catalog(skeleton, weights)
+        shares = [_share(skeleton, catalog, topology, stage, plan) for stage, plan in plans]
         # What no stage uses is kept all the same, so that consolidation gives everything back.
         shares[0] |= dict.fromkeys(sorted(set(forms).difference(*shares)))
         total = sum(form.nbytes for share in shares for form in _forms(share, forms).values())
@@ -78,15 +82,19 @@ def write_shards(
 
 
 def _share(
-    skeleton: Skeleton, weights: Weights, topology: Topology, stage: int, plan: TensorPlan
+    skeleton: Skeleton, catalog: Catalog, topology: Topology, stage: int, plan: TensorPlan
 ) -> _Share:
-    return {
-        stored_name(skeleton, weights, name, parameter.shape): plan.slices.get(name)
+    shapes = {
+        f"{path}.{name}".lstrip("."): tensor.shape
         for layers in topology.ranges
         if layers.stage == stage
-        for prefix, module in skeleton.modules_of(layers.start, layers.end).items()
-        for name, parameter in module.named_parameters(prefix, recurse=False)
+        for path, module in skeleton.modules_of(layers.start, layers.end).items()
+        for name, tensor in own_tensors(module).items()
     }
+    share: _Share = {}
+    for name, shape in shapes.items():
+        share |= catalog.find(name, shape).stored(plan.slices.get(name))
+    return share
 
 
 def _forms(share: _Share, forms: dict[str, Form]) -> dict[str, Form]:

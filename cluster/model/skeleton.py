@@ -1,51 +1,60 @@
-"""A model with no weights, traced once to learn what runs where."""
+"""A model with no weights, traced once to learn what runs where, or why it cannot be served."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
-from transformers.initialization import no_init_weights
+from transformers import DynamicCache
 
 from cluster.errors import ModelError, one_line
-from cluster.model import attention, families
-from cluster.model.modules import swap_modules
+from cluster.messages import AttentionShape
+from cluster.model import attention, families, hollow
+from cluster.model.experts import PackedExperts
+from cluster.model.flow import BEFORE
+from cluster.model.trace import Trace
 from cluster.plan.description import LayerDescription, ModelDescription
 
 Modules = dict[str, nn.Module]
 
 
 class Skeleton:
-    """Modules fall into those that run `before` the layers, the `layers`, and those `after`."""
+    """Modules fall into those that run `before` the layers, the `layers`, and those `after`.
+
+    Lists are by layer. `attention` and `shapes` have None for a layer that does not attend.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.config = families.read_config(folder)
-        self.stored_dtype: torch.dtype = self.config.dtype or torch.float32
-        self.max_positions = families.max_positions(self.config)
+        self.family = families.read_family(folder)
+        self.config = self.family.config
+        self.stored_dtype: torch.dtype = self.config.dtype or (
+            torch.bfloat16 if self.family.quantization else torch.float32
+        )
         try:
-            self.model = _build_hollow(self.config)
-            self._path, layers = next(
-                (name, module)
-                for name, module in self.model.named_modules()
-                if isinstance(module, nn.ModuleList)
-                and len(module) == self.config.num_hidden_layers
-            )
-            self.layers: list[Any] = list(layers)
-            self.before, self.after = self._trace()
+            self.max_positions = families.max_positions(self.config)
+            self.model = hollow.build(self.config)
+            self._find_layers()
+            self.trace = Trace(self.model, self.layers, self.run, self.max_positions)
+            del vars(self._parent)[self._attribute]  # Names must lead to the layers again.
+            self.before, self.after = self._sort_modules()
+            self._read_attention()
+            self.max_positions = min([self.max_positions, *self._unmasked_windows()])
+            if self.trace.scales_logits and self.family.has_plain_head:
+                raise ModelError("its language model scales the logits, and its own head may not")
+        except ModelError as error:
+            raise families.refusal(self.family.model_type, str(error)) from error
         except Exception as error:
+            if attention.TRACED in str(error) or "MaskRule" in str(error):
+                raise families.refusal(self.family.model_type, attention.OWN_ATTENTION) from error
             raise ModelError(f"cannot build the model in {folder}: {one_line(error)}") from error
-        self.attention = [
-            next(module for module in layer.modules() if hasattr(module, "traced"))
-            for layer in self.layers
-        ]
-        self.shapes = [attention.traced_shape(m, self.max_positions) for m in self.attention]
+        families.check_proven(self.family)
+        self.cuts = tuple(sorted(set(range(1, len(self.layers))) - self.trace.flow.illegal_cuts))
         self.model.config._attn_implementation = attention.PAGED
+        hollow.empty(self.model, torch.device("cpu"), torch.float32)
         # Each tied weight's partner, in both directions: a checkpoint may store either.
         ties = self.model.all_tied_weights_keys
         self.ties: dict[str, str] = {**ties, **{source: copy for copy, source in ties.items()}}
-        parent, _, self._attribute = self._path.rpartition(".")
-        self._parent = self.model.get_submodule(parent)
 
     def modules_of(self, start: int, end: int) -> Modules:
         """Every module that the stage with these layers must fill, by name."""
@@ -54,9 +63,21 @@ class Skeleton:
             modules.update(self.layers[index].named_modules(prefix=f"{self._path}.{index}"))
         return modules | (self.after if end == len(self.layers) else {})
 
+    def boundary(self, cut: int) -> dict[str, tuple[int, ...]]:
+        """The tensors that enter layer `cut` from another range, with one token's shape of each."""
+        if not cut:
+            return {}
+        traces, shapes = self.trace.layers, self.trace.carried_shapes
+        carried = {name: shapes[name] for trace in traces[cut:] for name in trace.carried.values()}
+        return {"hidden": traces[cut - 1].shape} | carried
+
+    def experts(self, index: int) -> list[PackedExperts]:
+        forwards = (module.forward for module in self.layers[index].modules())
+        return [forward for forward in forwards if isinstance(forward, PackedExperts)]
+
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Move the model, before it is filled. Buffers keep their precision, as RoPE needs."""
-        _hollow_out(self.model, device, dtype)
+        hollow.empty(self.model, device, dtype)
         for module in self.model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
@@ -76,76 +97,86 @@ class Skeleton:
             )
 
         return ModelDescription(
-            layers=tuple(
-                LayerDescription(count(dict(layer.named_modules())), shape)
-                for layer, shape in zip(self.layers, self.shapes, strict=True)
-            ),
+            layers=tuple(map(self.describe_layer, range(len(self.layers)))),
             embedding_parameters=count(self.before),
             head_parameters=count(self.after),
             tied_parameters=count(self.after, among=self.ties),
             bytes_per_parameter=getattr(torch, dtype, self.stored_dtype).itemsize,
-            hidden_size=self.config.hidden_size,
+            hidden_size=self.trace.layers[0].shape[-1],
             vocab_size=self.config.vocab_size,
             max_positions=self.max_positions,
         )
 
-    def _trace(self) -> tuple[Modules, Modules]:
-        outside = {
-            name: module
-            for name, module in self.model.named_modules()
-            if not name.startswith(f"{self._path}.") and list(module.parameters(recurse=False))
-        }
-        order: list[nn.Module] = []
-        hooks = [
-            module.register_forward_pre_hook(lambda module, _: order.append(module))
-            for module in (*outside.values(), self.layers[0])
-        ]
-        with torch.inference_mode():
-            positions = torch.arange(2)[None]
-            self.model(input_ids=positions, position_ids=positions, use_cache=False)
-        for hook in hooks:
-            hook.remove()
-        first_layer = order.index(self.layers[0])
-        before, after = (
-            {name: module for name, module in outside.items() if module in part}
-            for part in (order[:first_layer], order[first_layer:])
+    def describe_layer(self, index: int) -> LayerDescription:
+        layer, values = self.layers[index], sum(map(math.prod, self.boundary(index).values()))
+        experts = self.experts(index)
+        return LayerDescription(
+            parameters=sum(parameter.numel() for parameter in layer.parameters()),
+            attention=self.shapes[index],
+            shares_kv=self.kv_owners[index] != index,
+            state_bytes=sum(mixer.state_bytes for mixer in self.trace.layers[index].mixers),
+            expert_parameters=sum(stack.parameters for stack in experts),
+            chosen_share=max((stack.chosen_share for stack in experts), default=1.0),
+            can_begin_range=not index or index in self.cuts,
+            extra_inputs=max(0, values - self.trace.layers[0].shape[-1]),
         )
+
+    def _find_layers(self) -> None:
+        """The heaviest list among those that are outermost."""
+        lists = {n: m for n, m in self.model.named_modules() if isinstance(m, nn.ModuleList)}
+        outer = [name for name in lists if not any(name.startswith(f"{n}.") for n in lists)]
+        if not outer:
+            raise ModelError("it has no list of layers")
+        self._path = max(outer, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+        # Layers past the config's count predict further tokens, and are never run.
+        count = getattr(self.config, "num_hidden_layers", None)
+        self.layers: list[Any] = list(lists[self._path])[:count]
+        parent, _, self._attribute = self._path.rpartition(".")
+        self._parent = self.model.get_submodule(parent)
+
+    def _sort_modules(self) -> tuple[Modules, Modules]:
+        before, after, end = {}, {}, len(self.layers)
+        homes = {m: index for index, layer in enumerate(self.layers) for m in layer.modules()}
+        for name, module in self.model.named_modules():
+            steps = self.trace.flow.steps_using.get(module, set())
+            if steps - ({homes[module]} if module in homes else {BEFORE, end}):
+                raise ModelError(f"{name} is shared by layers, or runs between them")
+            if BEFORE in steps:
+                before[name] = module
+            if end in steps:
+                after[name] = module
         return before, after
 
+    def _unmasked_windows(self) -> list[int]:
+        """Past a window that its cache has and its mask lacks, Transformers has two answers."""
+        layers = zip(DynamicCache(config=self.config).layers, self.shapes, strict=False)
+        return [
+            kept.sliding_window
+            for kept, shape in layers
+            if shape and not shape.window and getattr(kept, "sliding_window", None)
+        ]
 
-def _build_hollow(config: Any) -> Any:
-    """Real buffers, and parameters that are one zero each, whatever their shape."""
-
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation=attention.TRACED
-        )
-    _hollow_out(model, torch.device("cpu"), torch.float32)
-    swap_modules(model)
-    _remove_reads(model)
-    return model.eval()
-
-
-def _hollow_out(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    zero = torch.zeros((), dtype=dtype, device=device)
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(zero.expand(parameter.shape), requires_grad=False))
-
-
-def _remove_reads(model: Any) -> None:
-    """Turn off the code that looks at a tensor's values, since that makes a GPU wait."""
-
-    def fixed(kind: str) -> str:
-        # These look for a position past `max_positions`, and change nothing until there is one.
-        return "default" if kind in ("dynamic", "longrope") else kind
-
-    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
-    for module in model.modules():
-        if isinstance(kinds := getattr(module, "rope_type", None), dict):
-            module.rope_type = {layer_type: fixed(kind) for layer_type, kind in kinds.items()}
-        elif kinds:
-            module.rope_type = fixed(kinds)
+    def _read_attention(self) -> None:
+        self.attention: list[Any] = []
+        self.shapes: list[AttentionShape | None] = []
+        self.sinks: list[str | None] = []  # The name of a parameter of the attention module.
+        self.kv_owners: list[int] = []  # The layer whose cache it reads.
+        owners: dict[Any, int] = {}
+        checked = set()
+        for index, trace in enumerate(self.trace.layers):
+            if len(trace.calls) > 1:
+                raise ModelError("it calls attention more than once in a layer")
+            module, shape, sinks, owner = None, None, None, index
+            for call in trace.calls:
+                module, sinks = call.module, attention.sinks_name(call)
+                shape = attention.shape_of(call, self.max_positions)
+                if (type(module), shape) not in checked:
+                    checked.add((type(module), shape))
+                    attention.check_arithmetic(call, shape)
+                if not sinks:
+                    owner = owners.setdefault((call.key, call.value, shape), index)
+            self.attention.append(module)
+            self.shapes.append(shape)
+            self.sinks.append(sinks)
+            self.kv_owners.append(owner)
+            trace.calls.clear()

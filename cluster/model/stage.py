@@ -18,6 +18,7 @@ from cluster.model.loader import Loader
 from cluster.model.runner import Layers, Runner
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import tensor_plan
+from cluster.plan.description import check_cuts
 
 # Called with what is being done, how much of it is done, and how much there is (0: unknown).
 OnProgress = Callable[[str, int, int], None]
@@ -49,10 +50,11 @@ class Stage:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off."""
         torch.set_num_threads(1)  # The kernels do the heavy work. A second pool would fight them.
         self._skeleton = skeleton = Skeleton(source.folder())
+        check_cuts(skeleton.describe(dtype), [cut for layers in ranges for cut in layers])
+        self._boundaries = {layers: skeleton.boundary(layers[0]) for layers in ranges}
         self._backend = backend = open_backend(device, dtype, skeleton.stored_dtype, threads)
         self.threads, self.device, self.dtype = backend.threads, backend.device, backend.dtype
         self._group = group if group and group.size() > 1 else None
-        self._max_graph_seqs = max_graph_seqs if backend.is_gpu else 0
         self.graphs: DecodeGraphs | None = None
         plan = tensor_plan(skeleton, *((group.size(), group.rank()) if group else (1, 0)))
 
@@ -69,15 +71,17 @@ class Stage:
         self._runner = runner = Runner(skeleton, backend, ranges, plan.shapes)
         self.fused = runner.fused
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
+        self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
+        self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0
 
         on_progress("preparing kernels (slow only the first time)", 0, 0)
         self._warm_up(fuse and not self._group)  # The fused kernel has no all-reduce.
 
-    def allocate(self, blocks: int) -> None:
-        """Replace the KV pool with an empty one."""
+    def allocate(self, blocks: int, state_slots: int = 1) -> None:
+        """Replace the KV pool, and any recurrent state, with empty ones."""
         self._release()
         if not self._max_graph_seqs:
-            self._runner.allocate(blocks)
+            self._runner.allocate(blocks, state_slots)
             return
         self._runner.allocate(blocks + 1)
         self.graphs = DecodeGraphs(self._runner, blocks, self._max_graph_seqs)
@@ -86,15 +90,17 @@ class Stage:
             self._max_graph_seqs = 0
 
     def blocks_that_fit(self, budget_bytes: int, max_tokens: int, max_seqs: int) -> int:
-        """The KV blocks that fit beside the weights and, on a GPU, the largest step.
+        """The KV blocks that fit beside the weights, the state and, on a GPU, the largest step.
 
         On a GPU this runs that step and discards the KV pool, so `allocate` must follow.
         """
-        free = budget_bytes - self.weight_bytes
+        free = budget_bytes - self.weight_bytes - max_seqs * self.state_bytes_per_request
         if self._backend.is_gpu:
             self._release()
             # The trial's pool counts too, which leaves room for the padding rows' block.
             free -= cuda.peak_bytes(partial(self._largest_step, max_tokens, max_seqs), self.device)
+        if not self.kv_bytes_per_token:  # None of these layers attends.
+            return max_seqs * self._runner.most_blocks if free >= 0 else 0
         return max(0, free // (BLOCK_TOKENS * self.kv_bytes_per_token))
 
     def step(
@@ -108,17 +114,18 @@ class Stage:
         return self._backend.sample(output["logits"], wanted)
 
     def forward(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> dict[str, Any]:
-        """Gives `hidden`, or from the last range `logits` for the chunks that sample."""
+        """Gives the next boundary, or from the last range `logits` for the chunks that sample."""
         is_last = self._runner.is_last(layers)
         head = is_last and any(chunk.sampling for chunk in chunks)
-        hidden = self._receive(boundary["hidden"]) if layers[0] else None
+        entering = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
         if self.graphs and self.graphs.covers(layers, chunks):
-            output = self.graphs.replay(layers, chunks, hidden)
+            rows = self.graphs.replay(layers, chunks, entering.get("hidden"))
+            output = {"logits" if is_last else "hidden": rows}
         else:
-            output = self._runner.run(layers, self._backend.inputs(chunks), hidden, head)
+            output = self._runner.run(layers, self._backend.inputs(chunks), entering, head)
         if is_last and not head:
-            output = output.new_empty(0, 0)
-        return {"logits" if is_last else "hidden": self._backend.export(output)}
+            output = {"logits": torch.empty(0, 0, dtype=self.dtype, device=self.device)}
+        return {name: self._backend.export(tensor) for name, tensor in output.items()}
 
     def _receive(self, hidden: np.ndarray | torch.Tensor) -> torch.Tensor:
         """A copy of our own, on our device and in our precision."""
@@ -151,23 +158,29 @@ class Stage:
         count = min(max_tokens, max_seqs)
         tokens = min(max_tokens, count * self._skeleton.max_positions)
         lengths = [(tokens + index) // count for index in range(count)]
-        chunks = [Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST) for n in lengths]
-        boundary = {"hidden": torch.zeros(tokens, self._skeleton.config.hidden_size)}
+        chunks = [Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST, 0) for n in lengths]
         for layers in self._runner.ranges:
-            self.step(layers, chunks, boundary)
+            self.step(layers, chunks, self._noise(layers, tokens))
+
+    def _noise(self, layers: Layers, tokens: int) -> dict[str, np.ndarray]:
+        """A boundary for a trial. It is the same on every rank."""
+        random = np.random.default_rng(0)
+        shapes = self._boundaries[layers].items()
+        return {
+            name: random.standard_normal((tokens, *shape), np.float32) for name, shape in shapes
+        }
 
     def _warm_up(self, fuse: bool) -> None:
         """Compile the kernels, and fuse the ranges that can be."""
-        config, random = self._skeleton.config, np.random.default_rng(0)
-        tokens = random.integers(config.vocab_size, size=min(5, self._skeleton.max_positions))
-        trial = [Chunk(tokens.tolist(), 0, [0], Sampling())]
-        boundary = {"hidden": random.standard_normal((len(tokens), config.hidden_size), np.float32)}
+        count = min(5, self._skeleton.max_positions)
+        tokens = np.random.default_rng(0).integers(self._skeleton.config.vocab_size, size=count)
+        trial = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)]
         self._runner.allocate(1)
         with self._backend.compiling():
             self._backend.compile()
-            for layers in self._runner.ranges if fuse else ():
-                hidden = self._receive(boundary["hidden"]) if layers[0] else None
-                self._runner.try_fusing(layers, self._backend.inputs(trial), hidden)
+            for layers in self._runner.ranges if fuse and not self._backend.is_gpu else ():
+                boundary = {k: self._receive(v) for k, v in self._noise(layers, count).items()}
+                self._runner.try_fusing(layers, self._backend.inputs(trial), boundary)
         # Outside the lock, since here a rank waits for others that may still be waiting for it.
         for layers in self._runner.ranges:
-            self.step(layers, trial, boundary)
+            self.step(layers, trial, self._noise(layers, count))

@@ -17,6 +17,12 @@ from cluster.plan.description import LayerDescription
 
 Kind = Literal["column", "row"]
 
+# A tp_plan says nothing of the code between its layers, so the tests run each of these on ranks.
+SPLIT_TYPES = (
+    "cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "gpt_neox", "granite", "llama",
+    "mistral", "olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2",
+)  # fmt: skip
+
 # Transformers' styles, as a kind and whether the activation on the split side is whole.
 _STYLES: dict[str, tuple[Kind, bool]] = {
     "colwise": ("column", False),
@@ -42,7 +48,7 @@ class TensorPlan:
 
     linears: dict[str, LinearSplit]  # By module.
     slices: dict[str, Slice]  # By parameter.
-    shapes: tuple[AttentionShape, ...]  # By layer.
+    shapes: tuple[AttentionShape | None, ...]  # By layer.
 
 
 class _Linear(NamedTuple):
@@ -76,8 +82,7 @@ def tensor_plan(skeleton: Skeleton, degree: int, rank: int) -> TensorPlan:
         linears[linear.name] = LinearSplit(linear.kind, linear.gather, part)
         if linear.kind == "column" and skeleton.model.get_submodule(linear.name).bias is not None:
             slices[f"{linear.name}.bias"] = part._replace(axis=0)
-        if linear.unit != "features":
-            whole = skeleton.shapes[linear.layer]
+        if linear.unit != "features" and (whole := skeleton.shapes[linear.layer]):
             heads, kv_heads = whole.heads // degree, max(1, whole.kv_heads // degree)
             shapes[linear.layer] = replace(whole, heads=heads, kv_heads=kv_heads)
     return TensorPlan(linears, slices, tuple(shapes))
@@ -89,7 +94,7 @@ def legal_degrees(skeleton: Skeleton) -> list[int]:
         linears = _linears(skeleton)
     except ConfigError:
         return [1]
-    most = min(shape.heads for shape in skeleton.shapes)
+    most = min(shape.heads for shape in skeleton.shapes if shape)
     return [n for n in range(1, most + 1) if all(linear.divides(n) for linear in linears)]
 
 
@@ -103,8 +108,12 @@ def rank_layers(skeleton: Skeleton, degree: int) -> tuple[LayerDescription, ...]
         return parameter.numel()
 
     return tuple(
-        LayerDescription(sum(held(*named) for named in layer.named_parameters(path)), shape)
-        for (path, layer), shape in zip(_named_layers(skeleton), plan.shapes, strict=True)
+        replace(
+            skeleton.describe_layer(index),
+            parameters=sum(held(*named) for named in layer.named_parameters(path)),
+            attention=plan.shapes[index],
+        )
+        for index, (path, layer) in enumerate(_named_layers(skeleton))
     )
 
 
@@ -114,7 +123,7 @@ def _checked_linears(skeleton: Skeleton, degree: int) -> list[_Linear]:
         return linears
     reason = next(
         (f"the {x.units} {x.unit} of {x.name}" for x in linears if not x.divides(degree)),
-        f"the model's {skeleton.shapes[0].heads} attention heads",
+        f"the model's {min(shape.heads for shape in skeleton.shapes if shape)} attention heads",
     )
     listed = ", ".join(map(str, legal))
     raise ConfigError(f"tp {degree} does not divide {reason}. These degrees would: {listed}")
@@ -125,22 +134,40 @@ def _named_layers(skeleton: Skeleton) -> list[tuple[str, Any]]:
     return [(names[layer], layer) for layer in skeleton.layers]
 
 
+def _unsplit_feature(skeleton: Skeleton) -> str | None:
+    layers = range(len(skeleton.layers))
+    features = {
+        "experts": any(map(skeleton.experts, layers)),
+        "recurrent state": any(trace.mixers for trace in skeleton.trace.layers),
+        "attention sinks": any(skeleton.sinks),
+        "shared KV": skeleton.kv_owners != list(layers),
+        "per-layer inputs": bool(skeleton.trace.carried_shapes),
+    }
+    return next((name for name, present in features.items() if present), None)
+
+
 def _linears(skeleton: Skeleton) -> list[_Linear]:
+    model_type, only_one = skeleton.config.model_type, "so the only tensor-parallel degree is 1"
+    if feature := _unsplit_feature(skeleton):
+        raise ConfigError(f"a model with {feature} cannot be split over ranks, {only_one}")
+    if not skeleton.config.base_model_tp_plan:
+        raise ConfigError(f"model type {model_type!r} has no tp_plan in Transformers, {only_one}")
+    if model_type not in SPLIT_TYPES:
+        raise ConfigError(f"model type {model_type!r} is untested on several ranks, {only_one}")
     linears = [
         linear
         for index, (path, _) in enumerate(_named_layers(skeleton))
         for linear in _layer_linears(skeleton, index, path)
     ]
     if not linears:
-        raise ConfigError(
-            f"model type {skeleton.config.model_type!r} has no tp_plan in Transformers, "
-            "so the only tensor-parallel degree is 1"
-        )
+        raise ConfigError(f"the model's tp_plan names none of its layers, {only_one}")
     return linears
 
 
 def _layer_linears(skeleton: Skeleton, index: int, path: str) -> Iterator[_Linear]:
     attention, shape = skeleton.attention[index], skeleton.shapes[index]
+    if shape is None:
+        return
     styles = {
         module: (name, *style)
         for name, module in skeleton.layers[index].named_modules(prefix=path)

@@ -1,14 +1,22 @@
 """What planning needs to know of a model. All of it follows from the config."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from cluster.errors import ConfigError
 from cluster.messages import AttentionShape
 
 
 @dataclass(frozen=True)
 class LayerDescription:
     parameters: int
-    attention: AttentionShape
+    attention: AttentionShape | None
+    shares_kv: bool = False  # It reads an earlier layer's cache, and has none of its own.
+    state_bytes: int = 0  # Recurrent state, for each running request.
+    expert_parameters: int = 0  # Counted in `parameters` too.
+    chosen_share: float = 1.0  # Of the experts, by one token.
+    can_begin_range: bool = True  # False if it needs more of earlier layers than a boundary holds.
+    extra_inputs: int = 0  # A token's values on the boundary before it, beyond `hidden_size`.
 
 
 @dataclass(frozen=True)
@@ -24,5 +32,24 @@ class ModelDescription:
     # For each tensor-parallel degree above 1 that divides the model, one rank's part of a layer.
     split_layers: dict[int, tuple[LayerDescription, ...]] = field(default_factory=dict)
 
+    @property
+    def cuts(self) -> list[int]:
+        """The layers, other than the first, with which a range may begin."""
+        return [i for i, layer in enumerate(self.layers) if i and layer.can_begin_range]
+
+    @property
+    def has_state(self) -> bool:
+        return any(layer.state_bytes for layer in self.layers)
+
     def layers_of_a_rank(self, degree: int) -> tuple[LayerDescription, ...]:
         return self.layers if degree == 1 else self.split_layers[degree]
+
+
+def check_cuts(model: ModelDescription, cuts: Iterable[int]) -> None:
+    """`cuts` are the layers with which ranges begin or before which they end."""
+    if illegal := sorted(set(cuts) - {0, *model.cuts, len(model.layers)}):
+        legal = ", ".join(map(str, model.cuts)) or "none"
+        raise ConfigError(
+            f"the model cannot be cut before layer {illegal[0]}, since later layers use what "
+            f"earlier ones computed, such as shared KV. The legal cuts are before layers: {legal}"
+        )

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from cluster.kernels.gpu import attention_kernel, cuda
 from cluster.messages import Chunk, Sampling
 from cluster.model import gpu_backend, gpu_sampler
-from cluster.model.families import MODEL_TYPES
+from tests import tiny
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
 
@@ -20,7 +20,7 @@ MIXED = [Chunk([1, 2, 3], 0, [0], None), Chunk([4], 0, [1], HOW)]
 DECODES = [Chunk([4], 3, [0], HOW)]
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1000.0}
 MODELS = [
-    *(pytest.param(family, {}, id=family) for family in MODEL_TYPES),
+    *(pytest.param(family, {}, id=family) for family in tiny.FAMILIES),
     pytest.param("gpt2", {"pad_token_id": 0}, id="padding check"),
     pytest.param("llama", {"rope_parameters": DYNAMIC}, id="dynamic rope"),
     pytest.param(

@@ -8,7 +8,6 @@ from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
 from cluster.model import gpu_backend
-from cluster.model.families import MODEL_TYPES
 from tests import tiny
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
@@ -28,12 +27,31 @@ def skip_without_cpu_kernels():
         pytest.importorskip(package, reason=f"a CPU stage needs {package}")
 
 
-@pytest.mark.parametrize("family", MODEL_TYPES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family(tmp_path, family):
     model, prompts = save_two_layers(tmp_path, family), random_prompts(39)
     chain = Chain(model, (0, 1, 2), max_graph_seqs=1, **EXACT)
     assert_as_transformers(model, prompts, chain.greedy(prompts, 8 if ON_GPU else 2, budget=64))
     assert all(stage.graphs for stage in chain.stages)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "gemma4_text"])
+def test_experts_sinks_latents_state_and_shared_kv_run_without_graphs(tmp_path, family):
+    model, prompts = tiny.save_model(tmp_path, family), random_prompts(12, 2)
+    chain = Chain(model, (0, 1, tiny.oracle(model).config.num_hidden_layers), **EXACT)
+    assert_as_transformers(model, prompts, chain.greedy(prompts, 2, budget=10))
+    assert not chain.stages[-1].graphs
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+def test_experts_and_state_in_16_bits(tmp_path, family):
+    # Every expert is chosen, or rounding could change the choice.
+    model = tiny.save_model(tmp_path, family, torch.float16, num_experts_per_tok=8)
+    prompts = random_prompts(5)
+    [(tokens, logits)] = Chain(model, (0, 4), device=DEVICE).greedy(prompts, 2, budget=3)
+    right = tiny.oracle_logits(model, prompts[0] + tokens[:-1])[-2:].log_softmax(1)
+    error = torch.from_numpy(logits).log_softmax(1) - right
+    assert error.gather(1, right.topk(5).indices).abs().max() < LOGPROB_TOLERANCES[torch.float16]
 
 
 def test_chunks_decodes_and_preemption_together(model):

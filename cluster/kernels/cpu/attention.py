@@ -17,11 +17,11 @@ from cluster.kernels.cpu.simd import LANES
 from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, float_tile
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
-# What a kernel knows of a layer's cache. `keys` and `values` are addresses.
+# What a kernel knows of a layer's cache. `keys`, `values` and `sinks` are addresses or 0.
 CACHE = np.dtype(
     [
         (name, np.int64)
-        for name in ("keys", "values", "heads", "kv_heads", "size", "width", "window")
+        for name in ("keys", "values", "sinks", "heads", "kv_heads", "size", "width", "window")
     ]
     + [("scale", np.float32), ("soft_cap", np.float32)]
 )
@@ -31,12 +31,15 @@ _GROUP_ROWS = 3 * TILE_ROWS  # Queries that share one pass over the keys and val
 class PagedCache:
     """One layer's keys and values."""
 
-    def __init__(self, shape: AttentionShape, blocks: int) -> None:
-        self.shape = shape
+    def __init__(
+        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+    ) -> None:
+        self.shape, self._sinks = shape, sinks
         self._keys = lazy_zeros((blocks, shape.kv_heads, shape.head_size, BLOCK_TOKENS))
         self._values = lazy_zeros((blocks, shape.kv_heads, BLOCK_TOKENS, shape.value_width))
         fields = (
-            self._keys.ctypes.data, self._values.ctypes.data, shape.heads, shape.kv_heads,
+            self._keys.ctypes.data, self._values.ctypes.data,
+            0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads,
             shape.head_size, shape.value_width, shape.window, shape.scale, shape.soft_cap,
         )  # fmt: skip
         self.record = np.array([fields], CACHE)[0]
@@ -72,8 +75,13 @@ def _store(key: Any, value: Any, cache: Any, layout: Any) -> None:
 
 
 @kernel()
-def _exponentiate(scores: Any, low: int, high: int, begin: int, end: int, cap: float) -> Any:
-    """Turn `scores[low:high]` into weights and the rest of `[begin:end]` into 0. Give the sum."""
+def _exponentiate(
+    scores: Any, low: int, high: int, begin: int, end: int, cap: float, sink: float
+) -> Any:
+    """Turn `scores[low:high]` into weights and the rest of `[begin:end]` into 0. Give the sum.
+
+    `sink` is one more score, which counts in the sum alone.
+    """
     if cap:
         one, limit = simd.splat(1), simd.splat(cap)
         for i in range(begin, end, LANES):
@@ -83,7 +91,7 @@ def _exponentiate(scores: Any, low: int, high: int, begin: int, end: int, cap: f
         scores[i] = -np.inf
     for i in range(high, end):
         scores[i] = -np.inf
-    peak = simd.splat(-np.inf)
+    peak = simd.splat(sink)
     for i in range(begin, end, LANES):
         peak = simd.maximum(peak, simd.load(scores, i))
     peak, total = simd.splat(simd.lane_maximum(peak)), simd.splat(0)
@@ -91,12 +99,19 @@ def _exponentiate(scores: Any, low: int, high: int, begin: int, end: int, cap: f
         weights = simd.exp(simd.load(scores, i) - peak)
         simd.store(scores, i, weights)
         total = total + weights
-    return simd.lane_sum(total)
+    return simd.lane_sum(total) + simd.lane_maximum(simd.exp(simd.splat(sink) - peak))
 
 
 @kernel()
 def _attend_rows(
-    queries: Any, positions: Any, cache: Any, blocks: Any, head: int, scores: Any, mixed: Any
+    queries: Any,
+    positions: Any,
+    sinks: Any,
+    cache: Any,
+    blocks: Any,
+    head: int,
+    scores: Any,
+    mixed: Any,
 ) -> None:
     """Attend from `queries`, in rising `positions` of one sequence, over one KV head."""
     rows, size, width = len(queries), cache.size, cache.width
@@ -125,6 +140,7 @@ def _attend_rows(
         totals[row] = _exponentiate(
             simd.floats_at(score_at + row * score_step), max(0, positions[row] + 1 - window),
             positions[row] + 1, first * BLOCK_TOKENS, last * BLOCK_TOKENS, cache.soft_cap,
+            sinks[row],
         )  # fmt: skip
 
     for index in range(first, last):
@@ -153,6 +169,7 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
     size, group = cache.size, cache.heads // cache.kv_heads
     queries = np.empty((_GROUP_ROWS, size), np.float32)
     positions = np.empty(_GROUP_ROWS, np.int64)
+    sinks = np.full(_GROUP_ROWS, -np.inf, np.float32)
     scores = np.empty((_GROUP_ROWS, layout.blocks.shape[1] * BLOCK_TOKENS + LANES), np.float32)
     mixed = np.empty((_GROUP_ROWS, cache.width), np.float32)
     turn = 0
@@ -167,11 +184,13 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
                 for row in range(rows):
                     token, member = divmod(top + row, group)
                     positions[row] = layout.positions[token]
+                    if cache.sinks:
+                        sinks[row] = simd.floats_at(cache.sinks)[head * group + member]
                     source = query[token, (head * group + member) * size :]
                     for i in range(size):
                         queries[row, i] = source[i] * cache.scale
                 blocks = layout.blocks[chunk]
-                _attend_rows(queries[:rows], positions, cache, blocks, head, scores, mixed)
+                _attend_rows(queries[:rows], positions, sinks, cache, blocks, head, scores, mixed)
                 for row in range(rows):
                     token, member = divmod(top + row, group)
                     target = out[token, (head * group + member) * size :]

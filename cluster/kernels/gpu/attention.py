@@ -11,9 +11,14 @@ class DeviceCache:
     """One layer's keys and values, each `[slots, KV heads, head size]`."""
 
     def __init__(
-        self, shape: AttentionShape, blocks: int, dtype: torch.dtype, device: torch.device
+        self,
+        shape: AttentionShape,
+        blocks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        self.shape = shape
+        self.shape, self.sinks = shape, sinks
         size = blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_size
         self.keys = torch.empty(size, dtype=dtype, device=device)
         self.values = torch.empty(size, dtype=dtype, device=device)

@@ -1,0 +1,121 @@
+"""Modules that carry a state from token to token: short convolutions, SSMs, linear attention.
+
+Their code knows nothing of packed requests, so each request is a row of the batch axis.
+"""
+
+import inspect
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import Cache, LinearAttentionLayer
+
+from cluster.errors import ModelError
+from cluster.messages import Chunk
+
+# By kind and index. The first axis is the request.
+States = dict[tuple[str, int], torch.Tensor]
+
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+_KINDS = ("conv", "recurrent")
+_MOST_STATES = 4  # Of one kind in one module.
+
+
+def find_mixers(layer: nn.Module) -> list["Mixer"]:
+    """A module with state that this misses is caught when the trace sees tokens mix."""
+    return [
+        Mixer(module, argument)
+        for module in layer.modules()
+        if any(isinstance(child, nn.Conv1d) for child in module.children())
+        for argument in _CACHE_ARGUMENTS
+        if argument in inspect.signature(module.forward).parameters
+    ]
+
+
+class Mixer:
+    def __init__(self, module: Any, cache_argument: str) -> None:
+        self.module, self.own_forward = module, module.forward
+        self._cache_argument = cache_argument
+        self._shapes: dict[tuple[str, int], torch.Size] = {}
+        self._pool: States = {}
+        self._rest: tuple[None, ...] | None = None  # What follows the output, in a tuple.
+
+    @property
+    def state_bytes(self) -> int:
+        """For one request."""
+        return sum(4 * math.prod(shape) for shape in self._shapes.values())
+
+    def learn(self, hidden: torch.Tensor, output: Any) -> None:
+        """Find the state's shapes. `output` is what the model's own call made of `hidden`."""
+        self._rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
+        states = self._advance(hidden[:, :2], {})[1]
+        self._shapes = {key: state.shape[1:] for key, state in states.items()}
+
+    def learn_from(self, twin: "Mixer") -> None:
+        self._rest, self._shapes = twin._rest, twin._shapes
+
+    def check(self, hidden: torch.Tensor, whole: torch.Tensor) -> None:
+        """Chunks and single tokens, through the state, must give what the whole sequence gave."""
+        self.allocate(1, hidden.dtype, hidden.device)
+        parts = [
+            self._run_alike(hidden[:, start:end], [Chunk([], start, [], None, 0)])
+            for start, end in ((0, 3), (3, 4), (4, None))
+        ]
+        self._pool = {}
+        if not (torch.cat(parts, 1) - whole).abs().max() <= 1e-3 * whole.abs().max():
+            name = type(self.module).__name__
+            raise ModelError(f"{name} cannot continue a prompt from its saved state")
+
+    def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._pool = {}  # Free the old one first.
+        for key, shape in self._shapes.items():
+            precision = dtype if key[0] == "conv" else torch.float32  # A long sum needs the bits.
+            self._pool[key] = torch.empty(slots, *shape, dtype=precision, device=device)
+
+    def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> Any:
+        """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
+        lengths = [len(chunk.token_ids) for chunk in chunks]
+        starts, out = list(accumulate(lengths, initial=0)), dict[int, torch.Tensor]()
+        for length in dict.fromkeys(lengths):
+            alike = [index for index, own in enumerate(lengths) if own == length]
+            rows = torch.cat([hidden[:, starts[i] : starts[i + 1]] for i in alike])
+            out.update(zip(alike, self._run_alike(rows, [chunks[i] for i in alike]), strict=True))
+        return self.as_output(torch.cat([out[index] for index in range(len(chunks))])[None])
+
+    def as_output(self, hidden: torch.Tensor) -> Any:
+        return hidden if self._rest is None else (hidden, *self._rest)
+
+    def _run_alike(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
+        slots = [chunk.slot for chunk in chunks if chunk.slot is not None]
+        if len(slots) < len(chunks):
+            raise ValueError("this model has recurrent state, so each chunk needs a state slot")
+        for pool in self._pool.values():
+            for chunk in chunks:
+                if not chunk.start:
+                    pool[chunk.slot].zero_()
+        before = {key: torch.stack([pool[i] for i in slots]) for key, pool in self._pool.items()}
+        output, after = self._advance(rows, before)
+        for key, pool in self._pool.items():
+            for slot, state in zip(slots, after[key], strict=True):
+                pool[slot] = state
+        return output
+
+    def _advance(self, rows: torch.Tensor, states: States) -> tuple[torch.Tensor, States]:
+        layer = LinearAttentionLayer(number_of_states=_MOST_STATES)
+        for (kind, index), state in states.items():
+            getattr(layer, f"{kind}_states")[index] = state
+            getattr(layer, f"is_{kind}_states_initialized")[index] = True
+            if kind == "conv":
+                layer.conv_kernel_size[index] = state.shape[-1]
+        layer.has_previous_state = dict.fromkeys(range(_MOST_STATES), bool(states))
+        cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
+        output = self.own_forward(rows, **{self._cache_argument: cache})
+        return output if self._rest is None else output[0], {
+            (kind, index): state
+            for kind in _KINDS
+            for index, state in getattr(layer, f"{kind}_states").items()
+            if state is not None
+        }
