@@ -27,10 +27,10 @@ def assert_as_transformers(model, prompts, results):
         assert np.abs(logits - right).max() < 1e-3
 
 
-def assert_right_at_every_cut(model, cuts, layers):
-    """Whole, at each cut alone, and at all at once, with packing, chunks and preemption."""
+def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
+    """Whole and at all the cuts, with packing, chunks and preemption."""
     stages, right = {}, None
-    for split in dict.fromkeys([(), *((cut,) for cut in cuts), tuple(cuts)]):
+    for split in dict.fromkeys([(), *((cut,) for cut in cuts if each_alone), tuple(cuts)]):
         chain = Chain(model, (0, *split, layers), built=stages)
         results = chain.greedy(PROMPTS, 6, blocks=4)
         assert chain.engine.preemptions > 0

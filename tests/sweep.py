@@ -83,7 +83,7 @@ def judge(model_type, folder):
             for name, parameter in module.named_parameters(path, recurse=False):
                 catalog.find(name, parameter.shape)
         step = "it differs from Transformers"
-        assert_right_at_every_cut(str(folder), skeleton.cuts, len(skeleton.layers))
+        assert_right_at_every_cut(str(folder), skeleton.cuts, len(skeleton.layers), each_alone=True)
     except Exception as error:
         print(f"    {model_type}: {one_line(error)[:300]}", file=sys.stderr)
         return "refused", f"not proven: {step}"

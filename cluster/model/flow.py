@@ -15,6 +15,7 @@ BEFORE = -1  # The step of the code before the first layer. Layer i is step i.
 
 _LARGEST_PLAIN_WEIGHT = 1 << 25
 _METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "stride", "__len__"}
+_VIEWS = _METADATA | {"view", "transpose", "unsqueeze", "expand", "numpy", "untyped_storage"}
 _SECOND_IS_A_TEMPLATE = {"to", "type_as", "expand_as", "view_as"}
 
 
@@ -46,18 +47,21 @@ class Flow(TorchFunctionMode):
             for name, tensor in own_tensors(module).items()
         }
 
-    def made_by(self, module: nn.Module, output: torch.Tensor) -> None:
-        """For the modules whose weights a stand-in leaves untouched."""
+    def made_by(self, module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+        """For the modules whose stand-ins work out of our sight."""
         self.steps_using[module].add(self.step)
-        _mark(output, origin_of(output)._replace(step=self.step, learned=True))
+        counted = [self._read(tensor).counted for tensor in _tensors((inputs, output))]
+        _mark(output, Origin(self.step, True, any(counted)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _VIEWS and args and id(args[0]) not in self._weights:
+            return func(*args, **kwargs)
         inputs = list(_tensors(args[:1] if name in _SECOND_IS_A_TEMPLATE else (args, kwargs)))
         if name.startswith("new_") or name.endswith("_like"):
             inputs = inputs[1:]
         weights = [t for t in inputs if id(t) in self._weights]
-        if name not in _METADATA and any(t.numel() > _LARGEST_PLAIN_WEIGHT for t in weights):
+        if weights and name not in _METADATA and any(t.numel() > _LARGEST_PLAIN_WEIGHT for t in weights):
             module, _ = self._weights[id(max(weights, key=torch.numel))]
             raise ModelError(f"{type(module).__name__} multiplies by a large weight in its own way")
         versions = [tensor._version for tensor in inputs]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -64,8 +65,9 @@ def first_of(output: Any) -> torch.Tensor:
 
 
 def _scramble(width: int, x: torch.Tensor) -> torch.Tensor:
-    columns = torch.arange(width + 14)[14:]  # Never as many as a trace has tokens.
-    return (x[..., columns % x.shape[-1]] + columns % 61).sin()
+    """In NumPy, which a trace does not spend time on following."""
+    rows, columns = x.numpy().astype(np.float32), np.arange(width, dtype=np.int32)
+    return torch.from_numpy(np.sin(rows.take(columns % x.shape[-1], -1) + np.float32(columns % 61)))
 
 
 def swap_modules(model: nn.Module) -> None:

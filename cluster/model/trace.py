@@ -168,7 +168,7 @@ class Trace:
         for module in model.modules():
             vars(module).pop("on_attention", None)
 
-    def _made_by(self, module: nn.Module, _: Any, output: torch.Tensor) -> None:
+    def _made_by(self, module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
         if self._again is None:
-            self.flow.made_by(module, output)
+            self.flow.made_by(module, inputs, output)
             self._last_product = output.clone()
