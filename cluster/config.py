@@ -90,6 +90,7 @@ class Settings(Partitioning):
     """Each field is a YAML key and a keyword argument. Those with a description are flags too."""
 
     model: str = Field(min_length=1)
+    revision: str | None = Field(None, description="a branch, tag or commit on the Hub")
     stages: Count | None = Field(None, description="pipeline stages (default: planned)")
     layers: Counts | None = Field(None, description="layers on each stage, such as 10,12,10")
     chunks: Count | None = Field(None, description="layer ranges on each stage (default 1)")

@@ -68,6 +68,8 @@ class Defaults(NamedTuple):
     @classmethod
     def read(cls, folder: Path, tokenizer_eos: int | None) -> "Defaults":
         stored, config = _read(folder / "generation_config.json"), _read(folder / "config.json")
+        if isinstance(text := config.get("text_config"), dict):  # A multimodal model's.
+            config = {key: value for key, value in text.items() if value is not None} | config
         eos = stored.get("eos_token_id", config.get("eos_token_id", tokenizer_eos))
         try:
             given = Options.checked(**{k: stored.get(k) for k in ("temperature", "top_p", "top_k")})

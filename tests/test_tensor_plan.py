@@ -5,7 +5,6 @@ from transformers import AutoConfig
 
 from cluster.checkpoint.weights import Slice
 from cluster.errors import ConfigError
-from cluster.model.families import MODEL_TYPES
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import legal_degrees, rank_layers, tensor_plan
 from tests import tiny
@@ -50,7 +49,7 @@ def test_each_rank_gets_the_kv_head_of_its_queries_when_there_are_too_few(build)
     assert {(plan.shapes[0].heads, plan.shapes[0].kv_heads) for plan in plans} == {(1, 1)}
 
 
-@pytest.mark.parametrize("family", sorted(set(MODEL_TYPES) - set(WITHOUT_A_PLAN)))
+@pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - set(WITHOUT_A_PLAN)))
 def test_two_ranks_hold_every_matrix_of_a_layer_once(build, family):
     skeleton = build(family)
     first, second = (tensor_plan(skeleton, 2, rank).slices for rank in range(2))

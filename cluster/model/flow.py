@@ -61,7 +61,11 @@ class Flow(TorchFunctionMode):
         if name.startswith("new_") or name.endswith("_like"):
             inputs = inputs[1:]
         weights = [t for t in inputs if id(t) in self._weights]
-        if weights and name not in _METADATA and any(t.numel() > _LARGEST_PLAIN_WEIGHT for t in weights):
+        if (
+            weights
+            and name not in _METADATA
+            and any(t.numel() > _LARGEST_PLAIN_WEIGHT for t in weights)
+        ):
             module, _ = self._weights[id(max(weights, key=torch.numel))]
             raise ModelError(f"{type(module).__name__} multiplies by a large weight in its own way")
         versions = [tensor._version for tensor in inputs]

@@ -152,7 +152,9 @@ class Trace:
 
     @contextmanager
     def _stand_ins(self, model: nn.Module, layers: list[Any]) -> Iterator[None]:
-        packed: list[Any] = [m for m in model.modules() if isinstance(m, PackedLinear | PackedEmbedding)]
+        packed: list[Any] = [
+            m for m in model.modules() if isinstance(m, PackedLinear | PackedEmbedding)
+        ]
         hooks = [module.register_forward_hook(self._made_by) for module in packed]
         for module in packed:
             module.pretend(True)

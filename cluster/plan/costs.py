@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cluster.plan.description import ModelDescription
+from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
 
@@ -20,7 +20,7 @@ _REDUCE_BYTES_PER_S = 10e9
 class Load(NamedTuple):
     """One rank's burden. Each field is a number, or an array of them."""
 
-    weight_bytes: Any
+    weight_bytes: Any  # With the recurrent state of a full house, which is as fixed.
     kv_bytes_per_token: Any
     compute_s: Any
     link_s: Any
@@ -31,8 +31,9 @@ class Load(NamedTuple):
 
 
 class Costs:
-    def __init__(self, model: ModelDescription, dtype: str) -> None:
-        self.model, self._dtype = model, dtype
+    def __init__(self, model: ModelDescription, dtype: str, max_running: int = 1) -> None:
+        self.model, self._dtype, self._max_running = model, dtype, max_running
+        self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
         self._sums: dict[tuple[int, bool], np.ndarray] = {}
 
     def of_ranges(self, device: Device, ranges: Sequence[LayerRange]) -> Load:
@@ -53,41 +54,55 @@ class Costs:
         """The last axis lists the ranges that one stage holds."""
         model, speed, link = self.model, device.speed, device.node.link
         sums = self._running_sums(device)
-        parameters, kv_bytes, kv_read, attention_flops = (sums[:, ends] - sums[:, starts]).sum(-1)
+        totals = (sums[:, ends] - sums[:, starts]).sum(-1)
+        parameters, read, multiplied, state_bytes, kv_bytes, kv_read, attention_flops = totals
         first, last = (starts == 0).any(-1), (ends == len(model.layers)).any(-1)
         size = self.bytes_per_parameter(device)
 
-        multiplied = parameters + last * model.head_parameters
-        held = multiplied + first * model.embedding_parameters
+        head = last * model.head_parameters
+        held = parameters + head + first * model.embedding_parameters
         held = held - (first & last) * model.tied_parameters
         # Reading and arithmetic overlap, so the slower of the two sets the time.
-        compute_s = multiplied * max(size / speed.bytes_per_s, 2 * STEP_REQUESTS / speed.flops)
+        compute_s = np.maximum(
+            (read + head) * (size / speed.bytes_per_s),
+            (multiplied + head) * (2 * STEP_REQUESTS / speed.flops),
+        )
         compute_s += np.maximum(kv_read / speed.bytes_per_s, attention_flops / speed.flops)
         row_bytes = first * size * model.hidden_size + last * 4 * _SAMPLER_PASSES * model.vocab_size
         compute_s += STEP_REQUESTS * row_bytes / speed.bytes_per_s
 
-        activations = STEP_REQUESTS * model.hidden_size * (size if device.is_gpu else 4)
+        value_bytes = STEP_REQUESTS * (size if device.is_gpu else 4)
+        activations = model.hidden_size * value_bytes
         if device.ranks > 1:
             reduce_s = _REDUCE_S[device.is_gpu] + 2 * activations / _REDUCE_BYTES_PER_S
             compute_s += 2 * reduce_s * (ends - starts).sum(-1)
         # Each end of a hop pays for its own link. Token ids, in and out, weigh next to nothing.
         hops = (starts > 0).sum(-1) + (ends < len(model.layers)).sum(-1)
-        link_s = starts.shape[-1] * link.latency_s + hops * activations / link.bytes_per_s
-        return Load((held * size).astype(np.int64), kv_bytes.astype(np.int64), compute_s, link_s)
+        extras = (self._extra_inputs[starts] + self._extra_inputs[ends]).sum(-1) * value_bytes
+        link_s = (
+            starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
+        )
+        fixed_bytes = held * size + self._max_running * state_bytes
+        return Load(fixed_bytes.astype(np.int64), kv_bytes.astype(np.int64), compute_s, link_s)
 
     def _running_sums(self, device: Device) -> np.ndarray:
         key = device.ranks, device.is_gpu
         if key not in self._sums:
-            rows = [(0, 0, 0, 0)]
-            for layer in self.model.layers_of_a_rank(device.ranks):
-                shape = layer.attention
-                kv_bytes = shape.kv_bytes_per_token
-                if device.is_gpu:
-                    kv_bytes = (
-                        2 * shape.kv_heads * shape.head_size * self.bytes_per_parameter(device)
-                    )
-                seen = STEP_REQUESTS * min(STEP_CONTEXT, shape.window or STEP_CONTEXT)
-                flops = 4 * seen * shape.heads * shape.head_size
-                rows.append((layer.parameters, kv_bytes, seen * kv_bytes, flops))
-            self._sums[key] = np.array(rows, np.float64).cumsum(0).T
+            rows = [self._row(device, layer) for layer in self.model.layers_of_a_rank(device.ranks)]
+            self._sums[key] = np.pad(np.array(rows, np.float64).cumsum(0).T, ((0, 0), (1, 0)))
         return self._sums[key]
+
+    def _row(self, device: Device, layer: LayerDescription) -> tuple[float, ...]:
+        # A step reads the experts that any of its tokens chose. A token multiplies by its own.
+        unchosen = 1 - layer.chosen_share
+        read = layer.parameters - layer.expert_parameters * unchosen**STEP_REQUESTS
+        multiplied = layer.parameters - layer.expert_parameters * unchosen
+        kv_bytes, kv_read, flops = 0, 2 * STEP_REQUESTS * layer.state_bytes, 0
+        if shape := layer.attention:
+            kv_bytes = shape.kv_bytes_per_token
+            if device.is_gpu:
+                kv_bytes = 2 * shape.kv_heads * shape.head_size * self.bytes_per_parameter(device)
+            seen = STEP_REQUESTS * min(STEP_CONTEXT, shape.window or STEP_CONTEXT)
+            kv_read, flops = kv_read + seen * kv_bytes, 4 * seen * shape.heads * shape.head_size
+        own_kv_bytes = 0 if layer.shares_kv else kv_bytes
+        return layer.parameters, read, multiplied, layer.state_bytes, own_kv_bytes, kv_read, flops

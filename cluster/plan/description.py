@@ -48,8 +48,11 @@ class ModelDescription:
 def check_cuts(model: ModelDescription, cuts: Iterable[int]) -> None:
     """`cuts` are the layers with which ranges begin or before which they end."""
     if illegal := sorted(set(cuts) - {0, *model.cuts, len(model.layers)}):
-        legal = ", ".join(map(str, model.cuts)) or "none"
         raise ConfigError(
             f"the model cannot be cut before layer {illegal[0]}, since later layers use what "
-            f"earlier ones computed, such as shared KV. The legal cuts are before layers: {legal}"
+            f"earlier ones computed, such as shared KV. {listed_cuts(model)}"
         )
+
+
+def listed_cuts(model: ModelDescription) -> str:
+    return f"The legal cuts are before layers: {', '.join(map(str, model.cuts)) or 'none'}"

@@ -10,7 +10,7 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
 from cluster.plan import search
 from cluster.plan.costs import Costs, Load
-from cluster.plan.description import ModelDescription
+from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
 from cluster.plan.devices import Candidates, Device, candidates
 from cluster.plan.nodes import Node, share_of_replica
 from cluster.plan.plan import Plan, PlannedStage
@@ -27,7 +27,17 @@ def check_settings(model: ModelDescription, settings: Settings) -> None:
     """Refuse what no cluster could serve, before any is started or asked."""
     context_length(model, settings)
     if settings.stage_count:
-        given_ranges(settings, len(model.layers), settings.stage_count)
+        _legal_ranges(model, settings, settings.stage_count)
+
+
+def _legal_ranges(
+    model: ModelDescription, settings: Settings, stages: int
+) -> list[LayerRange] | None:
+    ranges = given_ranges(settings, len(model.layers), stages)
+    check_cuts(model, (part.start for part in ranges or ()))
+    if stages > len(model.cuts) + 1:
+        raise ConfigError(f"the model cannot be cut into {stages} stages. {listed_cuts(model)}")
+    return ranges
 
 
 def context_length(model: ModelDescription, settings: Settings) -> int:
@@ -99,7 +109,7 @@ def ranges_for_equal_stages(model: ModelDescription, settings: Settings) -> tupl
 class _Planner:
     def __init__(self, model: ModelDescription, settings: Settings, offer: Candidates) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
-        self._costs, self._layers = Costs(model, settings.dtype), len(model.layers)
+        self._model, self._costs = model, Costs(model, settings.dtype, settings.max_num_seqs)
         self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is a must. More helps, up to a full house.
@@ -107,8 +117,8 @@ class _Planner:
         self._most = self._least * (1 if settings.kv_cache_tokens else settings.max_num_seqs)
 
     def plan(self) -> Plan:
-        count = self._offer.stages or min(len(self._devices), self._layers)
-        if ranges := given_ranges(self._settings, self._layers, count):
+        count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
+        if ranges := _legal_ranges(self._model, self._settings, count):
             order = self._order_for(ranges, count)
         else:
             order, ranges = self._order_and_cuts()
@@ -168,7 +178,10 @@ class _Planner:
         may_skip, devices = self._offer.stages is None, self._devices
         by_kind = {_kind(device): device for device in devices}
         loads = {kind: self._costs.of_every_range(device) for kind, device in by_kind.items()}
-        times = [search.table(self._cost(d, loads[_kind(d)]), may_skip) for d in devices]
+        barred = np.array(
+            [0 if layer.can_begin_range else np.inf for layer in self._model.layers] + [0]
+        )
+        times = [search.table(self._cost(d, loads[_kind(d)]) + barred, may_skip) for d in devices]
         order = self._best_order(
             lambda order: search.bottleneck([times[index] for index in order]),
             self._offer.stages or len(devices),
@@ -201,5 +214,6 @@ def _capacities(devices: Sequence[Device], loads: Sequence[Load]) -> list[int]:
     for device in devices:
         sharing = [pair for pair in zip(devices, loads, strict=True) if pair[0].pool == device.pool]
         room = sum(d.ranks * (d.memory_bytes - load.weight_bytes) for d, load in sharing)
-        capacities.append(room // sum(d.ranks * load.kv_bytes_per_token for d, load in sharing))
+        token_bytes = sum(d.ranks * load.kv_bytes_per_token for d, load in sharing)
+        capacities.append(room // max(1, token_bytes))  # Recurrent layers have no KV.
     return capacities

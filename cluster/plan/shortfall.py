@@ -29,8 +29,9 @@ def explain_shortfall(
     kv = floor_tokens * sum(device.ranks * load.kv_bytes_per_token for device, load in stages)
     usable = offered if settings.stage_count is None else devices
     free = sum(device.ranks * max(0, device.memory_bytes) for device in usable)
+    fixed = "weights and recurrent state" if costs.model.has_state else "weights"
     text = (
-        f"the model does not fit: it needs {size(weights + kv)} ({size(weights)} of weights and "
+        f"the model does not fit: it needs {size(weights + kv)} ({size(weights)} of {fixed} and "
         f"{size(kv)} of KV for {floor_tokens} tokens), and {size(free)} is free after headroom"
     )
     if (short := weights + kv - free) > 0:
@@ -50,6 +51,8 @@ def explain_shortfall(
         remedies.append(f"--{flag} {tokens}")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
+    if costs.model.has_state and settings.max_num_seqs > 1:
+        remedies.append("a lower --max-num-seqs")
     if settings.has_cuts:
         remedies.append("leaving the split to the planner")
     if len(offered) > len(devices) and settings.stage_count:

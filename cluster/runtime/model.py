@@ -29,7 +29,7 @@ class Model(NamedTuple):
 
 def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: None) -> Model:
     """Reads the config alone, and refuses settings that cannot work with it."""
-    source = ModelSource.find(settings.model)
+    source = ModelSource.find(settings.model, settings.revision)
     report(f"reading the config of {settings.model}")
     # Slow to import, and a wrong name needs neither.
     from cluster.model import tensor_plan

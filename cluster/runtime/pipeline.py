@@ -55,7 +55,10 @@ class Pipeline:
                 raise
             raise PipelineError(self.detail) from error
         plan, most_running = chain.plan, self.settings.max_num_seqs
-        self.engine = Engine(plan.kv_blocks, len(plan.stages), chain.token_budget, most_running)
+        slots = most_running if self.model.description.has_state else 0
+        self.engine = Engine(
+            plan.kv_blocks, len(plan.stages), chain.token_budget, most_running, slots
+        )
         self._report("")
         self.state = "ready"
         self._spawn(self._collect(chain))

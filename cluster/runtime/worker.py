@@ -58,7 +58,8 @@ class StageWorker:
 
     def connect(self, blocks: int, hops: list[Hop], followers: list[Any]) -> None:
         self._compute.submit(self._relay.connect, hops, followers, self._meeting).result()
-        self._compute.submit(self._relay.stage.allocate, blocks).result()
+        state_slots = self._assignment.settings.max_num_seqs
+        self._compute.submit(self._relay.stage.allocate, blocks, state_slots).result()
         others = [hop.receiver for hop in hops if hop.position not in self._assignment.ranges]
         if others:
             threading.Thread(target=self._watch_links, args=(others,), daemon=True).start()

@@ -57,7 +57,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     shard = command("shard", "write one folder for each rank, so a node needs only its own")
     shard.add_argument("model", metavar="MODEL", help=_MODEL)
     shard.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _add_settings(shard, set(Settings.model_fields) - _SPLIT)
+    _add_settings(shard, set(Settings.model_fields) - _SPLIT - {"revision"})
 
     consolidate = command("consolidate", "merge shards into a folder that Transformers loads")
     consolidate.add_argument("folder", metavar="FOLDER")

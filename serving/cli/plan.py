@@ -56,7 +56,8 @@ def run(arguments: Namespace) -> None:
 def _report(model: ModelDescription, plan: Plan, nodes: list[Node], settings: Settings) -> Json:
     proposal = None if settings.tp else propose_degree(model, nodes, settings)
     partition, length = partition_of(settings, plan.ranges), context_length(model, settings)
-    sizes = model.hidden_size, model.layers[0].attention.heads, length
+    heads = next((layer.attention.heads for layer in model.layers if layer.attention), 0)
+    sizes = model.hidden_size, heads, length
     kept = [
         sum(
             kept_bytes(entry.recompute, *sizes)
