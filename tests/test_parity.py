@@ -72,22 +72,19 @@ def test_scaled_rotary_positions(tmp_path, rope):
     assert_same(Chain(model, (0, 2, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
 
 
-def real_prompts(model):
-    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
-    return AutoTokenizer.from_pretrained(model)(texts)["input_ids"]
-
-
 @pytest.mark.parametrize(
     ("model", "precision", "splits"),
     [
-        (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 11, 22, 30), (0, 1, 13, 29, 30)]),
+        (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 1, 17, 30), (0, 1, 17, 29, 30)]),
         # On the second prompt, Transformers' own float32 logits are 4e-3 from its float64 ones.
-        (tiny.GPT2, torch.float64, [(0, 12), (0, 7, 12), (0, 4, 8, 12), (0, 1, 6, 11, 12)]),
+        (tiny.GPT2, torch.float64, [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)]),
     ],
 )
 def test_real_models_on_one_to_four_stages(model, precision, splits):
-    prompts = real_prompts(model)
-    first, *others = (Chain(model, cuts).greedy(prompts, 16, budget=48) for cuts in splits)
+    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
+    prompts, stages = AutoTokenizer.from_pretrained(model)(texts)["input_ids"], {}
+    chains = (Chain(model, cuts, built=stages) for cuts in splits)
+    first, *others = (chain.greedy(prompts, 16, budget=48) for chain in chains)
     oracle = AutoModelForCausalLM.from_pretrained(
         model, dtype=precision, attn_implementation="eager"
     )

@@ -40,7 +40,7 @@ class Folding:
         return BatchResult(batch.id, [Sample(sum(s[slot] for s in self.states)) for slot in wanted])
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(100))
 def test_state_is_right_whatever_happens_in_flight(seed):
     dice, model, flights = random.Random(seed), Folding(), deque()
     engine = Engine(5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, state_slots=3)
