@@ -57,32 +57,36 @@ class Trace:
         route = [Stop(layer, self._layer, index, layer) for index, layer in enumerate(layers)]
         positions = torch.arange(tokens)
         ids = (7 * positions + 3) % model.config.vocab_size
+        rows = torch.tensor([row for row in _SHUFFLED if row < tokens])
 
-        def check(kept: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+        def logits_of(kept: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
             batch = {name: values[None] for name, values in inputs.items()}
             logits = run(route, **batch, logits_to_keep=kept).logits[0]
             if self._order != list(range(len(layers))):
                 raise ModelError("it does not run each layer once, in order")
             if len(logits) != len(kept):
                 raise ModelError("it cannot compute the logits of chosen tokens alone")
-            return self._observe(logits)
+            return logits
 
         with torch.no_grad(), self._stand_ins(model, layers):
-            with self.flow:
-                logits = check(positions, input_ids=ids, position_ids=positions)
+            with self.flow:  # Two rows of logits will do, and each is large.
+                logits = logits_of(rows[:2], input_ids=ids, position_ids=positions)
+            if origin_of(logits).counted:
+                raise ModelError(_COUNTS)
             self.vocab_size = logits.shape[1]
             self.scales_logits = not torch.equal(logits, self._last_product[0])
 
-            rows = torch.tensor([row for row in _SHUFFLED if row < tokens])
             self._fault, self._again = _MIXES, (seen[rows] for seen in self._seen)
             # A far token comes too, since it must not change how its neighbours are placed.
             far = torch.cat([rows, torch.tensor([max_positions - 1])])
-            check(positions[: len(rows)], input_ids=ids[far % tokens], position_ids=far)
+            again = logits_of(positions[:2], input_ids=ids[far % tokens], position_ids=far)
+            self._compare(again, logits)
             for mixer, hidden, output in self._mixed.values():
                 mixer.check(hidden, output)
 
             self._fault, self._again = "its positions do not start at 0", iter(self._seen)
-            check(positions, input_ids=ids)
+            self._compare(logits_of(rows[:2], input_ids=ids), logits)
+        del self._last_product, self._again
         self._seen, self._names, self._mixed, self.flow.granted = [], {}, {}, []
 
     def _observe(self, rows: torch.Tensor) -> torch.Tensor:
@@ -93,9 +97,12 @@ class Trace:
             self._seen.append(rows.clone())
             return rows
         right = next(self._again)
-        if not (rows[: len(right)] - right).abs().max() <= 1e-3 * right.abs().max():
-            raise ModelError(self._fault)
+        self._compare(rows[: len(right)], right)
         return torch.cat([right, rows[len(right) :]])
+
+    def _compare(self, found: torch.Tensor, right: torch.Tensor) -> None:
+        if not (found - right).abs().max() <= 1e-3 * right.abs().max():
+            raise ModelError(self._fault)
 
     def _layer(self, index: int, layer: Any, *args: Any, **options: Any) -> Any:
         if self._again is not None:
