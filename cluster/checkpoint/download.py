@@ -9,7 +9,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import huggingface_hub
 from filelock import FileLock
@@ -52,16 +51,13 @@ def _fill_blob(
     blob, partial = blobs / f"{remote.etag}", blobs / f"{remote.etag}.partial.incomplete"
     locks = Path(constants.HF_HUB_CACHE, ".locks", blobs.parent.name)
     locks.mkdir(parents=True, exist_ok=True)
-    headers = build_hf_headers()
-    if urlparse(remote.location).netloc != urlparse(url).netloc:
-        headers.pop("authorization", None)  # The token is for the Hub, and not for its storage.
     with FileLock(locks / f"{remote.etag}.lock"):  # Stages on one node may need the same file.
         if blob.exists():
             return
         with partial.open("ab") as file:
             if file.tell() < remote.size:
                 http_get(
-                    remote.location, file, resume_size=file.tell(), headers=headers,
+                    url, file, resume_size=file.tell(), headers=build_hf_headers(),
                     expected_size=remote.size, tqdm_class=reporter(on_progress),
                 )  # fmt: skip
         with partial.open("rb") as written:
