@@ -104,6 +104,7 @@ def application(
         max_ongoing_requests=100_000,  # The engine does the queueing.
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=2,
+        max_constructor_retry_count=3,
         health_check_period_s=2,
         health_check_timeout_s=120,
         logging_config={"enable_access_log": False},

@@ -108,6 +108,13 @@ def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
     assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
 
 
+def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path):
+    model = tiny.save_model(tmp_path, "qwen3_5")
+    with LLM(model, stages=2, max_num_batched_tokens=8, kv_cache_tokens=96) as llm:
+        check(llm, model, [PROMPTS[2], PROMPTS[1][:30], PROMPTS[4][:28], *PROMPTS])
+        assert llm.describe()["preemptions"] > 0
+
+
 def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypatch):
     pytest.importorskip("triton")
 

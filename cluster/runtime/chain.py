@@ -82,7 +82,7 @@ class Chain:
         report("warming up")
         self._size_pool()
         self._finish({member: self._connect(member) for member in members})
-        self.send(Batch(0, [Chunk([0], 0, [0], Sampling())]))
+        self.send(Batch(0, [Chunk([0], 0, [0], Sampling(), slot=0)]))
         [packed] = self._finish({self.last: self.results()})
         result: BatchResult = pickle.loads(packed)[0]
         if result.error:
