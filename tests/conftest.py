@@ -6,6 +6,7 @@ import os
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # No test may join a cluster that it did not start.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the other test worker.
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
 # Longest first, so that two workers end together.

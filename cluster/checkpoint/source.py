@@ -55,9 +55,10 @@ class ModelSource:
         """A local folder with the config, the tokenizer and the index of the weights."""
         if self.commit:
             return _download_small_files(self.name, self.commit)
-        for name in (self.name, self.relative_name):
-            if name and Path(name, "config.json").is_file():
-                return Path(name)
+        if os.path.isdir(self.name):
+            return Path(self.name)
+        if self.relative_name and Path(self.relative_name, "config.json").is_file():
+            return Path(self.relative_name)
         raise ModelError(f"there is no model in {self.name} on this node")
 
     def fetch(self, filename: str, on_progress: OnProgress | None = None) -> Path | None:
