@@ -17,9 +17,10 @@ import numpy as np
 from cluster.checkpoint.consolidate import consolidate_checkpoint
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
+from cluster.config import load_settings
 from cluster.model.sharding import write_shards
 from cluster.model.skeleton import Skeleton
-from cluster.plan.split import balanced_counts, ranges_from_counts
+from cluster.plan.planner import ranges_for_equal_stages
 
 LIMIT = 0.25  # Of the model's size.
 
@@ -30,7 +31,7 @@ def idle() -> None:
 
 def shard(source: ModelSource, out: Path, stages: int, degree: int) -> None:
     model = Skeleton(source.folder()).describe("auto")
-    ranges = ranges_from_counts(balanced_counts(model, stages), len(model.layers))
+    ranges = ranges_for_equal_stages(model, load_settings(source.name, stages=stages))
     write_shards(source, out, ranges, [degree] * stages)
 
 
