@@ -67,7 +67,7 @@ def private_variables(settings: Settings) -> dict[str, str]:
     }
     if settings.replicas > 1:
         return variables
-    # A lone replica takes the port itself. Through the proxy, a chunk costs ten times as much.
+    # A lone replica takes the port itself. The proxy would add a Ray hop to every chunk.
     return variables | {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.port),

@@ -129,7 +129,7 @@ class Chain:
             "num_cpus": resources.get("CPU", 0),
             "num_gpus": resources.get("GPU", 0),
             "max_concurrency": 6 + len(ranges),  # Some threads sit in long polls.
-            "enable_task_events": False,  # They cost more than a hop does.
+            "enable_task_events": False,  # Every hop would otherwise be reported to the head.
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
         }
         return Member(assignment, ray.remote(StageWorker).options(**options).remote(assignment))

@@ -36,7 +36,7 @@ class DirectLink:
 
 
 class RayLink:
-    """Tensors ride in the call as NumPy arrays, which pickle several times faster."""
+    """Tensors ride in the call as NumPy arrays, which pickle faster than tensors."""
 
     def send(self, boundary: Tensors, announce: Announce) -> None:
         announce({name: self._packed(value) for name, value in boundary.items()})

@@ -39,7 +39,7 @@ class Parcel(NamedTuple):
     error: str | None = None
 
     def packed(self) -> bytes:
-        # Ray's own serialiser costs several times as much as plain pickle.
+        # Ray passes bytes as they are, without its slower serialiser.
         return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
 
 
