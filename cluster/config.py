@@ -165,6 +165,10 @@ class Settings(Partitioning):
         """One for all stages, or one for each."""
         return self.tp if isinstance(self.tp, tuple) else (1,)
 
+    @property
+    def degree_of_each_stage(self) -> tuple[int, ...]:
+        return self.degrees * ((self.stage_count or 1) // len(self.degrees))
+
     def _stage_counts(self) -> dict[str, int]:
         counts = {"stages": self.stages} if self.stages else {}
         offsets: Any = self.offsets

@@ -74,13 +74,11 @@ def offer_of(
     return candidates(nodes, selectors, settings.stage_count, settings.degrees, crowd)
 
 
-def plan_pipeline(
-    model: ModelDescription, nodes: Sequence[Node], settings: Settings, crowd: bool = True
-) -> Plan:
+def plan_pipeline(model: ModelDescription, nodes: Sequence[Node], settings: Settings) -> Plan:
     check_settings(model, settings)
     if settings.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
-    return _Planner(model, settings, offer_of(model, nodes, settings, crowd)).plan()
+    return _Planner(model, settings, offer_of(model, nodes, settings)).plan()
 
 
 def propose_degree(
@@ -100,7 +98,7 @@ def propose_degree(
 
 def ranges_for_equal_stages(model: ModelDescription, settings: Settings) -> tuple[LayerRange, ...]:
     """The cuts for when the machines are not known: equal ranks, with memory to spare."""
-    degrees = settings.degrees * ((settings.stage_count or 1) // len(settings.degrees))
+    degrees = settings.degree_of_each_stage
     machine = Node("any", "any", cores=sum(degrees), memory_bytes=2**60)
     offer = candidates([machine], (), len(degrees), degrees, crowd=False)
     return _Planner(model, settings, offer).plan().ranges

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import socket
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import ray
 
 from cluster.errors import ConfigError, PipelineError, one_line
 from cluster.runtime.local_ray import private_ray
+from cluster.runtime.network import why_not_connect
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 _CONNECT_TIMEOUT_S = 5
@@ -103,7 +103,5 @@ def _check_reachable(address: str) -> None:
             f"the Ray address should be 'auto' or the head's HOST:PORT, not '{address}' "
             "(from outside the cluster, use `ray job submit`)"
         )
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
-    except OSError as error:
-        raise PipelineError(f"no Ray answers at {address}: {error.strerror or error}") from error
+    if reason := why_not_connect(host.strip("[]"), int(port), _CONNECT_TIMEOUT_S):
+        raise PipelineError(f"no Ray answers at {address}: {reason}")

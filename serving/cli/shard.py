@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
         from cluster.model.sharding import write_shards
 
         ranges = ranges_for_equal_stages(model.description, settings)
-        degrees = settings.degrees * (stages // len(settings.degrees))
+        degrees = settings.degree_of_each_stage
         write_shards(model.source, arguments.out, ranges, degrees, progress.step)
     for stage in range(stages):
         layers = " and ".join(f"{p.start}-{p.end - 1}" for p in ranges if p.stage == stage)
