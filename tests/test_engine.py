@@ -1,7 +1,7 @@
 """The real engine over a fake pipeline, whose next token is a hash of the KV that it reads."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
@@ -10,7 +10,7 @@ from cluster.engine.scheduler import Engine
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
 
-VOCAB, POISON = 97, 1000
+VOCAB, POISON, DEADLY = 97, 1000, 1001  # POISON fails a step, and DEADLY kills the stage.
 
 
 def next_token(tokens):
@@ -29,9 +29,18 @@ def undisturbed(prompt, max_length, stop_ids):
 class FakePipeline:
     """Each stage has a queue and its own KV, and works only when it is told to."""
 
-    def __init__(self, stages, most_tokens):
+    def __init__(self, stages, blocks, most_tokens):
         self.queues = [deque() for _ in range(stages + 1)]
+        self.stages, self.blocks, self.is_dead = stages, blocks, False
         self._kv, self._most_tokens = [{} for _ in range(stages)], most_tokens
+
+    def take_over(self, old, cargo, draw):
+        """Any old stage will do as the source, since all of them must hold the same."""
+        numbers = {block: new for new, block in enumerate(cargo.blocks)}
+        numbers |= {f"state {slot}": f"state {slot}" for slot in cargo.slots}
+        for kv in self._kv:
+            source = draw.choice(old._kv).items()
+            kv.update(((numbers[b], i), value) for (b, i), value in source if b in numbers)
 
     def send(self, batch):
         self.queues[0].append((batch, None, None))
@@ -41,6 +50,9 @@ class FakePipeline:
         tokens = [token for chunk in batch.chunks for token in chunk.token_ids]
         if stage == len(self._kv) // 2 and (len(tokens) > self._most_tokens or POISON in tokens):
             error = "out of memory"
+        self.is_dead |= not error and stage == self.stages - 1 and DEADLY in tokens
+        if self.is_dead:
+            return
         if not error:
             reads = [self._attend(self._kv[stage], chunk) for chunk in batch.chunks]
             # A stage that read anything else than those before it spoils the token.
@@ -63,27 +75,46 @@ class FakePipeline:
     def _attend(kv, chunk):
         slots = [(chunk.blocks[i // BLOCK_TOKENS], i % BLOCK_TOKENS) for i in range(chunk.end)]
         kv.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
-        return [kv.get(slot, -1) for slot in slots]
+        seen = [kv.get(slot, -1) for slot in slots]
+        if chunk.slot is None:
+            return seen
+        key = f"state {chunk.slot}", 0
+        kv[key] = (kv.get(key, [-1]) if chunk.start else []) + chunk.token_ids
+        return seen if kv[key] == seen else [-1]
 
 
-def simulate(seed):
+def simulate(seed, upsets=0):
+    """For its first `upsets` turns, the pipeline may die or be replaced at any point."""
     draw = random.Random(seed)
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
-    engine = Engine(blocks, stages, budget, max_running=draw.randint(1, 8))
-    pipeline = FakePipeline(stages, most_tokens=draw.choice([3, 20, 1000, 1000]))
+    running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
+    engine = Engine(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
     unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
-    for _ in range(draw.randint(1, 12)):
-        length = draw.randint(2, min(80, blocks * BLOCK_TOKENS))
+    for _ in range(draw.randint(1, 5 if upsets else 12)):
+        length = draw.randint(2, min(45 if upsets else 80, blocks * BLOCK_TOKENS))
         prompt = [draw.randrange(VOCAB) for _ in range(draw.randint(1, length - 1))]
         if draw.random() < 0.04:
-            prompt[draw.randrange(len(prompt))] = POISON
+            prompt[draw.randrange(len(prompt))] = (
+                draw.choice([POISON, DEADLY]) if upsets else POISON
+            )
         request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
         expected[request] = (
-            None if POISON in prompt else undisturbed(prompt, length, request.stop_ids)
+            None if max(prompt) >= POISON else undisturbed(prompt, length, request.stop_ids)
         )
         unborn.append(request)
 
-    for _ in range(200_000):
+    def hear(outputs):
+        for request, sample, finish in outputs:
+            assert request not in finishes and request not in aborted
+            got[request] += [] if sample.error else [sample.token_id]
+            finishes.update({request: finish} if finish else {})
+
+    def replacement():
+        return FakePipeline(draw.randint(1, 4), draw.randint(2, 9), most_tokens)
+
+    target = cargo = None  # Of the move under way.
+    for turn in range(200_000):
         if not (unborn or engine.running or engine.waiting or engine.in_flight):
             break
         if unborn and draw.random() < 0.1:
@@ -92,18 +123,43 @@ def simulate(seed):
         if got and draw.random() < 0.004:
             aborted.add(victim := draw.choice(list(got)))
             engine.abort(victim)
-        while batch := engine.next_batch():
+        # Four deaths in a row with no progress are, by design, blamed on the request.
+        spared = any(request.crashes == 3 for request in engine.running)
+        if pipeline.is_dead or (turn < upsets and draw.random() < 0.03 and not spared):
+            late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
+            hear(engine.lose("it died"))
+            counts["deaths"] += 1
+            counts["deaths in a move"] += bool(target)
+            pipeline, target, cargo = replacement(), None, None
+            engine.switch(pipeline.blocks, pipeline.stages, budget)
+        if late and draw.random() < 0.2:
+            assert engine.complete(late.pop()) == []
+            counts["late results"] += 1
+        if cargo and draw.random() < 0.3:
+            if draw.random() < 0.8:  # Otherwise the move fails.
+                counts["moves with KV"] += bool(cargo.blocks)
+                before = {request: request.sent for request in engine.running}
+                fits = pipeline.blocks - engine.pool.free + len(cargo.blocks) <= target.blocks
+                engine.switch(target.blocks, target.stages, budget, cargo.blocks)
+                assert not fits or all(request.sent == sent for request, sent in before.items())
+                counts["moves that preempt"] += len(engine.running) < len(before)
+                pipeline = target
+            target = cargo = None
+        elif target and not cargo and not engine.in_flight:
+            target.take_over(pipeline, cargo := engine.cargo(target.blocks), draw)
+        elif not target and turn < upsets and draw.random() < 0.03:
+            target = replacement()
+        stages, blocks = pipeline.stages, pipeline.blocks
+        while not target and (batch := engine.next_batch()):
             assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
             pipeline.send(batch)
-        assert engine.in_flight or not (engine.running or engine.waiting), "stuck"
+        assert target or engine.in_flight or not (engine.running or engine.waiting), "stuck"
+        assert all(block < blocks for block in pipeline.blocks_in_flight())
         assert engine.pool.free <= blocks - len(pipeline.blocks_in_flight())
         if pipeline.queues[stage := draw.randint(0, stages)] and stage < stages:
             pipeline.work(stage)
         elif pipeline.queues[stage]:
-            for request, sample, finish in engine.complete(pipeline.result()):
-                assert request not in finishes and request not in aborted
-                got[request] += [] if sample.error else [sample.token_id]
-                finishes |= {request: finish} if finish else {}
+            hear(engine.complete(pipeline.result()))
     else:
         pytest.fail("it never finished")
 
@@ -116,21 +172,34 @@ def simulate(seed):
         else:
             assert got[request] == tokens
             assert finishes[request] == ("stop" if tokens[-1] in request.stop_ids else "length")
-    return (
-        engine.preemptions,
-        len(aborted - finishes.keys()),
-        list(finishes.values()).count("error"),
+    errors = [request for request, finish in finishes.items() if finish == "error"]
+    return counts + Counter(
+        preemptions=engine.preemptions,
+        aborts=len(aborted - finishes.keys()),
+        errors=len(errors),
+        culprits=sum(DEADLY in request.tokens for request in errors),
     )
 
 
-def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
-    events = []
-    for seed in range(300):
+def simulate_all(seeds, upsets=0):
+    counts = Counter()
+    for seed in seeds:
         try:
-            events.append(simulate(seed))
+            counts += simulate(seed, upsets)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
-    assert min(map(sum, zip(*events, strict=True))) > 20  # Preemptions, aborts and failures.
+    return counts
+
+
+def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
+    counts = simulate_all(range(300))
+    assert min(counts[kind] for kind in ("preemptions", "aborts", "errors")) > 20
+
+
+def test_deaths_and_moves_at_any_point_change_no_token():
+    counts = simulate_all(range(2000), upsets=200)
+    rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
+    assert min(counts[kind] for kind in rare) > 30, counts
 
 
 def test_a_request_larger_than_the_pool_is_refused():

@@ -1,5 +1,6 @@
 """One allocator, whose block ids mean the same on every stage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -14,12 +15,16 @@ class Lease:
 
 
 class BlockPool:
-    def __init__(self, total: int, slots: int = 0) -> None:
+    def __init__(self, total: int, slots: int = 0, leases: Sequence[Lease] = ()) -> None:
+        """`leases` are taken over as they are."""
+        blocks = {block for lease in leases for block in lease.blocks}
+        taken_slots = {lease.slot for lease in leases}
         self.total = total
+        self.touched = len(blocks)  # The most ever in use. On a CPU, only these take memory.
         self.returning = 0  # Released, but still under a batch in flight.
         # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
-        self._free = list(reversed(range(total)))
-        self.free_slots = list(reversed(range(slots)))
+        self._free = [block for block in reversed(range(total)) if block not in blocks]
+        self.free_slots = [slot for slot in reversed(range(slots)) if slot not in taken_slots]
 
     @property
     def free(self) -> int:
@@ -31,6 +36,7 @@ class BlockPool:
         if missing > len(self._free):
             return False
         lease.blocks += (self._free.pop() for _ in range(missing))
+        self.touched = max(self.touched, self.total - self.free)
         return True
 
     def batch_sent(self, lease: Lease) -> None:

@@ -22,6 +22,8 @@ class Request:
     attempt: int = 0  # Results from an earlier attempt are ignored.
     lone_failures: int = 0
     failed_at: int = 0  # The end of a failed chunk that a replay from 0 has yet to get past.
+    crashes: int = 0  # Pipelines lost with it in flight, since it last got further.
+    crashed_at: int = 0  # How far it had been sent by then.
     lease: Lease = field(default_factory=Lease)
 
     @property

@@ -5,6 +5,7 @@ it has, oldest request first, under one budget.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cluster.engine.blocks import BlockPool, Lease
@@ -14,6 +15,15 @@ from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, bl
 
 _STEPS_TO_REGROW = 64  # Good steps before a budget that a failure cut is doubled.
 _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its request.
+# A request that was in flight for this many crashes in a row runs alone, and then is failed.
+_CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
+
+
+class Cargo(NamedTuple):
+    """The memory to copy to another pipeline. `blocks` become 0, 1, 2 and so on there."""
+
+    blocks: list[int]
+    slots: list[int]
 
 
 class _Entry(NamedTuple):
@@ -31,7 +41,7 @@ class Engine:
     ) -> None:
         """A model with recurrent state needs `state_slots`: one for each running request."""
         self.pool = BlockPool(blocks, state_slots)
-        self._has_state = state_slots > 0
+        self._slots, self._has_state = state_slots, state_slots > 0
         self.running: list[Request] = []  # Oldest first.
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
@@ -76,6 +86,8 @@ class Engine:
         while budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
             index += 1
+            if self._holds_back(request, entries):
+                continue
             is_decode = request.unsent == 1 and request.sent > 0
             if not request.unsent or (is_decode and not decodes) or not self._make_room(request):
                 continue
@@ -89,11 +101,15 @@ class Engine:
         return Batch(self._batches, [entry.chunk for entry in entries])
 
     def complete(self, result: BatchResult) -> list[Output]:
-        entries = self._flights.pop(result.batch_id)
+        if (entries := self._flights.pop(result.batch_id, None)) is None:
+            return []  # It comes late, from a pipeline that was lost.
         for entry in entries:
             self.pool.batch_returned(entry.lease)
         if result.error:
             return self._retry_smaller(entries, result.error)
+        for request, attempt, _, chunk in entries:
+            if attempt == request.attempt and chunk.end >= request.crashed_at:
+                request.crashes = 0
         self._regrow(entries)
         sampled = [entry for entry in entries if entry.chunk.sampling]
         return [
@@ -101,6 +117,61 @@ class Engine:
             for entry, sample in zip(sampled, result.samples, strict=True)
             if entry.attempt == entry.request.attempt
         ]
+
+    def lose(self, crash: str | None = None) -> list[Output]:
+        """The KV is gone, and every batch in flight. Requests wait to be replayed.
+
+        `crash` says what went wrong, if one of them may be to blame.
+        """
+        flights, self._flights = self._flights, {}
+        flying = dict.fromkeys(entry.request for entries in flights.values() for entry in entries)
+        outputs = []
+        for request in [request for request in flying if crash and request in self.running]:
+            request.crashed_at = max(request.sent, request.crashed_at * bool(request.crashes))
+            request.crashes += 1
+            if request.crashes >= _CRASHES_TO_FAIL and len(flying) == 1:
+                error = f"the pipeline crashed on this request {request.crashes} times: {crash}"
+                outputs.append(self._append(request, Sample(-1, error=error)))
+        if crash and any(map(_is_suspect, flying)):  # Large batches may be what exhausts memory.
+            self._budget, self._good_steps = max(1, self._budget // 2), 0
+        while self.running:
+            self._requeue(self.running[-1])
+        self.pool = BlockPool(self.pool.total, self._slots)
+        return outputs
+
+    def cargo(self, blocks: int) -> Cargo:
+        """What fits in a pool of `blocks`, oldest request first. No batch may be in flight."""
+        cargo = Cargo([], [])
+        for lease in (request.lease for request in self.running):
+            if len(cargo.blocks) + len(lease.blocks) > blocks:
+                break
+            cargo.blocks.extend(lease.blocks)
+            cargo.slots.extend([] if lease.slot is None else [lease.slot])
+        return cargo
+
+    def switch(self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = ()) -> None:
+        """Go on with another pipeline, which has the `moved` blocks of a `cargo`.
+
+        No batch may be in flight, and the new pool must hold any request that the old one took.
+        """
+        numbers = {old: new for new, old in enumerate(moved)}
+        for request in self.running[::-1]:
+            if request.lease.blocks and request.lease.blocks[0] in numbers:
+                request.lease.blocks = [numbers[block] for block in request.lease.blocks]
+            else:
+                self._requeue(request)
+        self.pool = BlockPool(blocks, self._slots, [request.lease for request in self.running])
+        was_cut = self._budget < self._max_tokens
+        self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
+        self._depth, self._max_tokens = depth, max_tokens
+
+    def _holds_back(self, request: Request, entries: list[_Entry]) -> bool:
+        """A suspect runs alone, so that the next crash has one culprit. It is the youngest."""
+        if not _is_suspect(suspect := self.running[-1]):
+            return False
+        flights = (entries, *self._flights.values())
+        others = any(entry.request is not suspect for flight in flights for entry in flight)
+        return request is not suspect or others
 
     def _regrow(self, entries: list[_Entry]) -> None:
         if self._has_state:
@@ -118,6 +189,7 @@ class Engine:
         return (
             bool(self.waiting)
             and len(self.running) < self._max_running
+            and not (self.running and _is_suspect(self.running[-1]))
             and blocks_for(len(self.waiting[0].tokens)) <= self.pool.free
             and (not self._has_state or bool(self.pool.free_slots))
         )
@@ -134,8 +206,7 @@ class Engine:
         while not self.pool.grow(request.lease, blocks_for(len(request.tokens))):
             if self.pool.returning or (youngest := self.running[-1]) is request:
                 return False
-            self._evict(youngest)
-            self.waiting.appendleft(youngest)
+            self._requeue(youngest)
             self.preemptions += 1
         return True
 
@@ -156,6 +227,10 @@ class Engine:
         self.pool.release(request.lease)
         request.lease = Lease()
         request.rewind(0)
+
+    def _requeue(self, request: Request) -> None:
+        self._evict(request)
+        self.waiting.appendleft(request)
 
     def _append(self, request: Request, sample: Sample) -> Output:
         finish: Finish | None = None
@@ -188,3 +263,7 @@ class Engine:
             if request.lone_failures >= _LONE_TRIES:
                 outputs.append(self._append(request, Sample(-1, error=error)))
         return outputs
+
+
+def _is_suspect(request: Request) -> bool:
+    return request.crashes >= _CRASHES_TO_ISOLATE
