@@ -101,6 +101,7 @@ class Span(NamedTuple):
 
     start_s: float
     end_s: float
+    received_bytes: int = 0  # Of the boundary that came in.
 
 
 @dataclass(slots=True)

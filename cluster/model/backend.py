@@ -58,7 +58,7 @@ class Backend(Protocol):
         """Keeps out other processes that would compile the same kernels. Wait for none inside."""
 
     def compile(self) -> None:
-        """Prepare the kernels that do not depend on the model."""
+        """Prepare this thread, and the kernels that do not depend on the model."""
 
     def fuse(self, layers: list[Any], caches: list[Any]) -> "FusedLayers | None":
         """A quicker way through `layers`, which the caller must check against them."""

@@ -53,6 +53,7 @@ class CpuBackend:
 
     def compile(self) -> None:
         """Numba compiles by type and not by size, so the smallest inputs serve."""
+        jit.use_threads(self.threads)
         x, layout = torch.zeros(1, 1, 1), BatchLayout.of([Chunk([0], 0, [0], None)])
         self.product(self.matrix(1, 1, torch.float32), None)(x)
         self.attend(self.cache(AttentionShape(1, 1, 1, 1.0), 1), layout, x, x, x)

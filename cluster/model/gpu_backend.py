@@ -60,6 +60,7 @@ class GpuBackend:
 
     def compile(self) -> None:
         """The kernel depends on the model's shapes, so the first step compiles it."""
+        cuda.select(self.device)
 
     def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:
         """CUDA graphs are what takes Python out from between the layers here."""

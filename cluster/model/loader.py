@@ -19,6 +19,8 @@ from cluster.model.tensor_plan import TensorPlan
 
 # A stored tensor, and this rank's part of it.
 _Source = tuple[Entry, Slice | None]
+# Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
+Holdings = dict[tuple[str, Slice | None, str], Any]
 
 
 class Loader:
@@ -29,12 +31,16 @@ class Loader:
         backend: Backend,
         plan: TensorPlan,
         group: ProcessGroup | None,
+        kept: Holdings,
     ) -> None:
+        """What is in `kept` is used as it is, and not read again."""
         self.nbytes = 0
+        self.holdings: dict[str, Holdings] = {}  # By module.
         self._skeleton, self._backend = skeleton, backend
         self._catalog = Catalog(skeleton, weights)
         self._plan, self._group = plan, group
-        self._matrices: dict[_Source, Matrix] = {}  # A tied weight is held once.
+        self._kept = kept
+        self._held: Holdings = {}  # A tied weight is held once.
 
     def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
         # Every name and shape is checked before the slow part begins.
@@ -48,6 +54,7 @@ class Loader:
         sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
         done, total = 0, sum(sizes)
         for (path, module), size in zip(modules.items(), sizes, strict=True):
+            self.holdings[path] = self._filling = Holdings()
             self._fill_module(path, module, sources[path])
             done += size
             on_progress(done, total)
@@ -88,26 +95,30 @@ class Loader:
             )
 
     def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
-        products = module.forward.products[name] = []
-        for index, weight in enumerate(entry.unstacked()):
-            weight = weight.T if module.is_transposed else weight
+        weights = entry.unstacked()
+
+        def pack_next() -> Matrix:
+            weight = next(weights).T if module.is_transposed else next(weights)
             matrix = self._backend.matrix(weight.shape[0], weight.shape[1], entry.dtype)
             matrix.write(weight)
-            self.nbytes += matrix.nbytes
-            products.append(
-                self._backend.product(matrix, None if biases is None else biases[index])
+            return matrix
+
+        module.forward.products[name] = [
+            self._backend.product(
+                self._hold((entry, None), f"expert {index}", pack_next),
+                None if biases is None else biases[index],
             )
+            for index in range(entry.shape[0])
+        ]
 
     def _find(self, name: str, shape: torch.Size) -> _Source:
         return self._catalog.find(name, shape), self._plan.slices.get(name)
 
     def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
-        tensor = self._backend.parameter(entry.read(part))
-        self.nbytes += tensor.nbytes
-        return tensor
+        return self._hold((entry, part), "plain", lambda: self._backend.parameter(entry.read(part)))
 
     def _pack(self, source: _Source, transposed: bool) -> Matrix:
-        if source not in self._matrices:
+        def pack() -> Matrix:
             entry, part = source
             shape = part.shape_in(entry.shape) if part else entry.shape
             columns, depth = shape[::-1] if transposed else shape
@@ -117,6 +128,14 @@ class Loader:
                     matrix.write(piece.T, depth=first)
                 else:
                     matrix.write(piece, column=first)
-            self._matrices[source] = matrix
-            self.nbytes += matrix.nbytes
-        return self._matrices[source]
+            return matrix
+
+        return self._hold(source, "packed", pack)
+
+    def _hold(self, source: _Source, form: str, load: Callable[[], Any]) -> Any:
+        key = source[0].name, source[1], form
+        if key not in self._held:
+            self._held[key] = self._kept[key] if key in self._kept else load()
+            self.nbytes += self._held[key].nbytes
+        self._filling[key] = self._held[key]
+        return self._held[key]

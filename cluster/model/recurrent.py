@@ -75,6 +75,11 @@ class Mixer:
             precision = dtype if key[0] == "conv" else torch.float32  # A long sum needs the bits.
             self._pool[key] = torch.empty(slots, *shape, dtype=precision, device=device)
 
+    @property
+    def pools(self) -> list[torch.Tensor]:
+        """Every state, with a row for each slot."""
+        return list(self._pool.values())
+
     def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> Any:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
         lengths = [len(chunk.token_ids) for chunk in chunks]

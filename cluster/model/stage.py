@@ -14,7 +14,8 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sample, Sampling, blocks_for
 from cluster.model.backend import open_backend
 from cluster.model.graphs import DecodeGraphs
-from cluster.model.loader import Loader
+from cluster.model.handover import Handover
+from cluster.model.loader import Holdings, Loader
 from cluster.model.runner import Layers, Runner
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import tensor_plan
@@ -29,7 +30,7 @@ _COSTLIEST = Sampling(temperature=1.0, top_p=0.5, logprobs=20)  # In memory.
 
 
 class Stage:
-    """Use it from the thread that made it: thread pools are sized for that thread.
+    """Use it from the thread that warmed it up: thread pools are sized for that thread.
 
     With a `group`, this is one rank of the stage. Every rank must make the same calls in the same
     order, from the constructor on, and every rank gets the same boundary back.
@@ -46,8 +47,14 @@ class Stage:
         device: str = "cpu",
         group: ProcessGroup | None = None,
         max_graph_seqs: int = 64,
+        kept: Holdings | None = None,
+        warm: bool = True,
     ) -> None:
-        """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off."""
+        """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
+
+        `kept` is an earlier stage's `holdings`. Without `warm`, no kernel or collective runs, so
+        another stage may be serving meanwhile, and `warm_up` must follow.
+        """
         torch.set_num_threads(1)  # The kernels do the heavy work. A second pool would fight them.
         self._skeleton = skeleton = Skeleton(source.folder())
         check_cuts(skeleton.describe(dtype), [cut for layers in ranges for cut in layers])
@@ -56,7 +63,8 @@ class Stage:
         self.threads, self.device, self.dtype = backend.threads, backend.device, backend.dtype
         self._group = group if group and group.size() > 1 else None
         self.graphs: DecodeGraphs | None = None
-        plan = tensor_plan(skeleton, *((group.size(), group.rank()) if group else (1, 0)))
+        ranks, rank = (group.size(), group.rank()) if group else (1, 0)
+        plan = tensor_plan(skeleton, ranks, rank)
 
         skeleton.place(backend.device, backend.dtype)
         weights = Weights(
@@ -64,18 +72,24 @@ class Stage:
             on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
-        loader = Loader(skeleton, weights, backend, plan, self._group)
+        loader = Loader(skeleton, weights, backend, plan, self._group, kept or {})
         modules = {k: v for layers in ranges for k, v in skeleton.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
-        self.weight_bytes = loader.nbytes
+        self.weight_bytes, self._holdings = loader.nbytes, loader.holdings
         self._runner = runner = Runner(skeleton, backend, ranges, plan.shapes)
-        self.fused = runner.fused
+        self.fused, self.handover = runner.fused, Handover(runner, rank, ranks)
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
         self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0
+        self._fuses = fuse and not self._group and not backend.is_gpu  # It has no all-reduce.
+        if warm:
+            on_progress("preparing kernels (slow only the first time)", 0, 0)
+            self.warm_up()
 
-        on_progress("preparing kernels (slow only the first time)", 0, 0)
-        self._warm_up(fuse and not self._group)  # The fused kernel has no all-reduce.
+    def holdings(self, ranges: Sequence[Layers]) -> Holdings:
+        """The weights here that a stage with `ranges` would need too."""
+        paths = (path for layers in ranges for path in self._skeleton.modules_of(*layers))
+        return {key: held for path in paths for key, held in self._holdings.get(path, {}).items()}
 
     def allocate(self, blocks: int, state_slots: int = 1) -> None:
         """Replace the KV pool, and any recurrent state, with empty ones."""
@@ -170,15 +184,16 @@ class Stage:
             name: random.standard_normal((tokens, *shape), np.float32) for name, shape in shapes
         }
 
-    def _warm_up(self, fuse: bool) -> None:
+    def warm_up(self) -> None:
         """Compile the kernels, and fuse the ranges that can be."""
         count = min(5, self._skeleton.max_positions)
         tokens = np.random.default_rng(0).integers(self._skeleton.config.vocab_size, size=count)
         trial = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)]
+        torch.set_num_threads(1)
         self._runner.allocate(1)
         with self._backend.compiling():
             self._backend.compile()
-            for layers in self._runner.ranges if fuse and not self._backend.is_gpu else ():
+            for layers in self._runner.ranges if self._fuses else ():
                 boundary = {k: self._receive(v) for k, v in self._noise(layers, count).items()}
                 self._runner.try_fusing(layers, self._backend.inputs(trial), boundary)
         # Outside the lock, since here a rank waits for others that may still be waiting for it.

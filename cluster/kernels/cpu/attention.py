@@ -58,6 +58,16 @@ class PagedCache:
         attend(q, k, v, self.record, layout, o, threads)
         return out
 
+    def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
+        """Keys and values, as [2, blocks, heads, tokens, head size]."""
+        keys, values = self._keys[blocks, heads], self._values[blocks, heads]
+        return torch.from_numpy(np.stack([keys.swapaxes(2, 3), values[..., : keys.shape[2]]]))
+
+    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+        keys, values = contents.float().numpy()
+        self._keys[blocks, heads] = keys.swapaxes(2, 3)
+        self._values[blocks, heads, :, : self.shape.head_size] = values
+
 
 @kernel()
 def _store(key: Any, value: Any, cache: Any, layout: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import weakref
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,14 +24,24 @@ class Arena:
     """Lays small arrays end to end on huge pages, which are quicker to stream through."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        self._slab, self._used = _map(1), 1
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            slab = _map(max(size, _SLAB_BYTES))
+        if self._used + size > len(self._slab):
+            self._slab, self._used = _map(max(size, _SLAB_BYTES)), 0
             with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = np.frombuffer(slab, np.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+                self._slab.madvise(mmap.MADV_HUGEPAGE)
+        taken = np.frombuffer(self._slab, np.uint8, size, self._used)
+        # Layers that move away must not stay in memory because their neighbours do.
+        weakref.finalize(taken, _give_back, self._slab, self._used, size).atexit = False
+        self._used += size + -size % 64
         return taken.view(dtype).reshape(shape)
+
+
+def _give_back(slab: mmap.mmap, start: int, size: int) -> None:
+    first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        with contextlib.suppress(AttributeError, OSError):  # Or the kernel fills the gap again.
+            slab.madvise(mmap.MADV_NOHUGEPAGE, first, end - first)
+        slab.madvise(mmap.MADV_DONTNEED, first, end - first)

@@ -48,3 +48,17 @@ class DeviceCache:
                 **constants, WIDEN=widen,
             )  # fmt: skip
         return out
+
+    def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
+        """Keys and values on the host, as [2, blocks, heads, tokens, head size]."""
+        parts = [pages[blocks, heads] for pages in self._pages()]
+        return torch.stack(parts).cpu().nan_to_num()  # A slot never written may hold anything.
+
+    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+        for pages, part in zip(self._pages(), contents, strict=True):
+            pages[blocks, heads] = part.to(pages)
+
+    def _pages(self) -> list[torch.Tensor]:
+        return [
+            t.unflatten(0, (-1, BLOCK_TOKENS)).transpose(1, 2) for t in (self.keys, self.values)
+        ]

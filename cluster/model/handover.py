@@ -1,0 +1,84 @@
+"""Copy KV and recurrent state from the stages of one split to those of the next.
+
+The two may differ in device, in pool size and in how their ranks divide the KV heads.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from cluster.messages import BLOCK_TOKENS
+from cluster.model.runner import Runner
+
+_PIECE_BYTES = 16 << 20
+
+
+class Want(NamedTuple):
+    """Some of one layer's memory: `heads` of KV `blocks`, or the state in `slots`."""
+
+    layer: int
+    heads: range
+    blocks: list[int]
+    slots: list[int]
+
+
+class Contents(NamedTuple):
+    """What one rank has of a `Want`. Heads are numbered as in the whole model."""
+
+    heads: range
+    tensors: list[torch.Tensor]
+
+
+Fetch = Callable[[Want], Iterable[Contents]]  # Asks every rank that held the layer.
+
+
+class Handover:
+    """One rank's side. No step may be running."""
+
+    def __init__(self, runner: Runner, rank: int, ranks: int) -> None:
+        self._runner, self._rank, self._ranks = runner, rank, ranks
+
+    def give(self, want: Want) -> Contents:
+        if want.slots:
+            return Contents(range(0), [pool[want.slots].cpu() for pool in self._pools(want.layer)])
+        own = self._heads(want.layer)
+        heads = range(max(own.start, want.heads.start), min(own.stop, want.heads.stop))
+        if not heads:
+            return Contents(heads, [])
+        cache = self._runner.caches[want.layer]
+        return Contents(heads, [cache.read(want.blocks, _within(own, heads))])
+
+    def take(self, blocks: list[int], slots: list[int], fetch: Fetch) -> None:
+        """The old pool's `blocks` become this one's 0, 1, 2 and so on. Slots keep their numbers."""
+        for layer, shape in self._runner.shapes.items():
+            own, cache = self._heads(layer), self._runner.caches[layer]
+            for run in _runs(len(blocks), BLOCK_TOKENS * shape.kv_bytes_per_token):
+                for heads, tensors in fetch(Want(layer, own, blocks[run], [])):
+                    if heads:
+                        cache.write(run, _within(own, heads), *tensors)
+        for layer in (index for layers in self._runner.ranges for index in range(*layers)):
+            if pools := self._pools(layer):
+                for run in _runs(len(slots), sum(pool[0].nbytes for pool in pools)):
+                    [contents] = fetch(Want(layer, range(0), [], slots[run]))
+                    for pool, rows in zip(pools, contents.tensors, strict=True):
+                        pool[slots[run]] = rows.to(pool)
+
+    def _pools(self, layer: int) -> list[torch.Tensor]:
+        mixers = self._runner.skeleton.trace.layers[layer].mixers
+        return [pool for mixer in mixers for pool in mixer.pools]
+
+    def _heads(self, layer: int) -> range:
+        whole, own = self._runner.skeleton.shapes[layer], self._runner.shapes[layer]
+        assert whole
+        first = self._rank * whole.kv_heads // self._ranks if own.kv_heads < whole.kv_heads else 0
+        return range(first, first + own.kv_heads)
+
+
+def _within(own: range, heads: range) -> slice:
+    return slice(heads.start - own.start, heads.stop - own.start)
+
+
+def _runs(count: int, item_bytes: int) -> Iterator[slice]:
+    step = max(1, _PIECE_BYTES // item_bytes)
+    return (slice(first, min(count, first + step)) for first in range(0, count, step))
