@@ -11,7 +11,7 @@ serve: .venv/.serve
 	exec $(BIN)/stagecoach serve $(MODEL) --default-stages 2 $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

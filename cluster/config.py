@@ -134,6 +134,24 @@ class Settings(Partitioning):
     stage_timeout: Positive = Field(
         30, description="seconds without a heartbeat after which a stage counts as lost"
     )
+    recovery_wait: Amount = Field(
+        120, description="seconds that a request waits for a pipeline that cannot recover"
+    )
+    spares: Natural = Field(
+        1, description="idle workers kept ready on each CPU node, to replace a stage sooner"
+    )
+    rebalance: Literal["auto", "never"] = Field(
+        "auto", description="whether layers move by themselves when a node joins or turns slow"
+    )
+    rebalance_after: Positive = Field(
+        60, description="seconds that a predicted gain must last before layers move"
+    )
+    shutdown_wait: Amount = Field(
+        25, description="seconds that open requests have to finish after SIGTERM"
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama", "mistral"] = Field(
+        "auto", description="how the model writes tool calls (auto: by its chat template)"
+    )
 
     @property
     def model_name(self) -> str:

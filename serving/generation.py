@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cluster.engine.request import Output, Request
 from cluster.errors import GenerationError, PipelineError, RequestError
@@ -38,6 +38,17 @@ class Piece:
         return [sample.token_id for sample in self.samples]
 
 
+class Observer(Protocol):
+    """Follows every generation, as metrics and logs do."""
+
+    def began(self, generation: "Generation") -> None: ...
+
+    def advanced(self, generation: "Generation", pieces: list[Piece]) -> None: ...
+
+    def ended(self, generation: "Generation", error: BaseException | None) -> None:
+        """Without an error, a choice that has not finished was cancelled."""
+
+
 class Generation:
     """`n` choices for each prompt. Nothing is scheduled until `pieces` is read."""
 
@@ -52,6 +63,7 @@ class Generation:
         self.prompt_tokens, self.completion_tokens = sum(map(len, prompts)), 0
         self.size = len(requests)
         self._pipeline, self._n = generator.pipeline, how.n
+        self._observers = generator.observers
         self._open = {
             request: (index, Detokenizer(generator.tokenizer, how.stop))
             for index, request in enumerate(requests)
@@ -63,6 +75,9 @@ class Generation:
     async def pieces(self) -> AsyncGenerator[list[Piece], None]:
         """All that has arrived since the last read, at once. Closing it cancels the rest."""
         arrivals: asyncio.Queue[Output | PipelineError] = asyncio.Queue()
+        error = None
+        for observer in self._observers:
+            observer.began(self)
         try:
             for request in self._open:
                 self._pipeline.submit(request, arrivals.put_nowait)
@@ -72,11 +87,15 @@ class Generation:
                 pieces: dict[int, Piece] = {}
                 error = next(filter(None, (self._take(item, pieces) for item in waiting)), None)
                 if pieces:
+                    for observer in self._observers:
+                        observer.advanced(self, list(pieces.values()))
                     yield list(pieces.values())
                 if error:
                     raise error
         finally:
             self._pipeline.abort(*self._open)
+            for observer in self._observers:
+                observer.ended(self, error)
 
     async def whole(self) -> list[Piece]:
         totals = [Piece(index) for index in range(self.size)]
@@ -114,6 +133,7 @@ class Generation:
 class Generator:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
+        self.observers: list[Observer] = []
 
     def load_tokenizer(self) -> None:
         folder = self.pipeline.model.source.folder()
@@ -125,7 +145,7 @@ class Generator:
 
     async def prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """Every refusal comes from here, before any token is scheduled."""
-        self.pipeline.check_ready()
+        await self.pipeline.available()
         # On a thread, so that a huge prompt holds up no one else.
         tokens = await asyncio.to_thread(lambda: [self._encode(prompt) for prompt in prompts])
         self._check_ids(options.stop_token_ids, "stop_token_ids")

@@ -10,12 +10,20 @@ os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the 
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
 # Longest first, so that two workers end together.
-LONG_FILES = ["test_cluster.py", "test_splits.py", "test_commands.py", "test_http.py"]
+LONG_GROUPS = ["test_cluster", "test_splits", "clients", "test_commands", "test_http"]
 
 
+def _group(item):
+    """Tests that share a server must share a worker."""
+    return "clients" if item.path.parent.name == "clients" else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    rank = {name: index for index, name in enumerate(LONG_FILES)}
-    items.sort(key=lambda item: rank.get(item.path.name, len(rank)))
+    rank = {name: index for index, name in enumerate(LONG_GROUPS)}
+    items.sort(key=lambda item: rank.get(_group(item), len(rank)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
 
 
 @pytest.fixture(scope="session")

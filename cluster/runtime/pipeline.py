@@ -69,6 +69,9 @@ class Pipeline:
         if self.state != "ready":
             raise PipelineError(f"the pipeline is not ready ({self.state}): {self.detail}")
 
+    async def available(self) -> None:
+        self.check_ready()
+
     def submit(self, request: Request, listener: Listener) -> None:
         self.check_ready()
         self.engine.add(request)
@@ -102,6 +105,9 @@ class Pipeline:
             "requests_waiting": len(engine.waiting),
             "preemptions": engine.preemptions,
             "steps": self._steps,
+            "recoveries": 0,
+            "moves": 0,
+            "events": [],
         }
 
     def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
@@ -112,6 +118,7 @@ class Pipeline:
             entry["interface"] = ranks[0].facts.get("interface") if ranks else None
             entry["link"] = chain.links[position - 1] if position else None
             entry["busy_s"] = round(self._busy_s.get(position, 0.0), 6)
+            entry["link_bytes"] = 0
             if self.state == "starting":
                 progress = ranks[0].progress if ranks else ("starting", 0, 0)
                 entry["progress"] = dict(zip(("what", "done", "total"), progress, strict=True))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from cluster.config import Settings, load_settings
 
 _MODEL = "a Hub id, a folder, or a YAML file of settings"
-_HTTP_ONLY = {"host", "port", "route_prefix", "served_model_name"}
+_HTTP_ONLY = {"host", "port", "route_prefix", "served_model_name", "shutdown_wait"}
 _SPLIT = {"stages", "layers", "offsets", "chunks", "placement", "tp"}
 _URL = "http://127.0.0.1:8000"
 
@@ -66,6 +66,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     status = command("status", "show the running pipeline")
     status.add_argument("--url", default=_URL, help=f"default {_URL}")
     status.add_argument("--json", action="store_true")
+
+    drain = command("drain", "move every layer off a node while serving")
+    drain.add_argument("node", metavar="NODE", help="an address, name, id or label=value")
+    drain.add_argument("--undo", action="store_true", help="let the node be used again")
+    repartition = command("repartition", "change the split while serving")
+    _add_settings(repartition, set(Settings.model_fields) - _SPLIT - {"nodes"})
+    repartition.add_argument("--replica", type=int, help="only this one (default: each in turn)")
+    for change in (drain, repartition):
+        change.add_argument("--url", default=_URL, help=f"default {_URL}")
+        change.add_argument("--json", action="store_true")
 
     doctor = command("doctor", "check every node and link of the cluster")
     doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that nodes can read it")
