@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cluster.errors import StagecoachError
-from serving import admin, monitoring
+from serving import admin, monitoring, tgi
 from serving.generation import Generator
 from serving.openai import routes
 from serving.openai.errors import status_and_body
@@ -16,6 +16,7 @@ def http_app(generator: Generator) -> FastAPI:
     # The documentation pages would load scripts from other sites.
     app, pipeline = FastAPI(title="Stagecoach", docs_url=None, redoc_url=None), generator.pipeline
     app.include_router(routes.router(generator))
+    app.include_router(tgi.router(generator))
     app.include_router(admin.router(pipeline))
 
     @app.get("/health")
