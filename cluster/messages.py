@@ -1,5 +1,6 @@
 """The plain data that crosses processes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +35,17 @@ class AttentionShape:
         return 4 * self.kv_heads * (self.head_size + self.value_width)
 
 
+class Steering(NamedTuple):
+    """Changes to the logits for one draw, in the order in which they apply."""
+
+    bias: Mapping[int, float] = {}
+    seen: bytes = b""  # The distinct int32 ids that `repetition_penalty` applies to.
+    repetition_penalty: float = 1.0
+    shifts: Mapping[int, float] = {}
+    mask: bytes | None = None  # A bit for each token that is allowed, lowest bit first.
+    min_p: float = 0.0
+
+
 class Sampling(NamedTuple):
     """How to choose a token. A `temperature` of 0 is greedy and a `top_k` of 0 keeps all."""
 
@@ -42,6 +54,15 @@ class Sampling(NamedTuple):
     top_k: int = 0
     seed: int = 0
     logprobs: int | None = None
+    steering: Steering | None = None
+
+
+class Scoring(NamedTuple):
+    """Asks for the logprobs of `targets`, which follow the positions from `start` on."""
+
+    start: int
+    targets: list[int]
+    top: int
 
 
 class Chunk(NamedTuple):
@@ -56,6 +77,7 @@ class Chunk(NamedTuple):
     blocks: list[int]
     sampling: Sampling | None
     slot: int | None = None
+    scoring: Scoring | None = None
 
     @property
     def end(self) -> int:
@@ -106,7 +128,7 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class BatchResult:
-    """One sample for each chunk that wanted one, or the error that stopped the batch."""
+    """A sample for each chunk that wanted one, then for each scored token. Or else an error."""
 
     batch_id: int
     samples: list[Sample] = field(default_factory=list)

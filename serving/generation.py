@@ -2,18 +2,22 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from cluster.engine.request import Output, Request
-from cluster.errors import GenerationError, PipelineError, RequestError
-from cluster.messages import Sample, Sampling
+from cluster.engine.guide import Guide
+from cluster.engine.request import Output, PromptScores, Request
+from cluster.errors import PipelineError, RequestError
+from cluster.messages import Sampling
 from cluster.runtime.pipeline import Pipeline
+from serving.choice import Choice, Piece, failure_of
 from serving.options import MOST_CHOICES, Defaults, Options
 from serving.text.detokenizer import Detokenizer
 from serving.text.tokenizer import Tokenizer
+
+MOST_SEQUENCES = 2048  # Prompts times `n`.
+MOST_PROMPT_LOGPROBS = 1 << 21  # All are held until the reply is sent.
 
 
 class Chat(NamedTuple):
@@ -22,20 +26,6 @@ class Chat(NamedTuple):
 
 
 Prompt = str | Sequence[int] | Chat
-
-
-@dataclass
-class Piece:
-    """What one choice has added since its last piece."""
-
-    index: int
-    text: str = ""
-    samples: list[Sample] = field(default_factory=list)
-    finish_reason: str | None = None
-
-    @property
-    def token_ids(self) -> list[int]:
-        return [sample.token_id for sample in self.samples]
 
 
 class Observer(Protocol):
@@ -56,18 +46,15 @@ class Generation:
         self,
         generator: "Generator",
         prompts: list[list[int]],
-        requests: list[Request],
+        choices: dict[Request, Choice],
         how: Options,
     ) -> None:
         self.prompts = prompts
         self.prompt_tokens, self.completion_tokens = sum(map(len, prompts)), 0
-        self.size = len(requests)
+        self.size = len(choices)
         self._pipeline, self._n = generator.pipeline, how.n
         self._observers = generator.observers
-        self._open = {
-            request: (index, Detokenizer(generator.tokenizer, how.stop))
-            for index, request in enumerate(requests)
-        }
+        self._open = choices
 
     def prompt_of(self, index: int) -> list[int]:
         return self.prompts[index // self._n]
@@ -102,31 +89,22 @@ class Generation:
         async with aclosing(self.pieces()) as stream:
             async for pieces in stream:
                 for piece in pieces:
-                    total = totals[piece.index]
-                    total.text += piece.text
-                    total.samples += piece.samples
-                    total.finish_reason = piece.finish_reason
+                    totals[piece.index].extend(piece)
         return totals
 
     def _take(self, item: Output | PipelineError, pieces: dict[int, Piece]) -> Exception | None:
         if isinstance(item, PipelineError):
             return item if self._open else None
-        request, sample, finish = item
-        if request not in self._open:
+        if not (choice := self._open.get(item.request)):
             return None  # It ran on past a stop string.
-        if finish == "error":
-            return GenerationError(sample.error)
-        index, text = self._open[request]
-        piece = pieces.setdefault(index, Piece(index))
-        piece.samples.append(sample)
-        self.completion_tokens += 1
-        if finish != "stop":
-            piece.text += text.add(sample.token_id)
-        if finish or text.stopped:
-            piece.text += text.finish()
-            piece.finish_reason = "stop" if text.stopped else finish
-            del self._open[request]
-            self._pipeline.abort(request)
+        if error := failure_of(item):
+            return error
+        piece = pieces.get(choice.index) or pieces.setdefault(choice.index, Piece(choice.index))
+        choice.take(item, piece)
+        self.completion_tokens += bool(piece.samples)
+        if piece.finish_reason:
+            del self._open[item.request]
+            self._pipeline.abort(item.request)
         return None
 
 
@@ -145,20 +123,59 @@ class Generator:
 
     async def prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """Every refusal comes from here, before any token is scheduled."""
+        if len(prompts) * options.n > MOST_SEQUENCES:
+            message = f"a request may ask for {MOST_SEQUENCES} choices at most: prompts times n"
+            raise RequestError(message, "prompt")
         await self.pipeline.available()
         # On a thread, so that a huge prompt holds up no one else.
-        tokens = await asyncio.to_thread(lambda: [self._encode(prompt) for prompt in prompts])
-        self._check_ids(options.stop_token_ids, "stop_token_ids")
-        stop_ids = frozenset(options.stop_token_ids)
-        stop_ids |= frozenset() if options.ignore_eos else self.defaults.eos_ids
-        requests = [
-            Request(list(ids), self._length(ids, options), self._sampling(options, i), stop_ids)
-            for ids in tokens
-            for i in range(options.n)
-        ]
-        return Generation(self, tokens, requests, options)
+        return await asyncio.to_thread(self._prepare, prompts, options)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
+    def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
+        self.check_ids(options.stop_token_ids, "stop_token_ids")
+        self.check_ids(options.logit_bias, "logit_bias")
+        tokens = [self.encode(prompt) for prompt in prompts]
+        _check_scores(tokens, options)
+        hidden_ids = self.tokenizer.special_ids if options.skip_special_tokens else frozenset()
+        choices: dict[Request, Choice] = {}
+        for ids in tokens:
+            for number in range(options.n):
+                text = Detokenizer(
+                    self.tokenizer,
+                    options.stop,
+                    options.include_stop_str_in_output,
+                    options.min_tokens,
+                    hidden_ids,
+                )
+                request = self._request(ids, options, number)
+                choices[request] = Choice(len(choices), text, options.max_tokens == 0)
+        return Generation(self, tokens, choices, options)
+
+    def _request(self, prompt: list[int], options: Options, choice: int) -> Request:
+        defaults, top = self.defaults, options.prompt_logprobs
+        stop_ids = frozenset(options.stop_token_ids)
+        stop_ids |= frozenset() if options.ignore_eos else defaults.eos_ids
+        size = self.pipeline.model.description.vocab_size
+        guide = Guide(
+            len(prompt),
+            defaults.min_p if options.min_p is None else options.min_p,
+            options.repetition_penalty or defaults.repetition_penalty,
+            options.frequency_penalty,
+            options.presence_penalty,
+            options.logit_bias,
+            options.min_tokens,
+            frozenset(token for token in stop_ids if 0 <= token < size),  # As a config may not be.
+        )
+        length = self._length(prompt, options)
+        return Request(
+            list(prompt),
+            length,
+            self._sampling(options, choice),
+            stop_ids,
+            None if guide.is_idle else guide,
+            None if top is None else PromptScores(len(prompt), top),
+        )
+
+    def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, Chat):
             ids = self.tokenizer.encode_chat(prompt.messages, **prompt.template_variables)
         elif isinstance(prompt, str):
@@ -167,10 +184,10 @@ class Generator:
             ids = list(prompt)
         if not ids:
             raise RequestError("the prompt is empty", "prompt")
-        self._check_ids(ids, "prompt")
+        self.check_ids(ids, "prompt")
         return ids
 
-    def _check_ids(self, ids: Sequence[int], name: str) -> None:
+    def check_ids(self, ids: Iterable[int], name: str) -> None:
         size = self.pipeline.model.description.vocab_size
         for token in ids:
             if type(token) is not int or not 0 <= token < size:
@@ -180,15 +197,16 @@ class Generator:
 
     def _length(self, prompt: list[int], options: Options) -> int:
         context, pool = self.pipeline.max_model_len, self.pipeline.engine.capacity_tokens
-        needed = len(prompt) + (options.max_tokens or 1)
+        answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
+        needed = len(prompt) + answer
         for limit, name in ((context, "the model's maximum context length"), (pool, "the KV pool")):
             if needed > limit:
                 raise RequestError(
                     f"{name} is {limit} tokens, but the request needs {needed}: {len(prompt)} "
-                    f"for its prompt and {options.max_tokens or 1} for its answer",
+                    f"for its prompt and {answer} for its answer",
                     "max_tokens" if len(prompt) < limit else "prompt",
                 )
-        return needed if options.max_tokens else min(context, pool)
+        return min(context, pool) if options.max_tokens is None else needed
 
     def _sampling(self, options: Options, choice: int) -> Sampling:
         defaults, seed = self.defaults, options.seed
@@ -199,3 +217,12 @@ class Generator:
             (secrets.randbits(62) if seed is None else seed) * MOST_CHOICES + choice,
             options.logprobs,
         )
+
+
+def _check_scores(prompts: list[list[int]], options: Options) -> None:
+    if options.prompt_logprobs is None:
+        return
+    count = sum(map(len, prompts)) * options.n * (1 + options.prompt_logprobs)
+    if count > MOST_PROMPT_LOGPROBS:
+        message = f"a request may ask for {MOST_PROMPT_LOGPROBS} prompt logprobs, not {count}"
+        raise RequestError(message, "prompt")

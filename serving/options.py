@@ -1,6 +1,7 @@
 """What a caller may ask of a generation, and what the model asks for when they do not."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -9,7 +10,8 @@ from pydantic import BeforeValidator, Field
 
 from cluster.errors import ModelError, RequestError
 
-MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS = 128, 20, 64
+MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 128, 20, 64, 1024
+_MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -18,28 +20,62 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
 
+def _with_int_keys(value: Any) -> Any:
+    """JSON's keys are strings."""
+    if not isinstance(value, dict):
+        return value
+    if len(value) > MOST_TOKEN_IDS:
+        raise ValueError(f"should have at most {MOST_TOKEN_IDS} items")
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", str(key)) for key in value):
+        raise ValueError("its keys should be token ids")
+    return {int(key): bias for key, bias in value.items()}
+
+
+_Biases = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_with_int_keys)
+]
+
+
 class Options(pydantic.BaseModel):
     """None takes the model's default. For `max_tokens`, that is the rest of the context."""
 
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=MOST_STOPS)
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field([], max_length=MOST_TOKEN_IDS)
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    min_p: float | None = Field(None, ge=0, le=1)
+    min_tokens: int = Field(0, ge=0)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: _Biases = {}
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
         try:
-            return cls(**{name: value for name, value in values.items() if value is not None})
+            made = cls(**{name: value for name, value in values.items() if value is not None})
         except pydantic.ValidationError as error:
             raise explain(error.errors()) from None
+        made._check_together()
+        return made
+
+    def _check_together(self) -> None:
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            message = "max_tokens should be at least 1, unless the prompt is echoed or scored"
+            raise RequestError(message, "max_tokens")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is above max_tokens, {self.max_tokens}", "min_tokens")
 
 
 def explain(problems: Any) -> RequestError:
@@ -64,6 +100,8 @@ class Defaults(NamedTuple):
     temperature: float
     top_p: float
     top_k: int
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
     @classmethod
     def read(cls, folder: Path, tokenizer_eos: int | None) -> "Defaults":
@@ -72,7 +110,7 @@ class Defaults(NamedTuple):
             config = {key: value for key, value in text.items() if value is not None} | config
         eos = stored.get("eos_token_id", config.get("eos_token_id", tokenizer_eos))
         try:
-            given = Options.checked(**{k: stored.get(k) for k in ("temperature", "top_p", "top_k")})
+            given = Options.checked(**{k: stored.get(k) for k in _MODELS_OWN})
         except RequestError as error:
             raise ModelError(f"{folder / 'generation_config.json'}: {error}") from None
         return cls(
@@ -81,6 +119,8 @@ class Defaults(NamedTuple):
             1.0 if given.temperature is None else given.temperature,
             given.top_p or 1.0,
             given.top_k or 0,
+            given.min_p or 0.0,
+            given.repetition_penalty or 1.0,
         )
 
 

@@ -1,5 +1,7 @@
 """The real engine over real stages, in one process and without Ray."""
 
+import asyncio
+import pickle
 import random
 from itertools import pairwise
 
@@ -7,11 +9,14 @@ import numpy as np
 import torch
 
 from cluster.checkpoint.source import ModelSource
+from cluster.config import load_settings
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
 from cluster.messages import BatchResult, Sampling
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
+from cluster.runtime.model import inspect_model
+from serving.generation import Generator
 from tests import tiny
 
 _RANDOM = random.Random(0)
@@ -85,3 +90,61 @@ class Chain:
             (request.tokens[-count:], np.stack([rows[end] for end in sorted(rows)]))
             for request, rows in zip(requests, logits, strict=True)
         ]
+
+    def step(self, chunks):
+        output, chunks = {}, pickle.loads(pickle.dumps(chunks))
+        for stage, layers in zip(self.stages, self.ranges, strict=True):
+            output = stage.step(layers, chunks, output)
+        return output
+
+
+class InlinePipeline:
+    """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
+
+    def __init__(self, model, cuts=(0, 2, 4), **settings):
+        self.settings = load_settings(model, **settings)
+        self.model, self.chain = inspect_model(self.settings), Chain(model, cuts)
+        self.max_model_len = self.model.description.max_positions
+        self.reset()
+
+    def reset(self, blocks=64, budget=100, upset=lambda: False):
+        """`upset` is asked before each step whether the stages are lost, with all their KV."""
+        self.engine, self._upset = Engine(blocks, 2, budget, 8), upset
+        self._listeners, self.losses = {}, 0
+        self._wipe()
+
+    def generator(self):
+        generator = Generator(self)
+        generator.load_tokenizer()
+        return generator
+
+    async def available(self):
+        pass
+
+    def submit(self, request, listener):
+        self.engine.add(request)
+        self._listeners[request] = listener
+        asyncio.get_running_loop().call_soon(self._work)
+
+    def abort(self, *requests):
+        for request in requests:
+            self.engine.abort(request)
+
+    def _wipe(self):
+        for stage in self.chain.stages:
+            stage.allocate(self.engine.pool.total)
+
+    def _work(self):
+        batches = list(iter(self.engine.next_batch, None))
+        for batch in batches:
+            if self._upset():
+                self.losses += 1
+                self.engine.lose()
+                self._wipe()
+                break
+            for output in self.engine.complete(
+                BatchResult(batch.id, self.chain.step(batch.chunks))
+            ):
+                self._listeners[output.request](output)
+        if batches:
+            asyncio.get_running_loop().call_soon(self._work)

@@ -105,13 +105,15 @@ def test_what_cannot_be_tokenized_is_named(sentencepiece, tiny_model, tmp_path):
 
 
 def test_defaults_come_from_the_generation_config(tmp_path):
-    assert Defaults.read(tmp_path, 7) == ({7}, False, 1.0, 1.0, 0)
+    assert Defaults.read(tmp_path, 7) == ({7}, False, 1.0, 1.0, 0, 0.0, 1.0)
     stored = {
         "eos_token_id": [1, 2],
         "do_sample": True,
         "temperature": 0.6,
         "top_p": 0.9,
         "top_k": 5,
+        "min_p": 0.1,
+        "repetition_penalty": 1.05,
     }
     (tmp_path / "generation_config.json").write_text(json.dumps(stored))
-    assert Defaults.read(tmp_path, 7) == ({1, 2}, True, 0.6, 0.9, 5)
+    assert Defaults.read(tmp_path, 7) == ({1, 2}, True, 0.6, 0.9, 5, 0.1, 1.05)

@@ -4,9 +4,24 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from cluster.engine.blocks import Lease
-from cluster.messages import Sample, Sampling
+from cluster.engine.guide import Guide
+from cluster.messages import Sample, Sampling, Scoring
 
 Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(eq=False)
+class PromptScores:
+    """Gathers a sample for each prompt token after the first. A replay skips those it has."""
+
+    prompt_length: int
+    top: int
+    samples: list[Sample] = field(default_factory=list)
+
+    def wanted(self, tokens: list[int], start: int, end: int) -> Scoring | None:
+        start = max(start, len(self.samples))
+        targets = tokens[start + 1 : min(end + 1, self.prompt_length)]
+        return Scoring(start, targets, self.top) if targets else None
 
 
 @dataclass(eq=False)
@@ -17,6 +32,8 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()
+    guide: Guide | None = None
+    scores: PromptScores | None = None
 
     sent: int = 0  # Tokens handed to the pipeline so far.
     attempt: int = 0  # Results from an earlier attempt are ignored.
@@ -29,6 +46,11 @@ class Request:
     @property
     def unsent(self) -> int:
         return len(self.tokens) - self.sent
+
+    def next_sampling(self) -> Sampling:
+        if not self.guide:
+            return self.sampling
+        return self.sampling._replace(steering=self.guide.steering(self.tokens))
 
     def rewind(self, position: int) -> None:
         self.sent = position

@@ -112,9 +112,11 @@ class Engine:
                 request.crashes = 0
         self._regrow(entries)
         sampled = [entry for entry in entries if entry.chunk.sampling]
+        if scores := result.samples[len(sampled) :]:
+            _deal_scores(entries, scores)
         return [
             self._append(entry.request, sample)
-            for entry, sample in zip(sampled, result.samples, strict=True)
+            for entry, sample in zip(sampled, result.samples[: len(sampled)], strict=True)
             if entry.attempt == entry.request.attempt
         ]
 
@@ -216,8 +218,9 @@ class Engine:
             request.tokens[start : request.sent],
             start,
             request.lease.blocks[: blocks_for(request.sent)],
-            None if request.unsent else request.sampling,
+            None if request.unsent else request.next_sampling(),
             request.lease.slot,
+            request.scores.wanted(request.tokens, start, request.sent) if request.scores else None,
         )
         self.pool.batch_sent(request.lease)
         return _Entry(request, request.attempt, request.lease, chunk)
@@ -263,6 +266,14 @@ class Engine:
             if request.lone_failures >= _LONE_TRIES:
                 outputs.append(self._append(request, Sample(-1, error=error)))
         return outputs
+
+
+def _deal_scores(entries: list[_Entry], scores: list[Sample]) -> None:
+    rest = iter(scores)
+    for request, attempt, _, chunk in entries:
+        own = [next(rest) for _ in chunk.scoring.targets] if chunk.scoring else []
+        if request.scores and attempt == request.attempt:
+            request.scores.samples += own
 
 
 def _is_suspect(request: Request) -> bool:

@@ -71,6 +71,9 @@ class Backend(Protocol):
     def sample(self, logits: Any, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         """One sample for each exported row, with its settings and position."""
 
+    def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
+        """For each exported row, the logprobs of a given token and of so many of the likeliest."""
+
 
 def open_backend(device: str, dtype: str, stored: torch.dtype, threads: int) -> Backend:
     """Imports only the backend that is asked for: a GPU needs no Numba, and a CPU no Triton."""

@@ -14,7 +14,7 @@ from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Samplin
 from cluster.model import fusion
 from cluster.model.backend import Inputs
 from cluster.model.fusion import FusedLayers, PackedProduct
-from cluster.model.sampler import sample
+from cluster.model.sampler import sample, score
 
 
 class CpuBackend:
@@ -78,3 +78,6 @@ class CpuBackend:
 
     def sample(self, logits: np.ndarray, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         return [sample(row, *how) for row, how in zip(logits, wanted, strict=True)]
+
+    def score(self, logits: np.ndarray, wanted: list[tuple[int, int]]) -> list[Sample]:
+        return [score(row, *what) for row, what in zip(logits, wanted, strict=True)]

@@ -76,6 +76,9 @@ class GpuBackend:
     def sample(self, logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         return gpu_sampler.sample_batch(logits, wanted)
 
+    def score(self, logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
+        return gpu_sampler.score_batch(logits, wanted)
+
 
 def _find_device(name: str) -> torch.device:
     if name == "interpreter":

@@ -1,6 +1,6 @@
 """One pass over a range of layers, through the model's own `forward`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +113,24 @@ class Runner:
         except _Leave:
             return leaving
         return {"logits": output.logits[0]}
+
+    def run_to_head(
+        self, layers: Layers, inputs: Inputs, boundary: Tensors
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Run the last range. Gives a function from rows of the batch to their logits."""
+        end = layers[1]
+        if end in self.skeleton.trace.flow.illegal_cuts:  # The head reads more than `hidden`.
+            every_row = torch.arange(len(inputs.token_ids), device=self.backend.device)
+            logits = self.run(layers, inputs._replace(sampled_rows=every_row), boundary, head=True)
+            return partial(logits["logits"].index_select, 0)
+        hidden = self.run(layers, inputs, boundary, head=False)["hidden"]
+
+        def head(rows: torch.Tensor) -> torch.Tensor:
+            each = torch.arange(len(rows), device=self.backend.device)
+            own = Inputs(inputs.token_ids[rows], inputs.positions[rows], each, inputs.layout)
+            return self.run((end, end), own, {"hidden": hidden[rows]}, head=True)["logits"]
+
+        return head
 
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Fuse the range if, on this trial, that gives what Transformers' layers give."""

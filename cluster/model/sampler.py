@@ -5,22 +5,32 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cluster.messages import Sample, Sampling
+from cluster.messages import Sample, Sampling, Steering
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 NOT_FINITE = Sample(-1, error="the model produced infinite or NaN logits")
+NONE_ALLOWED = Sample(-1, error="the request's constraints leave no token to choose")
 
 
 def sample(logits: np.ndarray, sampling: Sampling, position: int) -> Sample:
-    best = int(logits.argmax())  # The first NaN, if there is one.
+    steered, best = logits, int(logits.argmax())  # The first NaN, if there is one.
     if not np.isfinite(logits[best]):
         return NOT_FINITE
-    token = _draw(logits - logits[best], sampling, position) if sampling.temperature else best
-    if sampling.logprobs is None:
-        return Sample(token)
-    logprobs = logits - logits[best]
+    if sampling.steering:
+        steered = _steer(logits, sampling.steering)
+        if not np.isfinite(steered[best := int(steered.argmax())]):
+            return NONE_ALLOWED
+    token = _draw(steered - steered[best], sampling, position) if sampling.temperature else best
+    return Sample(token) if sampling.logprobs is None else score(logits, token, sampling.logprobs)
+
+
+def score(logits: np.ndarray, token: int, count: int) -> Sample:
+    """The logprobs of `token` and of the `count` likeliest."""
+    if not np.isfinite(peak := logits.max()):
+        return NOT_FINITE
+    logprobs = logits - peak
     logprobs = np.maximum(logprobs - np.log(np.exp(logprobs).sum()), LOWEST_LOGPROB)
-    count = min(sampling.logprobs, len(logits))
+    count = min(count, len(logits))
     top = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
     return Sample(token, float(logprobs[token]), ranked((i, float(logprobs[i])) for i in top))
 
@@ -36,13 +46,27 @@ def uniform(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**48
 
 
+def _steer(logits: np.ndarray, steering: Steering) -> np.ndarray:
+    logits, penalty = logits.copy(), np.float32(steering.repetition_penalty)
+    logits[list(steering.bias)] += np.fromiter(steering.bias.values(), np.float32)
+    seen = logits[ids := np.frombuffer(steering.seen, np.int32)]
+    logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+    logits[list(steering.shifts)] += np.fromiter(steering.shifts.values(), np.float32)
+    if steering.mask is not None:
+        bits = np.frombuffer(steering.mask, np.uint8)
+        logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
+    return logits
+
+
 def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
-    """Temperature, then top-k, then top-p: the order in which Transformers applies them."""
+    """Temperature, top-k, top-p, then min-p: the order in which Transformers applies them."""
     with np.errstate(over="ignore"):
         weights = np.exp(shifted / np.float64(sampling.temperature))
     if sampling.top_k or sampling.top_p < 1:
         kept = np.sort(weights)[::-1][: sampling.top_k or None]
         mass = kept.cumsum()
         weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
+    if sampling.steering and sampling.steering.min_p:
+        weights[weights < sampling.steering.min_p] = 0  # The likeliest weighs 1.
     mass = weights.cumsum()
     return int(np.searchsorted(mass, uniform(sampling.seed, position) * mass[-1], side="right"))

@@ -11,12 +11,13 @@ from torch.distributed import ProcessGroup
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.gpu import cuda
-from cluster.messages import BLOCK_TOKENS, Chunk, Sample, Sampling, blocks_for
+from cluster.messages import BLOCK_TOKENS, Chunk, Sample, Sampling, Scoring, Steering, blocks_for
 from cluster.model.backend import open_backend
 from cluster.model.graphs import DecodeGraphs
 from cluster.model.handover import Handover
 from cluster.model.loader import Holdings, Loader
 from cluster.model.runner import Layers, Runner
+from cluster.model.scoring import run_and_score
 from cluster.model.skeleton import Skeleton
 from cluster.model.tensor_plan import tensor_plan
 from cluster.plan.description import check_cuts
@@ -26,7 +27,8 @@ OnProgress = Callable[[str, int, int], None]
 # A boundary. A CPU stage gives NumPy arrays, a GPU stage gives tensors, and both take either.
 Tensors = Mapping[str, Any]
 
-_COSTLIEST = Sampling(temperature=1.0, top_p=0.5, logprobs=20)  # In memory.
+# In memory.
+_COSTLIEST = Sampling(1.0, top_p=0.5, logprobs=20, steering=Steering(mask=b"\1", min_p=0.5))
 
 
 class Stage:
@@ -125,13 +127,20 @@ class Stage:
         if "logits" not in output:
             return output
         wanted = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
-        return self._backend.sample(output["logits"], wanted)
+        return self._backend.sample(output["logits"], wanted) + output.get("scores", [])
 
     def forward(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> dict[str, Any]:
-        """Gives the next boundary, or from the last range `logits` for the chunks that sample."""
+        """Gives the next boundary, or from the last range `logits` for the chunks that sample.
+
+        If any chunk is scored, the last range gives `scores` too.
+        """
         is_last = self._runner.is_last(layers)
         head = is_last and any(chunk.sampling for chunk in chunks)
         entering = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
+        if is_last and any(chunk.scoring for chunk in chunks):
+            inputs = self._backend.inputs(chunks)
+            logits, scores = run_and_score(self._runner, layers, inputs, entering)
+            return {"logits": self._backend.export(logits), "scores": scores}
         if self.graphs and self.graphs.covers(layers, chunks):
             rows = self.graphs.replay(layers, chunks, entering.get("hidden"))
             output = {"logits" if is_last else "hidden": rows}
@@ -172,7 +181,10 @@ class Stage:
         count = min(max_tokens, max_seqs)
         tokens = min(max_tokens, count * self._skeleton.max_positions)
         lengths = [(tokens + index) // count for index in range(count)]
-        chunks = [Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST, 0) for n in lengths]
+        chunks = [
+            Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST, 0, Scoring(0, [0] * n, 20))
+            for n in lengths
+        ]
         for layers in self._runner.ranges:
             self.step(layers, chunks, self._noise(layers, tokens))
 

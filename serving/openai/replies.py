@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any
 
 from cluster.messages import Sample
-from serving.generation import Generation, Piece
-from serving.openai.requests import GenerationBody
-from serving.text.tokenizer import Tokenizer
+from serving.generation import Generation, Piece, Prompt
+from serving.openai.requests import CompletionBody, GenerationBody
+from serving.text.tokenizer import Tokenizer, characters
 
 Json = dict[str, Any]
 
@@ -31,7 +32,7 @@ class Reply(ABC):
             "model": model,
         }
         self._begun: set[int] = set()
-        self._characters = Counter[int]()
+        self._characters = Counter[int]()  # Of each choice's text so far.
 
     async def whole(self) -> Json:
         choices = [self._choice(piece) for piece in await self._generation.whole()]
@@ -47,15 +48,24 @@ class Reply(ABC):
             yield [head | {"choices": []} | self._usage()]
 
     def _choice(self, piece: Piece) -> Json:
-        choice = {"index": piece.index, **self._content(piece), "logprobs": None}
-        if piece.samples[0].logprob is not None:
-            choice["logprobs"] = self._logprobs(piece)
+        choice = {"index": piece.index, "logprobs": None, **self._content(piece)}
+        if self._body.prompt_logprobs is not None and piece.index not in self._begun:
+            choice["prompt_logprobs"] = [None, *map(self._ranks, piece.prompt_samples)]
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
             if piece.index not in self._begun:
                 choice["prompt_token_ids"] = self._generation.prompt_of(piece.index)
         self._begun.add(piece.index)
         return choice | {"finish_reason": piece.finish_reason}
+
+    def _ranks(self, sample: Sample) -> Json:
+        """vLLM's form. A token that is not among the likeliest has no rank."""
+        ranks = {token: rank for rank, (token, _) in enumerate(sample.top, 1)}
+        text_of = self._tokenizer.token_text
+        return {
+            str(token): {"logprob": p, "rank": ranks.get(token), "decoded_token": text_of(token)}
+            for token, p in ((sample.token_id, sample.logprob), *sample.top)
+        }
 
     def _usage(self) -> Json:
         prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
@@ -64,46 +74,75 @@ class Reply(ABC):
         return {"usage": counts | {"total_tokens": prompt + completion} | details}
 
     @abstractmethod
-    def _content(self, piece: Piece) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, piece: Piece) -> Json: ...
+    def _content(self, piece: Piece) -> Json:
+        """What the choice says, with any logprobs."""
 
 
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, piece: Piece) -> Json:
-        return {"text": piece.text}
+    _body: CompletionBody
 
-    def _logprobs(self, piece: Piece) -> Json:
-        text_of, offsets = self._tokenizer.token_text, []
+    def _content(self, piece: Piece) -> Json:
+        echo, samples, offsets = "", piece.samples, list[int]()
+        if self._body.echo and piece.index not in self._begun:
+            ids = self._generation.prompt_of(piece.index)
+            given = self._prompts[piece.index // self._body.n]
+            echo = given if isinstance(given, str) else self._tokenizer.decode_whole(ids)
+            if self._body.logprobs is not None:
+                samples = [Sample(ids[0]), *piece.prompt_samples, *samples]
+                offsets = self._tokenizer.offsets(echo, ids)
+                self._characters[piece.index] = len(echo)
+        if self._body.logprobs is None:
+            return {"text": echo + piece.text}
+        text_of = self._tokenizer.token_text
+        logprobs = {
+            "tokens": [text_of(sample.token_id) for sample in samples],
+            "token_logprobs": [sample.logprob for sample in samples],
+            "top_logprobs": list(map(self._top, samples)),
+            "text_offset": offsets + self._offsets(piece),
+        }
+        return {"text": echo + piece.text, "logprobs": logprobs}
+
+    @cached_property
+    def _prompts(self) -> list[Prompt]:
+        return self._body.prompts()
+
+    def _top(self, sample: Sample) -> Json | None:
+        if sample.logprob is None:
+            return None  # Nothing predicts a prompt's first token.
+        top: Json = {}
+        for token, logprob in (*sample.top, (sample.token_id, sample.logprob)):
+            top.setdefault(self._tokenizer.token_text(token), logprob)  # Two may read alike.
+        return top
+
+    def _offsets(self, piece: Piece) -> list[int]:
+        offsets = []
         for token in piece.token_ids:
             offsets.append(self._characters[piece.index])
-            if token not in self._tokenizer.special_ids:
-                # Each character has one byte that does not continue another.
-                raw = self._tokenizer.token_bytes(token)
-                self._characters[piece.index] += sum(byte & 0xC0 != 0x80 for byte in raw)
-        return {
-            "tokens": list(map(text_of, piece.token_ids)),
-            "token_logprobs": [sample.logprob for sample in piece.samples],
-            "top_logprobs": [
-                {text_of(token): logprob for token, logprob in (*s.top, (s.token_id, s.logprob))}
-                for s in piece.samples
-            ],
-            "text_offset": offsets,
-        }
+            if token not in self._tokenizer.special_ids or not self._body.skip_special_tokens:
+                self._characters[piece.index] += characters(self._tokenizer.token_bytes(token))
+        return offsets
 
 
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    async def whole(self) -> Json:
+        reply = await super().whole()
+        if self._body.prompt_logprobs is not None:  # There is one prompt, so vLLM says it once.
+            for choice in reply["choices"]:
+                reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return reply
+
     def _content(self, piece: Piece) -> Json:
         role = {} if piece.index in self._begun else {"role": "assistant"}
-        return {"delta" if self._body.stream else "message": role | {"content": piece.text}}
-
-    def _logprobs(self, piece: Piece) -> Json:
-        return {"content": list(map(self._entry, piece.samples))}
+        content: Json = {
+            "delta" if self._body.stream else "message": role | {"content": piece.text}
+        }
+        if self._body.logprobs:
+            content["logprobs"] = {"content": list(map(self._entry, piece.samples))}
+        return content
 
     def _entry(self, sample: Sample) -> Json:
         top = [self._token(*pair) for pair in sample.top]

@@ -9,25 +9,13 @@ from cluster.errors import RequestError
 from serving.generation import Chat, Prompt
 from serving.options import MOST_LOGPROBS, Options
 
-_MOST_SEQUENCES = 2048
-
 # Known fields that are not honoured, and the values at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
     "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
     "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
     "truncate_prompt_tokens": (),
     "chat_template": (),
     "response_format": ({"type": "text"},),
@@ -50,7 +38,7 @@ _NOT_VARIABLES = {
 }  # fmt: skip
 
 
-class _Body(pydantic.BaseModel):
+class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
 
     @pydantic.model_validator(mode="before")
@@ -61,12 +49,12 @@ class _Body(pydantic.BaseModel):
         return {name: value for name, value in body.items() if value is not None}
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Body, Options):
+class GenerationBody(Body, Options):
     model_config = pydantic.ConfigDict(extra="allow")
 
     model: str | None = None
@@ -89,7 +77,8 @@ class GenerationBody(_Body, Options):
 
 class CompletionBody(GenerationBody):
     prompt: Any = Field(description="Text or token ids, or a list of either.")
-    max_tokens: int | None = Field(16, ge=1)
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
 
     def prompts(self) -> list[Prompt]:
         prompt = self.prompt
@@ -97,12 +86,16 @@ class CompletionBody(GenerationBody):
         prompts = prompt if several else [prompt]
         if not all(isinstance(one, str | list) for one in prompts):
             raise RequestError("prompt should be text or token ids, or a list of either", "prompt")
-        if len(prompts) * self.n > _MOST_SEQUENCES:
-            raise RequestError(f"a request may ask for {_MOST_SEQUENCES} choices at most", "prompt")
         return prompts
 
+    def options(self) -> Options:
+        top = self.prompt_logprobs
+        if self.echo and top is None and (self.logprobs is not None or not self.max_tokens):
+            top = self.logprobs or 0
+        return self._options(prompt_logprobs=top)
 
-class Message(_Body):
+
+class Message(Body):
     model_config = pydantic.ConfigDict(extra="allow")
 
     role: str = Field(pattern="^(system|developer|user|assistant|tool)$")
@@ -125,18 +118,28 @@ def _text_of(part: Any) -> str:
     return part["text"]
 
 
-class ChatBody(GenerationBody):
+class Conversation(Body):
     messages: list[Message] = Field(min_length=1)
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+
+    def chat(self) -> Chat:
+        if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
+            raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
+        variables = {"add_generation_prompt": self.add_generation_prompt}
+        messages = [message.for_template() for message in self.messages]
+        return Chat(messages, variables | self.chat_template_kwargs)
+
+
+class ChatBody(Conversation, GenerationBody):
+    model_config = pydantic.ConfigDict(extra="allow")
+
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = {}
 
     def prompts(self) -> list[Prompt]:
-        if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
-            raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
-        messages = [message.for_template() for message in self.messages]
-        return [Chat(messages, self.chat_template_kwargs)]
+        return [self.chat()]
 
     def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:

@@ -1,4 +1,4 @@
-"""The routes under /v1 that OpenAI's clients call."""
+"""The routes that OpenAI's clients call."""
 
 import time
 from collections.abc import AsyncGenerator
@@ -8,19 +8,16 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from serving.generation import Generator
-from serving.openai.errors import UnknownModelError, status_and_body
-from serving.openai.replies import ChatReply, CompletionReply, Reply
+from serving.openai import tokens
+from serving.openai.answers import check_model, prepare_reply
+from serving.openai.errors import status_and_body
+from serving.openai.replies import Reply
 from serving.openai.requests import ChatBody, CompletionBody, GenerationBody
 from serving.responses import EventStream, JsonResponse, event
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, settings, created = APIRouter(prefix="/v1"), generator.pipeline.settings, time.time()
-
-    def check_model(name: str | None) -> None:
-        if name and name not in (settings.model_name, settings.model):
-            message = f"the model '{name:.200}' is not served here; '{settings.model_name}' is"
-            raise UnknownModelError(message, "model")
+    routes, settings, created = APIRouter(), generator.pipeline.settings, time.time()
 
     def card() -> dict[str, Any]:
         return {
@@ -32,29 +29,28 @@ def router(generator: Generator) -> APIRouter:
             "max_model_len": generator.pipeline.max_model_len,
         }
 
-    async def answer(body: GenerationBody, kind: type[Reply]) -> Response:
-        check_model(body.model)
-        generation = await generator.prepare(body.prompts(), body.options())
-        reply = kind(body, generation, generator.tokenizer, settings.model_name)
+    async def answer(body: GenerationBody) -> Response:
+        reply = await prepare_reply(generator, body)
         return EventStream(_events(reply)) if body.stream else JsonResponse(await reply.whole())
 
-    @routes.post("/completions")
+    @routes.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return await answer(body, CompletionReply)
+        return await answer(body)
 
-    @routes.post("/chat/completions")
+    @routes.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await answer(body, ChatReply)
+        return await answer(body)
 
-    @routes.get("/models")
+    @routes.get("/v1/models")
     async def models() -> Response:
         return JsonResponse({"object": "list", "data": [card()]})
 
-    @routes.get("/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_model(name)
+        check_model(settings, name)
         return JsonResponse(card())
 
+    routes.include_router(tokens.router(generator))
     return routes
 
 

@@ -12,6 +12,11 @@ REPLACEMENT = "\ufffd"  # What half a character decodes to.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+def characters(raw: bytes) -> int:
+    """How many begin in these bytes. Each has one byte that does not continue another."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -59,6 +64,22 @@ class Tokenizer:
         """The text that these tokens add to earlier text. An id past the vocabulary adds none."""
         known = [token for token in token_ids if token in self._known_ids]
         return self._decode(self._anchor + known)[self._anchor_length :]
+
+    def decode_whole(self, token_ids: Sequence[int]) -> str:
+        """The text that begins with these tokens, special ones included."""
+        return self._decode([token for token in token_ids if token in self._known_ids])
+
+    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
+        """Where in `text` each of its tokens begins, in characters."""
+        whole, at, passed, offsets = text.encode(), 0, 0, []
+        for token in token_ids:
+            offsets.append(passed)
+            raw = self.token_bytes(token)
+            if not whole.startswith(raw, at):  # The tokenizer added it, or its leading space.
+                raw = b"" if token in self.special_ids else raw.removeprefix(b" ")
+            passed += characters(whole[at : at + len(raw)])
+            at += len(raw)
+        return offsets
 
     def token_text(self, token_id: int) -> str:
         """One token as logprobs show it. Parts of a character are spelt out, to tell them apart."""

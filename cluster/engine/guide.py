@@ -1,0 +1,74 @@
+"""What a request's tokens so far mean for its next one: penalties, bans and a grammar's mask."""
+
+from array import array
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Protocol
+
+from cluster.messages import Steering
+
+
+class Constraint(Protocol):
+    """A language that the answer must stay within."""
+
+    def advance(self, token_id: int) -> None: ...
+
+    def mask(self, may_end: bool) -> bytes:
+        """The tokens that may come next. An answer that cannot go on may always end."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why the mask is empty, if it is."""
+
+
+@dataclass(eq=False)
+class Guide:
+    """It reads the token log, which only grows, so a replay needs nothing undone."""
+
+    prompt_length: int
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        self._read = 0
+        self._seen: set[int] = set()
+        self._seen_ids = array("i")
+        self._counts = Counter[int]()
+
+    @property
+    def is_idle(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return not (penalties or self.min_p or self.bias or self.min_tokens or self.constraint)
+
+    def steering(self, tokens: list[int]) -> Steering:
+        self._catch_up(tokens)
+        may_end = len(tokens) - self.prompt_length >= self.min_tokens
+        shifts = {
+            token: -self.presence_penalty - self.frequency_penalty * count
+            for token, count in self._counts.items()
+        }
+        if not (may_end or self.constraint):
+            shifts |= dict.fromkeys(self.stop_ids, -inf)
+        mask = self.constraint.mask(may_end) if self.constraint else None
+        seen = self._seen_ids.tobytes()
+        return Steering(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
+
+    def _catch_up(self, tokens: list[int]) -> None:
+        if self.repetition_penalty != 1:
+            new = set(tokens[self._read :]) - self._seen
+            self._seen |= new
+            self._seen_ids.extend(new)
+        for token in tokens[max(self._read, self.prompt_length) :]:
+            if self.frequency_penalty or self.presence_penalty:
+                self._counts[token] += 1
+            if self.constraint:
+                self.constraint.advance(token)
+        self._read = len(tokens)

@@ -1,0 +1,53 @@
+"""A batch's biases, penalties and masks, applied on the device that holds the logits."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from cluster.kernels.gpu import cuda
+from cluster.messages import Steering
+
+
+def steer(logits: torch.Tensor, steerings: list[Steering]) -> torch.Tensor:
+    """A float32 copy, changed as `sampler` changes a row. The host never waits."""
+    logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    _add(logits, [steering.bias for steering in steerings])
+    if any(steering.seen for steering in steerings):
+        ids = [np.frombuffer(steering.seen, np.int32) for steering in steerings]
+        each = np.array([steering.repetition_penalty for steering in steerings], np.float32)
+        places, penalty = _places(logits, ids), _upload(each.repeat(list(map(len, ids))), logits)
+        seen = logits.take(places)
+        logits.view(-1).scatter_(0, places, torch.where(seen < 0, seen * penalty, seen / penalty))
+    _add(logits, [steering.shifts for steering in steerings])
+    if any(steering.mask is not None for steering in steerings):
+        logits.masked_fill_(_forbidden(logits, [s.mask for s in steerings]), -torch.inf)
+    return logits
+
+
+def _add(logits: torch.Tensor, amounts: list[Mapping[int, float]]) -> None:
+    if any(amounts):
+        places = _places(logits, [np.fromiter(row, np.int64) for row in amounts])
+        values = np.array([value for row in amounts for value in row.values()], np.float32)
+        logits.view(-1).scatter_add_(0, places, _upload(values, logits))
+
+
+def _forbidden(logits: torch.Tensor, masks: list[bytes | None]) -> torch.Tensor:
+    """Masks go up packed, an eighth of the size."""
+    rows, vocab = logits.shape
+    packed = np.full((rows, width := -(-vocab // 8)), 255, np.uint8)
+    for row, mask in enumerate(masks):
+        if mask is not None:
+            packed[row] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
+    bits = _upload(np.array([1 << bit for bit in range(8)], np.uint8), logits)
+    return (_upload(packed, logits)[:, :, None] & bits).flatten(1)[:, :vocab] == 0
+
+
+def _places(logits: torch.Tensor, ids: list[np.ndarray]) -> torch.Tensor:
+    """Each row's token ids as indices into the flattened logits."""
+    flat = [own.astype(np.int64) + row * logits.shape[1] for row, own in enumerate(ids)]
+    return _upload(np.concatenate(flat), logits)
+
+
+def _upload(values: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
+    return cuda.upload(torch.from_numpy(values), beside.device)
