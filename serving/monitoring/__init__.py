@@ -3,7 +3,15 @@
 from fastapi import FastAPI
 
 from serving.generation import Generator
+from serving.monitoring import dashboard, metrics
+from serving.monitoring.request_log import RequestLog
+from serving.monitoring.traffic import Traffic
 
 
 def attach(app: FastAPI, generator: Generator) -> None:
     """Call it last, so that it sees every request first."""
+    traffic = Traffic()
+    generator.observers.append(traffic)
+    app.include_router(metrics.router(generator.pipeline, traffic))
+    app.include_router(dashboard.router())
+    app.add_middleware(RequestLog, statuses=traffic.statuses)

@@ -1,0 +1,125 @@
+"""`/metrics`, under vLLM's names where it has one. Nothing is computed until a scrape."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+from starlette.responses import PlainTextResponse
+
+from cluster.runtime.pipeline import Pipeline
+from serving.monitoring.traffic import BOUNDS_S, Durations, Traffic
+
+_STATES = "starting", "ready", "recovering", "moving", "stopping", "failed", "closed"
+_NO_CACHE = "Always 0: there is no prefix cache."
+
+
+def router(pipeline: Pipeline, traffic: Traffic) -> APIRouter:
+    routes, registry = APIRouter(), CollectorRegistry()
+    registry.register(_Collector(pipeline, traffic))
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), media_type=media_type)
+
+    return routes
+
+
+class _Collector(Collector):
+    def __init__(self, pipeline: Pipeline, traffic: Traffic) -> None:
+        self._pipeline, self._traffic = pipeline, traffic
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._pipeline.describe()
+        # A scrape reaches any one replica. Unlabelled, their counts would look like resets.
+        make = _Families({"model_name": state["model"], "replica": str(state["replica"])})
+        yield from _of_engine(make, state)
+        yield from _of_pipeline(make, state)
+        yield from _of_traffic(make, self._traffic)
+
+
+class _Families:
+    """Makes metrics whose every sample has the same first labels."""
+
+    def __init__(self, labels: dict[str, str]) -> None:
+        self._labels = labels
+
+    def gauge(self, name: str, value: float, meaning: str) -> Metric:
+        return self.several("gauge", name, [({}, value)], meaning)
+
+    def counter(self, name: str, value: float, meaning: str) -> Metric:
+        return self.several("counter", name, [({}, value)], meaning)
+
+    def counters(self, name: str, label: str, counts: Mapping[Any, int], meaning: str) -> Metric:
+        rows = [({label: str(key)}, count) for key, count in counts.items()]
+        return self.several("counter", name, rows, meaning)
+
+    def several(
+        self, kind: str, name: str, rows: list[tuple[dict[str, str], Any]], meaning: str
+    ) -> Metric:
+        metric = Metric(name.removesuffix("_total"), meaning, kind)
+        for labels, value in rows:
+            metric.add_sample(name, self._labels | labels, value)
+        return metric
+
+    def histogram(self, name: str, durations: Durations, meaning: str) -> Metric:
+        metric, bounds = Metric(name, meaning, "histogram"), [*map(str, BOUNDS_S), "+Inf"]
+        for bound, count in zip(bounds, accumulate(durations.counts), strict=True):
+            metric.add_sample(f"{name}_bucket", self._labels | {"le": bound}, count)
+        metric.add_sample(f"{name}_count", self._labels, sum(durations.counts))
+        metric.add_sample(f"{name}_sum", self._labels, durations.total_s)
+        return metric
+
+
+def _of_engine(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
+    kv_share = state["kv_used_tokens"] / (state["kv_cache_tokens"] or 1)
+    yield make.gauge("vllm:num_requests_running", state["requests_running"], "Requests running.")
+    yield make.gauge("vllm:num_requests_waiting", state["requests_waiting"], "Requests queued.")
+    yield make.gauge("vllm:kv_cache_usage_perc", kv_share, "Share of the KV pool in use, 0 to 1.")
+    yield make.counter("vllm:num_preemptions_total", state["preemptions"], "Preemptions.")
+    yield make.counter("vllm:prefix_cache_queries_total", 0, _NO_CACHE)
+    yield make.counter("vllm:prefix_cache_hits_total", 0, _NO_CACHE)
+    yield make.counter("stagecoach:draft_tokens_accepted_total", 0, "Always 0: nothing is drafted.")
+
+
+def _of_pipeline(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
+    states = [({"state": name}, name == state["state"]) for name in _STATES]
+    yield make.gauge("stagecoach:up", state["state"] == "ready", "1 while the pipeline is ready.")
+    yield make.several("gauge", "stagecoach:state", states, "1 for the state that it is in.")
+    yield make.counter("stagecoach:recoveries_total", state["recoveries"], "Recoveries completed.")
+    yield make.counter("stagecoach:moves_total", state["moves"], "Changes of split completed.")
+    for name, key, meaning in (
+        ("stagecoach:stage_busy_seconds_total", "busy_s", "Time spent running a layer range."),
+        ("stagecoach:link_bytes_total", "link_bytes", "Activations that a layer range received."),
+    ):
+        rows = [(_labels_of(stage), stage[key]) for stage in state["stages"]]
+        yield make.several("counter", name, rows, meaning)
+
+
+def _labels_of(stage: dict[str, Any]) -> dict[str, str]:
+    layers = f"{stage['start_layer']}-{stage['end_layer'] - 1}"
+    return {"stage": str(stage["stage"]), "layers": layers, "node": stage["address"]}
+
+
+def _of_traffic(make: _Families, traffic: Traffic) -> Iterator[Metric]:
+    yield make.counter("vllm:prompt_tokens_total", traffic.prompt_tokens, "Prompt tokens read.")
+    yield make.counter("vllm:generation_tokens_total", traffic.generated_tokens, "Tokens made.")
+    yield make.counters(
+        "vllm:request_success_total", "finished_reason", traffic.finished, "Requests finished."
+    )
+    yield make.counters(
+        "stagecoach:request_unfinished_total", "reason", traffic.unfinished, "Requests cut short."
+    )
+    yield make.counters(
+        "stagecoach:http_responses_total", "status", traffic.statuses, "Responses, but for polls."
+    )
+    for name, durations, meaning in (
+        ("time_to_first_token", traffic.first_token, "From arrival to the first token."),
+        ("inter_token_latency", traffic.between_tokens, "From one token to the next."),
+        ("e2e_request_latency", traffic.whole, "From arrival to the last token."),
+    ):
+        yield make.histogram(f"vllm:{name}_seconds", durations, meaning)

@@ -1,0 +1,57 @@
+// Calls to the server, with the API key if one has been given.
+
+const STORED_KEY = "stagecoach-api-key";
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+
+export function setKey(key) {
+  // A header is bytes, so a key outside ASCII goes as its UTF-8.
+  sessionStorage.setItem(STORED_KEY, String.fromCharCode(...new TextEncoder().encode(key)));
+}
+
+export async function call(path, signal, body) {
+  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(STORED_KEY)}` } : {};
+  if (body) headers["Content-Type"] = "application/json";
+  const method = body ? "POST" : "GET";
+  const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
+  const response = await fetch(path, options);
+  if (response.ok) return response;
+  const answer = await response.json().catch(() => null);
+  const message = answer?.error?.message ?? `the server answered ${response.status}`;
+  throw new Refusal(response.status, message);
+}
+
+// The JSON of each server-sent event.
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const blocks = (rest + read.value).split("\n\n");
+    rest = blocks.pop();
+    for (const block of blocks.filter((text) => text.startsWith("data: "))) {
+      if (block === "data: [DONE]") return;
+      const event = JSON.parse(block.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+  throw new Error("the answer was cut off");
+}
+
+// The replica that answered a scrape, and the value of each metric that has only one series.
+export function parseMetrics(text) {
+  const values = {};
+  let replica = 0;
+  for (const [, name, label, value] of text.matchAll(/^([\w:]+)\{.*replica="(\d+)"\} (\S+)$/gm)) {
+    values[name] = Number(value);
+    replica = Number(label);
+  }
+  return { replica, values };
+}

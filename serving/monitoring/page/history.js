@@ -1,0 +1,54 @@
+// What one replica has said since the page was opened. Times are seconds on the page's clock.
+
+export const KEPT_S = 300;
+const WINDOW_S = 4; // Counters jump once a step, so rates are taken over several polls.
+
+export const now = () => Date.now() / 1000;
+
+class Series {
+  samples = [];
+
+  // `counters` only grow. When one falls, or `epoch` changes, they have started again.
+  add(counters, extra = {}, epoch = "") {
+    const time = now();
+    const last = this.samples.at(-1);
+    const fell = last && Object.keys(counters).some((name) => counters[name] < last.counters[name]);
+    const run = last?.epoch === epoch && !fell ? last.run : time;
+    const inWindow = (old) => old.run === run && (old === last || time - old.time <= WINDOW_S);
+    const base = this.samples.find(inWindow);
+    const gain = (name) => (base ? counters[name] - base.counters[name] : NaN);
+    const gains = Object.fromEntries(Object.keys(counters).map((name) => [name, gain(name)]));
+    this.samples.push({ time, run, epoch, counters, gains, seconds: time - base?.time, ...extra });
+    this.samples = this.samples.filter((sample) => time - sample.time <= KEPT_S);
+  }
+
+  // [time, value] pairs. A value that is not known is NaN.
+  points(read) {
+    return this.samples.map((sample) => [sample.time, read(sample)]);
+  }
+
+  latest(read) {
+    return this.samples.length ? read(this.samples.at(-1)) : NaN;
+  }
+}
+
+export const rate = (name) => (sample) => sample.gains[name] / sample.seconds;
+export const mean = (name) => ({ gains }) => gains[`${name}_sum`] / gains[`${name}_count`];
+
+export class History {
+  state = null;
+  pipeline = new Series();
+  metrics = new Series();
+
+  addState(state) {
+    const counters = {};
+    state.stages.forEach((stage, position) => {
+      counters[`busy${position}`] = stage.busy_s;
+      counters[`link${position}`] = stage.link_bytes;
+    });
+    const split = JSON.stringify(state.stages.map((stage) => [stage.end_layer, stage.pids]));
+    const kv = state.kv_used_tokens / state.kv_cache_tokens;
+    this.pipeline.add(counters, { kv, ready: state.state === "ready" }, split);
+    this.state = state;
+  }
+}

@@ -1,0 +1,59 @@
+// The pipeline: a card for each layer range, and the links between them.
+
+import { byId, element, fill, setText } from "./dom.js";
+import { bytes, count } from "./format.js";
+import { rate } from "./history.js";
+
+export function drawStages({ state, pipeline }) {
+  const list = byId("stages");
+  const fixed = state.stages.map(({ busy_s, link_bytes, progress, ...rest }) => rest);
+  const layers = Math.max(...fixed.map((stage) => stage.end_layer));
+  fill(list, fixed, () =>
+    fixed.flatMap((stage, position) => [...(position ? [link(stage)] : []), card(stage, layers)]),
+  );
+  list.querySelectorAll(".busy").forEach(({ children: [bar, label] }, position) => {
+    const { progress } = state.stages[position];
+    const busy = Math.min(1, pipeline.latest(rate(`busy${position}`)));
+    const share = progress ? progress.done / progress.total : busy;
+    bar.firstChild.style.width = `${100 * (share || 0)}%`;
+    setText(label, progress ? "loading" : isNaN(busy) ? "–" : `${Math.round(100 * busy)}% busy`);
+  });
+  list.querySelectorAll(".flow").forEach((label, before) => {
+    const flow = pipeline.latest(rate(`link${before + 1}`));
+    setText(label, isNaN(flow) ? "–" : `${bytes(flow)}/s`);
+  });
+}
+
+function link(stage) {
+  const parts = [element("span", "", stage.link ?? ""), element("span", "arrow")];
+  return element("li", "link quiet", ...parts, element("span", "flow"));
+}
+
+function card(stage, layers) {
+  const { start_layer: start, end_layer: end } = stage;
+  const range = end - start === 1 ? `layer ${start}` : `layers ${start}–${end - 1}`;
+  const holds = [stage.has_embedding && "embedding", range, stage.has_lm_head && "head"];
+  const title = element("h3", "", `Stage ${stage.stage}`);
+  const ticks = Array.from({ length: layers }, (_, layer) =>
+    element("span", start <= layer && layer < end ? "held" : ""),
+  );
+  return element(
+    "li",
+    "stage card",
+    element("div", "heading", title, element("span", "holds", holds.filter(Boolean).join(" + "))),
+    element("div", "layers", ...ticks),
+    element("dl", "", ...facts(stage)),
+    element("div", "busy", element("div", "bar", element("div")), element("span")),
+  );
+}
+
+function facts(stage) {
+  const device = stage.device === "cpu" ? `CPU, ${count(stage.threads, "thread")}` : stage.device_name;
+  const pids = stage.pids.length ? `, pid ${stage.pids.join(", ")}` : "";
+  const [ranks, each] = stage.tp > 1 ? [`${stage.tp} × `, " a rank"] : ["", ""];
+  return Object.entries({
+    Node: `${stage.address} (${stage.node_id.slice(0, 8)})`,
+    Device: ranks + device + pids,
+    Memory: `${bytes(stage.weight_bytes)} weights, ${bytes(stage.kv_bytes)} KV${each}`,
+  }).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+}
