@@ -13,6 +13,7 @@ from cluster.validation import (
     Counts,
     Natural,
     Positive,
+    Secret,
     Strict,
     Whole,
     listed,
@@ -20,6 +21,7 @@ from cluster.validation import (
     validated,
 )
 
+KEY_VARIABLE = "STAGECOACH_API_KEY"
 LANGUAGE_MODULE = "language"
 Mark = Literal["none", "selective", "full"]
 Placement = Literal["interleaved", "v"]
@@ -118,6 +120,16 @@ class Settings(Partitioning):
     port: Annotated[Count, Field(le=65535)] = Field(8000, description="port to listen on")
     route_prefix: str = Field(
         "/", pattern=r"^/([\w.-]+(/[\w.-]+)*)?$", description="path under which to serve"
+    )
+    api_key: Secret | None = Field(
+        None, description=f"the key that clients must send (default: ${KEY_VARIABLE}, else none)"
+    )
+    max_body_bytes: Count = Field(8 << 20, description="size of the largest request")
+    max_queued_requests: Count = Field(
+        1024, description="most requests waiting to run; more are refused with 429"
+    )
+    client_timeout: Positive = Field(
+        60, description="seconds that a client may stall while it sends or reads"
     )
     served_model_name: str | None = Field(None, description="the model's name in the API")
     max_model_len: Count | None = Field(
@@ -237,6 +249,8 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
     """`model` is a Hub id, a folder or a YAML file. Overrides that are None do not count."""
     model = os.fspath(model)
     given = {key: value for key, value in overrides.items() if value is not None}
+    if key := os.environ.get(KEY_VARIABLE):  # Read here, since a replica may not inherit it.
+        given.setdefault("api_key", key)
     if not model.lower().endswith((".yaml", ".yml")) or os.path.isdir(model):
         return validated(Settings, {"model": model, **given})
     stored = {key: value for key, value in read_yaml(model).items() if value is not None}

@@ -1,13 +1,14 @@
 """Read YAML and check it against a pydantic model, with errors of one line."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SecretStr
 
 from cluster.errors import ConfigError
 
@@ -35,6 +36,18 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _fit_for_a_header(value: Any) -> str:
+    text = value.get_secret_value() if isinstance(value, SecretStr) else value
+    if not isinstance(text, str):  # YAML reads 0123 as the number 83.
+        raise ValueError("should be text: put it in quotes")
+    if not re.fullmatch(r"[!-~]+", text := text.strip()):
+        raise ValueError("should be one or more ASCII letters, digits or marks, with no spaces")
+    return text
+
+
+_SECRET_KEY = re.compile(r"api[-_]key")  # No error may quote its value.
+
+Secret = Annotated[SecretStr, BeforeValidator(_fit_for_a_header)]
 Whole = Annotated[int, BeforeValidator(_no_bool)]
 Natural = Annotated[Whole, Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
@@ -60,6 +73,8 @@ def _explain(problem: Any, kind: type[pydantic.BaseModel]) -> str:
     if problem["type"] == "missing":
         return f"'{key}' is missing"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if _SECRET_KEY.match(key):
+        return f"{key} {message}"
     return f"{key} {message}, not {problem['input']!r}" if key else message
 
 
@@ -93,8 +108,11 @@ def read_yaml(path: str) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+        mark, problem = error.problem_mark, str(error.problem)
+        before = (mark.buffer or "")[mark.pointer - mark.column : mark.pointer] if mark else ""
+        if _SECRET_KEY.search(before):
+            problem = "put the API key in single quotes"
+        raise ConfigError(f"{path}, line {mark.line + 1 if mark else '?'}: {problem}") from None
     except yaml.YAMLError as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text: {reason}") from None

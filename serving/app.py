@@ -7,8 +7,10 @@ from starlette.exceptions import HTTPException
 from cluster.errors import StagecoachError
 from serving import admin, monitoring, tgi
 from serving.generation import Generator
+from serving.guards.access import Access
+from serving.guards.limits import BodyLimit, QueueLimit, StallLimit
+from serving.guards.refusal import error_response
 from serving.openai import routes
-from serving.openai.errors import status_and_body
 from serving.responses import JsonResponse
 
 
@@ -29,10 +31,14 @@ def http_app(generator: Generator) -> FastAPI:
         return JsonResponse(pipeline.describe())
 
     async def on_error(request: Request, error: Exception) -> Response:
-        status, body = status_and_body(error)
-        return JsonResponse(body, status, getattr(error, "headers", None))
+        return error_response(request.scope, error)
 
     for kind in (StagecoachError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
+    settings = pipeline.settings  # A request meets the guards from the last to the first.
+    app.add_middleware(StallLimit, settings.client_timeout)
+    app.add_middleware(BodyLimit, settings.max_body_bytes, settings.client_timeout)
+    app.add_middleware(QueueLimit, pipeline)
+    app.add_middleware(Access, settings.api_key)
     monitoring.attach(app, generator)
     return app

@@ -7,6 +7,7 @@ import pytest
 from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.plan.nodes import read_nodes
+from serving.cli.arguments import parse, settings_of
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 TEXT = "model: a/b\nlayers: [3, 4]\nmax-model-len: 99\nserved_model_name: Ünï\n"
@@ -37,6 +38,47 @@ def test_flags_override_the_file_and_replace_its_whole_split(tmp_path):
     settings = load(tmp_path, TEXT, stages="3", port="9000", dtype=None)
     assert (settings.stage_count, settings.layers, settings.port) == (3, None, 9000)
     assert settings.max_model_len == 99
+
+
+def test_the_key_comes_from_the_flag_then_the_variable_then_the_file(tmp_path, monkeypatch):
+    def key(**flags):
+        settings = load(tmp_path, "model: m\napi-key: in-file", **flags)
+        secret = settings.api_key.get_secret_value()
+        assert secret not in repr(settings) + settings.model_dump_json()
+        return secret
+
+    monkeypatch.setenv("STAGECOACH_API_KEY", "")
+    assert (key(), parse(["status"]).api_key) == ("in-file", None)
+    monkeypatch.setenv("STAGECOACH_API_KEY", "in-variable\n")
+    assert (key(), key(api_key="in-flag")) == ("in-variable", "in-flag")
+    for command in (["status"], ["drain", "a"], ["repartition"]):
+        assert parse(command).api_key == "in-variable"
+        assert parse([*command, "--api-key", "in-flag"]).api_key == "in-flag"
+
+
+@pytest.mark.parametrize("key", ["4711", "a 4711", "é4711", "*4711", "!4711", "[4711]", "''"])
+def test_a_bad_key_is_refused_but_not_shown(tmp_path, monkeypatch, key):
+    monkeypatch.delenv("STAGECOACH_API_KEY", raising=False)
+    with pytest.raises(ConfigError, match=r"api_key should|API key") as caught:
+        load(tmp_path, f"model: m\napi_key: {key}")
+    assert "4711" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("command", ["plan m", "generate m --prompt p", "status"])
+def test_a_misplaced_or_bad_key_flag_is_not_shown(command, capsys):
+    with pytest.raises(SystemExit):
+        parse([*command.split(), "--api-key", "4711é"])
+    error = capsys.readouterr().err
+    assert "--api-key" in error and "4711" not in error
+
+
+def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, recwarn):
+    monkeypatch.delenv("STAGECOACH_API_KEY", raising=False)
+    for flags in ("", "--host ::1", "--host localhost", "--host 0.0.0.0 --api-key k"):
+        settings_of(parse(["serve", "m", *flags.split()]))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="anyone who can reach :: port 8000"):
+        settings_of(parse(["serve", "m", "--host", "::"]))
 
 
 def test_a_folder_is_found_beside_the_file(tmp_path):

@@ -1,14 +1,24 @@
 """The subcommands and their flags."""
 
 import argparse
+import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from cluster.config import Settings, load_settings
+from pydantic import TypeAdapter, ValidationError
+
+from cluster.config import KEY_VARIABLE, Settings, load_settings
+from cluster.validation import Secret
+from serving.guards.loopback import is_loopback
 
 _MODEL = "a Hub id, a folder, or a YAML file of settings"
-_HTTP_ONLY = {"host", "port", "route_prefix", "served_model_name", "shutdown_wait"}
+_HTTP_ONLY = {
+    "host", "port", "route_prefix", "shutdown_wait", "api_key", "max_body_bytes",
+    "max_queued_requests", "client_timeout",
+}  # fmt: skip
+_API_ONLY = _HTTP_ONLY | {"served_model_name", "tool_call_parser"}  # Batch files use these too.
 _SPLIT = {"stages", "layers", "offsets", "chunks", "placement", "tp"}
 _URL = "http://127.0.0.1:8000"
 
@@ -19,6 +29,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\d")  # As in `--offsets -1,1`.
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(--api.?key[= ])\S+", r"\1...", message)  # Given where it has no use.
         self.exit(2, f"stagecoach: error: {message} (see {self.prog} --help)\n")
 
 
@@ -46,13 +57,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     generate.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
     generate.add_argument("--ignore-eos", action="store_true")
     generate.add_argument("--json", action="store_true", help="print token ids and stages too")
-    _add_settings(generate, _HTTP_ONLY | {"replicas"})
+    _add_settings(generate, _API_ONLY | {"replicas"})
 
     plan = command("plan", "show the split that would be served, without loading weights")
     plan.add_argument("model", metavar="MODEL", help=_MODEL)
     plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")
     plan.add_argument("--json", action="store_true")
-    _add_settings(plan, _HTTP_ONLY)
+    _add_settings(plan, _API_ONLY)
 
     shard = command("shard", "write one folder for each rank, so a node needs only its own")
     shard.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -64,8 +75,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     consolidate.add_argument("out", metavar="OUT", help="a new or empty folder")
 
     status = command("status", "show the running pipeline")
-    status.add_argument("--url", default=_URL, help=f"default {_URL}")
-    status.add_argument("--json", action="store_true")
 
     drain = command("drain", "move every layer off a node while serving")
     drain.add_argument("node", metavar="NODE", help="an address, name, id or label=value")
@@ -73,9 +82,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     repartition = command("repartition", "change the split while serving")
     _add_settings(repartition, set(Settings.model_fields) - _SPLIT - {"nodes"})
     repartition.add_argument("--replica", type=int, help="only this one (default: each in turn)")
-    for change in (drain, repartition):
-        change.add_argument("--url", default=_URL, help=f"default {_URL}")
-        change.add_argument("--json", action="store_true")
+    for client in (status, drain, repartition):
+        client.add_argument("--url", default=_URL, help=f"default {_URL}")
+        client.add_argument(
+            "--api-key",
+            type=_key,
+            default=os.environ.get(KEY_VARIABLE) or None,
+            metavar="KEY",
+            help=f"the server's key (default: ${KEY_VARIABLE})",
+        )
+        client.add_argument("--json", action="store_true")
 
     doctor = command("doctor", "check every node and link of the cluster")
     doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that nodes can read it")
@@ -83,6 +99,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     doctor.add_argument("--timeout", type=float, default=20, help="seconds a node has to answer")
     doctor.add_argument("--json", action="store_true")
     return parser.parse_args(argv)
+
+
+def _key(text: str) -> str:
+    """An HTTP library would quote a malformed header in its error."""
+    try:
+        return TypeAdapter(Secret).validate_python(text).get_secret_value()
+    except ValidationError as error:
+        raise argparse.ArgumentTypeError(error.errors()[0]["ctx"]["error"]) from None
 
 
 def _add_settings(parser: argparse.ArgumentParser, skipped: set[str] | None = None) -> None:
@@ -102,4 +126,11 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     given = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
     }
-    return load_settings(**given)
+    settings = load_settings(**given)
+    if arguments.command == "serve" and not settings.api_key and not is_loopback(settings.host):
+        warnings.warn(
+            f"anyone who can reach {settings.host} port {settings.port} can use this server: "
+            f"set {KEY_VARIABLE} or --api-key",
+            stacklevel=1,
+        )
+    return settings

@@ -11,6 +11,8 @@ from serving.options import explain
 
 logger = logging.getLogger("stagecoach")
 
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
 
 class UnknownModelError(RequestError):
     """The request names a model other than the one served."""
@@ -27,7 +29,7 @@ def status_and_body(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, PipelineError):
         status, code = 503, "pipeline_unavailable"
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
     elif not isinstance(error, StagecoachError):
         logger.error("A request failed.", exc_info=error)
     kind = "invalid_request_error" if status < 500 else "server_error"

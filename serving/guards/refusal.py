@@ -1,0 +1,54 @@
+"""Turn a request away, in the dialect that it speaks."""
+
+from abc import ABC, abstractmethod
+
+from starlette._utils import get_route_path
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from serving.openai.errors import status_and_body
+from serving.responses import JsonResponse
+
+_TGI_PATHS = {"", "/generate", "/generate_stream", "/info"}
+_TGI_TYPES = {401: "unauthorized", 404: "not_found", 429: "overloaded", 503: "overloaded"}
+
+
+def path_of(scope: Scope) -> str:
+    """Without the route prefix. The router's own function, so that the two cannot disagree."""
+    return get_route_path(scope)
+
+
+def only_reads(scope: Scope) -> bool:
+    return scope["method"] in ("GET", "HEAD")
+
+
+def changes_pipeline(scope: Scope) -> bool:
+    return not only_reads(scope) and path_of(scope).startswith("/v1/pipeline/")
+
+
+def error_response(scope: Scope, error: Exception) -> JsonResponse:
+    status, body = status_and_body(error)
+    if path_of(scope).rstrip("/") in _TGI_PATHS:
+        status = {400: 422, 500: 424}.get(status, status)
+        kind = _TGI_TYPES.get(status, "generation" if status == 424 else "validation")
+        body = {"error": body["error"]["message"], "error_type": kind}
+    return JsonResponse(body, status, getattr(error, "headers", None))
+
+
+class Refusal(HTTPException):
+    """A guard's answer, given before the application has seen the request."""
+
+
+class Guard(ABC):
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await (self.handle if scope["type"] == "http" else self.app)(scope, receive, send)
+        except Refusal as refusal:
+            await error_response(scope, refusal)(scope, receive, send)
+
+    @abstractmethod
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Call `self.app`, or raise `Refusal`."""
