@@ -9,7 +9,7 @@ from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
 
-# Times are for one step of this many requests, each decoding after this many tokens.
+# Plans are timed for one step of this many requests, each decoding after this many tokens.
 STEP_REQUESTS, STEP_CONTEXT = 8, 128
 _SAMPLER_PASSES = 4  # Over a row of float32 logits.
 # The fixed cost of one sum across a stage's ranks, and the speed of the path between them.
@@ -31,7 +31,15 @@ class Load(NamedTuple):
 
 
 class Costs:
-    def __init__(self, model: ModelDescription, dtype: str, max_running: int = 1) -> None:
+    def __init__(
+        self,
+        model: ModelDescription,
+        dtype: str,
+        max_running: int = 1,
+        requests: float = STEP_REQUESTS,
+        context: float = STEP_CONTEXT,
+    ) -> None:
+        self._requests, self._context = requests, context
         self.model, self._dtype, self._max_running = model, dtype, max_running
         self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
         self._sums: dict[tuple[int, bool], np.ndarray] = {}
@@ -65,13 +73,13 @@ class Costs:
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
             (read + head) * (size / speed.bytes_per_s),
-            (multiplied + head) * (2 * STEP_REQUESTS / speed.flops),
+            (multiplied + head) * (2 * self._requests / speed.flops),
         )
         compute_s += np.maximum(kv_read / speed.bytes_per_s, attention_flops / speed.flops)
         row_bytes = first * size * model.hidden_size + last * 4 * _SAMPLER_PASSES * model.vocab_size
-        compute_s += STEP_REQUESTS * row_bytes / speed.bytes_per_s
+        compute_s += self._requests * row_bytes / speed.bytes_per_s
 
-        value_bytes = STEP_REQUESTS * (size if device.is_gpu else 4)
+        value_bytes = self._requests * (size if device.is_gpu else 4)
         activations = model.hidden_size * value_bytes
         if device.ranks > 1:
             reduce_s = _REDUCE_S[device.is_gpu] + 2 * activations / _REDUCE_BYTES_PER_S
@@ -95,14 +103,14 @@ class Costs:
     def _row(self, device: Device, layer: LayerDescription) -> tuple[float, ...]:
         # A step reads the experts that any of its tokens chose. A token multiplies by its own.
         unchosen = 1 - layer.chosen_share
-        read = layer.parameters - layer.expert_parameters * unchosen**STEP_REQUESTS
+        read = layer.parameters - layer.expert_parameters * unchosen**self._requests
         multiplied = layer.parameters - layer.expert_parameters * unchosen
-        kv_bytes, kv_read, flops = 0, 2 * STEP_REQUESTS * layer.state_bytes, 0
+        kv_bytes, kv_read, flops = 0, 2 * self._requests * layer.state_bytes, 0.0
         if shape := layer.attention:
             kv_bytes = shape.kv_bytes_per_token
             if device.is_gpu:
                 kv_bytes = 2 * shape.kv_heads * shape.head_size * self.bytes_per_parameter(device)
-            seen = STEP_REQUESTS * min(STEP_CONTEXT, shape.window or STEP_CONTEXT)
+            seen = self._requests * min(self._context, shape.window or self._context)
             kv_read, flops = kv_read + seen * kv_bytes, 4 * seen * shape.heads * shape.head_size
         own_kv_bytes = 0 if layer.shares_kv else kv_bytes
         return layer.parameters, read, multiplied, layer.state_bytes, own_kv_bytes, kv_read, flops

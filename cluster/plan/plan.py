@@ -8,6 +8,8 @@ from cluster.plan.costs import Load
 from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
 
+Place = tuple[int, int]  # A stage, and a rank in it.
+
 
 @dataclass(frozen=True)
 class PlannedStage:
@@ -24,6 +26,15 @@ class Plan:
     least_blocks: int  # For one request of full length.
     most_blocks: int  # For as many of those as may run at once.
     left_out: tuple[Device, ...] = ()
+    spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
+
+    @property
+    def places(self) -> list[Place]:
+        return [(i, rank) for i, s in enumerate(self.stages) for rank in range(s.device.ranks)]
+
+    @property
+    def node_ids(self) -> set[str]:
+        return {stage.device.node.id for stage in self.stages}
 
     @property
     def slowest_s(self) -> float:
@@ -41,9 +52,24 @@ class Plan:
     def layers_of(self, stage: int) -> list[tuple[int, int]]:
         return [(part.start, part.end) for part in self.ranges if part.stage == stage]
 
+    def layer_set(self, stage: int) -> set[int]:
+        return {layer for layers in self.layers_of(stage) for layer in range(*layers)}
+
+    def is_like(self, other: "Plan") -> bool:
+        """Whether the same layers are on the same nodes and ranks."""
+        a, b = ([(s.device.node.id, s.device.ranks) for s in p.stages] for p in (self, other))
+        return self.ranges == other.ranges and a == b
+
     def stage_name(self, stage: int) -> str:
         layers = " and ".join(f"{start}-{end - 1}" for start, end in self.layers_of(stage))
         return f"stage {stage} (layers {layers}) on node {self.stages[stage].device.node.address}"
+
+    def summary(self) -> str:
+        addresses = [self.stages[part.stage].device.node.address for part in self.ranges]
+        spans = [f"{part.start}-{part.end - 1}" for part in self.ranges]
+        if len(set(addresses)) == 1:
+            return f"layers {', '.join(spans)} on {addresses[0]}"
+        return "layers " + ", ".join(f"{s} on {a}" for s, a in zip(spans, addresses, strict=True))
 
     def describe(self) -> list[dict[str, Any]]:
         """`stages` as `/v1/pipeline` gives them. Memory and time are the whole stage's."""

@@ -11,7 +11,7 @@ from cluster.messages import BLOCK_TOKENS, blocks_for
 from cluster.plan import search
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
-from cluster.plan.devices import Candidates, Device, candidates
+from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
 from cluster.plan.nodes import Node, share_of_replica
 from cluster.plan.plan import Plan, PlannedStage
 from cluster.plan.schedule import PipelineSchedule
@@ -128,6 +128,13 @@ class _Planner:
                 explain_shortfall(self._settings, self._costs, self._devices, devices, loads,
                                   capacities, self._least)
             )  # fmt: skip
+        # A spare takes its memory from the KV pool, and is given up before the model is.
+        beside_spares = _capacities(devices, loads, self._settings.spares * WORKER_BYTES)
+        spare_nodes = set()
+        for stage, device in enumerate(devices):
+            if not device.is_gpu and beside_spares[stage] >= self._least:
+                capacities[stage] = beside_spares[stage]
+                spare_nodes.add(device.node.id)
         return Plan(
             tuple(map(PlannedStage, devices, loads, capacities)),
             tuple(ranges),
@@ -135,6 +142,7 @@ class _Planner:
             self._least // BLOCK_TOKENS,
             self._most // BLOCK_TOKENS,
             tuple(device for index, device in enumerate(self._devices) if index not in order),
+            frozenset(spare_nodes),
         )
 
     def _load(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> Load:
@@ -206,12 +214,12 @@ def _kind(device: Device) -> Hashable:
     return device.ranks, device.is_gpu, device.memory_bytes, device.speed, device.node.link
 
 
-def _capacities(devices: Sequence[Device], loads: Sequence[Load]) -> list[int]:
+def _capacities(devices: Sequence[Device], loads: Sequence[Load], aside: int = 0) -> list[int]:
     """Tokens of KV that fit beside each stage's weights. Below zero, the weights do not."""
     capacities = []
     for device in devices:
         sharing = [pair for pair in zip(devices, loads, strict=True) if pair[0].pool == device.pool]
         room = sum(d.ranks * (d.memory_bytes - load.weight_bytes) for d, load in sharing)
         token_bytes = sum(d.ranks * load.kv_bytes_per_token for d, load in sharing)
-        capacities.append(room // max(1, token_bytes))  # Recurrent layers have no KV.
+        capacities.append((room - aside) // max(1, token_bytes))  # Recurrent layers have no KV.
     return capacities

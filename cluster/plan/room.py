@@ -1,0 +1,62 @@
+"""Whether the next plan's weights and KV fit beside those of the plan that is serving."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from cluster.config import Settings
+from cluster.messages import BLOCK_TOKENS
+from cluster.plan.costs import Costs
+from cluster.plan.description import ModelDescription
+from cluster.plan.devices import USABLE_MEMORY, WORKER_BYTES
+from cluster.plan.plan import Place, Plan
+from cluster.plan.split import LayerRange
+
+
+def has_room(
+    model: ModelDescription,
+    settings: Settings,
+    old: Plan,
+    new: Plan,
+    heirs: Mapping[Place, int | None],
+    touched_blocks: int,
+    used_blocks: int,
+) -> bool:
+    """`heirs` are the new places that an existing worker takes, each with its old stage if any.
+
+    On a CPU, the old pool takes memory only for `touched_blocks`, and the new for `used_blocks`.
+    A GPU's old pool is freed before the new one is made, and its KV waits on the host.
+    """
+    weights = Costs(model, settings.dtype, max_running=0)
+    node_bytes, node_gpus = defaultdict[str, float](float), defaultdict[str, float](float)
+    for node_id in old.spare_nodes:
+        node_bytes[node_id] += settings.spares * WORKER_BYTES
+    for stage, _ in old.places:
+        device, load = old.stages[stage].device, old.stages[stage].load
+        kv_bytes = touched_blocks * BLOCK_TOKENS * load.kv_bytes_per_token
+        node_bytes[device.node.id] += WORKER_BYTES + load.weight_bytes + kv_bytes
+        node_gpus[device.node.id] += device.share
+
+    for place in new.places:
+        device, load = new.stages[place[0]].device, new.stages[place[0]].load
+        node, gained, held = device.node, load.weight_bytes, 0
+        if (heir := heirs.get(place)) is not None:
+            before = old.stages[heir]
+            held = before.load.weight_bytes + old.kv_tokens * before.load.kv_bytes_per_token
+            common = _common(old.layers_of(heir), new.layers_of(place[0]))
+            if common and before.device.ranks == device.ranks:
+                gained -= weights.of_ranges(device, common).weight_bytes
+        if device.is_gpu:
+            node_gpus[node.id] += device.share * (place not in heirs)
+            if held + gained > device.memory_bytes or node_gpus[node.id] > node.gpus + 1e-6:
+                return False
+            continue
+        kv_bytes = used_blocks * BLOCK_TOKENS * load.kv_bytes_per_token
+        node_bytes[node.id] += gained + kv_bytes + WORKER_BYTES * (place not in heirs)
+        if node_bytes[node.id] > USABLE_MEMORY * node.memory_bytes:
+            return False
+    return True
+
+
+def _common(a: list[tuple[int, int]], b: list[tuple[int, int]]) -> list[LayerRange]:
+    overlaps = (LayerRange(0, max(x[0], y[0]), min(x[1], y[1])) for x in a for y in b)
+    return [part for part in overlaps if part.start < part.end]
