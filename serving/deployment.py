@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,26 +18,11 @@ from cluster.runtime.model import Model, inspect_model
 from cluster.runtime.pipeline import Pipeline
 from serving.app import http_app
 from serving.generation import Generator
+from serving.owner import LogLines, take_all
 from serving.serve_instance import Tenancy, check_address
+from serving.shutdown import Shutdown
 
 _REPORT_S = 0.5
-
-
-class Owner:
-    """An actor that lives exactly as long as the command that is serving.
-
-    Serve's replicas outlive the job that made them. They report to this, and leave when it dies.
-    """
-
-    def __init__(self) -> None:
-        self._states: dict[int, dict[str, Any]] = {}
-
-    async def report(self, replica: int, state: dict[str, Any], wait_s: float) -> None:
-        self._states[replica] = state
-        await asyncio.sleep(wait_s)
-
-    async def states(self) -> dict[int, dict[str, Any]]:
-        return self._states
 
 
 class Replica:
@@ -45,22 +31,29 @@ class Replica:
     ) -> None:
         rank = serve.get_replica_context().rank.rank
         self._generator = Generator(Pipeline(model, settings, rank))
+        self._shutdown = Shutdown(self._generator.pipeline)
+        log = LogLines()
+        _log_to(
+            log if tenancy else logging.StreamHandler(), rank if settings.replicas > 1 else None
+        )
         if tenancy is None:  # Serve's own status is then the user's only view of start-up.
             await self._start()
             return
-        self._tasks = [asyncio.create_task(self._follow(owner, tenancy))]
+        self._tasks = [asyncio.create_task(self._follow(owner, tenancy, log))]
         if settings.replicas > 1:  # Serve sends requests to any replica that has been built.
             await self._start_quietly()
         else:
             self._tasks.append(asyncio.create_task(self._start_quietly()))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return http_app(self._generator)
+        app = http_app(self._generator)
+        app.add_middleware(self._shutdown.middleware)
+        return app
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and sends its requests to the others."""
         pipeline = self._generator.pipeline
-        if pipeline.state == "failed" and pipeline.settings.replicas > 1:
+        if pipeline.has_given_up and pipeline.settings.replicas > 1:
             pipeline.check_ready()
 
     async def __del__(self) -> None:
@@ -78,18 +71,29 @@ class Replica:
         with contextlib.suppress(StagecoachError):  # The pipeline's state carries it to the owner.
             await self._start()
 
-    async def _follow(self, owner: Any, tenancy: Tenancy) -> None:
-        pipeline = self._generator.pipeline
+    async def _follow(self, owner: Any, tenancy: Tenancy, log: LogLines) -> None:
+        pipeline, stopping = self._generator.pipeline, None
         while True:
+            state = pipeline.describe() | {"has_stopped": bool(stopping and stopping.done())}
             wait_s = _REPORT_S if pipeline.state == "starting" else 2 * _REPORT_S
             try:
-                await owner.report.remote(pipeline.replica, pipeline.describe(), wait_s)
+                if await owner.report.remote(pipeline.replica, state, take_all(log.lines), wait_s):
+                    stopping = stopping or asyncio.create_task(self._shutdown.run())
+                    await asyncio.sleep(_REPORT_S)
             except ray.exceptions.ActorDiedError:
                 break
             except ray.exceptions.RayError:
                 await asyncio.sleep(wait_s)
-        pipeline.close()
+        await (stopping or self._shutdown.run())
         await asyncio.to_thread(tenancy.leave)
+
+
+def _log_to(handler: logging.Handler, replica: int | None) -> None:
+    who = "" if replica is None else f"replica {replica}: "
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {who}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("stagecoach")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 def application(
@@ -103,7 +107,8 @@ def application(
         ray_actor_options={"num_cpus": 0, "resources": ON_HEAD},
         max_ongoing_requests=100_000,  # The engine does the queueing.
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=2,
+        # With an owner, requests have had their time before Serve is told to stop.
+        graceful_shutdown_timeout_s=2 if owner else settings.shutdown_wait,
         max_constructor_retry_count=3,
         health_check_period_s=2,
         health_check_timeout_s=120,

@@ -14,13 +14,15 @@ from cluster.errors import PipelineError
 from cluster.runtime.connection import ON_HEAD, connected, failure, will_be_private
 from cluster.runtime.model import Model
 from serving import serve_instance
-from serving.deployment import Owner, application
+from serving.deployment import application
+from serving.owner import Owner, States
 
-States = dict[int, dict[str, Any]]  # Each replica's answer to /v1/pipeline.
+_LAST_REPORT_S = 10
 
 
 class Server:
     def __init__(self, settings: Settings, name: str, owner: Any) -> None:
+        self.on_log: Callable[[str], None] = lambda _: None  # Hears the replicas' log lines.
         self._settings, self._name, self._owner = settings, name, owner
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         host = f"[{host}]" if ":" in host else host
@@ -28,9 +30,21 @@ class Server:
 
     def states(self) -> States:
         try:
-            return ray.get(self._owner.states.remote(), timeout=60)
+            states, lines = ray.get(self._owner.news.remote(), timeout=60)
         except ray.exceptions.RayError as error:
             raise PipelineError(f"lost contact with Ray's head: {failure(error)}") from error
+        for line in lines:
+            self.on_log(line)
+        return states
+
+    def finish(self) -> None:
+        """Admit no more requests, and give the open ones `shutdown_wait` seconds."""
+        self._owner.stop.remote()
+        deadline = time.monotonic() + self._settings.shutdown_wait + _LAST_REPORT_S
+        while time.monotonic() < deadline:
+            if all(state["has_stopped"] for state in self.states().values()):
+                return
+            time.sleep(0.2)
 
     def status(self) -> str:
         """Serve's view of the application."""

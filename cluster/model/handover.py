@@ -43,11 +43,31 @@ class Handover:
         if want.slots:
             return Contents(range(0), [pool[want.slots].cpu() for pool in self._pools(want.layer)])
         own = self._heads(want.layer)
-        heads = range(max(own.start, want.heads.start), min(own.stop, want.heads.stop))
-        if not heads:
+        if not (heads := _overlap(own, want.heads)):
             return Contents(heads, [])
         cache = self._runner.caches[want.layer]
         return Contents(heads, [cache.read(want.blocks, _within(own, heads))])
+
+    def stash(self, blocks: list[int], slots: list[int]) -> Callable[[Want], Contents]:
+        """A `give` that reads a copy on the host, so that the device can be freed first."""
+        kv, states = {}, {}
+        for layer, shape in self._runner.shapes.items():
+            runs = _runs(len(blocks), BLOCK_TOKENS * shape.kv_bytes_per_token)
+            parts = [self._runner.caches[layer].read(blocks[run], slice(None)) for run in runs]
+            kv[layer] = self._heads(layer), torch.cat(parts, 1) if parts else torch.empty(0)
+        for layer in self._layers():
+            states[layer] = [pool[slots].cpu() for pool in self._pools(layer)]
+        block_rows, slot_rows = ({n: i for i, n in enumerate(ids)} for ids in (blocks, slots))
+
+        def give(want: Want) -> Contents:
+            if want.slots:
+                rows = [slot_rows[slot] for slot in want.slots]
+                return Contents(range(0), [state[rows] for state in states[want.layer]])
+            (own, pages), rows = kv[want.layer], [block_rows[block] for block in want.blocks]
+            heads = _overlap(own, want.heads)
+            return Contents(heads, [pages[:, rows, _within(own, heads)]] if heads else [])
+
+        return give
 
     def take(self, blocks: list[int], slots: list[int], fetch: Fetch) -> None:
         """The old pool's `blocks` become this one's 0, 1, 2 and so on. Slots keep their numbers."""
@@ -57,12 +77,15 @@ class Handover:
                 for heads, tensors in fetch(Want(layer, own, blocks[run], [])):
                     if heads:
                         cache.write(run, _within(own, heads), *tensors)
-        for layer in (index for layers in self._runner.ranges for index in range(*layers)):
+        for layer in self._layers():
             if pools := self._pools(layer):
                 for run in _runs(len(slots), sum(pool[0].nbytes for pool in pools)):
                     [contents] = fetch(Want(layer, range(0), [], slots[run]))
                     for pool, rows in zip(pools, contents.tensors, strict=True):
                         pool[slots[run]] = rows.to(pool)
+
+    def _layers(self) -> list[int]:
+        return [index for layers in self._runner.ranges for index in range(*layers)]
 
     def _pools(self, layer: int) -> list[torch.Tensor]:
         mixers = self._runner.skeleton.trace.layers[layer].mixers
@@ -73,6 +96,10 @@ class Handover:
         assert whole
         first = self._rank * whole.kv_heads // self._ranks if own.kv_heads < whole.kv_heads else 0
         return range(first, first + own.kv_heads)
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def _within(own: range, heads: range) -> slice:

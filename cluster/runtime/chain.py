@@ -1,40 +1,32 @@
-"""The actors of one plan: start them, link them, prove that a token passes, and end them."""
+"""One plan on some workers: load it, link it, prove that a token passes, and notice a fault."""
 
-import contextlib
+import asyncio
+import itertools
 import pickle
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import ray
-from ray.util.placement_group import remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
+from cluster.engine.scheduler import Cargo
 from cluster.errors import CapacityError, PipelineError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
 from cluster.plan.devices import GPU_STEP_BYTES, Device
-from cluster.plan.plan import Plan
-from cluster.runtime import placement
+from cluster.plan.plan import Place, Plan
 from cluster.runtime.connection import failure
+from cluster.runtime.crew import StageError, Worker
 from cluster.runtime.orders import Assignment, Hop, LinkKind, Parcel
-from cluster.runtime.worker import StageWorker
 
-_POLL_S = 0.25
+_T = TypeVar("_T")
 _TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
 
 
-@dataclass(eq=False)
-class Member:
-    """One rank's actor, and the last that was heard from it."""
-
-    assignment: Assignment
-    actor: Any
-    progress: tuple[str, int, int] = ("starting", 0, 0)
-    facts: dict[str, Any] = field(default_factory=dict)
+class Member(NamedTuple):
+    job: Assignment
+    worker: Worker
 
 
 def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
@@ -46,11 +38,18 @@ def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
 
 
 class Chain:
-    """`start` blocks, and `close` may be called from another thread while it does."""
+    """A chain is never mended. After its `fault`, the next epoch's takes its place."""
 
-    def __init__(self, source: ModelSource, plan: Plan, settings: Settings) -> None:
-        self.plan, self._source, self._settings = plan, source, settings
-        self.members: list[Member] = []
+    def __init__(
+        self,
+        epoch: int,
+        source: ModelSource,
+        plan: Plan,
+        settings: Settings,
+        staff: Mapping[Place, Worker],
+    ) -> None:
+        self.epoch, self.plan, self.staff, self._settings = epoch, plan, staff, settings
+        self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
         devices = [stage.device for stage in plan.stages]
         # Small steps fill the pipe sooner, and large ones use a fast device better.
         self.token_budget = settings.max_num_batched_tokens or min(
@@ -59,132 +58,159 @@ class Chain:
         )
         self.links: list[LinkKind] = [
             "direct" if a == b else link_between(devices[a], devices[b], settings.link)
-            for a, b in pairwise(part.stage for part in plan.ranges)
+            for a, b in itertools.pairwise(part.stage for part in plan.ranges)
         ]
-        self._group: Any = None
-        self._lock, self._closed = threading.Lock(), False
+        self.members = [Member(self._job(source, *place), staff[place]) for place in plan.places]
+        self._first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
+        self._numbers, self._is_open = itertools.count(), False
+        for worker in staff.values():
+            worker.listeners.add(self._check)
+        self._check()
 
     def ranks_of(self, stage: int) -> list[Member]:
-        return [member for member in self.members if member.assignment.stage == stage]
+        return [member for member in self.members if member.job.stage == stage]
 
-    def start(self, report: Callable[[str], None]) -> None:
-        report("placing the stages")
-        self._launch(placement.reserve(self.plan, self._settings.stage_timeout))
-        members = self.members
-        self.first, self.last = (self.ranks_of(self.plan.ranges[i].stage)[0] for i in (0, -1))
-        report("loading the stages")
-        for member, facts in zip(members, self._each(members, "prepare"), strict=True):
-            member.facts = facts
+    async def load(self, beside: "Chain | None" = None) -> None:
+        """The slow part. The chain `beside` goes on serving meanwhile."""
+        members, serving = self.members, beside.epoch if beside else None
+        await self.unless_it_fails(asyncio.wait([worker.prepared for _, worker in members]))
+        for job, worker in members:
+            worker.layers = self.plan.layer_set(job.stage) | (worker.layers if beside else set())
+            worker.rank = job.rank
+        await self._all([(m, m.worker.actor.begin.remote(m.job, serving)) for m in members])
         if len(members) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
-            self._each(members, "meet", *self._each([self.first], "meet"))
-        self._each(members, "load")
+            await self._each("meet", *await self._all([self._call(self._first, "meet")]))
+        await self._each("load")
+        await self._all([self._call(m, "connect", *self._neighbours(m.job)) for m in members])
 
-        report("warming up")
-        self._size_pool()
-        self._finish({member: self._connect(member) for member in members})
+    async def open(self) -> None:
+        """No other chain may have a batch on these workers."""
+        await self._each("warm_up")
+        await self._size_pool()
+        await self._each("allocate", self.plan.kv_blocks)
         self.send(Batch(0, [Chunk([0], 0, [0], Sampling(), slot=0)]))
-        [packed] = self._finish({self.last: self.results()})
+        [packed] = await self._all([(self._last, self.results())])
         result: BatchResult = pickle.loads(packed)[0]
         if result.error:
             raise PipelineError(f"during warm-up, {result.error}")
+        self._is_open = True
+
+    async def make_way(self, cargo: Cargo) -> None:
+        """Leave any GPUs to the next chain, after which this one cannot serve again."""
+        await self._each("make_way", cargo)
+
+    async def take_over(self, old: "Chain", cargo: Cargo) -> None:
+        holders = [
+            [member.worker.actor for member in old.ranks_of(part.stage)]
+            for part in old.plan.ranges
+            for _ in range(part.start, part.end)
+        ]
+        terms = self.epoch, cargo, old.epoch, holders
+        await self._all([(m, m.worker.actor.take.remote(*terms)) for m in self.members])
 
     def send(self, batch: Batch) -> None:
-        self.first.actor.receive.remote(0, Parcel(batch, {}, []).packed())
+        parcel = Parcel(next(self._numbers), batch, {}, [])
+        self._first.worker.actor.receive.remote(self.epoch, 0, parcel.packed())
 
     def results(self) -> Any:
         """A reference to the next finished batches, pickled."""
-        return self.last.actor.results.remote()
+        return self._last.worker.actor.results.remote(self.epoch)
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            group, self._group = self._group, None
-        if group and ray.is_initialized():
-            for member in self.members:
-                ray.kill(member.actor)
-            with contextlib.suppress(ray.exceptions.RayError):
-                remove_placement_group(group)
+    def results_failed(self, error: BaseException) -> None:
+        self.halt(self._blame(self._last, failure(error)))
 
-    def _launch(self, group: Any) -> None:
-        with self._lock:
-            if self._closed:
-                remove_placement_group(group)
-                raise PipelineError("the pipeline was closed")
-            self._group = group
-            stages = enumerate(self.plan.stages)
-            places = [(i, rank) for i, stage in stages for rank in range(stage.device.ranks)]
-            self.members = [self._member(bundle, *place) for bundle, place in enumerate(places)]
+    def halt(self, why: PipelineError) -> None:
+        """Workers drop its batches and links, and keep its weights for the next chain."""
+        if self.fault.done():
+            return
+        self.fault.set_result(why)
+        for worker in self.staff.values():
+            worker.listeners.discard(self._check)
+            if not worker.loss and ray.is_initialized():
+                worker.actor.halt.remote(self.epoch)
 
-    def _member(self, bundle: int, stage: int, rank: int) -> Member:
+    def losses(self) -> list[StageError]:
+        return [self._blame(m, m.worker.loss) for m in self.members if m.worker.loss]
+
+    async def unless_it_fails(self, work: Awaitable[_T]) -> _T:
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        try:
+            await asyncio.wait([task, self.fault], return_when=asyncio.FIRST_COMPLETED)
+            if self.fault.done():
+                raise self.fault.result()
+            return task.result()
+        finally:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # Or asyncio logs that nobody looked.
+
+    def _job(self, source: ModelSource, stage: int, rank: int) -> Assignment:
         plan, device = self.plan, self.plan.stages[stage].device
         ranges = {i: (p.start, p.end) for i, p in enumerate(plan.ranges) if p.stage == stage}
-        assignment = Assignment(
-            f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
-            self._source, self._settings, ranges,
+        return Assignment(
+            self.epoch, f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
+            source, self._settings, ranges,
             "cuda:0" if device.is_gpu else "cpu",  # Ray shows each actor only its own GPU.
             device.threads, stage, rank, device.ranks,
         )  # fmt: skip
-        resources = placement.bundle_of(device)
-        options = {
-            "num_cpus": resources.get("CPU", 0),
-            "num_gpus": resources.get("GPU", 0),
-            "max_concurrency": 6 + len(ranges),  # Some threads sit in long polls.
-            "enable_task_events": False,  # Every hop would otherwise be reported to the head.
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
-        }
-        return Member(assignment, ray.remote(StageWorker).options(**options).remote(assignment))
 
-    def _size_pool(self) -> None:
+    def _neighbours(self, job: Assignment) -> tuple[list[Hop], list[Any]]:
+        if job.rank:
+            return [], []
+        hops = [
+            Hop(position, kind, self.staff[self.plan.ranges[position].stage, 0].actor)
+            for position, kind in enumerate(self.links, start=1)
+            if job.ranges.keys() & {position - 1, position}
+        ]
+        return hops, [other.worker.actor for other in self.ranks_of(job.stage)[1:]]
+
+    async def _size_pool(self) -> None:
         """The plan guessed what a step takes of a GPU's memory. A trial step measures it."""
-        plan, trials, limits = self.plan, {}, [self.plan.most_blocks]
+        plan, trials, limits = self.plan, [], [self.plan.most_blocks]
         for member in self.members:
-            stage = plan.stages[member.assignment.stage]
-            if member.assignment.device == "cpu":
+            stage = plan.stages[member.job.stage]
+            if member.job.device == "cpu":
                 limits.append(stage.kv_capacity_tokens // BLOCK_TOKENS)
                 continue
             kv_bytes = stage.kv_capacity_tokens * stage.load.kv_bytes_per_token
             budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
-            trials[member] = member.actor.blocks_that_fit.remote(budget, self.token_budget)
-        for member, blocks in zip(trials, self._finish(trials), strict=True):
+            trials.append(self._call(member, "blocks_that_fit", budget, self.token_budget))
+        for (member, _), blocks in zip(trials, await self._all(trials), strict=True):
             if blocks < plan.least_blocks:
                 raise CapacityError(
-                    f"after a trial step, {member.assignment.name} has room for only "
+                    f"after a trial step, {member.job.name} has room for only "
                     f"{blocks * BLOCK_TOKENS} tokens of KV: "
                     "lower --max-num-batched-tokens or --max-model-len"
                 )
             limits.append(blocks)
         self.plan = replace(plan, kv_blocks=min(limits))
 
-    def _connect(self, member: Member) -> Any:
-        job, hops, followers = member.assignment, [], []
-        if job.rank == 0:
-            followers = [other.actor for other in self.ranks_of(job.stage)[1:]]
-            hops = [
-                Hop(position, kind, self.ranks_of(self.plan.ranges[position].stage)[0].actor)
-                for position, kind in enumerate(self.links, start=1)
-                if job.ranges.keys() & {position - 1, position}
-            ]
-        return member.actor.connect.remote(self.plan.kv_blocks, hops, followers)
+    def _check(self) -> None:
+        for member in self.members:
+            if problem := member.worker.loss or member.worker.pulse.problems.get(self.epoch):
+                self.halt(self._blame(member, problem))
 
-    def _each(self, members: list[Member], method: str, *args: Any) -> list[Any]:
-        return self._finish({m: getattr(m.actor, method).remote(*args) for m in members})
+    def _blame(self, member: Member, problem: str) -> StageError:
+        verdict = "is lost" if self._is_open else "did not start"
+        if self._is_open and not member.worker.loss:
+            verdict = "failed"
+        return StageError(f"{member.job.name} {verdict}: {problem}", member.worker.node_id)
 
-    def _finish(self, calls: dict[Member, Any]) -> list[Any]:
+    def _call(self, member: Member, method: str, *args: Any) -> tuple[Member, Any]:
+        return member, member.worker.actor.call.remote(self.epoch, method, *args)
+
+    async def _each(self, method: str, *args: Any) -> list[Any]:
+        return await self._all([self._call(member, method, *args) for member in self.members])
+
+    async def _all(self, calls: list[tuple[Member, Any]]) -> list[Any]:
         """Wait on some calls for as long as every worker has a pulse."""
-        patience_s = self._settings.node_wait + self._settings.stage_timeout
-        while True:
-            done, busy = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_POLL_S)
-            answers = [_get(member, call, None) for member, call in calls.items() if call in done]
-            for member, call in [(member, member.actor.pulse.remote()) for member in self.members]:
-                member.progress, problem = _get(member, call, patience_s)
-                if problem:
-                    raise PipelineError(f"{member.assignment.name} did not start: {problem}")
-            if not busy:
-                return answers
 
+        async def answer(member: Member, call: Any) -> Any:
+            try:
+                return await call
+            except ray.exceptions.RayError as error:
+                return self.halt(self._blame(member, failure(error)))
 
-def _get(member: Member, call: Any, timeout_s: float | None) -> Any:
-    try:
-        return ray.get(call, timeout=timeout_s)
-    except ray.exceptions.RayError as error:
-        raise PipelineError(f"{member.assignment.name} did not start: {failure(error)}") from error
+        async def answers() -> list[Any]:
+            return await asyncio.gather(*itertools.starmap(answer, calls))
+
+        return await self.unless_it_fails(answers())

@@ -5,8 +5,10 @@ themselves, or just their names and shapes while the tensors take another road.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,8 @@ import torch
 Tensors = Mapping[str, Any]  # NumPy arrays or torch tensors.
 Forms = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's type and shape.
 Announce = Callable[[Any], None]
+
+_BEAT_S, _BEAT_TAG = 1.0, 1
 
 
 class Link(Protocol):
@@ -92,6 +96,13 @@ class CollectiveLink:
             return tensors
 
         return wait
+
+    def beat(self, timeout_s: float, stop: threading.Event) -> None:
+        """Raises once the link is cut, busy or idle. Both ends call it. NCCL has no tags for it."""
+        rank, limit = self._group.rank(), timedelta(seconds=timeout_s + _BEAT_S)
+        exchange = self._group.recv if rank else self._group.send
+        while not stop.wait(0 if rank else _BEAT_S):
+            exchange([torch.zeros(1)], 1 - rank, _BEAT_TAG).wait(limit)
 
     def _finish(self, works: list[Any]) -> None:
         try:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -62,7 +63,7 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
     AuthenticationTokenLoader.instance().reset_cache()
     try:
         try:
-            with _environment(variables):
+            with _environment(variables), _deaf_to_sigterm():
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -96,6 +97,16 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Children inherit this. A service manager signals them all, while streams need them still."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _with_descendants(parents: set[psutil.Process]) -> list[psutil.Process]:

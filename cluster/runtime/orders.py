@@ -11,6 +11,9 @@ LinkKind = Literal["direct", "ray", "gloo", "nccl"]
 
 
 class Assignment(NamedTuple):
+    """One rank's part in one chain. Each chain of a pipeline has a higher `epoch` than the last."""
+
+    epoch: int
     name: str
     source: ModelSource
     settings: Settings
@@ -33,6 +36,7 @@ class Hop(NamedTuple):
 class Parcel(NamedTuple):
     """A batch on its way. One that has failed still travels on, so results keep their order."""
 
+    number: int  # Counts from 0 in each chain.
     batch: Batch
     cargo: Any
     spans: list[Span]
@@ -47,4 +51,4 @@ class Pulse(NamedTuple):
     """`progress` is what is being done, how much is done, and how much there is (0: unknown)."""
 
     progress: tuple[str, int, int]
-    problem: str | None
+    problems: dict[int, str]  # By epoch.

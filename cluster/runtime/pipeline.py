@@ -1,96 +1,125 @@
-"""Drive the engine over a chain of actors, and watch their health. Use it from one event loop."""
+"""A pipeline as its users see it: start, submit, look, move and close. Use it from one loop."""
 
 import asyncio
-import logging
-import pickle
-from collections import deque
-from collections.abc import Callable, Coroutine
-from typing import Any, Literal
-
-import ray
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from cluster.config import Settings
-from cluster.engine.request import Output, Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.request import Request
 from cluster.errors import PipelineError, StagecoachError, one_line
-from cluster.messages import BLOCK_TOKENS, BatchResult, Span
+from cluster.messages import BLOCK_TOKENS
 from cluster.plan.planner import context_length
 from cluster.runtime import placement
-from cluster.runtime.chain import Chain, Member
-from cluster.runtime.connection import failure
+from cluster.runtime.chain import Chain
+from cluster.runtime.driver import Driver, Listener
+from cluster.runtime.journal import Journal, State, Tasks
 from cluster.runtime.model import Model
+from cluster.runtime.mover import Mover
+from cluster.runtime.roster import Roster
+from cluster.runtime.supervisor import Supervisor
 
-logger = logging.getLogger("stagecoach")
-
-# Hears each of a request's tokens, or why there will be no more.
-Listener = Callable[[Output | PipelineError], None]
-
-_PULSE_S = 1.0
+_PASSING = "recovering", "moving"
 
 
 class Pipeline:
     def __init__(self, model: Model, settings: Settings, replica: int = 0) -> None:
         self.model, self.settings, self.replica = model, settings, replica
         self.max_model_len = context_length(model.description, settings)
-        self.state: Literal["starting", "ready", "failed", "closed"] = "starting"
-        self.detail = "planning"
-        self.chain: Chain | None = None
-        self.engine = Engine(0, 1, 1, 1)  # Replaced once there is a plan.
-        self.timeline: deque[list[Span]] = deque(maxlen=256)  # Of the latest batches.
-        self._listeners: dict[Request, Listener] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._busy_s: dict[int, float] = {}
-        self._steps = 0
+        self._journal, self._tasks = Journal(), Tasks(lambda why: self._end("failed", why))
+        self._driver = Driver(settings.max_num_seqs, model.description.has_state, self._tasks)
+        self.engine, self.timeline = self._driver.engine, self._driver.timeline
+        self._supervisor: Supervisor | None = None
+        self._stopping: str | None = None
+
+    @property
+    def state(self) -> str:
+        return "stopping" if self._stopping and not self._journal.has_ended else self._journal.state
+
+    @property
+    def detail(self) -> str:
+        return str(self._stopping) if self.state == "stopping" else self._journal.detail
+
+    @property
+    def chain(self) -> Chain | None:
+        """The one that serves or last did or, at the start, the one that will."""
+        return (self._supervisor.chain or self._supervisor.next) if self._supervisor else None
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether it has failed, or has been unable to recover for as long as requests wait."""
+        since = self._supervisor.down_since if self._supervisor else None
+        is_overdue = bool(since and time.monotonic() - since >= self.settings.recovery_wait)
+        return self.state == "failed" or (self._journal.is_stuck and is_overdue)
 
     async def start(self, also: Callable[[], None] = lambda: None) -> None:
         """`also` is other slow work to finish before being ready. It runs while stages load."""
+        journal, driver = self._journal, self._driver
         try:
-            chain = self.chain = await asyncio.to_thread(self._plan)
-            await asyncio.gather(
-                asyncio.to_thread(chain.start, self._report), asyncio.to_thread(also)
+            plan, nodes, terms = await asyncio.to_thread(
+                placement.find_plan, self.model, self.settings, self.replica, self._report
             )
+            terms = terms.model_copy(update={"nodes": self.settings.nodes})
+            boss = Supervisor(self.model, terms, Roster(terms, nodes), driver, journal)
+            self._supervisor, self._mover = boss, Mover(boss, driver, journal, self.replica)
+            await asyncio.gather(boss.start(plan, self._report), asyncio.to_thread(also))
+            self._report("")
         except Exception as error:
-            self._stop("failed", one_line(error))
+            self._end("failed", one_line(error))
             if isinstance(error, StagecoachError):
                 raise
             raise PipelineError(self.detail) from error
-        plan, most_running = chain.plan, self.settings.max_num_seqs
-        slots = most_running if self.model.description.has_state else 0
-        self.engine = Engine(
-            plan.kv_blocks, len(plan.stages), chain.token_budget, most_running, slots
-        )
-        self._report("")
-        self.state = "ready"
-        self._spawn(self._collect(chain))
-        for member in chain.members:
-            self._spawn(self._watch(member))
+        journal.set("ready")
+        self._tasks.spawn(boss.supervise())
+        self._tasks.spawn(self._mover.watch_nodes())
+        if self.settings.rebalance == "auto":
+            self._tasks.spawn(self._mover.rebalance())
 
     def check_ready(self) -> None:
         if self.state != "ready":
             raise PipelineError(f"the pipeline is not ready ({self.state}): {self.detail}")
 
     async def available(self) -> None:
+        """Wait out a recovery or a move. One that is stuck is waited on for `recovery_wait`."""
+        deadline = time.monotonic() + self.settings.recovery_wait
+        while self.state in _PASSING:
+            if self._journal.is_stuck and time.monotonic() >= deadline:
+                break
+            await self._journal.changed()
         self.check_ready()
 
     def submit(self, request: Request, listener: Listener) -> None:
-        self.check_ready()
-        self.engine.add(request)
-        self._listeners[request] = listener
-        asyncio.get_running_loop().call_soon(self._feed)  # Requests that came together go together.
+        """For a request that found the pipeline `available`, whatever has happened since."""
+        if self._journal.state not in ("ready", *_PASSING):
+            self.check_ready()
+        self._driver.submit(request, listener)
 
     def abort(self, *requests: Request) -> None:
         """Harmless for a request that has finished."""
-        for request in requests:
-            if self._listeners.pop(request, None):
-                self.engine.abort(request)
-        self._feed()
+        self._driver.abort(*requests)
 
-    def close(self) -> None:
-        self._stop("closed", "the pipeline was closed")
+    async def repartition(self, split: Mapping[str, Any]) -> None:
+        self.check_ready()
+        await self._tasks.see_through(self._mover.repartition(split))
+
+    async def drain(self, node: str, undo: bool = False) -> None:
+        if not undo or self.state not in _PASSING:  # A drained node may be what recovery lacks.
+            self.check_ready()
+        await self._tasks.see_through(self._mover.drain(node, undo))
+
+    def stop_admitting(self, why: str) -> None:
+        """Open requests go on, through a recovery if need be."""
+        if not self._stopping:
+            self._stopping = why
+            self._journal.record("stopping", why)
+
+    def close(self, why: str = "the pipeline was closed") -> None:
+        self._end("closed", why)
 
     def describe(self) -> dict[str, Any]:
         """The answer to `GET /v1/pipeline`."""
-        engine, chain = self.engine, self.chain
+        engine, chain, journal, boss = self.engine, self.chain, self._journal, self._supervisor
+        idle = [w for w in boss.crew.workers if not w.layers] if boss and boss.chain else []
         return {
             "state": self.state,
             "detail": self.detail,
@@ -98,107 +127,48 @@ class Pipeline:
             "replica": self.replica,
             "replicas": self.settings.replicas,
             "stages": self._describe_stages(chain) if chain else [],
+            "spares": [
+                {"node_id": w.node_id, "address": w.device.node.address, "pid": w.facts.get("pid")}
+                for w in idle
+            ],
+            "drained": sorted(boss.roster.drained.values()) if boss else [],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (engine.pool.total - engine.pool.free) * BLOCK_TOKENS,
             "requests_running": len(engine.running),
             "requests_waiting": len(engine.waiting),
             "preemptions": engine.preemptions,
-            "steps": self._steps,
-            "recoveries": 0,
-            "moves": 0,
-            "events": [],
+            "steps": self._driver.steps,
+            "recoveries": journal.counts["recovered"],
+            "moves": journal.counts["moved"],
+            "events": list(journal.events),
         }
 
     def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
         stages = chain.plan.describe()
         for position, entry in enumerate(stages):
-            ranks = chain.ranks_of(entry["stage"])
-            entry["pids"] = [member.facts["pid"] for member in ranks if member.facts]
-            entry["interface"] = ranks[0].facts.get("interface") if ranks else None
+            ranks = [member.worker for member in chain.ranks_of(entry["stage"])]
+            entry["pids"] = [worker.facts["pid"] for worker in ranks if worker.facts]
+            entry["interface"] = ranks[0].facts.get("interface")
             entry["link"] = chain.links[position - 1] if position else None
-            entry["busy_s"] = round(self._busy_s.get(position, 0.0), 6)
-            entry["link_bytes"] = 0
+            entry["link_bytes"] = self._driver.link_bytes[position]
+            entry["busy_s"] = round(self._driver.busy_s.get(position, 0.0), 6)
             if self.state == "starting":
-                progress = ranks[0].progress if ranks else ("starting", 0, 0)
+                progress = ranks[0].pulse.progress
                 entry["progress"] = dict(zip(("what", "done", "total"), progress, strict=True))
         return stages
 
-    def _plan(self) -> Chain:
-        found = placement.find_plan(self.model, self.settings, self.replica, self._report)
-        return Chain(self.model.source, found.plan, self.settings)
-
     def _report(self, detail: str) -> None:
-        if self.state != "starting":
+        """Start-up calls it between steps, from any thread, and so learns if it should stop."""
+        if self._journal.state != "starting":
             raise PipelineError(self.detail)
-        self.detail = detail
+        self._journal.detail = detail
 
-    def _feed(self) -> None:
-        while self.state == "ready" and self.chain and (batch := self.engine.next_batch()):
-            self.chain.send(batch)
-
-    async def _collect(self, chain: Chain) -> None:
-        pending = chain.results()
-        while True:
-            try:
-                results: list[BatchResult] = pickle.loads(await pending)
-            except ray.exceptions.RayError as error:
-                return self._lose(chain.last, failure(error))
-            outputs = [output for result in results for output in self.engine.complete(result)]
-            self._feed()  # Before anything else, since stages may be waiting.
-            pending = chain.results()
-            for result in results:
-                self._record(result)
-            for output in outputs:
-                self._listeners[output.request](output)
-                if output.finish:
-                    del self._listeners[output.request]
-
-    def _record(self, result: BatchResult) -> None:
-        self._steps += 1
-        self.timeline.append(result.spans)
-        for position, span in enumerate(result.spans):
-            self._busy_s[position] = self._busy_s.get(position, 0.0) + span.end_s - span.start_s
-        if result.error:
-            logger.warning("%s. Its work is tried again in smaller batches.", result.error)
-
-    async def _watch(self, member: Member) -> None:
-        """A slow step does not delay a pulse. A dead, frozen or cut-off stage does."""
-        timeout_s, problem = self.settings.stage_timeout, None
-        while not problem:
-            call = member.actor.pulse.remote(_PULSE_S)
-            try:
-                async with asyncio.timeout(timeout_s + _PULSE_S):
-                    _, problem = await call
-            except TimeoutError:
-                problem = f"it has not answered for {timeout_s:g} s"
-            except ray.exceptions.RayError as error:
-                problem = failure(error)
-        self._lose(member, problem)
-
-    def _lose(self, member: Member, problem: str) -> None:
-        self._stop("failed", f"{member.assignment.name} is lost: {problem}")
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        def on_done(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()):
-                logger.error("The engine failed.", exc_info=error)
-                self._stop("failed", f"the engine failed: {one_line(error)}")
-
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(on_done)
-
-    def _stop(self, state: Literal["failed", "closed"], detail: str) -> None:
-        if self.state in ("failed", "closed"):
-            return
-        if state == "failed" and self.state == "ready":
-            logger.error("%s", detail)
-        self.detail, self.state = detail, state
-        for task in self._tasks:
-            task.cancel()
-        listeners, self._listeners = self._listeners, {}
-        for request, listener in listeners.items():
-            self.engine.abort(request)
-            listener(PipelineError(detail))
-        if self.chain:
-            self.chain.close()
+    def _end(self, state: State, detail: str) -> None:
+        if not self._journal.has_ended:
+            self._journal.set(state, detail)
+            self._tasks.cancel()
+            self._driver.detach(None)
+            self._driver.fail_all(detail)
+        if self._supervisor:
+            self._supervisor.close()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group
 
 from cluster.config import Settings
 from cluster.errors import CapacityError
@@ -57,26 +57,23 @@ def find_plan(
 
 
 def bundle_of(device: Device) -> dict[str, float]:
-    """What one rank reserves."""
+    """What is reserved: one rank's part of a GPU, or a node's free cores for all its ranks."""
     if device.is_gpu:
         return {"GPU": math.floor(device.share * 1000) / 1000}
     if survey.is_private([device.node]):
         return {"CPU": 0.001}  # Only our own pipelines are here, and they may share cores.
-    return {"CPU": math.floor(device.share * device.node.cores * 1000 + 0.01) / 1000}
+    return {"CPU": device.node.cores}
 
 
-def reserve(plan: Plan, timeout_s: float) -> Any:
-    """A placement group with a bundle for each rank, in order. It ends with this process."""
-    ranks = [stage.device for stage in plan.stages for _ in range(stage.device.ranks)]
-    group = placement_group(
-        [bundle_of(device) for device in ranks],
-        bundle_label_selector=[{"ray.io/node-id": device.node.id} for device in ranks],
+def request(device: Device) -> Any:
+    """A placement group, which is yet to be granted. It ends with this process."""
+    selector = {"ray.io/node-id": device.node.id}
+    return placement_group([bundle_of(device)], bundle_label_selector=[selector])
+
+
+def why_not_reserved(device: Device) -> str:
+    free = {k: v for k, v in ray.available_resources().items() if k in ("CPU", "GPU")}
+    return (
+        f"something else took the planned devices: needed {bundle_of(device)} on "
+        f"{device.node.address}; free in the cluster: {free or 'none'}"
     )
-    if not group.wait(timeout_s):
-        remove_placement_group(group)
-        needed = ", ".join(f"{device.node.address}: {bundle_of(device)}" for device in ranks)
-        free = {k: v for k, v in ray.available_resources().items() if k in ("CPU", "GPU")}
-        raise CapacityError(
-            f"something else took the planned devices: needed {needed}; free {free or 'none'}"
-        )
-    return group

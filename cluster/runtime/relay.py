@@ -1,5 +1,6 @@
 """One rank at work: take a batch in, run a layer range on it, and pass it on."""
 
+import contextlib
 import pickle
 import threading
 import time
@@ -8,14 +9,11 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-import torch
-
 from cluster.errors import one_line
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime import links
-from cluster.runtime.groups import Rendezvous
-from cluster.runtime.links import CollectiveLink, DirectLink, Link, RayLink, Tensors
+from cluster.runtime.links import Link, RayLink, Tensors
 from cluster.runtime.orders import Assignment, Hop, Parcel
 
 
@@ -28,7 +26,8 @@ class Turnstile:
         self._turn = 0
 
     def admit(self, number: int, item: Any) -> Iterator[Any]:
-        self._early[number] = item
+        if number >= self._turn:  # Ray repeats a call whose connection broke.
+            self._early[number] = item
         while self._turn in self._early:
             self._turn += 1
             yield self._early.pop(self._turn - 1)
@@ -43,35 +42,29 @@ class Relay:
         stage: Stage,
         group: Any,
         compute: Executor,
+        halted: threading.Event,
         on_result: Callable[[BatchResult], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
         self._assignment, self.stage, self._group = assignment, stage, group
         self._compute, self._on_result, self._on_error = compute, on_result, on_error
+        self._halted = halted
         self._links: dict[int, Link] = {0: RayLink()}  # By the position that each leads to.
         self._next: dict[int, Any] = {}
         self._turnstiles = {position: Turnstile() for position in assignment.ranges}
         self._followers: list[Any] = []
         self._steps_led, self._orders = 0, Turnstile()
 
-    def connect(self, hops: list[Hop], followers: list[Any], meeting: Rendezvous | None) -> None:
-        """Every worker takes its hops in the order of execution, so all can form."""
+    def connect(self, hop: Hop, link: Link) -> None:
+        self._next[hop.position], self._links[hop.position] = hop.receiver, link
+
+    def lead(self, followers: list[Any]) -> None:
         self._followers = followers
-        for position, kind, receiver in hops:
-            receives = position in self._assignment.ranges
-            self._next[position] = receiver
-            if kind in ("direct", "ray"):
-                self._links[position] = DirectLink() if kind == "direct" else RayLink()
-                continue
-            assert meeting
-            device = self.stage.device if kind == "nccl" else torch.device("cpu")
-            group = meeting.join(f"link {position}", int(receives), 2, device)
-            self._links[position] = CollectiveLink(group, device, self._on_error)
 
     def receive(self, position: int, parcel: Parcel) -> None:
         turnstile = self._turnstiles[position]
-        with turnstile.lock:
-            for ready in turnstile.admit(parcel.batch.id, parcel):
+        with self._guarded(), turnstile.lock:
+            for ready in turnstile.admit(parcel.number, parcel):
                 boundary = self._links[position].receive(ready.cargo)
                 self._submit(self._lead, position, ready, boundary)
 
@@ -81,16 +74,22 @@ class Relay:
                 self._submit(self._follow, *order)
 
     def _submit(self, work: Callable[..., None], *args: Any) -> None:
-        def guarded() -> None:
-            try:
-                work(*args)
-            except BaseException as error:  # The batch is lost, so the pipeline must hear of it.
-                self._on_error(error)
+        def unless_halted() -> None:
+            if not self._halted.is_set():
+                with self._guarded():
+                    work(*args)
 
-        self._compute.submit(guarded)
+        self._compute.submit(unless_halted)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # The batch is lost, and nobody waits on this call.
+            self._on_error(error)
 
     def _lead(self, position: int, parcel: Parcel, wait: Callable[[], Tensors]) -> None:
-        batch, _, spans, error = parcel
+        _, batch, _, spans, error = parcel
         boundary, start_s = wait(), time.time()
         output: Any = {}
         if not error:
@@ -100,11 +99,9 @@ class Relay:
                 if self._followers:  # They are left in the middle of a sum, for good.
                     raise
                 error = f"{self._assignment.name} failed: {one_line(cause)}"
-        spans.append(Span(start_s, time.time()))
+        spans.append(Span(start_s, time.time(), sum(part.nbytes for part in boundary.values())))
         if link := self._links.get(position + 1):
-            link.send(
-                output, partial(self._announce, position + 1, Parcel(batch, {}, spans, error))
-            )
+            link.send(output, partial(self._announce, position + 1, parcel._replace(error=error)))
         else:
             self._on_result(BatchResult(batch.id, output or [], error, spans))
 
@@ -113,7 +110,7 @@ class Relay:
         if position in self._assignment.ranges:
             self.receive(position, parcel)
         else:
-            self._next[position].receive.remote(position, parcel.packed())
+            self._next[position].receive.remote(self._assignment.epoch, position, parcel.packed())
 
     def _step(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Any:
         if self._followers:
@@ -121,7 +118,7 @@ class Relay:
             order = pickle.dumps((self._steps_led, position, chunks, links.forms_of(boundary)))
             self._steps_led += 1
             for follower in self._followers:
-                follower.follow.remote(order)
+                follower.follow.remote(self._assignment.epoch, order)
             self._broadcast(boundary)
         return self.stage.step(self._assignment.ranges[position], chunks, boundary)
 

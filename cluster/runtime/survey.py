@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 
 from cluster.checkpoint.meta import present_ranks, rank_names
 from cluster.checkpoint.source import ModelSource
@@ -43,6 +43,11 @@ def all_nodes(use_gpus: bool) -> list[Node]:
         )
         for entry in entries
     ]
+
+
+def draining() -> set[str]:
+    """The nodes that Ray is about to take away, as when a spot instance has been given notice."""
+    return set(state.get_draining_nodes())
 
 
 def free_part(nodes: Sequence[Node]) -> list[Node]:

@@ -1,9 +1,11 @@
-"""The actor that holds one rank of one stage."""
+"""The actor that holds one rank of one stage, or waits as a spare."""
 
+import contextlib
+import ctypes
 import gc
 import os
 import pickle
-import queue
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,129 +13,139 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from cluster.errors import one_line
-from cluster.messages import BatchResult
+from cluster.engine.scheduler import Cargo
+from cluster.errors import PipelineError
 from cluster.runtime import network
-from cluster.runtime.connection import failure
-from cluster.runtime.orders import Assignment, Hop, Pulse
+from cluster.runtime.orders import Assignment, Pulse
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
-    from cluster.runtime.groups import Rendezvous
+    from cluster.runtime.duty import Duty
 
-_LINK_CHECK_S = 3
+# These calls do no harm twice, so a connection that breaks and mends loses nothing.
+_repeatable = ray.method(max_task_retries=-1)
+_SWITCH_S = 0.0005  # A step must not wait long for the GIL while the next stage is being built.
 
 
 class StageWorker:
-    """Ray calls it on several threads. All model work is on one more, so it always answers."""
+    """Ray calls it on several threads. All model work is on two more, so it always answers.
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._timeout_s = assignment, assignment.settings.stage_timeout
-        self._compute = ThreadPoolExecutor(1, "compute")
+    Every order names its chain's epoch, so nothing from an old chain reaches a new one.
+    """
+
+    def __init__(self, is_gpu: bool) -> None:
+        self._is_gpu = is_gpu
+        self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
         self._progress = "starting", 0, 0
-        self._problem: str | None = None
-        self._meeting: Rendezvous | None = None
-        self._results: queue.SimpleQueue[BatchResult] = queue.SimpleQueue()
+        self._duties: dict[int, Duty] = {}
+        self._newest, self._lock, self._news = 0, threading.Lock(), threading.Event()
 
     def prepare(self) -> dict[str, Any]:
-        """The slow part of starting that waits for no other worker."""
+        """The slow part of starting that needs no assignment."""
         interface = network.use_interface_of(ray.util.get_node_ip_address())
         self._compute.submit(self._import).result()
         return {"pid": os.getpid(), "interface": interface}
 
-    def meet(self, address: tuple[str, int] | None = None) -> tuple[str, int]:
-        """Join the pipeline's rendezvous, or host it."""
-        from cluster.runtime.groups import Rendezvous
+    def begin(self, job: Assignment, beside: int | None) -> None:
+        """Every other duty ends, but for the one of epoch `beside`. Useful weights are kept."""
+        from cluster.runtime.duty import Duty, Workshop
 
-        host, port = address or (ray.util.get_node_ip_address(), 0)
-        self._meeting = self._meeting or Rendezvous(host, port, self._timeout_s)
-        return self._meeting.address
+        shop = Workshop(self._compute, self._loading, self._on_progress, self._news.set)
+        with self._lock:
+            if job.epoch <= self._newest:
+                return
+            kept = {k: v for duty in self._duties.values() for k, v in duty.holdings(job).items()}
+            others = self._duties.keys() - {beside}
+            self._newest, self._duties[job.epoch] = job.epoch, Duty(job, shop, kept)
+        self._drop(others)
 
-    def load(self) -> None:
-        self._compute.submit(self._load).result()
-        self._progress = "loaded", 1, 1
+    def call(self, epoch: int, method: str, *args: Any) -> Any:
+        """Any step of a duty's start."""
+        return getattr(self._duty(epoch), method)(*args)
 
-    def blocks_that_fit(self, budget_bytes: int, max_tokens: int) -> int:
-        terms = budget_bytes, max_tokens, self._assignment.settings.max_num_seqs
-        return self._compute.submit(self._relay.stage.blocks_that_fit, *terms).result()
+    def take(self, epoch: int, cargo: Cargo, old: int, holders: list[list[Any]]) -> None:
+        """Copy KV and state from the chain of epoch `old`, which had `holders` for each layer."""
+        me = ray.get_runtime_context().current_actor
+        timeout_s = self._duty(epoch).job.settings.stage_timeout
 
-    def connect(self, blocks: int, hops: list[Hop], followers: list[Any]) -> None:
-        self._compute.submit(self._relay.connect, hops, followers, self._meeting).result()
-        state_slots = self._assignment.settings.max_num_seqs
-        self._compute.submit(self._relay.stage.allocate, blocks, state_slots).result()
-        others = [hop.receiver for hop in hops if hop.position not in self._assignment.ranges]
-        if others:
-            threading.Thread(target=self._watch_links, args=(others,), daemon=True).start()
+        def fetch(want: Any) -> list[Any]:
+            ranks = holders[want.layer]
+            calls = [actor.call.remote(old, "give", want) for actor in ranks if actor != me]
+            own = [self._duty(old).give(want)] if me in ranks else []
+            return own + ray.get(calls, timeout=timeout_s)
 
-    def receive(self, position: int, parcel: bytes) -> None:
-        try:
-            self._relay.receive(position, pickle.loads(parcel))
-        except Exception as error:  # Nobody waits on this call.
-            self._on_error(error)
+        self._duty(epoch).take(cargo, fetch)
 
-    def follow(self, order: bytes) -> None:
-        self._relay.follow(*pickle.loads(order))
+    @_repeatable
+    def receive(self, epoch: int, position: int, parcel: bytes) -> None:
+        if (duty := self._duties.get(epoch)) and duty.relay:
+            duty.relay.receive(position, pickle.loads(parcel))
 
-    def results(self) -> bytes:
-        """Waits for the next finished batches. Only the last range makes any."""
-        results = [self._results.get()]
-        while not self._results.empty():
-            results.append(self._results.get())
-        return pickle.dumps(results, pickle.HIGHEST_PROTOCOL)
+    @_repeatable
+    def follow(self, epoch: int, order: bytes) -> None:
+        if (duty := self._duties.get(epoch)) and duty.relay:
+            duty.relay.follow(*pickle.loads(order))
 
+    def results(self, epoch: int) -> bytes:
+        return self._duty(epoch).results()
+
+    @_repeatable
+    def halt(self, epoch: int) -> None:
+        if duty := self._duties.get(epoch):
+            duty.halt()
+
+    @_repeatable
+    def end(self, newest: int, but: int | None) -> None:
+        """End every duty up to epoch `newest`, but for one."""
+        with self._lock:
+            self._newest = max(self._newest, newest)
+            epochs = {epoch for epoch in self._duties if epoch <= newest} - {but}
+        self._drop(epochs)
+
+    @_repeatable
     def pulse(self, wait_s: float = 0) -> Pulse:
-        """Held open for `wait_s`, so that the caller learns at once if this process dies."""
+        """Held open for `wait_s`, so that the caller learns at once of a death or a problem."""
+        if wait_s and self._news.wait(wait_s):
+            self._news.clear()
+        duties = list(self._duties.items())
+        return Pulse(self._progress, {epoch: d.problem for epoch, d in duties if d.problem})
+
+    @_repeatable
+    def hold(self, wait_s: float) -> None:
+        """A pulse for the stage before this one."""
         time.sleep(wait_s)
-        return Pulse(self._progress, self._problem)
+
+    def _duty(self, epoch: int) -> "Duty":
+        if not (duty := self._duties.get(epoch)):
+            raise PipelineError("its chain was given up")
+        return duty
+
+    def _drop(self, epochs: set[int]) -> None:
+        for epoch in epochs:
+            self.halt(epoch)
+            self._duties.pop(epoch, None)
+        if epochs:  # Behind any step that still holds the old stage.
+            self._compute.submit(_free_memory).result()
 
     def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
         self._progress = what, done, total
 
-    def _on_error(self, error: BaseException) -> None:
-        self._problem = self._problem or one_line(error)
-
     def _import(self) -> None:
         gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
         self._on_progress("importing torch")
-        import cluster.runtime.relay  # noqa: F401
+        import cluster.runtime.duty  # noqa: F401
 
-        if self._assignment.device == "cpu":
-            from cluster.kernels.cpu.precompile import ensure_compiled
+        if not self._is_gpu:
+            from cluster.kernels.cpu import precompile
 
             self._on_progress("compiling kernels (slow only the first time)")
-            ensure_compiled()
+            precompile.ensure_compiled()
+            precompile.load_kernels()
         gc.freeze()
         gc.enable()
+        sys.setswitchinterval(_SWITCH_S)
 
-    def _load(self) -> None:
-        import torch
 
-        from cluster.model.stage import Stage
-        from cluster.runtime.relay import Relay
-
-        job, group = self._assignment, None
-        if self._meeting and job.ranks > 1:
-            device = torch.device(job.device if job.device.startswith("cuda") else "cpu")
-            group = self._meeting.join(
-                f"the ranks of stage {job.stage}", job.rank, job.ranks, device
-            )
-        stage = Stage(
-            job.source,
-            list(job.ranges.values()),
-            job.threads,
-            job.settings.dtype,
-            self._on_progress,
-            device=job.device,
-            group=group,
-            max_graph_seqs=job.settings.max_num_seqs,
-        )
-        self._relay = Relay(job, stage, group, self._compute, self._results.put, self._on_error)
-
-    def _watch_links(self, others: list[Any]) -> None:
-        """The engine may reach two stages that cannot reach each other."""
-        try:
-            while True:
-                calls = [other.pulse.remote(_LINK_CHECK_S) for other in others]
-                ray.get(calls, timeout=self._timeout_s + _LINK_CHECK_S)
-        except ray.exceptions.RayError as error:
-            time.sleep(_LINK_CHECK_S)  # If that stage is at fault, let the engine say so first.
-            self._problem = f"it cannot reach the next stage ({failure(error)})"
+def _free_memory() -> None:
+    gc.collect()  # A model's modules refer to each other.
+    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,22 +1,28 @@
 """`stagecoach serve`"""
 
+import itertools
+import signal
 import sys
 import time
 from argparse import Namespace
 from contextlib import ExitStack
 
 from cluster.config import Settings
+from cluster.errors import PipelineError
 from serving.cli import drawing, stop_on_signals
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress
+
+_TICK_S, _TICKS_A_LOOK = 0.1, 15
 
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
     from cluster.runtime.connection import will_be_private
     from cluster.runtime.model import inspect_model
+    from serving.owner import States
     from serving.serve_instance import check_port_is_free
-    from serving.server import States, serving
+    from serving.server import serving
 
     if will_be_private(settings.address):
         check_port_is_free(settings)
@@ -33,18 +39,27 @@ def run(arguments: Namespace) -> None:
             server = stack.enter_context(serving(model, settings, progress.step))
             stop_on_signals()  # Ray has put in a handler of its own.
             states = server.wait_until_ready(follow)
-        _announce(settings, states, server.url)
+        asked_to_stop: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
+        server.on_log = lambda line: print(line, file=sys.stderr, flush=True)
         try:
-            while True:
-                time.sleep(2)
-                server.status()
-                for replica, state in server.states().items():
-                    if state["state"] != states[replica]["state"]:
-                        news = f"pipeline {replica} is {state['state']}: {state['detail']}"
-                        print(news.rstrip(": "), file=sys.stderr, flush=True)
-                    states[replica] = state
+            _announce(settings, states, server.url)
+            for tick in itertools.count(1):
+                time.sleep(_TICK_S)
+                if asked_to_stop:
+                    return server.finish()
+                if tick % _TICKS_A_LOOK == 0:
+                    server.status()
+                    _check(server.states())
         except KeyboardInterrupt:
             print("stopping", file=sys.stderr, flush=True)
+
+
+def _check(states: dict[int, dict]) -> None:
+    """A lone replica that has failed is past recovery. Serve replaces one of several."""
+    for state in states.values():
+        if state["state"] == "failed" and state["replicas"] == 1:
+            raise PipelineError(state["detail"])
 
 
 def _announce(settings: Settings, states: dict[int, dict], url: str) -> None:

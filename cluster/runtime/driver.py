@@ -1,0 +1,128 @@
+"""Feed the engine's batches to a chain, and hand what comes back to those who listen."""
+
+import asyncio
+import logging
+import pickle
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+
+import ray
+
+from cluster.engine.request import Output, Request
+from cluster.engine.scheduler import Engine
+from cluster.errors import PipelineError
+from cluster.messages import Batch, BatchResult, Span
+from cluster.plan.balance import Window
+from cluster.runtime.chain import Chain
+from cluster.runtime.journal import Tasks
+
+logger = logging.getLogger("stagecoach")
+
+# Hears each of a request's tokens, or why there will be no more.
+Listener = Callable[[Output | PipelineError], None]
+
+
+class Driver:
+    """Requests stay with it while chains come and go."""
+
+    def __init__(self, most_running: int, has_state: bool, tasks: Tasks) -> None:
+        self.engine = Engine(0, 1, 1, most_running, most_running * has_state)
+        self.steps = 0
+        self.timeline: deque[list[Span]] = deque(maxlen=256)  # Of the latest batches.
+        # By position in the order of execution, since the split last changed.
+        self.busy_s: dict[int, float] = {}
+        self.link_bytes = Counter[int]()
+        self.window = Window()
+        self._tasks, self._listeners = tasks, dict[Request, Listener]()
+        self._chain: Chain | None = None
+        self._collecting: asyncio.Task[None] | None = None
+        self._sent: dict[int, Batch] = {}
+        self._is_paused, self._landed = True, asyncio.Event()
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        self.engine.add(request)
+        self._listeners[request] = listener
+        asyncio.get_running_loop().call_soon(self._feed)  # Requests that came together go together.
+
+    def abort(self, *requests: Request) -> None:
+        for request in requests:
+            if self._listeners.pop(request, None):
+                self.engine.abort(request)
+        self._feed()
+
+    def fail_all(self, why: str) -> None:
+        listeners, self._listeners = self._listeners, {}
+        for request, listener in listeners.items():
+            self.engine.abort(request)
+            listener(PipelineError(why))
+
+    async def pause(self) -> None:
+        """Returns between two steps, once no batch is in flight."""
+        self._is_paused = True
+        while self.engine.in_flight:
+            self._landed.clear()
+            await self._landed.wait()
+
+    def resume(self) -> None:
+        self._is_paused = False
+        self._feed()
+
+    def detach(self, crash: str | None) -> None:
+        """The chain's KV is lost, and whatever it has yet to answer."""
+        self._stop_collecting()
+        self._deliver(self.engine.lose(crash))
+
+    def attach(self, chain: Chain, moved: Sequence[int] = ()) -> None:
+        self._stop_collecting()
+        plan = chain.plan
+        if not self._chain or self._chain.plan.ranges != plan.ranges:
+            self.busy_s, self.link_bytes = {}, Counter()
+        self._chain, self.window = chain, Window()
+        self.engine.switch(plan.kv_blocks, len(plan.stages), chain.token_budget, moved)
+        self._collecting = self._tasks.spawn(self._collect(chain))
+        self.resume()
+
+    def _stop_collecting(self) -> None:
+        self._is_paused = True
+        self._sent.clear()
+        if self._collecting:
+            self._collecting.cancel()
+
+    def _feed(self) -> None:
+        while self._chain and not self._is_paused and (batch := self.engine.next_batch()):
+            self._sent[batch.id] = batch
+            self._chain.send(batch)
+
+    async def _collect(self, chain: Chain) -> None:
+        pending = chain.results()
+        while not chain.fault.done():
+            try:
+                results: list[BatchResult] = pickle.loads(await pending)
+            except ray.exceptions.RayError as error:
+                return chain.results_failed(error)
+            outputs = [output for result in results for output in self.engine.complete(result)]
+            self._feed()  # Before anything else, since stages may be waiting.
+            pending = chain.results()
+            for result in results:
+                self._record(result)
+            self._deliver(outputs)
+            self._landed.set()
+        return None
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._listeners[output.request](output)
+            if output.finish:
+                del self._listeners[output.request]
+
+    def _record(self, result: BatchResult) -> None:
+        self.steps += 1
+        self.timeline.append(result.spans)
+        for position, span in enumerate(result.spans):
+            self.busy_s[position] = self.busy_s.get(position, 0.0) + span.end_s - span.start_s
+            self.link_bytes[position] += span.received_bytes
+        batch = self._sent.pop(result.batch_id)
+        if result.error:
+            logger.warning("%s. Its work is tried again in smaller batches.", result.error)
+        else:
+            self.window.add(batch, result.spans)
