@@ -33,6 +33,10 @@ class PipelineError(StagecoachError):
     """The pipeline cannot serve: it did not start, it lost a stage, or it was closed."""
 
 
+class BatchError(StagecoachError):
+    """A batch file that cannot be read or written, or an output that belongs to another run."""
+
+
 def one_line(error: BaseException) -> str:
     """Any error as a single line. Another library's gets its type in front."""
     text = " ".join(str(error).split())

@@ -59,6 +59,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     generate.add_argument("--json", action="store_true", help="print token ids and stages too")
     _add_settings(generate, _API_ONLY | {"replicas"})
 
+    batch = command("batch", "answer an OpenAI Batch file, or resume doing so")
+    batch.add_argument("model", metavar="MODEL", help=_MODEL)
+    batch.add_argument("-i", "--input", required=True, metavar="FILE", help="one request a line")
+    batch.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="a new file, or one to resume"
+    )
+    _add_settings(batch, _HTTP_ONLY | {"replicas"})
+
     plan = command("plan", "show the split that would be served, without loading weights")
     plan.add_argument("model", metavar="MODEL", help=_MODEL)
     plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")

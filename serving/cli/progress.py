@@ -1,13 +1,24 @@
-"""Show start-up on stderr: live bars on a terminal, plain lines in a log."""
+"""Show progress on stderr: live bars on a terminal, plain lines in a log."""
 
-from collections.abc import Mapping
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    SpinnerColumn,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+)
 from rich.progress import Progress as Bars
 
 _LOG_STEPS = 4  # Lines that a log gets for each bar.
+_LOG_EVERY_S = 10
 
 
 class Progress:
@@ -54,3 +65,23 @@ class Progress:
         self.step(state["detail"], who=replica)
         for stage in state["stages"]:
             self.step(**stage["progress"], who=f"{replica} stage {stage['stage']}".strip())
+
+
+@contextlib.contextmanager
+def counting(things: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """For work that may take hours. Call what it yields with how many are done."""
+    if (console := Console(stderr=True)).is_terminal:
+        columns = *Bars.get_default_columns(), MofNCompleteColumn()
+        with Bars(*columns, console=console, transient=True, refresh_per_second=4) as bars:
+            task = bars.add_task(things, completed=done, total=total)
+            yield lambda done: bars.update(task, completed=done)
+        return
+    due = 0.0
+
+    def log(done: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _LOG_EVERY_S
+            print(f"{done:,} of {total:,} {things}", file=sys.stderr, flush=True)
+
+    yield log

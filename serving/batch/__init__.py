@@ -1,0 +1,1 @@
+"""Answer an OpenAI Batch file. The output is all that a run needs to resume."""

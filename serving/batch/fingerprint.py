@@ -1,0 +1,37 @@
+"""The ids of rows, which say what was asked and of which model. Stored outputs depend on them."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from cluster.checkpoint.source import ModelSource
+from cluster.errors import ModelError
+
+ID_START = "batch_req_"
+
+_FILES = "config.json", "generation_config.json", "*.safetensors", "rank_*/*.safetensors"
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def model_prefix(source: ModelSource) -> str:
+    """How its rows' ids begin. A folder goes by its content, since each job has it elsewhere."""
+    digest = hashlib.sha256((source.commit or "").encode())
+    for pattern in () if source.commit else _FILES:
+        for path in sorted(source.folder().glob(pattern)):
+            digest.update(_sample(path))
+    return ID_START + digest.hexdigest()[:8]
+
+
+def line_key(content: str) -> str:
+    """How the id of a line's row ends."""
+    return hashlib.sha256(content.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def _sample(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+            return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None

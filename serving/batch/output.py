@@ -1,0 +1,111 @@
+"""The output file: rows are only ever added, by one process at a time."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cluster.errors import BatchError
+from serving.batch.fingerprint import ID_START
+from serving.batch.lines import BadLine, Request
+
+ELSEWHERE = "It was left as it is: choose another output file"
+
+
+class Output:
+    def __init__(self, path: Path, file: BinaryIO, prefix: str) -> None:
+        """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`."""
+        self.path, self._file, self._prefix = path, file, prefix
+        self.earlier: dict[str, int] = {}  # The line that each key is on.
+        self.failures, self.first_failure = 0, ""
+        self._torn_bytes, self._ends_line = 0, True
+        with open(file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(0)
+            for number, line in enumerate(reader, 1):
+                self._read(number, line)
+
+    def mend(self) -> None:
+        """Drop the row that a kill cut short. Call it once the file is known to be this run's."""
+        if self._torn_bytes:
+            with _writing(self.path):
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - self._torn_bytes)
+        elif not self._ends_line:
+            self._append(b"\n")
+
+    def add_answer(self, request: Request, status: int, body: dict[str, Any]) -> None:
+        response = {"status_code": status, "request_id": f"req_{request.key}", "body": body}
+        self._add(request, response, None)
+
+    def add_error(self, line: BadLine) -> None:
+        self._add(line, None, {"code": line.code, "message": line.message})
+
+    def _add(self, line: Request | BadLine, response: Any, error: Any) -> None:
+        row = {"id": self._prefix + line.key, "custom_id": line.custom_id}
+        row |= {"response": response, "error": error}
+        self._append(json.dumps(row, separators=(",", ":"), allow_nan=False).encode() + b"\n")
+        self._count(row)
+
+    def _append(self, data: bytes) -> None:
+        with _writing(self.path):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _read(self, number: int, line: bytes) -> None:
+        self._ends_line = line.endswith(b"\n")
+        if not line.strip():
+            return
+        try:
+            row = json.loads(line)
+            is_row = row["id"].startswith(ID_START)
+            self._count(row)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            is_row = False
+        if is_row and row["id"].startswith(self._prefix):
+            self.earlier[row["id"].removeprefix(self._prefix)] = number
+        elif is_row:
+            raise BatchError(f"{self.path} holds answers from another model. {ELSEWHERE}")
+        elif self._is_torn(line):
+            self._torn_bytes = len(line)
+        else:
+            raise BatchError(f"line {number} of {self.path} is not a batch row. {ELSEWHERE}")
+
+    def _is_torn(self, line: bytes) -> bool:
+        start = f'{{"id":"{self._prefix}'.encode()
+        if self.earlier:
+            line = line.rstrip(b"\0")  # What a power cut can leave.
+        return not self._ends_line and start.startswith(line[: len(start)])
+
+    def _count(self, row: dict[str, Any]) -> None:
+        if error := row["error"] or row["response"]["body"].get("error"):
+            self.failures += 1
+            self.first_failure = self.first_failure or error["message"]
+
+
+@contextlib.contextmanager
+def opened(path: Path, prefix: str) -> Iterator[Output]:
+    with contextlib.ExitStack() as stack:
+        with _writing(path):
+            if path.exists() and not path.is_file():
+                raise BatchError(f"{path} should be a plain file, so that a run can resume")
+            file = stack.enter_context(path.open("a+b", buffering=0))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BatchError(f"another run is writing {path}") from None
+            except OSError:
+                pass  # Not every file system has locks.
+            output = Output(path, file, prefix)
+        yield output
+        with _writing(path):
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatchError(f"cannot write {path}: {error.strerror}") from None

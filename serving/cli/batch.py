@@ -1,0 +1,68 @@
+"""`stagecoach batch`"""
+
+import sys
+import warnings
+from argparse import Namespace
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import Settings
+from serving.batch.fingerprint import model_prefix
+from serving.batch.job import Job, resumed
+from serving.cli import drawing, stop_on_signals
+from serving.cli.arguments import settings_of
+from serving.cli.progress import Progress, counting
+
+_JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of a job.
+
+
+def run(arguments: Namespace) -> None:
+    settings = settings_of(arguments)
+    source, target = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
+    prefix = model_prefix(ModelSource.find(settings.model, settings.revision))
+    if _JOB_COPIES in target.absolute().parts:
+        warnings.warn(
+            f"{target.absolute()} is in Ray's temporary copy of the working directory, which is "
+            "not sent back and which Ray may delete: give an absolute path to keep the output",
+            stacklevel=1,
+        )
+    with resumed(source, target, prefix) as job:
+        try:
+            if job.done < job.total:
+                _answer(job, settings)
+        finally:
+            _sum_up(job)
+
+
+def _answer(job: Job, settings: Settings) -> None:
+    if job.done:
+        print(f"resuming after {job.done:,} of {job.total:,} lines", file=sys.stderr)
+    from cluster.runtime.model import inspect_model
+    from serving.generation import Generator
+    from serving.local import LocalPipeline
+    from serving.openai import whole_reply
+
+    with Progress() as progress:
+        model = inspect_model(settings, progress.step)
+        progress.step("starting Ray")
+        local = LocalPipeline(model, settings, progress.follow)
+    with closing(local):
+        stop_on_signals()  # Ray has put in a handler of its own.
+        drawing.show_split(drawing.console(sys.stderr), local.pipeline.describe()["stages"])
+        generator = Generator(local.pipeline)
+        generator.load_tokenizer()
+        window = 2 * settings.max_num_seqs  # As each request ends, another is already waiting.
+        with counting("lines", job.done, job.total) as on_row:
+            local.run(job.run(partial(whole_reply, generator), window, on_row))
+
+
+def _sum_up(job: Job) -> None:
+    output = job.output
+    lines = [f"{job.done:,} of {job.total:,} lines have a row in {output.path.absolute()}"]
+    if output.failures:
+        lines.append(f"{output.failures:,} with an error, first: {output.first_failure:.300}")
+    if job.done < job.total:
+        lines.append("run the command again to answer the rest")
+    print(*lines, sep="\n", file=sys.stderr)
