@@ -112,6 +112,13 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_run(files, bad, custom_id, co
     assert first["response"]["status_code"] == last["response"]["status_code"] == 200
 
 
+def test_an_answer_that_is_not_strict_json_fails_alone(files):
+    files.source.write_text(line("a", float("nan")) + "\n" + line("b"))
+    failed, answered = files.run()
+    assert (failed["custom_id"], failed["error"]["code"]) == ("a", "server_error")
+    assert answered["response"]["status_code"] == 200
+
+
 def test_a_run_cut_at_any_byte_resumes_to_the_same_file(files, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     rows, whole = files.run(), files.target.read_bytes()

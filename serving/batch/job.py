@@ -54,7 +54,12 @@ class Job:
         status, body = await reply(line.url, line.body)
         if status == 503:  # No fault of the line's, so it stays unanswered.
             raise PipelineError(body["error"]["message"])
-        return self.output.add_answer(line, status, body)
+        try:
+            return self.output.add_answer(line, status, body)
+        except ValueError as error:  # A NaN in one answer would otherwise stop every run here.
+            return self.output.add_error(
+                BadLine(line.key, line.custom_id, "server_error", str(error))
+            )
 
 
 @contextlib.contextmanager
