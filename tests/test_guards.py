@@ -32,7 +32,7 @@ def anyio_backend():
 
 
 class Recovering(Pipeline):
-    waiters = 0
+    state, waiters = "ready", 0
 
     async def available(self):
         self.waiters += 1
@@ -40,9 +40,8 @@ class Recovering(Pipeline):
 
 
 def application(**settings):
-    description = SimpleNamespace(vocab_size=300, max_positions=64)
+    description = SimpleNamespace(vocab_size=300, max_positions=64, has_state=False)
     pipeline = Recovering(Model(None, description), Settings(model="m", **settings))
-    pipeline.state = "ready"
     app = http_app(Generator(pipeline))
     app.state.pipeline = pipeline
 
