@@ -2,27 +2,27 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 from cluster.engine.guide import Guide
 from cluster.engine.request import Output, PromptScores, Request
 from cluster.errors import PipelineError, RequestError
 from cluster.messages import Sampling
 from cluster.runtime.pipeline import Pipeline
+from serving.chat.reader import Reader
+from serving.chat.template import Chat, ChatTemplate, Turn
 from serving.choice import Choice, Piece, failure_of
+from serving.grammar.matcher import Compiler, Matcher
+from serving.grammar.rules import Rules
+from serving.grammar.turn import grammar_of
 from serving.options import MOST_CHOICES, Defaults, Options
 from serving.text.detokenizer import Detokenizer
 from serving.text.tokenizer import Tokenizer
 
 MOST_SEQUENCES = 2048  # Prompts times `n`.
 MOST_PROMPT_LOGPROBS = 1 << 21  # All are held until the reply is sent.
-
-
-class Chat(NamedTuple):
-    messages: Sequence[Mapping[str, Any]]
-    template_variables: Mapping[str, Any] = {}
 
 
 Prompt = str | Sequence[int] | Chat
@@ -117,6 +117,9 @@ class Generator:
         folder = self.pipeline.model.source.folder()
         self.tokenizer = Tokenizer(folder)
         self.defaults = Defaults.read(folder, self.tokenizer.eos_id)
+        self._template = ChatTemplate(self.tokenizer, self.pipeline.settings.tool_call_parser)
+        size = self.pipeline.model.description.vocab_size
+        self._grammars = Compiler(self.tokenizer, size, self.defaults.eos_ids)
 
     async def start(self) -> None:
         await self.pipeline.start(also=self.load_tokenizer)
@@ -133,27 +136,41 @@ class Generator:
     def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         self.check_ids(options.logit_bias, "logit_bias")
-        tokens = [self.encode(prompt) for prompt in prompts]
+        turns = [self.encode(prompt, options) for prompt in prompts]
+        tokens = [turn.token_ids for turn in turns]
         _check_scores(tokens, options)
-        hidden_ids = self.tokenizer.special_ids if options.skip_special_tokens else frozenset()
         choices: dict[Request, Choice] = {}
-        for ids in tokens:
-            for number in range(options.n):
-                text = Detokenizer(
-                    self.tokenizer,
-                    options.stop,
-                    options.include_stop_str_in_output,
-                    options.min_tokens,
-                    hidden_ids,
-                )
-                request = self._request(ids, options, number)
-                choices[request] = Choice(len(choices), text, options.max_tokens == 0)
+        for turn in turns:
+            for number, constraint in enumerate(self._constraints(turn, options)):
+                request = self._request(turn.token_ids, options, number, constraint)
+                choices[request] = self._choice(len(choices), turn, options)
         return Generation(self, tokens, choices, options)
 
-    def _request(self, prompt: list[int], options: Options, choice: int) -> Request:
+    def _constraints(self, turn: Turn, options: Options) -> Sequence[Matcher | None]:
+        """One for each choice."""
+        if (source := grammar_of(turn, options, Rules(self._grammars.control_id))) is None:
+            return [None] * options.n
+        blamed = options.structure + ["tools"] * bool(turn.calling)
+        compiled = self._grammars.compile(source, *blamed)
+        return [Matcher(compiled, self._grammars.eos_ids) for _ in range(options.n)]
+
+    def _choice(self, index: int, turn: Turn, options: Options) -> Choice:
+        tokenizer = self.tokenizer
+        hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
+        if markers := turn.markers:
+            hidden_ids -= {tokenizer.added_ids.get(marker) for marker in markers}
+        keep_stop = options.include_stop_str_in_output
+        text = Detokenizer(tokenizer, options.stop, keep_stop, options.min_tokens, hidden_ids)
+        reader = Reader(turn.thinking, turn.calling) if markers else None
+        return Choice(index, text, reader, is_empty=options.max_tokens == 0)
+
+    def _request(
+        self, prompt: list[int], options: Options, choice: int, constraint: Matcher | None
+    ) -> Request:
         defaults, top = self.defaults, options.prompt_logprobs
         stop_ids = frozenset(options.stop_token_ids)
-        stop_ids |= frozenset() if options.ignore_eos else defaults.eos_ids
+        if constraint or not options.ignore_eos:  # Nothing may follow the end of a grammar.
+            stop_ids |= defaults.eos_ids
         size = self.pipeline.model.description.vocab_size
         guide = Guide(
             len(prompt),
@@ -164,6 +181,7 @@ class Generator:
             options.logit_bias,
             options.min_tokens,
             frozenset(token for token in stop_ids if 0 <= token < size),  # As a config may not be.
+            constraint,
         )
         length = self._length(prompt, options)
         return Request(
@@ -175,17 +193,19 @@ class Generator:
             None if top is None else PromptScores(len(prompt), top),
         )
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, options: Options) -> Turn:
         if isinstance(prompt, Chat):
-            ids = self.tokenizer.encode_chat(prompt.messages, **prompt.template_variables)
+            turn = self._template.turn(prompt, options)
+        elif options.functions:
+            raise RequestError("tools need a chat, not a plain prompt", "tools")
         elif isinstance(prompt, str):
-            ids = self.tokenizer.encode(prompt) if prompt else []
+            turn = Turn(self.tokenizer.encode(prompt) if prompt else [])
         else:
-            ids = list(prompt)
-        if not ids:
+            turn = Turn(list(prompt))
+        if not turn.token_ids:
             raise RequestError("the prompt is empty", "prompt")
-        self.check_ids(ids, "prompt")
-        return ids
+        self.check_ids(turn.token_ids, "prompt")
+        return turn
 
     def check_ids(self, ids: Iterable[int], name: str) -> None:
         size = self.pipeline.model.description.vocab_size

@@ -3,11 +3,12 @@
 import atexit
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from cluster.config import load_settings
 from cluster.errors import RequestError
+from cluster.messages import Sample
 from cluster.plan.schedule import PipelineSchedule
 from cluster.runtime.model import inspect_model
 from serving.generation import Chat, Prompt
@@ -19,7 +20,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Completion:
-    """`finish_reason` is "stop" or "length". The logprobs are None unless asked for."""
+    """`finish_reason` is "stop", "length" or "tool_calls". Logprobs are None unless asked for."""
 
     text: str
     token_ids: list[int]
@@ -27,6 +28,10 @@ class Completion:
     finish_reason: str
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # As a history takes them.
 
 
 class LLM:
@@ -79,21 +84,31 @@ class LLM:
     def _complete(self, prompts: Sequence[Prompt], given: dict[str, Any]) -> list[Completion]:
         options = Options.checked(**given)
         generation = self._local.prepare(prompts, options)
-        scored = options.logprobs is not None
         return [
             Completion(
                 piece.text,
                 piece.token_ids,
                 generation.prompt_of(piece.index),
                 str(piece.finish_reason),
-                [sample.logprob or 0.0 for sample in piece.samples] if scored else None,
-                [dict(sample.top) for sample in piece.samples] if scored else None,
+                *_logprobs(piece.samples, options.logprobs),
+                *_logprobs(piece.prompt_samples, options.prompt_logprobs),
+                piece.reasoning,
+                [call.as_json() for call in piece.tool_calls],
             )
             for piece in self._local.run(generation.whole())
         ]
 
 
+def _logprobs(
+    samples: list[Sample], asked: int | None
+) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+    if asked is None:
+        return None, None
+    return [sample.logprob or 0.0 for sample in samples], [dict(sample.top) for sample in samples]
+
+
 def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
+        return False
+    content = value.get("content")
+    return isinstance(content, str) or (content is None and bool(value.get("tool_calls")))

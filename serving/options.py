@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.errors import ModelError, RequestError
+from serving.chat.tools import checked_choice, checked_tool
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 128, 20, 64, 1024
+MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10
 _MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+STRUCTURES = "json_schema", "regex", "choice"
 
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -31,6 +34,19 @@ def _with_int_keys(value: Any) -> Any:
     return {int(key): bias for key, bias in value.items()}
 
 
+def _small(value: Any) -> Any:
+    try:
+        size = len(json.dumps(value, allow_nan=False, separators=(",", ":")))
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("should be plain JSON") from None
+    if size > MOST_JSON_BYTES:
+        raise ValueError(f"should be at most {MOST_JSON_BYTES} bytes of JSON, not {size}")
+    return value
+
+
+_Small = AfterValidator(_small)
+_Tool = Annotated[dict[str, Any], AfterValidator(checked_tool)]
+_Branches = Annotated[list[str], Field(min_length=1, max_length=MOST_BRANCHES), _Small]
 _Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_with_int_keys)
 ]
@@ -60,6 +76,25 @@ class Options(pydantic.BaseModel):
     logit_bias: _Biases = {}
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    json_schema: Annotated[dict[str, Any], _Small] | None = None
+    regex: str | None = Field(None, max_length=MOST_REGEX)
+    choice: _Branches | None = None
+    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), _Small] = []
+    tool_choice: Annotated[Any, AfterValidator(checked_choice)] = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def structure(self) -> list[str]:
+        """The names of the options that constrain the answer's text."""
+        return [name for name in STRUCTURES if getattr(self, name) is not None]
+
+    @property
+    def functions(self) -> list[dict[str, Any]]:
+        """Those that the model may call."""
+        functions = [tool["function"] for tool in self.tools]
+        if isinstance(self.tool_choice, dict):
+            return [f for f in functions if f["name"] == self.tool_choice["function"]["name"]]
+        return [] if self.tool_choice == "none" else functions
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
@@ -76,6 +111,14 @@ class Options(pydantic.BaseModel):
             raise RequestError(message, "max_tokens")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is above max_tokens, {self.max_tokens}", "min_tokens")
+        if len(self.structure) > 1:
+            raise RequestError(
+                f"give only one of {' and '.join(self.structure)}", self.structure[1]
+            )
+        if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if self.tool_choice not in ("auto", "none") and not self.functions:
+            raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
 
 
 def explain(problems: Any) -> RequestError:

@@ -1,6 +1,8 @@
 """The real engine over real stages, in one process and without Ray."""
 
 import asyncio
+import functools
+import json
 import pickle
 import random
 from itertools import pairwise
@@ -12,11 +14,12 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
-from cluster.messages import BatchResult, Sampling
+from cluster.messages import BatchResult, Chunk, Sampling, Scoring
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
 from cluster.runtime.model import inspect_model
 from serving.generation import Generator
+from serving.openai import whole_reply
 from tests import tiny
 
 _RANDOM = random.Random(0)
@@ -30,6 +33,19 @@ def assert_as_transformers(model, prompts, results):
         right = tiny.oracle_logits(model, prompt + tokens[:-1])[-len(tokens) :].numpy()
         assert tokens == right.argmax(axis=1).tolist()
         assert np.abs(logits - right).max() < 1e-3
+
+
+def assert_scores_as_transformers(chain, model, prompt, tolerance=1e-3):
+    """The prompt goes in two chunks, and only the second samples."""
+    for stage in chain.stages:
+        stage.allocate(1)
+    first = Chunk(prompt[:3], 0, [0], None, 0, Scoring(0, prompt[1:4], 1))
+    second = Chunk(prompt[3:], 3, [0], Sampling(logprobs=0), 0, Scoring(3, prompt[4:], 1))
+    early, (drawn, *late) = chain.step([first]), chain.step([second])
+    right = tiny.oracle_logits(model, prompt).log_softmax(-1)
+    assert [one.token_id for one in early + late] == prompt[1:]
+    for one, row in zip([*early, *late, drawn], right, strict=True):
+        assert abs(one.logprob - row[one.token_id]) < tolerance
 
 
 def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
@@ -48,6 +64,7 @@ def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
             assert error < 1e-3, f"logits are off by {error} with cuts {split}"
             assert tokens == expected.argmax(axis=1).tolist()
             assert np.ptp(expected, axis=1).min() > 0.1, "the logits are too flat to show a fault"
+        assert_scores_as_transformers(chain, model, PROMPTS[3], 2e-3)
 
 
 class Chain:
@@ -98,6 +115,18 @@ class Chain:
         return output
 
 
+def post(generator, url="/v1/completions", **body):
+    """The status and the reply, which must be strict JSON."""
+    status, reply = asyncio.run(whole_reply(generator, url, body))
+    return status, json.loads(json.dumps(reply, allow_nan=False))
+
+
+@functools.cache
+def inline_pipeline(model):
+    """One for all the tests of a process. Each begins with `reset`."""
+    return InlinePipeline(model)
+
+
 class InlinePipeline:
     """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
 
@@ -113,7 +142,11 @@ class InlinePipeline:
         self._listeners, self.losses = {}, 0
         self._wipe()
 
-    def generator(self):
+    def generator(self, folder=None):
+        """`folder` has another tokenizer or generation config for the same weights."""
+        self.model = self.model._replace(
+            source=ModelSource.find(str(folder or self.settings.model))
+        )
         generator = Generator(self)
         generator.load_tokenizer()
         return generator

@@ -5,7 +5,8 @@ from collections import Counter, deque
 
 import pytest
 
-from cluster.engine.request import Request
+from cluster.engine.guide import Guide
+from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Engine
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
@@ -17,10 +18,28 @@ def next_token(tokens):
     return hash(tuple(tokens)) % VOCAB
 
 
-def undisturbed(prompt, max_length, stop_ids):
+class Echo:
+    """A constraint whose mask is every token that it has been told of."""
+
+    def __init__(self):
+        self.told = bytearray()
+
+    def advance(self, token_id):
+        self.told.append(token_id)
+
+    def mask(self, may_end):
+        return bytes(self.told)
+
+
+def steered(tokens, steering):
+    return next_token([*tokens, *steering.mask, len(steering.seen) // 4] if steering else tokens)
+
+
+def undisturbed(prompt, max_length, stop_ids, guided):
     tokens = list(prompt)
     while len(tokens) < max_length:
-        tokens.append(next_token(tokens))
+        steering = [*tokens[len(prompt) :], len(set(tokens))] if guided else []
+        tokens.append(next_token(tokens + steering))
         if tokens[-1] in stop_ids:
             break
     return tokens[len(prompt) :]
@@ -63,10 +82,13 @@ class FakePipeline:
         batch, seen, error = self.queues[-1].popleft()
         if error:
             return BatchResult(batch.id, error=error)
-        pairs = zip(batch.chunks, seen, strict=True)
-        return BatchResult(
-            batch.id, [Sample(next_token(s)) for chunk, s in pairs if chunk.sampling]
-        )
+        pairs = list(zip(batch.chunks, seen, strict=True))
+        samples = [Sample(steered(s, c.sampling.steering)) for c, s in pairs if c.sampling]
+        for chunk, read in pairs:
+            start, targets, _ = chunk.scoring or (chunk.start, [], 0)
+            assert chunk.start <= start <= chunk.end - len(targets)
+            samples += (Sample(t, next_token(read[:n])) for n, t in enumerate(targets, start + 1))
+        return BatchResult(batch.id, samples)
 
     def blocks_in_flight(self):
         return {b for q in self.queues for item in q for c in item[0].chunks for b in c.blocks}
@@ -99,14 +121,24 @@ def simulate(seed, upsets=0):
                 draw.choice([POISON, DEADLY]) if upsets else POISON
             )
         request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
+        if guided := draw.random() < 0.3:
+            request.guide = Guide(len(prompt), repetition_penalty=2.0, constraint=Echo())
+        if draw.random() < 0.3:
+            request.scores = PromptScores(len(prompt), 0)
         expected[request] = (
-            None if max(prompt) >= POISON else undisturbed(prompt, length, request.stop_ids)
+            None if max(prompt) >= POISON else undisturbed(prompt, length, request.stop_ids, guided)
         )
         unborn.append(request)
 
     def hear(outputs):
         for request, sample, finish in outputs:
             assert request not in finishes and request not in aborted
+            if request.scores and not sample.error:  # Whole by the first token, and then unchanged.
+                later = enumerate(request.tokens[1 : request.scores.prompt_length], 1)
+                right = [Sample(token, next_token(request.tokens[:n])) for n, token in later]
+                assert request.scores.samples == right
+                counts["replayed scores"] += not got[request] and request.attempt > bool(finish)
+                request.scores = request.scores if draw.random() < 0.5 else None
             got[request] += [] if sample.error else [sample.token_id]
             finishes.update({request: finish} if finish else {})
 
@@ -199,7 +231,7 @@ def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
 def test_deaths_and_moves_at_any_point_change_no_token():
     counts = simulate_all(range(2000), upsets=200)
     rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
-    assert min(counts[kind] for kind in rare) > 30, counts
+    assert min(counts[kind] for kind in (*rare, "replayed scores")) > 30, counts
 
 
 def test_a_request_larger_than_the_pool_is_refused():

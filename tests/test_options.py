@@ -9,29 +9,19 @@ import pytest
 import torch
 
 from cluster.model import scoring
-from serving.openai import whole_reply
 from serving.options import Options
 from tests import tiny
-from tests.in_process import PROMPTS, InlinePipeline
+from tests.in_process import PROMPTS, inline_pipeline, post
 
 LONG = random.Random(1).choices(range(256), k=150)
 
 
-@pytest.fixture(scope="module")
-def pipeline(tiny_model):
-    return InlinePipeline(tiny_model)
-
-
 @pytest.fixture
-def generator(pipeline):
+def generator(tiny_model):
+    pipeline = inline_pipeline(tiny_model)
     pipeline.reset()
     yield pipeline.generator()
     assert pipeline.engine.pool.free == pipeline.engine.pool.total
-
-
-def post(generator, url="/v1/completions", **body):
-    status, reply = asyncio.run(whole_reply(generator, url, body))
-    return status, json.loads(json.dumps(reply, allow_nan=False))
 
 
 def complete(generator, prompt, **fields):
@@ -102,7 +92,7 @@ def test_repetition_penalty_is_that_of_transformers_and_its_config(generator, ti
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.8}))
     right, plain = (tiny.oracle_greedy(str(model), LONG, 16) for model in (folder, tiny_model))
     assert complete(generator, LONG, repetition_penalty=1.8)[0]["token_ids"] == right != plain
-    generator.defaults = generator.defaults.read(folder, None)
+    generator = generator.pipeline.generator(folder)
     assert complete(generator, LONG)[0]["token_ids"] == right
     assert complete(generator, LONG, repetition_penalty=1)[0]["token_ids"] == plain
 
@@ -142,3 +132,87 @@ def test_a_piece_tells_what_stopped_it_and_what_each_token_said(generator):
     assert asyncio.run(run(a, include_stop_str_in_output=True)) == (["a", "a"], "stop", "aa")
     assert asyncio.run(run(tiny.EOS)) == ([""], "stop", None)
     assert asyncio.run(run(tiny.BOS, skip_special_tokens=False)) == (["<s>"] * 3, "length", None)
+
+
+def test_preemption_and_lost_stages_change_no_token_and_no_prompt_logprob(generator):
+    asked = {"echo": True, "logprobs": 2, "temperature": 1.0, "seed": 5, "min_p": 0.02, "n": 2}
+    asked |= {"repetition_penalty": 1.3, "presence_penalty": 1, "guided_regex": "([a-f]+ ){99}"}
+    calm, draw, pipeline = (
+        complete(generator, PROMPTS, **asked),
+        random.Random(0),
+        generator.pipeline,
+    )
+    pipeline.reset(blocks=4, budget=24, upset=lambda: draw.random() < 0.15)
+    assert complete(generator, PROMPTS, **asked) == calm
+    assert pipeline.losses > 3 and pipeline.engine.preemptions > 0
+
+
+def test_nan_logits_in_a_scored_prompt_fail_the_request(generator, monkeypatch):
+    backend = generator.pipeline.chain.stages[-1]._backend
+    real = backend.score
+    monkeypatch.setattr(backend, "score", lambda rows, wanted: real(rows * float("nan"), wanted))
+    status, reply = post(generator, prompt="abc", echo=True, logprobs=1)
+    assert status == 500 and "NaN" in reply["error"]["message"]
+
+
+def test_a_plain_request_sends_the_stages_nothing_more(generator, monkeypatch):
+    chain, chunks = generator.pipeline.chain, []
+    real = chain.step
+    monkeypatch.setattr(chain, "step", lambda batch: chunks.extend(batch) or real(batch))
+    complete(generator, "abc", max_tokens=2, repetition_penalty=1, logit_bias={}, min_p=0)
+    assert [(chunk.scoring, chunk.sampling.steering) for chunk in chunks] == [(None, None)] * 2
+
+
+REFUSED = [
+    ({"logit_bias": {"-1": 1}}, "token id -1"),
+    ({"logit_bias": {"300": 1}}, "token id 300"),
+    ({"logit_bias": {"a": 1}}, "should be token ids"),
+    ({"logit_bias": {"1": 101}}, "logit_bias.1"),
+    ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "at most 1024"),
+    ({"prompt": ["a"] * 2049}, "2048 choices"),
+    ({"prompt": ["a"] * 17, "n": 128}, "2048 choices"),
+    ({"prompt": [[1] * 400] * 2, "n": 128, "prompt_logprobs": 20}, "2097152 prompt logprobs"),
+    ({"n": 129}, "n: "),
+    ({"stop": ["a"] * 65}, "at most 64"),
+    ({"stop": "a" * 1025}, "at most 1024"),
+    ({"max_tokens": 0}, "unless the prompt is echoed"),
+    ({"min_tokens": 17}, "above max_tokens"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"frequency_penalty": 2.5}, "frequency_penalty"),
+    ({"min_p": 2}, "min_p"),
+    ({"stream": True}, "cannot be streamed"),
+    ({"guided_regex": "a" * 8193}, "at most 8192"),
+    ({"guided_regex": "(a"}, "unclosed group"),
+    ({"guided_regex": "a\\"}, "middle of an escape"),
+    ({"guided_regex": "\ud83d"}, "regex"),
+    ({"guided_regex": r"[^\s\S]"}, "no text satisfies"),
+    ({"guided_choice": []}, "at least 1"),
+    ({"guided_choice": ["\ud83d"]}, "choice"),
+    ({"guided_choice": ["a"] * 4097}, "at most 4096"),
+    ({"guided_json": "{"}, "should be a JSON object"),
+    ({"guided_json": {"title": "a" * 300_000}}, "at most 262144 bytes"),
+    ({"guided_json": {"const": float("nan")}}, "plain JSON"),
+    ({"guided_json": {"$ref": "#/nothing"}}, "does not exist"),
+    ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    ({"guided_json": {}, "guided_regex": "a"}, "one way only"),
+    ({"structured_outputs": {"grammar": "a"}}, "grammar is not supported"),
+    ({"response_format": {"type": "xml"}}, "type should be"),
+    ({"response_format": {"type": "json_schema"}}, "should be a JSON schema"),
+    ({"tools": [{"function": {"name": "f"}}]}, "need a chat"),
+    ({"tools": [{"function": {"name": "f"}}] * 2}, "the same name"),
+    ({"tools": [{"function": {"name": "f"}}] * 129}, "at most 128"),
+    ({"tools": [{"function": {"name": "f", "description": "a" * 300_000}}]}, "262144 bytes"),
+    ({"tools": [{"function": {"name": 'f"'}}]}, "name should be"),
+    ({"tools": [{"type": "web_search"}]}, "a tool should be"),
+    ({"tool_choice": "required"}, "not in tools"),
+    ({"tool_choice": ["auto"]}, "should be auto"),
+]
+
+
+def test_what_is_wrong_or_too_large_is_refused_before_it_is_scheduled(generator, monkeypatch):
+    monkeypatch.setattr(generator.pipeline, "submit", None)
+    for fields, words in REFUSED:
+        status, reply = post(generator, **{"prompt": "a"} | fields)
+        assert status == 400 and words in reply["error"]["message"], (words, reply)
+    assert post(generator, "/v1/embeddings", input="a")[0] == 404
+    assert post(generator, prompt="a", model="other")[0] == 404

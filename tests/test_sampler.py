@@ -5,30 +5,45 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from cluster.messages import Sampling
+from cluster.messages import Sampling, Steering
 from cluster.model.sampler import sample
 
 LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k"), [(1.0, 1.0, 0), (0.5, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.6, 6)]
+    ("temperature", "top_p", "top_k", "min_p"),
+    [(1.0, 1.0, 0, 0), (0.5, 0.8, 0, 0), (2.0, 1.0, 3, 0), (1.5, 0.6, 6, 0), (0.8, 0.95, 9, 0.3)],
 )
-def test_draws_follow_the_distribution(temperature, top_p, top_k):
+def test_draws_follow_the_distribution(temperature, top_p, top_k, min_p):
     scores = torch.tensor(LOGITS)[None]
     filters = (
         TemperatureLogitsWarper(temperature),
         TopKLogitsWarper(top_k or 99),
         TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
     )
     for step in filters:
         scores = step(None, scores)
     expected, how = scores.softmax(-1)[0].numpy(), Sampling(temperature, top_p, top_k, seed=5)
+    how = how._replace(steering=Steering(min_p=min_p) if min_p else None)
     counts = Counter(sample(LOGITS, how, position).token_id for position in range(4000))
     assert set(counts) == set(np.flatnonzero(expected))
     assert max(abs(counts[token] / 4000 - expected[token]) for token in counts) < 0.025
+
+
+def test_a_mask_decides_the_token_but_not_its_logprob():
+    only = Steering(mask=bytes([0b100]))  # Shorter than the vocabulary.
+    chosen, free = (sample(LOGITS, Sampling(1.0, logprobs=12, steering=s), 0) for s in (only, None))
+    assert (chosen.token_id, chosen.logprob, chosen.top) == (2, dict(free.top)[2], free.top)
+    assert "no token" in sample(LOGITS, Sampling(steering=Steering(mask=b"")), 0).error
 
 
 def test_extreme_settings_are_greedy():

@@ -9,11 +9,14 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from cluster.checkpoint.source import ModelSource
 from cluster.errors import ModelError, RequestError
-from serving.options import Defaults
+from serving.chat.template import Chat, ChatTemplate
+from serving.grammar.matcher import Compiler, Matcher
+from serving.options import Defaults, Options
 from serving.text.detokenizer import Detokenizer
 from serving.text.tokenizer import Tokenizer
 from tests import tiny
 
+HI = Chat([{"role": "user", "content": "hi"}])
 ALPHABET = ["a", "b", " ", "the", "\n", "é", "😀", "世界", "\u2028", ".", " ,", "\ufffd"]
 
 
@@ -38,8 +41,8 @@ def real():
     return Tokenizer(ModelSource.find(tiny.SMOLLM2).folder())
 
 
-def streamed(tokenizer, tokens, stops=()):
-    detokenizer, pieces = Detokenizer(tokenizer, stops), []
+def streamed(tokenizer, tokens, stops=(), keep_stop=False):
+    detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop), []
     for token in tokens:
         pieces.append(detokenizer.add(token))
         if detokenizer.stopped:
@@ -86,17 +89,35 @@ def test_no_part_of_a_stop_string_is_streamed(real):
     for _ in range(500):
         text, stop = ("".join(draw.choices(ALPHABET[:7], k=k)) for k in (30, draw.randint(1, 3)))
         assert "".join(streamed(real, real.encode(text), [stop])) == text.partition(stop)[0]
+        kept = streamed(real, real.encode(text), [stop], keep_stop=True)
+        assert "".join(kept) == "".join(text.partition(stop)[:2])
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "real"])
+def test_a_grammar_passes_the_tokenizers_own_spelling_and_ends_at_any_eos(kind, request):
+    tokenizer, text = request.getfixturevalue(kind), " the a😀 the"
+    compiler = Compiler(tokenizer, 50_000, frozenset({1, 2}))
+    matcher = Matcher(compiler.compile(f'start: "{text}"', "choice"), compiler.eos_ids)
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        assert int.from_bytes(matcher.mask(True), "little") & (1 << token | 0b110) == 1 << token
+        matcher.advance(token)
+    assert int.from_bytes(matcher.mask(False), "little") == 0b110
+
+
+def test_offsets_allow_for_what_a_tokenizer_adds(sentencepiece):
+    tokens = [1, *sentencepiece.encode("the a", add_special_tokens=False)]
+    assert sentencepiece.offsets("the a", tokens) == [0, 0, 3]
 
 
 def test_one_bos_from_a_template_or_from_the_tokenizer(bytewise):
-    chat = bytewise.encode_chat([{"role": "user", "content": "hi"}])
+    chat = ChatTemplate(bytewise, "auto").turn(HI, Options()).token_ids
     for tokens in (chat, bytewise.encode("hi")):
         assert tokens[0] == tiny.BOS and tokens.count(tiny.BOS) == 1
 
 
 def test_what_cannot_be_tokenized_is_named(sentencepiece, tiny_model, tmp_path):
     with pytest.raises(RequestError, match="no chat template"):
-        sentencepiece.encode_chat([{"role": "user", "content": "hi"}])
+        ChatTemplate(sentencepiece, "auto").turn(HI, Options())
     with pytest.raises(RequestError, match="surrogate"):
         sentencepiece.encode("\ud83d")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))

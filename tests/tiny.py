@@ -23,6 +23,30 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
+# How each family writes a call, and the markers that its tokenizer has: special ones, then plain.
+CALLS = {
+    "hermes": (
+        """<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>""",
+        [],
+        ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+    ),
+    "llama": (
+        """<|python_tag|>{"name": "NAME", "parameters": ARGUMENTS}""",
+        ["<|python_tag|>"],
+        [],
+    ),
+    "mistral": (
+        """[TOOL_CALLS] [{"name": "NAME", "arguments": ARGUMENTS}]""",
+        ["[TOOL_CALLS]"],
+        [],
+    ),
+    "mistral, name first": (
+        "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
+        [],
+    ),
+}
+
 SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 48,
@@ -76,6 +100,18 @@ def byte_tokenizer():
     core.add_special_tokens(["<s>", "</s>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def tool_template(family="hermes"):
+    """Writes what `CHAT_TEMPLATE` does, but for tools, calls, and a variable `thought`."""
+    call = CALLS[family][0].replace("NAME", "{{ c.function.name }}")
+    call = call.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+    return (
+        "{{ bos_token }}{% for t in tools or [] %}[tool]{{ t.function.name }}{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.tool_call_id }}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.id }}" + call + "{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{{ thought }}{% endif %}"
     )
 
 

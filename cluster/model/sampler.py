@@ -53,7 +53,7 @@ def _steer(logits: np.ndarray, steering: Steering) -> np.ndarray:
     logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
     logits[list(steering.shifts)] += np.fromiter(steering.shifts.values(), np.float32)
     if steering.mask is not None:
-        bits = np.frombuffer(steering.mask, np.uint8)
+        bits = np.frombuffer(steering.mask.ljust(-(-len(logits) // 8), b"\0"), np.uint8)
         logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
     return logits
 

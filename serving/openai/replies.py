@@ -136,10 +136,14 @@ class ChatReply(Reply):
         return reply
 
     def _content(self, piece: Piece) -> Json:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        content: Json = {
-            "delta" if self._body.stream else "message": role | {"content": piece.text}
-        }
+        message: Json = {} if piece.index in self._begun else {"role": "assistant"}
+        said_else = piece.reasoning or piece.tool_calls
+        message["content"] = piece.text or (None if said_else else "")
+        if piece.reasoning:  # Clients know it by either name.
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["tool_calls"] = [call.as_json(self._body.stream) for call in piece.tool_calls]
+        content: Json = {"delta" if self._body.stream else "message": message}
         if self._body.logprobs:
             content["logprobs"] = {"content": list(map(self._entry, piece.samples))}
         return content

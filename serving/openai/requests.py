@@ -7,6 +7,7 @@ from pydantic import Field
 
 from cluster.errors import RequestError
 from serving.generation import Chat, Prompt
+from serving.openai.structure import structure_of
 from serving.options import MOST_LOGPROBS, Options
 
 # Known fields that are not honoured, and the values at which they ask for nothing.
@@ -18,14 +19,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "truncate_prompt_tokens": (),
     "chat_template": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    "guided_whitespace_pattern": (),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -61,6 +58,11 @@ class GenerationBody(Body, Options):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    response_format: dict[str, Any] = {}
+    structured_outputs: dict[str, Any] = {}
+    guided_json: Any = Field(None, description="A JSON schema, or the text of one.")
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -72,6 +74,15 @@ class GenerationBody(Body, Options):
         for name, value in (self.model_extra or {}).items():
             if value not in _NEUTRAL.get(name, (value,)):
                 raise RequestError(f"{name} is not supported", name)
+        guided = {
+            "json": self.guided_json,
+            "regex": self.guided_regex,
+            "choice": self.guided_choice,
+        }
+        asked = structure_of(self.response_format, self.structured_outputs, guided)
+        if len(asked) + len(self.structure) > 1:
+            raise RequestError("ask for structured output in one way only", "response_format")
+        changes |= asked
         return Options.checked(**{n: getattr(self, n) for n in Options.model_fields} | changes)
 
 

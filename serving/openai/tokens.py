@@ -10,6 +10,7 @@ from cluster.errors import RequestError
 from serving.generation import Generator
 from serving.openai.answers import check_model
 from serving.openai.requests import Body, Conversation, Message
+from serving.options import Options
 from serving.responses import JsonResponse
 
 
@@ -17,6 +18,7 @@ class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] = Field([])
+    tools: list[dict[str, Any]] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
@@ -33,7 +35,7 @@ def router(generator: Generator) -> APIRouter:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("give either prompt or messages", "prompt")
         if body.prompt is None:
-            ids = generator.encode(body.chat())
+            ids = generator.encode(body.chat(), Options.checked(tools=body.tools)).token_ids
         else:
             ids = generator.tokenizer.encode(body.prompt, body.add_special_tokens)
         names = list(map(generator.tokenizer.token_text, ids)) if body.return_token_strs else None

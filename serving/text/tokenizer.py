@@ -31,11 +31,22 @@ class Tokenizer:
         self.eos_id: int | None = self._inner.eos_token_id
         added = self._inner.added_tokens_decoder
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}
         self._known_ids = frozenset(self._inner.get_vocab().values())
         # SentencePiece drops a leading space, so every decoding starts from this token.
         self._anchor = self._inner.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self._decode(self._anchor))
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
+
+    @property
+    def backend(self) -> Any:
+        return self._inner.backend_tokenizer
+
+    @property
+    def template_source(self) -> str:
+        """Some models have a second template, for tools."""
+        source = self._inner.chat_template or ""
+        return "\n".join(source.values()) if isinstance(source, dict) else source
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -46,19 +57,20 @@ class Tokenizer:
             ) from None
         return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
         if not self._inner.chat_template:
             raise RequestError(
                 "this model has no chat template: send it a plain prompt", "messages"
             )
         try:
-            text = self._inner.apply_chat_template(
-                list(messages), tokenize=False, **{"add_generation_prompt": True} | variables
+            return self._inner.apply_chat_template(
+                list(messages), tokenize=False, **{"add_generation_prompt": True, **variables}
             )
         except Exception as error:  # Templates raise what they like.
             reason = f"the model's chat template refused the messages: {one_line(error)}"
             raise RequestError(reason, "messages") from error
-        return self.encode(text, add_special_tokens=False)  # The template writes its own BOS.
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text that these tokens add to earlier text. An id past the vocabulary adds none."""

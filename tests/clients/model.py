@@ -11,5 +11,6 @@ def save(folder):
     )
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_bos_token = True
+    tokenizer.chat_template = tiny.tool_template()
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from cluster.kernels.gpu import attention_kernel, cuda
-from cluster.messages import Chunk, Sampling
+from cluster.messages import Chunk, Sampling, Steering
 from cluster.model import gpu_backend, gpu_sampler
 from tests import tiny
 from tests.gpu import needs_gpu
@@ -85,6 +85,11 @@ def test_an_eager_step_reads_back_only_its_samples(tmp_path, request, family, op
 
 def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request):
     assert_only_samples_are_read(save_two_layers(tmp_path), DECODES, request)
+
+
+def test_a_steered_step_reads_back_only_its_samples(tmp_path, request):
+    how = HOW._replace(steering=Steering({1: 2.0}, bytes(4), 1.1, {2: -1.0}, b"\7", 0.1))
+    assert_only_samples_are_read(save_two_layers(tmp_path), [Chunk([4], 3, [0], how)], request)
 
 
 @needs_gpu

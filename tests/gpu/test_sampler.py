@@ -1,13 +1,15 @@
 """Sampling on the device against sampling in NumPy."""
 
 import itertools
+import random
+from array import array
 
 import pytest
 import torch
 
-from cluster.messages import Sampling
-from cluster.model.gpu_sampler import sample_batch
-from cluster.model.sampler import sample
+from cluster.messages import Sampling, Steering
+from cluster.model.gpu_sampler import sample_batch, score_batch
+from cluster.model.sampler import sample, score
 from tests.gpu import TORCH_DEVICE
 
 VOCAB = 97
@@ -31,11 +33,35 @@ def random_logits(rows):
     return 3 * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(0))
 
 
-def test_every_setting_in_one_batch():
-    logits = random_logits(len(SETTINGS))
+def random_steering(draw):
+    def some(*values):
+        ids = draw.sample(range(VOCAB), draw.choice([0, 1, 40]))
+        return {token: draw.choice(values) for token in ids}
+
+    mask = draw.choice([None, None, b"", draw.randbytes(5), draw.randbytes(16)])
+    seen, penalty = array("i", some(0)).tobytes(), draw.choice([0.5, 1.0, 1.7])
+    shifts, min_p = some(-2.0, 0.3, -torch.inf), draw.choice([0, 0.2, 1])
+    return draw.choice([None, *[Steering(some(-100, 1.5), seen, penalty, shifts, mask, min_p)] * 3])
+
+
+@pytest.mark.parametrize("steered", [False, True])
+def test_every_setting_in_one_batch(steered):
+    logits, draw = random_logits(len(SETTINGS)), random.Random(0)
     logits[:, 4] = -torch.inf
-    for got, right in zip(*both(logits, SETTINGS), strict=True):
-        assert got.token_id == right.token_id
+    settings = [how._replace(steering=random_steering(draw)) for how in SETTINGS]
+    assert_alike(*both(logits, settings if steered else SETTINGS))
+
+
+def test_given_tokens_are_scored_as_on_a_cpu():
+    logits, wanted = random_logits(4), [(5, 0), (96, 3), (0, 200), (1, 1)]
+    logits[3, 9] = torch.nan
+    expected = [score(row, *what) for row, what in zip(logits.numpy(), wanted, strict=True)]
+    assert_alike(score_batch(logits.to(TORCH_DEVICE), wanted), expected)
+
+
+def assert_alike(samples, expected):
+    for got, right in zip(samples, expected, strict=True):
+        assert (got.token_id, got.error) == (right.token_id, right.error)
         assert got.logprob == pytest.approx(right.logprob, abs=1e-5)
         assert [token for token, _ in got.top] == [token for token, _ in right.top]
         assert dict(got.top) == pytest.approx(dict(right.top), abs=1e-5)

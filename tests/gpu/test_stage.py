@@ -11,7 +11,7 @@ from cluster.model import gpu_backend
 from tests import tiny
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
-from tests.in_process import Chain, assert_as_transformers
+from tests.in_process import Chain, assert_as_transformers, assert_scores_as_transformers
 
 EXACT = {"device": DEVICE, "dtype": "float32"}
 LOGPROB_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}  # As docs/gpu.md states them.
@@ -165,3 +165,9 @@ def test_a_gpu_without_bfloat16_takes_float16(monkeypatch):
     assert gpu_backend.GpuBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
     with pytest.raises(ConfigError, match="use dtype float16"):
         gpu_backend.GpuBackend(DEVICE, "bfloat16", torch.bfloat16)
+
+
+def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):
+    model = save_two_layers(tmp_path)
+    chain = Chain(model, (0, 1, 2), device=DEVICE, dtype="float32", max_graph_seqs=1)
+    assert_scores_as_transformers(chain, model, *random_prompts(5))

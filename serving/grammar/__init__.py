@@ -1,0 +1,1 @@
+"""Structured output: llguidance grammars, and the masks that hold the sampler to them."""
