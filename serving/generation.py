@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
+from functools import cache, partial
 from typing import Protocol
 
 from cluster.engine.guide import Guide
@@ -15,8 +16,6 @@ from serving.chat.reader import Reader
 from serving.chat.template import Chat, ChatTemplate, Turn
 from serving.choice import Choice, Piece, failure_of
 from serving.grammar.matcher import Compiler, Matcher
-from serving.grammar.rules import Rules
-from serving.grammar.turn import grammar_of
 from serving.options import MOST_CHOICES, Defaults, Options
 from serving.text.detokenizer import Detokenizer
 from serving.text.tokenizer import Tokenizer
@@ -140,19 +139,14 @@ class Generator:
         tokens = [turn.token_ids for turn in turns]
         _check_scores(tokens, options)
         choices: dict[Request, Choice] = {}
+        grammar_for = cache(partial(self._grammars.for_answer, options))  # Prompts share theirs.
         for turn in turns:
-            for number, constraint in enumerate(self._constraints(turn, options)):
+            grammar = grammar_for(turn.thinking, turn.calling)
+            for number in range(options.n):
+                constraint = grammar and Matcher(grammar, self._grammars.eos_ids)
                 request = self._request(turn.token_ids, options, number, constraint)
                 choices[request] = self._choice(len(choices), turn, options)
         return Generation(self, tokens, choices, options)
-
-    def _constraints(self, turn: Turn, options: Options) -> Sequence[Matcher | None]:
-        """One for each choice."""
-        if (source := grammar_of(turn, options, Rules(self._grammars.control_id))) is None:
-            return [None] * options.n
-        blamed = options.structure + ["tools"] * bool(turn.calling)
-        compiled = self._grammars.compile(source, *blamed)
-        return [Matcher(compiled, self._grammars.eos_ids) for _ in range(options.n)]
 
     def _choice(self, index: int, turn: Turn, options: Options) -> Choice:
         tokenizer = self.tokenizer

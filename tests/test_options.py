@@ -52,13 +52,20 @@ def test_echo_scores_prompts_as_transformers_does(generator, tiny_model, max_tok
 
 
 def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, monkeypatch):
-    backend, sizes = generator.pipeline.chain.stages[-1]._backend, []
-    real = backend.score
-    monkeypatch.setattr(backend, "score", lambda x, w: sizes.append(len(x)) or real(x, w))
+    head, sizes = generator.pipeline.chain.stages[-1]._skeleton.model.lm_head, []
+    real = head.product
+    monkeypatch.setattr(head, "product", lambda x: sizes.append(x.shape[1]) or real(x))
     generator.pipeline.reset(budget=512)
     _, reply = post(generator, prompt=[7] * 512, echo=True, logprobs=0, max_tokens=0)
-    assert (sum(sizes), max(sizes)) == (511, scoring.ROWS_AT_ONCE)
+    assert (sum(sizes), max(sizes)) == (512, scoring.ROWS_AT_ONCE)
     assert reply["usage"]["completion_tokens"] == 0
+
+
+def test_a_head_that_cannot_run_apart_scores_in_one_pass(generator, tiny_model, monkeypatch):
+    flow = generator.pipeline.chain.stages[-1]._skeleton.trace.flow
+    monkeypatch.setattr(flow, "illegal_cuts", {4})
+    [choice] = complete(generator, LONG, echo=True, logprobs=1, max_tokens=1)
+    assert_scored_as_transformers(tiny_model, choice)
 
 
 def test_echo_gives_the_prompt_and_where_each_token_begins(generator):
@@ -194,6 +201,8 @@ REFUSED = [
     ({"guided_json": {"const": float("nan")}}, "plain JSON"),
     ({"guided_json": {"$ref": "#/nothing"}}, "does not exist"),
     ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    ({"guided_json": {"anyOf": [{}] * 10_000}}, "10000 JSON values"),
+    ({"guided_json": {"required": list(map(str, range(401)))}}, "400 properties"),
     ({"guided_json": {}, "guided_regex": "a"}, "one way only"),
     ({"structured_outputs": {"grammar": "a"}}, "grammar is not supported"),
     ({"response_format": {"type": "xml"}}, "type should be"),

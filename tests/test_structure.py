@@ -128,6 +128,23 @@ def test_a_grammar_with_no_way_on_fails_its_own_request(plain):
     assert status == 400 and "no text satisfies" in reply["error"]["message"], str(reply)
 
 
+def test_the_longest_chain_of_references_does_not_end_the_process(plain):
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(4990)}
+    [choice] = chat(
+        plain, guided_json={"$ref": "#/$defs/0", "$defs": links | {"4990": {"const": 1}}}
+    )
+    assert choice["message"]["content"] == "1"
+
+
+def test_a_forced_call_has_only_the_arguments_that_its_tool_lists(thinker):
+    schema = {"properties": {"city": {}}}
+    for more, allowed in (({}, False), ({"additionalProperties": True}, True)):
+        tools = [{"function": {"name": "weather", "parameters": schema | more}}]
+        assert (
+            bool(scripted(thinker, thinker.call(), tools=tools, tool_choice="required")) == allowed
+        )
+
+
 def test_a_required_or_named_call_is_made_and_fits_its_schema(caller):
     closed = {"chat_template_kwargs": {"thought": "<think></think>"}, "tools": TOOLS, "n": 2}
     named = {"type": "function", "function": {"name": "weather"}}

@@ -97,7 +97,7 @@ def test_no_part_of_a_stop_string_is_streamed(real):
 def test_a_grammar_passes_the_tokenizers_own_spelling_and_ends_at_any_eos(kind, request):
     tokenizer, text = request.getfixturevalue(kind), " the a😀 the"
     compiler = Compiler(tokenizer, 50_000, frozenset({1, 2}))
-    matcher = Matcher(compiler.compile(f'start: "{text}"', "choice"), compiler.eos_ids)
+    matcher = Matcher(compiler.for_answer(Options(choice=[text]), None, None), compiler.eos_ids)
     for token in tokenizer.encode(text, add_special_tokens=False):
         assert int.from_bytes(matcher.mask(True), "little") & (1 << token | 0b110) == 1 << token
         matcher.advance(token)

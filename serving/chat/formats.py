@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from serving.grammar.rules import Rules
 
 
+_PLAIN = {"type", "title", "description", "properties", "required", "$defs", "$schema"}
+
+
 class CallFormat(NamedTuple):
     """`body` and `more` are grammar rules: for what follows the opener, and for a further call."""
 
@@ -48,8 +51,7 @@ class CallFormat(NamedTuple):
         return "open? body" if self.bare else "open body"
 
     def _call(self, rules: "Rules", function: dict[str, Any]) -> str:
-        name, schema = function["name"], function.get("parameters")
-        schema = {"type": "object"} | (schema or {"additionalProperties": False})
+        name, schema = function["name"], _arguments_schema(function.get("parameters", {}))
         arguments = rules.json(schema, strict=bool(function.get("strict")))
         if self.name_end:
             return f"{json.dumps(name)} {rules.marker(self.name_end)} {arguments}"
@@ -86,6 +88,14 @@ def unknown_format() -> RequestError:
         "hermes, llama or mistral, start the server with --tool-call-parser",
         "tools",
     )
+
+
+def _arguments_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """A function would refuse an argument that it does not list, though JSON Schema would not."""
+    listed, required = given.get("properties"), given.get("required", [])
+    is_plain = isinstance(listed, dict) and isinstance(required, list) and given.keys() <= _PLAIN
+    closed = not given or (is_plain and all(str(name) in given["properties"] for name in required))
+    return {"type": "object", **given} | ({"additionalProperties": False} if closed else {})
 
 
 def _guess(template: str) -> str:

@@ -58,7 +58,7 @@ class ChatTemplate:
         return None if self._thinking and prompt.endswith(self._thinking.closer) else self._thinking
 
     def _calling(self, prompt: str, options: Options) -> Calling | None:
-        if not (names := {function["name"] for function in options.functions}):
+        if not (names := frozenset(function["name"] for function in options.functions)):
             return None
         if not self._takes_tools or not all(name in prompt for name in names):
             raise RequestError("this model's chat template cannot take tools", "tools")

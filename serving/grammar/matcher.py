@@ -2,12 +2,16 @@
 
 import re
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cluster.errors import RequestError, one_line
-from serving.grammar.vocabulary import vocabulary
+from serving.chat.reader import Calling, Thinking
+from serving.grammar.answer import grammar_of
+from serving.grammar.bounds import on_deep_stack
+from serving.grammar.rules import Rules
+from serving.options import Options
 from serving.text.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 16
@@ -22,16 +26,23 @@ class Compiler:
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self.compile = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def control_id(self, text: str) -> int | None:
+    def for_answer(
+        self, options: Options, thinking: Thinking | None, calling: Calling | None
+    ) -> LLMatcher | None:
+        """None if the model may write what it likes."""
+        source = grammar_of(options, thinking, calling, Rules(self._control_id))
+        fields = options.structure + ["tools"] * bool(calling)
+        return None if source is None else self._compiled(source, *fields)
+
+    def _control_id(self, text: str) -> int | None:
         token = self._tokenizer.added_ids.get(text)
         return token if token is not None and self._tokens().is_special_token(token) else None
 
     def _compile(self, source: str, *fields: str) -> LLMatcher:
         """`fields` are those that the grammar was made from."""
-        matcher = LLMatcher(self._tokens(), source, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Some faults show only now.
+        matcher = on_deep_stack(partial(_build, self._tokens(), source))
         if matcher.is_error():
             message = f"{' or '.join(fields)} cannot be enforced: {_reason(matcher)}"
             raise RequestError(message, fields[0])
@@ -42,9 +53,9 @@ class Compiler:
             if self._vocabulary is None:
                 if not self.eos_ids:
                     raise RequestError("structured output needs a model with an EOS token")
+                size, eos_id = max(self._size, self._tokenizer.size), min(self.eos_ids)
                 try:
-                    backend = self._tokenizer.backend
-                    self._vocabulary = vocabulary(backend, self._size, min(self.eos_ids))
+                    self._vocabulary = LLTokenizer(self._tokenizer.as_json(), size, eos_id)
                 except (AttributeError, ValueError) as error:
                     reason = f"structured output cannot use this tokenizer: {one_line(error)}"
                     raise RequestError(reason) from error
@@ -86,9 +97,15 @@ class Matcher:
         return self._own
 
 
+def _build(tokens: LLTokenizer, source: str) -> LLMatcher:
+    matcher = LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # Some faults show only now.
+    return matcher
+
+
 def _reason(matcher: LLMatcher) -> str:
     """The error without its listing of our grammar, which the caller never saw."""
-    text = re.split(r"\n +\d+ \||\n<non-verbose", matcher.get_error())[0]
+    text = re.split(r"\n +\d+ \||<non-verbose|<backtrace", matcher.get_error())[0]
     if text.startswith("NoExtension"):
         return "no text satisfies it"
     text = " ".join(re.sub(r"^(at )?\d+\(\d+\): ", "", text).split())

@@ -7,9 +7,12 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from cluster.errors import RequestError
+from serving.grammar.bounds import count_values
 from serving.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
+# Forcing would tokenize all the fixed text ahead at every step, on the event loop.
+_HEADER = '%llguidance {"no_forcing": true}'
 # Given free whitespace, a weak model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -20,13 +23,14 @@ class Rules:
     def __init__(self, control_id: Callable[[str], int | None]) -> None:
         """`control_id` finds the token of a marker that a grammar cannot spell as text."""
         self._control_id, self._lines = control_id, list[str]()
+        self._values = 0
 
     def define(self, name: str, body: str) -> str:
         self._lines.append(f"{name}: {body}")
         return name
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        return "\n".join([_HEADER, f"start: {start}", *self._lines])
 
     def marker(self, text: str) -> str:
         token = self._control_id(text)
@@ -42,6 +46,7 @@ class Rules:
 
     def json(self, schema: dict[str, Any], strict: bool = True) -> str:
         """Unless `strict`, a keyword that cannot be enforced is passed over."""
+        self._values = count_values(schema, self._values)
         how = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
         return self.define(self._fresh(), f"%json {json.dumps(schema | {'x-guidance': how})}")
 

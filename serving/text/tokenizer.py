@@ -39,8 +39,12 @@ class Tokenizer:
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
 
     @property
-    def backend(self) -> Any:
-        return self._inner.backend_tokenizer
+    def size(self) -> int:
+        return max(self._known_ids) + 1
+
+    def as_json(self) -> str:
+        """As in `tokenizer.json`. Only a tokenizer of the `tokenizers` library has this."""
+        return self._inner.backend_tokenizer.to_str()
 
     @property
     def template_source(self) -> str:

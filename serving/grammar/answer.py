@@ -1,19 +1,19 @@
 """The grammar of a whole answer: free reasoning first, then tool calls or structured text."""
 
-from serving.chat.reader import Calling
-from serving.chat.template import Turn
+from serving.chat.reader import Calling, Thinking
 from serving.grammar.rules import ANY_TEXT, Rules
 from serving.options import Options
 
 
-def grammar_of(turn: Turn, options: Options, rules: Rules) -> str | None:
-    """None if the model may write what it likes."""
+def grammar_of(
+    options: Options, thinking: Thinking | None, calling: Calling | None, rules: Rules
+) -> str | None:
     answer = rules.answer(options)
-    if turn.calling:
-        answer = _with_calls(answer, turn.calling, options, rules)
+    if calling:
+        answer = _with_calls(answer, calling, options, rules)
     if answer is None:
         return None
-    if not (thinking := turn.thinking):
+    if not thinking:
         return rules.source(answer)
     thought = rf"{rules.through(thinking.closer)} /\n{{1,2}}/?"
     if not thinking.is_open:

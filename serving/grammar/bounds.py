@@ -1,0 +1,46 @@
+"""Keep a schema from overflowing llguidance's stack, which would end the whole process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from cluster.errors import RequestError
+
+_T = TypeVar("_T")
+
+MOST_VALUES = 10_000  # The compiler may recurse once for each, as along a chain of `$ref`.
+MOST_PROPERTIES = 400  # Of one object. The time to compile grows with their square.
+_STACK_BYTES = 256 << 20  # Only what is touched takes memory.
+_starting = threading.Lock()
+
+
+def count_values(schema: dict[str, Any], so_far: int) -> int:
+    """Adds the schema's JSON values to `so_far`. Plain ones in an `enum` are cheap, so free."""
+    unseen: list[Any] = [schema]
+    while unseen:
+        if (so_far := so_far + 1) > MOST_VALUES:
+            raise RequestError(f"a request's schemas may hold {MOST_VALUES} JSON values at most")
+        if isinstance(value := unseen.pop(), list | tuple):
+            unseen += value
+        for key, item in value.items() if isinstance(value, dict) else ():
+            is_many = isinstance(item, dict | list) and len(item) > MOST_PROPERTIES
+            if is_many and key in ("properties", "required"):
+                raise RequestError(
+                    f"a schema's object may have {MOST_PROPERTIES} properties at most"
+                )
+            if key == "enum" and isinstance(item, list):
+                item = [one for one in item if isinstance(one, dict | list)]
+            unseen.append(item)
+    return so_far
+
+
+def on_deep_stack(work: Callable[[], _T]) -> _T:
+    with ThreadPoolExecutor(1) as pool:
+        with _starting:  # The size is the whole process's setting.
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
