@@ -143,7 +143,7 @@ class Generator:
         for turn in turns:
             grammar = grammar_for(turn.thinking, turn.calling)
             for number in range(options.n):
-                constraint = grammar and Matcher(grammar, self._grammars.eos_ids)
+                constraint = Matcher(grammar, self._grammars.eos_ids) if grammar else None
                 request = self._request(turn.token_ids, options, number, constraint)
                 choices[request] = self._choice(len(choices), turn, options)
         return Generation(self, tokens, choices, options)

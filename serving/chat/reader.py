@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ class Thinking(NamedTuple):
 
 class Calling(NamedTuple):
     format: CallFormat
-    names: Collection[str]
+    names: frozenset[str]
     several: bool = True
     after_text: bool = True  # Not in a structured answer, whose strings may hold anything.
 
