@@ -14,6 +14,8 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serving.guards.refusal import path_of
+
 logger = logging.getLogger("stagecoach")
 
 _HEADER = b"x-request-id"
@@ -79,7 +81,7 @@ class RequestLog:
 
     def _log(self, scope: Scope, request_id: str, status: int, exchange: Exchange) -> None:
         method, path = scope["method"], scope["path"]
-        if method == "GET" and path.removeprefix(scope.get("root_path", "")) in _POLLED:
+        if method == "GET" and path_of(scope) in _POLLED:
             return
         self._statuses[status] += 1
         path = quote(path[:200], errors="replace")  # So that it cannot forge a line.

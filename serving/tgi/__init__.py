@@ -1,9 +1,5 @@
 """The Text Generation Inference dialect: a thin layer over `serving.generation`."""
 
-from fastapi import APIRouter
+from serving.tgi.routes import router
 
-from serving.generation import Generator
-
-
-def router(generator: Generator) -> APIRouter:
-    return APIRouter()
+__all__ = ["router"]

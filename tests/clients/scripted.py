@@ -9,6 +9,7 @@ import httpx
 from cluster.config import load_settings
 from cluster.engine.request import Output
 from cluster.engine.scheduler import Engine
+from cluster.errors import GenerationError
 from cluster.messages import Sample
 from cluster.runtime.model import inspect_model
 from cluster.runtime.pipeline import Pipeline
@@ -19,10 +20,12 @@ from serving.generation import Generator
 class ScriptedPipeline(Pipeline):
     """Each request hears `script` at once: token ids, or an error. Past that, it hears nothing."""
 
-    script = ()
+    script, state = (), "ready"
 
     def submit(self, request, listener):
         for item in self.script:
+            if isinstance(item, GenerationError):
+                return listener(Output(request, Sample(0, error=str(item)), "error"))
             if isinstance(item, Exception):
                 return listener(item)
             request.tokens.append(item)
@@ -46,7 +49,7 @@ def _inspected(model):
 class Scripted:
     def __init__(self, model):
         self.pipeline = ScriptedPipeline(*_inspected(model), replica=3)
-        self.pipeline.state, self.pipeline.engine = "ready", Engine(128, 1, 64, 8)
+        self.pipeline.engine = Engine(128, 1, 64, 8)
         self.generator = Generator(self.pipeline)
         self.generator.load_tokenizer()
         self.app = http_app(self.generator)

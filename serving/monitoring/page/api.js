@@ -12,7 +12,7 @@ export class Refusal extends Error {
 export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
 
 export function setKey(key) {
-  // A header is bytes, so a key outside ASCII goes as its UTF-8.
+  // As bytes, or a mistyped key would make fetch throw and never be asked for again.
   sessionStorage.setItem(STORED_KEY, String.fromCharCode(...new TextEncoder().encode(key)));
 }
 

@@ -73,7 +73,7 @@ async function send(text) {
   setRunning(new AbortController());
   try {
     for await (const { choices: [choice], usage } of events(await ask(text))) {
-      write(reasoning, choice?.delta?.reasoning_content ?? choice?.delta?.reasoning);
+      write(reasoning, choice?.delta?.reasoning);
       write(answer, choice?.delta?.content ?? choice?.text);
       if (usage) {
         const tokens = count(usage.completion_tokens, "token");
