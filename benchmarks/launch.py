@@ -15,9 +15,11 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def served(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[int]:
+def served(
+    *arguments: str, environment: Mapping[str, str] | None = None, port: int = 0
+) -> Iterator[int]:
     """Yields the port once the server is ready."""
-    port = free_port()
+    port = port or free_port()
     command = [sys.executable, "-m", "serving", "serve", *arguments, "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(

@@ -14,7 +14,7 @@ ROWS = (1, 8, 64, 256)
 def hops_ms(model: str, link: str) -> list[float]:
     """From the end of one stage's step to the start of the next's, with nothing else in flight."""
     medians = []
-    with LLM(model, stages=2, link=link, max_num_batched_tokens=max(ROWS)) as llm:
+    with LLM(model, stages=2, link=link, spares=0, max_num_batched_tokens=max(ROWS)) as llm:
         timeline = llm._local.pipeline.timeline
         for rows in ROWS:
             timeline.clear()

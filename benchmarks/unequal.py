@@ -37,8 +37,8 @@ def halve(host: Host, core: int) -> None:
 
 
 @contextlib.contextmanager
-def served(head: Host, flags: list[str]) -> Iterator[None]:
-    command = head.start("stagecoach", "serve", MODEL, f"--address={RAY_ADDRESS}", *flags)
+def served(head: Host, model: str, flags: list[str]) -> Iterator[None]:
+    command = head.start("stagecoach", "serve", model, f"--address={RAY_ADDRESS}", *flags)
     try:
         if not any(line.startswith("Serving") for line in command.stdout):
             raise RuntimeError(command.stderr.read())
@@ -81,7 +81,7 @@ def main() -> None:
         stack.callback((brake := Process(target=halve, args=(worker, slow))).kill)
         brake.start()
         for name, flags in SPLITS.items():
-            with served(head, flags):
+            with served(head, MODEL, [*flags, "--spares=0", "--rebalance=never"]):
                 runs = [head.call(crowd) for _ in range(rounds)]
             rates[name] = statistics.median(rate for rate, _ in runs)
             for stages in zip(*(stages for _, stages in runs), strict=True):

@@ -10,7 +10,14 @@ os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the 
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
 # Longest first, so that two workers end together.
-LONG_GROUPS = ["test_cluster", "test_splits", "clients", "test_commands", "test_http"]
+LONG_GROUPS = [
+    "test_cluster",
+    "test_splits",
+    "test_faults",
+    "clients",
+    "test_commands",
+    "test_http",
+]
 
 
 def _group(item):

@@ -105,6 +105,14 @@ class Host:
             f"|| {{ cat {DISK}/ray.log; false; }}"
         )
 
+    def lose_power(self):
+        """Every process of Ray's dies at once. The host's network and disk stay."""
+        doomed = [process for process in self.processes() if process.name() != "sleep"]
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for process in doomed:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
+
     def close(self):
         self._keeper.kill()
         self._keeper.wait()

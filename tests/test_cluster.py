@@ -1,5 +1,7 @@
 """Two Ray nodes on separate hosts, used through Ray's own commands. The tests go in order."""
 
+import contextlib
+import functools
 import json
 import shutil
 import signal
@@ -16,6 +18,7 @@ from cluster.plan.split import ranges_from_counts
 from tests import hosts, tiny
 from tests.hosts import DISK, HEAD, RAY_ADDRESS, WORKER
 from tests.live import assert_like_transformers, wait_until
+from tests.upsets import Traffic
 
 pytestmark = pytest.mark.skipif(bool(reason := hosts.why_unavailable()), reason=str(reason))
 
@@ -71,7 +74,7 @@ def ray_api(head, path):
 
 def ask(head, path, body=None):
     method, url = "POST" if body else "GET", f"http://127.0.0.1:8000{path}"
-    return head.call(httpx.request, method, url, json=body, timeout=60, trust_env=False)
+    return head.call(httpx.request, method, url, json=body, timeout=120, trust_env=False)
 
 
 def submit(head, name, *arguments):
@@ -116,7 +119,9 @@ def assert_serves(head, prefix, model):
 
 
 def test_a_job_waits_for_a_late_worker_and_serves_across_hosts(head, worker, tiny_model):
-    submit(head, "first", "serve", "model", "--stages=2", "--link=collective", "--node-wait=200")
+    flags = "--stages=2", "--link=collective", "--node-wait=200", "--spares=0"
+    hurry = "--stage-timeout=6", "--recovery-wait=3", "--rebalance-after=1"
+    submit(head, "first", "serve", "model", *flags, *hurry)
     log_with(head, "first", "for nodes: not enough CPUs or GPUs: 2 needed")
     assert ask(head, "/health").status_code == 503
     time.sleep(10)
@@ -144,6 +149,85 @@ def test_a_running_serve_refuses_another_port_or_a_taken_route(head):
     assert ask(head, "/health").status_code == 200
 
 
+@pytest.fixture(scope="module")
+def traffic(machines):
+    return Traffic.over(functools.partial(ask, machines[0]))
+
+
+def homes(head):
+    state = ask(head, "/v1/pipeline").json()
+    return state["state"] == "ready" and sorted(stage["address"] for stage in state["stages"])
+
+
+def assert_both_nodes_are_used_again(head, traffic):
+    wait_until(lambda: homes(head) == [HEAD, WORKER], 200, every_s=0.5)
+    assert "asked for fits again" in traffic.describe()["events"][-2]["detail"]
+
+
+@pytest.mark.parametrize("busy", [True, False])
+def test_a_cut_link_is_rebuilt_while_both_nodes_answer(head, worker, traffic, busy):
+    [mine], [theirs] = head.processes("StageWorker"), worker.processes("StageWorker")
+    ends = {end.laddr for end in theirs.net_connections()}
+    ray_ports = range(10002, 20000)
+    links = [(c.laddr.port, c.raddr.port) for c in mine.net_connections() if c.raddr in ends]
+    cuts = [
+        f"to {WORKER} ipproto tcp sport {a} dport {b} blackhole"
+        for a, b in links
+        if a not in ray_ports and b not in ray_ports
+    ]
+    pids, recoveries = traffic.pids(), traffic.describe()["recoveries"]
+    with traffic.expecting("recovered") if busy else contextlib.nullcontext():
+        head.shell(" && ".join(f"ip rule add {cut}" for cut in cuts))
+        wait_until(lambda: traffic.describe()["recoveries"] > recoveries)
+    head.shell(" && ".join(f"ip rule del {cut}" for cut in cuts))
+    assert " failed: " in traffic.describe()["events"][-2]["detail"] and traffic.pids() == pids
+
+
+def test_streams_outlive_a_node_that_is_cut_off_which_is_used_again_later(head, worker, traffic):
+    [survivor] = head.processes("StageWorker")
+    with traffic.expecting("recovered") as news:
+        worker.shell("ip link set wire down")
+    worker.shell("ip link set wire up")
+    assert f"on node {WORKER} is lost" in news[0]["detail"]
+    assert f"layers 0-3 on {HEAD}" in news[-1]["detail"]
+    assert_both_nodes_are_used_again(head, traffic)
+    assert head.processes("StageWorker") == [survivor]
+    wait_until(lambda: len(worker.processes("StageWorker")) == 1)
+
+
+def test_streams_outlive_a_whole_node_and_one_that_joins_is_used(head, worker, traffic):
+    with traffic.expecting("recovered") as news:
+        worker.lose_power()
+    assert f"on node {WORKER} is lost" in news[0]["detail"] and homes(head) == [HEAD]
+    worker.start_ray("--labels=rack=far")
+    assert_both_nodes_are_used_again(head, traffic)
+
+
+def test_with_no_node_left_requests_get_503_until_one_is_back(head, worker, traffic, tiny_model):
+    traffic.survives_move(lambda: stagecoach(head, "drain", HEAD))
+    assert homes(head) == [WORKER]
+    worker.shell("ip link set wire down")
+    refusal = ask(head, "/v1/completions", {"prompt": PROMPT})
+    health = ask(head, "/health")
+    worker.shell("ip link set wire up")
+    assert refusal.status_code == health.status_code == 503
+    for message in (refusal.json()["error"]["message"], health.json()["detail"]):
+        assert f"node {WORKER} does not answer" in message and "0 free" in message
+    wait_until(lambda: homes(head) == [WORKER], 200, every_s=0.5)
+    assert_serves(head, "", tiny_model)
+
+
+def test_a_node_that_ray_drains_is_left(head, worker, traffic):
+    [stage] = traffic.describe()["stages"]
+    notice = f"--node-id={stage['node_id']}", "--reason=DRAIN_NODE_REASON_PREEMPTION"
+    head.run("ray", "drain-node", f"--address={RAY_ADDRESS}", *notice, "--reason-message=spot")
+    log_with(head, "first", f"move failed: the model does not fit without {WORKER}")
+    with traffic.expecting("moved") as news:
+        stagecoach(head, "drain", HEAD, "--undo")
+    assert f"node {WORKER} is draining" in news[-2]["detail"] and homes(head) == [HEAD]
+    worker.lose_power()
+
+
 def test_a_killed_job_frees_everything_and_spares_other_applications(head, worker):
     (head.disk / "neighbour.py").write_text(NEIGHBOUR)
     script = "import neighbour as n; n.serve.run(n.app, name='other', route_prefix='/other')"
@@ -154,6 +238,7 @@ def test_a_killed_job_frees_everything_and_spares_other_applications(head, worke
     assert_all_is_freed(head, worker)
     wait_until(lambda: list(ray_api(head, "serve/applications/")["applications"]) == ["other"])
     assert ask(head, "/other").text == "still here"
+    worker.start_ray("--labels=rack=far")
 
 
 def test_too_many_stages_waits_and_then_says_needed_against_free(head):
@@ -169,7 +254,7 @@ def test_too_many_stages_waits_and_then_says_needed_against_free(head):
 def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
     (worker.disk / "site" / "sitecustomize.py").write_text(FAULT)
     (worker.disk / "fail").touch()
-    submit(head, "doomed", "serve", "model", "--nodes=rack=far")
+    submit(head, "doomed", "serve", "model", "--nodes=rack=far", "--spares=0")
     log = log_with(head, "doomed", "stagecoach: error")
     (worker.disk / "fail").unlink()
     cause = "did not start: ZeroDivisionError: division by zero"
@@ -196,7 +281,7 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker
 
 def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_model):
     config = yaml.safe_load((ROOT / "configs/ray/serve.yaml").read_text())
-    config["applications"][0]["args"] = {"model": f"{DISK}/model", "replicas": 2}
+    config["applications"][0]["args"] = {"model": f"{DISK}/model", "replicas": 2, "spares": 0}
     (head.disk / "serve.yaml").write_text(yaml.safe_dump(config))
     for host in (head, worker):
         shutil.copytree(tiny_model, host.disk / "model")

@@ -21,7 +21,7 @@ from benchmarks.launch import free_port
 from cluster.config import load_settings
 from serving.cli import main
 from tests import tiny
-from tests.live import assert_like_transformers, is_running, wait_until
+from tests.live import assert_like_transformers, events, is_running, wait_until
 
 ROOT = Path(__file__).parent.parent
 HOME = str(ROOT / "configs/clusters/home.yaml")
@@ -116,11 +116,12 @@ def install(folder, what):
 
 
 @contextlib.contextmanager
-def server(program, *arguments, stop):
+def server(program, *arguments):
+    """The test must stop it."""
     port, log = free_port(), program.with_name("log")
     with log.open("w") as output:
         process = psutil.Popen(
-            [program, "serve", *arguments, f"--port={port}"],
+            [program, "serve", *arguments, f"--port={port}", "--spares=0"],
             stdout=output,
             stderr=output,
             cwd=program.parent,
@@ -130,8 +131,7 @@ def server(program, *arguments, stop):
         wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, 400)
         assert f"at http://127.0.0.1:{port}/" in log.read_text(), log.read_text()
         family = process.children(recursive=True)
-        yield f"http://127.0.0.1:{port}", family, log.read_text()
-        os.killpg(process.pid, stop)  # As a terminal does.
+        yield f"http://127.0.0.1:{port}", process, family, log
         assert process.wait(60) == 0
         assert not list(filter(is_running, family))
         assert "Traceback" not in log.read_text()
@@ -153,8 +153,8 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     program = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     config = ROOT / "configs/smollm2-135m.yaml"
-    with server(program, config, stop=signal.SIGINT) as (url, _, log):
-        assert "loading the stages" in log and "embed+0-" in log and "-29+head" in log
+    with server(program, config) as (url, process, _, log):
+        assert all(s in log.read_text() for s in ("loading the stages", "embed+0-", "-29+head"))
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         question = [{"role": "user", "content": "What is the capital of France?"}]
         asked = {"model": tiny.SMOLLM2, "messages": question, "temperature": 0}
@@ -175,20 +175,24 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
                 next(reply.iter_lines())
             wait_until(lambda: httpx.get(f"{url}/v1/pipeline").json()["kv_used_tokens"] == 0, 20)
 
+        moved = [program, "repartition", "--layers=12,18", f"--url={url}"]
+        assert "12-29+head" in subprocess.check_output(moved, text=True)
+
         os.kill(httpx.get(f"{url}/v1/pipeline").json()["stages"][0]["pids"][0], signal.SIGKILL)
         wait_until(lambda: httpx.get(f"{url}/health").status_code == 503, 20)  # With no traffic.
+        assert "its process died" in httpx.get(f"{url}/health").json()["detail"]
+        wait_until(lambda: "lost: stage 0 (layers 0-11)" in log.read_text())
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
 
 
-def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
+def test_from_a_git_url_it_serves_and_lets_streams_finish_after_sigterm(
+    sources, tiny_model, tmp_path
+):
     git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         subprocess.run([*git, *step], check=True, capture_output=True)
     program = install(tmp_path / "env", f"git+file://{sources}")
-    with server(program, tiny_model, "--route-prefix=/llm", stop=signal.SIGTERM) as (
-        url,
-        family,
-        _,
-    ):
+    with server(program, tiny_model, "--route-prefix=/llm") as (url, process, family, _):
         body = {"prompt": [3, 4], "temperature": 0, "ignore_eos": True, "return_token_ids": True}
         [choice] = httpx.post(f"{url}/llm/v1/completions", json=body).json()["choices"]
         assert choice["token_ids"] == tiny.oracle_greedy(tiny_model, [3, 4], 16)
@@ -197,3 +201,11 @@ def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
         connections = [c for p in filter(is_running, family) for c in p.net_connections()]
         peers = {c.raddr.ip.removeprefix("::ffff:") for c in connections if c.raddr}
         assert peers and peers <= {"127.0.0.1", "::1"}
+
+        body |= {"max_tokens": 400, "n": 8, "stream": True}
+        with httpx.stream("POST", f"{url}/llm/v1/completions", json=body, timeout=60) as reply:
+            os.killpg(process.pid, signal.SIGTERM)  # As a service manager does.
+            wait_until(lambda: httpx.get(f"{url}/llm/health").json()["state"] == "stopping")
+            assert httpx.post(f"{url}/llm/v1/completions", json=body).status_code == 503
+            choices = [choice for chunk in events(reply) for choice in chunk["choices"]]
+        assert sum(len(choice["token_ids"]) for choice in choices) == 400 * 8

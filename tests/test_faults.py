@@ -1,17 +1,22 @@
-"""Two real stages, with faults put into their steps. The last test ends the pipeline."""
+"""Three real stages, with faults put into their steps, their processes and their moves."""
 
-import contextlib
 import os
+import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
-from cluster import GenerationError, PipelineError
+from cluster import ConfigError, GenerationError, PipelineError
+from cluster.runtime import supervisor
 from serving import LLM
 from tests import tiny
-from tests.live import is_running, wait_until
+from tests.live import altered, is_running, wait_until
+from tests.upsets import Traffic, repartition
 
 PROMPTS = [[index + 1] * 20 for index in range(8)]
 NEVER_FITS = 299
@@ -19,30 +24,16 @@ OPTIONS = {"max_tokens": 6, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def llm(tiny_model, shared_ray):
-    with LLM(tiny_model, stages=2, max_num_batched_tokens=32, stage_timeout=10) as running:
+def llm(tiny_model, shared_ray, tmp_path_factory):
+    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("faults") / "model")
+    given = {"max_num_batched_tokens": 32, "stage_timeout": 5, "spares": 0}
+    with LLM(model, layers=[2, 1, 1], **given) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def expected(tiny_model):
     return [tiny.oracle_greedy(tiny_model, prompt, 6) for prompt in PROMPTS]
-
-
-@contextlib.contextmanager
-def altered(llm, stages, forward):
-    """In the actors, `forward(real, chunks)` stands in for each stage's own."""
-
-    def install(worker):
-        stage = worker._relay.stage
-        real = stage.forward
-        stage.forward = lambda *args: forward(lambda: real(*args), args[1])
-
-    actors = [llm._local.pipeline.chain.members[stage].actor for stage in stages]
-    ray.get([actor.__ray_call__.remote(install) for actor in actors])
-    yield
-    ray.get([a.__ray_call__.remote(lambda w: delattr(w._relay.stage, "forward")) for a in actors])
-    wait_until(lambda: llm.describe()["kv_used_tokens"] == 0)
 
 
 def tokens(answers):
@@ -61,7 +52,7 @@ def test_the_stages_work_at_the_same_time(llm, prompts):
     timeline.clear()
     with altered(llm, [0, 1], unhurried):
         llm.generate(prompts, max_tokens=6 if len(prompts) > 1 else 1, ignore_eos=True)
-    firsts, seconds = zip(*timeline, strict=True)
+    firsts, seconds, _ = zip(*timeline, strict=True)
     overlapping = [b for b in seconds if any(a[0] < b[1] and b[0] < a[1] for a in firsts)]
     assert len(overlapping) > len(seconds) / 2
 
@@ -73,7 +64,7 @@ def test_nan_logits_fail_only_their_own_request(llm, expected):
             logits[row] *= float("nan") if chunk.token_ids[0] == 255 else 1
         return {"logits": logits}
 
-    with altered(llm, [1], spoiled), ThreadPoolExecutor() as pool:
+    with altered(llm, [2], spoiled), ThreadPoolExecutor() as pool:
         others = pool.submit(llm.generate, PROMPTS, **OPTIONS)
         with pytest.raises(GenerationError, match="infinite or NaN"):
             llm.generate([255] * 3, **OPTIONS)
@@ -89,9 +80,10 @@ def test_a_step_of_15_seconds_is_slow_and_not_dead(llm, expected):
 
     with altered(llm, [0], slow):
         assert tokens(llm.generate(PROMPTS[0], **OPTIONS)) == expected[:1]
+    assert llm.describe()["events"] == []
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("stage", [0, 2])
 def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_batches(llm, expected, stage):
     def cramped(real, chunks):
         ids = [token for chunk in chunks for token in chunk.token_ids]
@@ -105,12 +97,101 @@ def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_batches(llm, expec
             llm.generate([NEVER_FITS], **OPTIONS)
 
 
-def test_a_frozen_stage_ends_open_requests_and_leaves_no_actor(llm):
-    pids = [stage["pids"][0] for stage in llm.describe()["stages"]]
-    os.kill(pids[1], signal.SIGSTOP)
-    with pytest.raises(
-        PipelineError, match=r"stage 1 \(layers .*\) on node .* not answered for 10 s"
-    ):
-        llm.generate(PROMPTS, **OPTIONS)
-    assert llm.describe()["state"] == "failed"
-    wait_until(lambda: not any(map(is_running, pids)))
+@pytest.fixture(scope="module")
+def traffic(llm):
+    return Traffic.through(llm)
+
+
+def use_link(llm, link):
+    """From the next chain on."""
+    boss = llm._local.pipeline._supervisor
+    boss.terms = boss.terms.model_copy(update={"link": link})
+
+
+@pytest.mark.parametrize(
+    ("stage", "number", "link"),
+    [
+        (0, signal.SIGKILL, "ray"),
+        (1, signal.SIGSTOP, "ray"),
+        (2, signal.SIGKILL, "ray"),
+        (0, signal.SIGSTOP, "gloo"),
+        (1, signal.SIGKILL, "gloo"),
+        (2, signal.SIGSTOP, "gloo"),
+    ],
+)
+def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, link):
+    if llm.describe()["stages"][1]["link"] != link:
+        use_link(llm, "collective")
+        traffic.survives_move(lambda: repartition(llm, layers=[1, 2, 1]))
+    assert llm.describe()["stages"][1]["link"] == link
+    victim = traffic.pids()[stage]
+    said = traffic.survives(stage, number)
+    cause = "its process died" if number == signal.SIGKILL else "it has not answered for 5 s"
+    assert said.startswith(f"stage {stage} (layers") and said.endswith(f"is lost: {cause}")
+    wait_until(lambda: not is_running(victim))
+
+
+def test_a_second_death_during_recovery(llm, traffic):
+    first, second, third = traffic.pids()
+    with traffic.expecting("recovered") as news:
+        os.kill(first, signal.SIGKILL)
+        wait_until(lambda: "loading" in llm.describe()["detail"])
+        os.kill(third, signal.SIGKILL)
+    assert [event["kind"] for event in news] == ["lost", "waiting", "recovered"]
+    assert "stage 2" in news[1]["detail"] and traffic.pids()[1] == second
+
+
+def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
+    pids = traffic.pids()
+    split = traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
+    assert split == [(0, 0, 1), (1, 1, 2), (2, 2, 4)] and traffic.pids() == pids
+    with pytest.raises(ConfigError, match="add up to 3, but the model has 4"):
+        repartition(llm, layers=[1, 1, 1])
+
+
+def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
+    monkeypatch.setattr(supervisor, "has_room", lambda *_: False)
+    with traffic.expecting("moved") as news:
+        repartition(llm, layers=[2, 1, 1])
+    assert news[-1]["detail"].endswith("pausing to reload and replay")
+    assert [stage["end_layer"] for stage in llm.describe()["stages"]] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, room):
+    monkeypatch.setattr(supervisor, "has_room", lambda *_: room)
+    weights, before = Path(llm.describe()["model"], "model.safetensors"), llm.describe()["stages"]
+    with traffic.expecting("move_failed" if room else "recovered") as news:
+        hidden = weights.rename(weights.with_suffix(".hidden"))
+        try:
+            with pytest.raises(PipelineError, match=r"did not start: .* no .*safetensors"):
+                repartition(llm, layers=[1, 2, 1])
+        finally:
+            hidden.rename(weights)
+    assert [event["kind"] for event in news][:3] == ["moving", "move_failed", "lost"][: 3 - room]
+    for old, new in zip(before, llm.describe()["stages"], strict=True):
+        assert (old["pids"], old["end_layer"]) == (new["pids"], new["end_layer"])
+
+
+def test_a_death_during_a_move_to_fewer_stages(llm, traffic):
+    """It is the stage that was to be dropped, so the move is then asked for again."""
+    with traffic.expecting("recovered") as news, ThreadPoolExecutor() as pool:
+        moving = pool.submit(repartition, llm, layers=[3, 1])
+        wait_until(lambda: "in the background" in llm.describe()["detail"], every_s=0.002)
+        os.kill(traffic.pids()[1], signal.SIGKILL)
+        with pytest.raises(PipelineError, match=r"stage 1 .* its process died"):
+            moving.result()
+    assert [event["kind"] for event in news] == ["moving", "move_failed", "lost", "recovered"]
+    assert traffic.survives_move(lambda: repartition(llm, layers=[3, 1])) == [(0, 0, 3), (1, 3, 4)]
+
+
+def test_after_all_that_nothing_is_left_over_or_spinning(llm, traffic):
+    def alive():
+        actors = ray._private.state.actors().values()
+        return {actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
+
+    wait_until(lambda: alive() == set(traffic.pids()))
+    processes = [psutil.Process(), *map(psutil.Process, traffic.pids())]
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(3)
+    assert all(sum(p.cpu_times()[:2]) - b < 0.5 for p, b in zip(processes, before, strict=True))

@@ -4,11 +4,10 @@ The last test ends the pipeline.
 """
 
 import asyncio
+import functools
 import json
-import os
 import random
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -22,6 +21,7 @@ from cluster.runtime.model import inspect_model
 from serving.server import serving
 from tests import tiny
 from tests.live import assert_like_transformers, events, wait_until
+from tests.upsets import Traffic
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -39,13 +39,16 @@ def model(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def http(model, shared_ray):
+def server(model, shared_ray):
     given = {"max_num_batched_tokens": 7, "kv_cache_tokens": 256, "served_model_name": "tiny"}
-    settings = load_settings(model, stages=4, port=free_port(), **given)
-    with (
-        serving(inspect_model(settings), settings, print) as server,
-        httpx.Client(base_url=server.url, timeout=200, trust_env=False) as client,
-    ):
+    settings = load_settings(model, stages=4, port=free_port(), shutdown_wait=1, **given)
+    with serving(inspect_model(settings), settings, print) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def http(server):
+    with httpx.Client(base_url=server.url, timeout=200, trust_env=False) as client:
         wait_until(lambda: client.get("/health").status_code == 503)
         assert client.post("/v1/completions", json=body([1])).status_code == 503
         server.wait_until_ready(lambda _: None)
@@ -262,19 +265,39 @@ def test_a_bad_request_gets_400_before_any_stream_or_step(http, streamed):
     assert state(http)["steps"] == steps
 
 
-def test_a_dead_stage_ends_open_requests_with_an_error(http):
-    pid = state(http)["stages"][2]["pids"][0]
-    with ThreadPoolExecutor() as pool:
-        whole = pool.submit(http.post, "/v1/completions", json=body([1], max_tokens=250, n=9))
-        with http.stream(
-            "POST", "/v1/completions", json=body([2], max_tokens=250, stream=True)
-        ) as r:
-            wait_until(
-                lambda: sum(map(state(http).get, ("requests_running", "requests_waiting"))) == 10
-            )
-            os.kill(pid, signal.SIGKILL)
-            assert "stage 2 (layers 2-2) on node" in events(r)[-1]["error"]["message"]
-    health = http.get("/health")
-    assert health.status_code == whole.result().status_code == 503
-    assert "its process died" in health.json()["detail"]
+def send(http, path, body=None):
+    return http.post(path, json=body) if body else http.get(path)
+
+
+def test_a_spare_replaces_a_killed_stage_mid_stream(http):
+    traffic = Traffic.over(functools.partial(send, http))
+    [spare] = wait_until(lambda: [spare["pid"] for spare in state(http)["spares"] if spare["pid"]])
+    assert "stage 2 (layers 2-2) on node" in traffic.survives(2)
+    assert traffic.pids()[2] == spare
+    assert http.get("/health").json() == {"state": "ready", "detail": ""}
+
+
+def test_changes_that_cannot_be_made_are_refused(http):
+    stages = state(http)["stages"]
+    for what, given, status, words in [
+        ("repartition", {"layers": "1,2"}, 400, "add up to 3, but the model has 4"),
+        ("repartition", {"layers": [2, "x"]}, 400, "layers"),
+        ("repartition", {"stages": 2, "layers": [4]}, 400, "number of stages is unclear"),
+        ("repartition", {"tp": 3}, 400, "These degrees would: 1, 2, 4"),
+        ("repartition", {"dtype": "float16"}, 400, "dtype"),
+        ("repartition", {"replica": 1}, 400, "there is no replica 1"),
+        ("repartition", {"nodes": "elsewhere"}, 409, "no node matches 'elsewhere'"),
+        ("drain", {"node": "elsewhere"}, 400, "the cluster has: 127.0.0.1"),
+        ("drain", {"node": "127.0.0.1"}, 409, "does not fit without 127.0.0.1"),
+    ]:
+        response = http.post(f"/v1/pipeline/{what}", json=given)
+        assert response.status_code == status and words in response.text, response.text
+    assert (state(http)["stages"], state(http)["drained"]) == (stages, [])
+
+
+def test_a_stream_that_outlasts_the_shutdown_wait_ends_with_an_error(http, server):
+    asked = body([2], max_tokens=250, n=16, stream=True)
+    with http.stream("POST", "/v1/completions", json=asked) as response:
+        server.finish()
+        assert "after giving requests 1 s to finish" in events(response)[-1]["error"]["message"]
     assert http.post("/v1/completions", json=body([1], stream=True)).status_code == 503

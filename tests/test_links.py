@@ -49,6 +49,19 @@ def test_named_tensors_arrive_in_order_and_a_send_does_not_wait(ends):
         torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
 
 
+def test_closing_a_rendezvous_frees_whoever_waits_on_it():
+    host = Rendezvous("127.0.0.1", 0, 30)
+    with ThreadPoolExecutor(2) as pool:
+        places = enumerate([host, Rendezvous(*host.address, 30)])
+        groups = list(pool.map(lambda place: place[1].join("link", place[0], 2, CPU), places))
+        waits = [
+            pool.submit(groups[0].recv([torch.zeros(1)], 1, 0).wait),
+            pool.submit(host.join, "nobody comes", 0, 2, CPU),
+        ]
+        host.close()
+        assert [type(wait.exception(20)) for wait in waits] == [RuntimeError, PipelineError]
+
+
 def test_a_rendezvous_is_bounded():
     with pytest.raises(PipelineError, match="link 1 did not form in 1 s"):
         Rendezvous("127.0.0.1", 0, 1).join("link 1", 0, 2, CPU)
@@ -68,3 +81,4 @@ def test_the_collective_link_is_the_default_between_gpus():
 def test_batches_that_overtake_wait_their_turn():
     turnstile = Turnstile()
     assert [list(turnstile.admit(n, n)) for n in (2, 0, 3, 1)] == [[], [0], [], [1, 2, 3]]
+    assert list(turnstile.admit(2, "sent again")) == [] and not turnstile._early

@@ -1,5 +1,6 @@
 """Real actors on every kind of split, against Transformers."""
 
+import functools
 import random
 
 import pytest
@@ -7,18 +8,21 @@ import ray
 import torch
 from transformers import AutoModelForCausalLM
 
-from cluster import ConfigError, PipelineError, PipelineSchedule, RequestError
-from cluster.runtime import chain
+import serving
+from cluster import ConfigError, GenerationError, PipelineError, PipelineSchedule, RequestError
+from cluster.runtime import crew
 from cluster.runtime.worker import StageWorker
-from serving import LLM
 from serving.cli import main
 from tests import tiny
-from tests.live import assert_like_transformers, is_running, wait_until
+from tests.live import altered, assert_like_transformers, is_running, wait_until
+from tests.upsets import REQUESTS, Traffic, repartition
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
+LLM = functools.partial(serving.LLM, spares=0)
 DRAW = random.Random(0)
 PROMPTS = [[DRAW.randrange(256) for _ in range(length)] for length in (1, 70, 29, 5, 41, 12)]
+SHORT = [request | {"max_tokens": request["max_tokens"] // 4} for request in REQUESTS]
 TEXTS = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 12]
 
 
@@ -47,14 +51,15 @@ def sampled():
     return []
 
 
-@pytest.mark.parametrize("given", [{"layers": [9, 1, 20]}, {"stages": 4}], ids=["3", "4"])
-def test_smollm2(given, sampled):
+def test_smollm2_on_three_stages_and_then_on_four(sampled):
     """Two stages are tested over HTTP, on the installed package."""
-    with LLM(tiny.SMOLLM2, **given) as llm:
-        stages = check(llm, tiny.SMOLLM2, TEXTS)
-        sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
-    pids = {pid for stage in stages for pid in stage["pids"]}
-    assert len(pids) == len(stages) == given.get("stages", 3)
+    with LLM(tiny.SMOLLM2, layers=[9, 1, 20]) as llm:
+        for count in (3, 4):
+            stages = check(llm, tiny.SMOLLM2, TEXTS)
+            sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+            pids = {pid for stage in stages for pid in stage["pids"]}
+            assert len(pids) == len(stages) == count
+            repartition(llm, stages=4)
     assert sampled[0] == sampled[-1]
     wait_until(lambda: not any(map(is_running, pids)))
 
@@ -88,6 +93,7 @@ def test_shards_of_two_stages_by_two_ranks_in_a_v_over_gloo(tiny_model, tmp_path
     command("shard", tiny_model, shards, "--stages", 2, "--tp", 2, "--placement", "v")
     with LLM(shards, link="collective", max_num_batched_tokens=8) as llm:
         stages = check(llm, tiny_model, PROMPTS)
+        assert "rank 1 of stage 0" in Traffic.through(llm, SHORT).survives(1)
     assert ranges(stages) == [(0, 0, 1), (1, 1, 2), (1, 2, 3), (0, 3, 4)]
     assert [stage["link"] for stage in stages] == [None, "gloo", "direct", "gloo"]
     assert [len(stage["pids"]) for stage in stages] == [2] * 4
@@ -100,10 +106,32 @@ def test_shards_of_two_stages_by_two_ranks_in_a_v_over_gloo(tiny_model, tmp_path
     assert all(torch.equal(before[name], after[name]) for name in before)
 
 
+def assert_a_crashing_request_fails_alone(llm, traffic):
+    """An error in one rank leaves the others in the middle of a sum, so the stage is lost."""
+
+    def fragile(real, chunks):
+        return (
+            1 / 0
+            if any(chunk.token_ids[0] == 299 and not chunk.start for chunk in chunks)
+            else real()
+        )
+
+    failure = pytest.raises(GenerationError, match=r"crashed on this request 4 times: .* stage 1")
+    with altered(llm, [2], fragile), traffic.expecting("recovered"), failure:
+        llm.generate([299, 1, 2])
+    wait_until(lambda: llm.describe()["state"] == "ready")
+    assert llm.describe()["recoveries"] == 4
+
+
 def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
     model = tiny.save_model(tmp_path, num_hidden_layers=7)
     with LLM(model, tp=[1, 2], offsets=[[1, 0], [0, 2]], max_num_batched_tokens=8) as llm:
         stages = check(llm, model, PROMPTS)
+        traffic = Traffic.through(llm, SHORT)
+        # KV goes from one rank to two, and from two to one.
+        split = traffic.survives_move(lambda: repartition(llm, layers=[3, 4]))
+        assert split == [(0, 0, 3), (1, 3, 7)]
+        assert_a_crashing_request_fails_alone(llm, traffic)
     assert ranges(stages) == [(0, 0, 2), (1, 2, 3), (0, 3, 4), (1, 4, 7)]
     assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
 
@@ -113,23 +141,31 @@ def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path)
     with LLM(model, stages=2, max_num_batched_tokens=8, kv_cache_tokens=96) as llm:
         check(llm, model, [PROMPTS[2], PROMPTS[1][:30], PROMPTS[4][:28], *PROMPTS])
         assert llm.describe()["preemptions"] > 0
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[1, 3]))
+        traffic.survives(1)
 
 
 def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypatch):
     pytest.importorskip("triton")
 
     class Interpreted(StageWorker):
-        def __init__(self, assignment):
+        def __init__(self, is_gpu):
             import os
 
             os.environ["TRITON_INTERPRET"] = "1"
-            device = "interpreter" if assignment.stage else "cpu"
-            super().__init__(assignment._replace(device=device))
+            super().__init__(is_gpu)
 
-    monkeypatch.setattr(chain, "StageWorker", Interpreted)
+        def begin(self, job, beside):
+            super().begin(job._replace(device="interpreter" if job.stage else "cpu"), beside)
+
+    monkeypatch.setattr(crew, "StageWorker", Interpreted)
     given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
     with LLM(tiny_model, stages=2, chunks=2, link="collective", **given) as llm:
         stages = check(llm, tiny_model, PROMPTS[2:4])
+        # The GPU's KV waits on the host, and some of it goes to the CPU.
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[2, 2]))
     assert [stage["link"] for stage in stages] == [None, "gloo", "gloo", "gloo"]
 
 

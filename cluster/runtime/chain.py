@@ -21,6 +21,7 @@ from cluster.runtime.crew import StageError, Worker
 from cluster.runtime.orders import Assignment, Hop, LinkKind, Parcel
 
 _T = TypeVar("_T")
+_HEARSAY_S = 0.5
 _TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
 
 
@@ -117,7 +118,7 @@ class Chain:
         return self._last.worker.actor.results.remote(self.epoch)
 
     def results_failed(self, error: BaseException) -> None:
-        self.halt(self._blame(self._last, failure(error)))
+        self._complain(self._last, failure(error))
 
     def halt(self, why: PipelineError) -> None:
         """Workers drop its batches and links, and keep its weights for the next chain."""
@@ -186,8 +187,14 @@ class Chain:
 
     def _check(self) -> None:
         for member in self.members:
-            if problem := member.worker.loss or member.worker.pulse.problems.get(self.epoch):
-                self.halt(self._blame(member, problem))
+            if member.worker.loss:
+                self.halt(self._blame(member, member.worker.loss))
+            elif problem := member.worker.pulse.problems.get(self.epoch):
+                self._complain(member, problem)
+
+    def _complain(self, member: Member, problem: str) -> None:
+        """A neighbour may be the first to notice a death, which is the better thing to report."""
+        asyncio.get_running_loop().call_later(_HEARSAY_S, self.halt, self._blame(member, problem))
 
     def _blame(self, member: Member, problem: str) -> StageError:
         verdict = "is lost" if self._is_open else "did not start"

@@ -39,6 +39,7 @@ class Worker:
         self.device, self.seat, self._settings = device, seat, settings
         self.layers: set[int] = set()  # Whose weights it has, as this `rank`.
         self.rank = 0
+        self.place: Place | None = None  # In the chain that serves, or last did.
         self.facts: dict[str, Any] = {}  # Empty until it is prepared.
         self.pulse = Pulse(("starting", 0, 0), {})
         self.loss: str | None = None
@@ -148,7 +149,8 @@ class Crew:
             for index, worker in enumerate(self._workers):
                 if worker.suits(plan.stages[stage].device):
                     useful = len(layers & worker.layers) * (worker.rank == rank)
-                    merit = useful, bool(worker.layers), bool(worker.facts), -index
+                    stays = worker.place == (stage, rank)
+                    merit = useful, stays, bool(worker.layers), bool(worker.facts), -index
                     options.append((merit, (stage, rank), worker))
         matched: dict[Place, Worker] = {}
         for _, place, worker in sorted(options, key=lambda option: option[0], reverse=True):
@@ -173,11 +175,11 @@ class Crew:
     def settle(self, plan: Plan, staff: Mapping[Place, Worker]) -> None:
         """Keep the staff of the chain that serves, and the spares that its plan has room for."""
         for (stage, rank), worker in staff.items():
-            worker.layers, worker.rank = plan.layer_set(stage), rank
+            worker.layers, worker.rank, worker.place = plan.layer_set(stage), rank, (stage, rank)
         wanted = Counter(dict.fromkeys(plan.spare_nodes, self._settings.spares))
         for worker in self.workers:
             if worker not in staff.values():
-                worker.layers = set()
+                worker.layers, worker.place = set(), None
                 wanted[worker.node_id] -= 1
                 if wanted[worker.node_id] < 0:
                     worker.lose("it was dismissed")

@@ -144,7 +144,6 @@ class Supervisor:
         cause = one_line(old.fault.result())
         self._driver.detach(cause if isinstance(old.fault.result(), StageError) else None)
         self._journal.set("recovering", cause)
-        # A neighbour may have been the first to notice a death.
         cause = "; ".join(map(one_line, await self._roll_call(old))) or cause
         self._journal.record("lost", cause)
         deaths, obstacle = Counter[str](), ""

@@ -24,8 +24,8 @@ class Remote:
         url = arguments.url.rstrip("/").removesuffix("/v1")
         self._url = url if "://" in url else f"http://{url}"
         self._headers = {"Content-Type": "application/json"}
-        if key := vars(arguments).get("api_key"):
-            self._headers["Authorization"] = f"Bearer {key}"
+        if arguments.api_key:
+            self._headers["Authorization"] = f"Bearer {arguments.api_key}"
 
     def states(self) -> list[State]:
         first = self._ask("")
