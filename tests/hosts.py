@@ -96,6 +96,11 @@ class Host:
                 found += [process] * (words in " ".join(process.cmdline()))
         return found
 
+    def connections(self, name):
+        """The local and the remote port of each TCP connection of the processes with this name."""
+        rows = [line.split() for line in self.shell("ss -Htnp").splitlines() if name in line]
+        return {tuple(int(end.rpartition(":")[2]) for end in row[3:5]) for row in rows}
+
     def start_ray(self, *options, before="", join=False):
         join = join or self.address != HEAD
         role = f"--address={RAY_ADDRESS}" if join else "--head --port=6379"

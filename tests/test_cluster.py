@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(bool(reason := hosts.why_unavailable()), reason=
 ROOT = Path(__file__).parent.parent
 PROJECT = f"{DISK}/project"
 PROMPT = [5, 200, 17, 99]
+RAY_WORKER_PORTS = range(10002, 20000)
 
 # On the worker's path. While the marker file exists, a stage there fails its first step.
 FAULT = f"""
@@ -166,15 +167,15 @@ def assert_both_nodes_are_used_again(head, traffic):
 
 @pytest.mark.parametrize("busy", [True, False])
 def test_a_cut_link_is_rebuilt_while_both_nodes_answer(head, worker, traffic, busy):
-    [mine], [theirs] = head.processes("StageWorker"), worker.processes("StageWorker")
-    ends = {end.laddr for end in theirs.net_connections()}
-    ray_ports = range(10002, 20000)
-    links = [(c.laddr.port, c.raddr.port) for c in mine.net_connections() if c.raddr in ends]
+    both = head.connections("ray::StageWork") & {
+        c[::-1] for c in worker.connections("ray::StageWork")
+    }
     cuts = [
-        f"to {WORKER} ipproto tcp sport {a} dport {b} blackhole"
-        for a, b in links
-        if a not in ray_ports and b not in ray_ports
+        f"to {WORKER} ipproto tcp sport {ours} dport {theirs} blackhole"
+        for ours, theirs in both
+        if ours not in RAY_WORKER_PORTS and theirs not in RAY_WORKER_PORTS
     ]
+    assert cuts
     pids, recoveries = traffic.pids(), traffic.describe()["recoveries"]
     with traffic.expecting("recovered") if busy else contextlib.nullcontext():
         head.shell(" && ".join(f"ip rule add {cut}" for cut in cuts))

@@ -36,6 +36,7 @@ def connected(
         if not ray.is_initialized():
             _stack.close()
             _address = _chosen(address)
+            _stack.enter_context(_without_rays_notices())
             _stack.enter_context(
                 _joined(_address) if _address else private_ray(private_variables or {})
             )
@@ -93,6 +94,16 @@ def _joined(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _without_rays_notices() -> Iterator[None]:
+    """Ray prints several paragraphs to stdout for each lost worker. We say it in one line."""
+    ray._private.worker._worker_logs_enabled = False
+    try:
+        yield
+    finally:
+        ray._private.worker._worker_logs_enabled = True
 
 
 def _check_reachable(address: str) -> None:
