@@ -6,11 +6,11 @@ from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serving.openai.errors import status_and_body
+from serving.openai import errors as openai_errors
 from serving.responses import JsonResponse
+from serving.tgi import errors as tgi_errors
 
 _TGI_PATHS = {"", "/generate", "/generate_stream", "/info"}
-_TGI_TYPES = {401: "unauthorized", 404: "not_found", 429: "overloaded", 503: "overloaded"}
 
 
 def path_of(scope: Scope) -> str:
@@ -27,11 +27,8 @@ def changes_pipeline(scope: Scope) -> bool:
 
 
 def error_response(scope: Scope, error: Exception) -> JsonResponse:
-    status, body = status_and_body(error)
-    if path_of(scope).rstrip("/") in _TGI_PATHS:
-        status = {400: 422, 500: 424}.get(status, status)
-        kind = _TGI_TYPES.get(status, "generation" if status == 424 else "validation")
-        body = {"error": body["error"]["message"], "error_type": kind}
+    dialect = tgi_errors if path_of(scope).rstrip("/") in _TGI_PATHS else openai_errors
+    status, body = dialect.status_and_body(error)
     return JsonResponse(body, status, getattr(error, "headers", None))
 
 
