@@ -155,3 +155,24 @@ def test_under_a_prefix_names_and_output_stay_text(page, url, http, model):
     expect(page.locator("#state")).to_have_text("unreachable")
     page.unroute("**/v1/pipeline")
     expect(page.locator("#state")).to_have_text("recovering")
+
+
+RATES = """async (scrapes) => {
+  const { parseCounters } = await import("./dashboard/api.js");
+  const { History, rate } = await import("./dashboard/history.js");
+  const [{ metrics }, clock] = [new History(), Date.now];
+  scrapes.forEach((text, index) => {
+    Date.now = () => 2000 * index;
+    metrics.add(parseCounters(text).values);
+  });
+  Date.now = clock;
+  return metrics.points(rate("tokens_total")).map(([, value]) => String(value));
+}"""
+
+
+def test_a_rate_outlives_a_falling_gauge_but_not_a_restart(page, url):
+    labels = r'{model_name="a \"b\"} 9",replica="1"}'
+    readings = (100, 5), (120, 2), (180, 0), (4, 1), (10, 1)
+    scrapes = [f"tokens_total{labels} {a}.0\nrunning{labels} {b}.0\n" for a, b in readings]
+    page.goto(f"{url}/dashboard")
+    assert page.evaluate(RATES, scrapes) == ["NaN", "10", "20", "NaN", "3"]

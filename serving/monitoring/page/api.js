@@ -45,12 +45,12 @@ export async function* events(response) {
   throw new Error("the answer was cut off");
 }
 
-// The replica that answered a scrape, and the value of each metric that has only one series.
-export function parseMetrics(text) {
+// The replica that answered a scrape, and each count that has only one series.
+export function parseCounters(text) {
   const values = {};
   let replica = 0;
   for (const [, name, label, value] of text.matchAll(/^([\w:]+)\{.*replica="(\d+)"\} (\S+)$/gm)) {
-    values[name] = Number(value);
+    if (/_(total|sum|count)$/.test(name)) values[name] = Number(value);
     replica = Number(label);
   }
   return { replica, values };

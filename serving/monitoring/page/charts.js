@@ -7,6 +7,10 @@ import { KEPT_S, mean, now, rate } from "./history.js";
 const SIZE = 100; // Of the drawing, which is stretched to fit.
 const MEAN = () => "latest mean";
 
+// A latency is known only when tokens come, so its line joins those moments.
+const latencies = (name) => ({ metrics }) =>
+  metrics.points(mean(name)).filter(([, value]) => Number.isFinite(value));
+
 const CHARTS = [
   {
     id: "throughput",
@@ -19,14 +23,14 @@ const CHARTS = [
   {
     id: "first-token",
     title: "Time to first token",
-    points: ({ metrics }) => metrics.points(mean("vllm:time_to_first_token_seconds")),
+    points: latencies("vllm:time_to_first_token_seconds"),
     format: duration,
     note: MEAN,
   },
   {
     id: "between-tokens",
     title: "Time between tokens",
-    points: ({ metrics }) => metrics.points(mean("vllm:inter_token_latency_seconds")),
+    points: latencies("vllm:inter_token_latency_seconds"),
     format: duration,
     note: MEAN,
   },

@@ -1,6 +1,6 @@
 // Polls the server and keeps the page in step with it.
 
-import { call, hasKey, parseMetrics, setKey } from "./api.js";
+import { call, hasKey, parseCounters, setKey } from "./api.js";
 import { drawCharts } from "./charts.js";
 import { startChat } from "./chat.js";
 import { byId, element, fill, setText } from "./dom.js";
@@ -24,7 +24,7 @@ async function poll() {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
     const state = await (await call("v1/pipeline", signal)).json();
     historyOf(state.replica).addState(state);
-    const { replica, values } = parseMetrics(await (await call("metrics", signal)).text());
+    const { replica, values } = parseCounters(await (await call("metrics", signal)).text());
     historyOf(replica).metrics.add(values);
     draw();
   } catch (error) {
