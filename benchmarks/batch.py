@@ -27,7 +27,8 @@ class Run(NamedTuple):
 def write_input(path: Path, lines: int) -> None:
     with path.open("w") as file:
         for index in range(lines):
-            body = {"prompt": f"Line {index:06}", "max_tokens": 2, "ignore_eos": True}
+            # Few distinct words, or the tokenizer's cache filling up would look like growth.
+            body = {"prompt": f"Line {index % 100:06}", "max_tokens": 2, "ignore_eos": True}
             line = {"custom_id": f"request-{index}", "method": "POST", "url": "/v1/completions"}
             print(json.dumps(line | {"body": body}), file=file)
 
