@@ -5,19 +5,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test lint
+.PHONY: serve test lint kernels
 
 serve: .venv/.serve
 	exec $(BIN)/stagecoach serve $(MODEL) --default-stages 2 $(ARGS)
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+# Three workers on two cores, since many tests wait on heartbeats and on Ray.
+test: .venv/.dev
+	$(MAKE) --no-print-directory -j2 lint kernels
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+kernels: .venv/.dev
+	$(BIN)/python -c 'from cluster.kernels.cpu import precompile; precompile.ensure_compiled()'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-compile -e '.[dev]'
 	@touch .venv/.serve $@

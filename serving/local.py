@@ -49,7 +49,7 @@ class LocalPipeline:
 
     def prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """As in Transformers, decoding is greedy unless the model or the caller asks to sample."""
-        asked = options.model_fields_set & {"temperature", "top_p", "top_k"}
+        asked = options.model_fields_set & {"temperature", "top_p", "top_k", "min_p"}
         if not asked and not self._generator.defaults.samples:
             options = options.model_copy(update={"temperature": 0.0})
         return self.run(self._generator.prepare(prompts, options))

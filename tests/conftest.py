@@ -6,10 +6,11 @@ import os
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # No test may join a cluster that it did not start.
-os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the other test worker.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the other test workers.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Or those would starve Ray's actors.)
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
-# Longest first, so that two workers end together.
+# Longest first, so that the workers end together.
 LONG_GROUPS = [
     "test_cluster",
     "test_splits",

@@ -51,17 +51,18 @@ def sampled():
     return []
 
 
-def test_smollm2_on_three_stages_and_then_on_four(sampled):
+def test_smollm2_on_three_stages_then_on_four_then_on_two_of_three_ranks(sampled):
     """Two stages are tested over HTTP, on the installed package."""
     with LLM(tiny.SMOLLM2, layers=[9, 1, 20]) as llm:
-        for count in (3, 4):
+        for count, following in ((3, {"stages": 4}), (4, {"stages": 2, "tp": 3})):
             stages = check(llm, tiny.SMOLLM2, TEXTS)
             sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
-            pids = {pid for stage in stages for pid in stage["pids"]}
-            assert len(pids) == len(stages) == count
-            repartition(llm, stages=4)
+            assert len({pid for stage in stages for pid in stage["pids"]}) == len(stages) == count
+            repartition(llm, **following)
+        stages = check(llm, tiny.SMOLLM2, TEXTS[:1])
     assert sampled[0] == sampled[-1]
-    wait_until(lambda: not any(map(is_running, pids)))
+    assert [len(set(stage["pids"])) for stage in stages] == [3, 3]
+    wait_until(lambda: not any(is_running(pid) for stage in stages for pid in stage["pids"]))
 
 
 def test_smollm2_on_one_stage_by_schedule_and_the_python_interface(sampled):
@@ -79,12 +80,6 @@ def test_smollm2_on_one_stage_by_schedule_and_the_python_interface(sampled):
                 llm.generate(**bad)
     with pytest.raises(PipelineError, match="closed"):
         llm.generate("a")
-
-
-def test_smollm2_on_two_stages_of_three_ranks():
-    with LLM(tiny.SMOLLM2, stages=2, tp=3) as llm:
-        stages = check(llm, tiny.SMOLLM2, TEXTS[:1])
-    assert [len(set(stage["pids"])) for stage in stages] == [3, 3]
 
 
 def test_shards_of_two_stages_by_two_ranks_in_a_v_over_gloo(tiny_model, tmp_path, monkeypatch):

@@ -37,9 +37,8 @@ def run(arguments: Namespace) -> None:
         generation = local.prepare([chat if arguments.chat else arguments.prompt], options)
         if arguments.json:
             [answer] = local.run(generation.whole())
-            fields = {
-                name: getattr(answer, name) for name in ("text", "token_ids", "finish_reason")
-            }
+            names = "text", "reasoning", "token_ids", "finish_reason"
+            fields = {name: getattr(answer, name) for name in names}
             print(
                 json.dumps(fields | {"prompt_token_ids": generation.prompts[0], "stages": stages})
             )
@@ -48,6 +47,7 @@ def run(arguments: Namespace) -> None:
         async def stream() -> None:
             async with aclosing(generation.pieces()) as arriving:
                 async for [piece] in arriving:
+                    print(piece.reasoning, end="", file=sys.stderr, flush=True)
                     print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
 
         local.run(stream())
