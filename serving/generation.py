@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Protocol
 
 from cluster.engine.guide import Guide
+from cluster.engine.prefixes import Digests
 from cluster.engine.request import Output, PromptScores, Request
 from cluster.errors import PipelineError, RequestError
 from cluster.messages import Sampling
@@ -53,7 +54,12 @@ class Generation:
         self.size = len(choices)
         self._pipeline, self._n = generator.pipeline, how.n
         self._observers = generator.observers
-        self._open = choices
+        self._open, self._firsts = choices, list(choices)[:: how.n]
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of `prompt_tokens`, those that did not have to be computed."""
+        return sum(request.cached_tokens or 0 for request in self._firsts)
 
     def prompt_of(self, index: int) -> list[int]:
         return self.prompts[index // self._n]
@@ -185,6 +191,7 @@ class Generator:
             stop_ids,
             None if guide.is_idle else guide,
             None if top is None else PromptScores(len(prompt), top),
+            Digests(options.cache_salt),
         )
 
     def encode(self, prompt: Prompt, options: Options) -> Turn:

@@ -82,6 +82,7 @@ class Options(pydantic.BaseModel):
     tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), _Small] = []
     tool_choice: Annotated[Any, AfterValidator(checked_choice)] = "auto"
     parallel_tool_calls: bool = True
+    cache_salt: str = Field("", max_length=1024)
 
     @property
     def structure(self) -> list[str]:

@@ -136,9 +136,10 @@ class InlinePipeline:
         self.max_model_len = self.model.description.max_positions
         self.reset()
 
-    def reset(self, blocks=64, budget=100, upset=lambda: False):
+    def reset(self, blocks=64, budget=100, upset=lambda: False, cached=0):
         """`upset` is asked before each step whether the stages are lost, with all their KV."""
         self.engine, self._upset = Engine(blocks, 2, budget, 8), upset
+        self.engine.switch(blocks, 2, budget, cached=cached)
         self._listeners, self.losses = {}, 0
         self._wipe()
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from cluster.engine.guide import Guide
+from cluster.engine.prefixes import Digests
 from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Engine
 from cluster.errors import RequestError
@@ -105,17 +106,23 @@ class FakePipeline:
         return seen if kv[key] == seen else [-1]
 
 
-def simulate(seed, upsets=0):
+def simulate(seed, upsets=0, sharing=False):
     """For its first `upsets` turns, the pipeline may die or be replaced at any point."""
     draw = random.Random(seed)
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
+    blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
     engine = Engine(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
+    engine.switch(blocks, stages, budget, cached=cached)
     pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
     unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
-    for _ in range(draw.randint(1, 5 if upsets else 12)):
+    for _ in range(draw.randint(1, 5 if upsets and not sharing else 12)):
         length = draw.randint(2, min(45 if upsets else 80, blocks * BLOCK_TOKENS))
         prompt = [draw.randrange(VOCAB) for _ in range(draw.randint(1, length - 1))]
+        if sharing:
+            prompt = common[: draw.choice([31, 32, 33, 64, 70])] + prompt[: draw.randint(0, 2)]
+            length = len(prompt) + draw.randint(1, 24)
         if draw.random() < 0.04:
             prompt[draw.randrange(len(prompt))] = (
                 draw.choice([POISON, DEADLY]) if upsets else POISON
@@ -143,13 +150,13 @@ def simulate(seed, upsets=0):
             finishes.update({request: finish} if finish else {})
 
     def replacement():
-        return FakePipeline(draw.randint(1, 4), draw.randint(2, 9), most_tokens)
+        return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens)
 
     target = cargo = None  # Of the move under way.
     for turn in range(200_000):
         if not (unborn or engine.running or engine.waiting or engine.in_flight):
             break
-        if unborn and draw.random() < 0.1:
+        if unborn and draw.random() < (0.03 if sharing else 0.1):
             got[unborn[0]] = []
             engine.add(unborn.popleft())
         if got and draw.random() < 0.004:
@@ -163,7 +170,7 @@ def simulate(seed, upsets=0):
             counts["deaths"] += 1
             counts["deaths in a move"] += bool(target)
             pipeline, target, cargo = replacement(), None, None
-            engine.switch(pipeline.blocks, pipeline.stages, budget)
+            engine.switch(pipeline.blocks, pipeline.stages, budget, cached=cached)
         if late and draw.random() < 0.2:
             assert engine.complete(late.pop()) == []
             counts["late results"] += 1
@@ -172,7 +179,9 @@ def simulate(seed, upsets=0):
                 counts["moves with KV"] += bool(cargo.blocks)
                 before = {request: request.sent for request in engine.running}
                 fits = pipeline.blocks - engine.pool.free + len(cargo.blocks) <= target.blocks
-                engine.switch(target.blocks, target.stages, budget, cargo.blocks)
+                held = [block for request in engine.running for block in request.lease.blocks]
+                counts["moves with shared KV"] += len(held) > len(set(held))
+                engine.switch(target.blocks, target.stages, budget, cargo.blocks, cached)
                 assert not fits or all(request.sent == sent for request, sent in before.items())
                 counts["moves that preempt"] += len(engine.running) < len(before)
                 pipeline = target
@@ -187,6 +196,7 @@ def simulate(seed, upsets=0):
             pipeline.send(batch)
         assert target or engine.in_flight or not (engine.running or engine.waiting), "stuck"
         assert all(block < blocks for block in pipeline.blocks_in_flight())
+        assert len(engine.pool.prefixes.idle) <= cached
         assert engine.pool.free <= blocks - len(pipeline.blocks_in_flight())
         if pipeline.queues[stage := draw.randint(0, stages)] and stage < stages:
             pipeline.work(stage)
@@ -207,17 +217,18 @@ def simulate(seed, upsets=0):
     errors = [request for request, finish in finishes.items() if finish == "error"]
     return counts + Counter(
         preemptions=engine.preemptions,
+        hits=sum(bool(request.cached_tokens) for request in expected),
         aborts=len(aborted - finishes.keys()),
         errors=len(errors),
         culprits=sum(DEADLY in request.tokens for request in errors),
     )
 
 
-def simulate_all(seeds, upsets=0):
+def simulate_all(seeds, **how):
     counts = Counter()
     for seed in seeds:
         try:
-            counts += simulate(seed, upsets)
+            counts += simulate(seed, **how)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
     return counts
@@ -232,6 +243,28 @@ def test_deaths_and_moves_at_any_point_change_no_token():
     counts = simulate_all(range(2000), upsets=200)
     rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
     assert min(counts[kind] for kind in (*rare, "replayed scores")) > 30, counts
+
+
+def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():
+    counts = simulate_all(range(200), upsets=400, sharing=True)
+    assert min(counts[kind] for kind in ("hits", "moves with shared KV", "preemptions")) > 5, counts
+
+
+def cached_tokens(engine, tokens, **options):
+    """Run a request to its first token."""
+    engine.add(request := Request(list(tokens), len(tokens) + 1, Sampling(), **options))
+    while batch := engine.next_batch():
+        engine.complete(BatchResult(batch.id, [Sample(1)]))
+    return request.cached_tokens
+
+
+def test_whole_blocks_of_a_prefix_are_reused_and_the_least_recent_is_evicted_from_its_end():
+    engine, a, b = Engine(20, 1, 512, 8), [1] * 100, [2] * 100
+    engine.switch(20, 1, 512, cached=4)
+    prompts = a, a, a[:96], [*a[:40], 9, *a[41:]], b, a, [9, *a[1:]]
+    assert [cached_tokens(engine, prompt) for prompt in prompts] == [0, 96, 64, 32, 0, 32, 0]
+    assert (engine.prefix_queries, engine.prefix_hits) == (696, 224)
+    assert cached_tokens(engine, a, digests=Digests("another tenant")) == 0
 
 
 def test_a_request_larger_than_the_pool_is_refused():

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from cluster.engine.blocks import Lease
 from cluster.engine.guide import Guide
+from cluster.engine.prefixes import Digests
 from cluster.messages import Sample, Sampling, Scoring
 
 Finish = Literal["stop", "length", "error"]
@@ -34,7 +35,9 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     guide: Guide | None = None
     scores: PromptScores | None = None
+    digests: Digests = field(default_factory=Digests)
 
+    cached_tokens: int | None = None  # Of its prompt, when it was first admitted.
     sent: int = 0  # Tokens handed to the pipeline so far.
     attempt: int = 0  # Results from an earlier attempt are ignored.
     lone_failures: int = 0
@@ -46,6 +49,11 @@ class Request:
     @property
     def unsent(self) -> int:
         return len(self.tokens) - self.sent
+
+    def reusable(self) -> list[bytes]:
+        """The blocks that it need not run. It needs logits for its last token, and for scoring."""
+        needed_from = len(self.scores.samples) if self.scores else len(self.tokens)
+        return self.digests.within(self.tokens, min(needed_from, len(self.tokens) - 1))
 
     def next_sampling(self) -> Sampling:
         if not self.guide:

@@ -45,6 +45,7 @@ class Engine:
         self.running: list[Request] = []  # Oldest first.
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
+        self.prefix_queries = self.prefix_hits = 0  # In prompt tokens.
         self._depth = depth  # Batches it takes to keep every stage busy.
         self._max_tokens = self._budget = max_tokens
         self._max_running = max_running
@@ -81,7 +82,7 @@ class Engine:
         if self.in_flight >= self._depth + prompts:
             return None
         entries: list[_Entry] = []
-        budget, decodes = self._budget, -(-len(self.running) // self._depth)
+        budget, decodes = self._budget, -(-len(self.running) // self._depth) or 1
         index = 0
         while budget and (index < len(self.running) or self._admit()):
             request = self.running[index]
@@ -108,8 +109,8 @@ class Engine:
         if result.error:
             return self._retry_smaller(entries, result.error)
         for request, attempt, _, chunk in entries:
-            if attempt == request.attempt and chunk.end >= request.crashed_at:
-                request.crashes = 0
+            if attempt == request.attempt:
+                self._note_progress(request, chunk.end)
         self._regrow(entries)
         sampled = [entry for entry in entries if entry.chunk.sampling]
         if scores := result.samples[len(sampled) :]:
@@ -138,31 +139,37 @@ class Engine:
             self._budget, self._good_steps = max(1, self._budget // 2), 0
         while self.running:
             self._requeue(self.running[-1])
-        self.pool = BlockPool(self.pool.total, self._slots)
+        self.pool = BlockPool(self.pool.total, self._slots, cached=self.pool.prefixes.most_idle)
         return outputs
 
     def cargo(self, blocks: int) -> Cargo:
         """What fits in a pool of `blocks`, oldest request first. No batch may be in flight."""
-        cargo = Cargo([], [])
+        moved, slots = dict[int, None](), list[int]()
         for lease in (request.lease for request in self.running):
-            if len(cargo.blocks) + len(lease.blocks) > blocks:
+            if len(moved) + sum(block not in moved for block in lease.blocks) > blocks:
                 break
-            cargo.blocks.extend(lease.blocks)
-            cargo.slots.extend([] if lease.slot is None else [lease.slot])
-        return cargo
+            moved |= dict.fromkeys(lease.blocks)
+            slots += [] if lease.slot is None else [lease.slot]
+        return Cargo(list(moved), slots)
 
-    def switch(self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = ()) -> None:
+    def switch(
+        self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = (), cached: int = 0
+    ) -> None:
         """Go on with another pipeline, which has the `moved` blocks of a `cargo`.
 
         No batch may be in flight, and the new pool must hold any request that the old one took.
+        The prefix cache starts empty, and may keep `cached` blocks.
         """
         numbers = {old: new for new, old in enumerate(moved)}
         for request in self.running[::-1]:
-            if request.lease.blocks and request.lease.blocks[0] in numbers:
-                request.lease.blocks = [numbers[block] for block in request.lease.blocks]
+            lease = request.lease
+            if lease.blocks and numbers.keys() >= set(lease.blocks):
+                lease.blocks, lease.offered = [numbers[block] for block in lease.blocks], 0
             else:
                 self._requeue(request)
-        self.pool = BlockPool(blocks, self._slots, [request.lease for request in self.running])
+        # Recurrent state is kept only as of a request's last token, so no prefix of it can be.
+        leases, cached = [request.lease for request in self.running], cached * (not self._has_state)
+        self.pool = BlockPool(blocks, self._slots, leases, cached)
         was_cut = self._budget < self._max_tokens
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
@@ -174,6 +181,12 @@ class Engine:
         flights = (entries, *self._flights.values())
         others = any(entry.request is not suspect for flight in flights for entry in flight)
         return request is not suspect or others
+
+    def _note_progress(self, request: Request, position: int) -> None:
+        if position >= request.crashed_at:
+            request.crashes = 0
+        if self.pool.prefixes.most_idle and position // BLOCK_TOKENS > request.lease.offered:
+            self.pool.offer(request.lease, request.digests.within(request.tokens, position))
 
     def _regrow(self, entries: list[_Entry]) -> None:
         if self._has_state:
@@ -198,10 +211,20 @@ class Engine:
 
     def _admit(self) -> bool:
         if admitted := self._can_admit():
-            self.running.append(self.waiting.popleft())
+            self.running.append(request := self.waiting.popleft())
             if self._has_state:
-                self.running[-1].lease.slot = self.pool.free_slots.pop()
+                request.lease.slot = self.pool.free_slots.pop()
+            if self.pool.prefixes.most_idle:
+                self._skip_cached(request)
         return admitted
+
+    def _skip_cached(self, request: Request) -> None:
+        self.pool.share(request.lease, request.reusable())
+        request.sent = len(request.lease.blocks) * BLOCK_TOKENS
+        if request.cached_tokens is None:
+            request.cached_tokens = request.sent
+            self.prefix_queries += len(request.tokens)
+            self.prefix_hits += request.sent
 
     def _make_room(self, request: Request) -> bool:
         """Find blocks for all the request's tokens, preempting younger requests if need be."""

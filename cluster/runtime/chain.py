@@ -13,7 +13,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
 from cluster.engine.scheduler import Cargo
 from cluster.errors import CapacityError, PipelineError
-from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
+from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling, blocks_for
 from cluster.plan.devices import GPU_STEP_BYTES, Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.connection import failure
@@ -22,6 +22,7 @@ from cluster.runtime.orders import Assignment, Hop, LinkKind, Parcel
 
 _T = TypeVar("_T")
 _HEARSAY_S = 0.5
+_CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
 
 
@@ -67,6 +68,14 @@ class Chain:
         for worker in staff.values():
             worker.listeners.add(self._check)
         self._check()
+
+    @property
+    def cached_blocks(self) -> int:
+        """A GPU's pool is taken in any case. On a CPU, a cache is memory that could stay free."""
+        if (tokens := self._settings.prefix_cache_tokens) is not None:
+            return blocks_for(tokens)
+        on_gpus = all(stage.device.is_gpu for stage in self.plan.stages)
+        return self.plan.kv_blocks if on_gpus else _CACHED_REQUESTS * self.plan.least_blocks
 
     def ranks_of(self, stage: int) -> list[Member]:
         return [member for member in self.members if member.job.stage == stage]

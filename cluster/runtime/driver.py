@@ -78,7 +78,8 @@ class Driver:
         if not self._chain or self._chain.plan.ranges != plan.ranges:
             self.busy_s, self.link_bytes = {}, Counter()
         self._chain, self.window = chain, Window()
-        self.engine.switch(plan.kv_blocks, len(plan.stages), chain.token_budget, moved)
+        shape = plan.kv_blocks, len(plan.stages), chain.token_budget
+        self.engine.switch(*shape, moved, chain.cached_blocks)
         self._collecting = self._tasks.spawn(self._collect(chain))
         self.resume()
 

@@ -138,6 +138,8 @@ class Pipeline:
             "requests_running": len(engine.running),
             "requests_waiting": len(engine.waiting),
             "preemptions": engine.preemptions,
+            "prefix_cache_queries": engine.prefix_queries,
+            "prefix_cache_hits": engine.prefix_hits,
             "steps": self._driver.steps,
             "recoveries": journal.counts["recovered"],
             "moves": journal.counts["moved"],

@@ -70,7 +70,7 @@ class Reply(ABC):
     def _usage(self) -> Json:
         prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
         counts = {"prompt_tokens": prompt, "completion_tokens": completion}
-        details = {"prompt_tokens_details": {"cached_tokens": 0}}  # There is no prefix cache.
+        details = {"prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens}}
         return {"usage": counts | {"total_tokens": prompt + completion} | details}
 
     @abstractmethod

@@ -1,0 +1,55 @@
+"""The prefix cache: which blocks hold the KV of which leading tokens."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+from cluster.messages import BLOCK_TOKENS
+
+
+class Digests:
+    """A name for each full block of one request. It stands for every token up to its end."""
+
+    def __init__(self, salt: str = "") -> None:
+        """Requests with different salts share nothing."""
+        self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]
+
+    def within(self, tokens: Sequence[int], position: int) -> list[bytes]:
+        """Of the blocks that end by `position`."""
+        count = position // BLOCK_TOKENS
+        for index in range(len(self._chain) - 1, count):
+            block = array("q", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+            self._chain.append(hashlib.sha256(self._chain[-1] + block.tobytes()).digest())
+        return self._chain[1 : count + 1]
+
+
+class PrefixCache:
+    """A block that no request holds is idle: it counts as free, and is the last to be taken."""
+
+    def __init__(self, most_idle: int) -> None:
+        self.most_idle = most_idle
+        self.idle: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
+        self._blocks: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._digests
+
+    def add(self, digest: bytes, block: int) -> None:
+        """Of two requests that computed the same block, the first one's is kept."""
+        if digest not in self._blocks:
+            self._blocks[digest], self._digests[block] = block, digest
+
+    def claim(self, digests: Sequence[bytes]) -> list[int]:
+        """The blocks for as many leading digests as it has."""
+        blocks = [self._blocks[digest] for digest in takewhile(self._blocks.__contains__, digests)]
+        for block in blocks:
+            self.idle.pop(block, None)
+        return blocks
+
+    def evict(self) -> int:
+        block, _ = self.idle.popitem(last=False)
+        del self._blocks[self._digests.pop(block)]
+        return block
