@@ -142,6 +142,9 @@ class Settings(Partitioning):
     kv_cache_tokens: Count | None = Field(
         None, description="size of the KV pool (default: what memory allows)"
     )
+    prefix_cache_tokens: Natural | None = Field(
+        None, description="KV kept for later requests with the same prefix (default: by device)"
+    )
     node_wait: Amount = Field(30, description="seconds to wait for a cluster to have room")
     stage_timeout: Positive = Field(
         30, description="seconds without a heartbeat after which a stage counts as lost"

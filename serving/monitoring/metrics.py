@@ -14,7 +14,6 @@ from cluster.runtime.pipeline import Pipeline
 from serving.monitoring.traffic import BOUNDS_S, Durations, Traffic
 
 _STATES = "starting", "ready", "recovering", "moving", "stopping", "failed", "closed"
-_NO_CACHE = "Always 0: there is no prefix cache."
 
 
 def router(pipeline: Pipeline, traffic: Traffic) -> APIRouter:
@@ -81,8 +80,8 @@ def _of_engine(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
     yield make.gauge("vllm:num_requests_waiting", state["requests_waiting"], "Requests queued.")
     yield make.gauge("vllm:kv_cache_usage_perc", kv_share, "Share of the KV pool in use, 0 to 1.")
     yield make.counter("vllm:num_preemptions_total", state["preemptions"], "Preemptions.")
-    yield make.counter("vllm:prefix_cache_queries_total", 0, _NO_CACHE)
-    yield make.counter("vllm:prefix_cache_hits_total", 0, _NO_CACHE)
+    for key, meaning in (("queries", "Prompt tokens looked up."), ("hits", "Those found.")):
+        yield make.counter(f"vllm:prefix_cache_{key}_total", state[f"prefix_cache_{key}"], meaning)
     yield make.counter("stagecoach:draft_tokens_accepted_total", 0, "Always 0: nothing is drafted.")
 
 

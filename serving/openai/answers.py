@@ -17,10 +17,11 @@ BODIES: dict[str, type[GenerationBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
 }
+_NO_NAME = "tgi", "dummy"  # What clients of Text Generation Inference send when given no model.
 
 
 def check_model(settings: Settings, name: str | None) -> None:
-    if name and name not in (settings.model_name, settings.model):
+    if name and name not in (settings.model_name, settings.model, *_NO_NAME):
         message = f"the model '{name:.200}' is not served here; '{settings.model_name}' is"
         raise UnknownModelError(message, "model")
 

@@ -31,8 +31,8 @@ def _from_format(response_format: dict[str, Any]) -> list[tuple[str, Any]]:
     kind, wrapper = response_format.get("type"), response_format.get("json_schema")
     if kind == "text":
         return []
-    if kind == "json_object":
-        return [("json_schema", _ANY_OBJECT)]
+    if kind == "json_object":  # huggingface_hub sends a schema in this form.
+        return [("json_schema", _parsed(response_format.get("value") or _ANY_OBJECT))]
     if kind != "json_schema":
         problem = "type should be text, json_object or json_schema"
     elif not isinstance(wrapper, dict) or not isinstance(wrapper.get("schema"), dict):

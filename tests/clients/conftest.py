@@ -18,7 +18,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def url(model):
-    flags = "--stages=2", "--served-model-name=tiny", "--spares=1"
+    flags = "--stages=2", "--served-model-name=tiny", "--spares=0"
     with served(model, *flags, environment=os.environ | {"STAGECOACH_API_KEY": KEY}) as port:
         yield f"http://127.0.0.1:{port}"
 

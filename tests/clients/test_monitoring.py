@@ -63,6 +63,14 @@ def test_vllms_names_and_types_in_both_formats(http):
     assert names == [family.name for family in scrape.families]
 
 
+def test_the_prefix_cache_shows_in_usage_and_in_counters(http):
+    before, body = Scrape(http), {"prompt": list(range(180, 250)), "max_tokens": 1}
+    usages = [http.post(COMPLETIONS, json=body).json()["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 64]
+    names = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
+    assert [Scrape(http)(name) - before(name) for name in names] == [140, 64]
+
+
 def test_counters_follow_requests_and_stages(http):
     wait_until(lambda: not Scrape(http)("vllm:num_requests_running"))
     before = Scrape(http)

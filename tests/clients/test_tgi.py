@@ -186,8 +186,10 @@ def test_info_health_and_chat(client, http, url, model):
     asked = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8, "temperature": 0}
     right = http.post("/v1/chat/completions", json=asked).json()["choices"][0]["message"]["content"]
     assert client.chat_completion(model="tiny", **asked).choices[0].message.content == right
-    chunks = client.chat_completion(model="tiny", stream=True, **asked)
+    chunks = client.chat_completion(stream=True, **asked)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == right
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [7]}}}
+    assert client.chat_completion(response_format=wanted, **asked).choices[0].message.content == "7"
 
 
 def test_a_split_character_and_eos_in_tokens_that_came_together(model):
