@@ -222,7 +222,7 @@ def test_a_node_that_ray_drains_is_left(head, worker, traffic):
     [stage] = traffic.describe()["stages"]
     notice = f"--node-id={stage['node_id']}", "--reason=DRAIN_NODE_REASON_PREEMPTION"
     head.run("ray", "drain-node", f"--address={RAY_ADDRESS}", *notice, "--reason-message=spot")
-    log_with(head, "first", f"move failed: the model does not fit without {WORKER}")
+    log_with(head, "first", f"move failed: node {WORKER} is draining, but its layers have nowhere")
     with traffic.expecting("moved") as news:
         stagecoach(head, "drain", HEAD, "--undo")
     assert f"node {WORKER} is draining" in news[-2]["detail"] and homes(head) == [HEAD]

@@ -12,7 +12,7 @@ import pytest
 import ray
 
 from cluster import ConfigError, GenerationError, PipelineError
-from cluster.runtime import supervisor
+from cluster.runtime import move
 from serving import LLM
 from tests import tiny
 from tests.live import altered, is_running, wait_until
@@ -150,7 +150,7 @@ def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
 
 
 def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
-    monkeypatch.setattr(supervisor, "has_room", lambda *_: False)
+    monkeypatch.setattr(move, "has_room", lambda *_: False)
     with traffic.expecting("moved") as news:
         repartition(llm, layers=[2, 1, 1])
     assert news[-1]["detail"].endswith("pausing to reload and replay")
@@ -159,7 +159,7 @@ def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatc
 
 @pytest.mark.parametrize("room", [True, False])
 def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, room):
-    monkeypatch.setattr(supervisor, "has_room", lambda *_: room)
+    monkeypatch.setattr(move, "has_room", lambda *_: room)
     weights, before = Path(llm.describe()["model"], "model.safetensors"), llm.describe()["stages"]
     with traffic.expecting("move_failed" if room else "recovered") as news:
         hidden = weights.rename(weights.with_suffix(".hidden"))

@@ -288,7 +288,7 @@ def test_changes_that_cannot_be_made_are_refused(http):
         ("repartition", {"replica": 1}, 400, "there is no replica 1"),
         ("repartition", {"nodes": "elsewhere"}, 409, "no node matches 'elsewhere'"),
         ("drain", {"node": "elsewhere"}, 400, "the cluster has: 127.0.0.1"),
-        ("drain", {"node": "127.0.0.1"}, 409, "does not fit without 127.0.0.1"),
+        ("drain", {"node": "127.0.0.1"}, 409, "its layers have nowhere to go: not enough"),
     ]:
         response = http.post(f"/v1/pipeline/{what}", json=given)
         assert response.status_code == status and words in response.text, response.text

@@ -12,10 +12,11 @@ from cluster.messages import BLOCK_TOKENS
 from cluster.plan.planner import context_length
 from cluster.runtime import placement
 from cluster.runtime.chain import Chain
+from cluster.runtime.dispatcher import Dispatcher
 from cluster.runtime.driver import Driver, Listener
 from cluster.runtime.journal import Journal, State, Tasks
 from cluster.runtime.model import Model
-from cluster.runtime.mover import Mover
+from cluster.runtime.recovery import supervise
 from cluster.runtime.roster import Roster
 from cluster.runtime.supervisor import Supervisor
 
@@ -61,7 +62,7 @@ class Pipeline:
             )
             terms = terms.model_copy(update={"nodes": self.settings.nodes})
             boss = Supervisor(self.model, terms, Roster(terms, nodes), driver, journal)
-            self._supervisor, self._mover = boss, Mover(boss, driver, journal, self.replica)
+            self._supervisor, self._dispatcher = boss, Dispatcher(boss, self.replica)
             await asyncio.gather(boss.start(plan, self._report), asyncio.to_thread(also))
             self._report("")
         except Exception as error:
@@ -70,10 +71,10 @@ class Pipeline:
                 raise
             raise PipelineError(self.detail) from error
         journal.set("ready")
-        self._tasks.spawn(boss.supervise())
-        self._tasks.spawn(self._mover.watch_nodes())
+        self._tasks.spawn(supervise(boss))
+        self._tasks.spawn(self._dispatcher.watch_nodes())
         if self.settings.rebalance == "auto":
-            self._tasks.spawn(self._mover.rebalance())
+            self._tasks.spawn(self._dispatcher.rebalance())
 
     def check_ready(self) -> None:
         if self.state != "ready":
@@ -100,12 +101,12 @@ class Pipeline:
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         self.check_ready()
-        await self._tasks.see_through(self._mover.repartition(split))
+        await self._tasks.see_through(self._dispatcher.repartition(split))
 
     async def drain(self, node: str, undo: bool = False) -> None:
         if not undo or self.state not in _PASSING:  # A drained node may be what recovery lacks.
             self.check_ready()
-        await self._tasks.see_through(self._mover.drain(node, undo))
+        await self._tasks.see_through(self._dispatcher.drain(node, undo))
 
     def stop_admitting(self, why: str) -> None:
         """Open requests go on, through a recovery if need be."""

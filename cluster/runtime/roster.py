@@ -12,8 +12,11 @@ import ray
 from cluster.config import Settings
 from cluster.errors import ConfigError, PipelineError
 from cluster.plan.nodes import Node
+from cluster.plan.plan import Plan
 from cluster.runtime import survey
 from cluster.runtime.connection import on_node
+
+DEAD, SILENT = "has died", "does not answer"
 
 _SHUN_S = 300
 _KNOCK_S = 5
@@ -51,7 +54,7 @@ class Roster:
             task = ray.remote(_answer).options(num_cpus=0, max_retries=-1, **on_node(node_id))
             self._knocks[node_id] = task.remote()
         deadline = time.monotonic() + _KNOCK_S
-        while (await self.absences([node_id])).get(node_id) == "does not answer":
+        while (await self.absences([node_id])).get(node_id) == SILENT:
             if time.monotonic() > deadline:
                 return
             await asyncio.sleep(0.2)
@@ -66,10 +69,16 @@ class Roster:
         reasons = {
             "is drained": self.drained.keys(),
             "is draining": draining,
-            "does not answer": self._knocks.keys(),
-            "has died": set(node_ids) - alive,
+            SILENT: self._knocks.keys(),
+            DEAD: set(node_ids) - alive,
         }
         return {i: reason for reason, ids in reasons.items() for i in node_ids if i in ids}
+
+    async def absent_from(self, plan: Plan) -> list[str]:
+        """The same for a plan's nodes, in words."""
+        addresses = {stage.device.node.id: stage.device.node.address for stage in plan.stages}
+        absent = await self.absences(addresses)
+        return [f"node {addresses[node_id]} {reason}" for node_id, reason in absent.items()]
 
     async def usable(self, held: Collection[str], timed: bool = False) -> list[Node]:
         """Those that we hold, and those with something free. New ones are surveyed."""
@@ -89,9 +98,14 @@ class Roster:
         return (known.cores, known.gpus) != (node.cores, node.gpus) or (timed and not known.speed)
 
     async def _survey(self, node: Node, timed: bool) -> None:
-        self._known.pop(node.id, None)
+        """A node is timed only once, since others may be working on it."""
+        before = self._known.pop(node.id, node)
+        timed = timed and not before.speed
         with contextlib.suppress(PipelineError):
             [found] = await asyncio.to_thread(survey.surveyed, [node], self._settings, timed)
+            if before.speed:
+                share = 1 if found.gpus else found.cores / max(1, before.cores)
+                found = replace(found, speed=before.speed.scaled(share))
             # Alone, it timed only a link to itself. Its fellows' are the better guess.
             links = [known.link for known in self._known.values()] or [node.link]
             self._known[node.id] = replace(found, link=max(links, key=lambda k: k.latency_s))

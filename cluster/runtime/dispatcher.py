@@ -6,24 +6,26 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import ray
+
 from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
 from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
 from cluster.plan.plan import Plan
 from cluster.plan.planner import check_settings, nodes_of_replica
 from cluster.runtime import survey
-from cluster.runtime.driver import Driver
-from cluster.runtime.journal import Journal
+from cluster.runtime.move import move
 from cluster.runtime.supervisor import Supervisor
 
 _WATCH_S, _RETRY_S = 2.0, 5.0
+_SETBACKS = StagecoachError, ray.exceptions.RayError
 _LARGE_GAIN = 1.3
 _LOOKS = 4  # A gain must be seen this many times more, over `rebalance_after`.
 
 
-class Mover:
-    def __init__(self, boss: Supervisor, driver: Driver, journal: Journal, replica: int) -> None:
-        self._boss, self._driver, self._journal, self._replica = boss, driver, journal, replica
+class Dispatcher:
+    def __init__(self, boss: Supervisor, replica: int) -> None:
+        self._boss, self._journal, self._replica = boss, boss.journal, replica
         self._model = boss.model.description
         self._pace = Pace(self._model, boss.terms)
 
@@ -41,7 +43,7 @@ class Mover:
             plan = await asyncio.to_thread(replan.resplit, self._model, current, nodes, terms, keep)
             return None if plan.is_like(current) else (plan, "repartition")
 
-        await boss.move(propose)
+        await move(boss, propose)
         boss.terms = terms or boss.terms
 
     async def drain(self, selector: str, undo: bool = False) -> None:
@@ -51,7 +53,7 @@ class Mover:
         try:
             if not undo:
                 roster.drained |= nodes
-                await self._boss.move(self._way_out)
+                await move(self._boss, self._way_out)
                 added = set()
         finally:
             for node_id in nodes if undo else added:
@@ -61,42 +63,40 @@ class Mover:
         """Leave a node that Ray is draining, and keep the spares up to strength."""
         while True:
             await asyncio.sleep(_WATCH_S)
-            self._boss.tidy()
+            self._boss.replace_lost_spares()
             plan = self._boss.serving.plan
-            if self._journal.state == "ready" and plan.node_ids & await _draining():
-                try:
-                    await self._boss.move(self._way_out)
-                except StagecoachError as error:
-                    self._journal.record("move_failed", one_line(error))
-                    await asyncio.sleep(_RETRY_S)
+            try:
+                draining = await asyncio.to_thread(survey.draining)
+                if self._journal.state == "ready" and plan.node_ids & draining:
+                    await move(self._boss, self._way_out)
+            except _SETBACKS as error:
+                self._journal.record("move_failed", one_line(error))
+                await asyncio.sleep(_RETRY_S)
 
     async def rebalance(self) -> None:
         looks = 0
         while True:
             chain = self._boss.serving
             await asyncio.sleep(self._boss.terms.rebalance_after / _LOOKS)
-            window, self._driver.window = self._driver.window, Window()
+            window, self._boss.driver.window = self._boss.driver.window, Window()
             if chain is not self._boss.serving or self._journal.state != "ready":
                 looks = 0
                 continue
             self._pace.observe(chain.plan, window, time.monotonic())
-            looks = looks + 1 if await self._better_plan() else 0
-            if looks > _LOOKS:
-                looks = 0
-                with contextlib.suppress(StagecoachError):  # It is in the journal.
-                    await self._boss.move(self._better_plan)
+            with contextlib.suppress(*_SETBACKS):  # A move that fails is in the journal.
+                looks = looks + 1 if await self._better_plan() else 0
+                if looks > _LOOKS:
+                    looks = 0
+                    await move(self._boss, self._better_plan)
 
     async def _way_out(self) -> tuple[Plan, str] | None:
         current = self._boss.serving.plan
-        if not (absent := await self._boss.roster.absences(current.node_ids)):
+        if not (why := ", ".join(await self._boss.roster.absent_from(current))):
             return None
-        addresses = {stage.device.node.id: stage.device.node.address for stage in current.stages}
-        why = ", ".join(f"node {addresses[node_id]} {reason}" for node_id, reason in absent.items())
         try:
-            return await self._boss.plan_around(current), why
+            return (await self._boss.plans_around(current))[0], why
         except CapacityError as error:
-            leaving = ", ".join(addresses[node_id] for node_id in absent)
-            raise CapacityError(f"the model does not fit without {leaving}: {error}") from error
+            raise CapacityError(f"{why}, but its layers have nowhere to go: {error}") from error
 
     async def _better_plan(self) -> tuple[Plan, str] | None:
         boss, current = self._boss, self._boss.serving.plan
@@ -117,7 +117,3 @@ class Mover:
         ratio = gain(self._model, boss.terms, current, plan, nodes)
         why = f"steps should be {ratio:.1f} times as fast"
         return (plan, why) if ratio >= _LARGE_GAIN else None
-
-
-async def _draining() -> set[str]:
-    return await asyncio.to_thread(survey.draining)
