@@ -30,7 +30,7 @@ class GenerationError(StagecoachError):
 
 
 class PipelineError(StagecoachError):
-    """The pipeline cannot serve: it did not start, it lost a stage, or it was closed."""
+    """The pipeline cannot serve: it did not start, it cannot recover, or it was closed."""
 
 
 class BatchError(StagecoachError):

@@ -24,14 +24,14 @@ class LocalPipeline:
     ) -> None:
         """`on_state` follows start-up, and is given what `/v1/pipeline` would answer."""
         self.pipeline = Pipeline(model, settings.model_copy(update={"replicas": 1}))
-        self._generator = Generator(self.pipeline)
+        self.generator = Generator(self.pipeline)
         with contextlib.ExitStack() as stack:
             stack.enter_context(connected(settings.address))
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             self._thread.start()
             stack.callback(self._stop_loop)
-            starting = asyncio.run_coroutine_threadsafe(self._generator.start(), self._loop)
+            starting = asyncio.run_coroutine_threadsafe(self.generator.start(), self._loop)
             while concurrent.futures.wait([starting], timeout=0.25).not_done:
                 on_state(self.pipeline.describe())
             starting.result()
@@ -50,9 +50,9 @@ class LocalPipeline:
     def prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """As in Transformers, decoding is greedy unless the model or the caller asks to sample."""
         asked = options.model_fields_set & {"temperature", "top_p", "top_k", "min_p"}
-        if not asked and not self._generator.defaults.samples:
+        if not asked and not self.generator.defaults.samples:
             options = options.model_copy(update={"temperature": 0.0})
-        return self.run(self._generator.prepare(prompts, options))
+        return self.run(self.generator.prepare(prompts, options))
 
     def close(self) -> None:
         self._stack.close()

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from argparse import Namespace
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
 from serving.batch.fingerprint import model_prefix
 from serving.batch.job import Job, resumed
-from serving.cli import drawing, stop_on_signals
 from serving.cli.arguments import settings_of
-from serving.cli.progress import Progress, counting
+from serving.cli.progress import counting
 
 _JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of a job.
 
@@ -39,23 +37,12 @@ def run(arguments: Namespace) -> None:
 def _answer(job: Job, settings: Settings) -> None:
     if job.done:
         print(f"resuming after {job.done:,} of {job.total:,} lines", file=sys.stderr)
-    from cluster.runtime.model import inspect_model
-    from serving.generation import Generator
-    from serving.local import LocalPipeline
+    from serving.cli.starting import started
     from serving.openai import whole_reply
 
-    with Progress() as progress:
-        model = inspect_model(settings, progress.step)
-        progress.step("starting Ray")
-        local = LocalPipeline(model, settings, progress.follow)
-    with closing(local):
-        stop_on_signals()  # Ray has put in a handler of its own.
-        drawing.show_split(drawing.console(sys.stderr), local.pipeline.describe()["stages"])
-        generator = Generator(local.pipeline)
-        generator.load_tokenizer()
-        window = 2 * settings.max_num_seqs  # As each request ends, another is already waiting.
-        with counting("lines", job.done, job.total) as on_row:
-            local.run(job.run(partial(whole_reply, generator), window, on_row))
+    window = 2 * settings.max_num_seqs  # As each request ends, another is already waiting.
+    with started(settings) as local, counting("lines", job.done, job.total) as on_row:
+        local.run(job.run(partial(whole_reply, local.generator), window, on_row))
 
 
 def _sum_up(job: Job) -> None:

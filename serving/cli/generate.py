@@ -3,12 +3,10 @@
 import json
 import sys
 from argparse import Namespace
-from contextlib import aclosing, closing
+from contextlib import aclosing
 
 from cluster.errors import RequestError
-from serving.cli import drawing, stop_on_signals
 from serving.cli.arguments import settings_of
-from serving.cli.progress import Progress
 from serving.options import Options
 
 
@@ -21,18 +19,11 @@ def run(arguments: Namespace) -> None:
     )
     if not arguments.prompt:
         raise RequestError("the prompt is empty")
-    from cluster.runtime.model import inspect_model
+    from serving.cli.starting import started
     from serving.generation import Chat
-    from serving.local import LocalPipeline
 
-    with Progress() as progress:
-        model = inspect_model(settings, progress.step)
-        progress.step("starting Ray")
-        local = LocalPipeline(model, settings, progress.follow)
-    with closing(local):
-        stop_on_signals()  # Ray has put in a handler of its own.
+    with started(settings) as local:
         stages = local.pipeline.describe()["stages"]
-        drawing.show_split(drawing.console(sys.stderr), stages)
         chat = Chat([{"role": "user", "content": arguments.prompt}])
         generation = local.prepare([chat if arguments.chat else arguments.prompt], options)
         if arguments.json:
