@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
+PIP_ARGS ?=
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
@@ -22,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 kernels: .venv/.dev
-	$(BIN)/python -c 'from cluster.kernels.cpu import precompile; precompile.ensure_compiled()'
+	$(BIN)/python -c 'import cluster.runtime.duty, cluster.kernels.cpu.precompile as p; p.ensure_compiled()'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -33,5 +34,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --no-compile -e '.[dev]'
+	$(INSTALL) $(PIP_ARGS) -e '.[dev]'
 	@touch .venv/.serve $@
