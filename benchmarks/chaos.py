@@ -18,7 +18,7 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.launch import free_port, served
-from benchmarks.workloads import get, prompt
+from benchmarks.workloads import get, post, prompt
 
 MODEL, LAYERS, HOME = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, [12, 12, 6]
 NEW_TOKENS = 96
@@ -31,12 +31,6 @@ ODDS = {
     "kill the spare": 5,
     "move": 50,
 }
-
-
-def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-    return connection.getresponse()
 
 
 def until(condition: Callable[[], object], seconds: float = 300) -> None:

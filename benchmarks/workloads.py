@@ -47,6 +47,12 @@ def get(port: int, path: str, host: str = "127.0.0.1") -> dict:
     return json.load(connection.getresponse())
 
 
+def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    return connection.getresponse()
+
+
 def stream(port: int, work: Workload) -> int:
     """Read one streamed completion to its end, and give the length of its prompt."""
     body = {
@@ -57,11 +63,8 @@ def stream(port: int, work: Workload) -> int:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-    connection.request(
-        "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
-    )
-    events = [json.loads(line[6:]) for line in connection.getresponse() if line[6:7] == b"{"]
+    lines = post(port, "/v1/completions", body)
+    events = [json.loads(line[6:]) for line in lines if line[6:7] == b"{"]
     if not events or events[-1].get("usage", {}).get("completion_tokens") != work.new_tokens:
         raise RuntimeError(f"the stream did not end with {work.new_tokens} tokens: {events[-1:]}")
     return events[-1]["usage"]["prompt_tokens"]
