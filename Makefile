@@ -6,15 +6,16 @@ PIP_ARGS ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test lint kernels
+.PHONY: serve test test-all lint kernels
 
 serve: .venv/.serve
 	exec $(BIN)/stagecoach serve $(MODEL) --default-stages 2 $(ARGS)
 
 # Three workers on two cores, since many tests wait on heartbeats and on Ray.
-test: .venv/.dev
+test: MARKS := not slow
+test test-all: .venv/.dev
 	$(MAKE) --no-print-directory -j2 lint kernels
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -140,6 +140,7 @@ def test_a_job_waits_for_a_late_worker_and_serves_across_hosts(head, worker, tin
     assert "model: ready" in status and WORKER in status
 
 
+@pytest.mark.slow
 def test_a_running_serve_refuses_another_port_or_a_taken_route(head):
     for flag, words in [
         ("--port=8001", "listens on 127.0.0.1 port 8000"),
@@ -218,6 +219,7 @@ def test_with_no_node_left_requests_get_503_until_one_is_back(head, worker, traf
     assert_serves(head, "", tiny_model)
 
 
+@pytest.mark.slow
 def test_a_node_that_ray_drains_is_left(head, worker, traffic):
     [stage] = traffic.describe()["stages"]
     notice = f"--node-id={stage['node_id']}", "--reason=DRAIN_NODE_REASON_PREEMPTION"
@@ -239,7 +241,8 @@ def test_a_killed_job_frees_everything_and_spares_other_applications(head, worke
     assert_all_is_freed(head, worker)
     wait_until(lambda: list(ray_api(head, "serve/applications/")["applications"]) == ["other"])
     assert ask(head, "/other").text == "still here"
-    worker.start_ray("--labels=rack=far")
+    if not worker.processes("raylet"):
+        worker.start_ray("--labels=rack=far")
 
 
 def test_too_many_stages_waits_and_then_says_needed_against_free(head):
@@ -252,6 +255,7 @@ def test_too_many_stages_waits_and_then_says_needed_against_free(head):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
     (worker.disk / "site" / "sitecustomize.py").write_text(FAULT)
     (worker.disk / "fail").touch()
@@ -264,6 +268,7 @@ def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
     assert_all_is_freed(head, worker)
 
 
+@pytest.mark.slow
 def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker, tiny_model):
     source = ModelSource.find(tiny_model)
     write_shards(
@@ -280,6 +285,7 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker
     assert_all_is_freed(head, worker)
 
 
+@pytest.mark.slow
 def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_model):
     config = yaml.safe_load((ROOT / "configs/ray/serve.yaml").read_text())
     config["applications"][0]["args"] = {"model": f"{DISK}/model", "replicas": 2, "spares": 0}
@@ -309,6 +315,7 @@ def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_m
     assert_all_is_freed(head, worker)
 
 
+@pytest.mark.slow
 def test_doctor_reports_nodes_and_links_and_names_what_is_wrong(head, worker):
     flags = f"--address={RAY_ADDRESS}", "--json", "--timeout=60"
     report = json.loads(stagecoach(head, "doctor", f"{DISK}/model", *flags).stdout)

@@ -153,7 +153,7 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     program = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     config = ROOT / "configs/smollm2-135m.yaml"
-    with server(program, config) as (url, process, _, log):
+    with server(program, config, "--shutdown-wait=200") as (url, process, _, log):
         assert all(s in log.read_text() for s in ("loading the stages", "embed+0-", "-29+head"))
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -182,12 +182,19 @@ def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
         wait_until(lambda: httpx.get(f"{url}/health").status_code == 503, 20)  # With no traffic.
         assert "its process died" in httpx.get(f"{url}/health").json()["detail"]
         wait_until(lambda: "lost: stage 0 (layers 0-11)" in log.read_text())
-        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+
+        body |= {"max_tokens": 100, "stream": True, "return_token_ids": True}
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=200) as reply:
+            assert reply.status_code == 200  # It waited for the recovery.
+            os.killpg(process.pid, signal.SIGTERM)  # As a service manager does.
+            wait_until(lambda: httpx.get(f"{url}/health").json()["state"] == "stopping")
+            assert httpx.post(f"{url}/v1/completions", json=body).status_code == 503
+            choices = [choice for chunk in events(reply) for choice in chunk["choices"]]
+        assert sum(len(choice["token_ids"]) for choice in choices) == 100
 
 
-def test_from_a_git_url_it_serves_and_lets_streams_finish_after_sigterm(
-    sources, tiny_model, tmp_path
-):
+@pytest.mark.slow
+def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
     git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         subprocess.run([*git, *step], check=True, capture_output=True)
@@ -201,11 +208,4 @@ def test_from_a_git_url_it_serves_and_lets_streams_finish_after_sigterm(
         connections = [c for p in filter(is_running, family) for c in p.net_connections()]
         peers = {c.raddr.ip.removeprefix("::ffff:") for c in connections if c.raddr}
         assert peers and peers <= {"127.0.0.1", "::1"}
-
-        body |= {"max_tokens": 400, "n": 8, "stream": True}
-        with httpx.stream("POST", f"{url}/llm/v1/completions", json=body, timeout=60) as reply:
-            os.killpg(process.pid, signal.SIGTERM)  # As a service manager does.
-            wait_until(lambda: httpx.get(f"{url}/llm/health").json()["state"] == "stopping")
-            assert httpx.post(f"{url}/llm/v1/completions", json=body).status_code == 503
-            choices = [choice for chunk in events(reply) for choice in chunk["choices"]]
-        assert sum(len(choice["token_ids"]) for choice in choices) == 400 * 8
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.

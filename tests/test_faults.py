@@ -13,6 +13,7 @@ import ray
 
 from cluster import ConfigError, GenerationError, PipelineError
 from cluster.runtime import move
+from cluster.runtime.chain import Chain
 from serving import LLM
 from tests import tiny
 from tests.live import altered, is_running, wait_until
@@ -173,14 +174,18 @@ def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, r
         assert (old["pids"], old["end_layer"]) == (new["pids"], new["end_layer"])
 
 
-def test_a_death_during_a_move_to_fewer_stages(llm, traffic):
-    """It is the stage that was to be dropped, so the move is then asked for again."""
-    with traffic.expecting("recovered") as news, ThreadPoolExecutor() as pool:
-        moving = pool.submit(repartition, llm, layers=[3, 1])
-        wait_until(lambda: "in the background" in llm.describe()["detail"], every_s=0.002)
-        os.kill(traffic.pids()[1], signal.SIGKILL)
-        with pytest.raises(PipelineError, match=r"stage 1 .* its process died"):
-            moving.result()
+def test_a_stage_dies_just_as_its_kv_is_to_be_handed_over(llm, traffic, monkeypatch):
+    victim, take_over = traffic.pids()[1], Chain.take_over
+
+    async def too_late(*args):
+        monkeypatch.undo()
+        os.kill(victim, signal.SIGKILL)
+        await take_over(*args)
+
+    monkeypatch.setattr(Chain, "take_over", too_late)
+    failure = pytest.raises(PipelineError, match=r"stage 1 .* its process died")
+    with traffic.expecting("recovered") as news, failure:
+        repartition(llm, layers=[3, 1])
     assert [event["kind"] for event in news] == ["moving", "move_failed", "lost", "recovered"]
     assert traffic.survives_move(lambda: repartition(llm, layers=[3, 1])) == [(0, 0, 3), (1, 3, 4)]
 

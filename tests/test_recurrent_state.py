@@ -85,6 +85,7 @@ def hybrid(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
 
 
+@pytest.mark.slow
 def test_a_real_model_in_a_v_recovers_from_batches_that_fail_halfway(hybrid):
     source, ranges = ModelSource.find(hybrid), [(0, 1), (1, 2), (2, 3), (3, 4)]
     outer, inner = Stage(source, ranges[::3]), Stage(source, ranges[1:3])

@@ -51,6 +51,7 @@ def sampled():
     return []
 
 
+@pytest.mark.slow
 def test_smollm2_on_three_stages_then_on_four_then_on_two_of_three_ranks(sampled):
     """Two stages are tested over HTTP, on the installed package."""
     with LLM(tiny.SMOLLM2, layers=[9, 1, 20]) as llm:

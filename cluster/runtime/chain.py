@@ -224,7 +224,8 @@ class Chain:
             try:
                 return await call
             except ray.exceptions.RayError as error:
-                return self.halt(self._blame(member, failure(error)))
+                self._complain(member, failure(error))
+                return await asyncio.wait([self.fault])
 
         async def answers() -> list[Any]:
             return await asyncio.gather(*itertools.starmap(answer, calls))

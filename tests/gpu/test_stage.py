@@ -35,6 +35,7 @@ def test_every_family(tmp_path, family):
     assert all(stage.graphs for stage in chain.stages)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "gemma4_text"])
 def test_experts_sinks_latents_state_and_shared_kv_run_without_graphs(tmp_path, family):
     model, prompts = tiny.save_model(tmp_path, family), random_prompts(12, 2)
