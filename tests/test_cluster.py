@@ -241,10 +241,15 @@ def test_a_killed_job_frees_everything_and_spares_other_applications(head, worke
     assert_all_is_freed(head, worker)
     wait_until(lambda: list(ray_api(head, "serve/applications/")["applications"]) == ["other"])
     assert ask(head, "/other").text == "still here"
+
+
+@pytest.fixture
+def both_nodes(worker):
     if not worker.processes("raylet"):
         worker.start_ray("--labels=rack=far")
 
 
+@pytest.mark.usefixtures("both_nodes")
 def test_too_many_stages_waits_and_then_says_needed_against_free(head):
     flags = "--prompt=a", "--stages=3", "--node-wait=2", f"--address={RAY_ADDRESS}"
     lines = stagecoach(head, "generate", "model", *flags, code=1).stderr.splitlines()
@@ -256,6 +261,7 @@ def test_too_many_stages_waits_and_then_says_needed_against_free(head):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("both_nodes")
 def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
     (worker.disk / "site" / "sitecustomize.py").write_text(FAULT)
     (worker.disk / "fail").touch()
@@ -269,6 +275,7 @@ def test_a_failed_warm_up_names_the_stage_the_node_and_the_cause(head, worker):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("both_nodes")
 def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker, tiny_model):
     source = ModelSource.find(tiny_model)
     write_shards(
@@ -286,6 +293,7 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("both_nodes")
 def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_model):
     config = yaml.safe_load((ROOT / "configs/ray/serve.yaml").read_text())
     config["applications"][0]["args"] = {"model": f"{DISK}/model", "replicas": 2, "spares": 0}
@@ -311,11 +319,14 @@ def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_m
 
     wait_until(both_answer)
     assert {address for _, address in seen} == {HEAD, WORKER}
+    drained = json.loads(stagecoach(head, "drain", WORKER, "--undo", "--json").stdout)
+    assert [state["replica"] for state in (drained, *drained["other_replicas"])] == [0, 1]
     head.run("serve", "shutdown", "--address=http://127.0.0.1:8265", "--yes")
     assert_all_is_freed(head, worker)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("both_nodes")
 def test_doctor_reports_nodes_and_links_and_names_what_is_wrong(head, worker):
     flags = f"--address={RAY_ADDRESS}", "--json", "--timeout=60"
     report = json.loads(stagecoach(head, "doctor", f"{DISK}/model", *flags).stdout)
