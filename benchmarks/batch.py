@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Run(NamedTuple):
     rows_s: float  # From the first row to the last.
     command_bytes: int  # Peaks of resident memory while rows were written.
     children_bytes: int
+    tenths_s: list[float]  # For each tenth of the output.
 
 
 def write_input(path: Path, lines: int) -> None:
@@ -43,6 +45,7 @@ def check_output(path: Path, lines: int) -> None:
 def watch(command: list[str], output: Path) -> Run:
     start_s, first_s, last_s, weighed_s = time.perf_counter(), 0.0, 0.0, 0.0
     size = own = children = 0
+    sizes: list[tuple[float, int]] = []
     with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stderr=log) as process:
         while process.poll() is None:
             time.sleep(_LOOK_S)
@@ -50,6 +53,7 @@ def watch(command: list[str], output: Path) -> Run:
                 continue
             last_s = time.perf_counter()
             first_s = first_s or last_s
+            sizes.append((last_s, size))
             if last_s - weighed_s >= _WEIGH_S:
                 weighed_s = last_s
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -59,7 +63,9 @@ def watch(command: list[str], output: Path) -> Run:
         if process.returncode:
             log.seek(0)
             raise subprocess.SubprocessError(f"the batch failed:\n{log.read()}")
-    return Run(first_s - start_s, last_s - first_s, own, children)
+    marks = [next(at for at, n in sizes if 10 * n >= tenth * size) for tenth in range(11)]
+    tenths_s = [b - a for a, b in pairwise(marks)]
+    return Run(first_s - start_s, last_s - first_s, own, children, tenths_s)
 
 
 def main() -> None:
@@ -92,6 +98,7 @@ def main() -> None:
         f"\n{many / few:.0f} times the lines took {long.rows_s / short.rows_s:.1f} times as long. "
         f"The command held {growth:.0f} bytes more for each further line."
     )
+    print("Seconds for each tenth of the longer run:", *(f"{s:.1f}" for s in long.tenths_s))
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ class Chaos:
                 counts[f"Memory of {part}, MB"] += process.memory_info().rss / 1e6
                 counts["Actors"] += title.startswith("ray::") and "Agent" not in title
                 counts["File descriptors"] += process.num_fds()
-                counts["Threads"] += process.num_threads()
+                counts[f"Threads of {part}"] += process.num_threads()
         return counts
 
     def _strike(self, kind: str, before: dict, victim: int, second: int) -> None:

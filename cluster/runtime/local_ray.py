@@ -55,6 +55,7 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
+        "RAY_LOG_MONITOR_MAX_OPEN_FILES": "2",  # It would hold two for each worker that is gone.
         **more_variables,
     }
     me = psutil.Process()
