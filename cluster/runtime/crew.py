@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -62,6 +63,11 @@ class Worker:
     def node_id(self) -> str:
         return self.device.node.id
 
+    @property
+    def _patience_s(self) -> float:
+        """A process may be slow to start. This shrinks the moment that it has."""
+        return self._settings.stage_timeout + (not self.facts) * self._settings.node_wait
+
     def suits(self, device: Device) -> bool:
         same_seat = not device.is_gpu or device.share == self.device.share
         return not self.loss and self.node_id == device.node.id and same_seat
@@ -95,15 +101,14 @@ class Worker:
     async def _watch(self) -> None:
         """A slow step does not delay a pulse. A dead, frozen or cut-off worker does."""
         while True:
-            timeout_s = self._settings.stage_timeout + (not self.facts) * self._settings.node_wait
             call = asyncio.ensure_future(self.actor.pulse.remote(_PULSE_S))
             try:
                 # In ticks, so that a stall of this process is not blamed on the worker.
-                for _ in range(round((timeout_s + _PULSE_S) / _TICK_S)):
+                for tick in itertools.count(1):
                     if (await asyncio.wait([call], timeout=_TICK_S))[0]:
                         break
-                else:
-                    return self.lose(f"it has not answered for {timeout_s:g} s")
+                    if tick * _TICK_S >= _PULSE_S + self._patience_s:
+                        return self.lose(f"it has not answered for {self._patience_s:g} s")
                 self.pulse = call.result()
             except ray.exceptions.RayError as error:
                 return self.lose(failure(error))
