@@ -1,8 +1,5 @@
 """The real engine over real stages, in one process and without Ray."""
 
-import asyncio
-import functools
-import json
 import pickle
 import random
 from itertools import pairwise
@@ -11,15 +8,11 @@ import numpy as np
 import torch
 
 from cluster.checkpoint.source import ModelSource
-from cluster.config import load_settings
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
 from cluster.messages import BatchResult, Chunk, Sampling, Scoring
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
-from cluster.runtime.model import inspect_model
-from serving.generation import Generator
-from serving.openai import whole_reply
 from tests import tiny
 
 _RANDOM = random.Random(0)
@@ -113,72 +106,3 @@ class Chain:
         for stage, layers in zip(self.stages, self.ranges, strict=True):
             output = stage.step(layers, chunks, output)
         return output
-
-
-def post(generator, url="/v1/completions", **body):
-    """The status and the reply, which must be strict JSON."""
-    status, reply = asyncio.run(whole_reply(generator, url, body))
-    return status, json.loads(json.dumps(reply, allow_nan=False))
-
-
-@functools.cache
-def inline_pipeline(model):
-    """One for all the tests of a process. Each begins with `reset`."""
-    return InlinePipeline(model)
-
-
-class InlinePipeline:
-    """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
-
-    def __init__(self, model, cuts=(0, 2, 4), **settings):
-        self.settings = load_settings(model, **settings)
-        self.model, self.chain = inspect_model(self.settings), Chain(model, cuts)
-        self.max_model_len = self.model.description.max_positions
-        self.reset()
-
-    def reset(self, blocks=64, budget=100, upset=lambda: False, cached=0):
-        """`upset` is asked before each step whether the stages are lost, with all their KV."""
-        self.engine, self._upset = Engine(blocks, 2, budget, 8), upset
-        self.engine.switch(blocks, 2, budget, cached=cached)
-        self._listeners, self.losses = {}, 0
-        self._wipe()
-
-    def generator(self, folder=None):
-        """`folder` has another tokenizer or generation config for the same weights."""
-        self.model = self.model._replace(
-            source=ModelSource.find(str(folder or self.settings.model))
-        )
-        generator = Generator(self)
-        generator.load_tokenizer()
-        return generator
-
-    async def available(self):
-        pass
-
-    def submit(self, request, listener):
-        self.engine.add(request)
-        self._listeners[request] = listener
-        asyncio.get_running_loop().call_soon(self._work)
-
-    def abort(self, *requests):
-        for request in requests:
-            self.engine.abort(request)
-
-    def _wipe(self):
-        for stage in self.chain.stages:
-            stage.allocate(self.engine.pool.total)
-
-    def _work(self):
-        batches = list(iter(self.engine.next_batch, None))
-        for batch in batches:
-            if self._upset():
-                self.losses += 1
-                self.engine.lose()
-                self._wipe()
-                break
-            for output in self.engine.complete(
-                BatchResult(batch.id, self.chain.step(batch.chunks))
-            ):
-                self._listeners[output.request](output)
-        if batches:
-            asyncio.get_running_loop().call_soon(self._work)

@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 import psutil
-import ray
 
 from tests import tiny
 
@@ -31,28 +30,6 @@ def events(response):
     *blocks, done, rest = response.read().decode("ascii").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [json.loads(block.removeprefix("data: ")) for block in blocks]
-
-
-@contextlib.contextmanager
-def altered(llm, ranks, forward):
-    """In these actors, `forward(real, chunks)` stands in for that of every stage they hold."""
-
-    def install(_):
-        from cluster.model.stage import Stage
-
-        real = Stage.unaltered = Stage.forward
-        Stage.forward = lambda *args: forward(lambda: real(*args), args[2])
-
-    def remove(_):
-        from cluster.model.stage import Stage
-
-        Stage.forward = Stage.unaltered
-
-    actors = [llm._local.pipeline.chain.members[rank].worker.actor for rank in ranks]
-    ray.get([actor.__ray_call__.remote(install) for actor in actors])
-    yield
-    ray.get([actor.__ray_call__.remote(remove) for actor in actors])
-    wait_until(lambda: llm.describe()["kv_used_tokens"] == 0)
 
 
 def assert_like_transformers(model, prompt, tokens, top_logprobs):

@@ -47,7 +47,7 @@ def test_a_killed_run_resumes_and_answers_each_line_once(tiny_model, tmp_path, m
     assert 9 <= len(kept) < len(lines)
     target.write_bytes(b"".join(kept[:-1]) + kept[-1][:50])
 
-    monkeypatch.setattr(batch, "stop_on_signals", lambda: None)
+    monkeypatch.setattr("serving.cli.starting.stop_on_signals", lambda: None)
     batch.run(parse(arguments))
     written = target.read_bytes().splitlines(keepends=True)
     assert written[: len(kept) - 1] == kept[:-1] and len(written) == len(lines)

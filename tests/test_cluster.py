@@ -249,6 +249,7 @@ def both_nodes(worker):
         worker.start_ray("--labels=rack=far")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_nodes")
 def test_too_many_stages_waits_and_then_says_needed_against_free(head):
     flags = "--prompt=a", "--stages=3", "--node-wait=2", f"--address={RAY_ADDRESS}"

@@ -16,8 +16,8 @@ from cluster.runtime import move
 from cluster.runtime.chain import Chain
 from serving import LLM
 from tests import tiny
-from tests.live import altered, is_running, wait_until
-from tests.upsets import Traffic, repartition
+from tests.live import is_running, wait_until
+from tests.upsets import Traffic, altered, repartition
 
 PROMPTS = [[index + 1] * 20 for index in range(8)]
 NEVER_FITS = 299
@@ -113,8 +113,8 @@ def use_link(llm, link):
     ("stage", "number", "link"),
     [
         (0, signal.SIGKILL, "ray"),
-        (1, signal.SIGSTOP, "ray"),
-        (2, signal.SIGKILL, "ray"),
+        pytest.param(1, signal.SIGSTOP, "ray", marks=pytest.mark.slow),
+        pytest.param(2, signal.SIGKILL, "ray", marks=pytest.mark.slow),
         (0, signal.SIGSTOP, "gloo"),
         (1, signal.SIGKILL, "gloo"),
         (2, signal.SIGSTOP, "gloo"),

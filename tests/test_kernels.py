@@ -80,6 +80,7 @@ def test_paged_attention(seed):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or simd.LANES == 8, reason="the tests above use 8 lanes here"
 )
+@pytest.mark.slow
 def test_the_same_on_a_processor_without_avx512():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     code = (
@@ -90,6 +91,7 @@ def test_the_same_on_a_processor_without_avx512():
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
 
 
+@pytest.mark.slow
 def test_a_stage_finds_its_kernels_on_disk_even_from_another_copy(tiny_model, tmp_path):
     precompile.ensure_compiled()
     for package in ("cluster", "tests"):

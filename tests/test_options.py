@@ -11,7 +11,8 @@ import torch
 from cluster.model import scoring
 from serving.options import Options
 from tests import tiny
-from tests.in_process import PROMPTS, inline_pipeline, post
+from tests.in_process import PROMPTS
+from tests.inline import inline_pipeline, post
 
 LONG = random.Random(1).choices(range(256), k=150)
 

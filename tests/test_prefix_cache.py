@@ -8,7 +8,7 @@ from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
 from cluster.messages import BatchResult, Sample, Sampling
 from tests import tiny
-from tests.in_process import InlinePipeline, inline_pipeline, post
+from tests.inline import InlinePipeline, inline_pipeline, post
 from tests.live import assert_like_transformers
 
 PREFIX = random.Random(2).choices(range(256), k=100)

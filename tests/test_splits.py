@@ -14,8 +14,8 @@ from cluster.runtime import crew
 from cluster.runtime.worker import StageWorker
 from serving.cli import main
 from tests import tiny
-from tests.live import altered, assert_like_transformers, is_running, wait_until
-from tests.upsets import REQUESTS, Traffic, repartition
+from tests.live import assert_like_transformers, is_running, wait_until
+from tests.upsets import REQUESTS, Traffic, altered, repartition
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 

@@ -11,7 +11,7 @@ import pytest
 from cluster.messages import Sample
 from serving import LLM
 from tests import tiny
-from tests.in_process import inline_pipeline, post
+from tests.inline import inline_pipeline, post
 
 CHAT, HI = "/v1/chat/completions", [{"role": "user", "content": "hi"}]
 SCHEMA = {

@@ -7,6 +7,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ray
+
 from tests.live import events, wait_until
 
 # Two are greedy and two are sampled. Their lengths differ, so they never all end at once.
@@ -96,6 +98,28 @@ class Traffic:
         assert [event["kind"] for event in news] == ["moving", "moved"], news
         assert re.search("hand over [1-9][0-9]* blocks", news[1]["detail"]), news
         return [(s["stage"], s["start_layer"], s["end_layer"]) for s in self.describe()["stages"]]
+
+
+@contextlib.contextmanager
+def altered(llm, ranks, forward):
+    """In these actors, `forward(real, chunks)` stands in for that of every stage they hold."""
+
+    def install(_):
+        from cluster.model.stage import Stage
+
+        real = Stage.unaltered = Stage.forward
+        Stage.forward = lambda *args: forward(lambda: real(*args), args[2])
+
+    def remove(_):
+        from cluster.model.stage import Stage
+
+        Stage.forward = Stage.unaltered
+
+    actors = [llm._local.pipeline.chain.members[rank].worker.actor for rank in ranks]
+    ray.get([actor.__ray_call__.remote(install) for actor in actors])
+    yield
+    ray.get([actor.__ray_call__.remote(remove) for actor in actors])
+    wait_until(lambda: llm.describe()["kv_used_tokens"] == 0)
 
 
 def repartition(llm, **split):

@@ -44,6 +44,7 @@ def test_experts_sinks_latents_state_and_shared_kv_run_without_graphs(tmp_path, 
     assert not chain.stages[-1].graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
 def test_experts_and_state_in_16_bits(tmp_path, family):
     # Every expert is chosen, or rounding could change the choice.
