@@ -77,7 +77,12 @@ def test_scaled_rotary_positions(tmp_path, rope):
     [
         (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 1, 17, 30), (0, 1, 17, 29, 30)]),
         # On the second prompt, Transformers' own float32 logits are 4e-3 from its float64 ones.
-        (tiny.GPT2, torch.float64, [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)]),
+        pytest.param(
+            tiny.GPT2,
+            torch.float64,
+            [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_real_models_on_one_to_four_stages(model, precision, splits):
