@@ -9,7 +9,7 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.messages import Batch, Chunk, Span
 from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
-from cluster.plan.planner import plan_pipeline
+from cluster.plan.planner import allowed, plan_pipeline
 from cluster.plan.room import has_room
 from tests.test_planner import model_of, node, plan, split
 
@@ -19,7 +19,7 @@ A, B, C, D = (node(name) for name in "abcd")
 
 def after_loss(current, nodes, /, **given):
     settings = load_settings("m", **given)
-    return split(replan.replan(MODEL, current, replan.allowed(nodes, settings), settings))
+    return split(replan.replan(MODEL, current, allowed(nodes, settings), settings))
 
 
 def test_a_free_node_stands_in_for_a_lost_one_and_no_other_layer_moves():
@@ -77,7 +77,7 @@ def test_a_repartition_keeps_each_stage_on_its_node():
 
     def moved(**given):
         terms = replan.with_split(settings, current, given)
-        nodes = replan.allowed([A, B, C], terms)
+        nodes = allowed([A, B, C], terms)
         return split(replan.resplit(MODEL, current, nodes, terms, "nodes" not in given))
 
     assert moved(layers="2,10") == [("c", 2), ("a", 10)]

@@ -52,14 +52,23 @@ def node_selectors(model: ModelDescription, settings: Settings) -> Sequence[str]
     return settings.nodes
 
 
+def named_nodes(settings: Settings) -> tuple[str, ...]:
+    """The selectors, in no order that matters."""
+    return settings.nodes or tuple(settings.schedule or ())
+
+
+def allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
+    selectors = named_nodes(settings)
+    return [node for node in nodes if not selectors or any(map(node.matches, selectors))]
+
+
 def nodes_of_replica(nodes: Sequence[Node], settings: Settings, replica: int) -> list[Node]:
     """The nodes that the settings allow, or this replica's share of them."""
     if settings.replicas == 1:
         return list(nodes)
-    selectors = settings.nodes or tuple(settings.schedule or ())
-    named = [node for node in nodes if any(map(node.matches, selectors))] if selectors else nodes
-    whole_nodes = len(selectors) < 2  # Each replica needs every node that is named for a stage.
-    return share_of_replica(named, replica, settings.replicas, whole_nodes)
+    # Each replica needs every node that is named for a stage.
+    whole_nodes = len(named_nodes(settings)) < 2
+    return share_of_replica(allowed(nodes, settings), replica, settings.replicas, whole_nodes)
 
 
 def offer_of(

@@ -9,7 +9,7 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import offer_of, plan_pipeline
+from cluster.plan.planner import named_nodes, offer_of, plan_pipeline
 from cluster.plan.split import settings_for
 from cluster.validation import validated
 
@@ -19,11 +19,6 @@ _CUT_KEYS = (
 )  # fmt: skip
 _NO_CUTS = {key: Settings.model_fields[key].default for key in _CUT_KEYS}
 SPLIT_KEYS = "stages", "layers", "offsets", "chunks", "placement", "tp", "nodes"
-
-
-def allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
-    selectors = _selectors(settings)
-    return [node for node in nodes if not selectors or any(map(node.matches, selectors))]
 
 
 def replan(
@@ -56,7 +51,7 @@ def with_split(settings: Settings, current: Plan, split: Mapping[str, Any]) -> S
     """`settings` with new cuts. Without any, the planner deals the layers to as many stages."""
     if unknown := split.keys() - set(SPLIT_KEYS):
         raise ConfigError(f"{min(unknown):.60} cannot change: only {', '.join(SPLIT_KEYS)} can")
-    uncut = settings.model_copy(update=_NO_CUTS | {"nodes": _selectors(settings)})
+    uncut = settings.model_copy(update=_NO_CUTS | {"nodes": named_nodes(settings)})
     given = validated(Settings, {"model": settings.model, **split})
     changes = {key: getattr(given, key) for key in split}
     if not (given.stage_count or given.nodes):
@@ -79,10 +74,6 @@ def resplit(
         with contextlib.suppress(CapacityError):
             return plan_pipeline(model, nodes, settings.model_copy(update={"nodes": homes}))
     return plan_pipeline(model, nodes, settings)
-
-
-def _selectors(settings: Settings) -> tuple[str, ...]:
-    return settings.nodes or tuple(settings.schedule or ())
 
 
 def _uncrowded(model: ModelDescription, nodes: Sequence[Node], settings: Settings) -> Plan:

@@ -12,7 +12,7 @@ from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
 from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
 from cluster.plan.plan import Plan
-from cluster.plan.planner import check_settings, nodes_of_replica
+from cluster.plan.planner import allowed, check_settings, nodes_of_replica
 from cluster.runtime import survey
 from cluster.runtime.move import move
 from cluster.runtime.supervisor import Supervisor
@@ -38,7 +38,7 @@ class Dispatcher:
             current = boss.serving.plan
             terms = replan.with_split(boss.terms, current, split)
             check_settings(self._model, terms)
-            nodes = replan.allowed(await boss.roster.usable(boss.crew.node_ids), terms)
+            nodes = allowed(await boss.roster.usable(boss.crew.node_ids), terms)
             nodes, keep = self._pace.slowed(nodes), "nodes" not in split
             plan = await asyncio.to_thread(replan.resplit, self._model, current, nodes, terms, keep)
             return None if plan.is_like(current) else (plan, "repartition")

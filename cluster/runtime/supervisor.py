@@ -8,7 +8,8 @@ from cluster.config import Settings
 from cluster.errors import CapacityError, PipelineError
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.replan import allowed, replan
+from cluster.plan.planner import allowed
+from cluster.plan.replan import replan
 from cluster.runtime.chain import Chain
 from cluster.runtime.crew import Crew
 from cluster.runtime.driver import Driver
