@@ -21,7 +21,6 @@ from cluster.runtime.crew import StageError, Worker
 from cluster.runtime.orders import Assignment, Hop, LinkKind, Parcel
 
 _T = TypeVar("_T")
-_HEARSAY_S = 0.5
 _CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
 
@@ -65,6 +64,7 @@ class Chain:
         self.members = [Member(self._job(source, *place), staff[place]) for place in plan.places]
         self._first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
         self._numbers, self._is_open = itertools.count(), False
+        self._inquiry: asyncio.Task[None] | None = None
         for worker in staff.values():
             worker.listeners.add(self._check)
         self._check()
@@ -139,6 +139,10 @@ class Chain:
             if not worker.loss and ray.is_initialized():
                 worker.actor.halt.remote(self.epoch)
 
+    async def roll_call(self) -> None:
+        """By its end, a worker that is dead or frozen has halted the chain."""
+        await asyncio.gather(*(worker.answers() for worker in self.staff.values()))
+
     def losses(self) -> list[StageError]:
         return [self._blame(m, m.worker.loss) for m in self.members if m.worker.loss]
 
@@ -203,7 +207,13 @@ class Chain:
 
     def _complain(self, member: Member, problem: str) -> None:
         """A neighbour may be the first to notice a death, which is the better thing to report."""
-        asyncio.get_running_loop().call_later(_HEARSAY_S, self.halt, self._blame(member, problem))
+
+        async def after_a_roll_call(why: StageError) -> None:
+            await self.roll_call()
+            self.halt(why)
+
+        if not (self._inquiry or self.fault.done()):
+            self._inquiry = asyncio.create_task(after_a_roll_call(self._blame(member, problem)))
 
     def _blame(self, member: Member, problem: str) -> StageError:
         verdict = "is lost" if self._is_open else "did not start"

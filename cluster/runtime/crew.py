@@ -72,14 +72,13 @@ class Worker:
         same_seat = not device.is_gpu or device.share == self.device.share
         return not self.loss and self.node_id == device.node.id and same_seat
 
-    async def answers(self) -> bool:
+    async def answers(self) -> None:
         """Waits until it answers afresh, or is found to be lost."""
         call = asyncio.ensure_future(_quietly(self.actor.pulse.remote()))
         await asyncio.wait([call, self._watching], return_when=asyncio.FIRST_COMPLETED)
         if call.done() and (problem := call.result()):
             self.lose(problem)
         call.cancel()
-        return not self.loss
 
     def lose(self, why: str) -> None:
         """It is killed too: a frozen worker must not wake up later."""

@@ -59,6 +59,8 @@ async def _hand_over(boss: Supervisor, old: Chain, plan: Plan) -> str:
         cargo = engine.cargo(new.plan.kv_blocks)
         await old.unless_it_fails(new.take_over(old, cargo))
     except BaseException as error:
+        if isinstance(error, StageError):  # Perhaps for want of a worker that only `old` has.
+            await old.unless_it_fails(old.roll_call())
         if any(member.job.device != "cpu" for member in old.members):
             old.halt(PipelineError(f"a move failed after freeing the GPUs: {one_line(error)}"))
         raise
