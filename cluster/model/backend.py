@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from cluster.coding import Coded, Scheme
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
 
 if TYPE_CHECKING:
@@ -34,6 +35,16 @@ class Matrix(Protocol):
     def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
 
 
+class CodedMatrix(Protocol):
+    """A quantized `Matrix`. A piece begins on a multiple of 32 columns, and on a group."""
+
+    nbytes: int
+
+    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None: ...
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
+
+
 class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # Of activations and KV.
@@ -41,6 +52,8 @@ class Backend(Protocol):
     is_gpu: bool  # Its steps are worth capturing, and its activations count against the budget.
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
+
+    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> CodedMatrix: ...
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         """Any parameter that is not a matrix, as activations will meet it."""

@@ -1,0 +1,47 @@
+"""Quantized weights as every kernel takes them, whatever layout a checkpoint stored them in."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+Kind = Literal["int8", "int4", "e4m3", "e5m2", "e2m1"]
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+_BYTE_TYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+class Scheme(NamedTuple):
+    """A weight is `(its code's value - zero) * scale`, and `group` neighbours share the last two.
+
+    An int8 code is signed, and an int4 code is 0 to 15. Only int4 may have zeros.
+    """
+
+    kind: Kind
+    group: int  # Along the depth. The last group may be a short one.
+    scale_dtype: torch.dtype  # bfloat16, float16 or float32.
+    has_zeros: bool = False
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind in _BYTE_TYPES else 4
+
+    def groups(self, depth: int) -> int:
+        return -(-depth // self.group)
+
+
+class Coded(NamedTuple):
+    """A piece of a matrix. Codes take a byte each here, and are packed as they are written."""
+
+    codes: torch.Tensor  # uint8 [columns, depth]
+    scales: torch.Tensor  # [columns, groups]
+    zeros: torch.Tensor | None = None  # float16 [columns, groups]
+
+    def widened(self, scheme: Scheme) -> torch.Tensor:
+        """In float32. This is the reference for every kernel."""
+        if scheme.kind == "e2m1":
+            values = torch.tensor(E2M1, device=self.codes.device)[self.codes.int()]
+        else:
+            values = self.codes.view(_BYTE_TYPES.get(scheme.kind, torch.uint8)).float()
+        groups = torch.arange(values.shape[1], device=values.device) // scheme.group
+        if self.zeros is not None:
+            values -= self.zeros[:, groups].float()
+        return values * self.scales[:, groups].float()
