@@ -122,6 +122,12 @@ class Chain:
         parcel = Parcel(next(self._numbers), batch, {}, [])
         self._first.worker.actor.receive.remote(self.epoch, 0, parcel.packed())
 
+    def cancel(self, batch_ids: list[int]) -> None:
+        """Stages that have not begun these batches pass them on untouched."""
+        for job, worker in self.members:
+            if not job.rank:
+                worker.actor.cancel.remote(self.epoch, batch_ids)
+
     def results(self) -> Any:
         """A reference to the next finished batches, pickled."""
         return self._last.worker.actor.results.remote(self.epoch)

@@ -8,6 +8,7 @@ from cluster.config import Settings
 from cluster.messages import Batch, Span
 
 LinkKind = Literal["direct", "ray", "gloo", "nccl"]
+CANCELLED = "cancelled"  # The error of a batch that a stage skipped, since nobody wants it.
 
 
 class Assignment(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from functools import partial
@@ -14,7 +15,7 @@ from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime import links
 from cluster.runtime.links import Link, RayLink, Tensors
-from cluster.runtime.orders import Assignment, Hop, Parcel
+from cluster.runtime.orders import CANCELLED, Assignment, Hop, Parcel
 
 
 class Turnstile:
@@ -54,6 +55,7 @@ class Relay:
         self._turnstiles = {position: Turnstile() for position in assignment.ranges}
         self._followers: list[Any] = []
         self._steps_led, self._orders = 0, Turnstile()
+        self.cancelled: deque[int] = deque(maxlen=256)  # Batch ids. Some come too late.
 
     def connect(self, hop: Hop, link: Link) -> None:
         self._next[hop.position], self._links[hop.position] = hop.receiver, link
@@ -92,6 +94,7 @@ class Relay:
         _, batch, _, spans, error = parcel
         boundary, start_s = wait(), time.time()
         output: Any = {}
+        error = CANCELLED if batch.id in self.cancelled else error
         if not error:
             try:
                 output = self._step(position, batch.chunks, boundary)

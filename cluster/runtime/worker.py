@@ -85,6 +85,11 @@ class StageWorker:
         if (duty := self._duties.get(epoch)) and duty.relay:
             duty.relay.follow(*pickle.loads(order))
 
+    @_repeatable
+    def cancel(self, epoch: int, batch_ids: list[int]) -> None:
+        if (duty := self._duties.get(epoch)) and duty.relay:
+            duty.relay.cancelled.extend(batch_ids)
+
     def results(self, epoch: int) -> bytes:
         return self._duty(epoch).results()
 
