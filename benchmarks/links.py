@@ -20,7 +20,8 @@ def hops_ms(model: str, link: str) -> list[float]:
             timeline.clear()
             for _ in range(100):
                 llm.generate([1] * rows, max_tokens=1)
-            medians.append(1e3 * statistics.median(b.start_s - a.end_s for a, b in timeline))
+            spans = [trip.spans for trip in timeline]
+            medians.append(1e3 * statistics.median(b.start_s - a.end_s for a, b in spans))
     return medians
 
 

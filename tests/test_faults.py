@@ -53,7 +53,7 @@ def test_the_stages_work_at_the_same_time(llm, prompts):
     timeline.clear()
     with altered(llm, [0, 1], unhurried):
         llm.generate(prompts, max_tokens=6 if len(prompts) > 1 else 1, ignore_eos=True)
-    firsts, seconds, _ = zip(*timeline, strict=True)
+    firsts, seconds, _ = zip(*(trip.spans for trip in timeline), strict=True)
     overlapping = [b for b in seconds if any(a[0] < b[1] and b[0] < a[1] for a in firsts)]
     assert len(overlapping) > len(seconds) / 2
 

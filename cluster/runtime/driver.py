@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import pickle
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
@@ -11,10 +12,11 @@ import ray
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Engine
 from cluster.errors import PipelineError
-from cluster.messages import Batch, BatchResult, Span
+from cluster.messages import Batch, BatchResult
 from cluster.plan.balance import Window
 from cluster.runtime.chain import Chain
 from cluster.runtime.journal import Tasks
+from cluster.runtime.timeline import KEPT_BATCHES, Trip
 
 logger = logging.getLogger("stagecoach")
 
@@ -28,7 +30,7 @@ class Driver:
     def __init__(self, most_running: int, has_state: bool, tasks: Tasks) -> None:
         self.engine = Engine(0, 1, 1, most_running, most_running * has_state)
         self.steps = 0
-        self.timeline: deque[list[Span]] = deque(maxlen=256)  # Of the latest batches.
+        self.timeline = deque[Trip](maxlen=KEPT_BATCHES)
         # By position in the order of execution, since the split last changed.
         self.busy_s: dict[int, float] = {}
         self.link_bytes = Counter[int]()
@@ -36,7 +38,7 @@ class Driver:
         self._tasks, self._listeners = tasks, dict[Request, Listener]()
         self._chain: Chain | None = None
         self._collecting: asyncio.Task[None] | None = None
-        self._sent: dict[int, Batch] = {}
+        self._sent: dict[int, tuple[Batch, float]] = {}  # Each with when it left.
         self._is_paused, self._landed = True, asyncio.Event()
 
     def submit(self, request: Request, listener: Listener) -> None:
@@ -91,7 +93,7 @@ class Driver:
 
     def _feed(self) -> None:
         while self._chain and not self._is_paused and (batch := self.engine.next_batch()):
-            self._sent[batch.id] = batch
+            self._sent[batch.id] = batch, time.time()
             self._chain.send(batch)
 
     async def _collect(self, chain: Chain) -> None:
@@ -101,11 +103,12 @@ class Driver:
                 results: list[BatchResult] = pickle.loads(await pending)
             except ray.exceptions.RayError as error:
                 return chain.results_failed(error)
+            back_s = time.time()
             outputs = [output for result in results for output in self.engine.complete(result)]
             self._feed()  # Before anything else, since stages may be waiting.
             pending = chain.results()
             for result in results:
-                self._record(result)
+                self._record(result, back_s, chain)
             self._deliver(outputs)
             self._landed.set()
         return None
@@ -116,13 +119,13 @@ class Driver:
             if output.finish:
                 del self._listeners[output.request]
 
-    def _record(self, result: BatchResult) -> None:
+    def _record(self, result: BatchResult, back_s: float, chain: Chain) -> None:
         self.steps += 1
-        self.timeline.append(result.spans)
         for position, span in enumerate(result.spans):
             self.busy_s[position] = self.busy_s.get(position, 0.0) + span.end_s - span.start_s
             self.link_bytes[position] += span.received_bytes
-        batch = self._sent.pop(result.batch_id)
+        batch, sent_s = self._sent.pop(result.batch_id)
+        self.timeline.append(Trip.of(batch, sent_s, back_s, result.spans, chain.plan.ranges))
         if result.error:
             logger.warning("%s. Its work is tried again in smaller batches.", result.error)
         else:

@@ -1,9 +1,9 @@
-"""Metrics, request logs and the status page."""
+"""Metrics, request logs, the timeline and the status page."""
 
 from fastapi import FastAPI
 
 from serving.generation import Generator
-from serving.monitoring import dashboard, metrics
+from serving.monitoring import dashboard, metrics, trace
 from serving.monitoring.request_log import RequestLog
 from serving.monitoring.traffic import Traffic
 
@@ -13,5 +13,6 @@ def attach(app: FastAPI, generator: Generator) -> None:
     traffic = Traffic()
     generator.observers.append(traffic)
     app.include_router(metrics.router(generator.pipeline, traffic))
+    app.include_router(trace.router(generator.pipeline))
     app.include_router(dashboard.router())
     app.add_middleware(RequestLog, statuses=traffic.statuses)

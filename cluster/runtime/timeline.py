@@ -1,0 +1,33 @@
+"""What is remembered of the latest batches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cluster.messages import Batch, Span
+from cluster.plan.split import LayerRange
+
+KEPT_BATCHES = 4096
+
+
+class Trip(NamedTuple):
+    """One batch's way through the chain. `sent_s` and `back_s` are by the engine's clock."""
+
+    batch_id: int
+    tokens: int
+    requests: int
+    sent_s: float
+    back_s: float
+    spans: list[Span]
+    ranges: Sequence[LayerRange]  # Whose each span is, since the split may change.
+
+    @classmethod
+    def of(
+        cls,
+        batch: Batch,
+        sent_s: float,
+        back_s: float,
+        spans: list[Span],
+        ranges: Sequence[LayerRange],
+    ) -> "Trip":
+        tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
+        return cls(batch.id, tokens, len(batch.chunks), sent_s, back_s, spans, ranges)
