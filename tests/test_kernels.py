@@ -1,5 +1,6 @@
 """The CPU kernels against plain torch, on odd shapes too."""
 
+import itertools
 import os
 import platform
 import random
@@ -7,17 +8,21 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 
+from cluster.coding import Coded, Kind, Scheme
 from cluster.kernels import reference
 from cluster.kernels.cpu import jit, matmul, precompile, simd
 from cluster.kernels.cpu.attention import PagedCache
+from cluster.kernels.cpu.coded import CodedMatrix
 from cluster.kernels.cpu.memory import Arena
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+KINDS = get_args(Kind)
 
 
 def product(x, weight, bias, threads):
@@ -40,6 +45,45 @@ def test_products(dtype):
         ours = product(x, weight, bias, threads=1 + rows // 2 % 2)
         torch.testing.assert_close(ours, reference.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
         assert torch.equal(ours[-1:], product(x[-1:], weight, bias, threads=1))
+
+
+def random_codes(columns, depth, scheme):
+    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
+    grid = columns, scheme.groups(depth)
+    unscaled = Coded(codes, torch.ones(grid)).widened(scheme)
+    codes[~unscaled.isfinite()] = 0
+    scales = torch.randn(grid) / {"e4m3": 448, "e5m2": 1024, "int8": 128}.get(scheme.kind, 8)
+    zeros = (16 * torch.rand(grid)).half() if scheme.has_zeros else None
+    return Coded(codes, scales.to(scheme.scale_dtype), zeros)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_products(kind):
+    draw = random.Random(kind)
+    torch.manual_seed(0)
+    for rows in [*range(1, 10), *range(1, 20), 64, 65, 150]:
+        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice([1, 7, 64, 257, 600])
+        has_zeros = kind == "int4" and draw.random() < 0.7
+        scheme = Scheme(
+            kind, draw.choice([1, 5, 32, 128, 300, 600]), draw.choice(DTYPES), has_zeros
+        )
+        coded, matrix = (
+            random_codes(columns, depth, scheme),
+            CodedMatrix(columns, depth, scheme, Arena()),
+        )
+        for column, group in itertools.product(range(0, columns, 64), (0, 1)):
+            groups = slice(1, None) if group else slice(1)
+            lines = slice(scheme.group, None) if group else slice(scheme.group)
+            cuts = zip(coded, (lines, groups, groups), strict=True)
+            piece = Coded(*(None if t is None else t[column : column + 64, cut] for t, cut in cuts))
+            matrix.write(piece, column, group * scheme.group)
+        weight, x = coded.widened(scheme), torch.randn(rows, depth)
+        assert torch.equal(matrix.lookup(torch.arange(columns)[None])[0], weight)
+        record, threads = matrix.record(None), jit.use_threads(1 + rows // 2 % 2)
+        ours = matmul.linear(x, record, columns, threads)
+        error = (ours - x.double() @ weight.double().T).abs().max()
+        assert error <= 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
+        assert torch.equal(ours[-1:], matmul.linear(x[-1:], record, columns, 1))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -86,7 +130,8 @@ def test_the_same_on_a_processor_without_avx512():
     code = (
         "from tests.test_kernels import *\n"
         "assert simd.LANES == 8\n"
-        "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))"
+        "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))\n"
+        "list(map(test_quantized_products, KINDS))"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
 

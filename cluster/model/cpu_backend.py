@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from cluster.coding import Scheme
 from cluster.kernels.cpu import jit
 from cluster.kernels.cpu.attention import PagedCache
-from cluster.kernels.cpu.matmul import PackedMatrix
+from cluster.kernels.cpu.coded import CodedMatrix
+from cluster.kernels.cpu.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.memory import Arena
 from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
 from cluster.model import fusion
@@ -28,10 +30,13 @@ class CpuBackend:
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         return PackedMatrix(columns, depth, self._weight_dtype or stored, self._arena)
 
+    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> CodedMatrix:
+        return CodedMatrix(columns, depth, scheme, self._arena)
+
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self._weight_dtype or stored.dtype).float()
 
-    def product(self, matrix: PackedMatrix, bias: torch.Tensor | None) -> PackedProduct:
+    def product(self, matrix: Panels, bias: torch.Tensor | None) -> PackedProduct:
         return PackedProduct(matrix, bias, self.threads)
 
     def cache(

@@ -7,7 +7,7 @@ import torch
 
 from cluster.kernels.cpu import fused, matmul
 from cluster.kernels.cpu.attention import PagedCache
-from cluster.kernels.cpu.matmul import PackedMatrix
+from cluster.kernels.cpu.matmul import Panels
 from cluster.messages import BatchLayout
 
 _MATRICES = {
@@ -22,7 +22,7 @@ _HEAD_NORMS = {"self_attn.q_norm": "query_norm", "self_attn.k_norm": "key_norm"}
 class PackedProduct:
     """A linear layer's product. The fused kernel reads the same `record`."""
 
-    def __init__(self, matrix: PackedMatrix, bias: torch.Tensor | None, threads: int) -> None:
+    def __init__(self, matrix: Panels, bias: torch.Tensor | None, threads: int) -> None:
         if bias is not None:
             bias = torch.nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
         self._matrix, self._bias, self._threads = matrix, bias, threads

@@ -14,7 +14,7 @@ from cluster.kernels.cpu import simd
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import lazy_zeros
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, float_tile
+from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, panel_tile
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
 # What a kernel knows of a layer's cache. `keys`, `values` and `sinks` are addresses or 0.
@@ -138,12 +138,13 @@ def _attend_rows(
         following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
         for row in range(0, rows, TILE_ROWS):
             for slot in range(0, BLOCK_TOKENS, PANEL):
-                float_tile(
-                    FLOAT32, min(TILE_ROWS, rows - row), query_at + row * query_step, query_step,
-                    cache.keys + page * key_bytes + 4 * slot, key_line, size,
+                operands = (
+                    query_at + row * query_step, query_step,
+                    cache.keys + page * key_bytes + 4 * slot, key_line, size, 1,
                     score_at + row * score_step + 4 * (index * BLOCK_TOKENS + slot), score_step,
-                    0, cache.keys + following * key_bytes + 4 * slot, key_line,
                 )  # fmt: skip
+                ahead = 0, cache.keys + following * key_bytes + 4 * slot, key_line
+                panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
 
     totals = np.empty(rows, np.float32)
     for row in range(rows):
@@ -160,13 +161,14 @@ def _attend_rows(
         filled = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
         for row in range(0, rows, TILE_ROWS):
             for column in range(0, size, PANEL):
-                float_tile(
-                    FLOAT32, min(TILE_ROWS, rows - row),
+                operands = (
                     score_at + row * score_step + 4 * index * BLOCK_TOKENS, score_step,
-                    cache.values + page * value_bytes + 4 * column, value_line, filled,
+                    cache.values + page * value_bytes + 4 * column, value_line, filled, 1,
                     mixed_at + row * mixed_step + 4 * column, mixed_step,
-                    index - first, cache.values + following * value_bytes + 4 * column, value_line,
                 )  # fmt: skip
+                upcoming = cache.values + following * value_bytes + 4 * column
+                ahead = index - first, upcoming, value_line
+                panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
     for row in range(rows):
         sums, total = simd.floats_at(mixed_at + row * mixed_step), simd.splat(totals[row])
         for i in range(0, size, LANES):

@@ -7,7 +7,8 @@ import numpy as np
 from cluster.kernels.cpu import simd
 from cluster.kernels.cpu.attention import CACHE, attend
 from cluster.kernels.cpu.jit import kernel
-from cluster.kernels.cpu.matmul import MATRIX, multiply
+from cluster.kernels.cpu.matmul import multiply
+from cluster.kernels.cpu.routine import MATRIX
 from cluster.kernels.cpu.simd import LANES
 from cluster.kernels.cpu.tile import PANEL
 

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,16 +45,22 @@ class Locator(UserProvidedCacheLocator):
         return cache_folder().name
 
 
+@contextmanager
+def cached() -> Iterator[None]:
+    others = numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
+    try:
+        yield
+    finally:
+        numba.config.CACHE_LOCATOR_CLASSES = others
+
+
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit`, cached, and free of the GIL so that a busy stage still answers."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        others = numba.config.CACHE_LOCATOR_CLASSES
-        numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
-        try:
+        with cached():
             return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
-        finally:
-            numba.config.CACHE_LOCATOR_CLASSES = others
 
     return decorate
 

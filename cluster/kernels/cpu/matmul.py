@@ -1,5 +1,6 @@
 """Matrix products over weights that were packed once into panels."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,31 +10,39 @@ from numba import prange
 from cluster.kernels.cpu import simd, tile
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import (
-    BULK_PANELS,
-    BULK_ROWS,
-    PANEL,
-    TILE_ROWS,
-    WIDE_PANELS,
-    WIDE_ROWS,
-)
-
-# What a kernel knows of a matrix. `weights` and `bias` are addresses; no bias is 0.
-MATRIX = np.dtype([(name, np.int64) for name in ("weights", "bias", "kind", "panels", "depth")])
+from cluster.kernels.cpu.tile import BULK_PANELS, BULK_ROWS, MOST_PANELS, PANEL, RUN, TILE_ROWS
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096  # Shared among the streams of a tile.
 
 
 def padded(columns: int) -> int:
     return columns + -columns % PANEL
 
 
-class PackedMatrix:
+class Panels:
     """The weight of a linear layer or an embedding, `[columns, depth]` before packing."""
 
+    columns: int
+    depth: int
+
+    def fields(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def record(self, bias: torch.Tensor | None) -> Any:
+        """A `MATRIX`. It holds addresses: keep this matrix and the padded `bias` alive."""
+        record = np.zeros(1, MATRIX)[0]
+        record["panels"], record["depth"] = padded(self.columns) // PANEL, self.depth
+        record["bias"] = 0 if bias is None else bias.data_ptr()
+        for name, value in self.fields().items():
+            record[name] = value
+        return record
+
+
+class PackedMatrix(Panels):
     def __init__(self, columns: int, depth: int, dtype: torch.dtype, arena: Arena) -> None:
         if dtype == torch.float16 and not simd.WIDENS_FLOAT16:
             dtype = torch.float32
@@ -47,7 +56,7 @@ class PackedMatrix:
             self._by_column = lines.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
         else:
             self._by_column = lines.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
-        self._record = (memory.ctypes.data, 0, _KINDS[dtype], panels, depth)
+        self.address, self.kind = memory.ctypes.data, _KINDS[dtype]
 
     def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None:
         """Pack `piece` as `weight[column:, depth:]`. `column` must begin a panel."""
@@ -61,12 +70,8 @@ class PackedMatrix:
         """`weight[ids]` in float32, so that a tied embedding needs no second copy."""
         return self._by_column[ids // PANEL, ids // LANES % 2, ids % LANES].float().contiguous()
 
-    def record(self, bias: torch.Tensor | None) -> Any:
-        """A `MATRIX`. It holds addresses: keep this matrix and the padded `bias` alive."""
-        record = np.array([self._record], MATRIX)[0]
-        if bias is not None:
-            record["bias"] = bias.data_ptr()
-        return record
+    def fields(self) -> dict[str, int]:
+        return {"routine": routine(self.kind).address, "weights": self.address}
 
 
 def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Tensor:
@@ -79,49 +84,84 @@ def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Te
     return out[:, :columns].contiguous().view(*x.shape[:-1], columns)
 
 
+@cache
+def routine(kind: int) -> Any:
+    line = tile.line_bytes(kind)
+
+    def fill(
+        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int,
+        out: int, out_step: int, _: int, __: int,
+    ) -> None:  # fmt: skip
+        depth = matrix.depth
+        if rows <= TILE_ROWS:
+            # Far apart, so that each stream of reads runs on into the next tile's.
+            spread = -(-(last - first) // MOST_PANELS[rows])
+            for panel in range(first, first + spread):
+                lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
+                operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
+                ahead = 0, lines + _PREFETCH_BYTES // min(panels, 4), line
+                tile.stream_tile(kind, rows, panels, operands, ahead)
+            return
+        blocks = -(-rows // _ROW_BLOCK)
+        for block in range(blocks):
+            top = rows * block // blocks
+            height = rows * (block + 1) // blocks - top
+            tiles = -(-height // BULK_ROWS)
+            for panel in range(first, last, BULK_PANELS):
+                lines, panels = (
+                    matrix.weights + panel * line * depth,
+                    min(BULK_PANELS, last - panel),
+                )
+                # Each tile fetches its share of the next panels, so memory is never left idle.
+                share = -(-line * panels // tiles)
+                for index in range(tiles):
+                    begin, end = top + height * index // tiles, top + height * (index + 1) // tiles
+                    operands = (
+                        x + begin * x_step, x_step, lines, line, depth, 1,
+                        out + begin * out_step + 4 * PANEL * panel, out_step,
+                    )  # fmt: skip
+                    ahead = 0, lines + (panels * line + index * share) * depth, share
+                    tile.bulk_tile(kind, end - begin, panels, operands, ahead)
+
+    return compile_routine(fill, f"floats{kind}")
+
+
 @kernel()
-def _multiply_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
-    kind, depth = matrix.kind, matrix.depth
-    line = PANEL * (4 if kind == tile.FLOAT32 else 2)
-    x_step, out_step, panel_bytes = x.strides[0], out.strides[0], line * depth
-    blocks = -(-len(x) // _ROW_BLOCK)
-    for block in range(blocks):
-        top = len(x) * block // blocks
-        rows, panel = len(x) * (block + 1) // blocks - top, first
-        while panel < last:
-            lines = matrix.weights + panel * panel_bytes
-            source = np.int64(x.ctypes.data) + top * x_step
-            target = np.int64(out.ctypes.data) + top * out_step + 4 * PANEL * panel
-            if rows <= WIDE_ROWS and panel + WIDE_PANELS <= last:
-                tile.wide_weight_tile(
-                    kind, rows, source, x_step, lines, line, depth, target, out_step,
-                    0, lines + _PREFETCH_BYTES, line,
-                )  # fmt: skip
-                panel += WIDE_PANELS
-                continue
-            bulk = rows > TILE_ROWS and panel + BULK_PANELS <= last
-            tiles, panels = (
-                -(-rows // (BULK_ROWS if bulk else TILE_ROWS)),
-                BULK_PANELS if bulk else 1,
-            )
-            # Each tile fetches its share of the next panels, so memory is never left idle.
-            share = -(-line * panels // tiles)
-            ahead = lines + (panels * panel_bytes if tiles > 1 else 2 * _PREFETCH_BYTES)
-            for index in range(tiles):
-                begin, end = rows * index // tiles, rows * (index + 1) // tiles
-                work = (
-                    kind, end - begin, source + begin * x_step, x_step, lines, line, depth,
-                    target + begin * out_step, out_step, 0, ahead + index * share * depth, share,
-                )  # fmt: skip
-                if bulk:
-                    tile.bulk_weight_tile(*work)
-                else:
-                    tile.weight_tile(*work)
-            panel += panels
+def _run_totals(x: Any, matrix: Any) -> Any:
+    """Each row's sum over each run of lines, by which zero points are multiplied."""
+    if not matrix.zeros:
+        return np.empty((1, 1), np.float32)
+    depth, group = matrix.depth, matrix.group
+    totals = np.empty((len(x), -(-depth // group) * -(-group // RUN)), np.float32)
+    for row in range(len(x)):
+        values, run = simd.floats_at(x[row].ctypes.data), 0
+        for begin in range(0, depth, group):
+            for first in range(begin, min(begin + group, depth), RUN):
+                last, lanes = min(first + RUN, begin + group, depth), simd.splat(0)
+                whole = last - (last - first) % LANES
+                for i in range(first, whole, LANES):
+                    lanes = lanes + simd.load(values, i)
+                total = simd.lane_sum(lanes)
+                for i in range(whole, last):
+                    total += values[i]
+                totals[row, run] = total
+                run += 1
+    return totals
+
+
+@kernel()
+def _fill_panels(x: Any, matrix: Any, totals: Any, out: Any, first: int, last: int) -> None:
+    if first == last or not len(x):
+        return
+    terms = (
+        len(x), first, last, np.int64(x.ctypes.data), x.strides[0],
+        np.int64(out.ctypes.data), out.strides[0], np.int64(totals.ctypes.data), totals.strides[0],
+    )  # fmt: skip
+    call_routine(matrix.routine, matrix, terms)
     if matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):
-            sums = simd.floats_at(np.int64(out.ctypes.data) + row * out_step)
+            sums = simd.floats_at(out[row].ctypes.data)
             for i in range(first * PANEL, last * PANEL, LANES):
                 simd.store(sums, i, simd.load(sums, i) + simd.load(bias, i))
 
@@ -129,12 +169,12 @@ def _multiply_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> No
 @kernel(parallel=True)
 def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
     """Fill `out`, which is padded to whole panels. Columns of `x` past the depth are unread."""
-    panels = matrix.panels
+    panels, totals = matrix.panels, _run_totals(x, matrix)
     if threads == 1:
-        _multiply_panels(x, matrix, out, np.int64(0), panels)
+        _fill_panels(x, matrix, totals, out, np.int64(0), panels)
         return
     boxed = np.empty(1, MATRIX)  # Numba hands arrays to its threads, but not records.
     boxed[0] = matrix
     for thread in prange(threads):
         share = np.int64(thread) * panels
-        _multiply_panels(x, boxed[0], out, share // threads, (share + panels) // threads)
+        _fill_panels(x, boxed[0], totals, out, share // threads, (share + panels) // threads)

@@ -25,11 +25,13 @@ def ensure_compiled() -> None:
 
 def load_kernels() -> None:
     """Numba compiles by type and not by size, so running on no rows is enough."""
-    from cluster.kernels.cpu import attention, fused, matmul
+    from cluster.kernels.cpu import attention, fused, matmul, tile
     from cluster.messages import BatchLayout
 
     rows, layers = np.zeros((0, 2), np.float32), np.zeros(1, fused.LAYER)
     layout = BatchLayout(np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
+    for kind in tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32:
+        matmul.routine(kind)
     matmul.multiply(rows, layers[0]["query"], rows, 1)
     attention.attend(rows, rows, rows, layers[0]["cache"], layout, rows, 1)
     fused.run_layers(rows, layers, rows, rows, layout, 1)

@@ -54,7 +54,8 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(ir.Constant(FLOATS, ir.Undefined), scalar, ir.IntType(32)(0))
+    blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    first = builder.insert_element(blank, scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, constant(WORDS, 0))
 
 

@@ -1,11 +1,13 @@
-"""The inner loop of every product: a few rows times a panel, with the sums held in registers.
+"""The inner loop of every product: a few rows times a few panels, with the sums held in registers.
 
 A panel is `depth` lines of `PANEL` columns. In bfloat16, word `j` of a line holds column `j`
 in its low half and column `j + LANES` in its high half, so a shift and a mask widen it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -17,120 +19,177 @@ from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 PANEL = 2 * LANES
-# Two sums a row, and the operands, must fit the vector registers: 32 with AVX-512, else 16.
+# Two sums for each row and panel, and the operands, must fit 32 registers with AVX-512, else 16.
 TILE_ROWS = 8 if LANES == 16 else 6
-# Few rows wait on memory, which serves several streams of reads faster than one.
-WIDE_ROWS, WIDE_PANELS = (3, 4) if LANES == 16 else (1, 4)
+# By rows. Few rows wait on memory, which serves several streams of reads faster than one.
+MOST_PANELS = (1, 6, 4, 4, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 # Many rows wait on instructions, of which the squarest tile needs the fewest.
 BULK_ROWS, BULK_PANELS = (6, 2) if LANES == 16 else (6, 1)
 
-_RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+Load = Callable[[Any], list[Any]]  # From the address of a line to its two vectors.
 
 
-def _pointer(builder: Any, address: Any, element: Any, offset: int = 0) -> Any:
-    return builder.inttoptr(builder.add(address, _INT64(offset)), element.as_pointer())
+class Operands(NamedTuple):
+    """Addresses, and the bytes between them. `out` has the panels `spread` panels apart too."""
+
+    x: Any
+    x_step: Any
+    lines: Any
+    line_step: Any
+    depth: Any
+    spread: Any
+    out: Any
+    out_step: Any
 
 
-def _load_line(builder: Any, kind: int, address: Any) -> list[Any]:
+class Tile:
+    """Emits the parts that all kinds of weights share."""
+
+    def __init__(self, builder: Any, rows: int, panels: int, operands: Operands) -> None:
+        self.builder, self.rows, self.panels, self.at = builder, rows, panels, operands
+        self.panel_step = builder.mul(
+            operands.spread, builder.mul(operands.line_step, operands.depth)
+        )
+        # By row, panel and half.
+        self.sums = {
+            (row, panel, half): cgutils.alloca_once(builder, FLOATS)
+            for row in range(rows)
+            for panel in range(panels)
+            for half in range(2)
+        }
+
+    def stepped(self, base: Any, step: Any, count: Any) -> Any:
+        count = INT64(count) if isinstance(count, int) else count
+        return self.builder.add(base, self.builder.mul(step, count))
+
+    def target(self, row: int, panel: int, half: int) -> Any:
+        start = self.stepped(self.at.out, self.at.out_step, row)
+        start = self.stepped(start, self.at.spread, 4 * PANEL * panel)
+        return pointer(self.builder, start, FLOATS, 4 * LANES * half)
+
+    def least(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
+
+    def sum_lines(
+        self, first: Any, last: Any, load: Load, look_ahead: Callable[[Any], None], stride: int = 1
+    ) -> None:
+        """Leave in `sums` the products over lines `first` to `last`, taken `stride` at a time."""
+        builder = self.builder
+        for total in self.sums.values():
+            builder.store(simd.constant(FLOATS, 0.0), total)
+        whole = builder.sub(last, builder.urem(builder.sub(last, first), INT64(stride)))
+        with cgutils.for_range_slice(builder, first, whole, INT64(stride)) as (index, _):
+            look_ahead(index)
+            for offset in range(stride):
+                self._add_line(builder.add(index, INT64(offset)), load)
+        if stride > 1:
+            with cgutils.for_range(builder, last, start=whole) as loop:
+                self._add_line(loop.index, load)
+
+    def _add_line(self, index: Any, load: Load) -> None:
+        builder, at = self.builder, self.at
+        line = self.stepped(at.lines, at.line_step, index)
+        values: dict[int, Any] = {}
+        weights: dict[int, list[Any]] = {}
+        # Whichever there are fewer of stay in registers while the others pass.
+        by_panel = self.rows < 2 * self.panels
+        for row, panel, half in sorted(self.sums, key=lambda cell: cell[by_panel]):
+            if panel not in weights:
+                weights[panel] = load(self.stepped(line, self.panel_step, panel))
+            if row not in values:
+                start = pointer(builder, self.stepped(at.x, at.x_step, row), ir.FloatType())
+                values[row] = simd.emit_splat(builder, builder.load(builder.gep(start, [index])))
+            total = self.sums[row, panel, half]
+            terms = values[row], weights[panel][half], builder.load(total)
+            builder.store(simd.emit_multiply_add(builder, *terms), total)
+
+
+def pointer(builder: Any, address: Any, element: Any, offset: int = 0) -> Any:
+    return builder.inttoptr(builder.add(address, INT64(offset)), element.as_pointer())
+
+
+def line_bytes(kind: int) -> int:
+    return PANEL * (4 if kind == FLOAT32 else 2)
+
+
+def load_line(builder: Any, kind: int, address: Any) -> list[Any]:
     """One line of a panel, as two float32 vectors."""
     if kind == BFLOAT16:
-        words = builder.load(_pointer(builder, address, WORDS), align=4)
+        words = builder.load(pointer(builder, address, WORDS), align=4)
         low = builder.shl(words, simd.constant(WORDS, 16))
         high = builder.and_(words, simd.constant(WORDS, -(1 << 16)))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
     if kind == FLOAT16 and simd.WIDENS_FLOAT16:
         halves = ir.VectorType(ir.HalfType(), LANES)
-        pointers = [_pointer(builder, address, halves, 2 * LANES * i) for i in range(2)]
+        pointers = [pointer(builder, address, halves, 2 * LANES * i) for i in range(2)]
         return [builder.fpext(builder.load(p, align=2), FLOATS) for p in pointers]
-    pointers = [_pointer(builder, address, FLOATS, 4 * LANES * i) for i in range(2)]
+    pointers = [pointer(builder, address, FLOATS, 4 * LANES * i) for i in range(2)]
     return [builder.load(p, align=4) for p in pointers]
 
 
-def _prefetch(builder: Any, address: Any) -> None:
-    hints = _INT32(0), _INT32(2), _INT32(1)  # To read, into the second-level cache, data.
-    wanted = _pointer(builder, address, ir.IntType(8))
+def prefetch(builder: Any, address: Any, offset: int = 0, level: int = 2) -> None:
+    hints = INT32(0), INT32(4 - level), INT32(1)  # To read, into this level of the cache, data.
+    wanted = pointer(builder, address, ir.IntType(8), offset)
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
 
 
-def _emit_tile(builder: Any, kind: int, rows: int, panels: int, args: Sequence[Any]) -> None:
-    x, x_step, lines, line_step, depth, out, out_step, resume, ahead, ahead_step = args
+def _emit_floats(
+    kind: int, tile: Tile, resume: Any, ahead: Any, step: Any, streams: bool = False
+) -> None:
+    """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
+    builder, depth = tile.builder, tile.at.depth
 
-    def stepped(base: Any, step: Any, count: Any) -> Any:
-        return builder.add(base, builder.mul(step, count))
+    def look_ahead(index: Any) -> None:
+        for panel in range(tile.panels if streams else 1):
+            upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
+            prefetch(builder, upcoming, level=1 if streams else 2)
 
-    targets = [
-        [
-            _pointer(builder, stepped(out, out_step, _INT64(row)), FLOATS, 4 * LANES * vector)
-            for vector in range(2 * panels)
-        ]
-        for row in range(rows)
-    ]
-    sums = [[cgutils.alloca_once(builder, FLOATS) for _ in row] for row in targets]
-    cells = [cell for row in zip(sums, targets, strict=True) for cell in zip(*row, strict=True)]
-    panel_bytes = builder.mul(line_step, depth)
-
-    def add_line(index: Any) -> None:
-        line, upcoming = stepped(lines, line_step, index), stepped(ahead, ahead_step, index)
-        weights = []
-        for panel in map(_INT64, range(panels)):
-            if panels == WIDE_PANELS or not panel.constant:
-                _prefetch(builder, stepped(upcoming, panel_bytes, panel))
-            weights += _load_line(builder, kind, stepped(line, panel_bytes, panel))
-        for row in range(rows):
-            start = _pointer(builder, stepped(x, x_step, _INT64(row)), ir.FloatType())
-            value = simd.emit_splat(builder, builder.load(builder.gep(start, [index])))
-            for total, weight in zip(sums[row], weights, strict=True):
-                added = simd.emit_multiply_add(builder, value, weight, builder.load(total))
-                builder.store(added, total)
-
-    with cgutils.for_range_slice(builder, _INT64(0), depth, _INT64(_RUN)) as (first, _):
-        for total, _ in cells:
-            builder.store(simd.constant(FLOATS, 0.0), total)
-        last = builder.add(first, _INT64(_RUN))
-        last = builder.select(builder.icmp_signed("<", last, depth), last, depth)
-        with cgutils.for_range(builder, last, start=first) as loop:
-            add_line(loop.index)
-        with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), _INT64(0))):
-            for total, target in cells:
-                builder.store(
-                    builder.fadd(builder.load(total), builder.load(target, align=4)), total
-                )
-        for total, target in cells:
-            builder.store(builder.load(total), target, align=4)
+    with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
+        last = tile.least(builder.add(first, INT64(RUN)), depth)
+        tile.sum_lines(first, last, partial(load_line, builder, kind), look_ahead)
+        with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
+            for cell, total in tile.sums.items():
+                earlier = builder.load(tile.target(*cell), align=4)
+                builder.store(builder.fadd(builder.load(total), earlier), total)
+        for cell, total in tile.sums.items():
+            builder.store(builder.load(total), tile.target(*cell), align=4)
 
 
-def _tiles(kinds: Sequence[int], row_counts: range, panels: int) -> Callable[..., None]:
-    """A Numba function that jumps to the unrolled loop for its `kind` and `rows`.
+def tiles(emit: Callable[..., None], shapes: Iterable[tuple[int, int]]) -> Callable[..., None]:
+    """A Numba function that jumps to the unrolled loop for its rows and panels.
 
-    `x`, `lines` and `out` are addresses, each followed by the bytes from one row to the next.
-    With `resume` the sums are added to `out`. Step `i` prefetches `ahead + i * ahead_step`.
+    It takes a constant kind, rows, panels, a tuple of `Operands`, and a tuple for `emit` alone.
     """
+    shapes = list(shapes)
 
     def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
-        kind, rows, *rest = args
+        kind, rows, panels = signature.args[0].literal_value, *args[1:3]
+        operands, own = (cgutils.unpack_tuple(builder, arg) for arg in args[3:])
         done = builder.append_basic_block()
-        cases = builder.switch(builder.add(builder.mul(kind, _INT64(64)), rows), done)
-        for case_kind in kinds:
-            for case_rows in row_counts:
-                case = builder.append_basic_block()
-                cases.add_case(_INT64(case_kind * 64 + case_rows), case)
-                builder.position_at_end(case)
-                _emit_tile(builder, case_kind, case_rows, panels, rest)
-                builder.branch(done)
+        cases = builder.switch(builder.add(builder.mul(rows, INT64(8)), panels), done)
+        for shape in shapes:
+            cases.add_case(INT64(shape[0] * 8 + shape[1]), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            emit(kind, Tile(builder, *shape, Operands(*operands)), *own)
+            builder.branch(done)
         builder.position_at_end(done)
 
-    typed = types.void(*[types.int64] * 12), generate
-    return intrinsic(
-        lambda context, kind, rows, x, x_step, lines, line_step, depth, out, out_step, resume, ahead, ahead_step: (  # noqa: E501
-            typed
-        )
-    )
+    def typed(context: Any, kind: Any, rows: Any, panels: Any, operands: Any, own: Any) -> Any:
+        tuples = (types.UniTuple(types.int64, len(values)) for values in (operands, own))
+        return types.void(kind, types.int64, types.int64, *tuples), generate
+
+    return intrinsic(prefer_literal=True)(typed)
 
 
-_KINDS = BFLOAT16, FLOAT16, FLOAT32
-weight_tile = _tiles(_KINDS, range(1, TILE_ROWS + 1), 1)
-wide_weight_tile = _tiles(_KINDS, range(1, WIDE_ROWS + 1), WIDE_PANELS)
+def shapes_within(most_panels: Sequence[int]) -> list[tuple[int, int]]:
+    return [(rows, p + 1) for rows in range(1, TILE_ROWS + 1) for p in range(most_panels[rows])]
+
+
+stream_tile = tiles(partial(_emit_floats, streams=True), shapes_within(MOST_PANELS))
 # More than `TILE_ROWS`, dealt evenly, leave no tile less than half full.
-bulk_weight_tile = _tiles(_KINDS, range(BULK_ROWS // 2, BULK_ROWS + 1), BULK_PANELS)
-float_tile = _tiles((FLOAT32,), range(1, TILE_ROWS + 1), 1)
+bulk_tile = tiles(
+    _emit_floats, product(range(BULK_ROWS // 2, BULK_ROWS + 1), range(1, BULK_PANELS + 1))
+)
+panel_tile = tiles(_emit_floats, product(range(1, TILE_ROWS + 1), [1]))
