@@ -1,4 +1,4 @@
-"""A stage on a GPU: 16-bit weights and arithmetic, Triton attention, and tensor boundaries."""
+"""A stage on a GPU: 16-bit arithmetic, Triton kernels, and tensor boundaries."""
 
 import re
 from contextlib import nullcontext
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cluster.coding import Scheme
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import DeviceLayout, PackedLayout
@@ -17,7 +18,8 @@ from cluster.model.backend import Inputs, Product
 
 try:
     from cluster.kernels.gpu.attention import DeviceCache
-    from cluster.kernels.gpu.attention_kernel import INTERPRETED
+    from cluster.kernels.gpu.coded import DeviceCodedMatrix
+    from cluster.kernels.gpu.interpreter import INTERPRETED
 except ImportError as error:
     raise ConfigError(f"a stage that is not on 'cpu' needs Triton: {error}") from error
 
@@ -35,10 +37,17 @@ class GpuBackend:
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> DeviceMatrix:
         return DeviceMatrix(columns, depth, self.dtype, self.device)
 
+    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> DeviceCodedMatrix:
+        return DeviceCodedMatrix(columns, depth, scheme, self.dtype, self.device)
+
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self.device, self.dtype)
 
-    def product(self, matrix: DeviceMatrix, bias: torch.Tensor | None) -> Product:
+    def product(
+        self, matrix: DeviceMatrix | DeviceCodedMatrix, bias: torch.Tensor | None
+    ) -> Product:
+        if isinstance(matrix, DeviceCodedMatrix):
+            return partial(matrix.multiply, bias=bias)
         return partial(torch.nn.functional.linear, weight=matrix.weight, bias=bias)
 
     def cache(
@@ -59,7 +68,7 @@ class GpuBackend:
         return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
 
     def compile(self) -> None:
-        """The kernel depends on the model's shapes, so the first step compiles it."""
+        """The kernels depend on the model's shapes, so the first step compiles them."""
         cuda.select(self.device)
 
     def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:

@@ -1,38 +1,93 @@
-"""Compile the attention kernel for real GPUs. Run as a script, away from the interpreter."""
+"""Compile a set of kernels for real GPUs. Run as a script, away from the interpreter."""
 
 import json
+import sys
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from cluster.kernels.gpu.attention_kernel import constants, paged_attention
+from cluster.coding import Scheme
+from cluster.kernels.gpu import attention_kernel, coded, coded_kernel
 from cluster.messages import AttentionShape
 
-# Architecture, type, shape, sinks and whether the batch is all decodes.
-CASES = [
-    (80, "bf16", AttentionShape(32, 8, 128, 0.1), False, False),
-    (80, "fp16", AttentionShape(9, 3, 80, 0.1, window=128, soft_cap=50.0), True, True),
-    (90, "bf16", AttentionShape(8, 4, 256, 0.1, window=4096, soft_cap=50.0), True, False),
-    (90, "fp16", AttentionShape(32, 8, 128, 0.1), False, True),
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+POINTERS = {BF16: "*bf16", FP16: "*fp16", FP32: "*fp32"}
+SCHEMES = [
+    Scheme("int4", 128, FP16, has_zeros=True),
+    Scheme("e4m3", 128, FP32),
+    coded.fitted(Scheme("int8", 4096, BF16), 4096),
+    Scheme("e2m1", 32, BF16),
+    Scheme("e5m2", 64, FP16),
+    Scheme("int4", 24, FP32, has_zeros=True),
 ]
 
 
-def compile_case(architecture, kind, shape, sinks, decoding):
-    fixed = constants(shape, 2, decoding) | {"WIDEN": False} | ({} if sinks else {"sinks": None})
-    types = dict.fromkeys(("query", "keys", "values", "sinks", "out"), f"*{kind}")
-    types |= dict.fromkeys(("positions", "tiles", "blocks"), "*i64") | {"scale": "fp32"}
-    types |= dict.fromkeys(fixed, "constexpr")
-    signature = {name: types[name] for name in paged_attention.arg_names}
+def build(function, architecture, types, fixed, warps=4):
+    """Every argument but those that vary with the batch is a multiple of 16, as is usual."""
+    types = types | dict.fromkeys(fixed, "constexpr")
+    signature = {name: types.get(name, "i32") for name in function.arg_names}
     aligned = {
         (index,): [["tt.divisibility", 16]]
-        for index, name in enumerate(signature)
-        if signature[name].startswith("*")
+        for index, (name, kind) in enumerate(signature.items())
+        if kind.startswith("*") or name in ("columns", "depth")
     }
-    source = ASTSource(paged_attention, signature, fixed, aligned)
-    kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
+    source = ASTSource(function, signature, fixed, aligned)
+    return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": warps})
+
+
+def attention(architecture, dtype, shape, sinks, decoding):
+    fixed = attention_kernel.constants(shape, 2, decoding) | {"WIDEN": False}
+    fixed |= {} if sinks else {"sinks": None}
+    types = dict.fromkeys(("query", "keys", "values", "sinks", "out"), POINTERS[dtype])
+    types |= dict.fromkeys(("positions", "tiles", "blocks"), "*i64") | {"scale": "fp32"}
+    return build(attention_kernel.paged_attention, architecture, types, fixed)
+
+
+def quantized(function, architecture, dtype, scheme, tile=coded.FEW, **ones):
+    fixed = coded.constants(scheme, dtype, tile) | {"WIDTH": coded.WIDTH} | ones
+    fixed |= {} if scheme.has_zeros else {"zeros": None, "bias": None}
+    fixed = {name: value for name, value in fixed.items() if name in function.arg_names}
+    types = dict.fromkeys(("x", "bias", "out"), POINTERS[dtype])
+    types |= {"codes": "*u8", "scales": POINTERS[scheme.scale_dtype], "zeros": "*fp16"}
+    types |= {"shares": "*fp32", "ids": "*i64"}
+    return build(function, architecture, types, fixed, tile.warps)
+
+
+def product(*case):
+    return quantized(coded_kernel.multiply, *case)
+
+
+SETS = {
+    "usual": lambda: [
+        attention(80, BF16, AttentionShape(32, 8, 128, 0.1), False, False),
+        attention(80, FP16, AttentionShape(9, 3, 80, 0.1, window=128, soft_cap=50.0), True, True),
+        attention(90, BF16, AttentionShape(8, 4, 256, 0.1, 4096, soft_cap=50.0), True, False),
+        attention(90, FP16, AttentionShape(32, 8, 128, 0.1), False, True),
+        product(90, BF16, SCHEMES[0]),
+        product(80, FP16, SCHEMES[1]),
+    ],
+    "products": lambda: [
+        product(architecture, (BF16, FP16)[(index + turn) % 2], scheme, tile)
+        for architecture in (80, 90)
+        for index, scheme in enumerate(SCHEMES)
+        for turn, tile in enumerate(coded.TILES)
+    ],
+    "others": lambda: [
+        product(75, FP16, SCHEMES[1]),
+        quantized(coded_kernel.multiply, 80, BF16, SCHEMES[3], columns=1, depth=1),
+        product(80, FP32, SCHEMES[0]),
+        product(90, FP32, SCHEMES[2], coded.MANY),
+        *(quantized(coded_kernel.add_shares, sm, BF16, SCHEMES[0]) for sm in (80, 90)),
+        *(quantized(coded_kernel.look_up, sm, BF16, one) for sm in (80, 90) for one in SCHEMES),
+    ],
+}
+
+
+def describe(kernel):
     return {
-        "architecture": architecture,
+        "architecture": kernel.metadata.target.arch,
         "binary_bytes": len(kernel.asm["cubin"]),
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
@@ -41,4 +96,4 @@ def compile_case(architecture, kind, shape, sinks, decoding):
 
 
 if __name__ == "__main__":
-    print(json.dumps([compile_case(*case) for case in CASES]))
+    print(json.dumps([describe(kernel) for kernel in SETS[sys.argv[1]]()]))

@@ -1,11 +1,6 @@
 """The Triton kernel against the reference."""
 
-import json
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -93,15 +88,3 @@ def test_a_sink_takes_its_share_in_the_reference():
 def test_published_head_sizes_over_long_contexts(dtype, size, window):
     shape = AttentionShape(8, 2, size, size**-0.5, window)
     assert_matches_reference(shape, dtype, steps=[(1500, 1, 700), (1, 513, 64), (1, 1, 1)])
-
-
-def test_the_kernel_compiles_for_ampere_and_hopper():
-    script = Path(__file__).with_name("compile_kernel.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
-    result = subprocess.run([sys.executable, script], env=environment, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    kernels = json.loads(result.stdout)
-    assert {kernel["architecture"] for kernel in kernels} == {80, 90}
-    for kernel in kernels:
-        assert kernel["binary_bytes"] and kernel["tensor_cores"] and kernel["overlapped_loads"]
-        assert kernel["shared_bytes"] <= 99 << 10  # All that a consumer card has.

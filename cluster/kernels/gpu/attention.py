@@ -3,6 +3,7 @@
 import torch
 
 from cluster.kernels.gpu import attention_kernel
+from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.messages import BLOCK_TOKENS, AttentionShape
 
@@ -39,13 +40,11 @@ class DeviceCache:
         out = torch.empty_like(query)
         constants = attention_kernel.constants(self.shape, dtype.itemsize, layout.longest_tile == 1)
         parts = -(-layout.longest_tile * constants["GROUP"] // constants["ROWS"])
-        # The interpreter would multiply the bits of bfloat16 values as integers.
-        widen = attention_kernel.INTERPRETED and dtype == torch.bfloat16
         with torch.cuda.device_of(query):  # Triton launches on the current device.
             attention_kernel.paged_attention[len(layout.tiles) // 3, self.shape.kv_heads, parts](
                 query, self.keys, self.values, sinks, out,
                 layout.positions, layout.tiles, layout.blocks, float(self.shape.scale),
-                **constants, WIDEN=widen,
+                **constants, WIDEN=must_widen(dtype),
             )  # fmt: skip
         return out
 

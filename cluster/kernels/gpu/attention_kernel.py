@@ -3,30 +3,17 @@
 # Triton has no types, and reads a kernel's annotations as its own.
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from cluster.kernels.gpu.interpreter import kernel_range
 from cluster.messages import BLOCK_TOKENS, AttentionShape
-
-INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _LEAST_SIDE = 16  # Of a product on tensor cores.
 _OPERAND_BYTES = 16 << 10  # Several of these must fit in 99 KiB of shared memory.
-
-
-def _interpreted_range(start: Any, end: Any, step: int) -> Iterator[Any]:
-    while start < end:
-        yield start
-        start += step
-
-
-# Triton 3.6 cannot interpret a `range` of loaded values under NumPy 2.4, and compiles a `while`
-# without overlapping its loads and its arithmetic.
-_range = _interpreted_range if INTERPRETED else tl.range
 
 
 @cache
@@ -103,7 +90,7 @@ def paged_attention(
     if WINDOW > 0:
         begin = tl.maximum(first_position + top // GROUP + 1 - WINDOW, 0)
     end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
-    for start in _range(begin, end, KEYS):
+    for start in kernel_range(begin, end, KEYS):
         seen = start + tl.arange(0, KEYS)
         # Slots past the end hold another request's leftovers, and 0 * NaN is not 0.
         filled = seen < end
