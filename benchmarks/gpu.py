@@ -1,4 +1,4 @@
-"""Run the GPU tests, then time one stage against Transformers. Needs no Ray and no download.
+"""Run the GPU tests, then time one stage and the quantized products. Needs no Ray or download.
 
 python -m benchmarks.gpu [--skip-tests] [--dtype float16]
 """
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +19,12 @@ import torch
 import transformers
 
 from cluster.checkpoint.source import ModelSource
+from cluster.coding import Coded, Scheme
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
+from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Sample, Sampling, blocks_for
+from cluster.model.backend import Backend, Product, open_backend
 from cluster.model.stage import Stage
 
 Prompts = list[list[int]]
@@ -52,6 +56,39 @@ class Row(NamedTuple):
     prompt_s: float  # For one new token from every prompt.
     total_s: float  # For all the new tokens.
     logprob_error: float | None  # The most by which it differs from Transformers.
+
+
+class Products(NamedTuple):
+    shapes: tuple[tuple[int, int], ...]  # Columns and depth.
+    rows: tuple[int, ...]
+    schemes: dict[str, Scheme]
+    weights: int  # Matrices take turns until there are this many, so that no cache holds them.
+    repeats: int
+
+
+# The projections of Llama 3.1 8B.
+PRODUCTS = Products(
+    shapes=((4096, 4096), (14336, 4096), (4096, 14336)),
+    rows=(1, 16, 64, 2048),
+    schemes={
+        "int8, by column": Scheme("int8", 1 << 20, torch.float16),
+        "e4m3, groups of 128": Scheme("e4m3", 128, torch.float32),
+        "int4 with zeros, groups of 128": Scheme("int4", 128, torch.float16, has_zeros=True),
+        "e2m1, groups of 32": Scheme("e2m1", 32, torch.bfloat16),
+    },
+    weights=1 << 30,
+    repeats=5,
+)
+
+
+class ProductRow(NamedTuple):
+    weights: str
+    shape: tuple[int, int]
+    rows: int
+    nbytes: int
+    ours_s: float
+    torch_s: float  # With the same weights in 16 bits.
+    error: float  # The largest difference between the two, over the largest result.
 
 
 def run_tests() -> int:
@@ -154,6 +191,66 @@ def report(rows: Iterator[Row], workload: Workload) -> None:
         )
 
 
+def measure_products(workload: Products, device: str, dtype: str) -> Iterator[ProductRow]:
+    torch.manual_seed(0)
+    backend = open_backend(device, dtype, getattr(torch, dtype), threads=1)
+    for (columns, depth), (name, scheme) in product(workload.shapes, workload.schemes.items()):
+        piece = _random_piece(columns, depth, scheme, backend.device)
+        widened, ours, theirs = piece.widened(scheme), [], []
+        for _ in range(-(-workload.weights // (columns * depth))):
+            coded = backend.coded_matrix(columns, depth, scheme)
+            plain = backend.matrix(columns, depth, backend.dtype)
+            coded.write(piece)
+            plain.write(widened)
+            ours.append(backend.product(coded, None))
+            theirs.append(backend.product(plain, None))
+        for rows in workload.rows:
+            x = torch.randn(rows, depth, dtype=backend.dtype, device=backend.device)
+            right = theirs[0](x).float()
+            error = float((ours[0](x) - right).abs().max() / right.abs().max())
+            times = (_time_products(backend, side, x, workload.repeats) for side in (ours, theirs))
+            yield ProductRow(name, (columns, depth), rows, coded.nbytes, *times, error)
+
+
+def _random_piece(columns: int, depth: int, scheme: Scheme, device: torch.device) -> Coded:
+    most = 16 if scheme.bits == 4 else 0x7C  # Short of FP8's infinity and NaN.
+    codes = torch.randint(most, (columns, depth), dtype=torch.uint8, device=device)
+    scales = torch.rand(columns, scheme.groups(depth), device=device) / 256
+    zeros = torch.full_like(scales, 8, dtype=torch.float16) if scheme.has_zeros else None
+    return Coded(codes, scales.to(scheme.scale_dtype), zeros)
+
+
+def _time_products(backend: Backend, products: list[Product], x: torch.Tensor, runs: int) -> float:
+    """Seconds for one product, at best. A graph keeps Python's time out, as it does in a decode."""
+
+    def work() -> None:
+        for multiply in products:
+            multiply(x)
+
+    replay = cuda.Recorder(backend.device).capture(work)
+
+    def once() -> float:
+        start = time.perf_counter()
+        replay()
+        x[0, 0].item()  # Waits for the device.
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(runs)) / len(products)
+
+
+def report_products(rows: Iterator[ProductRow]) -> None:
+    print("| Weights | Columns, depth | Rows | µs | torch, µs | Speed-up | GB/s | Error |")
+    print("|---|---|---|---|---|---|---|---|")
+    for row in rows:
+        print(
+            f"| {row.weights} | {row.shape[0]}, {row.shape[1]} | {row.rows} "
+            f"| {row.ours_s * 1e6:,.1f} | {row.torch_s * 1e6:,.1f} "
+            f"| {row.torch_s / row.ours_s:.2f} | {row.nbytes / row.ours_s / 1e9:,.0f} "
+            f"| {row.error:.4f} |",
+            flush=True,
+        )
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--skip-tests", action="store_true", help="run only the benchmark")
@@ -166,6 +263,8 @@ def main(arguments: list[str] | None = None) -> int:
     versions = f"torch {torch.__version__}, Transformers {transformers.__version__}"
     print(f"{torch.cuda.get_device_name()}, {options.dtype}, {versions}", flush=True)
     report(measure(FULL, "cuda:0", options.dtype), FULL)
+    print()
+    report_products(measure_products(PRODUCTS, "cuda:0", options.dtype))
     if status:
         print("The GPU tests failed: see above.")
     return status
