@@ -79,6 +79,7 @@ SETS = {
         quantized(coded_kernel.multiply, 80, BF16, SCHEMES[3], columns=1, depth=1),
         product(80, FP32, SCHEMES[0]),
         product(90, FP32, SCHEMES[2], coded.MANY),
+        product(90, BF16, Scheme("int4", 16, FP32, has_zeros=True), coded.MANY),
         *(quantized(coded_kernel.add_shares, sm, BF16, SCHEMES[0]) for sm in (80, 90)),
         *(quantized(coded_kernel.look_up, sm, BF16, one) for sm in (80, 90) for one in SCHEMES),
     ],

@@ -58,9 +58,8 @@ def assert_every_code_is_exact(kind, dtype):
     """Each is a column, so that NaN and infinity spoil nothing else."""
     scheme = Scheme(kind, 1, FP32)
     codes = torch.arange(1 << scheme.bits).byte()
-    codes = (
-        torch.cat([codes, codes[1:]]) if scheme.bits == 4 else codes
-    )  # In both halves of a byte.
+    if scheme.bits == 4:  # In both halves of a byte.
+        codes = torch.cat([codes, codes[:1], codes])
     piece = Coded(codes[:, None], torch.ones(len(codes), 1))
     out = matrix_of(piece, scheme, dtype).multiply(torch.ones(1, 1, device=TORCH_DEVICE))
     torch.testing.assert_close(
@@ -123,7 +122,8 @@ def test_each_way_through_the_product(scheme, dtype, rows, columns, depth):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("kind", "zeros"), [*((kind, False) for kind in KINDS), ("int4", True)])
 def test_every_kind_in_every_tile(kind, zeros, dtype):
-    for rows, group, scale_dtype in (1, 128, BF16), (40, 32, FP16), (70, 600, FP32), (9, 24, FP16):
+    within_groups = (1, 128, BF16), (40, 32, FP16), (70, 600, FP32)
+    for rows, group, scale_dtype in *within_groups, (9, 24, FP16), (65, 24, FP32):
         assert_multiplies(Scheme(kind, group, scale_dtype, zeros), dtype, rows, 35, 531, rows > 9)
 
 
@@ -146,11 +146,12 @@ def test_weights_stay_packed():
     assert sizes(Scheme("e4m3", 200, FP32)).nbytes == 64 * (200 + 4)
 
 
-def test_activations_of_any_shape_and_stride():
+def test_activations_and_biases_of_any_shape_and_stride():
     scheme = Scheme("int8", 64, FP16)
     piece = random_piece(4, 9, scheme)
     multiply, x = matrix_of(piece, scheme, FP32).multiply, torch.randn(9, 3, 2).permute(2, 1, 0)
-    assert_close(multiply(x.to(TORCH_DEVICE)), x @ piece.widened(scheme).T, FP32)
+    bias = torch.randn(8, device=TORCH_DEVICE)[::2]
+    assert_close(multiply(x.to(TORCH_DEVICE), bias), x @ piece.widened(scheme).T + bias.cpu(), FP32)
     assert multiply(x[0, :0].to(TORCH_DEVICE)).shape == (0, 4)
     with pytest.raises(ValueError, match="depth 9"):
         multiply(x[..., :8])

@@ -41,8 +41,8 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 32 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
     span = math.gcd(step, scheme.group)
     within_group = span >= _LEAST_SPAN
-    if not within_group:
-        step = span = 32
+    if not within_group:  # Each weight's own scale and zero take shared memory too.
+        step = span = _LEAST_SPAN if tile == MANY else 32
     return {
         "KIND": scheme.kind,
         "PACK": 8 // scheme.bits,
@@ -104,7 +104,7 @@ class DeviceCodedMatrix:
         columns, depth = self._columns, self._depth
         if x.shape[-1] != depth:  # The kernel would read past its end.
             raise ValueError(f"a matrix of depth {depth} cannot multiply {tuple(x.shape)}")
-        x = x.to(self._dtype).contiguous()
+        x, bias = x.to(self._dtype).contiguous(), None if bias is None else bias.contiguous()
         out, rows = x.new_empty(*x.shape[:-1], columns), x.numel() // depth
         if not rows:
             return out
