@@ -115,6 +115,9 @@ class Settings(Partitioning):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="precision of the weights in memory (auto: the checkpoint's)"
     )
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, description="round the weights to this as they load (default: leave them)"
+    )
     address: str | None = Field(None, description="Ray cluster to join (default: a private one)")
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: Annotated[Count, Field(le=65535)] = Field(8000, description="port to listen on")

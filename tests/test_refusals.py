@@ -95,7 +95,7 @@ def test_a_type_that_the_sweep_has_not_passed_is_refused(tmp_path, monkeypatch):
     [
         ({"model_type": "ours", "auto_map": {"AutoConfig": "a.B"}}, "'ours' .* remote code"),
         ({"model_type": "t5"}, "no causal language model"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, r"\(awq\)"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, r"\(hqq\)"),
     ],
 )
 def test_a_config_that_we_cannot_serve(tmp_path, config, message):

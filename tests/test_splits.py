@@ -15,6 +15,7 @@ from cluster.runtime.worker import StageWorker
 from serving.cli import main
 from tests import tiny
 from tests.live import assert_like_transformers, is_running, wait_until
+from tests.quantized.models import rounded_twin
 from tests.upsets import REQUESTS, Traffic, altered, repartition
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -130,6 +131,16 @@ def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
         assert_a_crashing_request_fails_alone(llm, traffic)
     assert ranges(stages) == [(0, 0, 2), (1, 2, 3), (0, 3, 4), (1, 4, 7)]
     assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
+
+
+def test_int4_on_one_rank_and_on_two_through_a_move_and_a_loss(tmp_path):
+    """The two ranks divide their inputs in the middle of a group."""
+    model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
+    with LLM(model, layers=[1, 3], tp=[1, 2], quantize="int4") as llm:
+        check(llm, rounded_twin(model, "int4"), PROMPTS[2:4])
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[3, 1]))
+        traffic.survives(0)
 
 
 def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path):

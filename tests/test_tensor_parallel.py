@@ -19,6 +19,7 @@ from cluster.kernels.gpu import cuda
 from cluster.model.tensor_plan import SPLIT_TYPES
 from tests import tiny
 from tests.in_process import Chain, assert_as_transformers
+from tests.quantized.models import from_sample, rounded_twin
 
 CPU_WORKERS, GPU_WORKERS = slice(0, 4), slice(4, 6)
 WITHOUT_A_PLAN = ("gpt2", "opt", "stablelm")
@@ -75,8 +76,8 @@ def on_ranks(tmp_path_factory):
     parent.join()
 
 
-def generate(group, model, cuts):
-    chain = Chain(model, cuts, group=group)
+def generate(group, model, cuts, quantize=None):
+    chain = Chain(model, cuts, group=group, quantize=quantize)
     assert not any(stage.fused for stage in chain.stages)
     return chain.greedy(PROMPTS, 2, budget=32)
 
@@ -119,6 +120,18 @@ def test_two_stages_with_biases_and_more_ranks_than_kv_heads(on_ranks, tmp_path)
 def test_norms_over_heads(on_ranks, tmp_path, family, options):
     model = tiny.save_model(tmp_path, family, num_hidden_layers=2, **options)
     assert_ranks_are_right(model, on_ranks(2, generate, model, (0, 2)))
+
+
+def test_int8_is_rounded_alike_on_any_ranks(on_ranks, tmp_path):
+    model = tiny.save_model(tmp_path / "model", num_hidden_layers=2, attention_bias=True)
+    ranks = on_ranks(4, generate, model, (0, 2), "int8")
+    assert_ranks_are_right(rounded_twin(model, "int8"), ranks)
+
+
+@pytest.mark.parametrize("sample", ["awq", "gptq-reordered"])
+def test_a_quantized_checkpoint_on_two_ranks(on_ranks, tmp_path, sample):
+    folder, twin = from_sample(sample, tmp_path)
+    assert_ranks_are_right(twin, on_ranks(2, generate, folder, (0, 2)))
 
 
 def footprint(group, model):

@@ -87,7 +87,7 @@ class Weights:
         tensor = self._tensor(name, part)
         shape, dtype = tensor.form.shape, getattr(torch, DTYPES[tensor.form.dtype][0])
         rows, *rest = tensor.box(part)
-        step = _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * math.prod(shape[1:])))
+        step = rows_in_a_piece(math.prod(shape[1:]))
         for first in range(0, len(rows), step):
             piece = tensor.read((rows[first : first + step], *rest))
             yield first, torch.from_numpy(piece).view(dtype).squeeze(-1)
@@ -120,6 +120,10 @@ class Weights:
 
     def _fetch(self, filename: str) -> Path | None:
         return self._source.fetch(filename, lambda *done: self._on_download(filename, *done))
+
+
+def rows_in_a_piece(row_values: int) -> int:
+    return _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * row_values))
 
 
 def tensor_from(form: Form, runs: Iterable[np.ndarray]) -> torch.Tensor:

@@ -10,15 +10,19 @@ from typing import Any
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
 
-from cluster.checkpoint.quantized import FloatWeights
+from cluster.checkpoint.layouts.matrix import Packed, StoredMatrix, side_by_side
+from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.errors import ModelError, one_line
+from cluster.model.schemes import is_transposed
 from cluster.model.skeleton import Skeleton
 
 # Published names that Transformers has since changed.
@@ -31,23 +35,41 @@ _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?
 class Entry:
     """A tensor that is stored as the model uses it."""
 
-    weights: FloatWeights
+    weights: ModelWeights
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
-        return self.weights.stored(self.name, part)
+        return {self.name: part}
 
     def read(self, part: Slice | None) -> torch.Tensor:
-        return self.weights.read(self.name, part)
+        return self.weights.plain.read(self.name, part)
 
     def pieces(self, part: Slice | None) -> Iterator[tuple[int, torch.Tensor]]:
-        return self.weights.pieces(self.name, part)
+        return self.weights.plain.pieces(self.name, part)
 
     def unstacked(self) -> Iterator[torch.Tensor]:
         """One expert at a time."""
         return (self.read(Slice(0, index, index + 1))[0] for index in range(self.shape[0]))
+
+    def packed(self, part: Slice | None, expert: int = 0) -> Packed | None:
+        """The matrix, or one expert's, if it is stored quantized and can stay so."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class _Quantized(Entry):
+    matrix: StoredMatrix
+
+    def stored(self, part: Slice | None) -> dict[str, Slice | None]:
+        return self.matrix.stored(part)
+
+    def read(self, part: Slice | None) -> torch.Tensor:
+        return self.matrix.widened(part)
+
+    def packed(self, part: Slice | None, expert: int = 0) -> Packed:
+        return self.matrix.packed(part, expert)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +100,19 @@ class _Converted(Entry):
             one = {pattern: [names[index]] for pattern, names in self.sources.items()}
             yield self._convert(one, (1, *self.shape[1:]))[0]
 
+    def packed(self, part: Slice | None, expert: int = 0) -> Packed | None:
+        """Any conversion but the stacking of experts needs the weights as floats."""
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
+        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return None
+        names = [self.sources[pattern][expert] for pattern in self.converter.source_patterns]
+        matrices = list(filter(None, map(self.weights.matrix, names)))
+        if len(matrices) < len(names):
+            return None
+        for matrix, name in zip(matrices, names, strict=True):
+            _check_shape(name, matrix.shape, (self.shape[1] // len(names), self.shape[2]))
+        return side_by_side(self.name, [matrix.packed() for matrix in matrices])
+
     def _convert(self, sources: dict[str, list[str]], shape: tuple[int, ...]) -> torch.Tensor:
         converter = copy.deepcopy(self.converter)
         for pattern, names in sources.items():
@@ -99,7 +134,8 @@ class Catalog:
 
     def __init__(self, skeleton: Skeleton, weights: Weights) -> None:
         self._model, self._ties = skeleton.model, skeleton.ties
-        self._weights = FloatWeights(weights, skeleton.family.quantization, skeleton.stored_dtype)
+        self._weights = ModelWeights(weights, skeleton.family.quantization)
+        self._dtype = skeleton.stored_dtype  # For quantized weights that must be widened.
         self._plain: dict[str, str] = {}
         self._converted: dict[str, tuple[Any, dict[str, list[str]], str]] = {}
         rules = get_model_conversion_mapping(self._model)
@@ -128,12 +164,17 @@ class Catalog:
     def find(self, name: str, shape: torch.Size) -> Entry:
         for alias in (name, _FORMER_NAMES.get(name, name), self._ties.get(name, name)):
             if stored := self._plain.get(alias):
-                found, dtype = self._weights.info(stored)
-                _check_shape(stored, found, shape)
-                return Entry(self._weights, stored, found, dtype)
+                entry = self._entry(stored, self._model.get_submodule(name.rpartition(".")[0]))
+                _check_shape(stored, entry.shape, shape)
+                return entry
             if alias in self._converted:
                 return self._assembled(alias, tuple(shape))
         raise ModelError(f"the checkpoint has no tensor for {name}")
+
+    def _entry(self, stored: str, module: Any = None) -> Entry:
+        if matrix := self._weights.matrix(stored, is_transposed(module)):
+            return _Quantized(self._weights, stored, matrix.model_shape, self._dtype, matrix)
+        return Entry(self._weights, stored, *self._weights.plain.info(stored))
 
     def _assembled(self, name: str, shape: tuple[int, ...]) -> Entry:
         rule, sources, first_target = self._converted[name]
@@ -143,9 +184,7 @@ class Catalog:
                 raise ModelError(
                     f"the checkpoint has {count} of the {shape[0]} tensors {pattern} for {name}"
                 )
-        dtypes = [
-            self._weights.info(stored).dtype for names in sources.values() for stored in names
-        ]
+        dtypes = [self._entry(stored).dtype for names in sources.values() for stored in names]
         return _Converted(
             self._weights, name, shape, dtypes[0], rule, sources, first_target, self._model
         )

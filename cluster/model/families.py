@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-from cluster.checkpoint.quantized import Quantization, read_quantization
+from cluster.checkpoint.layouts.layout import Layout
+from cluster.checkpoint.quantized import read_layout
 from cluster.errors import ModelError, one_line
 
 PROVEN_FILE = Path(__file__).with_name("proven_types.txt")  # The sweep writes it.
@@ -20,7 +21,7 @@ class Family(NamedTuple):
 
     model_type: str
     config: Any
-    quantization: Quantization | None
+    quantization: Layout | None
 
     @property
     def is_multimodal(self) -> bool:
@@ -64,7 +65,7 @@ def read_family(folder: Path) -> Family:
         if getattr(whole, "tie_word_embeddings", False):  # The head belongs to the outer model.
             config.tie_word_embeddings = True
     settings = stored.get("quantization_config") or getattr(config, "quantization_config", None)
-    return Family(whole.model_type, config, read_quantization(settings) if settings else None)
+    return Family(whole.model_type, config, read_layout(settings, config) if settings else None)
 
 
 def refusal(model_type: str, reason: str) -> ModelError:

@@ -1,6 +1,7 @@
 """Fill a stage's modules from a checkpoint. A parameter with no tensor stops the load."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from cluster.checkpoint.weights import Slice, Weights
-from cluster.model.backend import Backend, Matrix
+from cluster.model.backend import Backend
 from cluster.model.catalog import Catalog, Entry
 from cluster.model.experts import PackedExperts
 from cluster.model.hollow import own_tensors
 from cluster.model.modules import PackedEmbedding, PackedLinear
+from cluster.model.packing import Floats, pack, product_of, read_part
 from cluster.model.parallel import ColumnParallelLinear, RowParallelLinear
+from cluster.model.schemes import is_transposed
 from cluster.model.skeleton import Modules, Skeleton
 from cluster.model.tensor_plan import TensorPlan
 
@@ -67,9 +70,9 @@ class Loader:
             plain = {name: source for name, source in plain.items() if (module, name) in read}
         if isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
-            self._fill_linear(path, module, self._pack(sources["weight"], module.transposed), bias)
+            self._fill_linear(path, module, self._pack(module, *sources["weight"]), bias)
         elif isinstance(module, PackedEmbedding):
-            module.lookup = self._pack(sources["weight"], transposed=False).lookup
+            module.lookup = self._pack(module, *sources["weight"]).lookup
         elif isinstance(module.forward, PackedExperts):
             for name in module.forward.names:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
@@ -81,11 +84,11 @@ class Loader:
                 setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
 
     def _fill_linear(
-        self, path: str, module: PackedLinear, matrix: Matrix, bias: torch.Tensor | None
+        self, path: str, module: PackedLinear, matrix: Any, bias: torch.Tensor | None
     ) -> None:
         split, group = self._plan.linears.get(path), self._group
         by_rows = split is not None and split.kind == "row"  # Its bias is added after the sum.
-        module.product = self._backend.product(matrix, None if by_rows else bias)
+        module.product = product_of(self._backend, matrix, None if by_rows else bias)
         if split:
             self._skeleton.model.set_submodule(
                 path,
@@ -95,17 +98,19 @@ class Loader:
             )
 
     def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
-        weights = entry.unstacked()
+        rounding, read = self._skeleton.schemes.rounding(module, name), enumerate(entry.unstacked())
 
-        def pack_next() -> Matrix:
-            weight = next(weights).T if module.is_transposed else next(weights)
-            matrix = self._backend.matrix(weight.shape[0], weight.shape[1], entry.dtype)
-            matrix.write(weight)
-            return matrix
+        def load(index: int) -> Any:
+            if packed := entry.packed(None, index):
+                return pack(self._backend, packed, None)
+            runs = [(0, next(weight for at, weight in read if at == index))]
+            weight = Floats(entry.name, entry.shape[1:], entry.dtype, module.is_transposed, runs)
+            return pack(self._backend, weight, rounding)
 
         module.forward.products[name] = [
-            self._backend.product(
-                self._hold((entry, None), f"expert {index}", pack_next),
+            product_of(
+                self._backend,
+                self._hold((entry, None), f"expert {index} {rounding}", partial(load, index)),
                 None if biases is None else biases[index],
             )
             for index in range(entry.shape[0])
@@ -117,20 +122,14 @@ class Loader:
     def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
         return self._hold((entry, part), "plain", lambda: self._backend.parameter(entry.read(part)))
 
-    def _pack(self, source: _Source, transposed: bool) -> Matrix:
-        def pack() -> Matrix:
-            entry, part = source
-            shape = part.shape_in(entry.shape) if part else entry.shape
-            columns, depth = shape[::-1] if transposed else shape
-            matrix = self._backend.matrix(columns, depth, entry.dtype)
-            for first, piece in entry.pieces(part):
-                if transposed:
-                    matrix.write(piece.T, depth=first)
-                else:
-                    matrix.write(piece, column=first)
-            return matrix
+    def _pack(self, module: Any, entry: Entry, part: Slice | None) -> Any:
+        rounding = self._skeleton.schemes.rounding(module, "weight")
 
-        return self._hold(source, "packed", pack)
+        def load() -> Any:
+            weight = read_part(entry, part, is_transposed(module), rounding)
+            return pack(self._backend, weight, rounding)
+
+        return self._hold((entry, part), f"packed {rounding}", load)
 
     def _hold(self, source: _Source, form: str, load: Callable[[], Any]) -> Any:
         key = source[0].name, source[1], form

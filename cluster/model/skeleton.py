@@ -1,6 +1,7 @@
 """A model with no weights, traced once to learn what runs where, or why it cannot be served."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import nn
 from transformers import DynamicCache
 
+from cluster.checkpoint.joined import Slice
 from cluster.errors import ModelError, one_line
 from cluster.messages import AttentionShape
 from cluster.model import attention, families, hollow
-from cluster.model.experts import PackedExperts
+from cluster.model.experts import PackedExperts, is_experts
 from cluster.model.flow import BEFORE
+from cluster.model.schemes import Schemes
 from cluster.model.trace import Trace
 from cluster.plan.description import LayerDescription, ModelDescription
 
@@ -25,7 +28,7 @@ class Skeleton:
     Lists are by layer. `attention` and `shapes` have None for a layer that does not attend.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quantize: str | None = None) -> None:
         self.family = families.read_family(folder)
         self.config = self.family.config
         self.stored_dtype: torch.dtype = self.config.dtype or (
@@ -55,6 +58,13 @@ class Skeleton:
         # Each tied weight's partner, in both directions: a checkpoint may store either.
         ties = self.model.all_tied_weights_keys
         self.ties: dict[str, str] = {**ties, **{source: copy for copy, source in ties.items()}}
+        self.schemes = Schemes(
+            self.model,
+            self.layers,
+            self.family.quantization,
+            quantize,
+            self.trace.flow.read_directly,
+        )
 
     def modules_of(self, start: int, end: int) -> Modules:
         """Every module that the stage with these layers must fill, by name."""
@@ -96,6 +106,7 @@ class Skeleton:
                 if among is None or name in among
             )
 
+        tied = [module for path, module in self.after.items() if f"{path}.weight" in self.ties]
         return ModelDescription(
             layers=tuple(map(self.describe_layer, range(len(self.layers)))),
             embedding_parameters=count(self.before),
@@ -105,13 +116,26 @@ class Skeleton:
             hidden_size=self.trace.layers[0].shape[-1],
             vocab_size=self.config.vocab_size,
             max_positions=self.max_positions,
+            packed_embedding=self.schemes.packing(self.before.values()),
+            packed_head=self.schemes.packing(self.after.values()),
+            packed_tied=self.schemes.packing(tied),
         )
 
-    def describe_layer(self, index: int) -> LayerDescription:
+    def describe_layer(
+        self, index: int, slices: Mapping[str, Slice] | None = None
+    ) -> LayerDescription:
+        """With `slices`, the parameters are those of one rank."""
+
+        def held(name: str, parameter: torch.Tensor) -> int:
+            part = (slices or {}).get(name)
+            return math.prod(part.shape_in(parameter.shape) if part else parameter.shape)
+
         layer, values = self.layers[index], sum(map(math.prod, self.boundary(index).values()))
         experts = self.experts(index)
         return LayerDescription(
-            parameters=sum(parameter.numel() for parameter in layer.parameters()),
+            parameters=sum(
+                held(*named) for named in layer.named_parameters(f"{self._path}.{index}")
+            ),
             attention=self.shapes[index],
             shares_kv=self.kv_owners[index] != index,
             state_bytes=sum(mixer.state_bytes for mixer in self.trace.layers[index].mixers),
@@ -119,6 +143,8 @@ class Skeleton:
             chosen_share=max((stack.chosen_share for stack in experts), default=1.0),
             can_begin_range=not index or index in self.cuts,
             extra_inputs=max(0, values - self.trace.layers[0].shape[-1]),
+            packed=self.schemes.packing(layer.modules(), slices),
+            packed_experts=self.schemes.packing(filter(is_experts, layer.modules())),
         )
 
     def _find_layers(self) -> None:

@@ -51,6 +51,7 @@ class Stage:
         max_graph_seqs: int = 64,
         kept: Holdings | None = None,
         warm: bool = True,
+        quantize: str | None = None,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
@@ -58,7 +59,7 @@ class Stage:
         another stage may be serving meanwhile, and `warm_up` must follow.
         """
         torch.set_num_threads(1)  # The kernels do the heavy work. A second pool would fight them.
-        self._skeleton = skeleton = Skeleton(source.folder())
+        self._skeleton = skeleton = Skeleton(source.folder(), quantize)
         check_cuts(skeleton.describe(dtype), [cut for layers in ranges for cut in layers])
         self._boundaries = {layers: skeleton.boundary(layers[0]) for layers in ranges}
         self._backend = backend = open_backend(device, dtype, skeleton.stored_dtype, threads)

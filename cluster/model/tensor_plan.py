@@ -101,19 +101,9 @@ def legal_degrees(skeleton: Skeleton) -> list[int]:
 def rank_layers(skeleton: Skeleton, degree: int) -> tuple[LayerDescription, ...]:
     """Each layer's parameters and attention on one rank. Every rank holds as much."""
     plan = tensor_plan(skeleton, degree, 0)
-
-    def held(name: str, parameter: Any) -> int:
-        if part := plan.slices.get(name):
-            return parameter.numel() // parameter.shape[part.axis] * (part.end - part.start)
-        return parameter.numel()
-
     return tuple(
-        replace(
-            skeleton.describe_layer(index),
-            parameters=sum(held(*named) for named in layer.named_parameters(path)),
-            attention=plan.shapes[index],
-        )
-        for index, (path, layer) in enumerate(_named_layers(skeleton))
+        replace(skeleton.describe_layer(index, plan.slices), attention=shape)
+        for index, shape in enumerate(plan.shapes)
     )
 
 

@@ -63,17 +63,17 @@ class Costs:
         model, speed, link = self.model, device.speed, device.node.link
         sums = self._running_sums(device)
         totals = (sums[:, ends] - sums[:, starts]).sum(-1)
-        parameters, read, multiplied, state_bytes, kv_bytes, kv_read, attention_flops = totals
+        held, read, multiplied, state_bytes, kv_bytes, kv_read, attention_flops = totals
         first, last = (starts == 0).any(-1), (ends == len(model.layers)).any(-1)
         size = self.bytes_per_parameter(device)
 
-        head = last * model.head_parameters
-        held = parameters + head + first * model.embedding_parameters
-        held = held - (first & last) * model.tied_parameters
+        head = last * model.packed_head.bytes_of(model.head_parameters, size)
+        embedding = first * model.packed_embedding.bytes_of(model.embedding_parameters, size)
+        tied = (first & last) * model.packed_tied.bytes_of(model.tied_parameters, size)
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
-            (read + head) * (size / speed.bytes_per_s),
-            (multiplied + head) * (2 * self._requests / speed.flops),
+            (read + head) / speed.bytes_per_s,
+            (multiplied + last * model.head_parameters) * (2 * self._requests / speed.flops),
         )
         compute_s += np.maximum(kv_read / speed.bytes_per_s, attention_flops / speed.flops)
         row_bytes = first * size * model.hidden_size + last * 4 * _SAMPLER_PASSES * model.vocab_size
@@ -90,7 +90,7 @@ class Costs:
         link_s = (
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
-        fixed_bytes = held * size + self._max_running * state_bytes
+        fixed_bytes = held + head + embedding - tied + self._max_running * state_bytes
         return Load(fixed_bytes.astype(np.int64), kv_bytes.astype(np.int64), compute_s, link_s)
 
     def _running_sums(self, device: Device) -> np.ndarray:
@@ -102,15 +102,17 @@ class Costs:
 
     def _row(self, device: Device, layer: LayerDescription) -> tuple[float, ...]:
         # A step reads the experts that any of its tokens chose. A token multiplies by its own.
-        unchosen = 1 - layer.chosen_share
-        read = layer.parameters - layer.expert_parameters * unchosen**self._requests
+        unchosen, size = 1 - layer.chosen_share, self.bytes_per_parameter(device)
+        held = layer.packed.bytes_of(layer.parameters, size)
+        experts = layer.packed_experts.bytes_of(layer.expert_parameters, size)
+        read = held - experts * unchosen**self._requests
         multiplied = layer.parameters - layer.expert_parameters * unchosen
         kv_bytes, kv_read, flops = 0, 2 * self._requests * layer.state_bytes, 0.0
         if shape := layer.attention:
             kv_bytes = shape.kv_bytes_per_token
             if device.is_gpu:
-                kv_bytes = 2 * shape.kv_heads * shape.head_size * self.bytes_per_parameter(device)
+                kv_bytes = 2 * shape.kv_heads * shape.head_size * size
             seen = self._requests * min(self._context, shape.window or self._context)
             kv_read, flops = kv_read + seen * kv_bytes, 4 * seen * shape.heads * shape.head_size
         own_kv_bytes = 0 if layer.shares_kv else kv_bytes
-        return layer.parameters, read, multiplied, layer.state_bytes, own_kv_bytes, kv_read, flops
+        return held, read, multiplied, layer.state_bytes, own_kv_bytes, kv_read, flops

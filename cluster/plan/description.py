@@ -2,9 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cluster.errors import ConfigError
 from cluster.messages import AttentionShape
+
+
+class Packing(NamedTuple):
+    """Those of some parameters that are held quantized, and their bytes with the scales."""
+
+    parameters: int = 0
+    nbytes: int = 0
+
+    def bytes_of(self, parameters: int, size: int) -> int:
+        """Of `parameters` that include these, where each of the others takes `size`."""
+        return (parameters - self.parameters) * size + self.nbytes
+
+
+_UNPACKED = Packing()
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,8 @@ class LayerDescription:
     chosen_share: float = 1.0  # Of the experts, by one token.
     can_begin_range: bool = True  # False if it needs more of earlier layers than a boundary holds.
     extra_inputs: int = 0  # A token's values on the boundary before it, beyond `hidden_size`.
+    packed: Packing = _UNPACKED
+    packed_experts: Packing = _UNPACKED  # Counted in `packed` too.
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,9 @@ class ModelDescription:
     max_positions: int
     # For each tensor-parallel degree above 1 that divides the model, one rank's part of a layer.
     split_layers: dict[int, tuple[LayerDescription, ...]] = field(default_factory=dict)
+    packed_embedding: Packing = _UNPACKED
+    packed_head: Packing = _UNPACKED
+    packed_tied: Packing = _UNPACKED
 
     @property
     def cuts(self) -> list[int]:
@@ -40,6 +60,10 @@ class ModelDescription:
     @property
     def has_state(self) -> bool:
         return any(layer.state_bytes for layer in self.layers)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(layer.packed.parameters for layer in self.layers)
 
     def layers_of_a_rank(self, degree: int) -> tuple[LayerDescription, ...]:
         return self.layers if degree == 1 else self.split_layers[degree]

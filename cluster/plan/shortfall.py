@@ -51,6 +51,10 @@ def explain_shortfall(
         remedies.append(f"--{flag} {tokens}")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
+    if not costs.model.is_quantized:
+        remedies.append("--quantize int8 or int4")
+    elif settings.quantize == "int8":
+        remedies.append("--quantize int4")
     if costs.model.has_state and settings.max_num_seqs > 1:
         remedies.append("a lower --max-num-seqs")
     if settings.has_cuts:

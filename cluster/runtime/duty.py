@@ -150,6 +150,7 @@ class Duty:
             max_graph_seqs=job.settings.max_num_seqs,
             kept=self._kept,
             warm=False,
+            quantize=job.settings.quantize,
         )
 
     def _link(self, hop: Hop) -> Link:

@@ -35,7 +35,7 @@ def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: 
     from cluster.model import tensor_plan
     from cluster.model.skeleton import Skeleton
 
-    skeleton = Skeleton(folder := source.folder())
+    skeleton = Skeleton(folder := source.folder(), settings.quantize)
     degrees = {*tensor_plan.legal_degrees(skeleton), *settings.degrees} - {1}
     split_layers = {degree: tensor_plan.rank_layers(skeleton, degree) for degree in sorted(degrees)}
     description = replace(skeleton.describe(settings.dtype), split_layers=split_layers)

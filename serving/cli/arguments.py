@@ -122,7 +122,8 @@ def _add_settings(parser: argparse.ArgumentParser, skipped: set[str] | None = No
     for name, field in Settings.model_fields.items():
         if field.description and name not in (skipped or ()):
             default = "" if field.default in (None, ()) else f" (default {field.default})"
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            kinds = field.annotation, *get_args(field.annotation)[:1]  # The second, if optional.
+            choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
             group.add_argument(
                 f"--{name.replace('_', '-')}",
                 metavar="|".join(choices) or name.split("_")[-1].upper(),

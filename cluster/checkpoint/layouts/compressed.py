@@ -1,0 +1,144 @@
+"""The compressed-tensors library's weights: integers packed into words, or a byte a value."""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from cluster.checkpoint.layouts import fp8, layout
+from cluster.checkpoint.layouts.layout import Layout, Role
+from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
+from cluster.checkpoint.weights import Weights
+from cluster.coding import Kind, Scheme
+from cluster.errors import ModelError
+
+_CLASSES = "Linear", "Embedding"
+_PACKED = "pack-quantized"
+_FORMATS = [_PACKED, "float-quantized", "int-quantized", "naive-quantized"]
+_KINDS: dict[tuple[str, int], Kind] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3"}
+
+
+class _Terms(NamedTuple):
+    kind: Kind
+    is_packed: bool
+    is_symmetric: bool
+    block: fp8.Block | None  # None for a scale in each row, or one in all.
+
+    def scheme(self, depth: int, dtype: torch.dtype) -> Scheme:
+        group = self.block[1] if self.block else depth
+        return Scheme(self.kind, group, dtype, has_zeros=self.kind == "int4")
+
+
+class CompressedTensors(Layout):
+    """Activations and KV stay floats, so whatever the config says of them is left unread."""
+
+    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+        super().__init__(settings, config)
+        if settings.get("transform_config"):
+            raise self.refusal("transforms")
+        if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise self.refusal(f"sparse format {sparsity!r}")
+        self._dtype = config.dtype or torch.bfloat16
+        self._ignored = list(map(_pattern, settings.get("ignore") or ()))
+        groups = [g for g in (settings.get("config_groups") or {}).values() if g.get("weights")]
+        targets = {
+            target: self._read_terms(group["weights"], group.get("format") or settings["format"])
+            for group in groups
+            for target in group["targets"]
+        }
+        # As in the library, a name goes before a pattern, and that before a class.
+        order = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
+        self._targets = [(_pattern(name), targets[name]) for name in order]
+
+    def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
+        names = module, _CLASSES[role == "embedding"]
+        terms = self._terms_of(*names)
+        if not terms or any(pattern.match(name) for pattern in self._ignored for name in names):
+            return None
+        return terms.scheme(depth, self._dtype if terms.is_packed else torch.float32)
+
+    def find(self, weights: Weights) -> dict[str, list[str]]:
+        found = {}
+        for name in weights.names():
+            if name.endswith(".weight_packed"):
+                stem, needed = name.removesuffix("_packed"), ["_packed", "_scale", "_shape"]
+                found[stem] = layout.beside(weights, stem, needed, ["_zero_point", "_g_idx"])
+            elif name.endswith(".weight") and f"{name}_scale" in weights:
+                found[name] = layout.beside(weights, name, ["", "_scale"], ["_g_idx"])
+        return found
+
+    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
+        module, _, ending = tensors[0].rpartition(".")
+        terms = self._terms_of(layout.unnested(module), _CLASSES["embed_tokens" in module])
+        if not terms or terms.is_packed != (ending == "weight_packed"):
+            raise ModelError(f"no group in the quantization_config describes tensor {tensors[0]}")
+        if terms.is_packed:
+            return _packed(weights, tensors, transposed, terms)
+        if tensors[2:]:
+            raise self.refusal(f"reordered groups that are not packed ({tensors[2]})")
+        return fp8.scaled_bytes(weights, tensors, transposed, terms.block)
+
+    def _read_terms(self, stated: dict[str, Any], form: str) -> _Terms:
+        is_packed = self.setting({"format": form}, "format", _FORMATS) == _PACKED
+        number, bits = stated.get("type", "int"), stated.get("num_bits", 8)
+        kind, is_symmetric = _KINDS.get((number, bits)), stated.get("symmetric", True)
+        if kind is None or kind == ("e4m3" if is_packed else "int4"):
+            raise self.refusal(f"{bits}-bit {number} weights in format {form!r}")
+        if bits == 8 and not is_symmetric:
+            raise self.refusal("8 bits that are not symmetric")
+        strategies = ["group", "channel"] + ([] if is_packed else ["tensor", "block"])
+        block = None
+        if self.setting(stated, "strategy", strategies) == "block":
+            block = fp8.read_block(self, stated["block_structure"])
+        elif group := self.group_size(stated.get("group_size") or -1):
+            block = 1, group
+        self.reorders |= stated.get("actorder") in (True, "group", "dynamic")
+        return _Terms(kind, is_packed, is_symmetric, block)
+
+    def _terms_of(self, *names: str) -> _Terms | None:
+        return next((terms for p, terms in self._targets if any(map(p.match, names))), None)
+
+
+def _pattern(target: str) -> re.Pattern[str]:
+    name = layout.unnested(target)
+    return re.compile(name.removeprefix("re:") if name.startswith("re:") else f"{re.escape(name)}$")
+
+
+def _packed(weights: Weights, tensors: list[str], transposed: bool, terms: _Terms) -> StoredMatrix:
+    """Codes and zeros are signed, and stored with half their range added."""
+    codes, scales, shape = tensors[:3]
+    zeros, order = (codes.removesuffix("packed") + ending for ending in ("zero_point", "g_idx"))
+    if weights.form(shape).shape != (2,):
+        raise ModelError(f"tensor {shape} is not the shape of a matrix")
+    columns, depth = map(int, weights.read(shape))
+    scheme = terms.scheme(depth, torch.float32)
+    per_word = 32 // scheme.bits
+    layout.check_form(weights, codes, "I32", (columns, -(-depth // per_word)))
+    groups = scheme.groups(depth)
+    if not terms.is_symmetric:
+        if zeros not in tensors:
+            raise ModelError(f"tensor {codes} is not symmetric, but has no {zeros} beside it")
+        layout.check_form(weights, zeros, "I32", (-(-columns // per_word), groups))
+    if order in tensors:
+        layout.check_form(weights, order, "I32", (depth,))
+
+    def factors(_: int) -> Factors:
+        points = torch.full((columns, groups), 8, dtype=torch.uint8) if scheme.has_zeros else None
+        if not terms.is_symmetric:
+            points = layout.fields(weights.read(zeros).T, scheme.bits).T[:columns]
+        inputs = weights.read(order) if order in tensors else None
+        is_set = inputs is not None and (inputs != -1).any()
+        return Factors(weights.read(scales), points, inputs if is_set else None)
+
+    return StoredMatrix(
+        weights,
+        tensors,
+        (columns, depth),
+        scheme._replace(scale_dtype=layout.scale_dtype(weights, scales, (columns, groups))),
+        transposed,
+        depth_first=False,
+        per_word=(1, per_word),
+        unpack=partial(layout.signed_fields, bits=scheme.bits),
+        factors=factors,
+    )

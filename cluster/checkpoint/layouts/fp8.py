@@ -1,0 +1,91 @@
+"""FP8 weights under their own names, with a scale for each tensor, row or block beside them."""
+
+import math
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+
+from cluster.checkpoint.layouts import layout
+from cluster.checkpoint.layouts.layout import Layout, Role
+from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
+from cluster.checkpoint.weights import Weights
+from cluster.coding import Kind, Scheme
+from cluster.errors import ModelError
+
+Block = tuple[int, ...]  # The rows and columns that share a scale.
+
+_SCALES = ("_scale_inv", "_scale")  # Whatever the name, the weight is multiplied by it.
+_KINDS: dict[str, Kind] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
+
+
+class Fp8(Layout):
+    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+        super().__init__(settings, config)
+        self._block = read_block(self, settings.get("weight_block_size"))
+        skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or ()
+        self._skipped = list(map(layout.unnested, skipped))
+
+    def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
+        skipped = (fnmatch(f".{module}.", f"*.{name}.*") for name in self._skipped)
+        if role in ("head", "embedding") or any(skipped):
+            return None
+        return Scheme("e4m3", self._block[1] if self._block else depth, torch.float32)
+
+    def find(self, weights: Weights) -> dict[str, list[str]]:
+        pairs = ([name, name + ending] for name in weights.names() for ending in _SCALES)
+        return {pair[0]: pair for pair in pairs if pair[1] in weights}
+
+    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
+        return scaled_bytes(weights, tensors, transposed, self._block)
+
+
+def read_block(reader: Layout, sizes: Any) -> Block | None:
+    if sizes and not (len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)):
+        raise reader.refusal(f"blocks of {sizes!r}")
+    return tuple(sizes) if sizes else None
+
+
+def scaled_bytes(
+    weights: Weights, tensors: list[str], transposed: bool, block: Block | None
+) -> StoredMatrix:
+    """A weight of one byte a value, in the model's own shape."""
+    name, scales_name = tensors
+    dtype, shape = form = weights.form(name)
+    if dtype not in _KINDS or len(shape) not in (2, 3):
+        raise ModelError(f"tensor {name} has scales beside it, but is stored as {form}")
+    grid = weights.form(scales_name).shape
+    if len(grid) < len(shape) and math.prod(grid) in (1, shape[0]):
+        grid = (math.prod(grid), *[1] * (len(shape) - 1))
+    steps = _steps(name, shape, grid, block)
+    across, along = (-1, -2) if transposed else (-2, -1)
+    columns, depth, sharing, group = shape[across], shape[along], steps[across], steps[along]
+
+    def factors(expert: int) -> Factors:
+        scales = weights.read(scales_name).reshape(-1, *grid[-2:])
+        scales = scales[expert % len(scales)]  # One may serve them all.
+        scales = layout.power_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
+        return Factors((scales.T if transposed else scales)[torch.arange(columns) // sharing])
+
+    return StoredMatrix(
+        weights,
+        tensors,
+        (*shape[:-2], columns, depth),
+        Scheme(_KINDS[dtype], group, torch.float32),
+        transposed,
+        depth_first=transposed,
+        per_word=(1, 1),
+        unpack=lambda words: words.view(torch.uint8),
+        factors=factors,
+    )
+
+
+def _steps(name: str, shape: Block, grid: Block, block: Block | None) -> list[int]:
+    """How many indices of each axis share a scale. The last block may be a short one."""
+    if len(grid) == len(shape):
+        stated = [1] * (len(shape) - 2) + list(block or (1, 1))
+        if [-(-size // step) for size, step in zip(shape, stated, strict=True)] == list(grid):
+            return stated
+        if all(count in (1, size) for size, count in zip(shape, grid, strict=True)):
+            return [size // count for size, count in zip(shape, grid, strict=True)]
+    raise ModelError(f"scales of shape {list(grid)} do not fit tensor {name} {list(shape)}")

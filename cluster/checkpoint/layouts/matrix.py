@@ -1,0 +1,165 @@
+"""A stored quantized matrix, read as kernels take it: whole, one rank's part, or an expert."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.weights import Weights, rows_in_a_piece
+from cluster.coding import Coded, Scheme
+from cluster.errors import ModelError
+
+SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
+
+
+class Factors(NamedTuple):
+    """What turns a whole matrix's codes into weights."""
+
+    scales: torch.Tensor  # [columns, groups]
+    zeros: torch.Tensor | None = None
+    groups: torch.Tensor | None = None  # Of each input. None if they follow each other.
+
+
+class Packed(NamedTuple):
+    """A matrix on its way into memory. Each piece comes with its first column and depth."""
+
+    shape: tuple[int, int]  # [columns, depth]
+    scheme: Scheme
+    pieces: Iterator[tuple[Coded, int, int]]
+    # The input that each step of the depth multiplies. One past the last stands for a zero.
+    inputs: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A `part` is a slice of the weight as the model has it."""
+
+    weights: Weights
+    tensors: list[str]  # The codes come first.
+    shape: tuple[int, ...]  # [columns, depth], after the number of experts if it stacks them.
+    scheme: Scheme
+    transposed: bool  # The model has [depth, columns].
+    depth_first: bool  # So has the tensor of codes.
+    per_word: tuple[int, int]  # The columns and the depth that one value of that tensor spans.
+    unpack: Callable[[torch.Tensor], torch.Tensor]  # Those values, columns first, to codes.
+    factors: Callable[[int], Factors]  # Of an expert. A plain matrix is expert 0.
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        *experts, columns, depth = self.shape
+        return (*experts, depth, columns) if self.transposed else self.shape
+
+    def stored(self, part: Slice | None) -> dict[str, Slice | None]:
+        """What must be at hand to read `part`. Scales are small, and stay whole."""
+        return dict.fromkeys(self.tensors) | {self.tensors[0]: self._words(part)}
+
+    def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
+        spans = [slice(0, size) for size in self.shape[-2:]]
+        if part:
+            spans[part.axis ^ self.transposed] = slice(part.start, part.end)
+        columns, depth = spans
+        scales, zeros, groups = self.factors(expert)
+        scheme, inputs, owners = self._regroup(groups, depth, scales.shape[1])
+
+        def pieces() -> Iterator[tuple[Coded, int, int]]:
+            step = rows_in_a_piece(self.shape[-1])
+            for first, codes in self._codes(part, expert, columns, depth, step):
+                own = slice(columns.start + first, columns.start + first + len(codes))
+                if inputs is not None:
+                    codes = torch.nn.functional.pad(codes, (0, 1)).index_select(1, inputs)
+                own_zeros = None if zeros is None else zeros[own][:, owners].half()
+                yield Coded(codes.contiguous(), scales[own][:, owners], own_zeros), first, 0
+
+        width = depth.stop - depth.start if inputs is None else len(inputs)
+        return Packed((columns.stop - columns.start, width), scheme, pieces(), inputs)
+
+    def widened(self, part: Slice | None = None) -> torch.Tensor:
+        """In float32 and the model's shape, for a weight that no kernel multiplies."""
+        experts = range(math.prod(self.shape[:-2]))
+        matrices = [self._widen(self.packed(None, expert)) for expert in experts]
+        whole = torch.stack(matrices).view(self.shape)
+        whole = whole.mT if self.transposed else whole
+        return whole.narrow(part.axis, part.start, part.end - part.start) if part else whole
+
+    def _widen(self, packed: Packed) -> torch.Tensor:
+        wide = torch.cat([piece.widened(packed.scheme) for piece, _, _ in packed.pieces])
+        if packed.inputs is None:
+            return wide
+        return wide[:, packed.inputs.argsort()[: self.shape[-1]]]
+
+    def _words(self, part: Slice | None) -> Slice | None:
+        """The slice of the codes' tensor that is `part`, unless that would split a word."""
+        if not part:
+            return None
+        axis = part.axis ^ self.transposed
+        size = self.per_word[axis]
+        if part.start % size or part.end % size:
+            return None
+        return Slice(axis ^ self.depth_first, part.start // size, part.end // size)
+
+    def _codes(
+        self, part: Slice | None, expert: int, columns: slice, depth: slice, step: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Only the packed words are ever held whole."""
+        if len(self.shape) == 3:
+            words = self.weights.read(self.tensors[0], Slice(0, expert, expert + 1))[0].flatten(1)
+        else:
+            words = self.weights.read(self.tensors[0], self._words(part))
+        if self._words(part):
+            columns, depth = (slice(0, span.stop - span.start) for span in (columns, depth))
+        words, size = words.T if self.depth_first else words, self.per_word[0]
+        for first in range(columns.start, columns.stop, step):
+            count = min(step, columns.stop - first)
+            codes = self.unpack(words[first // size : -(-(first + count) // size)])
+            yield first - columns.start, codes[first % size :][:count, depth]
+
+    def _regroup(
+        self, groups: torch.Tensor | None, depth: slice, count: int
+    ) -> tuple[Scheme, torch.Tensor | None, torch.Tensor]:
+        """Equal groups for the inputs in `depth`: their scheme, order, and stored groups."""
+        in_order = torch.arange(self.shape[-1]) // self.scheme.group
+        if groups is None or torch.equal(groups.long(), in_order):
+            scheme = scheme_of_part(self.scheme, self.shape[-1], depth.stop - depth.start)
+            return scheme, None, in_order[depth][:: scheme.group]
+        if groups.min() < 0 or groups.max() >= count:
+            raise ModelError(f"tensor {self.tensors[-1]} names a group that has no scale")
+        groups, order = groups[depth].long().sort(stable=True)
+        present, sizes = groups.unique_consecutive(return_counts=True)
+        step = self.scheme.group
+        if (sizes[:-1] % step).any():  # A rank has a random share of each group.
+            step = min(step, SCATTERED_GROUP)
+        runs = [
+            torch.nn.functional.pad(run, (0, -len(run) % step), value=len(order))
+            for run in order.split(sizes.tolist())
+        ]
+        owners = present.repeat_interleave(-(-sizes // step))
+        return self.scheme._replace(group=step), torch.cat(runs).int(), owners
+
+
+def scheme_of_part(scheme: Scheme, depth: int, width: int) -> Scheme:
+    """For equal parts of the depth, which need not begin on a group."""
+    if width == depth:
+        return scheme
+    return scheme._replace(group=width if scheme.group >= depth else math.gcd(scheme.group, width))
+
+
+def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
+    """One matrix with the columns of all of them, as an expert's gate and up projections."""
+    first, *others = matrices
+    if not others:
+        return first
+
+    def terms(packed: Packed) -> tuple[object, ...]:
+        inputs = None if packed.inputs is None else packed.inputs.tolist()
+        return packed.shape[1], packed.scheme, inputs
+
+    if any(terms(other) != terms(first) for other in others):
+        raise ModelError(f"the matrices that make up {name} are not quantized alike")
+    pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
+    whole = Coded(
+        *(torch.cat(parts) for parts in zip(*pieces, strict=True) if parts[0] is not None)
+    )
+    return first._replace(shape=(len(whole.codes), first.shape[1]), pieces=iter([(whole, 0, 0)]))

@@ -1,0 +1,46 @@
+"""MXFP4 as gpt-oss has its experts: two values a byte, and a power of two for every 32."""
+
+from functools import partial
+
+import torch
+
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts import layout
+from cluster.checkpoint.layouts.layout import Layout, Role
+from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
+from cluster.checkpoint.weights import Weights
+from cluster.coding import Scheme
+from cluster.errors import ModelError
+
+_SCHEME = Scheme("e2m1", 32, torch.bfloat16)  # Which holds each of those powers exactly.
+
+
+class Mxfp4(Layout):
+    def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
+        return _SCHEME if role == "expert" else None
+
+    def find(self, weights: Weights) -> dict[str, list[str]]:
+        stems = (n.removesuffix("_blocks") for n in weights.names() if n.endswith("_blocks"))
+        return {stem: layout.beside(weights, stem, ["_blocks", "_scales"], []) for stem in stems}
+
+    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
+        blocks, exponents = map(weights.form, tensors)
+        if len(exponents.shape) != 3 or blocks != ("U8", (*exponents.shape, 16)):
+            raise ModelError(f"tensor {tensors[0]} is not MXFP4: it has {blocks} and {exponents}")
+        experts, columns, groups = exponents.shape
+
+        def factors(expert: int) -> Factors:
+            biased = weights.read(tensors[1], Slice(0, expert, expert + 1))[0]
+            return Factors(layout.power_of_two(biased).to(_SCHEME.scale_dtype))
+
+        return StoredMatrix(
+            weights,
+            tensors,
+            (experts, columns, _SCHEME.group * groups),
+            _SCHEME,
+            transposed,
+            depth_first=False,
+            per_word=(1, 2),
+            unpack=partial(layout.fields, bits=4),
+            factors=factors,
+        )

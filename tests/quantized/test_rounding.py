@@ -1,0 +1,155 @@
+"""`--quantize`: the rounding itself, then whole models against Transformers on rounded weights."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from cluster.checkpoint.rounding import SCHEMES, rounded
+from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.weights import Weights
+from cluster.config import load_settings
+from cluster.errors import CapacityError, ConfigError, ModelError
+from cluster.model.skeleton import Skeleton
+from cluster.model.stage import Stage
+from cluster.plan.nodes import GB, Node
+from cluster.plan.planner import plan_pipeline
+from cluster.runtime.model import inspect_model
+from tests import tiny
+from tests.in_process import PROMPTS, Chain, assert_as_transformers
+from tests.quantized.models import SIZES, rounded_twin
+from tests.quantized.sizes import assert_planned_bytes
+from tests.test_published import FILE, UP
+
+
+def restored(weights, kind):
+    return rounded(weights, SCHEMES[kind]).widened(SCHEMES[kind])
+
+
+@pytest.fixture
+def weights():
+    return torch.randn(70, 200, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e30])
+@pytest.mark.parametrize(("kind", "most"), [("int8", 0.0062), ("int4", 0.074)])
+def test_the_error_is_small_at_any_magnitude(weights, kind, most, size):
+    """Steps from a group's least weight to its greatest would leave int4 with 0.078."""
+    assert (restored(weights * size, kind) / size - weights).norm() / weights.norm() < most
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_groups_of_zeros_of_one_value_and_with_one_outlier(kind):
+    weights = torch.zeros(4, 64)
+    weights[1], weights[2], weights[3, 5] = 3.0, -1e-3, 100.0
+    error = (restored(weights, kind) - weights).abs().amax(1)
+    assert (error <= 0.005 * weights.abs().amax(1)).all()
+
+
+def test_no_int8_code_wraps_around():
+    weights = torch.linspace(1, 2, 4096)[:, None] * torch.tensor([1.0, -1.0])
+    assert torch.allclose(restored(weights, "int8"), weights, rtol=0.004)
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_a_group_is_rounded_alike_in_any_piece(weights, kind):
+    assert torch.equal(restored(weights[33:34, 64:], kind), restored(weights, kind)[33:34, 64:])
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize", "options"),
+    [
+        ("llama", "int4", {"tie_word_embeddings": True}),
+        ("gpt2", "int8", {"n_inner": 96}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("llama", "int8", {}),
+                ("gpt2", "int4", {"n_inner": 96}),
+                ("gpt_oss", "int8", {"head_dim": 16, "layer_types": None}),
+            ]
+        ),
+        ("mixtral", "int4", {"head_dim": 16, "num_local_experts": 3}),
+    ],
+)
+def test_a_model_on_any_split(tmp_path, monkeypatch, family, quantize, options):
+    monkeypatch.setattr("cluster.checkpoint.weights._PIECE_VALUES", 1)
+    model, prompts = tiny.save_model(tmp_path / "model", family, **SIZES | options), PROMPTS[1:2]
+    chains = [Chain(model, cuts, quantize=quantize) for cuts in [(0, 2), (0, 1, 2)]]
+    whole, split = (chain.greedy(prompts, 2) for chain in chains)
+    assert_as_transformers(rounded_twin(model, quantize), prompts, whole)
+    assert np.array_equal(whole[0][1], split[0][1])
+    for chain in chains:
+        assert_planned_bytes(model, chain, quantize=quantize)
+        assert all(bool(stage.fused) == (family == "llama") for stage in chain.stages)
+
+    [stage] = chains[0].stages
+    monkeypatch.setattr(Weights, "pieces", None)  # A move may read and round nothing again.
+    monkeypatch.setattr(Weights, "read", None)
+    moved = Chain(model, (0, 1, 2), quantize=quantize, kept=stage.holdings([(0, 2)]))
+    assert np.array_equal(whole[0][1], moved.greedy(prompts, 2)[0][1])
+
+
+def test_what_is_rounded_to_what(tmp_path):
+    tiny.tiny_config("qwen2_moe", num_hidden_layers=1, layer_types=None).save_pretrained(tmp_path)
+    skeleton = Skeleton(tmp_path, "int4")
+    kinds = {
+        name.removeprefix("model.layers.0."): scheme.kind
+        for path, module in skeleton.model.named_modules()
+        for name, _ in module.named_parameters(path, recurse=False)
+        if (scheme := skeleton.schemes.rounding(module, name.rpartition(".")[2]))
+    }
+    eight = ["model.embed_tokens.weight", "lm_head.weight", "self_attn.v_proj.weight"]
+    four = [f"self_attn.{x}_proj.weight" for x in "qko"]
+    four += [f"mlp.shared_expert.{x}_proj.weight" for x in ("gate", "up", "down")]
+    four += ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    assert kinds == dict.fromkeys(eight, "int8") | dict.fromkeys(four, "int4")
+
+
+@pytest.mark.parametrize(("quantize", "value"), [("int8", torch.nan), ("int4", -torch.inf)])
+def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path, quantize, value):
+    model = tiny.save_model(tmp_path, num_hidden_layers=2)
+    tensors = load_file(Path(model, FILE))
+    tensors[UP][3, 40] = value
+    save_file(tensors, Path(model, FILE))
+    with pytest.raises(ModelError, match=f"{UP} cannot be quantized"):
+        Stage(ModelSource.find(model), [(1, 2)], quantize=quantize)
+
+
+def test_only_int8_and_int4_are_settings():
+    with pytest.raises(ConfigError, match=r"quantize.*'int8' or 'int4'"):
+        load_settings("m", quantize="int3")
+
+
+LLAMA_70B = {
+    "model_type": "llama", "dtype": "float16", "vocab_size": 128256, "num_hidden_layers": 80,
+    "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64,
+    "num_key_value_heads": 8, "max_position_embeddings": 4096,
+}  # fmt: skip
+
+
+def plan_70b(folder, gpu_gb, config=(), **settings):
+    (folder / "config.json").write_text(json.dumps(LLAMA_70B | dict(config)))
+    settings = load_settings(folder, **settings)
+    nodes = [Node(f"n{i}", f"10.0.0.{i}", 4, int(gpu_gb * GB), gpus=1) for i in range(3)]
+    return plan_pipeline(inspect_model(settings).description, nodes, settings)
+
+
+def test_a_70b_awq_checkpoint_fits_three_16_gib_gpus(tmp_path):
+    plan = plan_70b(
+        tmp_path, 17.1, {"quantization_config": {"quant_method": "awq"}}, max_model_len=2048
+    )
+    # 68.45 billion weights at 4.25 bits, and the embedding and head at 16.
+    assert sum(s.load.weight_bytes for s in plan.stages) == pytest.approx(40.57 * GB, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_shortfall_advises_rounding_until_a_70b_model_fits_three_24_gb_gpus(tmp_path):
+    with pytest.raises(CapacityError, match="--quantize int8 or int4"):
+        plan_70b(tmp_path, 24)
+    with pytest.raises(CapacityError, match="--quantize int4"):
+        plan_70b(tmp_path, 24, quantize="int8")
+    assert plan_70b(tmp_path, 24, quantize="int4").kv_tokens >= 4096
