@@ -28,7 +28,8 @@ def hops_ms(model: str, link: str) -> list[float]:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, connected("local"):
         model = tiny.save_model(folder, hidden_size=HIDDEN, num_hidden_layers=2)
-        ray, collective = hops_ms(model, "ray"), hops_ms(model, "collective")
-    print("| Tokens | Bytes | `ray` | `collective` (Gloo) | Ratio |\n" + "|---" * 5 + "|")
-    for rows, a, b in zip(ROWS, ray, collective, strict=True):
-        print(f"| {rows} | {4 * HIDDEN * rows:,} | {a:.2f} ms | {b:.2f} ms | {b / a:.2f} |")
+        columns = [hops_ms(model, link) for link in ("auto", "ray", "collective")]
+    print("| Tokens | Bytes | `socket` | `ray` | `collective` (Gloo) |\n" + "|---" * 5 + "|")
+    for rows, (socket, *others) in zip(ROWS, zip(*columns, strict=True), strict=True):
+        cells = " | ".join(f"{ms:.2f} ms ({ms / socket:.1f}x)" for ms in others)
+        print(f"| {rows} | {4 * HIDDEN * rows:,} | {socket:.2f} ms | {cells} |")

@@ -107,7 +107,7 @@ class Settings(Partitioning):
         None, description="ranks in a stage: one number, one for each stage, or auto (default 1)"
     )
     link: Literal["auto", "ray", "collective"] = Field(
-        "auto", description="how activations travel (auto: collective between GPUs, else ray)"
+        "auto", description="how activations travel (auto: collective between GPUs, else sockets)"
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="where stages compute (auto: on GPUs where a node has them)"

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -109,12 +110,37 @@ def use_link(llm, link):
     boss.terms = boss.terms.model_copy(update={"link": link})
 
 
+def test_streams_outlive_a_wire_that_breaks_while_every_worker_answers(llm, traffic):
+    pids, (_, way_in) = traffic.pids(), llm._local.pipeline.chain._ends._in
+    with traffic.expecting("recovered") as news:
+        way_in.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+    assert news[0]["detail"].endswith("failed: its link to the engine is cut")
+    assert traffic.pids() == pids
+
+
+def test_batches_go_by_ray_where_no_wire_can_be_laid(llm, traffic, monkeypatch):
+    each = Chain._each
+
+    async def with_wrong_keys(chain, method, *args):
+        answers = await each(chain, method, *args)
+        if method != "open_doors":
+            return answers
+        return [{at: d._replace(key=b"?") for at, d in doors.items()} for doors in answers]
+
+    monkeypatch.setattr(Chain, "_each", with_wrong_keys)
+    traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
+    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "ray", "ray"]
+    monkeypatch.undo()
+    assert traffic.survives(2).endswith("is lost: its process died")
+    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "socket", "socket"]
+
+
 @pytest.mark.parametrize(
     ("stage", "number", "link"),
     [
-        (0, signal.SIGKILL, "ray"),
-        pytest.param(1, signal.SIGSTOP, "ray", marks=pytest.mark.slow),
-        pytest.param(2, signal.SIGKILL, "ray", marks=pytest.mark.slow),
+        (0, signal.SIGKILL, "socket"),
+        pytest.param(1, signal.SIGSTOP, "socket", marks=pytest.mark.slow),
+        pytest.param(2, signal.SIGKILL, "socket", marks=pytest.mark.slow),
         (0, signal.SIGSTOP, "gloo"),
         (1, signal.SIGKILL, "gloo"),
         (2, signal.SIGSTOP, "gloo"),

@@ -11,7 +11,7 @@ from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
 from cluster.runtime.chain import link_between
 from cluster.runtime.groups import Rendezvous
-from cluster.runtime.links import CollectiveLink, RayLink
+from cluster.runtime.links import CollectiveLink, ParcelLink
 from cluster.runtime.relay import Turnstile
 
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ def collective_ends():
     return [CollectiveLink(group, CPU, pytest.fail) for group in groups]
 
 
-@pytest.mark.parametrize("ends", [lambda: (RayLink(), RayLink()), collective_ends])
+@pytest.mark.parametrize("ends", [lambda: (ParcelLink(), ParcelLink()), collective_ends])
 def test_named_tensors_arrive_in_order_and_a_send_does_not_wait(ends):
     sender, receiver = ends()
     cargoes, boundaries = [], [BOUNDARY, {}, {"hidden": torch.randn(2048, 2048)}, BOUNDARY]
@@ -67,15 +67,17 @@ def test_a_rendezvous_is_bounded():
         Rendezvous("127.0.0.1", 0, 1).join("link 1", 0, 2, CPU)
 
 
-def test_the_collective_link_is_the_default_between_gpus():
+def test_the_collective_link_is_the_default_between_gpus(monkeypatch):
     def device(gpus, stages=1):
         return candidates([Node("a", "a", 1, 10**11, gpus=gpus)], (), stages, [1], True).devices[0]
 
     cpu, gpu, shared = device(0), device(1), device(1, stages=2)
     pairs = (gpu, gpu), (cpu, gpu), (cpu, cpu), (shared, shared)
-    assert [link_between(*pair, "auto") for pair in pairs] == ["nccl", "ray", "ray", "ray"]
+    assert [link_between(*pair, "auto") for pair in pairs] == ["nccl"] + ["socket"] * 3
     assert [link_between(*pair, "collective") for pair in pairs] == ["nccl"] + ["gloo"] * 3
     assert link_between(gpu, gpu, "ray") == "ray"
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    assert link_between(cpu, cpu, "auto") == "ray"
 
 
 def test_batches_that_overtake_wait_their_turn():

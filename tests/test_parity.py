@@ -106,7 +106,7 @@ def test_real_models_on_one_to_four_stages(model, precision, splits):
 def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family):
     model = tiny.save_model(tmp_path, family)
     fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
-    assert all(stage.fused for stage in fused.stages)
+    assert all(stage.fused and stage.shortcuts for stage in fused.stages)
     assert not any(stage.fused for stage in general.stages)
     assert_same(fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
 

@@ -1,5 +1,6 @@
 """One pass over a range of layers, through the model's own `forward`."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,10 @@ import torch
 
 from cluster.messages import AttentionShape, blocks_for
 from cluster.model.backend import Backend, Inputs
+from cluster.model.flow import BEFORE
 from cluster.model.modules import Stop, first_of
 from cluster.model.recurrent import Mixer
+from cluster.model.shortcut import Shortcut
 from cluster.model.skeleton import Skeleton
 from cluster.model.trace import LayerTrace
 
@@ -56,6 +59,7 @@ class Runner:
         self.most_blocks = blocks_for(skeleton.max_positions)  # Of one request.
         self.caches: dict[int, Any] = {}
         self.fused: dict[Layers, FusedLayers] = {}
+        self.shortcuts: dict[Layers, Shortcut] = {}
         self._carries = any(trace.carried for trace in traces)
         # A graph can hold no choice that the host makes, and has room for the hidden state alone.
         self.is_static = not (self.mixers or self._carries or any(map(skeleton.experts, held)))
@@ -85,6 +89,8 @@ class Runner:
     @torch.inference_mode()
     def run(self, layers: Layers, inputs: Inputs, boundary: Tensors, head: bool) -> Tensors:
         """The boundary after `layers` or, with `head`, the `logits` of the sampled rows."""
+        if shortcut := self.shortcuts.get(layers):
+            return shortcut.run(inputs, boundary, head)
         start, end = layers
         self._inputs = inputs
         modules, leaving = self.skeleton.layers, Tensors()
@@ -134,7 +140,7 @@ class Runner:
 
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Fuse the range if, on this trial, that gives what Transformers' layers give."""
-        operations = self.skeleton.trace.flow.operations
+        operations, end = self.skeleton.trace.flow.operations, len(self.skeleton.layers)
         if not self.is_static or any(
             i not in self.caches or self._traces[i].rest is not None or operations[i] & _THRESHOLDS
             for i in range(*layers)
@@ -151,6 +157,18 @@ class Runner:
         error = (self.run(layers, inputs, boundary, head=False)["hidden"] - expected).abs()
         if not (error.amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all():
             del self.fused[layers]
+        elif self.skeleton.rotary and not _THRESHOLDS & (operations[BEFORE] | operations[end]):
+            self._try_shortcut(layers, inputs, boundary)
+
+    @torch.inference_mode()
+    def _try_shortcut(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
+        """It must give the very same bits, so that taking it can change no output."""
+        shortcut, head = Shortcut(self.skeleton, self.fused[layers]), self.is_last(layers)
+        [expected] = self.run(layers, inputs, boundary, head).values()
+        with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Uncommon modules.
+            [output] = shortcut.run(inputs, boundary, head).values()
+            if torch.equal(output, expected):
+                self.shortcuts[layers] = shortcut
 
     def _carry(self, layers: Layers, route: list[Any], boundary: Tensors, leaving: Tensors) -> int:
         """Route the arguments that only the first range can make. Gives the last layer to visit."""

@@ -66,6 +66,11 @@ class Skeleton:
             self.trace.flow.read_directly,
         )
 
+    @property
+    def rotary(self) -> nn.Module | None:
+        """What makes RoPE's cosines and sines for all layers, if it has the usual name."""
+        return getattr(self._parent, "rotary_emb", None)
+
     def modules_of(self, start: int, end: int) -> Modules:
         """Every module that the stage with these layers must fill, by name."""
         modules = dict(self.before) if start == 0 else {}

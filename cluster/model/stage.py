@@ -80,7 +80,8 @@ class Stage:
         loader.fill(modules, partial(on_progress, "loading weights"))
         self.weight_bytes, self._holdings = loader.nbytes, loader.holdings
         self._runner = runner = Runner(skeleton, backend, ranges, plan.shapes)
-        self.fused, self.handover = runner.fused, Handover(runner, rank, ranks)
+        self.fused, self.shortcuts = runner.fused, runner.shortcuts
+        self.handover = Handover(runner, rank, ranks)
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
         self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0

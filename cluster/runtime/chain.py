@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-import pickle
+import os
+from collections import ChainMap
 from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,9 @@ from cluster.plan.devices import GPU_STEP_BYTES, Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.connection import failure
 from cluster.runtime.crew import StageError, Worker
-from cluster.runtime.orders import Assignment, Hop, LinkKind, Parcel
+from cluster.runtime.ends import Ends
+from cluster.runtime.orders import Assignment, Hop, LinkKind
+from cluster.runtime.wires import Address
 
 _T = TypeVar("_T")
 _CACHED_REQUESTS = 2  # Of full length.
@@ -34,8 +37,13 @@ def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
     # NCCL refuses two ranks on one GPU.
     own_gpus = all(device.is_gpu and device.share == 1 for device in (sender, receiver))
     if setting == "ray" or (setting == "auto" and not own_gpus):
-        return "ray"
+        return "socket" if lays_wires(setting) else "ray"
     return "nccl" if own_gpus else "gloo"
+
+
+def lays_wires(setting: str) -> bool:
+    """Where Ray encrypts its calls, prompts stay in them."""
+    return setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
 
 
 class Chain:
@@ -63,7 +71,8 @@ class Chain:
         ]
         self.members = [Member(self._job(source, *place), staff[place]) for place in plan.places]
         self._first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
-        self._numbers, self._is_open = itertools.count(), False
+        self._ends = Ends(epoch, self._first.worker.actor, self._last.worker.actor)
+        self._is_open = False
         self._inquiry: asyncio.Task[None] | None = None
         for worker in staff.values():
             worker.listeners.add(self._check)
@@ -91,7 +100,7 @@ class Chain:
         if len(members) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
             await self._each("meet", *await self._all([self._call(self._first, "meet")]))
         await self._each("load")
-        await self._all([self._call(m, "connect", *self._neighbours(m.job)) for m in members])
+        await self._connect()
 
     async def open(self) -> None:
         """No other chain may have a batch on these workers."""
@@ -99,8 +108,7 @@ class Chain:
         await self._size_pool()
         await self._each("allocate", self.plan.kv_blocks)
         self.send(Batch(0, [Chunk([0], 0, [0], Sampling(), slot=0)]))
-        [packed] = await self._all([(self._last, self.results())])
-        result: BatchResult = pickle.loads(packed)[0]
+        [result] = await self.unless_it_fails(self.results())
         if result.error:
             raise PipelineError(f"during warm-up, {result.error}")
         self._is_open = True
@@ -119,8 +127,7 @@ class Chain:
         await self._all([(m, m.worker.actor.take.remote(*terms)) for m in self.members])
 
     def send(self, batch: Batch) -> None:
-        parcel = Parcel(next(self._numbers), batch, {}, [])
-        self._first.worker.actor.receive.remote(self.epoch, 0, parcel.packed())
+        self._ends.send(batch)
 
     def cancel(self, batch_ids: list[int]) -> None:
         """Stages that have not begun these batches pass them on untouched."""
@@ -128,18 +135,24 @@ class Chain:
             if not job.rank:
                 worker.actor.cancel.remote(self.epoch, batch_ids)
 
-    def results(self) -> Any:
-        """A reference to the next finished batches, pickled."""
-        return self._last.worker.actor.results.remote(self.epoch)
-
-    def results_failed(self, error: BaseException) -> None:
-        self._complain(self._last, failure(error))
+    async def results(self) -> list[BatchResult]:
+        """The next finished batches, or none once the chain has failed."""
+        try:
+            if results := await self._ends.results():
+                return results
+        except ray.exceptions.RayError as error:
+            self._complain(self._last, failure(error))
+        except (OSError, EOFError):
+            self._complain(self._last, "its link to the engine is cut")
+        await asyncio.wait([self.fault])
+        return []
 
     def halt(self, why: PipelineError) -> None:
         """Workers drop its batches and links, and keep its weights for the next chain."""
         if self.fault.done():
             return
         self.fault.set_result(why)
+        self._ends.close()
         for worker in self.staff.values():
             worker.listeners.discard(self._check)
             if not worker.loss and ray.is_initialized():
@@ -173,13 +186,26 @@ class Chain:
             device.threads, stage, rank, device.ranks,
         )  # fmt: skip
 
-    def _neighbours(self, job: Assignment) -> tuple[list[Hop], list[Any]]:
+    async def _connect(self) -> None:
+        end, doors = len(self.plan.ranges), dict[int, Address]()
+        if lays_wires(self._settings.link):
+            doors = dict(ChainMap(*await self._each("open_doors", end)))
+        timeout_s = self._settings.stage_timeout
+        await self.unless_it_fails(self._ends.lay_wires(doors.get(0), doors.get(end), timeout_s))
+        calls = [self._call(m, "connect", *self._neighbours(m.job, doors)) for m in self.members]
+        for position in itertools.chain(*await self._all(calls)):
+            if self.links[position - 1] == "socket":
+                self.links[position - 1] = "ray"
+
+    def _neighbours(
+        self, job: Assignment, doors: dict[int, Address]
+    ) -> tuple[list[Hop], list[Any]]:
         if job.rank:
             return [], []
         hops = [
-            Hop(position, kind, self.staff[self.plan.ranges[position].stage, 0].actor)
-            for position, kind in enumerate(self.links, start=1)
-            if job.ranges.keys() & {position - 1, position}
+            Hop(at, kind, self.staff[self.plan.ranges[at].stage, 0].actor, doors.get(at))
+            for at, kind in enumerate(self.links, start=1)
+            if job.ranges.keys() & {at - 1, at}
         ]
         return hops, [other.worker.actor for other in self.ranks_of(job.stage)[1:]]
 

@@ -2,12 +2,9 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-
-import ray
 
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Engine
@@ -97,21 +94,15 @@ class Driver:
             self._chain.send(batch)
 
     async def _collect(self, chain: Chain) -> None:
-        pending = chain.results()
         while not chain.fault.done():
-            try:
-                results: list[BatchResult] = pickle.loads(await pending)
-            except ray.exceptions.RayError as error:
-                return chain.results_failed(error)
+            results = await chain.results()
             back_s = time.time()
             outputs = [output for result in results for output in self.engine.complete(result)]
             self._feed()  # Before anything else, since stages may be waiting.
-            pending = chain.results()
             for result in results:
                 self._record(result, back_s, chain)
             self._deliver(outputs)
             self._landed.set()
-        return None
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:

@@ -4,8 +4,6 @@ During a move a worker has two, which share their weights and their compute thre
 """
 
 import gc
-import pickle
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -16,15 +14,16 @@ import torch
 
 from cluster.engine.scheduler import Cargo
 from cluster.errors import PipelineError, one_line
-from cluster.messages import BatchResult
 from cluster.model.handover import Contents, Want
 from cluster.model.loader import Holdings
 from cluster.model.stage import OnProgress, Stage
 from cluster.runtime.connection import failure
 from cluster.runtime.groups import Rendezvous
-from cluster.runtime.links import CollectiveLink, DirectLink, Link, RayLink
-from cluster.runtime.orders import Assignment, Hop
+from cluster.runtime.links import CollectiveLink, DirectLink, Link, ParcelLink
+from cluster.runtime.orders import Assignment, Hop, Parcel
+from cluster.runtime.post import Post
 from cluster.runtime.relay import Relay
+from cluster.runtime.wires import Address
 
 _LINK_CHECK_S = 2
 _CPU = torch.device("cpu")
@@ -49,7 +48,7 @@ class Duty:
         self._timeout_s = job.settings.stage_timeout
         self._meeting: Rendezvous | None = None
         self._halted = threading.Event()
-        self._results: queue.SimpleQueue[BatchResult | None] = queue.SimpleQueue()
+        self.post = Post(job, self._halted, self._on_error)
         self._stash: Callable[[Want], Contents] | None = None
         self._is_warm = False
 
@@ -73,20 +72,27 @@ class Duty:
             name = f"the ranks of stage {job.stage}"
             group = self._meeting.join(name, job.rank, job.ranks, device)
         stage = self._shop.loading.submit(self._build, group).result()
-        compute, results = self._shop.compute, self._results.put
-        self.relay = Relay(job, stage, group, compute, self._halted, results, self._on_error)
+        compute = self._shop.compute
+        self.relay = Relay(job, stage, group, compute, self._halted, self.post, self._on_error)
         self._kept = {}
         if not group:  # Ranks that served two chains at once would wait for each other.
             self.warm_up()
 
-    def connect(self, hops: list[Hop], followers: list[Any]) -> None:
-        """Every worker takes its hops in the order of execution, so all can form."""
+    def open_doors(self, end: int) -> dict[int, Address]:
+        return {} if self.job.rank else self.post.open_doors(end, self.receive)
+
+    def connect(self, hops: list[Hop], followers: list[Any]) -> list[int]:
+        """Every worker takes its hops in the order of execution, so all can form.
+
+        Gives the positions to which it has no wire, and so will send by Ray call.
+        """
         assert self.relay
         self.relay.lead(followers)
         for hop in hops:
-            self.relay.connect(hop, self._link(hop))
-        if others := [hop.receiver for hop in hops if hop.position not in self.job.ranges]:
-            self._in_background(self._watch_receivers, others)
+            self.relay.connect(hop.position, self._link(hop))
+        if onward := [hop for hop in hops if hop.position not in self.job.ranges]:
+            self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
+        return [hop.position for hop in onward if not self.post.connect(hop)]
 
     def make_way(self, cargo: Cargo) -> bool:
         """A GPU has no room for two pools. True if this duty left it, and can serve no more."""
@@ -118,17 +124,14 @@ class Duty:
     def take(self, cargo: Cargo, fetch: Callable[[Want], list[Contents]]) -> None:
         self._shop.compute.submit(self.stage.handover.take, *cargo, fetch).result()
 
-    def results(self) -> bytes:
-        """Waits for the next finished batches. Only the last range makes any."""
-        results = [] if self._halted.is_set() else [self._results.get()]
-        while not self._results.empty():
-            results.append(self._results.get())
-        return pickle.dumps(list(filter(None, results)), pickle.HIGHEST_PROTOCOL)
+    def receive(self, position: int, parcel: Parcel) -> None:
+        if relay := self.relay:
+            relay.receive(position, parcel)
 
     def halt(self) -> None:
         """Drop the work in hand and break the links. The weights stay."""
         self._halted.set()
-        self._results.put(None)
+        self.post.close()
         if self._meeting:
             self._meeting.close()
 
@@ -154,8 +157,8 @@ class Duty:
         )
 
     def _link(self, hop: Hop) -> Link:
-        if hop.kind in ("direct", "ray"):
-            return DirectLink() if hop.kind == "direct" else RayLink()
+        if hop.kind in ("direct", "socket", "ray"):
+            return DirectLink() if hop.kind == "direct" else ParcelLink()
         assert self._meeting
         device = self.stage.device if hop.kind == "nccl" else _CPU
         receives = hop.position in self.job.ranges

@@ -1,7 +1,6 @@
 """torch.distributed groups: Gloo on CPUs, NCCL on GPUs. None of them is the default group."""
 
 import contextlib
-import socket
 import threading
 import time
 from datetime import timedelta
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from cluster.errors import PipelineError, one_line
+from cluster.runtime import network
 
 # A rank may wait hours for another's download. Heartbeats, not this, find a lost one.
 _PATIENCE = timedelta(days=7)
@@ -25,8 +25,7 @@ class Rendezvous:
         self._timeout = timedelta(seconds=timeout_s)
         options: dict[str, Any] = {"timeout": self._timeout, "wait_for_workers": False}
         if not port:  # Given no socket, torch would listen on every interface.
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, 0), family=family)
+            listener = network.listen(host)
             port = listener.getsockname()[1]
             options |= {"is_master": True, "master_listen_fd": listener.detach()}
         try:

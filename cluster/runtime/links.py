@@ -1,6 +1,6 @@
 """How a boundary gets from one worker to another.
 
-A batch always travels in a Ray call. A link adds its `cargo` to that call: the tensors
+A batch travels as a parcel. A link adds its `cargo` to the parcel: the tensors
 themselves, or just their names and shapes while the tensors take another road.
 """
 
@@ -39,8 +39,8 @@ class DirectLink:
         return lambda: cargo
 
 
-class RayLink:
-    """Tensors ride in the call as NumPy arrays, which pickle faster than tensors."""
+class ParcelLink:
+    """Tensors ride in the parcel as NumPy arrays, which pickle faster than tensors."""
 
     def send(self, boundary: Tensors, announce: Announce) -> None:
         announce({name: self._packed(value) for name, value in boundary.items()})

@@ -31,6 +31,13 @@ def use_interface_of(address: str) -> str | None:
     return os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
+def listen(host: str) -> socket.socket:
+    """On that address alone, and a port that the system picks."""
+    return socket.create_server(
+        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
+
+
 def why_not_listen(host: str, port: int) -> str | None:
     try:
         family, *_ = socket.getaddrinfo(host, port)[0]

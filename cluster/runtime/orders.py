@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
 from cluster.messages import Batch, Span
+from cluster.runtime.wires import Address
 
-LinkKind = Literal["direct", "ray", "gloo", "nccl"]
+LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
 CANCELLED = "cancelled"  # The error of a batch that a stage skipped, since nobody wants it.
 
 
@@ -32,6 +33,7 @@ class Hop(NamedTuple):
     position: int
     kind: LinkKind
     receiver: Any
+    door: Address | None
 
 
 class Parcel(NamedTuple):

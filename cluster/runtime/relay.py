@@ -14,8 +14,9 @@ from cluster.errors import one_line
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime import links
-from cluster.runtime.links import Link, RayLink, Tensors
-from cluster.runtime.orders import CANCELLED, Assignment, Hop, Parcel
+from cluster.runtime.links import Link, ParcelLink, Tensors
+from cluster.runtime.orders import CANCELLED, Assignment, Parcel
+from cluster.runtime.post import Post
 
 
 class Turnstile:
@@ -44,21 +45,20 @@ class Relay:
         group: Any,
         compute: Executor,
         halted: threading.Event,
-        on_result: Callable[[BatchResult], None],
+        post: Post,
         on_error: Callable[[BaseException], None],
     ) -> None:
         self._assignment, self.stage, self._group = assignment, stage, group
-        self._compute, self._on_result, self._on_error = compute, on_result, on_error
+        self._compute, self._post, self._on_error = compute, post, on_error
         self._halted = halted
-        self._links: dict[int, Link] = {0: RayLink()}  # By the position that each leads to.
-        self._next: dict[int, Any] = {}
+        self._links: dict[int, Link] = {0: ParcelLink()}  # By the position that each leads to.
         self._turnstiles = {position: Turnstile() for position in assignment.ranges}
         self._followers: list[Any] = []
         self._steps_led, self._orders = 0, Turnstile()
         self.cancelled: deque[int] = deque(maxlen=256)  # Batch ids. Some come too late.
 
-    def connect(self, hop: Hop, link: Link) -> None:
-        self._next[hop.position], self._links[hop.position] = hop.receiver, link
+    def connect(self, position: int, link: Link) -> None:
+        self._links[position] = link
 
     def lead(self, followers: list[Any]) -> None:
         self._followers = followers
@@ -106,14 +106,14 @@ class Relay:
         if link := self._links.get(position + 1):
             link.send(output, partial(self._announce, position + 1, parcel._replace(error=error)))
         else:
-            self._on_result(BatchResult(batch.id, output or [], error, spans))
+            self._post.finish(BatchResult(batch.id, output or [], error, spans))
 
     def _announce(self, position: int, parcel: Parcel, cargo: Any) -> None:
         parcel = parcel._replace(cargo=cargo)
         if position in self._assignment.ranges:
             self.receive(position, parcel)
         else:
-            self._next[position].receive.remote(self._assignment.epoch, position, parcel.packed())
+            self._post.forward(position, parcel)
 
     def _step(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Any:
         if self._followers:

@@ -77,8 +77,8 @@ class StageWorker:
 
     @_repeatable
     def receive(self, epoch: int, position: int, parcel: bytes) -> None:
-        if (duty := self._duties.get(epoch)) and duty.relay:
-            duty.relay.receive(position, pickle.loads(parcel))
+        if duty := self._duties.get(epoch):
+            duty.receive(position, pickle.loads(parcel))
 
     @_repeatable
     def follow(self, epoch: int, order: bytes) -> None:
@@ -91,7 +91,7 @@ class StageWorker:
             duty.relay.cancelled.extend(batch_ids)
 
     def results(self, epoch: int) -> bytes:
-        return self._duty(epoch).results()
+        return self._duty(epoch).post.results()
 
     @_repeatable
     def halt(self, epoch: int) -> None:
@@ -127,7 +127,8 @@ class StageWorker:
     def _drop(self, epochs: set[int]) -> None:
         for epoch in epochs:
             self.halt(epoch)
-            self._duties.pop(epoch, None)
+            if duty := self._duties.pop(epoch, None):
+                duty.relay = None  # Its threads take a moment to end, and must not hold weights.
         if epochs:  # Behind any step that still holds the old stage.
             self._compute.submit(_free_memory).result()
 
