@@ -1,17 +1,20 @@
-"""The workloads on llama.cpp: `python -m benchmarks.llama_peer FILE.gguf`.
+"""llama.cpp's side: `python -m benchmarks.llama_peer JOB FILE.gguf`, with JSON in and out.
 
 It drives the batch interface in process, so llama.cpp pays nothing for HTTP or detokenizing.
 """
 
 import json
+import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
 
-from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, prompt
+from benchmarks.workloads import WARM_UP, Workload, prompt
 
 _SEQUENCES, _CONTEXT, _BATCH = 16, 1280, 2048
 
@@ -29,7 +32,7 @@ class Peer:
     def tokens_per_second(self, work: Workload) -> float:
         start, prompt_tokens = time.perf_counter(), 0
         for _ in range(work.waves):
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+            self._forget()
             texts = [prompt(work.sentences).encode() for _ in range(work.clients)]
             feeds = [list(enumerate(self._llama.tokenize(text))) for text in texts]
             prompt_tokens += sum(map(len, feeds))
@@ -38,23 +41,55 @@ class Peer:
                 feeds = [[(f[-1][0] + 1, token)] for f, token in zip(feeds, chosen, strict=True)]
         return work.rate(prompt_tokens, time.perf_counter() - start)
 
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        """Of each token but the first."""
+        self._forget()
+        rows = [(0, *pair) for pair in enumerate(tokens)]
+        logits = self._logits(rows, range(len(tokens) - 1))
+        pairs = zip(logits, tokens[1:], strict=True)
+        return [float(row[token] - np.logaddexp.reduce(row, dtype=float)) for row, token in pairs]
+
+    def _forget(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+
     def _decode(self, feeds: list[list[tuple[int, int]]]) -> list[int]:
         """Each sequence's (position, token) pairs in, and its greedy next token out."""
-        batch = self._batch
         rows = [(sequence, *pair) for sequence, feed in enumerate(feeds) for pair in feed]
         ends = (np.cumsum([len(feed) for feed in feeds]) - 1).tolist()
+        return [int(row.argmax()) for row in self._logits(rows, ends)]
+
+    def _logits(self, rows: list[tuple[int, int, int]], wanted: Sequence[int]) -> list[np.ndarray]:
+        batch = self._batch
         batch.n_tokens = len(rows)
         for row, (sequence, position, token) in enumerate(rows):
             batch.seq_id[row][0], batch.pos[row], batch.token[row] = sequence, position, token
-            batch.n_seq_id[row], batch.logits[row] = 1, row in ends
+            batch.n_seq_id[row], batch.logits[row] = 1, row in wanted
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp could not decode a batch")
-        logits = (llama_cpp.llama_get_logits_ith(self._context, row) for row in ends)
-        shape = (self._llama.n_vocab(),)
-        return [int(np.ctypeslib.as_array(row, shape).argmax()) for row in logits]
+        logits = (llama_cpp.llama_get_logits_ith(self._context, row) for row in wanted)
+        return [np.ctypeslib.as_array(row, (self._llama.n_vocab(),)) for row in logits]
+
+
+def time_workload(path: str, work: list[Any]) -> float:
+    peer = Peer(path)
+    peer.tokens_per_second(WARM_UP)
+    return peer.tokens_per_second(Workload(*work))
+
+
+def score(path: str, windows: list[list[int]]) -> list[float]:
+    peer = Peer(path)
+    return [logprob for window in windows for logprob in peer.logprobs(window)]
+
+
+def quantize(path: str, order: list[str]) -> None:
+    """As `llama-quantize` does by default, which keeps the head at more than four bits."""
+    (kind, target), options = order, llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    if llama_cpp.llama_model_quantize(os.fsencode(path), os.fsencode(target), options):
+        raise RuntimeError(f"llama.cpp could not make {kind} of {path}")
 
 
 if __name__ == "__main__":
-    peer = Peer(sys.argv[1])
-    peer.tokens_per_second(WARM_UP)
-    print(json.dumps({name: peer.tokens_per_second(work) for name, work in WORKLOADS.items()}))
+    job = {"time": time_workload, "score": score, "quantize": quantize}[sys.argv[1]]
+    print(json.dumps(job(sys.argv[2], json.load(sys.stdin))))

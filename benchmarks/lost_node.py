@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing import Process
 
-import psutil
-
+from benchmarks import processes
 from benchmarks.chaos import MODEL, until
 from benchmarks.unequal import PORT, halve, served
 from benchmarks.workloads import Workload, get, tokens_per_second
@@ -26,16 +25,8 @@ def cut_off(host: Host) -> Iterator[None]:
     host.shell("ip link set wire up")
 
 
-@contextlib.contextmanager
-def frozen(host: Host) -> Iterator[None]:
-    processes = host.processes()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.suspend()
-    yield
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.resume()
+def frozen(host: Host) -> contextlib.AbstractContextManager[None]:
+    return processes.frozen(host.processes())
 
 
 def seconds_to_unload(head: Host, worker: Host, state: Callable[[], dict]) -> float:

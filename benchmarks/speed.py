@@ -1,86 +1,159 @@
-"""Speed against llama.cpp, in turn, and each stage's peak memory: `python -m benchmarks.speed`."""
+"""Speed against llama.cpp, in turn, and what the server uses: `python -m benchmarks.speed`."""
 
 import argparse
 import json
-import statistics
-import subprocess
+import os
 import sys
-import tempfile
+import time
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-import ray
-
-from benchmarks.gguf_file import write_gguf
+from benchmarks import limits, overhead
 from benchmarks.launch import served
-from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
-from cluster.runtime.connection import connected
+from benchmarks.processes import Usage, descendants, frozen, peak_bytes, titles
+from benchmarks.speed_report import FIGURES, Figures, label, report, save
+from benchmarks.workloads import WARM_UP, WORKLOADS, get, run
+from benchmarks.yardstick import KINDS, Yardstick, add_arguments, yardstick
+from cluster.config import load_settings
+from cluster.runtime.model import inspect_model
 
-KV_TOKENS = 2048  # Just what the crowd needs, so that an unused pool hides no waste.
-
-
-def peak_bytes(pid: int | str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-
-
-def idle_worker_bytes() -> int:
-    """A Ray worker that has loaded the libraries and the kernels, and holds no model."""
-
-    def measure() -> int:
-        import cluster.model.stage  # noqa: F401
-        from cluster.kernels.cpu.precompile import load_kernels
-
-        load_kernels()
-        return peak_bytes("self")
-
-    with connected("local"):
-        return ray.get(ray.remote(measure).remote())
+_FLAGS = (
+    "--kv-cache-tokens=2048",  # Just what the crowd needs, so that an unused pool hides no waste.
+    "--stage-timeout=600",  # It must not take llama.cpp's turn for a lost stage.
+    "--spares=0",
+    "--rebalance=never",
+    "--address=local",
+)
+_BITS = {None: 16, "int8": 8, "int4": 4}
+_THAW_S = 0.5  # For every timer that came due while the server was frozen.
 
 
-def our_turn(stages: int) -> tuple[dict[str, float], list[dict]]:
-    with served(
-        MODEL, f"--stages={stages}", f"--kv-cache-tokens={KV_TOKENS}", "--address=local"
-    ) as port:
-        tokens_per_second(port, WARM_UP)
-        rates = {name: tokens_per_second(port, work) for name, work in WORKLOADS.items()}
-        split = get(port, "/v1/pipeline")["stages"]
-        return rates, [stage | {"peak": peak_bytes(stage["pids"][0])} for stage in split]
+class Row(NamedTuple):
+    stages: int
+    quantize: str | None
+    workload: str
+    target: float
+
+
+ROWS = {
+    "solo": Row(2, None, "solo", 0.85),
+    "long": Row(2, None, "long", 1.6),
+    "crowd": Row(2, None, "crowd", 1.8),
+    "single": Row(1, None, "solo", 1.15),
+    "int8": Row(1, "int8", "solo", 1.1),
+    "int4": Row(1, "int4", "solo", 1.0),
+}
+
+
+class Contest:
+    """Rows that share a server are run on one, which is frozen for each of llama.cpp's turns."""
+
+    def __init__(self, peer: Yardstick, rounds: int, output: Path, trace: Path | None) -> None:
+        self._peer, self._rounds, self._output, self._trace = peer, rounds, output, trace
+        self._model = inspect_model(load_settings(peer.model)).description
+        self._cores = len(os.sched_getaffinity(0))
+        self.figures: Figures = {"model": peer.model, "cores": self._cores, "rows": {}}
+        self.figures["machine"] = self._machine = dict[str, limits.Machine]()  # By cores in use.
+
+    def serve(self, names: list[str], with_usage: bool) -> None:
+        stages, quantize, *_ = ROWS[names[0]]
+        flags = [f"--stages={stages}", *_FLAGS] + ([f"--quantize={quantize}"] if quantize else [])
+        self._peer.file(KINDS[quantize])
+        self._measure_machine()
+        with served(self._peer.model, *flags) as port:
+            run(port, WARM_UP)
+            for name in names:
+                self.figures["rows"][name] = self._row(port, ROWS[name])
+                self._save()
+            if self._trace:
+                self._trace.parent.mkdir(parents=True, exist_ok=True)
+                self._trace.write_text(json.dumps(get(port, "/v1/pipeline/trace")))
+                self._trace = None
+            if with_usage:
+                self.figures["idle_cores"] = overhead.idle_cores(descendants())
+                split = get(port, "/v1/pipeline")["stages"]
+                self.figures["stages"] = [s | {"peak": peak_bytes(s["pids"][0])} for s in split]
+        if with_usage:
+            self.figures["bare_ray"] = overhead.bare_ray()
+            self._save()
+
+    def _measure_machine(self) -> None:
+        """Noise can only lower a limit, so the best of every measurement counts."""
+        for cores in {1, self._cores}:
+            machine = limits.measure(cores)
+            self._machine[str(cores)] = machine.best(self._machine.get(str(cores), machine))
+
+    def _save(self) -> None:
+        for row in self.figures["rows"].values():
+            work, prompt_tokens = WORKLOADS[row["workload"]], row["rounds"][0]["prompt_tokens"]
+            terms = self._model, _BITS[row["quantize"]], work, prompt_tokens
+            row["limits"] = {
+                cores: limits.tokens_per_second(machine, *terms)
+                for cores, machine in self._machine.items()
+            }
+        save(self.figures, self._output, order=ROWS)
+
+    def _row(self, port: int, row: Row) -> Figures:
+        figures = row._asdict() | {"peer": KINDS[row.quantize], "rounds": []}
+        for number in range(self._rounds):
+            # Each goes first in turn, so that a steady drift favours neither.
+            first, second = [self._theirs, self._ours][:: -1 if number % 2 else 1]
+            figures["rounds"].append(turns := first(port, row) | second(port, row))
+            ours, theirs = turns["ours"], turns["theirs"]
+            line = f"{label(figures)}: {ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}"
+            print(line, file=sys.stderr)
+        return figures
+
+    def _theirs(self, port: int, row: Row) -> Figures:
+        with frozen(descendants()):
+            rate = self._peer.ask("time", KINDS[row.quantize], WORKLOADS[row.workload])
+        time.sleep(_THAW_S)
+        return {"theirs": rate}
+
+    def _ours(self, port: int, row: Row) -> Figures:
+        work, server = WORKLOADS[row.workload], descendants()
+        run(port, WARM_UP)
+        before, began_s, client_s = Usage.now(server), time.time(), -time.process_time()
+        prompt_tokens, seconds = run(port, work)
+        client_s += time.process_time()
+        usage = Usage.now(server).since(before)._replace(wall_s=seconds)
+
+        state = get(port, "/v1/pipeline")
+        if state["recoveries"]:
+            raise RuntimeError(f"a stage was replaced during the run: {state['events']}")
+        spans = overhead.work_spans(get(port, "/v1/pipeline/trace"), began_s)
+        spent = overhead.overhead_s(usage, state["stages"], spans, titles(server))
+        requests, machine_s = work.clients * work.waves, self._cores * seconds
+        spent["Sampling"] = requests * work.new_tokens * overhead.sampler_s(self._model.vocab_size)
+        return {
+            "ours": work.rate(prompt_tokens, seconds),
+            "prompt_tokens": prompt_tokens / requests,
+            "cores": usage.cores,
+            "overlap": overhead.overlap_s(spans) / seconds,
+            "overhead": {part: part_s / machine_s for part, part_s in spent.items()},
+            "client": client_s / machine_s,
+        }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", default=sys.executable, help="has llama-cpp-python")
-    parser.add_argument("--stages", type=int, default=2)
+    add_arguments(parser)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+    parser.add_argument("--no-idle", action="store_true", help="leave out idle CPU and memory")
+    parser.add_argument("--json", type=Path, default=FIGURES, help="other rows in it are kept")
+    parser.add_argument("--trace", type=Path, help="write the first server's timeline here")
+    given = parser.parse_args()
+    if given.rounds < 1:
+        parser.error("--rounds should be at least 1")
 
-    ours, theirs, splits = [], [], []
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(MODEL, gguf := Path(folder, "model.gguf"))
-        peer = [arguments.peer_python, "-m", "benchmarks.llama_peer", str(gguf)]
-        for _ in range(arguments.rounds):  # Ray is stopped for the peer's turn.
-            theirs.append(json.loads(subprocess.check_output(peer)))
-            rates, split = our_turn(arguments.stages)
-            ours.append(rates)
-            splits.append(split)
-            print(f"llama.cpp {theirs[-1]}\nours      {rates}", file=sys.stderr)
-
-    print("| Workload | Stagecoach | llama.cpp F16 | Ratio |\n|---|---|---|---|")
-    for name in WORKLOADS:
-        mine, other = (statistics.median(run[name] for run in runs) for runs in (ours, theirs))
-        print(f"| {name} | {mine:.1f} | {other:.1f} | {mine / other:.2f} |")
-
-    idle = idle_worker_bytes()
-    print("\n| Layers | Weights | KV pool | Idle worker | Allowed | Peak | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    for runs in zip(*splits, strict=True):
-        stage, peak = runs[0], max(run["peak"] for run in runs)
-        allowed = 1.25 * stage["weight_bytes"] + stage["kv_bytes"] + idle
-        sizes = stage["weight_bytes"], stage["kv_bytes"], idle, allowed, peak
-        cells = " | ".join(f"{size / 1e6:.0f} MB" for size in sizes)
-        print(
-            f"| {stage['start_layer']}-{stage['end_layer'] - 1} | {cells} | {peak / allowed:.2f} |"
-        )
+    chosen = [name for name in ROWS if name in given.rows]
+    with yardstick(given) as peer:
+        contest = Contest(peer, given.rounds, given.json, given.trace)
+        for (stages, _), names in groupby(chosen, lambda name: ROWS[name][:2]):
+            contest.serve(list(names), with_usage=stages > 1 and not given.no_idle)
+    report(contest.figures)
 
 
 if __name__ == "__main__":

@@ -67,11 +67,19 @@ def stream(port: int, work: Workload) -> int:
     events = [json.loads(line[6:]) for line in lines if line[6:7] == b"{"]
     if not events or events[-1].get("usage", {}).get("completion_tokens") != work.new_tokens:
         raise RuntimeError(f"the stream did not end with {work.new_tokens} tokens: {events[-1:]}")
-    return events[-1]["usage"]["prompt_tokens"]
+    usage = events[-1]["usage"]
+    if usage.get("prompt_tokens_details", {}).get("cached_tokens"):
+        raise RuntimeError(f"the prefix cache answered part of a prompt: {usage}")
+    return usage["prompt_tokens"]
 
 
-def tokens_per_second(port: int, work: Workload) -> float:
+def run(port: int, work: Workload) -> tuple[int, float]:
+    """The tokens in all its prompts, and the seconds that it took."""
     start = time.perf_counter()
     with ThreadPoolExecutor(work.clients) as clients:
         lengths = list(clients.map(lambda _: stream(port, work), range(work.clients * work.waves)))
-    return work.rate(sum(lengths), time.perf_counter() - start)
+    return sum(lengths), time.perf_counter() - start
+
+
+def tokens_per_second(port: int, work: Workload) -> float:
+    return work.rate(*run(port, work))
