@@ -23,6 +23,7 @@ from cluster.validation import (
 
 KEY_VARIABLE = "STAGECOACH_API_KEY"
 LANGUAGE_MODULE = "language"
+NGRAM = "ngram"  # The draft that is no model.
 Mark = Literal["none", "selective", "full"]
 Placement = Literal["interleaved", "v"]
 
@@ -117,6 +118,9 @@ class Settings(Partitioning):
     )
     quantize: Literal["int8", "int4"] | None = Field(
         None, description="round the weights to this as they load (default: leave them)"
+    )
+    draft: str | None = Field(
+        None, min_length=1, description="guess tokens ahead: ngram, or a small model's id or folder"
     )
     address: str | None = Field(None, description="Ray cluster to join (default: a private one)")
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
@@ -262,8 +266,9 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
     stored = {key: value for key, value in read_yaml(model).items() if value is not None}
     if given.keys() & _SPLIT_KEYS:  # A new split replaces the file's whole split.
         stored = {key: value for key, value in stored.items() if key not in _SPLIT_KEYS}
-    if isinstance(name := stored.get("model"), str) and not os.path.isdir(name):
-        beside = Path(model).parent / name
-        if name and beside.is_dir():
-            stored["model"] = str(beside)
+    for key in ("model", "draft"):
+        if isinstance(name := stored.get(key), str) and not os.path.isdir(name):
+            beside = Path(model).parent / name
+            if name and name != NGRAM and beside.is_dir():
+                stored[key] = str(beside)
     return validated(Settings, stored | given, origin=model)

@@ -9,6 +9,7 @@ from cluster.engine.guide import Guide
 from cluster.engine.prefixes import Digests
 from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Engine
+from cluster.engine.speculation.engine import SpeculativeEngine
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
 
@@ -33,13 +34,16 @@ class Echo:
 
 
 def steered(tokens, steering):
-    return next_token([*tokens, *steering.mask, len(steering.seen) // 4] if steering else tokens)
+    if not steering:
+        return next_token(tokens)
+    return next_token([*tokens, *(steering.mask or b""), len(steering.seen) // 4])
 
 
-def undisturbed(prompt, max_length, stop_ids, guided):
+def undisturbed(prompt, max_length, stop_ids, guide):
     tokens = list(prompt)
     while len(tokens) < max_length:
-        steering = [*tokens[len(prompt) :], len(set(tokens))] if guided else []
+        mask = tokens[len(prompt) :] if guide and guide.constraint else []
+        steering = [*mask, len(set(tokens))] if guide else []
         tokens.append(next_token(tokens + steering))
         if tokens[-1] in stop_ids:
             break
@@ -52,6 +56,7 @@ class FakePipeline:
     def __init__(self, stages, blocks, most_tokens):
         self.queues = [deque() for _ in range(stages + 1)]
         self.stages, self.blocks, self.is_dead = stages, blocks, False
+        self.cancelled, self.skipped = set(), 0
         self._kv, self._most_tokens = [{} for _ in range(stages)], most_tokens
 
     def take_over(self, old, cargo, draw):
@@ -70,6 +75,8 @@ class FakePipeline:
         tokens = [token for chunk in batch.chunks for token in chunk.token_ids]
         if stage == len(self._kv) // 2 and (len(tokens) > self._most_tokens or POISON in tokens):
             error = "out of memory"
+        if batch.id in self.cancelled:
+            error, self.skipped = "cancelled", self.skipped + 1
         self.is_dead |= not error and stage == self.stages - 1 and DEADLY in tokens
         if self.is_dead:
             return
@@ -106,13 +113,18 @@ class FakePipeline:
         return seen if kv[key] == seen else [-1]
 
 
-def simulate(seed, upsets=0, sharing=False):
-    """For its first `upsets` turns, the pipeline may die or be replaced at any point."""
+def simulate(seed, upsets=0, sharing=False, guesser=None):
+    """For its first `upsets` turns, the pipeline may die or be replaced at any point.
+
+    `guesser` makes a stand-in for a draft and for its driver, as in `test_speculation.py`.
+    """
     draw = random.Random(seed)
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
     blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
     engine = Engine(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    if guesser := guesser and guesser(draw):
+        engine = SpeculativeEngine(guesser.drafter, blocks, stages, budget, running)
     cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
     engine.switch(blocks, stages, budget, cached=cached)
     pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
@@ -128,13 +140,13 @@ def simulate(seed, upsets=0, sharing=False):
                 draw.choice([POISON, DEADLY]) if upsets else POISON
             )
         request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
-        if guided := draw.random() < 0.3:
-            request.guide = Guide(len(prompt), repetition_penalty=2.0, constraint=Echo())
+        if draw.random() < 0.3:
+            constraint = None if guesser and draw.random() < 0.7 else Echo()
+            request.guide = Guide(len(prompt), repetition_penalty=2.0, constraint=constraint)
         if draw.random() < 0.3:
             request.scores = PromptScores(len(prompt), 0)
-        expected[request] = (
-            None if max(prompt) >= POISON else undisturbed(prompt, length, request.stop_ids, guided)
-        )
+        terms = prompt, length, request.stop_ids, request.guide
+        expected[request] = None if max(prompt) >= POISON else undisturbed(*terms)
         unborn.append(request)
 
     def hear(outputs):
@@ -194,7 +206,8 @@ def simulate(seed, upsets=0, sharing=False):
         while not target and (batch := engine.next_batch()):
             assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
             pipeline.send(batch)
-        assert target or engine.in_flight or not (engine.running or engine.waiting), "stuck"
+        is_busy = (guesser and guesser.turn(engine, pipeline)) or target or engine.in_flight
+        assert is_busy or not (engine.running or engine.waiting), "stuck"
         assert all(block < blocks for block in pipeline.blocks_in_flight())
         assert len(engine.pool.prefixes.idle) <= cached
         assert engine.pool.free <= blocks - len(pipeline.blocks_in_flight())
@@ -215,6 +228,7 @@ def simulate(seed, upsets=0, sharing=False):
             assert got[request] == tokens
             assert finishes[request] == ("stop" if tokens[-1] in request.stop_ids else "length")
     errors = [request for request, finish in finishes.items() if finish == "error"]
+    counts += guesser.finish(engine) if guesser else Counter()
     return counts + Counter(
         preemptions=engine.preemptions,
         hits=sum(bool(request.cached_tokens) for request in expected),

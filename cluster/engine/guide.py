@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
@@ -48,17 +48,22 @@ class Guide:
         penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return not (penalties or self.min_p or self.bias or self.min_tokens or self.constraint)
 
-    def steering(self, tokens: list[int]) -> Steering:
+    def steering(self, tokens: list[int], guesses: Sequence[int] = ()) -> Steering:
+        """`guesses` follow `tokens` and leave no trace. A constraint can take none."""
         self._catch_up(tokens)
-        may_end = len(tokens) - self.prompt_length >= self.min_tokens
+        may_end = len(tokens) + len(guesses) - self.prompt_length >= self.min_tokens
+        counts, seen = self._counts, self._seen_ids.tobytes()
+        if guesses and (self.frequency_penalty or self.presence_penalty):
+            counts = counts + Counter(guesses)
+        if guesses and self.repetition_penalty != 1:
+            seen += array("i", set(guesses) - self._seen).tobytes()
         shifts = {
             token: -self.presence_penalty - self.frequency_penalty * count
-            for token, count in self._counts.items()
+            for token, count in counts.items()
         }
         if not (may_end or self.constraint):
             shifts |= dict.fromkeys(self.stop_ids, -inf)
         mask = self.constraint.mask(may_end) if self.constraint else None
-        seen = self._seen_ids.tobytes()
         return Steering(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
 
     def _catch_up(self, tokens: list[int]) -> None:

@@ -1,12 +1,13 @@
 """A request as the engine sees it, and what the engine says about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from cluster.engine.blocks import Lease
 from cluster.engine.guide import Guide
 from cluster.engine.prefixes import Digests
-from cluster.messages import Sample, Sampling, Scoring
+from cluster.messages import Chunk, Sample, Sampling, Scoring
 
 Finish = Literal["stop", "length", "error"]
 
@@ -55,14 +56,24 @@ class Request:
         needed_from = len(self.scores.samples) if self.scores else len(self.tokens)
         return self.digests.within(self.tokens, min(needed_from, len(self.tokens) - 1))
 
-    def next_sampling(self) -> Sampling:
+    def next_sampling(self, guesses: Sequence[int] = ()) -> Sampling:
+        """For the token after `tokens` and `guesses`."""
         if not self.guide:
             return self.sampling
-        return self.sampling._replace(steering=self.guide.steering(self.tokens))
+        return self.sampling._replace(steering=self.guide.steering(self.tokens, guesses))
 
     def rewind(self, position: int) -> None:
         self.sent = position
         self.attempt += 1
+
+
+class Entry(NamedTuple):
+    """A request's chunk in a batch that is in flight."""
+
+    request: Request
+    attempt: int
+    lease: Lease
+    chunk: Chunk
 
 
 class Output(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cluster.engine.blocks import BlockPool, Lease
-from cluster.engine.request import Finish, Output, Request
+from cluster.engine.request import Entry, Finish, Output, Request
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
 
@@ -24,13 +24,6 @@ class Cargo(NamedTuple):
 
     blocks: list[int]
     slots: list[int]
-
-
-class _Entry(NamedTuple):
-    request: Request
-    attempt: int
-    lease: Lease
-    chunk: Chunk
 
 
 class Engine:
@@ -49,7 +42,7 @@ class Engine:
         self._depth = depth  # Batches it takes to keep every stage busy.
         self._max_tokens = self._budget = max_tokens
         self._max_running = max_running
-        self._flights: dict[int, list[_Entry]] = {}
+        self._flights: dict[int, list[Entry]] = {}
         self._batches = self._good_steps = 0
 
     @property
@@ -81,7 +74,7 @@ class Engine:
         prompts = any(request.unsent > 1 for request in self.running) or self._can_admit()
         if self.in_flight >= self._depth + prompts:
             return None
-        entries: list[_Entry] = []
+        entries: list[Entry] = []
         budget, decodes = self._budget, -(-len(self.running) // self._depth) or 1
         index = 0
         while budget and (index < len(self.running) or self._admit()):
@@ -95,11 +88,7 @@ class Engine:
             entries.append(self._take(request, min(request.unsent, budget)))
             budget -= len(entries[-1].chunk.token_ids)
             decodes -= is_decode
-        if not entries:
-            return None
-        self._batches += 1
-        self._flights[self._batches] = entries
-        return Batch(self._batches, [entry.chunk for entry in entries])
+        return self._launch(entries)
 
     def complete(self, result: BatchResult) -> list[Output]:
         if (entries := self._flights.pop(result.batch_id, None)) is None:
@@ -108,18 +97,16 @@ class Engine:
             self.pool.batch_returned(entry.lease)
         if result.error:
             return self._retry_smaller(entries, result.error)
-        for request, attempt, _, chunk in entries:
-            if attempt == request.attempt:
-                self._note_progress(request, chunk.end)
         self._regrow(entries)
-        sampled = [entry for entry in entries if entry.chunk.sampling]
-        if scores := result.samples[len(sampled) :]:
+        if scores := result.samples[sum(bool(entry.chunk.sampling) for entry in entries) :]:
             _deal_scores(entries, scores)
-        return [
-            self._append(entry.request, sample)
-            for entry, sample in zip(sampled, result.samples[: len(sampled)], strict=True)
-            if entry.attempt == entry.request.attempt
-        ]
+        outputs, samples = [], iter(result.samples)
+        for request, attempt, _, chunk in entries:
+            sample = next(samples) if chunk.sampling else None
+            if attempt == request.attempt:  # The token before it may have ended the attempt.
+                self._note_progress(request, chunk.end)
+                outputs += [self._append(request, sample)] if sample else []
+        return outputs
 
     def lose(self, crash: str | None = None) -> list[Output]:
         """The KV is gone, and every batch in flight. Requests wait to be replayed.
@@ -174,7 +161,14 @@ class Engine:
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
 
-    def _holds_back(self, request: Request, entries: list[_Entry]) -> bool:
+    def _launch(self, entries: list[Entry]) -> Batch | None:
+        if not entries:
+            return None
+        self._batches += 1
+        self._flights[self._batches] = entries
+        return Batch(self._batches, [entry.chunk for entry in entries])
+
+    def _holds_back(self, request: Request, entries: list[Entry]) -> bool:
         """A suspect runs alone, so that the next crash has one culprit. It is the youngest."""
         if not _is_suspect(suspect := self.running[-1]):
             return False
@@ -188,7 +182,7 @@ class Engine:
         if self.pool.prefixes.most_idle and position // BLOCK_TOKENS > request.lease.offered:
             self.pool.offer(request.lease, request.digests.within(request.tokens, position))
 
-    def _regrow(self, entries: list[_Entry]) -> None:
+    def _regrow(self, entries: list[Entry]) -> None:
         if self._has_state:
             for request, attempt, _, chunk in entries:
                 if attempt == request.attempt and chunk.end >= request.failed_at:
@@ -235,7 +229,7 @@ class Engine:
             self.preemptions += 1
         return True
 
-    def _take(self, request: Request, count: int) -> _Entry:
+    def _take(self, request: Request, count: int) -> Entry:
         start, request.sent = request.sent, request.sent + count
         chunk = Chunk(
             request.tokens[start : request.sent],
@@ -246,7 +240,7 @@ class Engine:
             request.scores.wanted(request.tokens, start, request.sent) if request.scores else None,
         )
         self.pool.batch_sent(request.lease)
-        return _Entry(request, request.attempt, request.lease, chunk)
+        return Entry(request, request.attempt, request.lease, chunk)
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
@@ -273,7 +267,7 @@ class Engine:
             self._evict(request)
         return Output(request, sample, finish)
 
-    def _retry_smaller(self, entries: list[_Entry], error: str) -> list[Output]:
+    def _retry_smaller(self, entries: list[Entry], error: str) -> list[Output]:
         """Halve the budget until the work fits, or until the token at fault stands alone."""
         tokens = sum(len(entry.chunk.token_ids) for entry in entries)
         self._budget, self._good_steps = max(1, min(self._budget, tokens // 2)), 0
@@ -291,7 +285,7 @@ class Engine:
         return outputs
 
 
-def _deal_scores(entries: list[_Entry], scores: list[Sample]) -> None:
+def _deal_scores(entries: list[Entry], scores: list[Sample]) -> None:
     rest = iter(scores)
     for request, attempt, _, chunk in entries:
         own = [next(rest) for _ in chunk.scoring.targets] if chunk.scoring else []

@@ -91,6 +91,7 @@ class Costs:
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
         fixed_bytes = held + head + embedding - tied + self._max_running * state_bytes
+        fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
         return Load(fixed_bytes.astype(np.int64), kv_bytes.astype(np.int64), compute_s, link_s)
 
     def _running_sums(self, device: Device) -> np.ndarray:

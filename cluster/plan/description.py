@@ -51,6 +51,7 @@ class ModelDescription:
     packed_embedding: Packing = _UNPACKED
     packed_head: Packing = _UNPACKED
     packed_tied: Packing = _UNPACKED
+    draft_bytes: int = 0  # All that a draft model takes, in the host memory of the first stage.
 
     @property
     def cuts(self) -> list[int]:

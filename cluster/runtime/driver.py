@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Engine
+from cluster.engine.speculation.engine import SpeculativeEngine
 from cluster.errors import PipelineError
 from cluster.messages import Batch, BatchResult
 from cluster.plan.balance import Window
 from cluster.runtime.chain import Chain
 from cluster.runtime.journal import Tasks
+from cluster.runtime.orders import CANCELLED
 from cluster.runtime.timeline import KEPT_BATCHES, Trip
 
 logger = logging.getLogger("stagecoach")
@@ -24,8 +26,9 @@ Listener = Callable[[Output | PipelineError], None]
 class Driver:
     """Requests stay with it while chains come and go."""
 
-    def __init__(self, most_running: int, has_state: bool, tasks: Tasks) -> None:
-        self.engine = Engine(0, 1, 1, most_running, most_running * has_state)
+    def __init__(self, engine: Engine, tasks: Tasks) -> None:
+        self.engine = engine
+        self.on_fed: Callable[[], None] = lambda: None
         self.steps = 0
         self.timeline = deque[Trip](maxlen=KEPT_BATCHES)
         # By position in the order of execution, since the split last changed.
@@ -36,6 +39,7 @@ class Driver:
         self._chain: Chain | None = None
         self._collecting: asyncio.Task[None] | None = None
         self._sent: dict[int, tuple[Batch, float]] = {}  # Each with when it left.
+        self._disturbed_s = 0.0
         self._is_paused, self._landed = True, asyncio.Event()
 
     def submit(self, request: Request, listener: Listener) -> None:
@@ -82,6 +86,11 @@ class Driver:
         self._collecting = self._tasks.spawn(self._collect(chain))
         self.resume()
 
+    def draft_worked(self) -> None:
+        """There may be guesses to send. Steps in flight may have shared their cores."""
+        self._disturbed_s = time.time()
+        self._feed()
+
     def _stop_collecting(self) -> None:
         self._is_paused = True
         self._sent.clear()
@@ -89,9 +98,13 @@ class Driver:
             self._collecting.cancel()
 
     def _feed(self) -> None:
+        guessing = self.engine if isinstance(self.engine, SpeculativeEngine) else None
+        if self._chain and guessing and (void := guessing.newly_void()):
+            self._chain.cancel(void)
         while self._chain and not self._is_paused and (batch := self.engine.next_batch()):
             self._sent[batch.id] = batch, time.time()
             self._chain.send(batch)
+        self.on_fed()
 
     async def _collect(self, chain: Chain) -> None:
         while not chain.fault.done():
@@ -116,8 +129,15 @@ class Driver:
             self.busy_s[position] = self.busy_s.get(position, 0.0) + span.end_s - span.start_s
             self.link_bytes[position] += span.received_bytes
         batch, sent_s = self._sent.pop(result.batch_id)
-        self.timeline.append(Trip.of(batch, sent_s, back_s, result.spans, chain.plan.ranges))
+        trip = Trip.of(batch, sent_s, back_s, result.spans, chain.plan.ranges)
+        self.timeline.append(trip)
+        if result.error == CANCELLED:
+            return
         if result.error:
             logger.warning("%s. Its work is tried again in smaller batches.", result.error)
-        else:
+            return
+        if sent_s > self._disturbed_s:  # Or the rebalancer would flee the draft, which follows.
             self.window.add(batch, result.spans)
+        if isinstance(self.engine, SpeculativeEngine):
+            work_s = sum(span.end_s - span.start_s for span in result.spans)
+            self.engine.timings.add(trip.tokens, work_s, back_s - sent_s)

@@ -12,9 +12,12 @@ from cluster.errors import PipelineError, StagecoachError, one_line
 logger = logging.getLogger("stagecoach")
 
 State = Literal["starting", "ready", "recovering", "moving", "failed", "closed"]
-Kind = Literal["lost", "waiting", "recovered", "moving", "moved", "move_failed", "stopping"]
+Kind = Literal[
+    "lost", "waiting", "recovered", "moving", "moved", "move_failed", "stopping",
+    "draft_lost", "draft_replaced",
+]  # fmt: skip
 
-_BAD_NEWS = "lost", "waiting", "move_failed"
+_BAD_NEWS = "lost", "waiting", "move_failed", "draft_lost"
 _EVENTS = 100
 
 

@@ -10,12 +10,14 @@ from cluster.config import Settings
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
+from cluster.runtime.draft_model import Draft, inspect_draft
 
 
 class Model(NamedTuple):
     source: ModelSource
     description: ModelDescription
     shards: Topology | None = None
+    draft: Draft | None = None
 
     def with_stored_split(self, settings: Settings) -> Settings:
         """Shards are served as they were written, unless the settings ask for another split."""
@@ -40,4 +42,6 @@ def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: 
     split_layers = {degree: tensor_plan.rank_layers(skeleton, degree) for degree in sorted(degrees)}
     description = replace(skeleton.describe(settings.dtype), split_layers=split_layers)
     check_settings(description, settings)
-    return Model(source, description, read_topology(folder))
+    if draft := inspect_draft(source, description, settings):
+        description = replace(description, draft_bytes=draft.memory_bytes)
+    return Model(source, description, read_topology(folder), draft)

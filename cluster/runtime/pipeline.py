@@ -13,6 +13,7 @@ from cluster.plan.planner import context_length
 from cluster.runtime import placement
 from cluster.runtime.chain import Chain
 from cluster.runtime.dispatcher import Dispatcher
+from cluster.runtime.drafting import DraftHost, engine_for
 from cluster.runtime.driver import Driver, Listener
 from cluster.runtime.journal import Journal, State, Tasks
 from cluster.runtime.model import Model
@@ -28,7 +29,8 @@ class Pipeline:
         self.model, self.settings, self.replica = model, settings, replica
         self.max_model_len = context_length(model.description, settings)
         self._journal, self._tasks = Journal(), Tasks(lambda why: self._end("failed", why))
-        self._driver = Driver(settings.max_num_seqs, model.description.has_state, self._tasks)
+        self._driver = Driver(engine_for(model, settings), self._tasks)
+        self._draft = DraftHost(model.draft, settings, self._driver, self._journal, self._tasks)
         self.engine, self.timeline = self._driver.engine, self._driver.timeline
         self._supervisor: Supervisor | None = None
         self._stopping: str | None = None
@@ -63,7 +65,8 @@ class Pipeline:
             terms = terms.model_copy(update={"nodes": self.settings.nodes})
             boss = Supervisor(self.model, terms, Roster(terms, nodes), driver, journal)
             self._supervisor, self._dispatcher = boss, Dispatcher(boss, self.replica)
-            await asyncio.gather(boss.start(plan, self._report), asyncio.to_thread(also))
+            starting = boss.start(plan, self._report, self._draft.start)
+            await asyncio.gather(starting, asyncio.to_thread(also))
             self._report("")
         except Exception as error:
             self._end("failed", one_line(error))
@@ -72,6 +75,7 @@ class Pipeline:
             raise PipelineError(self.detail) from error
         journal.set("ready")
         self._tasks.spawn(supervise(boss))
+        self._tasks.spawn(self._draft.keep(boss))
         self._tasks.spawn(self._dispatcher.watch_nodes())
         if self.settings.rebalance == "auto":
             self._tasks.spawn(self._dispatcher.rebalance())
@@ -141,6 +145,7 @@ class Pipeline:
             "preemptions": engine.preemptions,
             "prefix_cache_queries": engine.prefix_queries,
             "prefix_cache_hits": engine.prefix_hits,
+            "draft": self._draft.describe(),
             "steps": self._driver.steps,
             "recoveries": journal.counts["recovered"],
             "moves": journal.counts["moved"],
@@ -174,4 +179,5 @@ class Pipeline:
             self._driver.detach(None)
             self._driver.fail_all(detail)
         if self._supervisor:
+            self._draft.close()
             self._supervisor.close()

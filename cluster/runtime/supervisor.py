@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from cluster.config import Settings
 from cluster.errors import CapacityError, PipelineError
@@ -37,12 +37,15 @@ class Supervisor:
         assert self.chain
         return self.chain
 
-    async def start(self, plan: Plan, report: Callable[[str], None]) -> None:
+    async def start(
+        self, plan: Plan, report: Callable[[str], None], beside: Callable[[Chain], Awaitable[None]]
+    ) -> None:
+        """`beside` is whatever else loads on the chain's nodes."""
         report("placing the stages")
         chain = await self.hire(plan, alone=True)
         self.crew.settle(plan, chain.staff)  # Spares get ready while the stages do.
         report("loading the stages")
-        await chain.load()
+        await asyncio.gather(chain.load(), beside(chain))
         report("warming up")
         await chain.open()
         self.adopt(chain)

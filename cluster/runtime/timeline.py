@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.messages import Batch, Span
+from cluster.messages import Batch, Span, blocks_for
 from cluster.plan.split import LayerRange
 
 KEPT_BATCHES = 4096
@@ -30,4 +30,8 @@ class Trip(NamedTuple):
         ranges: Sequence[LayerRange],
     ) -> "Trip":
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
-        return cls(batch.id, tokens, len(batch.chunks), sent_s, back_s, spans, ranges)
+        # A guess is a chunk that begins where another of its request's ends.
+        ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
+        starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
+        requests = sum(start not in ends for start in starts)
+        return cls(batch.id, tokens, requests, sent_s, back_s, spans, ranges)

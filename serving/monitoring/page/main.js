@@ -11,7 +11,7 @@ import { drawStages } from "./stages.js";
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
 const GOOD = ["ready", "recovered", "moved"];
-const BAD = ["failed", "closed", "unreachable", "lost", "move_failed"];
+const BAD = ["failed", "closed", "unreachable", "lost", "move_failed", "draft_lost"];
 
 // Each poll reaches any one replica, so every replica has a history of its own.
 const histories = [];

@@ -1,0 +1,106 @@
+"""How much a draft speeds up one stream: `python -m benchmarks.draft`.
+
+Two servers with the same split answer each prompt in turn. One has the draft.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+from typing import NamedTuple
+
+from benchmarks.launch import served
+from benchmarks.workloads import get, post
+
+MODEL, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a Python function that checks whether a number is prime.",
+    "Tell me a story about a lighthouse keeper.",
+    "How do I cook rice without a rice cooker?",
+    "A train covers 180 km in 2.5 hours. Work out its average speed, step by step.",
+    "Write an email asking my landlord to fix the heating.",
+    "What caused the French Revolution?",
+    "Plan a weekend in Lisbon for me.",
+    "Write a poem about the first snow.",
+    "Should I rent or buy a home? Give the pros and cons.",
+)
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    first_s: float
+    total_s: float
+
+
+def ask(port: int, prompt: str, tokens: int) -> Answer:
+    body = {
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    start, pieces, first_s, usage = time.perf_counter(), [], 0.0, None
+    for line in post(port, "/v1/chat/completions", body):
+        event = json.loads(line[6:]) if line[6:7] == b"{" else {}
+        usage = event.get("usage") or usage
+        if event.get("choices") and (text := event["choices"][0]["delta"].get("content")):
+            first_s = first_s or time.perf_counter() - start
+            pieces.append(text)
+    if not usage:
+        raise RuntimeError(f"the answer to {prompt!r} did not finish")
+    return Answer("".join(pieces), usage["completion_tokens"], first_s, time.perf_counter() - start)
+
+
+def rates(answers: list[Answer]) -> tuple[float, float]:
+    """Tokens a second over whole requests, and from each first token on."""
+    tokens, total_s = sum(a.tokens for a in answers), sum(a.total_s for a in answers)
+    return tokens / total_s, (tokens - len(answers)) / (total_s - sum(a.first_s for a in answers))
+
+
+def one_round(ports: list[int], tokens: int) -> list[tuple[float, float]]:
+    pairs = [[ask(port, prompt, tokens) for port in ports] for prompt in PROMPTS]
+    for plain, drafted in pairs:
+        if (plain.text, plain.tokens) != (drafted.text, drafted.tokens):
+            raise RuntimeError(f"the draft changed {plain.text!r} into {drafted.text!r}")
+    return [rates(list(answers)) for answers in zip(*pairs, strict=True)]
+
+
+def split_of(port: int) -> list[tuple[int, int]]:
+    return [(s["start_layer"], s["end_layer"]) for s in get(port, "/v1/pipeline")["stages"]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--draft", default=DRAFT, help="a model, or ngram")
+    parser.add_argument("--tokens", type=int, default=40, help="the most new tokens a prompt")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    # With a prefix cache, later rounds would skip work that the first one does.
+    common = given.model, "--address=local", "--spares=0", "--prefix-cache-tokens=0"
+    with contextlib.ExitStack() as servers:
+        plain = servers.enter_context(served(*common, "--stages=2", "--rebalance=never"))
+        layers = ",".join(str(end - start) for start, end in split_of(plain))
+        flags = f"--layers={layers}", f"--draft={given.draft}"
+        ports = [plain, servers.enter_context(served(*common, *flags, "--rebalance=never"))]
+        for port in ports:
+            ask(port, "Hello.", 8)
+        rounds = []
+        for number in range(1, given.rounds + 1):
+            rounds.append(pair := one_round(ports, given.tokens))
+            print(f"Round {number}: {pair[0][0]:.2f} and {pair[1][0]:.2f} tokens/s", flush=True)
+        draft = get(ports[1], "/v1/pipeline")["draft"]
+    print(f"\n| Tokens/s, layers {layers} | No draft | Drafted | Ratio |\n|---|---|---|---|")
+    for column, name in enumerate(("Whole requests", "After the first token")):
+        slow, fast = (statistics.median(r[side][column] for r in rounds) for side in (0, 1))
+        print(f"| {name} | {slow:.2f} | {fast:.2f} | {fast / slow:.2f} |")
+    right, sent = draft["accepted_tokens"], draft["drafted_tokens"]
+    print(f"\nThe texts were equal. Of {sent} guesses sent, {right} were right.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Guess with a small model. This makes its batches and keeps its KV; the runtime runs them."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cluster.engine.blocks import BlockPool, Lease
+from cluster.engine.request import Request
+from cluster.engine.speculation.drafter import Answer, Guess
+from cluster.messages import BLOCK_TOKENS, Chunk, Sample, blocks_for
+
+_STEP_TOKENS = 64  # A long prompt is read in steps of this many, and nobody waits for those.
+_TIMED_STEPS = 16
+
+
+@dataclass(eq=False)
+class _Copy:
+    """What the draft's KV holds of one request: `known` of its tokens, and then `tail`."""
+
+    lease: Lease
+    known: int
+    tail: list[int] = field(default_factory=list)
+    answer: Guess | None = None  # For the token after all that.
+
+    def align(self, tokens: list[int], guesses: Sequence[int]) -> list[int]:
+        """Drop what has turned out wrong. Gives the tokens that the KV lacks."""
+        wanted = [*tokens[self.known :], *guesses]
+        pairs = enumerate(zip(self.tail, wanted, strict=False))
+        agreed = next((i for i, (a, b) in pairs if a != b), min(len(self.tail), len(wanted)))
+        if agreed < len(self.tail):
+            self.answer = None
+        # The last true token stays in the tail, since it may have to run again.
+        settled = min(agreed, len(tokens) - 1 - self.known)
+        self.known, self.tail = self.known + settled, self.tail[settled:agreed]
+        return wanted[agreed:]
+
+
+class ModelDrafter:
+    """Call `next_step`, then `complete` or `lose`. One step runs at a time."""
+
+    def __init__(
+        self, context: int, vocab_size: int, target_vocab_size: int, caches: bool = True
+    ) -> None:
+        """Its pool holds one `context`, which all requests share. It `caches` their prefixes."""
+        self.blocks, self._context, self._caches = blocks_for(context), context, caches
+        self._vocab_size, self._target_vocab_size = vocab_size, target_vocab_size
+        self._step_s: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._asked: dict[Request, list[int]] = {}
+        self._copies: dict[Request, _Copy] = {}
+        self._running: list[tuple[Request, _Copy, Chunk]] = []
+        self.lose()
+
+    @property
+    def guess_s(self) -> float:
+        return min(self._step_s, default=0.0)
+
+    def guess(self, request: Request, guesses: Sequence[int]) -> Answer:
+        if len(request.tokens) + len(guesses) > self._context:
+            self.forget(request)
+            return None
+        if not self.is_answering:
+            return None
+        copy = self._copies.get(request) or self._begin(request)
+        lacking = copy.align(request.tokens, guesses)
+        if not lacking and copy.answer:
+            return copy.answer if 0 <= copy.answer.token_id < self._target_vocab_size else None
+        if not self.pool.grow(copy.lease, blocks_for(len(request.tokens) + len(guesses))):
+            return None
+        self._asked[request] = list(guesses)
+        return "soon" if len(lacking) <= _STEP_TOKENS else None
+
+    def forget(self, request: Request) -> None:
+        self._asked.pop(request, None)
+        if copy := self._copies.pop(request, None):
+            self.pool.release(copy.lease)
+
+    def next_step(self) -> list[Chunk]:
+        """Work on what has been asked since the last step, if that one is back."""
+        if self._running:
+            return []
+        asked, self._asked = self._asked, {}
+        for request, guesses in asked.items():
+            chunk = self._chunk(request, copy := self._copies[request], guesses)
+            self.pool.batch_sent(copy.lease)
+            self._running.append((request, copy, chunk))
+        return [chunk for *_, chunk in self._running]
+
+    def complete(self, samples: list[Sample], took_s: float) -> None:
+        running, self._running, rest = self._running, [], iter(samples)
+        self._asked.clear()  # Those who still want a guess ask again.
+        if all(len(chunk.token_ids) <= 2 for *_, chunk in running):
+            self._step_s.append(took_s)
+        for request, copy, chunk in running:
+            if chunk.sampling:
+                sample = next(rest)
+                answer = Guess(sample.token_id, math.exp(sample.logprob or 0))
+                copy.answer = answer if chunk.end == copy.known + len(copy.tail) else None
+            if self._caches and not copy.lease.released:
+                self.pool.offer(copy.lease, request.digests.within(request.tokens, copy.known))
+            self.pool.batch_returned(copy.lease)
+
+    def lose(self) -> None:
+        """The draft's KV is gone. It is not asked again until `is_answering` is set."""
+        self.is_answering = False
+        self.pool = BlockPool(self.blocks, cached=self.blocks * self._caches)
+        self._copies, self._running, self._asked = {}, [], {}
+
+    def _begin(self, request: Request) -> _Copy:
+        tokens, lease = request.tokens, Lease()
+        self.pool.share(lease, request.digests.within(tokens, len(tokens) - 1))
+        self._copies[request] = _Copy(lease, len(lease.blocks) * BLOCK_TOKENS)
+        return self._copies[request]
+
+    def _chunk(self, request: Request, copy: _Copy, guesses: list[int]) -> Chunk:
+        lacking = copy.align(request.tokens, guesses) or [copy.tail.pop()]  # For its logits.
+        start, tokens = copy.known + len(copy.tail), lacking[:_STEP_TOKENS]
+        copy.tail, copy.answer = copy.tail + tokens, None
+        sampling = None
+        if len(tokens) == len(lacking):
+            # With the target's seed it makes the same draw, and so more often the same choice.
+            sampling = request.next_sampling(guesses)._replace(logprobs=0)
+        # A vocabulary may be padded further than the draft's. Any token serves for a guess.
+        known = [token if token < self._vocab_size else 0 for token in tokens]
+        return Chunk(known, start, copy.lease.blocks[: blocks_for(start + len(tokens))], sampling)
