@@ -25,7 +25,7 @@ from cluster.runtime.wires import Address
 
 _T = TypeVar("_T")
 _CACHED_REQUESTS = 2  # Of full length.
-_TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 64, 512, 2048
+_TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 48, 512, 2048
 
 
 class Member(NamedTuple):

@@ -55,7 +55,6 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
-        "RAY_LOG_MONITOR_MAX_OPEN_FILES": "2",  # It would hold two for each worker that is gone.
         **more_variables,
     }
     me = psutil.Process()
@@ -76,6 +75,7 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
                 )
         finally:
             ours = set(me.children()) - others
+        _dismiss_bystanders()
         yield
     finally:
         family = _with_descendants(ours)
@@ -84,6 +84,13 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = multi_node
         AuthenticationTokenLoader.instance().reset_cache()
         shutil.rmtree(home, ignore_errors=True)
+
+
+def _dismiss_bystanders() -> None:
+    """Nothing here is scaled, shown or forwarded, and these poll all the time."""
+    node = ray._private.worker._global_node
+    for end in (node.kill_log_monitor, node.kill_monitor, node.kill_dashboard):
+        end(check_alive=False)
 
 
 @contextlib.contextmanager

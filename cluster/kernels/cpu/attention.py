@@ -13,7 +13,7 @@ from numba import prange
 from cluster.kernels.cpu import simd
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import lazy_zeros
-from cluster.kernels.cpu.simd import LANES
+from cluster.kernels.cpu.simd import LANES, floats_of
 from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, panel_tile
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
@@ -79,9 +79,12 @@ def _store(key: Any, value: Any, cache: Any, layout: Any) -> None:
                 page = layout.blocks[chunk, index] * cache.kv_heads + head
                 key_at = page * size * BLOCK_TOKENS + slot
                 value_at = (page * BLOCK_TOKENS + slot) * cache.width
+                source = floats_of(key, row, head * size)
                 for i in range(size):
-                    keys[key_at + i * BLOCK_TOKENS] = key[row, head * size + i]
-                    values[value_at + i] = value[row, head * size + i]
+                    keys[key_at + i * BLOCK_TOKENS] = source[i]
+                source = floats_of(value, row, head * size)
+                for i in range(size):
+                    values[value_at + i] = source[i]
 
 
 @kernel()
@@ -120,10 +123,14 @@ def _attend_rows(
     cache: Any,
     blocks: Any,
     head: int,
+    next_head: int,
     scores: Any,
     mixed: Any,
 ) -> None:
-    """Attend from `queries`, in rising `positions` of one sequence, over one KV head."""
+    """Attend from `queries`, in rising `positions` of one sequence, over one KV head.
+
+    A decode waits on memory, so its keys fetch its values, and they the keys of `next_head`.
+    """
     rows, size, width = len(queries), cache.size, cache.width
     window, length = cache.window or positions[rows - 1] + 1, positions[rows - 1] + 1
     first, last = max(0, positions[0] + 1 - window) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
@@ -136,6 +143,9 @@ def _attend_rows(
     for index in range(first, last):
         page = blocks[index] * cache.kv_heads + head
         following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
+        upcoming = cache.keys + following * key_bytes
+        if next_head != head:
+            upcoming = cache.values + page * value_bytes
         for row in range(0, rows, TILE_ROWS):
             for slot in range(0, BLOCK_TOKENS, PANEL):
                 operands = (
@@ -143,7 +153,7 @@ def _attend_rows(
                     cache.keys + page * key_bytes + 4 * slot, key_line, size, 1,
                     score_at + row * score_step + 4 * (index * BLOCK_TOKENS + slot), score_step,
                 )  # fmt: skip
-                ahead = 0, cache.keys + following * key_bytes + 4 * slot, key_line
+                ahead = 0, upcoming + 4 * slot * size, 4 * PANEL
                 panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
 
     totals = np.empty(rows, np.float32)
@@ -157,6 +167,9 @@ def _attend_rows(
     for index in range(first, last):
         page = blocks[index] * cache.kv_heads + head
         following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
+        upcoming = cache.values + following * value_bytes
+        if next_head != head:
+            upcoming = cache.keys + (page + next_head - head) * key_bytes
         # Slots past the end hold another request's leftovers, and 0 * NaN is not 0.
         filled = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
         for row in range(0, rows, TILE_ROWS):
@@ -166,8 +179,7 @@ def _attend_rows(
                     cache.values + page * value_bytes + 4 * column, value_line, filled, 1,
                     mixed_at + row * mixed_step + 4 * column, mixed_step,
                 )  # fmt: skip
-                upcoming = cache.values + following * value_bytes + 4 * column
-                ahead = index - first, upcoming, value_line
+                ahead = index - first, upcoming + 4 * column * BLOCK_TOKENS, 4 * PANEL
                 panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
     for row in range(rows):
         sums, total = simd.floats_at(mixed_at + row * mixed_step), simd.splat(totals[row])
@@ -178,7 +190,7 @@ def _attend_rows(
 @kernel()
 def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int) -> None:
     """Take every `threads`-th group of queries. A row is one head of one token."""
-    size, group = cache.size, cache.heads // cache.kv_heads
+    size, group, scale = cache.size, cache.heads // cache.kv_heads, cache.scale
     queries = np.empty((_GROUP_ROWS, size), np.float32)
     positions = np.empty(_GROUP_ROWS, np.int64)
     sinks = np.full(_GROUP_ROWS, -np.inf, np.float32)
@@ -187,6 +199,7 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
     turn = 0
     for chunk in range(len(layout.blocks)):
         begin, end = layout.starts[chunk] * group, layout.starts[chunk + 1] * group
+        blocks = layout.blocks[chunk]
         for head in range(cache.kv_heads):
             for top in range(begin, end, _GROUP_ROWS):
                 turn += 1
@@ -198,16 +211,20 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
                     positions[row] = layout.positions[token]
                     if cache.sinks:
                         sinks[row] = simd.floats_at(cache.sinks)[head * group + member]
-                    source = query[token, (head * group + member) * size :]
+                    source = floats_of(query, token, (head * group + member) * size)
+                    target = floats_of(queries, row, 0)
                     for i in range(size):
-                        queries[row, i] = source[i] * cache.scale
-                blocks = layout.blocks[chunk]
-                _attend_rows(queries[:rows], positions, sinks, cache, blocks, head, scores, mixed)
+                        target[i] = source[i] * scale
+                next_head = head + threads * (end - begin <= _GROUP_ROWS)
+                _attend_rows(
+                    queries[:rows], positions, sinks, cache, blocks, head, next_head, scores, mixed
+                )
                 for row in range(rows):
                     token, member = divmod(top + row, group)
-                    target = out[token, (head * group + member) * size :]
+                    source = floats_of(mixed, row, 0)
+                    target = floats_of(out, token, (head * group + member) * size)
                     for i in range(size):
-                        target[i] = mixed[row, i]
+                        target[i] = source[i]
 
 
 @kernel(parallel=True)

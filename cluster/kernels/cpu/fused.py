@@ -9,7 +9,7 @@ from cluster.kernels.cpu.attention import CACHE, attend
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.matmul import multiply
 from cluster.kernels.cpu.routine import MATRIX
-from cluster.kernels.cpu.simd import LANES
+from cluster.kernels.cpu.simd import LANES, floats_of
 from cluster.kernels.cpu.tile import PANEL
 
 # `weight` is an address. A layer without this norm has 0 there.
@@ -27,8 +27,7 @@ def _normalise(x: Any, norm: Any, size: int, count: int, out: Any) -> None:
     weight, whole = simd.floats_at(norm.weight), size - size % LANES
     for row in range(len(x)):
         for run in range(count):
-            source = simd.floats_at(x[row, run * size :].ctypes.data)
-            target = simd.floats_at(out[row, run * size :].ctypes.data)
+            source, target = floats_of(x, row, run * size), floats_of(out, row, run * size)
             squares = simd.splat(0)
             for i in range(0, whole, LANES):
                 squares = squares + simd.load(source, i) * simd.load(source, i)
@@ -45,9 +44,9 @@ def _rotate(x: Any, heads: int, cos: Any, sin: Any) -> None:
     size = cos.shape[1]
     half = size // 2
     for row in range(len(x)):
-        c, s = cos[row], sin[row]
+        c, s = floats_of(cos, row, 0), floats_of(sin, row, 0)
         for head in range(heads):
-            low, high = x[row, head * size :], x[row, head * size + half :]
+            low, high = floats_of(x, row, head * size), floats_of(x, row, head * size + half)
             for i in range(half):
                 low[i], high[i] = low[i] * c[i] - high[i] * s[i], high[i] * c[i] + low[i] * s[i]
 
@@ -65,8 +64,9 @@ def _gate(gate: Any, up: Any) -> None:
 @kernel()
 def _add(hidden: Any, change: Any) -> None:
     for row in range(len(hidden)):
+        total, term = floats_of(hidden, row, 0), floats_of(change, row, 0)
         for i in range(hidden.shape[1]):
-            hidden[row, i] += change[row, i]
+            total[i] += term[i]
 
 
 @kernel()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -122,6 +123,12 @@ lane_sum = _operation(types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, b.fa
 lane_maximum = _operation(
     types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, lambda x, y: _emit_maximum(b, x, y))
 )
+
+
+@numba.njit(inline="always")
+def floats_of(rows: Any, row: int, column: int) -> Any:
+    """A pointer into a matrix. Unlike a slice it counts no references and checks no signs."""
+    return floats_at(np.int64(rows.ctypes.data) + row * rows.strides[0] + 4 * column)
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
