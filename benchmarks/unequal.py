@@ -10,17 +10,17 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing import Process
 
 import psutil
 
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
+from cluster.plan.costs import STEP_REQUESTS
 from tests.hosts import HEAD, RAY_ADDRESS, WORKER, Host, two_hosts
 
 PORT = 8000
 SPLITS = {"even": ["--layers=16,16", f"--nodes=speed=full,{WORKER}"], "planned": []}
-DECODING = range(24, 128)  # In these steps of the crowd, each batch is eight decodes.
+WORK = WORKLOADS["crowd"]._replace(new_tokens=32)  # As many as in its prompts, as plans assume.
 
 
 def halve(host: Host, core: int) -> None:
@@ -51,19 +51,15 @@ def served(head: Host, model: str, flags: list[str]) -> Iterator[None]:
 
 
 def crowd() -> tuple[float, list[dict]]:
-    """Tokens a second, and the stages with their mean time for a decode step."""
+    """Tokens a second, and the stages with their time for each planned step's worth of work."""
     tokens_per_second(PORT, WARM_UP)
-    first, seen = get(PORT, "/v1/pipeline")["steps"], []
-    with ThreadPoolExecutor(1) as pool:
-        rate = pool.submit(tokens_per_second, PORT, WORKLOADS["crowd"])
-        while wait([rate], timeout=1).not_done:
-            state = get(PORT, "/v1/pipeline")
-            seen += [state] * (state["steps"] - first in DECODING)
-    early, late = seen[0], seen[-1]
-    for before, stage in zip(early["stages"], late["stages"], strict=True):
-        busy_s = stage["busy_s"] - before["busy_s"]
-        stage["measured_ms"] = 1e3 * busy_s / (late["steps"] - early["steps"])
-    return rate.result(), late["stages"]
+    early = get(PORT, "/v1/pipeline")["stages"]
+    rate = tokens_per_second(PORT, WORK)
+    late = get(PORT, "/v1/pipeline")["stages"]
+    steps = WORK.clients * WORK.new_tokens / STEP_REQUESTS
+    for before, stage in zip(early, late, strict=True):
+        stage["measured_ms"] = 1e3 * (stage["busy_s"] - before["busy_s"]) / steps
+    return rate, late
 
 
 def main() -> None:

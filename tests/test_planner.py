@@ -106,7 +106,7 @@ def test_a_slow_node_gets_fewer_layers_and_a_hopeless_one_none():
 
 def test_memory_limits_a_fast_node_and_the_head_counts():
     assert dict(split(plan(model_of([10**8] * 30, 1), [node("a", 2, 9), node("b")])))["a"] == 6
-    heavy_head = model_of([10**8] * 30, head=10**9)
+    heavy_head = model_of([10**8] * 30, head=2 * 10**9)  # Half of the tokens skip it.
     assert [count for _, count in split(plan(heavy_head, [node("a"), node("b")]))] == [20, 10]
 
 

@@ -17,7 +17,7 @@ _MEMORY_S = 3600  # After this long, a node that was left for being slow gets an
 
 
 class Window:
-    """Sums over some steps of decodes, which are what the cost model predicts."""
+    """Sums over some steps of decodes alone, which the cost model predicts best."""
 
     def __init__(self) -> None:
         self.steps = self.requests = self.context = 0
@@ -48,7 +48,7 @@ class Pace:
             return
         step = window.requests / window.steps, window.context / window.requests
         nodes = [self._surveyed.get(s.device.node.id, s.device.node) for s in plan.stages]
-        loads = _loads(Costs(self._model, self._dtype, 1, *step), plan, nodes)
+        loads = _loads(Costs(self._model, self._dtype, 1, *step, prompt_tokens=0), plan, nodes)
         measured, predicted = defaultdict[str, float](float), defaultdict[str, float](float)
         for position, part in enumerate(plan.ranges):
             measured[nodes[part.stage].id] += window.seconds[position] / window.steps

@@ -11,6 +11,7 @@ from cluster.plan.split import LayerRange
 
 # Plans are timed for one step of this many requests, each decoding after this many tokens.
 STEP_REQUESTS, STEP_CONTEXT = 8, 128
+STEP_PROMPT_TOKENS = 8  # In the same step. They skip the head, and so move the best cut.
 _SAMPLER_PASSES = 4  # Over a row of float32 logits.
 # The fixed cost of one sum across a stage's ranks, and the speed of the path between them.
 _REDUCE_S = {True: 30e-6, False: 1.6e-3}
@@ -38,8 +39,9 @@ class Costs:
         max_running: int = 1,
         requests: float = STEP_REQUESTS,
         context: float = STEP_CONTEXT,
+        prompt_tokens: float = STEP_PROMPT_TOKENS,
     ) -> None:
-        self._requests, self._context = requests, context
+        self._requests, self._context, self._tokens = requests, context, requests + prompt_tokens
         self.model, self._dtype, self._max_running = model, dtype, max_running
         self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
         self._sums: dict[tuple[int, bool], np.ndarray] = {}
@@ -73,13 +75,14 @@ class Costs:
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
             (read + head) / speed.bytes_per_s,
-            (multiplied + last * model.head_parameters) * (2 * self._requests / speed.flops),
+            (self._tokens * multiplied + self._requests * last * model.head_parameters)
+            * (2 / speed.flops),
         )
         compute_s += np.maximum(kv_read / speed.bytes_per_s, attention_flops / speed.flops)
         row_bytes = first * size * model.hidden_size + last * 4 * _SAMPLER_PASSES * model.vocab_size
         compute_s += self._requests * row_bytes / speed.bytes_per_s
 
-        value_bytes = self._requests * (size if device.is_gpu else 4)
+        value_bytes = self._tokens * (size if device.is_gpu else 4)
         activations = model.hidden_size * value_bytes
         if device.ranks > 1:
             reduce_s = _REDUCE_S[device.is_gpu] + 2 * activations / _REDUCE_BYTES_PER_S
@@ -106,7 +109,7 @@ class Costs:
         unchosen, size = 1 - layer.chosen_share, self.bytes_per_parameter(device)
         held = layer.packed.bytes_of(layer.parameters, size)
         experts = layer.packed_experts.bytes_of(layer.expert_parameters, size)
-        read = held - experts * unchosen**self._requests
+        read = held - experts * unchosen**self._tokens
         multiplied = layer.parameters - layer.expert_parameters * unchosen
         kv_bytes, kv_read, flops = 0, 2 * self._requests * layer.state_bytes, 0.0
         if shape := layer.attention:

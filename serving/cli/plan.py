@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from cluster.config import LANGUAGE_MODULE, Settings
-from cluster.plan.costs import STEP_CONTEXT, STEP_REQUESTS
+from cluster.plan.costs import STEP_CONTEXT, STEP_PROMPT_TOKENS, STEP_REQUESTS
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node, read_nodes
 from cluster.plan.partition import Entry
@@ -94,7 +94,7 @@ def _draw(settings: Settings, report: Json, subtitle: str) -> None:
         f"\nThe KV pool holds {report['kv_cache_tokens']:,} tokens, and a request up to "
         f"{report['max_model_len']:,}. The slowest stage is predicted to take "
         f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
-        f"that are {STEP_CONTEXT} tokens long."
+        f"that are {STEP_CONTEXT} tokens long, and {STEP_PROMPT_TOKENS} tokens of a prompt."
     )
     if proposal := report["proposal"]:
         out.print(

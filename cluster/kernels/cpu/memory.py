@@ -12,11 +12,7 @@ _SLAB_BYTES = 64 << 20
 
 
 def _map(size: int) -> mmap.mmap:
-    """On huge pages, which are quicker to stream through."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
 def lazy_zeros(shape: tuple[int, ...]) -> np.ndarray:
@@ -25,7 +21,7 @@ def lazy_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class Arena:
-    """Lays small arrays end to end, so that they share huge pages."""
+    """Lays small arrays end to end on huge pages, which are quicker to stream through."""
 
     def __init__(self) -> None:
         self._slab, self._used = _map(1), 1
@@ -34,6 +30,8 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self._used + size > len(self._slab):
             self._slab, self._used = _map(max(size, _SLAB_BYTES)), 0
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+                self._slab.madvise(mmap.MADV_HUGEPAGE)
         taken = np.frombuffer(self._slab, np.uint8, size, self._used)
         # Layers that move away must not stay in memory because their neighbours do.
         weakref.finalize(taken, _give_back, self._slab, self._used, size).atexit = False
