@@ -10,6 +10,9 @@ from transformers import AutoModelForCausalLM
 
 import serving
 from cluster import ConfigError, GenerationError, PipelineError, PipelineSchedule, RequestError
+from cluster.checkpoint.source import ModelSource
+from cluster.model.sharding import write_shards
+from cluster.plan.split import LayerRange
 from cluster.runtime import crew
 from cluster.runtime.worker import StageWorker
 from serving.cli import main
@@ -133,14 +136,24 @@ def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
     assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
 
 
-def test_int4_on_one_rank_and_on_two_through_a_move_and_a_loss(tmp_path):
-    """The two ranks divide their inputs in the middle of a group."""
+def test_int4_on_two_stages(tmp_path):
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
-    with LLM(model, layers=[1, 3], tp=[1, 2], quantize="int4") as llm:
+    with LLM(model, stages=2, quantize="int4") as llm:
         check(llm, rounded_twin(model, "int4"), PROMPTS[2:4])
+
+
+@pytest.mark.slow
+def test_int4_from_shards_of_one_rank_and_two_through_a_move_and_a_loss(tmp_path):
+    """The two ranks divide their inputs in the middle of a group."""
+    model, shards = tiny.save_model(tmp_path / "model"), tmp_path / "shards"
+    layers = [LayerRange(0, 0, 1), LayerRange(1, 1, 4)]
+    write_shards(ModelSource.find(model), shards, layers, [1, 2])
+    with LLM(shards, quantize="int4") as llm:
+        stages = check(llm, rounded_twin(model, "int4"), PROMPTS[2:4])
         traffic = Traffic.through(llm, SHORT[:2])
         traffic.survives_move(lambda: repartition(llm, layers=[3, 1]))
         traffic.survives(0)
+    assert [len(stage["pids"]) for stage in stages] == [1, 2]
 
 
 def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path):

@@ -14,6 +14,7 @@ SCHEMES = {
     "int4": Scheme("int4", 32, torch.bfloat16, has_zeros=True),
 }
 _CACHED_VALUES = 1 << 17  # So many stay in the cache through all the passes over them.
+_GPU_VALUES = 1 << 22  # There, launching a pass costs more than a small one does.
 _SMALLEST_SCALE = 1e-30  # For a group of zeros.
 # How many steps a group's range is cut into at first. Each is then refined, and the best kept.
 _TRIED_STEPS = (14.5, 15.0, 15.5)
@@ -25,7 +26,8 @@ def rounded(weights: torch.Tensor, scheme: Scheme) -> Coded:
     if short := -depth % scheme.group:
         weights = torch.nn.functional.pad(weights, (0, short))
     fit = _fit_int8 if scheme.kind == "int8" else _fit_int4
-    runs = weights.reshape(-1, scheme.group).split(_CACHED_VALUES // scheme.group)
+    at_once = _CACHED_VALUES if weights.is_cpu else _GPU_VALUES
+    runs = weights.reshape(-1, scheme.group).split(at_once // scheme.group)
     codes, scales, *zeros = (
         torch.cat(parts).view(columns, -1) for parts in zip(*map(fit, runs), strict=True)
     )
@@ -34,8 +36,9 @@ def rounded(weights: torch.Tensor, scheme: Scheme) -> Coded:
 
 def _fit_int8(groups: torch.Tensor) -> tuple[torch.Tensor, ...]:
     groups = groups.float()
-    # The divisor leaves room for a scale that is rounded down.
-    scales = (groups.abs().amax(1, keepdim=True) / 126.9).clamp(min=_SMALLEST_SCALE).bfloat16()
+    # This leaves room for a scale that is rounded down. A GPU would invert a plain number first.
+    top = groups.new_full((1,), 126.9)
+    scales = (groups.abs().amax(1, keepdim=True) / top).clamp(min=_SMALLEST_SCALE).bfloat16()
     return (groups / scales.float()).round_().to(torch.int8).view(torch.uint8), scales
 
 

@@ -14,7 +14,7 @@ from cluster.model.catalog import Catalog, Entry
 from cluster.model.experts import PackedExperts
 from cluster.model.hollow import own_tensors
 from cluster.model.modules import PackedEmbedding, PackedLinear
-from cluster.model.packing import Floats, pack, product_of, read_part
+from cluster.model.packing import Floats, pack, pack_part, product_of
 from cluster.model.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.schemes import is_transposed
 from cluster.model.skeleton import Modules, Skeleton
@@ -124,11 +124,7 @@ class Loader:
 
     def _pack(self, module: Any, entry: Entry, part: Slice | None) -> Any:
         rounding = self._skeleton.schemes.rounding(module, "weight")
-
-        def load() -> Any:
-            weight = read_part(entry, part, is_transposed(module), rounding)
-            return pack(self._backend, weight, rounding)
-
+        load = partial(pack_part, self._backend, entry, part, is_transposed(module), rounding)
         return self._hold((entry, part), f"packed {rounding}", load)
 
     def _hold(self, source: _Source, form: str, load: Callable[[], Any]) -> Any:

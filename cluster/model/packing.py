@@ -48,21 +48,22 @@ def pack(backend: Backend, weight: Floats | Packed, rounding: Scheme | None) -> 
         columns, depth = weight.shape[::-1] if weight.transposed else weight.shape
         if not rounding:
             return _filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
-        weight = Packed((columns, depth), rounding, _rounded(weight, rounding))
+        weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
     matrix = _filled(backend.coded_matrix(*weight.shape, weight.scheme), weight.pieces)
     return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
 
 
-def read_part(
-    entry: Entry, part: Slice | None, transposed: bool, rounding: Scheme | None
-) -> Floats | Packed:
-    """A matrix, or one rank's part of it, for `pack`."""
+def pack_part(
+    backend: Backend, entry: Entry, part: Slice | None, transposed: bool, rounding: Scheme | None
+) -> Any:
+    """A checkpoint's matrix, or one rank's part of it."""
     if packed := entry.packed(part):
-        return packed
+        return pack(backend, packed, None)
     if rounding and part and part.axis == 1 and not transposed:
-        return _rounded_inputs(entry, part, rounding)
+        return pack(backend, _rounded_inputs(backend, entry, part, rounding), None)
     shape = part.shape_in(entry.shape) if part else entry.shape
-    return Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
+    weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
+    return pack(backend, weight, rounding)
 
 
 def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:
@@ -78,15 +79,15 @@ def _filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
     return matrix
 
 
-def _rounded(weight: Floats, scheme: Scheme) -> Iterator[tuple[Coded, int, int]]:
+def _rounded(backend: Backend, weight: Floats, scheme: Scheme) -> Iterator[tuple[Coded, int, int]]:
     for piece, column, depth in weight.pieces():
-        coded = rounded(piece, scheme)
+        coded = rounded(piece.to(backend.device), scheme)
         if not coded.scales.isfinite().all():
             raise ModelError(f"tensor {weight.name} cannot be quantized: it has a NaN or infinity")
         yield coded, column, depth
 
 
-def _rounded_inputs(entry: Entry, part: Slice, whole: Scheme) -> Packed:
+def _rounded_inputs(backend: Backend, entry: Entry, part: Slice, whole: Scheme) -> Packed:
     """A group that two ranks share is rounded whole by both, so the split changes no code."""
     (columns, depth), group = entry.shape, whole.group
     read = Slice(1, part.start // group * group, min(depth, whole.groups(part.end) * group))
@@ -96,6 +97,6 @@ def _rounded_inputs(entry: Entry, part: Slice, whole: Scheme) -> Packed:
     weight = Floats(entry.name, read.shape_in(entry.shape), entry.dtype, False, entry.pieces(read))
     pieces = (
         (Coded(codes[:, own].contiguous(), *(f[:, owners] for f in rest if f is not None)), at, 0)
-        for (codes, *rest), at, _ in _rounded(weight, whole)
+        for (codes, *rest), at, _ in _rounded(backend, weight, whole)
     )
     return Packed((columns, part.end - part.start), scheme, pieces)
