@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from cluster.config import Settings
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs, Load
+from cluster.plan.description import ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.nodes import GB
+
+_ROUNDED_BITS = {"int8": 8.25, "int4": 5.1}  # For each weight of a layer, near enough for advice.
 
 
 def size(count: float) -> str:
@@ -51,10 +54,9 @@ def explain_shortfall(
         remedies.append(f"--{flag} {tokens}")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
-    if not costs.model.is_quantized:
-        remedies.append("--quantize int8 or int4")
-    elif settings.quantize == "int8":
-        remedies.append("--quantize int4")
+    # If not even the weights fit, making them fit is a start.
+    if kinds := _roundings(settings, costs.model, weights, short if tokens > 0 else weights - free):
+        remedies.append(f"--quantize {' or '.join(kinds)}")
     if costs.model.has_state and settings.max_num_seqs > 1:
         remedies.append("a lower --max-num-seqs")
     if settings.has_cuts:
@@ -69,3 +71,17 @@ def explain_shortfall(
     else:
         remedies.append("a node with more memory")
     return f"{text}. What would help: {'; or '.join(remedies)}"
+
+
+def _roundings(settings: Settings, model: ModelDescription, held: int, short: int) -> list[str]:
+    """The values of `--quantize` that would take `short` bytes off those `held`."""
+    if model.is_quantized and settings.quantize != "int8":
+        return []
+    inner = sum(layer.parameters for layer in model.layers)
+    outer = model.embedding_parameters + model.head_parameters - model.tied_parameters
+    rest = outer + settings.max_num_seqs * sum(layer.state_bytes for layer in model.layers)
+    return [
+        kind
+        for kind, bits in _ROUNDED_BITS.items()
+        if kind != settings.quantize and held - rest - inner * bits / 8 >= short
+    ]

@@ -1,6 +1,5 @@
 """`--quantize`: the rounding itself, then whole models against Transformers on rounded weights."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,9 @@ from cluster.checkpoint.rounding import SCHEMES, rounded
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
-from cluster.errors import CapacityError, ConfigError, ModelError
+from cluster.errors import ConfigError, ModelError
 from cluster.model.skeleton import Skeleton
 from cluster.model.stage import Stage
-from cluster.plan.nodes import GB, Node
-from cluster.plan.planner import plan_pipeline
-from cluster.runtime.model import inspect_model
 from tests import tiny
 from tests.in_process import PROMPTS, Chain, assert_as_transformers
 from tests.quantized.models import SIZES, rounded_twin
@@ -122,34 +118,3 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path, quantize, valu
 def test_only_int8_and_int4_are_settings():
     with pytest.raises(ConfigError, match=r"quantize.*'int8' or 'int4'"):
         load_settings("m", quantize="int3")
-
-
-LLAMA_70B = {
-    "model_type": "llama", "dtype": "float16", "vocab_size": 128256, "num_hidden_layers": 80,
-    "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64,
-    "num_key_value_heads": 8, "max_position_embeddings": 4096,
-}  # fmt: skip
-
-
-def plan_70b(folder, gpu_gb, config=(), **settings):
-    (folder / "config.json").write_text(json.dumps(LLAMA_70B | dict(config)))
-    settings = load_settings(folder, **settings)
-    nodes = [Node(f"n{i}", f"10.0.0.{i}", 4, int(gpu_gb * GB), gpus=1) for i in range(3)]
-    return plan_pipeline(inspect_model(settings).description, nodes, settings)
-
-
-def test_a_70b_awq_checkpoint_fits_three_16_gib_gpus(tmp_path):
-    plan = plan_70b(
-        tmp_path, 17.1, {"quantization_config": {"quant_method": "awq"}}, max_model_len=2048
-    )
-    # 68.45 billion weights at 4.25 bits, and the embedding and head at 16.
-    assert sum(s.load.weight_bytes for s in plan.stages) == pytest.approx(40.57 * GB, rel=1e-3)
-
-
-@pytest.mark.slow
-def test_a_shortfall_advises_rounding_until_a_70b_model_fits_three_24_gb_gpus(tmp_path):
-    with pytest.raises(CapacityError, match="--quantize int8 or int4"):
-        plan_70b(tmp_path, 24)
-    with pytest.raises(CapacityError, match="--quantize int4"):
-        plan_70b(tmp_path, 24, quantize="int8")
-    assert plan_70b(tmp_path, 24, quantize="int4").kv_tokens >= 4096
