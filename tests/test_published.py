@@ -41,6 +41,12 @@ def assert_serves_as(folder, model, **options):
     assert_as_transformers(model, prompts, Chain(folder, (0, 2, 4), **options).greedy(prompts, 2))
 
 
+def assert_stays_packed(folder, model):
+    """In under half the bytes of float32, with the scales and whatever is not quantized."""
+    packed, wide = (Chain(path, (2, 3)).stages[0].weight_bytes for path in (folder, model))
+    assert packed < wide / 2
+
+
 @pytest.fixture
 def save(tmp_path):
     def save(family="llama", **options):
@@ -125,6 +131,7 @@ def test_fp8_by_block_or_by_tensor(save, tmp_path, family, block):
     settings = {"quant_method": "fp8", "weight_block_size": block}
     folder = variant(model, stored, quantization_config=settings)
     assert_serves_as(folder, model)
+    assert_stays_packed(folder, model)
 
     ranges = [LayerRange(0, 0, 2), LayerRange(1, 2, 4)]
     write_shards(ModelSource.find(folder), tmp_path / "shards", ranges, [1, 1 if block else 2])
@@ -145,7 +152,9 @@ def test_mxfp4(save):
         stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     save_file(tensors, Path(model, FILE))
-    assert_serves_as(variant(model, stored, quantization_config={"quant_method": "mxfp4"}), model)
+    folder = variant(model, stored, quantization_config={"quant_method": "mxfp4"})
+    assert_serves_as(folder, model)
+    assert_stays_packed(folder, model)
 
 
 def test_pickled_weights_are_refused_by_name(save):

@@ -19,7 +19,8 @@ def assert_serves_as(folder, twin, **options):
     return chain.stages[0]
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_rounded_while_loading(tmp_path, family):
     model = save_two_layers(tmp_path / "model", family, tie_word_embeddings=True)
     assert assert_serves_as(model, rounded_twin(model, "int4"), quantize="int4").graphs

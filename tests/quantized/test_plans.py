@@ -47,6 +47,7 @@ def test_awq_fits_three_16_gib_gpus(tmp_path):
     assert advice(plan, 12) == []
 
 
+@pytest.mark.slow
 def test_a_shortfall_advises_only_rounding_that_would_help(tmp_path):
     plan = planner(tmp_path)
     assert advice(plan, 40) == ["--quantize int8 or int4"]
