@@ -19,6 +19,7 @@ from cluster.runtime import network
 HEADER = struct.Struct("!Q")  # The length of the message that follows.
 _KEY_BYTES, _WELCOME = 32, b"\1"
 _GREETING_S = 2.0  # A firewall may drop the call without a word.
+_AFTER_HEARTBEATS_S = 3  # They can tell a lost node from a cut link, so they speak first.
 
 
 class Address(NamedTuple):
@@ -121,8 +122,8 @@ def _tuned(line: socket.socket, timeout_s: float) -> socket.socket:
     """Heartbeats use other connections, so the system must notice if only this one is cut."""
     line.settimeout(None)
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    seconds = min(max(1, round(timeout_s)), 3600)
-    options = {"NODELAY": 1, "KEEPIDLE": seconds, "KEEPINTVL": 1, "USER_TIMEOUT": 2000 * seconds}
+    limit_ms = round(1000 * min(timeout_s + _AFTER_HEARTBEATS_S, 86_400))
+    options = {"NODELAY": 1, "KEEPIDLE": 1, "KEEPINTVL": 1, "USER_TIMEOUT": limit_ms}
     for name, value in options.items():
         if option := getattr(socket, f"TCP_{name}", None):
             line.setsockopt(socket.IPPROTO_TCP, option, value)
