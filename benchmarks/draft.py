@@ -8,12 +8,16 @@ import contextlib
 import json
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.launch import served
 from benchmarks.workloads import get, post
 
 MODEL, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+_PRIVATE = "--address=local", "--spares=0", "--rebalance=never"
+# Answers are cut short to save time, so the template's long default would outweigh them.
+_SYSTEM = {"role": "system", "content": "Be helpful."}
 PROMPTS = (
     "Why is the sky blue?",
     "Write a Python function that checks whether a number is prime.",
@@ -37,7 +41,7 @@ class Answer(NamedTuple):
 
 def ask(port: int, prompt: str, tokens: int) -> Answer:
     body = {
-        "messages": [{"role": "user", "content": prompt}],
+        "messages": [_SYSTEM, {"role": "user", "content": prompt}],
         "max_tokens": tokens,
         "temperature": 0,
         "stream": True,
@@ -69,24 +73,20 @@ def one_round(ports: list[int], tokens: int) -> list[tuple[float, float]]:
     return [rates(list(answers)) for answers in zip(*pairs, strict=True)]
 
 
-def split_of(port: int) -> list[tuple[int, int]]:
-    return [(s["start_layer"], s["end_layer"]) for s in get(port, "/v1/pipeline")["stages"]]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft", default=DRAFT, help="a model, or ngram")
-    parser.add_argument("--tokens", type=int, default=40, help="the most new tokens a prompt")
+    parser.add_argument("--layers", default="13,11", help="on each stage")
+    parser.add_argument("--tokens", type=int, default=32, help="the most new tokens a prompt")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     # With a prefix cache, later rounds would skip work that the first one does.
-    common = given.model, "--address=local", "--spares=0", "--prefix-cache-tokens=0"
+    plain = given.model, f"--layers={given.layers}", "--prefix-cache-tokens=0", *_PRIVATE
     with contextlib.ExitStack() as servers:
-        plain = servers.enter_context(served(*common, "--stages=2", "--rebalance=never"))
-        layers = ",".join(str(end - start) for start, end in split_of(plain))
-        flags = f"--layers={layers}", f"--draft={given.draft}"
-        ports = [plain, servers.enter_context(served(*common, *flags, "--rebalance=never"))]
+        with ThreadPoolExecutor() as pool:
+            both = served(*plain), served(*plain, f"--draft={given.draft}")
+            ports = list(pool.map(servers.enter_context, both))
         for port in ports:
             ask(port, "Hello.", 8)
         rounds = []
@@ -94,7 +94,7 @@ def main() -> None:
             rounds.append(pair := one_round(ports, given.tokens))
             print(f"Round {number}: {pair[0][0]:.2f} and {pair[1][0]:.2f} tokens/s", flush=True)
         draft = get(ports[1], "/v1/pipeline")["draft"]
-    print(f"\n| Tokens/s, layers {layers} | No draft | Drafted | Ratio |\n|---|---|---|---|")
+    print(f"\n| Tokens/s, layers {given.layers} | No draft | Drafted | Ratio |\n|---|---|---|---|")
     for column, name in enumerate(("Whole requests", "After the first token")):
         slow, fast = (statistics.median(r[side][column] for r in rounds) for side in (0, 1))
         print(f"| {name} | {slow:.2f} | {fast:.2f} | {fast / slow:.2f} |")

@@ -131,14 +131,13 @@ class SpeculativeEngine(Engine):
         chance = self._chance(request, guesses)
         if not guess_s:
             return chance >= self.timings.row_cost
-        chance *= self.odds.usual
-        # A guess that is right saves a token's time.
-        saved_s = chance * self.timings.token_s(guess_s, self.odds.usual)
-        if request.unsent:  # The deeper the pipe, the sooner it could follow without a wait.
-            saved_s /= (1 + self._depth) / 2
-        elif self._depth == 1:
+        if not request.unsent and self._depth == 1:
             return False  # It would take the only stage's cores.
-        return chance >= self.timings.row_cost and saved_s > guess_s
+        # The deeper the pipe, the sooner it could follow the token without holding it up.
+        cost_s = guess_s * ((1 + self._depth) / 2 if request.unsent else 1)
+        cost_s += self.timings.row_cost * self.timings.trip_s
+        # A guess that is right saves a token's time.
+        return chance * self.odds.usual * self.timings.token_s(guess_s, self.odds.usual) > cost_s
 
     @property
     def _is_probing(self) -> bool:

@@ -54,13 +54,13 @@ class Timings:
 
     @property
     def row_cost(self) -> float:
-        """As a share of a step. A guess must be at least this likely to be worth sending."""
+        """As a share of a step."""
         return (_CHEAP - 1) / (min(self.width, MOST_ROWS) - 1)
 
     def token_s(self, guess_s: float, odds: float) -> float:
         """What a token takes if each batch waits for the best number of guesses."""
-        best_s, tokens = self.trip_s, 1.0
+        best_s, tokens, each_s = self.trip_s, 1.0, guess_s + self.row_cost * self.trip_s
         for count in range(1, min(self.width, MOST_ROWS)):
             tokens += odds**count
-            best_s = min(best_s, (self.trip_s + count * guess_s) / tokens)
+            best_s = min(best_s, (self.trip_s + count * each_s) / tokens)
         return best_s
