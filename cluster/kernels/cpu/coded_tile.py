@@ -22,7 +22,7 @@ ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
 MOST_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)  # By rows.
 
 _BYTES, _SHORTS = (ir.VectorType(ir.IntType(bits), LANES) for bits in (8, 16))
-_PREFETCH_BYTES, _CACHE_LINE = 1024, 64
+_PREFETCH_BYTES, _CACHE_LINE = 512, 64
 _FLOAT_BITS = {"e4m3": (4, 3), "e5m2": (5, 2), "e2m1": (2, 1)}  # Of the exponent and the fraction.
 # A small float becomes one of these by moving its bits, and is then off by a power of two.
 _WIDE_BITS, _WIDE_EXPONENT = (16, 5) if simd.WIDENS_FLOAT16 else (32, 8)

@@ -16,7 +16,7 @@ from cluster.kernels.cpu.tile import BULK_PANELS, BULK_ROWS, MOST_PANELS, PANEL,
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
-_PREFETCH_BYTES = 4096  # Shared among the streams of a tile.
+_PREFETCH_BYTES = (0, 1024, 1024, 2048, 2048, 2048, 2048, 4096, 4096)  # By rows.
 
 
 def padded(columns: int) -> int:
@@ -99,7 +99,7 @@ def routine(kind: int) -> Any:
             for panel in range(first, first + spread):
                 lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
                 operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
-                ahead = 0, lines + _PREFETCH_BYTES // min(panels, 4), line
+                ahead = 0, lines + _PREFETCH_BYTES[rows], line
                 tile.stream_tile(kind, rows, panels, operands, ahead)
             return
         blocks = -(-rows // _ROW_BLOCK)

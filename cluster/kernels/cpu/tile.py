@@ -22,9 +22,13 @@ PANEL = 2 * LANES
 # Two sums for each row and panel, and the operands, must fit 32 registers with AVX-512, else 16.
 TILE_ROWS = 8 if LANES == 16 else 6
 # By rows. Few rows wait on memory, which serves several streams of reads faster than one.
-MOST_PANELS = (1, 6, 4, 4, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
+MOST_PANELS = (1, 4, 2, 2, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 # Many rows wait on instructions, of which the squarest tile needs the fewest.
 BULK_ROWS, BULK_PANELS = (6, 2) if LANES == 16 else (6, 1)
+
+# Up to so many rows leave the core waiting. Fetching for them into its first cache, or from far
+# ahead, only takes up the slots that the processor's own prefetching needs.
+IDLE_ROWS = 2
 
 RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
@@ -144,7 +148,7 @@ def _emit_floats(
     def look_ahead(index: Any) -> None:
         for panel in range(tile.panels if streams else 1):
             upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
-            prefetch(builder, upcoming, level=1 if streams else 2)
+            prefetch(builder, upcoming, level=1 if streams and tile.rows > IDLE_ROWS else 2)
 
     with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
         last = tile.least(builder.add(first, INT64(RUN)), depth)
