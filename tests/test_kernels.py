@@ -58,15 +58,13 @@ def random_codes(columns, depth, scheme):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantized_products(kind):
+def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 128, 300, 600)):
     draw = random.Random(kind)
     torch.manual_seed(0)
     for rows in [*range(1, 10), *range(1, 20), 64, 65, 150]:
-        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice([1, 7, 64, 257, 600])
+        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice(depths)
         has_zeros = kind == "int4" and draw.random() < 0.7
-        scheme = Scheme(
-            kind, draw.choice([1, 5, 32, 128, 300, 600]), draw.choice(DTYPES), has_zeros
-        )
+        scheme = Scheme(kind, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
         coded, matrix = (
             random_codes(columns, depth, scheme),
             CodedMatrix(columns, depth, scheme, Arena()),
@@ -84,6 +82,27 @@ def test_quantized_products(kind):
         error = (ours - x.double() @ weight.double().T).abs().max()
         assert error <= 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
         assert torch.equal(ours[-1:], matmul.linear(x[-1:], record, columns, 1))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized_products_of_whole_vectors(kind):
+    """These run in integers where the processor can."""
+    test_quantized_products(kind, depths=(16, 64, 272, 608), sizes=(16, 32, 128, 304, 608))
+
+
+@pytest.mark.parametrize(("kind", "code"), [("int8", 127), ("int8", 128), ("int4", 15)])
+def test_quantized_products_of_extreme_rows(kind, code):
+    scheme = Scheme(kind, 512, torch.float32)
+    coded = Coded(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
+    (matrix := CodedMatrix(3, 512, scheme, Arena())).write(coded)
+    # The last has the lowest first and second digits that there are.
+    x = torch.tensor([0, 1e-25, -1e30, 1, 1, 1, -0x8080])[:, None].repeat(1, 512)
+    x[3:6, 300], x[6, ::256] = torch.tensor([torch.nan, torch.inf, -torch.inf]), 2**22 - 1
+    ours = matmul.linear(x, matrix.record(None), 3, 1).double()
+    right = x.double() @ coded.widened(scheme).double().T
+    finite = right.isfinite()
+    assert torch.equal(ours.isfinite(), finite)
+    torch.testing.assert_close(ours[finite], right[finite], atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(24))

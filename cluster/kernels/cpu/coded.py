@@ -7,19 +7,14 @@ import numpy as np
 import torch
 
 from cluster.coding import Coded, Kind, Scheme
-from cluster.kernels.cpu import tile
-from cluster.kernels.cpu.coded_tile import (
-    KINDS,
-    MOST_PANELS,
-    ZERO_KIND,
-    code_line_bytes,
-    coded_tile,
-)
+from cluster.kernels.cpu import coded_tile, integer_tile, simd, tile
+from cluster.kernels.cpu.factors import NOTES, TOTAL, ZERO_KIND
+from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels, padded
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import compile_routine
-from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import PANEL, TILE_ROWS
+from cluster.kernels.cpu.simd import LANES, floats_of, row_at
+from cluster.kernels.cpu.tile import PANEL, RUN, TILE_ROWS
 
 _ROW_BLOCK = 8 * TILE_ROWS
 _ZERO_LINE = tile.line_bytes(ZERO_KIND)
@@ -28,7 +23,9 @@ _ZERO_LINE = tile.line_bytes(ZERO_KIND)
 class CodedMatrix(Panels):
     def __init__(self, columns: int, depth: int, scheme: Scheme, arena: Arena) -> None:
         self.columns, self.depth, self._scheme = columns, depth, scheme
-        shape = padded(columns) // PANEL, depth, PANEL * scheme.bits // 8
+        self._in_integers = integer_tile.suits(scheme, depth)
+        together = integer_tile.INTERLEAVED if self._in_integers else 1
+        shape = padded(columns) // PANEL, depth // together, PANEL * scheme.bits // 8, together
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
         groups = scheme.groups(depth)
         self._scales = PackedMatrix(columns, groups, scheme.scale_dtype, arena)
@@ -45,14 +42,16 @@ class CodedMatrix(Panels):
         if self._scheme.bits == 4:
             codes = codes[:, :LANES] | codes[:, LANES:] << 4
         panels = slice(column // PANEL, column // PANEL + len(codes))
-        self._lines[panels, depth : depth + codes.shape[2]] = codes.transpose(1, 2)
+        together = self._lines.shape[3]
+        codes, first = codes.unflatten(2, (-1, together)).transpose(1, 2), depth // together
+        self._lines[panels, first : first + codes.shape[1]] = codes
         self._scales.write(piece.scales, column, depth // self._scheme.group)
         if self._zeros and piece.zeros is not None:
             self._zeros.write(piece.zeros, column, depth // self._scheme.group)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         flat = ids.flatten()
-        codes = self._lines[flat // PANEL, :, flat % self._lines.shape[2]]
+        codes = self._lines[flat // PANEL, :, flat % self._lines.shape[2]].flatten(1)
         if self._scheme.bits == 4:
             codes = torch.where((flat % PANEL < LANES)[:, None], codes & 15, codes >> 4)
         zeros = self._zeros.lookup(flat) if self._zeros else None
@@ -61,7 +60,7 @@ class CodedMatrix(Panels):
 
     def fields(self) -> dict[str, int]:
         return {
-            "routine": routine(self._scheme.kind).address,
+            "routine": routine(self._scheme.kind, self._in_integers).address,
             "weights": self._lines.data_ptr(),
             "scales": self._scales.address,
             "zeros": self._zeros.address if self._zeros else 0,
@@ -70,34 +69,71 @@ class CodedMatrix(Panels):
         }
 
 
+@kernel()
+def _sum_run(values: Any, first: int, last: int) -> Any:
+    whole, lanes = last - (last - first) % LANES, simd.splat(0)
+    for i in range(first, whole, LANES):
+        lanes = lanes + simd.load(values, i)
+    total = simd.lane_sum(lanes)
+    for i in range(whole, last):
+        total += values[i]
+    return total
+
+
+@kernel()
+def _take_notes(matrix: Any, x: int, x_step: int, notes: Any, digits: Any) -> None:
+    """Fill `notes` for as many rows as it has, and `digits` too if it has any."""
+    depth, group = matrix.depth, matrix.group
+    for row in range(len(notes)):
+        values, run = simd.floats_at(x + row * x_step), 0
+        for begin in range(0, depth, group):
+            for first in range(begin, min(begin + group, depth), RUN):
+                last, own = min(first + RUN, begin + group, depth), floats_of(notes, row, run)
+                if len(digits):
+                    integer_tile.split_run(values, first, last, floats_of(digits, row, 0), own)
+                else:
+                    own[TOTAL] = _sum_run(values, first, last)
+                run += NOTES
+
+
 @cache
-def routine(kind: Kind) -> Any:
-    number, line = KINDS.index(kind), code_line_bytes(kind)
+def routine(kind: Kind, in_integers: bool) -> Any:
+    number, line = coded_tile.KINDS.index(kind), coded_tile.code_line_bytes(kind)
+    most_panels = (integer_tile if in_integers else coded_tile).MOST_PANELS
+    most_rows = len(most_panels) - 1
 
     def fill(
-        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int,
-        out: int, out_step: int, totals: int, totals_step: int,
-    ) -> None:  # fmt: skip
+        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
+    ) -> None:
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
         scale_line = PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
         blocks = -(-rows // _ROW_BLOCK)
         for block in range(blocks):
             top = rows * block // blocks
             height = rows * (block + 1) // blocks - top
-            tiles = -(-height // TILE_ROWS)
-            spread = -(-(last - first) // MOST_PANELS[min(height, TILE_ROWS)])
+            notes = np.empty((height, NOTES * groups * -(-matrix.group // RUN)), np.float32)
+            digits = np.empty((height * in_integers, depth), np.float32)
+            if in_integers or matrix.zeros:
+                _take_notes(matrix, x + top * x_step, x_step, notes, digits)
+            tiles = -(-height // most_rows)
+            spread = -(-(last - first) // most_panels[min(height, most_rows)])
             for panel in range(first, first + spread):
+                panels = -(-(last - panel) // spread)
+                zeros = matrix.zeros + panel * groups * _ZERO_LINE if matrix.zeros else 0
+                scales = matrix.scales + panel * groups * scale_line
+                grouping = matrix.group, scales, matrix.scale_kind, zeros
                 for index in range(tiles):
-                    begin, end = top + height * index // tiles, top + height * (index + 1) // tiles
-                    operands = (
-                        x + begin * x_step, x_step, matrix.weights + panel * line * depth, line,
-                        depth, spread, out + begin * out_step + 4 * PANEL * panel, out_step,
+                    begin, end = height * index // tiles, height * (index + 1) // tiles
+                    rest = (
+                        matrix.weights + panel * line * depth, line, depth, spread,
+                        out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
-                    zeros = matrix.zeros + panel * groups * _ZERO_LINE if matrix.zeros else 0
-                    factors = (
-                        matrix.group, matrix.scales + panel * groups * scale_line,
-                        matrix.scale_kind, zeros, totals + begin * totals_step, totals_step,
-                    )  # fmt: skip
-                    coded_tile(number, end - begin, -(-(last - panel) // spread), operands, factors)
+                    factors = grouping + row_at(notes, begin)
+                    if in_integers:
+                        operands = row_at(digits, begin) + rest
+                        integer_tile.integer_tile(number, end - begin, panels, operands, factors)
+                    else:
+                        floats = x + (top + begin) * x_step, x_step
+                        coded_tile.coded_tile(number, end - begin, panels, floats + rest, factors)
 
-    return compile_routine(fill, kind)
+    return compile_routine(fill, f"{kind}{'integers' * in_integers}")

@@ -10,19 +10,17 @@ from typing import Any, get_args
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
 from cluster.coding import Kind, Scheme
 from cluster.kernels.cpu import simd, tile
+from cluster.kernels.cpu.factors import CACHE_LINE, Factors
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.tile import INT64, PANEL, RUN, Tile
+from cluster.kernels.cpu.tile import INT64, PANEL, Tile
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
-ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
 MOST_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)  # By rows.
 
 _BYTES, _SHORTS = (ir.VectorType(ir.IntType(bits), LANES) for bits in (8, 16))
-_PREFETCH_BYTES, _CACHE_LINE = 512, 64
 _FLOAT_BITS = {"e4m3": (4, 3), "e5m2": (5, 2), "e2m1": (2, 1)}  # Of the exponent and the fraction.
 # A small float becomes one of these by moving its bits, and is then off by a power of two.
 _WIDE_BITS, _WIDE_EXPONENT = (16, 5) if simd.WIDENS_FLOAT16 else (32, 8)
@@ -65,84 +63,24 @@ def _excess(kind: Kind) -> Any:
 
 
 def _emit(number: int, at: Tile, *own: Any) -> None:
-    """`totals` has each row's sum over each run of lines, if there are `zeros`."""
-    kind = KINDS[number]
-    group, scales, scale_kind, zeros, totals, totals_step = own
-    builder, depth, line = at.builder, at.at.depth, code_line_bytes(kind)
-    groups = builder.sdiv(builder.add(depth, builder.sub(group, INT64(1))), group)
+    kind, builder, factors = KINDS[number], at.builder, Factors(at, *own)
     # Always 15. LLVM would apply a constant to the bytes, which then need widening twice.
-    low_bits = builder.trunc(builder.add(builder.lshr(depth, INT64(40)), INT64(15)), tile.INT32)
-    low_bits = simd.emit_splat(builder, low_bits)
-    next_total = cgutils.alloca_once(builder, INT64)
-    builder.store(totals, next_total)
+    low_bits = builder.add(builder.lshr(at.at.depth, INT64(40)), INT64(15))
+    low_bits = simd.emit_splat(builder, builder.trunc(low_bits, tile.INT32))
+    load, line = partial(_load_codes, builder, kind, low_bits), code_line_bytes(kind)
+    look_ahead = partial(factors.look_ahead, 8 * line // PANEL)
 
-    def look_ahead(index: Any) -> None:
-        for panel in range(at.panels):
-            start = at.stepped(at.stepped(at.at.lines, INT64(line), index), at.panel_step, panel)
-            tile.prefetch(builder, start, _PREFETCH_BYTES, level=1)
-
-    def factors(base: Any, float_kind: int, index: Any, panel: int) -> list[Any]:
-        place = at.stepped(index, builder.mul(groups, at.at.spread), panel)
-        address = at.stepped(base, INT64(tile.line_bytes(float_kind)), place)
-        tile.prefetch(builder, address, 4 * _CACHE_LINE)
-        return tile.load_line(builder, float_kind, address)
-
-    def change(cell: tuple[int, int, int], how: Any, *terms: Any) -> None:
-        builder.store(how(*terms, builder.load(at.sums[cell])), at.sums[cell])
-
-    multiply_add = partial(simd.emit_multiply_add, builder)
-
-    def settle(index: Any) -> None:
-        for row, panel, half in at.sums:
-            if kind == "int4" and half:
-                low = builder.load(at.sums[row, panel, 0])
-                change((row, panel, 1), lambda low, both: builder.fsub(both, low), low)
-                change((row, panel, 1), builder.fmul, simd.constant(FLOATS, 1 / 16))
-            elif kind in _FLOAT_BITS and simd.WIDENS_FLOAT16:
-                change((row, panel, half), builder.fmul, _excess(kind))
-        if kind == "int4":
-            with builder.if_then(builder.icmp_signed("!=", zeros, INT64(0))):
-                shifts = [factors(zeros, ZERO_KIND, index, p) for p in range(at.panels)]
-                first = builder.load(next_total)
-                builder.store(builder.add(first, INT64(4)), next_total)
-                for row, panel, half in at.sums:
-                    place = tile.pointer(
-                        builder, at.stepped(first, totals_step, row), ir.FloatType()
-                    )
-                    total = builder.fneg(simd.emit_splat(builder, builder.load(place)))
-                    change((row, panel, half), multiply_add, total, shifts[panel][half])
-        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(at.panels)]
-        for float_kind in (tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32):
-            with builder.if_then(builder.icmp_signed("==", scale_kind, INT64(float_kind))):
-                for panel, cells in enumerate(held):
-                    for value, cell in zip(
-                        factors(scales, float_kind, index, panel), cells, strict=True
-                    ):
-                        builder.store(value, cell)
+    with factors.runs() as (first, last):
+        at.sum_lines(first, last, load, look_ahead, CACHE_LINE // line)
         for (row, panel, half), total in at.sums.items():
-            target = at.target(row, panel, half)
-            terms = (
-                builder.load(total),
-                builder.load(held[panel][half]),
-                builder.load(target, align=4),
-            )
-            builder.store(multiply_add(*terms), target, align=4)
-
-    for cell in at.sums:
-        builder.store(simd.constant(FLOATS, 0.0), at.target(*cell), align=4)
-    with cgutils.for_range(builder, groups) as loop:
-        begin = builder.mul(loop.index, group)
-        end = at.least(builder.add(begin, group), depth)
-        with cgutils.for_range_slice(builder, begin, end, INT64(RUN)) as (first, _):
-            last = at.least(builder.add(first, INT64(RUN)), end)
-            at.sum_lines(
-                first,
-                last,
-                partial(_load_codes, builder, kind, low_bits),
-                look_ahead,
-                _CACHE_LINE // line,
-            )
-            settle(loop.index)
+            if kind == "int4" and half:
+                high = builder.fsub(builder.load(total), builder.load(at.sums[row, panel, 0]))
+                builder.store(builder.fmul(high, simd.constant(FLOATS, 1 / 16)), total)
+            elif kind in _FLOAT_BITS and simd.WIDENS_FLOAT16:
+                builder.store(builder.fmul(builder.load(total), _excess(kind)), total)
+        if kind == "int4":
+            factors.take_out_own_zeros()
+        factors.add_scaled()
 
 
 coded_tile = tile.tiles(_emit, tile.shapes_within(MOST_PANELS))

@@ -12,7 +12,7 @@ from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import BULK_PANELS, BULK_ROWS, MOST_PANELS, PANEL, RUN, TILE_ROWS
+from cluster.kernels.cpu.tile import BULK_PANELS, BULK_ROWS, MOST_PANELS, PANEL, TILE_ROWS
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
@@ -89,9 +89,8 @@ def routine(kind: int) -> Any:
     line = tile.line_bytes(kind)
 
     def fill(
-        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int,
-        out: int, out_step: int, _: int, __: int,
-    ) -> None:  # fmt: skip
+        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
+    ) -> None:
         depth = matrix.depth
         if rows <= TILE_ROWS:
             # Far apart, so that each stream of reads runs on into the next tile's.
@@ -127,37 +126,11 @@ def routine(kind: int) -> Any:
 
 
 @kernel()
-def _run_totals(x: Any, matrix: Any) -> Any:
-    """Each row's sum over each run of lines, by which zero points are multiplied."""
-    if not matrix.zeros:
-        return np.empty((1, 1), np.float32)
-    depth, group = matrix.depth, matrix.group
-    totals = np.empty((len(x), -(-depth // group) * -(-group // RUN)), np.float32)
-    for row in range(len(x)):
-        values, run = simd.floats_at(x[row].ctypes.data), 0
-        for begin in range(0, depth, group):
-            for first in range(begin, min(begin + group, depth), RUN):
-                last, lanes = min(first + RUN, begin + group, depth), simd.splat(0)
-                whole = last - (last - first) % LANES
-                for i in range(first, whole, LANES):
-                    lanes = lanes + simd.load(values, i)
-                total = simd.lane_sum(lanes)
-                for i in range(whole, last):
-                    total += values[i]
-                totals[row, run] = total
-                run += 1
-    return totals
-
-
-@kernel()
-def _fill_panels(x: Any, matrix: Any, totals: Any, out: Any, first: int, last: int) -> None:
+def _fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
     if first == last or not len(x):
         return
-    terms = (
-        len(x), first, last, np.int64(x.ctypes.data), x.strides[0],
-        np.int64(out.ctypes.data), out.strides[0], np.int64(totals.ctypes.data), totals.strides[0],
-    )  # fmt: skip
-    call_routine(matrix.routine, matrix, terms)
+    sizes = len(x), first, last
+    call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0))
     if matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):
@@ -169,12 +142,12 @@ def _fill_panels(x: Any, matrix: Any, totals: Any, out: Any, first: int, last: i
 @kernel(parallel=True)
 def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
     """Fill `out`, which is padded to whole panels. Columns of `x` past the depth are unread."""
-    panels, totals = matrix.panels, _run_totals(x, matrix)
+    panels = matrix.panels
     if threads == 1:
-        _fill_panels(x, matrix, totals, out, np.int64(0), panels)
+        _fill_panels(x, matrix, out, np.int64(0), panels)
         return
     boxed = np.empty(1, MATRIX)  # Numba hands arrays to its threads, but not records.
     boxed[0] = matrix
     for thread in prange(threads):
         share = np.int64(thread) * panels
-        _fill_panels(x, boxed[0], totals, out, share // threads, (share + panels) // threads)
+        _fill_panels(x, boxed[0], out, share // threads, (share + panels) // threads)

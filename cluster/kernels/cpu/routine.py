@@ -21,8 +21,8 @@ _FIELDS = "routine weights bias scales zeros panels depth group scale_kind"
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 # After the matrix: rows, the first and the last panel to fill, then the address and the step
-# of x, of out, and of x's sums over each run of lines.
-_SIGNATURE = types.void(numba.from_dtype(MATRIX), *[types.int64] * 9)
+# of x and of out.
+_SIGNATURE = types.void(numba.from_dtype(MATRIX), *[types.int64] * 7)
 
 
 def compile_routine(function: Callable[..., None], name: str) -> Any:

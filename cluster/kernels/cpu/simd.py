@@ -131,6 +131,12 @@ def floats_of(rows: Any, row: int, column: int) -> Any:
     return floats_at(np.int64(rows.ctypes.data) + row * rows.strides[0] + 4 * column)
 
 
+@numba.njit(inline="always")
+def row_at(rows: Any, row: int) -> tuple[Any, int]:
+    """A row's address, and the bytes from it to the next."""
+    return np.int64(rows.ctypes.data) + row * rows.strides[0], rows.strides[0]
+
+
 def _define_operator(python_operator: Any, instruction: str) -> None:
     apply = _operation(_VECTOR(_VECTOR, _VECTOR), lambda b, x, y: getattr(b, instruction)(x, y))
     overload(python_operator)(

@@ -188,7 +188,7 @@ def tiles(emit: Callable[..., None], shapes: Iterable[tuple[int, int]]) -> Calla
 
 
 def shapes_within(most_panels: Sequence[int]) -> list[tuple[int, int]]:
-    return [(rows, p + 1) for rows in range(1, TILE_ROWS + 1) for p in range(most_panels[rows])]
+    return [(rows, p + 1) for rows in range(1, len(most_panels)) for p in range(most_panels[rows])]
 
 
 stream_tile = tiles(partial(_emit_floats, streams=True), shapes_within(MOST_PANELS))

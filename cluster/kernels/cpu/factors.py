@@ -1,0 +1,86 @@
+"""What all tiles over quantized weights share: the walk over groups, and their scales and zeros."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from cluster.kernels.cpu import simd, tile
+from cluster.kernels.cpu.simd import FLOATS
+from cluster.kernels.cpu.tile import IDLE_ROWS, INT64, RUN, Tile
+
+ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
+CACHE_LINE = 64
+# For each row and run of lines: the row's sum over it and, in integers, what a unit is worth.
+TOTAL, UNIT, NOTES = range(3)
+
+_PREFETCH_BYTES = 1024
+
+
+class Factors:
+    def __init__(self, at: Tile, *own: Any) -> None:
+        self._at, self._builder = at, at.builder
+        self._group, self._scales, self._scale_kind, self._zeros, notes, self._notes_step = own
+        last = self._builder.add(at.at.depth, self._builder.sub(self._group, INT64(1)))
+        self._groups = self._builder.sdiv(last, self._group)
+        self._notes = cgutils.alloca_once_value(self._builder, notes)
+
+    @contextmanager
+    def runs(self) -> Iterator[tuple[Any, Any]]:
+        """Clears the tile's output, then loops over each run's first and last line."""
+        at, builder = self._at, self._builder
+        for cell in at.sums:
+            builder.store(simd.constant(FLOATS, 0.0), at.target(*cell), align=4)
+        with cgutils.for_range(builder, self._groups) as loop:
+            self._index, begin = loop.index, builder.mul(loop.index, self._group)
+            end = at.least(builder.add(begin, self._group), at.at.depth)
+            with cgutils.for_range_slice(builder, begin, end, INT64(RUN)) as (first, _):
+                yield first, at.least(builder.add(first, INT64(RUN)), end)
+                builder.store(builder.add(builder.load(self._notes), INT64(4 * NOTES)), self._notes)
+
+    def look_ahead(self, bits: int, index: Any) -> None:
+        at = self._at
+        level = 2 if bits == 8 and at.rows <= IDLE_ROWS else 1  # Four bits never leave it idle.
+        for panel in range(at.panels):
+            line = at.stepped(at.stepped(at.at.lines, at.at.line_step, index), at.panel_step, panel)
+            tile.prefetch(self._builder, line, _PREFETCH_BYTES, level)
+
+    def note(self, row: int, which: int) -> Any:
+        start = self._at.stepped(self._builder.load(self._notes), self._notes_step, row)
+        place = tile.pointer(self._builder, start, ir.FloatType(), 4 * which)
+        return simd.emit_splat(self._builder, self._builder.load(place))
+
+    def take_out(self, zeros: list[list[Any]]) -> None:
+        """Make the tile's sums what they would be with `zeros` taken from every code."""
+        builder = self._builder
+        for (row, panel, half), total in self._at.sums.items():
+            terms = builder.fneg(self.note(row, TOTAL)), zeros[panel][half], builder.load(total)
+            builder.store(simd.emit_multiply_add(builder, *terms), total)
+
+    def take_out_own_zeros(self) -> None:
+        with self._builder.if_then(self._builder.icmp_signed("!=", self._zeros, INT64(0))):
+            self.take_out([self._line(self._zeros, ZERO_KIND, p) for p in range(self._at.panels)])
+
+    def add_scaled(self) -> None:
+        """Add the tile's sums, times this group's scales, to its output."""
+        at, builder = self._at, self._builder
+        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(at.panels)]
+        for kind in (tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32):
+            with builder.if_then(builder.icmp_signed("==", self._scale_kind, INT64(kind))):
+                for panel, cells in enumerate(held):
+                    for half, scale in enumerate(self._line(self._scales, kind, panel)):
+                        builder.store(scale, cells[half])
+        for (row, panel, half), total in at.sums.items():
+            target = at.target(row, panel, half)
+            scale, earlier = builder.load(held[panel][half]), builder.load(target, align=4)
+            added = simd.emit_multiply_add(builder, builder.load(total), scale, earlier)
+            builder.store(added, target, align=4)
+
+    def _line(self, base: Any, kind: int, panel: int) -> list[Any]:
+        at = self._at
+        place = at.stepped(self._index, self._builder.mul(self._groups, at.at.spread), panel)
+        address = at.stepped(base, INT64(tile.line_bytes(kind)), place)
+        tile.prefetch(self._builder, address, 4 * CACHE_LINE)
+        return tile.load_line(self._builder, kind, address)
