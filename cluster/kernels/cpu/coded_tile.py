@@ -13,9 +13,9 @@ from llvmlite import ir
 
 from cluster.coding import Kind, Scheme
 from cluster.kernels.cpu import simd, tile
-from cluster.kernels.cpu.factors import CACHE_LINE, Factors
+from cluster.kernels.cpu.factors import Factors
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.tile import INT64, PANEL, Tile
+from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 MOST_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)  # By rows.

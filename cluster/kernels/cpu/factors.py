@@ -9,10 +9,9 @@ from numba.core import cgutils
 
 from cluster.kernels.cpu import simd, tile
 from cluster.kernels.cpu.simd import FLOATS
-from cluster.kernels.cpu.tile import IDLE_ROWS, INT64, RUN, Tile
+from cluster.kernels.cpu.tile import CACHE_LINE, IDLE_ROWS, INT64, RUN, Tile
 
 ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
-CACHE_LINE = 64
 # For each row and run of lines: the row's sum over it and, in integers, what a unit is worth.
 TOTAL, UNIT, NOTES = range(3)
 

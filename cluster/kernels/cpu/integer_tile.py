@@ -17,10 +17,10 @@ from numba.extending import intrinsic
 from cluster.coding import Scheme
 from cluster.kernels.cpu import simd, tile
 from cluster.kernels.cpu.coded_tile import KINDS, code_line_bytes
-from cluster.kernels.cpu.factors import CACHE_LINE, TOTAL, UNIT, Factors
+from cluster.kernels.cpu.factors import TOTAL, UNIT, Factors
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.tile import INT64, PANEL, Tile
+from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 
 INTERLEAVED = 4
 MOST_PANELS = (1, 2, 2, 1, 1)  # By rows. Each row and panel takes six registers.

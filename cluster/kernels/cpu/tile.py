@@ -31,6 +31,7 @@ BULK_ROWS, BULK_PANELS = (6, 2) if LANES == 16 else (6, 1)
 IDLE_ROWS = 2
 
 RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
+CACHE_LINE = 64
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 Load = Callable[[Any], list[Any]]  # From the address of a line to its two vectors.
 
@@ -148,7 +149,8 @@ def _emit_floats(
     def look_ahead(index: Any) -> None:
         for panel in range(tile.panels if streams else 1):
             upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
-            prefetch(builder, upcoming, level=1 if streams and tile.rows > IDLE_ROWS else 2)
+            for offset in range(0, line_bytes(kind), CACHE_LINE):
+                prefetch(builder, upcoming, offset, 1 if streams and tile.rows > IDLE_ROWS else 2)
 
     with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
         last = tile.least(builder.add(first, INT64(RUN)), depth)
