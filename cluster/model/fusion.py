@@ -31,6 +31,9 @@ class PackedProduct:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return matmul.linear(x, self.record, self._matrix.columns, self._threads)
 
+    def of_rows(self, x: np.ndarray) -> np.ndarray:
+        return matmul.product(x, self.record, self._matrix.columns, self._threads)
+
 
 def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | None:
     """The kernel's view of `layers`, or None if their parts are not the common ones.
@@ -79,5 +82,32 @@ class FusedLayers:
             return hidden_states  # Heads are not turned whole. The trial sees this and declines.
         cos, sin = (part[0].contiguous().numpy() for part in turns)
         hidden = hidden_states.clone(memory_format=torch.contiguous_format)
-        fused.run_layers(hidden[0].numpy(), self._records, cos, sin, layout, self._threads)
+        self.update(hidden[0].numpy(), cos, sin, layout)
         return hidden
+
+    def update(self, hidden: Any, cos: np.ndarray, sin: np.ndarray, layout: BatchLayout) -> None:
+        fused.run_layers(hidden, self._records, cos, sin, layout, self._threads)
+
+
+class FusedHead:
+    """Stands in for a last RMS norm and the head."""
+
+    def __init__(self, norm: Any, product: PackedProduct) -> None:
+        self._norm = np.array([(norm.weight.data_ptr(), norm.variance_epsilon)], fused.NORM)[0]
+        self._product = product
+
+    @classmethod
+    def of(cls, modules: list[Any]) -> "FusedHead | None":
+        """None if their parts are not the common ones. The caller compares the two on a trial."""
+        match modules:
+            case [norm, head] if isinstance(getattr(head, "product", None), PackedProduct):
+                fits = hasattr(norm, "variance_epsilon") and norm.weight.shape == (
+                    head.in_features,
+                )
+                return cls(norm, head.product) if fits else None
+        return None
+
+    def run(self, hidden: np.ndarray) -> np.ndarray:
+        """`hidden` is overwritten."""
+        fused.normalise(hidden, self._norm, hidden.shape[1], 1, hidden)
+        return self._product.of_rows(hidden)

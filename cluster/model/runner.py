@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from cluster.messages import AttentionShape, blocks_for
@@ -89,8 +90,6 @@ class Runner:
     @torch.inference_mode()
     def run(self, layers: Layers, inputs: Inputs, boundary: Tensors, head: bool) -> Tensors:
         """The boundary after `layers` or, with `head`, the `logits` of the sampled rows."""
-        if shortcut := self.shortcuts.get(layers):
-            return shortcut.run(inputs, boundary, head)
         start, end = layers
         self._inputs = inputs
         modules, leaving = self.skeleton.layers, Tensors()
@@ -130,6 +129,8 @@ class Runner:
             logits = self.run(layers, inputs._replace(sampled_rows=every_row), boundary, head=True)
             return partial(logits["logits"].index_select, 0)
         hidden = self.run(layers, inputs, boundary, head=False)["hidden"]
+        if fused := layers in self.shortcuts and self.shortcuts[layers].head:
+            return lambda rows: torch.from_numpy(fused.run(hidden[rows].numpy()))
 
         def head(rows: torch.Tensor) -> torch.Tensor:
             each = torch.arange(len(rows), device=self.backend.device)
@@ -154,21 +155,30 @@ class Runner:
         inputs = inputs._replace(positions=far)
         expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
-        error = (self.run(layers, inputs, boundary, head=False)["hidden"] - expected).abs()
-        if not (error.amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all():
+        if not _agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
             del self.fused[layers]
         elif self.skeleton.rotary and not _THRESHOLDS & (operations[BEFORE] | operations[end]):
             self._try_shortcut(layers, inputs, boundary)
 
-    @torch.inference_mode()
     def _try_shortcut(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        """It must give the very same bits, so that taking it can change no output."""
-        shortcut, head = Shortcut(self.skeleton, self.fused[layers]), self.is_last(layers)
-        [expected] = self.run(layers, inputs, boundary, head).values()
+        """Its layers must give the very same bits, since another range may do without one."""
+        from cluster.model.fusion import FusedHead
+
+        head = FusedHead.of(list(self.skeleton.after.values())) if self.is_last(layers) else None
+        if self.is_last(layers) and not head:
+            return
+        shortcut = Shortcut(self.skeleton, self.fused[layers], head)
+        positions = inputs.positions.numpy()
+        entering = boundary["hidden"].numpy().copy() if boundary else None
         with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Uncommon modules.
-            [output] = shortcut.run(inputs, boundary, head).values()
-            if torch.equal(output, expected):
-                self.shortcuts[layers] = shortcut
+            hidden = shortcut.layers(inputs.token_ids.tolist(), positions, inputs.layout, entering)
+            if not np.array_equal(hidden, self.run(layers, inputs, boundary, False)["hidden"]):
+                return
+            if head:
+                logits = torch.from_numpy(head.run(hidden[inputs.sampled_rows.tolist()]))
+                if not _agree(logits, self.run(layers, inputs, boundary, True)["logits"]):
+                    return
+            self.shortcuts[layers] = shortcut
 
     def _carry(self, layers: Layers, route: list[Any], boundary: Tensors, leaving: Tensors) -> int:
         """Route the arguments that only the first range can make. Gives the last layer to visit."""
@@ -187,6 +197,10 @@ class Runner:
 
     def _mix(self, mixer: Mixer, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
         return mixer.run(self._inputs.chunks, hidden_states)
+
+
+def _agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool(((ours - expected).abs().amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all())
 
 
 def _keep_hidden(work: Any, leaving: Tensors, *args: Any, **options: Any) -> Any:

@@ -137,9 +137,12 @@ class Stage:
         If any chunk is scored, the last range gives `scores` too.
         """
         is_last = self._runner.is_last(layers)
+        is_scored = is_last and any(chunk.scoring for chunk in chunks)
+        if not is_scored and (shortcut := self.shortcuts.get(layers)):
+            return shortcut.run(chunks, self._own_array(boundary["hidden"]) if layers[0] else None)
         head = is_last and any(chunk.sampling for chunk in chunks)
         entering = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
-        if is_last and any(chunk.scoring for chunk in chunks):
+        if is_scored:
             inputs = self._backend.inputs(chunks)
             logits, scores = run_and_score(self._runner, layers, inputs, entering)
             return {"logits": self._backend.export(logits), "scores": scores}
@@ -158,6 +161,11 @@ class Stage:
             hidden = torch.from_numpy(hidden.copy())  # Torch refuses read-only or reversed arrays.
         own = torch.empty(hidden.shape, dtype=self.dtype, device=self.device)
         return cuda.copy_in(own, hidden.detach())
+
+    def _own_array(self, hidden: np.ndarray | torch.Tensor) -> np.ndarray:
+        if isinstance(hidden, np.ndarray):
+            return np.array(hidden, np.float32, order="C")
+        return self._receive(hidden).numpy()
 
     def _everyone(self, holds: bool) -> bool:
         if not self._group:

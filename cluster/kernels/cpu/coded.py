@@ -49,14 +49,15 @@ class CodedMatrix(Panels):
         if self._zeros and piece.zeros is not None:
             self._zeros.write(piece.zeros, column, depth // self._scheme.group)
 
-    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        flat = ids.flatten()
-        codes = self._lines[flat // PANEL, :, flat % self._lines.shape[2]].flatten(1)
-        if self._scheme.bits == 4:
-            codes = torch.where((flat % PANEL < LANES)[:, None], codes & 15, codes >> 4)
-        zeros = self._zeros.lookup(flat) if self._zeros else None
-        rows = Coded(codes, self._scales.lookup(flat), zeros).widened(self._scheme)
-        return rows.reshape(*ids.shape, self.depth).contiguous()
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        lines, scheme = self._lines.numpy(), self._scheme
+        codes = lines[ids // PANEL, :, ids % lines.shape[2]].reshape(len(ids), self.depth)
+        if scheme.bits == 4:
+            codes = np.where((ids % PANEL < LANES)[:, None], codes & 15, codes >> 4)
+        values = _values(scheme).take(codes)
+        if self._zeros:
+            values -= self._zeros.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+        return values * self._scales.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
 
     def fields(self) -> dict[str, int]:
         return {
@@ -67,6 +68,13 @@ class CodedMatrix(Panels):
             "group": self._scheme.group,
             "scale_kind": self._scales.kind,
         }
+
+
+@cache
+def _values(scheme: Scheme) -> np.ndarray:
+    """Of each code."""
+    codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
+    return Coded(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
 
 
 @kernel()

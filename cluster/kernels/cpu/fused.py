@@ -22,7 +22,7 @@ LAYER = np.dtype(
 
 
 @kernel()
-def _normalise(x: Any, norm: Any, size: int, count: int, out: Any) -> None:
+def normalise(x: Any, norm: Any, size: int, count: int, out: Any) -> None:
     """RMS-normalise the first `count` runs of `size` values in each row."""
     weight, whole = simd.floats_at(norm.weight), size - size % LANES
     for row in range(len(x)):
@@ -85,20 +85,20 @@ def run_layers(hidden: Any, layers: Any, cos: Any, sin: Any, layout: Any, thread
     for index in range(len(layers)):
         layer = layers[index]
         cache = layer.cache
-        _normalise(hidden, layer.attention_norm, size, one, normed)
+        normalise(hidden, layer.attention_norm, size, one, normed)
         multiply(normed, layer.query, query, threads)
         multiply(normed, layer.key, key, threads)
         multiply(normed, layer.value, value, threads)
         if layer.query_norm.weight:
-            _normalise(query, layer.query_norm, cache.size, cache.heads, query)
-            _normalise(key, layer.key_norm, cache.size, cache.kv_heads, key)
+            normalise(query, layer.query_norm, cache.size, cache.heads, query)
+            normalise(key, layer.key_norm, cache.size, cache.kv_heads, key)
         _rotate(query, cache.heads, cos, sin)
         _rotate(key, cache.kv_heads, cos, sin)
         attend(query, key, value, cache, layout, mixed, threads)
         multiply(mixed, layer.output, change, threads)
         _add(hidden, change)
 
-        _normalise(hidden, layer.mlp_norm, size, one, normed)
+        normalise(hidden, layer.mlp_norm, size, one, normed)
         multiply(normed, layer.gate, gate, threads)
         multiply(normed, layer.up, up, threads)
         _gate(gate, up)

@@ -32,6 +32,14 @@ class Panels:
     def fields(self) -> dict[str, int]:
         raise NotImplementedError
 
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        """`weight[ids]` in float32, so that a tied embedding needs no second copy."""
+        rows = np.ascontiguousarray(self.rows(ids.numpy().ravel()))
+        return torch.from_numpy(rows.reshape(*ids.shape, self.depth))
+
     def record(self, bias: torch.Tensor | None) -> Any:
         """A `MATRIX`. It holds addresses: keep this matrix and the padded `bias` alive."""
         record = np.zeros(1, MATRIX)[0]
@@ -56,6 +64,8 @@ class PackedMatrix(Panels):
             self._by_column = lines.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
         else:
             self._by_column = lines.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
+        as_known = torch.int16 if dtype == torch.bfloat16 else dtype
+        self._numbers = self._by_column.view(as_known).numpy()
         self.address, self.kind = memory.ctypes.data, _KINDS[dtype]
 
     def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None:
@@ -66,9 +76,11 @@ class PackedMatrix(Panels):
         lines = slice(depth, depth + piece.shape[1])
         self._by_column[panels, :, :, lines] = piece.unflatten(0, (-1, 2, LANES))
 
-    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        """`weight[ids]` in float32, so that a tied embedding needs no second copy."""
-        return self._by_column[ids // PANEL, ids // LANES % 2, ids % LANES].float().contiguous()
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        found = self._numbers[np.unravel_index(ids, self._numbers.shape[:3])]
+        if self.kind == tile.BFLOAT16:
+            return np.left_shift(found, 16, dtype=np.int32).view(np.float32)
+        return found.astype(np.float32)
 
     def fields(self) -> dict[str, int]:
         return {"routine": routine(self.kind).address, "weights": self.address}
@@ -76,12 +88,16 @@ class PackedMatrix(Panels):
 
 def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Tensor:
     """`x @ weight.T + bias` for a `MATRIX` record."""
-    rows = x.reshape(-1, x.shape[-1]).contiguous().numpy()
-    if rows.dtype != np.float32 or rows.shape[1] != matrix["depth"]:
+    out = product(x.reshape(-1, x.shape[-1]).contiguous().numpy(), matrix, columns, threads)
+    return torch.from_numpy(out).contiguous().view(*x.shape[:-1], columns)
+
+
+def product(x: np.ndarray, matrix: Any, columns: int, threads: int) -> np.ndarray:
+    if x.dtype != np.float32 or x.shape[1] != matrix["depth"]:
         raise ValueError(f"expected float32 rows of {matrix['depth']}, got {x.dtype} {x.shape}")
-    out = torch.empty(len(rows), padded(columns))
-    multiply(rows, matrix, out.numpy(), threads)
-    return out[:, :columns].contiguous().view(*x.shape[:-1], columns)
+    out = np.empty((len(x), padded(columns)), np.float32)
+    multiply(x, matrix, out, threads)
+    return out[:, :columns]
 
 
 @cache

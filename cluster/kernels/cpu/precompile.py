@@ -34,6 +34,7 @@ def load_kernels() -> None:
         matmul.routine(kind)
     matmul.multiply(rows, layers[0]["query"], rows, 1)
     attention.attend(rows, rows, rows, layers[0]["cache"], layout, rows, 1)
+    fused.normalise(rows, layers[0]["mlp_norm"], 1, 1, rows)
     fused.run_layers(rows, layers, rows, rows, layout, 1)
 
 
