@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft", default=DRAFT, help="a model, or ngram")
     parser.add_argument("--layers", default="13,11", help="on each stage")
-    parser.add_argument("--tokens", type=int, default=32, help="the most new tokens a prompt")
+    parser.add_argument("--tokens", type=int, default=64, help="the most new tokens a prompt")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     # With a prefix cache, later rounds would skip work that the first one does.
