@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from cluster.kernels.cpu import matmul
 from cluster.model import scoring
 from serving.options import Options
 from tests import tiny
@@ -54,8 +55,13 @@ def test_echo_scores_prompts_as_transformers_does(generator, tiny_model, max_tok
 
 def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, monkeypatch):
     head, sizes = generator.pipeline.chain.stages[-1]._skeleton.model.lm_head, []
-    real = head.product
-    monkeypatch.setattr(head, "product", lambda x: sizes.append(x.shape[1]) or real(x))
+    real = matmul.product
+
+    def product(x, matrix, *rest):
+        sizes.extend([len(x)] * (matrix is head.product.record))
+        return real(x, matrix, *rest)
+
+    monkeypatch.setattr(matmul, "product", product)
     generator.pipeline.reset(budget=512)
     _, reply = post(generator, prompt=[7] * 512, echo=True, logprobs=0, max_tokens=0)
     assert (sum(sizes), max(sizes)) == (512, scoring.ROWS_AT_ONCE)
