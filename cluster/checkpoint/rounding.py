@@ -11,7 +11,7 @@ from cluster.coding import Coded, Scheme
 # Scales are bfloat16 for its range. Codes are chosen after a scale is rounded, so it costs nothing.
 SCHEMES = {
     "int8": Scheme("int8", 64, torch.bfloat16),
-    "int4": Scheme("int4", 32, torch.bfloat16, has_zeros=True),
+    "int4": Scheme("int4", 64, torch.bfloat16, has_zeros=True),
 }
 _CACHED_VALUES = 1 << 17  # So many stay in the cache through all the passes over them.
 _GPU_VALUES = 1 << 22  # There, launching a pass costs more than a small one does.

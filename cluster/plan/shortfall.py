@@ -10,7 +10,7 @@ from cluster.plan.description import ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.nodes import GB
 
-_ROUNDED_BITS = {"int8": 8.25, "int4": 5.1}  # For each weight of a layer, near enough for advice.
+_ROUNDED_BITS = {"int8": 8.25, "int4": 4.6}  # For each weight of a layer, near enough for advice.
 
 
 def size(count: float) -> str:

@@ -61,5 +61,5 @@ def test_that_advice_is_right(tmp_path):
     eight, four = (planner(tmp_path, quantize=kind) for kind in ("int8", "int4"))
     assert eight(40).kv_tokens >= 4096 and advice(eight, 24) == ["--quantize int4"]
     assert four(24).kv_tokens >= 4096 and advice(four, 8) == []
-    # 67.78 billion weights at 5 bits, and 2.77 billion at 8.25.
-    assert weight_gb(four(24)) == pytest.approx(45.22, rel=1e-3)
+    # 67.78 billion weights at 4.5 bits, and 2.77 billion at 8.25.
+    assert weight_gb(four(24)) == pytest.approx(40.99, rel=1e-3)

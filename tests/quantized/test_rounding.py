@@ -31,10 +31,14 @@ def weights():
 
 
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e30])
-@pytest.mark.parametrize(("kind", "most"), [("int8", 0.0062), ("int4", 0.074)])
-def test_the_error_is_small_at_any_magnitude(weights, kind, most, size):
-    """Steps from a group's least weight to its greatest would leave int4 with 0.078."""
-    assert (restored(weights * size, kind) / size - weights).norm() / weights.norm() < most
+@pytest.mark.parametrize(
+    ("kind", "group", "most"), [("int8", 64, 0.0062), ("int4", 32, 0.074), ("int4", 64, 0.085)]
+)
+def test_the_error_is_small_at_any_magnitude(weights, kind, group, most, size):
+    """Steps from a group's least weight to its greatest would leave int4 with 0.078 and 0.089."""
+    scheme = SCHEMES[kind]._replace(group=group)
+    error = rounded(weights * size, scheme).widened(scheme) / size - weights
+    assert error.norm() / weights.norm() < most
 
 
 @pytest.mark.parametrize("kind", SCHEMES)
