@@ -13,11 +13,13 @@ from cluster.engine.speculation.engine import SpeculativeEngine
 from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.errors import PipelineError
-from cluster.runtime.chain import Chain
+from cluster.messages import Batch
+from cluster.runtime.chain import Chain, lays_wires
 from cluster.runtime.connection import failure
 from cluster.runtime.crew import Worker
 from cluster.runtime.draft_model import Draft
 from cluster.runtime.driver import Driver
+from cluster.runtime.ends import Ends
 from cluster.runtime.journal import Journal, Tasks
 from cluster.runtime.model import Model
 from cluster.runtime.orders import Assignment
@@ -55,6 +57,7 @@ class DraftHost:
         self._draft, self._settings, self._driver = draft, settings, driver
         self._journal, self._tasks = journal, tasks
         self._worker: Worker | None = None
+        self._ends: Ends | None = None
         self._stepping: asyncio.Task[None] | None = None
         if draft:
             driver.on_fed = self._begin_step
@@ -82,11 +85,15 @@ class DraftHost:
             _EPOCH, name, draft.source, draft.settings, {0: (0, layers)}, "cpu", threads, 0, 0, 1
         )
         self._worker = worker = Worker(device, host.seat, self._settings)
+        self._ends = ends = Ends(_EPOCH, worker.actor, worker.actor)
         await asyncio.wait([worker.prepared])
         try:
             await worker.actor.begin.remote(job, None)
             await worker.actor.call.remote(_EPOCH, "load")
             await worker.actor.call.remote(_EPOCH, "allocate", self._drafter.blocks)
+            if lays_wires(self._settings.link):
+                doors = await worker.actor.call.remote(_EPOCH, "open_doors", 1)
+                await ends.lay_wires(doors.get(0), doors.get(1), self._settings.stage_timeout)
         except ray.exceptions.RayError as error:
             worker.lose(failure(error))
         if worker.loss:
@@ -101,6 +108,7 @@ class DraftHost:
             await _until_lost(worker, boss)
             if self._stepping:
                 self._stepping.cancel()
+            self.close()
             self._drafter.lose()
             self._driver.draft_worked()
             self._journal.record("draft_lost", f"{worker.loss}; going on without guesses")
@@ -134,13 +142,16 @@ class DraftHost:
     def close(self) -> None:
         if self._worker:
             self._worker.lose("the pipeline was closed")
+        if self._ends:
+            self._ends.close()
 
     def _begin_step(self) -> None:
-        if self._worker and not self._worker.loss and (chunks := self._drafter.next_step()):
-            began, call = time.monotonic(), self._worker.actor.call.remote(_EPOCH, "step", chunks)
-            self._stepping = self._tasks.spawn(self._end_step(self._worker, call, began))
+        worker, ends = self._worker, self._ends
+        if worker and ends and not worker.loss and (chunks := self._drafter.next_step()):
+            ends.send(Batch(0, chunks))  # One is in flight at a time, so it needs no id.
+            self._stepping = self._tasks.spawn(self._end_step(worker, ends, time.monotonic()))
 
-    async def _end_step(self, worker: Worker, call: Any, began: float) -> None:
+    async def _end_step(self, worker: Worker, ends: Ends, began: float) -> None:
         def stop_waiting() -> None:
             self._drafter.is_answering = False
             self._driver.draft_worked()
@@ -148,12 +159,18 @@ class DraftHost:
         patience_s = max(_LEAST_PATIENCE_S, self._engine.timings.trip_s)
         timer = asyncio.get_running_loop().call_later(patience_s, stop_waiting)
         try:
-            samples = await asyncio.wait_for(call, patience_s + self._settings.stage_timeout)
+            async with asyncio.timeout(patience_s + self._settings.stage_timeout):
+                [result] = await ends.results()
         except (ray.exceptions.RayError, TimeoutError) as error:
             return worker.lose(failure(error))
+        except (OSError, EOFError):
+            await worker.answers()  # If its process has died, that is the better reason.
+            return worker.lose("its link to the engine is cut")
         finally:
             timer.cancel()
-        self._drafter.complete(samples, time.monotonic() - began)
+        if result.error:
+            return worker.lose(result.error)
+        self._drafter.complete(result.samples, time.monotonic() - began)
         self._drafter.is_answering = True
         return self._driver.draft_worked()
 

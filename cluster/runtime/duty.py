@@ -14,7 +14,6 @@ import torch
 
 from cluster.engine.scheduler import Cargo
 from cluster.errors import PipelineError, one_line
-from cluster.messages import Chunk
 from cluster.model.handover import Contents, Want
 from cluster.model.loader import Holdings
 from cluster.model.stage import OnProgress, Stage
@@ -128,10 +127,6 @@ class Duty:
     def receive(self, position: int, parcel: Parcel) -> None:
         if relay := self.relay:
             relay.receive(position, parcel)
-
-    def step(self, chunks: list[Chunk]) -> Any:
-        """For a draft, which is a whole model and so needs no relay."""
-        return self._shop.compute.submit(self.stage.step, self.job.ranges[0], chunks, {}).result()
 
     def halt(self) -> None:
         """Drop the work in hand and break the links. The weights stay."""
