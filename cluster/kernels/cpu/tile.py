@@ -145,6 +145,7 @@ def _emit_floats(
 ) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
     builder, depth = tile.builder, tile.at.depth
+    stride = max(1, CACHE_LINE // line_bytes(kind))  # One prefetch for each line of the cache.
 
     def look_ahead(index: Any) -> None:
         for panel in range(tile.panels if streams else 1):
@@ -154,7 +155,7 @@ def _emit_floats(
 
     with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
         last = tile.least(builder.add(first, INT64(RUN)), depth)
-        tile.sum_lines(first, last, partial(load_line, builder, kind), look_ahead)
+        tile.sum_lines(first, last, partial(load_line, builder, kind), look_ahead, stride)
         with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
             for cell, total in tile.sums.items():
                 earlier = builder.load(tile.target(*cell), align=4)
