@@ -124,10 +124,11 @@ def test_layers_that_only_look_common_are_not_fused(tmp_path, family, options):
     assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].fused
 
 
-def test_logits_do_not_depend_on_batch_chunks_threads_or_split(tmp_path):
-    model = tiny.save_model(tmp_path, dtype=torch.bfloat16)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_logits_do_not_depend_on_batch_chunks_threads_or_split(tmp_path, family):
+    model = tiny.save_model(tmp_path, family, dtype=torch.bfloat16)
     alone = [Chain(model, (0, 4)).greedy([prompt], 8, budget=512)[0] for prompt in PROMPTS]
-    for cuts, budget, threads in [((0, 1, 4), 5, 1), ((0, 2, 3, 4), 33, 2)]:
+    for cuts, budget, threads in [((0, 1, 4), 5, 1), ((0, 2, 3, 4), 33, 2), ((0, 4), 1, 2)]:
         together = Chain(model, cuts, threads=threads).greedy(PROMPTS, 8, budget=budget)
         for (_, logits), (_, right) in zip(together, alone, strict=True):
             assert np.array_equal(logits, right)

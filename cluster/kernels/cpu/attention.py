@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from cluster.kernels.cpu import simd
+from cluster.kernels.cpu import simd, team
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import lazy_zeros
 from cluster.kernels.cpu.simd import LANES, floats_of
@@ -70,10 +70,10 @@ class PagedCache:
 
 
 @kernel()
-def _store(key: Any, value: Any, cache: Any, layout: Any) -> None:
+def store_rows(key: Any, value: Any, cache: Any, layout: Any, first: int, last: int) -> None:
     keys, values, size = simd.floats_at(cache.keys), simd.floats_at(cache.values), cache.size
     for chunk in range(len(layout.blocks)):
-        for row in range(layout.starts[chunk], layout.starts[chunk + 1]):
+        for row in range(max(first, layout.starts[chunk]), min(last, layout.starts[chunk + 1])):
             index, slot = divmod(layout.positions[row], BLOCK_TOKENS)
             for head in range(cache.kv_heads):
                 page = layout.blocks[chunk, index] * cache.kv_heads + head
@@ -227,19 +227,31 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
                         target[i] = source[i]
 
 
+@kernel()
+def attend_share(
+    tally: Any, query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int
+) -> None:
+    try:
+        _attend_share(query, cache, layout, out, thread, threads)
+    except Exception:  # Numba can name no narrower kind.
+        team.fail(tally)
+
+
 @kernel(parallel=True)
 def attend(
     query: Any, key: Any, value: Any, cache: Any, layout: Any, out: Any, threads: int
 ) -> None:
     """Each array has a row for each token, with its heads side by side."""
-    _store(key, value, cache, layout)
+    store_rows(key, value, cache, layout, np.int64(0), len(key))
+    tally = team.new_tally()
     if threads == 1:
-        _attend_share(query, cache, layout, out, np.int64(0), threads)
-        return
-    # Numba hands arrays to its threads, but not records or named tuples.
-    starts, positions, blocks = layout
-    boxed = np.empty(1, CACHE)
-    boxed[0] = cache
-    for thread in prange(threads):
-        shared = BatchLayout(starts, positions, blocks)
-        _attend_share(query, boxed[0], shared, out, np.int64(thread), threads)
+        attend_share(tally, query, cache, layout, out, np.int64(0), threads)
+    else:
+        # Numba hands arrays to its threads, but not records or named tuples.
+        starts, positions, blocks = layout
+        boxed = np.empty(1, CACHE)
+        boxed[0] = cache
+        for thread in prange(threads):
+            shared = BatchLayout(starts, positions, blocks)
+            attend_share(tally, query, boxed[0], shared, out, np.int64(thread), threads)
+    team.raise_if_failed(tally)

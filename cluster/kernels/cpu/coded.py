@@ -108,11 +108,11 @@ def _take_notes(matrix: Any, x: int, x_step: int, notes: Any, digits: Any) -> No
 def routine(kind: Kind, in_integers: bool) -> Any:
     number, line = coded_tile.KINDS.index(kind), coded_tile.code_line_bytes(kind)
     most_panels = (integer_tile if in_integers else coded_tile).MOST_PANELS
-    most_rows = len(most_panels) - 1
+    most_rows = len(most_panels) - 1 if in_integers else coded_tile.most_rows(kind)
 
     def fill(
         matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
-    ) -> None:
+    ) -> int:
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
         scale_line = PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
         blocks = -(-rows // _ROW_BLOCK)
@@ -143,5 +143,6 @@ def routine(kind: Kind, in_integers: bool) -> Any:
                     else:
                         floats = x + (top + begin) * x_step, x_step
                         coded_tile.coded_tile(number, end - begin, panels, floats + rest, factors)
+        return 1
 
     return compile_routine(fill, f"{kind}{'integers' * in_integers}")

@@ -26,6 +26,11 @@ _FLOAT_BITS = {"e4m3": (4, 3), "e5m2": (5, 2), "e2m1": (2, 1)}  # Of the exponen
 _WIDE_BITS, _WIDE_EXPONENT = (16, 5) if simd.WIDENS_FLOAT16 else (32, 8)
 
 
+def most_rows(kind: Kind) -> int:
+    """All kinds but int8 keep a mask in a register. With only 16, that leaves a row no room."""
+    return len(MOST_PANELS) - 1 - (LANES == 8 and kind != "int8")
+
+
 def code_line_bytes(kind: Kind) -> int:
     return PANEL * Scheme(kind, 1, torch.float32).bits // 8
 

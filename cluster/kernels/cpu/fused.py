@@ -3,14 +3,16 @@
 from typing import Any
 
 import numpy as np
+from numba import prange
 
-from cluster.kernels.cpu import simd
-from cluster.kernels.cpu.attention import CACHE, attend
+from cluster.kernels.cpu import simd, team
+from cluster.kernels.cpu.attention import CACHE, attend_share, store_rows
 from cluster.kernels.cpu.jit import kernel
-from cluster.kernels.cpu.matmul import multiply
+from cluster.kernels.cpu.matmul import fill_panels
 from cluster.kernels.cpu.routine import MATRIX
 from cluster.kernels.cpu.simd import LANES, floats_of
 from cluster.kernels.cpu.tile import PANEL
+from cluster.messages import BatchLayout
 
 # `weight` is an address. A layer without this norm has 0 there.
 NORM = np.dtype([("weight", np.int64), ("epsilon", np.float64)])
@@ -19,6 +21,8 @@ NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
 LAYER = np.dtype(
     [(name, MATRIX) for name in MATRICES] + [(name, NORM) for name in NORMS] + [("cache", CACHE)]
 )
+_STEPS = 8  # Of a layer. Each is shared among the threads, by rows or by columns.
+_ATTENTION_NORM, _PROJECT, _STORE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE, _DOWN = range(_STEPS)
 
 
 @kernel()
@@ -52,21 +56,75 @@ def _rotate(x: Any, heads: int, cos: Any, sin: Any) -> None:
 
 
 @kernel()
-def _gate(gate: Any, up: Any) -> None:
-    """gate = silu(gate) * up"""
-    gates, ups = simd.floats_at(gate.ctypes.data), simd.floats_at(up.ctypes.data)
-    zero, one = simd.splat(0), simd.splat(1)
-    for i in range(0, gate.size, LANES):
-        x = simd.load(gates, i)
-        simd.store(gates, i, x / (one + simd.exp(zero - x)) * simd.load(ups, i))
+def _fill_share(
+    tally: Any, x: Any, matrix: Any, out: Any, part: int, parts: int
+) -> tuple[int, int]:
+    """Gives the first and the last column that it filled."""
+    first, last = team.share(matrix.panels, part, parts)
+    fill_panels(tally, x, matrix, out, first, last)
+    return first * PANEL, last * PANEL
 
 
 @kernel()
-def _add(hidden: Any, change: Any) -> None:
+def _gate(gate: Any, up: Any, first: int, last: int) -> None:
+    """gate = silu(gate) * up, in these columns."""
+    zero, one = simd.splat(0), simd.splat(1)
+    for row in range(len(gate)):
+        gates, ups = floats_of(gate, row, 0), floats_of(up, row, 0)
+        for i in range(first, last, LANES):
+            x = simd.load(gates, i)
+            simd.store(gates, i, x / (one + simd.exp(zero - x)) * simd.load(ups, i))
+
+
+@kernel()
+def _add_product(
+    tally: Any, hidden: Any, x: Any, matrix: Any, change: Any, part: int, parts: int
+) -> None:
+    first, last = _fill_share(tally, x, matrix, change, part, parts)
     for row in range(len(hidden)):
         total, term = floats_of(hidden, row, 0), floats_of(change, row, 0)
-        for i in range(hidden.shape[1]):
+        for i in range(first, min(last, hidden.shape[1])):
             total[i] += term[i]
+
+
+@kernel()
+def _work(
+    tally: Any, hidden: Any, layers: Any, cos: Any, sin: Any, layout: Any, scratch: Any, parts: int
+) -> None:
+    normed, query, key, value, mixed, gate, up, change = scratch
+    (rows, size), steps, one = hidden.shape, len(layers) * _STEPS, np.int64(1)
+    while True:
+        step, part = team.take(tally, steps, parts)
+        if step == steps:
+            return
+        layer, step = layers[step // _STEPS], step % _STEPS
+        cache, (top, end) = layer.cache, team.share(rows, part, parts)
+        if step in (_ATTENTION_NORM, _MLP_NORM):
+            norm = layer.mlp_norm if step == _MLP_NORM else layer.attention_norm
+            normalise(hidden[top:end], norm, size, one, normed[top:end])
+        elif step == _PROJECT:
+            _fill_share(tally, normed, layer.query, query, part, parts)
+            _fill_share(tally, normed, layer.key, key, part, parts)
+            _fill_share(tally, normed, layer.value, value, part, parts)
+        elif step == _STORE:
+            queries, keys = query[top:end], key[top:end]
+            if layer.query_norm.weight:
+                normalise(queries, layer.query_norm, cache.size, cache.heads, queries)
+                normalise(keys, layer.key_norm, cache.size, cache.kv_heads, keys)
+            _rotate(queries, cache.heads, cos[top:end], sin[top:end])
+            _rotate(keys, cache.kv_heads, cos[top:end], sin[top:end])
+            store_rows(key, value, cache, layout, top, end)
+        elif step == _ATTEND:
+            attend_share(tally, query, cache, layout, mixed, part, parts)
+        elif step == _OUTPUT:
+            _add_product(tally, hidden, mixed, layer.output, change, part, parts)
+        elif step == _GATE:
+            _fill_share(tally, normed, layer.up, up, part, parts)
+            first, last = _fill_share(tally, normed, layer.gate, gate, part, parts)
+            _gate(gate, up, first, last)
+        elif step == _DOWN:
+            _add_product(tally, hidden, gate, layer.down, change, part, parts)
+        team.finish(tally)
 
 
 @kernel()
@@ -74,33 +132,22 @@ def _output_for(matrix: Any, rows: int) -> Any:
     return np.empty((rows, matrix.panels * PANEL), np.float32)
 
 
-@kernel()
+@kernel(parallel=True)
 def run_layers(hidden: Any, layers: Any, cos: Any, sin: Any, layout: Any, threads: int) -> None:
     """Update `hidden` in place. `layers` are `LAYER` records, all of one size."""
-    (rows, size), first, one = hidden.shape, layers[0], np.int64(1)
+    rows, first, tally = len(hidden), layers[0], team.new_tally()
     normed, change = np.empty_like(hidden), _output_for(first.down, rows)
     query, mixed = _output_for(first.query, rows), _output_for(first.query, rows)
     key, value = _output_for(first.key, rows), _output_for(first.value, rows)
     gate, up = _output_for(first.gate, rows), _output_for(first.up, rows)
-    for index in range(len(layers)):
-        layer = layers[index]
-        cache = layer.cache
-        normalise(hidden, layer.attention_norm, size, one, normed)
-        multiply(normed, layer.query, query, threads)
-        multiply(normed, layer.key, key, threads)
-        multiply(normed, layer.value, value, threads)
-        if layer.query_norm.weight:
-            normalise(query, layer.query_norm, cache.size, cache.heads, query)
-            normalise(key, layer.key_norm, cache.size, cache.kv_heads, key)
-        _rotate(query, cache.heads, cos, sin)
-        _rotate(key, cache.kv_heads, cos, sin)
-        attend(query, key, value, cache, layout, mixed, threads)
-        multiply(mixed, layer.output, change, threads)
-        _add(hidden, change)
-
-        normalise(hidden, layer.mlp_norm, size, one, normed)
-        multiply(normed, layer.gate, gate, threads)
-        multiply(normed, layer.up, up, threads)
-        _gate(gate, up)
-        multiply(gate, layer.down, change, threads)
-        _add(hidden, change)
+    if threads == 1:
+        scratch = normed, query, key, value, mixed, gate, up, change
+        _work(tally, hidden, layers, cos, sin, layout, scratch, threads)
+    else:
+        starts, positions, blocks = layout  # Numba hands its threads arrays, but no tuples of them.
+        for _ in prange(threads):
+            _work(
+                tally, hidden, layers, cos, sin, BatchLayout(starts, positions, blocks),
+                (normed, query, key, value, mixed, gate, up, change), threads,
+            )  # fmt: skip
+    team.raise_if_failed(tally)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from cluster.kernels.cpu import simd, tile
+from cluster.kernels.cpu import simd, team, tile
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
@@ -106,7 +106,7 @@ def routine(kind: int) -> Any:
 
     def fill(
         matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
-    ) -> None:
+    ) -> int:
         depth = matrix.depth
         if rows <= TILE_ROWS:
             # Far apart, so that each stream of reads runs on into the next tile's.
@@ -116,7 +116,7 @@ def routine(kind: int) -> Any:
                 operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
                 ahead = 0, lines + _PREFETCH_BYTES[rows], line
                 tile.stream_tile(kind, rows, panels, operands, ahead)
-            return
+            return 1
         blocks = -(-rows // _ROW_BLOCK)
         for block in range(blocks):
             top = rows * block // blocks
@@ -128,26 +128,28 @@ def routine(kind: int) -> Any:
                     min(BULK_PANELS, last - panel),
                 )
                 # Each tile fetches its share of the next panels, so memory is never left idle.
-                share = -(-line * panels // tiles)
+                step = -(-line * panels // tiles)
                 for index in range(tiles):
                     begin, end = top + height * index // tiles, top + height * (index + 1) // tiles
                     operands = (
                         x + begin * x_step, x_step, lines, line, depth, 1,
                         out + begin * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
-                    ahead = 0, lines + (panels * line + index * share) * depth, share
+                    ahead = 0, lines + (panels * line + index * step) * depth, step
                     tile.bulk_tile(kind, end - begin, panels, operands, ahead)
+        return 1
 
     return compile_routine(fill, f"floats{kind}")
 
 
 @kernel()
-def _fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
+def fill_panels(tally: Any, x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
     if first == last or not len(x):
         return
     sizes = len(x), first, last
-    call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0))
-    if matrix.bias:
+    if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
+        team.fail(tally)
+    elif matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):
             sums = simd.floats_at(out[row].ctypes.data)
@@ -158,12 +160,13 @@ def _fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
 @kernel(parallel=True)
 def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
     """Fill `out`, which is padded to whole panels. Columns of `x` past the depth are unread."""
-    panels = matrix.panels
+    panels, tally = matrix.panels, team.new_tally()
     if threads == 1:
-        _fill_panels(x, matrix, out, np.int64(0), panels)
-        return
-    boxed = np.empty(1, MATRIX)  # Numba hands arrays to its threads, but not records.
-    boxed[0] = matrix
-    for thread in prange(threads):
-        share = np.int64(thread) * panels
-        _fill_panels(x, boxed[0], out, share // threads, (share + panels) // threads)
+        fill_panels(tally, x, matrix, out, np.int64(0), panels)
+    else:
+        boxed = np.empty(1, MATRIX)  # Numba hands arrays to its threads, but not records.
+        boxed[0] = matrix
+        for thread in prange(threads):
+            first, last = team.share(panels, np.int64(thread), threads)
+            fill_panels(tally, x, boxed[0], out, first, last)
+    team.raise_if_failed(tally)

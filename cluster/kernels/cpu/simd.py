@@ -60,10 +60,11 @@ def emit_splat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, first, constant(WORDS, 0))
 
 
-def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
+def operation(signature: Any, emit: Callable[..., Any]) -> Any:
     """Make a Numba function of a fixed signature from `emit(builder, *arguments)`."""
     typed = signature, lambda context, builder, _, args: emit(builder, *args)
     by_arity: dict[int, Callable[..., Any]] = {
+        0: lambda context: typed,
         1: lambda context, a: typed,
         2: lambda context, a, b: typed,
         3: lambda context, a, b, c: typed,
@@ -111,16 +112,16 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     return builder.select(negligible, constant(FLOATS, 0.0), builder.fmul(series, two_to_n))
 
 
-floats_at = _operation(
+floats_at = operation(
     _POINTER(types.int64), lambda b, address: b.inttoptr(address, ir.FloatType().as_pointer())
 )
-load = _operation(_VECTOR(_POINTER, types.int64), lambda b, p, i: b.load(_at(b, p, i), align=4))
-store = _operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
-splat = _operation(_VECTOR(types.float32), emit_splat)
-exp = _operation(_VECTOR(_VECTOR), _emit_exp)
-maximum = _operation(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
-lane_sum = _operation(types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, b.fadd))
-lane_maximum = _operation(
+load = operation(_VECTOR(_POINTER, types.int64), lambda b, p, i: b.load(_at(b, p, i), align=4))
+store = operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
+splat = operation(_VECTOR(types.float32), emit_splat)
+exp = operation(_VECTOR(_VECTOR), _emit_exp)
+maximum = operation(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
+lane_sum = operation(types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, b.fadd))
+lane_maximum = operation(
     types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, lambda x, y: _emit_maximum(b, x, y))
 )
 
@@ -138,7 +139,7 @@ def row_at(rows: Any, row: int) -> tuple[Any, int]:
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
-    apply = _operation(_VECTOR(_VECTOR, _VECTOR), lambda b, x, y: getattr(b, instruction)(x, y))
+    apply = operation(_VECTOR(_VECTOR, _VECTOR), lambda b, x, y: getattr(b, instruction)(x, y))
     overload(python_operator)(
         lambda x, y: (lambda x, y: apply(x, y)) if x == y == _VECTOR else None
     )

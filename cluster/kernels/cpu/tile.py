@@ -145,7 +145,8 @@ def _emit_floats(
 ) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
     builder, depth = tile.builder, tile.at.depth
-    stride = max(1, CACHE_LINE // line_bytes(kind))  # One prefetch for each line of the cache.
+    # Where instructions are short and memory is not, one prefetch serves a whole cache line.
+    stride = 1 if streams else max(1, CACHE_LINE // line_bytes(kind))
 
     def look_ahead(index: Any) -> None:
         for panel in range(tile.panels if streams else 1):
