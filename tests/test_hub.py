@@ -12,6 +12,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.errors import ModelError
 from cluster.model.stage import Stage
 from tests import tiny
+from tests.live import wait_until
 from tests.stand_in_hub import REPO, Hub
 
 FILE = "model.safetensors"
@@ -61,6 +62,16 @@ def test_a_stage_fetches_no_file_that_it_does_not_need(hub, revisions, layers, p
     assert needed < set(files.values())
     finished = {what for what, done, total in reports if done == total}
     assert finished >= {f"downloading {name}" for name in needed}
+
+
+def test_looking_for_files_again_leaves_no_thread_behind(hub):
+    """A stage does this at every move and recovery."""
+    source = ModelSource.find(REPO, "single")
+    source.fetch(FILE)
+    before = set(threading.enumerate())
+    for _ in range(3):
+        source.folder()
+    wait_until(lambda: set(threading.enumerate()) <= before, 20)
 
 
 def interrupt(source, monkeypatch, kept):

@@ -73,6 +73,8 @@ def reporter(on_progress: Callable[[int, int], None]) -> Any:
     """A progress bar for the Hub client that draws nothing and calls `on_progress`."""
 
     class Reporter(tqdm):
+        monitor_interval = 0  # Or each such class would start a thread that never ends.
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
