@@ -8,7 +8,6 @@ import signal
 import time
 from pathlib import Path
 
-import httpx
 import pytest
 import yaml
 
@@ -17,14 +16,24 @@ from cluster.model.sharding import write_shards
 from cluster.plan.split import ranges_from_counts
 from tests import hosts, tiny
 from tests.hosts import DISK, HEAD, RAY_ADDRESS, WORKER
-from tests.live import assert_like_transformers, wait_until
+from tests.jobs import (
+    PROMPT,
+    ask,
+    assert_all_is_freed,
+    assert_serves,
+    living,
+    log_with,
+    open_streams,
+    ray_api,
+    stagecoach,
+    submit,
+)
+from tests.live import wait_until
 from tests.upsets import Traffic
 
 pytestmark = pytest.mark.skipif(bool(reason := hosts.why_unavailable()), reason=str(reason))
 
 ROOT = Path(__file__).parent.parent
-PROJECT = f"{DISK}/project"
-PROMPT = [5, 200, 17, 99]
 RAY_WORKER_PORTS = range(10002, 20000)
 
 # On the worker's path. While the marker file exists, a stage there fails its first step.
@@ -65,58 +74,6 @@ def head(machines):
 @pytest.fixture
 def worker(machines):
     return machines[1]
-
-
-def ray_api(head, path):
-    headers = {"Authorization": f"Bearer {head.environment['RAY_AUTH_TOKEN']}"}
-    url = f"http://127.0.0.1:8265/api/{path}"
-    return head.call(httpx.get, url, headers=headers, timeout=60, trust_env=False).json()
-
-
-def ask(head, path, body=None):
-    method, url = "POST" if body else "GET", f"http://127.0.0.1:8000{path}"
-    return head.call(httpx.request, method, url, json=body, timeout=120, trust_env=False)
-
-
-def submit(head, name, *arguments):
-    options = "--address=http://127.0.0.1:8265", f"--submission-id={name}", "--no-wait"
-    command = "python", "-m", "serving", *arguments
-    head.run("ray", "job", "submit", *options, "--working-dir", ".", "--", *command, cwd=PROJECT)
-
-
-def log_with(head, name, words):
-    def look():
-        ended = ray_api(head, f"jobs/{name}")["status"] not in ("PENDING", "RUNNING")
-        log = ray_api(head, f"jobs/{name}/logs")["logs"]
-        assert words in log or not ended, log
-        time.sleep(0.5)
-        return words in log and log
-
-    return wait_until(look, 300)
-
-
-def stagecoach(head, *arguments, code=0):
-    return head.run("python", "-m", "serving", *arguments, code=code, cwd=PROJECT)
-
-
-def living(head, kind):
-    rows = ray_api(head, f"v0/{kind}?limit=1000")["data"]["result"]["result"]
-    return [row for row in rows if row["state"] not in ("DEAD", "REMOVED")]
-
-
-def assert_all_is_freed(head, worker):
-    wait_until(lambda: not living(head, "placement_groups"))
-    ours = "StageWorker", "Owner", "Probe", "Pipeline"
-    wait_until(lambda: not any(a["class_name"].endswith(ours) for a in living(head, "actors")))
-    wait_until(lambda: not any(host.processes("StageWorker") for host in (head, worker)))
-
-
-def assert_serves(head, prefix, model):
-    body = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "logprobs": 0}
-    body |= {"ignore_eos": True, "return_token_ids": True}
-    [choice] = ask(head, f"{prefix}/v1/completions", body).json()["choices"]
-    logprobs = [[value] for value in choice["logprobs"]["token_logprobs"]]
-    assert_like_transformers(model, PROMPT, choice["token_ids"], logprobs)
 
 
 def test_a_job_waits_for_a_late_worker_and_serves_across_hosts(head, worker, tiny_model):
@@ -231,13 +188,17 @@ def test_a_node_that_ray_drains_is_left(head, worker, traffic):
     worker.lose_power()
 
 
-def test_a_killed_job_frees_everything_and_spares_other_applications(head, worker):
+def test_a_killed_job_finishes_its_streams_frees_everything_and_spares_other_applications(
+    head, worker
+):
     (head.disk / "neighbour.py").write_text(NEIGHBOUR)
     script = "import neighbour as n; n.serve.run(n.app, name='other', route_prefix='/other')"
     head.run("env", f"RAY_ADDRESS={RAY_ADDRESS}", "python", "-c", script)
     assert len(living(head, "placement_groups")) == 1
-    for process in head.processes("-m serving serve"):
-        process.send_signal(signal.SIGKILL)
+    with open_streams(head, worker):
+        for process in head.processes("-m serving serve"):
+            process.send_signal(signal.SIGKILL)
+        wait_until(lambda: ask(head, "/health").json()["state"] == "stopping")
     assert_all_is_freed(head, worker)
     wait_until(lambda: list(ray_api(head, "serve/applications/")["applications"]) == ["other"])
     assert ask(head, "/other").text == "still here"
@@ -322,8 +283,21 @@ def test_serve_deploy_runs_two_replicas_behind_one_endpoint(head, worker, tiny_m
     assert {address for _, address in seen} == {HEAD, WORKER}
     drained = json.loads(stagecoach(head, "drain", WORKER, "--undo", "--json").stdout)
     assert [state["replica"] for state in (drained, *drained["other_replicas"])] == [0, 1]
-    head.run("serve", "shutdown", "--address=http://127.0.0.1:8265", "--yes")
+
+    [victim], [survivor] = worker.processes("StageWorker"), head.processes("StageWorker")
+    victim.kill()
+    for _ in range(8):
+        assert_serves(head, "", tiny_model)
+    wait_until(lambda: ask(head, "/v1/pipeline").json()["recoveries"], 200)
+    assert head.processes("StageWorker") == [survivor]
+
+    (head.disk / "serve.yaml").write_text(yaml.safe_dump(config | {"applications": []}))
+    with open_streams(head, worker):
+        head.run("serve", "deploy", "--address=http://127.0.0.1:8265", "serve.yaml")
+        wait_until(lambda: not running())
+        time.sleep(3)
     assert_all_is_freed(head, worker)
+    head.run("serve", "shutdown", "--address=http://127.0.0.1:8265", "--yes")
 
 
 @pytest.mark.slow
