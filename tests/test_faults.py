@@ -118,6 +118,7 @@ def test_streams_outlive_a_wire_that_breaks_while_every_worker_answers(llm, traf
     assert traffic.pids() == pids
 
 
+@pytest.mark.slow
 def test_batches_go_by_ray_where_no_wire_can_be_laid(llm, traffic, monkeypatch):
     each = Chain._each
 

@@ -123,6 +123,7 @@ def assert_a_crashing_request_fails_alone(llm, traffic):
     assert llm.describe()["recoveries"] == 4
 
 
+@pytest.mark.slow
 def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
     model = tiny.save_model(tmp_path, num_hidden_layers=7)
     with LLM(model, tp=[1, 2], offsets=[[1, 0], [0, 2]], max_num_batched_tokens=8) as llm:
@@ -136,6 +137,7 @@ def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
     assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_int4_on_two_stages(tmp_path):
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
     with LLM(model, stages=2, quantize="int4") as llm:
@@ -156,6 +158,7 @@ def test_int4_from_shards_of_one_rank_and_two_through_a_move_and_a_loss(tmp_path
     assert [len(stage["pids"]) for stage in stages] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path):
     model = tiny.save_model(tmp_path, "qwen3_5")
     with LLM(model, stages=2, max_num_batched_tokens=8, kv_cache_tokens=96) as llm:
@@ -166,6 +169,7 @@ def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path)
         traffic.survives(1)
 
 
+@pytest.mark.slow
 def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypatch):
     pytest.importorskip("triton")
 
