@@ -29,6 +29,7 @@ from tests.jobs import (
     submit,
 )
 from tests.live import wait_until
+from tests.test_batch import request
 from tests.upsets import Traffic
 
 pytestmark = pytest.mark.skipif(bool(reason := hosts.why_unavailable()), reason=str(reason))
@@ -251,6 +252,19 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker
     answer = json.loads(next(line for line in lines if line.startswith("{")))
     assert answer["token_ids"] == tiny.oracle_greedy(tiny_model, answer["prompt_token_ids"], 9)
     assert [(s["address"], s["end_layer"]) for s in answer["stages"]] == [(WORKER, 3), (HEAD, 4)]
+    assert_all_is_freed(head, worker)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("both_nodes")
+def test_a_job_answers_a_batch_file(head, worker, tiny_model):
+    line = request("a", prompt=PROMPT, max_tokens=9)
+    (head.disk / "project" / "in.jsonl").write_text(json.dumps(line))
+    submit(head, "batch", "batch", "model", "-iin.jsonl", f"-o{DISK}/out.jsonl", "--stages=2")
+    wait_until(lambda: ray_api(head, "jobs/batch")["end_time"], 300)
+    assert ray_api(head, "jobs/batch")["status"] == "SUCCEEDED", ray_api(head, "jobs/batch/logs")
+    [choice] = json.loads((head.disk / "out.jsonl").read_text())["response"]["body"]["choices"]
+    assert choice["token_ids"] == tiny.oracle_greedy(tiny_model, PROMPT, 9)
     assert_all_is_freed(head, worker)
 
 
