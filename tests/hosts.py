@@ -23,6 +23,7 @@ RAY_ADDRESS = f"{HEAD}:6379"
 DISK = "/mnt"
 _UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
 _CLONE_NEWNET = 0x40000000
+_START_RAY = Path(__file__).with_name("start_ray.py")
 
 
 def why_unavailable():
@@ -105,7 +106,8 @@ class Host:
         join = join or self.address != HEAD
         role = f"--address={RAY_ADDRESS}" if join else "--head --port=6379"
         self.shell(
-            f"{before} ray start {role} --node-ip-address={self.address} --num-cpus=1 --num-gpus=0 "
+            f"{before} python {_START_RAY} {role} --node-ip-address={self.address} "
+            "--num-cpus=1 --num-gpus=0 "
             f"--object-store-memory=100000000 {' '.join(options)} > {DISK}/ray.log 2>&1 "
             f"|| {{ cat {DISK}/ray.log; false; }}"
         )

@@ -16,6 +16,9 @@ import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from cluster.errors import PipelineError, one_line
+from cluster.runtime.ray_agents import ANSWER_WAIT, agent_ports, agents_on
+
 PRIVATE_LABEL = "stagecoach/private"
 _OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
 # No dashboard reads these, and they take cores from the stages.
@@ -55,15 +58,18 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
+        **ANSWER_WAIT,
         **more_variables,
     }
     me = psutil.Process()
     others, ours = set(me.children()), set[psutil.Process]()
     multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     AuthenticationTokenLoader.instance().reset_cache()
+    held = contextlib.ExitStack()
     try:
         try:
-            with _environment(variables), _deaf_to_sigterm():
+            ports = held.enter_context(agent_ports())
+            with _environment(variables), _deaf_to_sigterm(), agents_on(ports):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -73,6 +79,8 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
                     _system_config=_LESS_BOOKKEEPING,
                     logging_level=logging.ERROR,
                 )
+        except Exception as error:  # Ray raises no narrower kind.
+            raise PipelineError(f"cannot start a private Ray: {one_line(error)}") from error
         finally:
             ours = set(me.children()) - others
         _dismiss_bystanders()
@@ -81,6 +89,7 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         family = _with_descendants(ours)
         ray.shutdown()
         _end(family)
+        held.close()
         ray_constants.ENABLE_RAY_CLUSTER = multi_node
         AuthenticationTokenLoader.instance().reset_cache()
         shutil.rmtree(home, ignore_errors=True)

@@ -1,8 +1,10 @@
 """This machine's interfaces and ports."""
 
+import contextlib
 import ipaddress
 import os
 import socket
+from collections.abc import Iterator
 
 import psutil
 
@@ -36,6 +38,15 @@ def listen(host: str) -> socket.socket:
     return socket.create_server(
         (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
     )
+
+
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A server may listen on it, but the system gives it to nobody who asks for any free port."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))  # It never listens. BSD shares a port only between unequal addresses.
+        yield holder.getsockname()[1]
 
 
 def why_not_listen(host: str, port: int) -> str | None:
