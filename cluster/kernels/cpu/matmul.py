@@ -8,11 +8,12 @@ import torch
 from numba import prange
 
 from cluster.kernels.cpu import simd, team, tile
+from cluster.kernels.cpu.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, room_to_gather
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import BULK_PANELS, BULK_ROWS, MOST_PANELS, PANEL, TILE_ROWS
+from cluster.kernels.cpu.tile import MOST_PANELS, PANEL, TILE_ROWS
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
@@ -118,25 +119,27 @@ def routine(kind: int) -> Any:
                 tile.stream_tile(kind, rows, panels, operands, ahead)
             return 1
         blocks = -(-rows // _ROW_BLOCK)
+        gathered = room_to_gather(-(-rows // blocks) * GATHERS, depth)
         for block in range(blocks):
             top = rows * block // blocks
             height = rows * (block + 1) // blocks - top
             tiles = -(-height // BULK_ROWS)
-            for panel in range(first, last, BULK_PANELS):
-                lines, panels = (
-                    matrix.weights + panel * line * depth,
-                    min(BULK_PANELS, last - panel),
-                )
-                # Each tile fetches its share of the next panels, so memory is never left idle.
-                step = -(-line * panels // tiles)
+            # Each tile fetches its share of the next panel, so memory is never left idle.
+            step = -(-line // tiles)
+            for panel in range(first, last):
+                lines = matrix.weights + panel * line * depth
                 for index in range(tiles):
-                    begin, end = top + height * index // tiles, top + height * (index + 1) // tiles
+                    begin, end = height * index // tiles, height * (index + 1) // tiles
+                    given = x + (top + begin) * x_step, x_step
+                    own = simd.row_at(gathered, begin) if GATHERS else given
+                    if GATHERS and panel == first:
+                        gather(given[0], x_step, end - begin, depth, own[0])
                     operands = (
-                        x + begin * x_step, x_step, lines, line, depth, 1,
-                        out + begin * out_step + 4 * PANEL * panel, out_step,
+                        own[0], own[1], lines, line, depth, 1,
+                        out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
-                    ahead = 0, lines + (panels * line + index * step) * depth, step
-                    tile.bulk_tile(kind, end - begin, panels, operands, ahead)
+                    lead = (line + index * step) * depth if tiles > 1 else _PREFETCH_BYTES[-1]
+                    bulk_tile(kind, end - begin, 1, operands, (0, lines + lead, step))
         return 1
 
     return compile_routine(fill, f"floats{kind}")

@@ -23,8 +23,6 @@ PANEL = 2 * LANES
 TILE_ROWS = 8 if LANES == 16 else 6
 # By rows. Few rows wait on memory, which serves several streams of reads faster than one.
 MOST_PANELS = (1, 4, 2, 2, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
-# Many rows wait on instructions, of which the squarest tile needs the fewest.
-BULK_ROWS, BULK_PANELS = (6, 2) if LANES == 16 else (6, 1)
 
 # Up to so many rows leave the core waiting. Fetching for them into its first cache, or from far
 # ahead, only takes up the slots that the processor's own prefetching needs.
@@ -88,26 +86,43 @@ class Tile:
         with cgutils.for_range_slice(builder, first, whole, INT64(stride)) as (index, _):
             look_ahead(index)
             for offset in range(stride):
-                self._add_line(builder.add(index, INT64(offset)), load)
+                self._add_line(index, INT64(offset), load)
         if stride > 1:
-            with cgutils.for_range(builder, last, start=whole) as loop:
-                self._add_line(loop.index, load)
+            with cgutils.for_range(builder, builder.sub(last, whole)) as loop:
+                self._add_line(whole, loop.index, load)
 
-    def _add_line(self, index: Any, load: Load) -> None:
+    def sum_runs(
+        self, resume: Any, load: Load, look_ahead: Callable[[Any], None], stride: int
+    ) -> None:
+        """Put the products over all lines in `out`. With `resume` they are added to it."""
+        builder, depth = self.builder, self.at.depth
+        with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
+            last = self.least(builder.add(first, INT64(RUN)), depth)
+            self.sum_lines(first, last, load, look_ahead, stride)
+            with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
+                for cell, total in self.sums.items():
+                    earlier = builder.load(self.target(*cell), align=4)
+                    builder.store(builder.fadd(builder.load(total), earlier), total)
+            for cell, total in self.sums.items():
+                builder.store(builder.load(total), self.target(*cell), align=4)
+
+    def value_at(self, row: int, half: int, first: Any, offset: Any) -> Any:
+        """Points at what multiplies this half of the line at `offset` in a stride."""
+        start = pointer(self.builder, self.stepped(self.at.x, self.at.x_step, row), ir.FloatType())
+        return self.builder.gep(start, [self.builder.add(first, offset)])
+
+    def _add_line(self, first: Any, offset: Any, load: Load) -> None:
         builder, at = self.builder, self.at
-        line = self.stepped(at.lines, at.line_step, index)
-        values: dict[int, Any] = {}
+        line = self.stepped(at.lines, at.line_step, builder.add(first, offset))
         weights: dict[int, list[Any]] = {}
         # Whichever there are fewer of stay in registers while the others pass.
         by_panel = self.rows < 2 * self.panels
         for row, panel, half in sorted(self.sums, key=lambda cell: cell[by_panel]):
             if panel not in weights:
                 weights[panel] = load(self.stepped(line, self.panel_step, panel))
-            if row not in values:
-                start = pointer(builder, self.stepped(at.x, at.x_step, row), ir.FloatType())
-                values[row] = simd.emit_splat(builder, builder.load(builder.gep(start, [index])))
+            value = builder.load(self.value_at(row, half, first, offset))
             total = self.sums[row, panel, half]
-            terms = values[row], weights[panel][half], builder.load(total)
+            terms = simd.emit_splat(builder, value), weights[panel][half], builder.load(total)
             builder.store(simd.emit_multiply_add(builder, *terms), total)
 
 
@@ -144,7 +159,7 @@ def _emit_floats(
     kind: int, tile: Tile, resume: Any, ahead: Any, step: Any, streams: bool = False
 ) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
-    builder, depth = tile.builder, tile.at.depth
+    builder = tile.builder
     # Where instructions are short and memory is not, one prefetch serves a whole cache line.
     stride = 1 if streams else max(1, CACHE_LINE // line_bytes(kind))
 
@@ -154,18 +169,12 @@ def _emit_floats(
             for offset in range(0, line_bytes(kind), CACHE_LINE):
                 prefetch(builder, upcoming, offset, 1 if streams and tile.rows > IDLE_ROWS else 2)
 
-    with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
-        last = tile.least(builder.add(first, INT64(RUN)), depth)
-        tile.sum_lines(first, last, partial(load_line, builder, kind), look_ahead, stride)
-        with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
-            for cell, total in tile.sums.items():
-                earlier = builder.load(tile.target(*cell), align=4)
-                builder.store(builder.fadd(builder.load(total), earlier), total)
-        for cell, total in tile.sums.items():
-            builder.store(builder.load(total), tile.target(*cell), align=4)
+    tile.sum_runs(resume, partial(load_line, builder, kind), look_ahead, stride)
 
 
-def tiles(emit: Callable[..., None], shapes: Iterable[tuple[int, int]]) -> Callable[..., None]:
+def tiles(
+    emit: Callable[..., None], shapes: Iterable[tuple[int, int]], form: type[Tile] = Tile
+) -> Callable[..., None]:
     """A Numba function that jumps to the unrolled loop for its rows and panels.
 
     It takes a constant kind, rows, panels, a tuple of `Operands`, and a tuple for `emit` alone.
@@ -180,7 +189,7 @@ def tiles(emit: Callable[..., None], shapes: Iterable[tuple[int, int]]) -> Calla
         for shape in shapes:
             cases.add_case(INT64(shape[0] * 8 + shape[1]), case := builder.append_basic_block())
             builder.position_at_end(case)
-            emit(kind, Tile(builder, *shape, Operands(*operands)), *own)
+            emit(kind, form(builder, *shape, Operands(*operands)), *own)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -196,8 +205,4 @@ def shapes_within(most_panels: Sequence[int]) -> list[tuple[int, int]]:
 
 
 stream_tile = tiles(partial(_emit_floats, streams=True), shapes_within(MOST_PANELS))
-# More than `TILE_ROWS`, dealt evenly, leave no tile less than half full.
-bulk_tile = tiles(
-    _emit_floats, product(range(BULK_ROWS // 2, BULK_ROWS + 1), range(1, BULK_PANELS + 1))
-)
 panel_tile = tiles(_emit_floats, product(range(1, TILE_ROWS + 1), [1]))
