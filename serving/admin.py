@@ -1,6 +1,7 @@
 """The routes that change the pipeline. Each answers once its move is over."""
 
 from collections.abc import Callable, Coroutine
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
@@ -9,8 +10,6 @@ from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt
 from cluster.errors import ConfigError, RequestError, StagecoachError, one_line
 from cluster.runtime.pipeline import Pipeline
 from serving.responses import JsonResponse
-
-WRONG_REPLICA = 421
 
 
 class _Change(BaseModel):
@@ -43,7 +42,8 @@ def router(pipeline: Pipeline) -> APIRouter:
         if body.replica not in (None, *range(pipeline.settings.replicas)):
             raise RequestError(f"there is no replica {body.replica}", "replica")
         if body.replica not in (None, pipeline.replica):
-            raise HTTPException(WRONG_REPLICA, f"this is replica {pipeline.replica}: ask again")
+            advice = f"this is replica {pipeline.replica}: ask again"
+            raise HTTPException(HTTPStatus.MISDIRECTED_REQUEST, advice)
         try:
             await change()
         except ConfigError as error:

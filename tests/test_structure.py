@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import re
 from types import SimpleNamespace
 
@@ -156,6 +157,24 @@ def test_a_required_or_named_call_is_made_and_fits_its_schema(caller):
         [(name, arguments)] = calls_of(choice)
         jsonschema.validate(json.loads(arguments), SCHEMA if name == "weather" else {"const": {}})
         assert choice["finish_reason"] == "tool_calls"
+
+
+@pytest.mark.parametrize(
+    "asked", [{"response_format": FORMAT}, {"tools": STRICT, "tool_choice": "required"}]
+)
+def test_preemption_and_lost_stages_change_no_object_and_no_call(plain, tmp_path, asked):
+    caller, draw = with_template(plain, tmp_path, "llama"), random.Random(0)
+
+    def answers():
+        choices = chat(caller, n=8, temperature=2, parallel_tool_calls=False, **asked)
+        return [c["message"]["content"] or calls_of(c)[0][1] for c in choices]
+
+    calm, pipeline = answers(), caller.pipeline
+    pipeline.reset(blocks=12, upset=lambda: draw.random() < 0.03)
+    assert answers() == calm and len(set(calm)) > 1
+    assert pipeline.losses > 1 and pipeline.engine.preemptions > 0
+    for answer in calm:
+        jsonschema.validate(json.loads(answer), SCHEMA)
 
 
 def test_what_each_tool_choice_allows(caller):

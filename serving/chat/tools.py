@@ -1,12 +1,12 @@
 """Tools, and the messages about them, checked and put as chat templates expect them."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from cluster.errors import RequestError
 from serving.chat.formats import CallFormat
+from serving.text.objects import as_object
 
 MODES = "auto", "none", "required"
 _FIELDS = {"description": str, "parameters": dict, "strict": bool}
@@ -52,12 +52,7 @@ def _call(call: Any, form: CallFormat | None) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError("each of tool_calls should have a function with a name", "messages")
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
+    if (arguments := as_object(function.get("arguments") or {})) is None:
         raise RequestError("the arguments of a tool call should be a JSON object", "messages")
     function = {"name": function["name"], "arguments": arguments}
     return _with_usable_id({**call, "type": "function", "function": function}, form, "id")

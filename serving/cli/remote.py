@@ -15,7 +15,6 @@ from serving.cli import drawing
 State = dict[str, Any]  # One replica's answer to /v1/pipeline.
 
 _ASKS_A_REPLICA = 30  # Serve picks a replica at random, so it takes several asks to meet each.
-_WRONG_REPLICA = 421
 _EVENTS_SHOWN = 3
 
 
@@ -56,7 +55,7 @@ class Remote:
             with direct.open(request, timeout=None if body else 10) as response:
                 state = json.load(response)
         except urllib.error.HTTPError as error:
-            if body and error.code == _WRONG_REPLICA:
+            if body and error.code == http.HTTPStatus.MISDIRECTED_REQUEST:
                 return None
             raise PipelineError(self._refusal(error)) from error
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -1,9 +1,9 @@
 """The many spellings of structured output, as the three options that they all mean."""
 
-import json
 from typing import Any
 
 from cluster.errors import RequestError
+from serving.text.objects import as_object
 
 _OPTIONS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 _ANY_OBJECT = {"type": "object"}
@@ -43,10 +43,6 @@ def _from_format(response_format: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _parsed(schema: Any) -> Any:
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
+    if (parsed := as_object(schema)) is None:
         raise RequestError("the schema should be a JSON object, or the text of one", "json_schema")
     return parsed

@@ -1,6 +1,5 @@
 """Request bodies. Null means absent, and unknown fields are ignored."""
 
-import json
 import secrets
 from typing import Any, Literal
 
@@ -9,6 +8,7 @@ from pydantic import Field
 from cluster.errors import RequestError
 from serving.openai.requests import Body
 from serving.options import MOST_LOGPROBS, MOST_STOPS, Options
+from serving.text.objects import as_object
 from serving.text.tokenizer import Tokenizer
 
 
@@ -19,11 +19,8 @@ class Grammar(Body):
     def as_option(self) -> dict[str, Any]:
         if self.type == "regex":
             return {"regex": self.value}
-        try:
-            schema = json.loads(self.value) if isinstance(self.value, str) else self.value
-        except (ValueError, RecursionError):
-            schema = None
-        if self.type == "json_schema" and isinstance(schema, dict):
+        schema = as_object(self.value)
+        if self.type == "json_schema" and schema:
             schema = schema.get("schema", schema)  # It comes wrapped, with a name.
         if not isinstance(schema, dict):
             raise RequestError("the grammar's value should be a JSON schema", "grammar")
