@@ -256,6 +256,24 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(head, worker
 
 
 @pytest.mark.slow
+def test_streams_wait_for_the_only_node_with_a_shard_and_outlast_a_stopped_job(head, worker):
+    submit(head, "pinned", "serve", f"{DISK}/shards", "--stage-timeout=6", "--recovery-wait=200")
+    log_with(head, "pinned", "Serving")
+    traffic = Traffic.over(functools.partial(ask, head))
+    survivor = traffic.pids()[1]
+    with traffic.expecting("recovered"):
+        worker.lose_power()
+        wait_until(lambda: "no node has rank_0" in ask(head, "/health").text, every_s=0.5)
+        worker.start_ray("--labels=rack=far")
+    assert homes(head) == [HEAD, WORKER] and traffic.pids()[1] == survivor
+    with open_streams(head, worker):
+        head.run("ray", "job", "stop", "--address=http://127.0.0.1:8265", "--no-wait", "pinned")
+        wait_until(lambda: ray_api(head, "jobs/pinned")["status"] == "STOPPED")
+        assert ask(head, "/health").json()["state"] == "stopping"
+    assert_all_is_freed(head, worker)
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_nodes")
 def test_a_job_answers_a_batch_file(head, worker, tiny_model):
     line = request("a", prompt=PROMPT, max_tokens=9)

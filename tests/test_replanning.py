@@ -1,9 +1,12 @@
 """Plans for a pipeline that is running: after a loss, for a move, and as nodes change speed."""
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from cluster.checkpoint.meta import Topology
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import Batch, Chunk, Span
@@ -11,6 +14,8 @@ from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
 from cluster.plan.planner import allowed, plan_pipeline
 from cluster.plan.room import has_room
+from cluster.runtime.holdings import Holdings
+from cluster.runtime.model import Model
 from tests.test_planner import model_of, node, plan, split
 
 MODEL = model_of([10**8] * 12)  # 2.4 GB.
@@ -50,6 +55,29 @@ def test_tensor_parallelism_is_given_up_only_when_it_must_be():
     for nodes, ranks in [(wide[1:], [2, 2]), (wide[:1], [2]), ([C, D], [1, 1])]:
         stages = replan.replan(MODEL, current, nodes, settings).stages
         assert [stage.device.ranks for stage in stages] == ranks
+
+
+def test_layers_go_only_where_their_shards_are_or_the_missing_folder_is_named():
+    nodes = [node(name, cores=3) for name in "abcde"]
+    settings = load_settings("m", layers=[5, 3, 4])
+    current = plan_pipeline(MODEL, nodes[:3], settings)
+    shards, folder_of = Topology(tuple(current.ranges), (1, 1, 1)), [0] * 5 + [1] * 3 + [2] * 4
+    model = Model(SimpleNamespace(name="m"), MODEL, shards)
+    propose, stage_counts = partial(replan.replan, MODEL, current, settings=settings), set()
+    for seed in range(150):
+        draw = random.Random(seed)
+        left = draw.sample(nodes, draw.randint(1, 4))
+        ranks = {one.id: set(draw.sample(range(3), draw.randint(0, 3))) for one in left}
+        holdings = Holdings(model, shards, ranks)
+        if missing := {0, 1, 2}.difference(*ranks.values()):
+            with pytest.raises(CapacityError, match=f"no node has rank_{min(missing)} of m"):
+                holdings.plan(propose, left, settings)
+            continue
+        shares = split(holdings.plan(propose, left, settings))
+        homes = [name for name, count in shares for _ in range(count)]
+        assert all(f in ranks[home] for f, home in zip(folder_of, homes, strict=True))
+        stage_counts.add(len(shares))
+    assert stage_counts == {1, 2, 3}
 
 
 def test_whatever_is_lost_the_plan_is_whole_or_no_plan_exists():

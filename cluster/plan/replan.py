@@ -17,7 +17,7 @@ _CUT_KEYS = (
     "stages", "layers", "offsets", "chunks", "placement", "schedule",
     "count_mtp", "count_embedding", "count_output",
 )  # fmt: skip
-_NO_CUTS = {key: Settings.model_fields[key].default for key in _CUT_KEYS}
+NO_CUTS = {key: Settings.model_fields[key].default for key in _CUT_KEYS}
 SPLIT_KEYS = "stages", "layers", "offsets", "chunks", "placement", "tp", "nodes"
 
 
@@ -29,8 +29,8 @@ def replan(
         return current
     for changes in _lesser_changes(current, nodes):
         with contextlib.suppress(CapacityError, ConfigError):
-            return _uncrowded(model, nodes, settings.model_copy(update=_NO_CUTS | changes))
-    anything = _NO_CUTS | {"nodes": (), "tp": None}
+            return _uncrowded(model, nodes, settings.model_copy(update=NO_CUTS | changes))
+    anything = NO_CUTS | {"nodes": (), "tp": None}
     return _uncrowded(model, nodes, settings.model_copy(update=anything))
 
 
@@ -39,7 +39,7 @@ def as_asked(model: ModelDescription, nodes: Sequence[Node], settings: Settings)
     with contextlib.suppress(CapacityError):
         return _uncrowded(model, nodes, settings)
     tp = settings.tp if len(settings.degrees) == 1 else None
-    return _uncrowded(model, nodes, settings.model_copy(update=_NO_CUTS | {"nodes": (), "tp": tp}))
+    return _uncrowded(model, nodes, settings.model_copy(update=NO_CUTS | {"nodes": (), "tp": tp}))
 
 
 def falls_short(plan: Plan, settings: Settings) -> bool:
@@ -51,7 +51,7 @@ def with_split(settings: Settings, current: Plan, split: Mapping[str, Any]) -> S
     """`settings` with new cuts. Without any, the planner deals the layers to as many stages."""
     if unknown := split.keys() - set(SPLIT_KEYS):
         raise ConfigError(f"{min(unknown):.60} cannot change: only {', '.join(SPLIT_KEYS)} can")
-    uncut = settings.model_copy(update=_NO_CUTS | {"nodes": named_nodes(settings)})
+    uncut = settings.model_copy(update=NO_CUTS | {"nodes": named_nodes(settings)})
     given = validated(Settings, {"model": settings.model, **split})
     changes = {key: getattr(given, key) for key in split}
     if not (given.stage_count or given.nodes):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -11,6 +11,7 @@ import ray
 from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
 from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
+from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed, check_settings, nodes_of_replica
 from cluster.runtime import survey
@@ -110,10 +111,16 @@ class Dispatcher:
             plan = await asyncio.to_thread(replan.as_asked, self._model, nodes, boss.terms)
         except (CapacityError, ConfigError):
             return None
-        if replan.falls_short(current, boss.terms) and not replan.falls_short(plan, boss.terms):
-            return plan, "the split that was asked for fits again"
+        if not (why := self._merit_of(plan, nodes)):
+            return None
+        holdings = await boss.holdings(nodes)
+        return None if holdings and not holdings.can_load(plan) else (plan, why)
+
+    def _merit_of(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
+        current, terms = self._boss.serving.plan, self._boss.terms
+        if replan.falls_short(current, terms) and not replan.falls_short(plan, terms):
+            return "the split that was asked for fits again"
         if plan.is_like(current) or not current.node_ids <= {node.id for node in nodes}:
             return None
-        ratio = gain(self._model, boss.terms, current, plan, nodes)
-        why = f"steps should be {ratio:.1f} times as fast"
-        return (plan, why) if ratio >= _LARGE_GAIN else None
+        ratio = gain(self._model, terms, current, plan, nodes)
+        return f"steps should be {ratio:.1f} times as fast" if ratio >= _LARGE_GAIN else None

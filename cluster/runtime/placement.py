@@ -15,6 +15,7 @@ from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
 from cluster.runtime import survey
+from cluster.runtime.holdings import beside_shards
 from cluster.runtime.model import Model
 
 
@@ -42,7 +43,7 @@ def find_plan(
         if last_try or nodes != tried:
             tried = nodes
             try:
-                nodes, terms = survey.beside_shards(nodes, model, settings)
+                nodes, terms = beside_shards(nodes, model, settings)
                 offer = offer_of(model.description, nodes, terms, crowd=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 report("surveying the nodes")

@@ -9,15 +9,11 @@ from typing import Any
 import ray
 from ray._private.state import available_resources_per_node, state
 
-from cluster.checkpoint.meta import present_ranks, rank_names
-from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
-from cluster.errors import CapacityError, ModelError, PipelineError
+from cluster.errors import PipelineError
 from cluster.plan.nodes import Link, Node
-from cluster.plan.split import given_ranges
 from cluster.runtime.connection import failure, on_node
 from cluster.runtime.local_ray import PRIVATE_LABEL
-from cluster.runtime.model import Model
 from cluster.runtime.probe import Probe, Resources, cpu_resources
 
 _COMPILE_S = 300  # The first survey of a node compiles a kernel.
@@ -59,43 +55,6 @@ def free_part(nodes: Sequence[Node]) -> list[Node]:
         cores, gpus = min(node.cores, int(cores + 0.1)), min(node.gpus, int(gpus))
         free.append(replace(node, cores=0 if node.gpus and not gpus else cores, gpus=gpus))
     return free
-
-
-def beside_shards(
-    nodes: list[Node], model: Model, settings: Settings
-) -> tuple[list[Node], Settings]:
-    """Where nodes hold only some rank folders, pin each stage to a node that has its own."""
-    shards, layers = model.shards, len(model.description.layers)
-    if not shards or model.source.commit or len(nodes) < 2 or settings.nodes or settings.schedule:
-        return nodes, settings
-    stages = range(len(shards.degrees))
-    if settings.stage_count != len(stages):
-        return nodes, settings
-    if given_ranges(settings, layers, len(stages)) != list(shards.ranges):
-        return nodes, settings
-    look = ray.remote(_rank_folders)
-    calls = [look.options(num_cpus=0, **on_node(node.id)).remote(model.source) for node in nodes]
-    found = _ask(nodes, calls, settings.node_wait + settings.stage_timeout)
-    if all(len(ranks) == sum(shards.degrees) for ranks in found):
-        return nodes, settings
-    labels: list[dict[str, str]] = [dict(node.labels) for node in nodes]
-    for stage in stages:
-        wanted = shards.ranks_of(stage)
-        holders = [i for i, ranks in enumerate(found) if set(wanted) <= set(ranks)]
-        if not holders:
-            raise CapacityError(f"no node has {rank_names(list(wanted))} of {model.source.name}")
-        for index in holders:
-            labels[index][f"shards-{stage}"] = "here"
-    selectors = tuple(f"shards-{stage}=here" for stage in stages)
-    labelled = [replace(node, labels=own) for node, own in zip(nodes, labels, strict=True)]
-    return labelled, settings.model_copy(update={"nodes": selectors})
-
-
-def _rank_folders(source: ModelSource) -> list[int]:
-    try:
-        return present_ranks(source.folder())
-    except ModelError:
-        return []
 
 
 @contextlib.contextmanager
