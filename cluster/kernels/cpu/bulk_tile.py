@@ -68,7 +68,7 @@ def _emit(kind: int, at: Tile, resume: Any, ahead: Any, step: Any) -> None:
     def look_ahead(index: Any) -> None:
         upcoming = at.stepped(ahead, step, index)
         for offset in range(0, _STRIDE * tile.line_bytes(kind), CACHE_LINE):
-            tile.prefetch(at.builder, upcoming, offset, level=1)
+            tile.prefetch(at.builder, upcoming, offset, tile.BUSY_LEVEL)
 
     at.sum_runs(resume, partial(tile.load_line, at.builder, kind), look_ahead, _STRIDE)
 

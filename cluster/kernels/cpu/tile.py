@@ -27,6 +27,8 @@ MOST_PANELS = (1, 4, 2, 2, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1,
 # Up to so many rows leave the core waiting. Fetching for them into its first cache, or from far
 # ahead, only takes up the slots that the processor's own prefetching needs.
 IDLE_ROWS = 2
+# The cache that more rows fetch into. AMD's cores with AVX-512 fill their second a fifth faster.
+BUSY_LEVEL = 2 if LANES == 16 and "+sse4a" in simd.FEATURES else 1
 
 RUN = 256  # Lines summed apart, then added: one long sum rounds three times worse.
 CACHE_LINE = 64
@@ -162,12 +164,13 @@ def _emit_floats(
     builder = tile.builder
     # Where instructions are short and memory is not, one prefetch serves a whole cache line.
     stride = 1 if streams else max(1, CACHE_LINE // line_bytes(kind))
+    level = BUSY_LEVEL if streams and tile.rows > IDLE_ROWS else 2
 
     def look_ahead(index: Any) -> None:
         for panel in range(tile.panels if streams else 1):
             upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
             for offset in range(0, line_bytes(kind), CACHE_LINE):
-                prefetch(builder, upcoming, offset, 1 if streams and tile.rows > IDLE_ROWS else 2)
+                prefetch(builder, upcoming, offset, level)
 
     tile.sum_runs(resume, partial(load_line, builder, kind), look_ahead, stride)
 
