@@ -1,21 +1,23 @@
 """What this machine can do at best, measured with no kernel of ours, and what follows from it."""
 
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-import torch
+from llvmlite import ir
+from numba.core import cgutils
 
 from benchmarks.workloads import Workload
+from cluster.kernels.cpu import simd
 from cluster.plan.description import ModelDescription
 
 _TRIES = 7
 _MEMORY_WORDS = 64_000_000  # Half a gigabyte, far more than a cache holds.
-_SIDE = 1536
+_TURNS, _SUMS = 10_000_000, 12  # Enough sums at once to fill two units of four cycles.
 
 
 class Machine(NamedTuple):
@@ -65,14 +67,30 @@ def _read(runs: np.ndarray) -> int:
 
 
 def _flops_per_s(cores: int) -> float:
-    """By the quicker of torch's BLAS and NumPy's, which always takes every core."""
-    torch.set_num_threads(cores)
-    square, out = torch.rand(2, _SIDE, _SIDE)
-    seconds = _best_s(lambda: torch.mm(square, square, out=out))
-    if cores == len(os.sched_getaffinity(0)):
-        array, other = square.numpy(), square.numpy().copy()
-        seconds = min(seconds, _best_s(lambda: np.matmul(array, other, out=out.numpy())))
-    return 2 * _SIDE**3 / seconds
+    """Multiply-adds that touch no memory. A BLAS falls far short of them on some processors."""
+    with ThreadPoolExecutor(cores) as threads:
+        seconds = _best_s(lambda: list(threads.map(_multiply_add, [_TURNS] * cores)))
+    return cores * _TURNS * _SUMS * 2 * simd.LANES / seconds
+
+
+def _emit_multiply_adds(builder: Any, turns: Any) -> Any:
+    start = simd.emit_splat(builder, builder.sitofp(turns, ir.FloatType()))
+    half = simd.constant(simd.FLOATS, 0.5)
+    # Each begins elsewhere and all are returned, so that none can be merged or dropped.
+    firsts = [builder.fadd(start, simd.constant(simd.FLOATS, float(i))) for i in range(_SUMS)]
+    sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
+    with cgutils.for_range(builder, turns):
+        for total in sums:
+            builder.store(simd.emit_multiply_add(builder, builder.load(total), half, start), total)
+    return reduce(builder.fadd, map(builder.load, sums))
+
+
+_multiply_adds = simd.operation(simd.VectorType()(numba.int64), _emit_multiply_adds)
+
+
+@numba.njit(nogil=True)
+def _multiply_add(turns: int) -> float:
+    return simd.lane_sum(_multiply_adds(turns))
 
 
 def _best_s(work: Callable[[], object]) -> float:

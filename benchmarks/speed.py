@@ -60,7 +60,6 @@ class Contest:
         stages, quantize, *_ = ROWS[names[0]]
         flags = [f"--stages={stages}", *_FLAGS] + ([f"--quantize={quantize}"] if quantize else [])
         self._peer.file(KINDS[quantize])
-        self._measure_machine()
         with served(self._peer.model, *flags) as port:
             run(port, WARM_UP)
             for name in names:
@@ -108,6 +107,7 @@ class Contest:
     def _theirs(self, port: int, row: Row) -> Figures:
         with frozen(descendants()):
             rate = self._peer.ask("time", KINDS[row.quantize], WORKLOADS[row.workload])
+            self._measure_machine()
         time.sleep(_THAW_S)
         return {"theirs": rate}
 
