@@ -14,8 +14,8 @@ from cluster.plan import replan
 from cluster.plan.balance import Pace, Window, gain
 from cluster.plan.planner import allowed, plan_pipeline
 from cluster.plan.room import has_room
-from cluster.runtime.holdings import Holdings
 from cluster.runtime.model import Model
+from cluster.runtime.shard_map import ShardMap
 from tests.test_planner import model_of, node, plan, split
 
 MODEL = model_of([10**8] * 12)  # 2.4 GB.
@@ -68,12 +68,12 @@ def test_layers_go_only_where_their_shards_are_or_the_missing_folder_is_named():
         draw = random.Random(seed)
         left = draw.sample(nodes, draw.randint(1, 4))
         ranks = {one.id: set(draw.sample(range(3), draw.randint(0, 3))) for one in left}
-        holdings = Holdings(model, shards, ranks)
+        shard_map = ShardMap(model, shards, ranks)
         if missing := {0, 1, 2}.difference(*ranks.values()):
             with pytest.raises(CapacityError, match=f"no node has rank_{min(missing)} of m"):
-                holdings.plan(propose, left, settings)
+                shard_map.plan(propose, left, settings)
             continue
-        shares = split(holdings.plan(propose, left, settings))
+        shares = split(shard_map.plan(propose, left, settings))
         homes = [name for name, count in shares for _ in range(count)]
         assert all(f in ranks[home] for f, home in zip(folder_of, homes, strict=True))
         stage_counts.add(len(shares))

@@ -113,8 +113,8 @@ class Dispatcher:
             return None
         if not (why := self._merit_of(plan, nodes)):
             return None
-        holdings = await boss.holdings(nodes)
-        return None if holdings and not holdings.can_load(plan) else (plan, why)
+        shard_map = await boss.shard_map(nodes)
+        return None if shard_map and not shard_map.can_load(plan) else (plan, why)
 
     def _merit_of(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
         current, terms = self._boss.serving.plan, self._boss.terms

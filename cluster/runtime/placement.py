@@ -15,8 +15,8 @@ from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
 from cluster.runtime import survey
-from cluster.runtime.holdings import beside_shards
 from cluster.runtime.model import Model
+from cluster.runtime.shard_map import beside_shards
 
 
 class Placement(NamedTuple):

@@ -14,10 +14,10 @@ from cluster.plan.replan import replan
 from cluster.runtime.chain import Chain
 from cluster.runtime.crew import Crew
 from cluster.runtime.driver import Driver
-from cluster.runtime.holdings import Holdings
 from cluster.runtime.journal import Journal
 from cluster.runtime.model import Model
 from cluster.runtime.roster import Roster
+from cluster.runtime.shard_map import ShardMap
 
 
 class Supervisor:
@@ -90,10 +90,10 @@ class Supervisor:
     async def nodes(self, timed: bool = False) -> list[Node]:
         return allowed(await self.roster.usable(self.crew.node_ids, timed), self.terms)
 
-    async def holdings(self, nodes: Sequence[Node]) -> Holdings | None:
+    async def shard_map(self, nodes: Sequence[Node]) -> ShardMap | None:
         """Looked up afresh each time, since someone may copy a missing folder to a node."""
         patience_s = self.terms.stage_timeout
-        return await asyncio.to_thread(Holdings.scattered, self.model, nodes, patience_s)
+        return await asyncio.to_thread(ShardMap.scattered, self.model, nodes, patience_s)
 
     async def plans_around(self, plan: Plan) -> list[Plan]:
         """`plan`, or the least changes to it that avoid the nodes that cannot be used.
@@ -104,12 +104,12 @@ class Supervisor:
         if not (plan.node_ids & set(shunned) or await self.roster.absences(plan.node_ids)):
             return [plan]
         nodes = await self.nodes()
-        holdings = await self.holdings(nodes)
+        shard_map = await self.shard_map(nodes)
         propose = partial(replan, self.model.description, plan, settings=self.terms)
 
         def without(avoided: Sequence[str]) -> Plan:
             rest = [node for node in nodes if node.id not in avoided]
-            return holdings.plan(propose, rest, self.terms) if holdings else propose(rest)
+            return shard_map.plan(propose, rest, self.terms) if shard_map else propose(rest)
 
         plans = [await asyncio.to_thread(without, ())]
         for avoided in [shunned, *([node_id] for node_id in shunned)] if shunned else ():

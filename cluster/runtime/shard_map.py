@@ -20,14 +20,14 @@ from cluster.runtime.connection import on_node
 from cluster.runtime.model import Model
 
 
-class Holdings:
+class ShardMap:
     """`ranks` are the folders that each node has, by its id."""
 
     def __init__(self, model: Model, shards: Topology, ranks: Mapping[str, set[int]]) -> None:
         self._model, self._shards, self._ranks = model, shards, ranks
 
     @classmethod
-    def scattered(cls, model: Model, nodes: Sequence[Node], timeout_s: float) -> "Holdings | None":
+    def scattered(cls, model: Model, nodes: Sequence[Node], timeout_s: float) -> "ShardMap | None":
         """None if any of `nodes` can load any layer. One that does not answer has nothing."""
         if not model.shards or model.source.commit or not nodes:
             return None
@@ -92,8 +92,8 @@ def beside_shards(
         return nodes, settings
     if given_ranges(settings, layers, len(shards.degrees)) != list(shards.ranges):
         return nodes, settings
-    holdings = Holdings.scattered(model, nodes, settings.node_wait + settings.stage_timeout)
-    return holdings.pin(nodes, settings) if holdings else (nodes, settings)
+    shard_map = ShardMap.scattered(model, nodes, settings.node_wait + settings.stage_timeout)
+    return shard_map.pin(nodes, settings) if shard_map else (nodes, settings)
 
 
 def _answer(call: Any) -> set[int]:
