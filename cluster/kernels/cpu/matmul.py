@@ -17,8 +17,11 @@ from cluster.kernels.cpu.tile import MOST_PANELS, PANEL, TILE_ROWS
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
-# By rows. The second cache has room for more, and needs its lines asked for sooner.
-_PREFETCH_BYTES = (0, 1024, 1024, *(tile.BUSY_LEVEL * n for n in (2048,) * 4 + (4096,) * 2))
+# By cache, then by rows. The second has room for more, and needs its lines asked for sooner.
+_PREFETCH_BYTES = {
+    1: (0, 1024, 1024, 2048, 2048, 2048, 2048, 4096, 4096),
+    2: (0, 1024, 1024, 4096, 4096, 4096, 4096, 8192, 8192),
+}[tile.BUSY_LEVEL]
 
 
 def padded(columns: int) -> int:
