@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests import tiny
+from tests.support import tiny
 
 _LOOK_S, _WEIGH_S = 0.05, 1.0
 

@@ -15,7 +15,7 @@ from benchmarks.unequal import PORT, served
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
-from tests.hosts import HEAD, WORKER, two_hosts, why_unavailable
+from tests.support.hosts import HEAD, WORKER, two_hosts, why_unavailable
 
 SOLO = WORKLOADS["solo"]
 

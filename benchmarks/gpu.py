@@ -19,13 +19,13 @@ import torch
 import transformers
 
 from cluster.checkpoint.source import ModelSource
-from cluster.coding import Coded, Scheme
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Engine
 from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Sample, Sampling, blocks_for
-from cluster.model.backend import Backend, Product, open_backend
+from cluster.model.backends.base import Backend, Product, open_backend
 from cluster.model.stage import Stage
+from cluster.quantization import Coded, Scheme
 
 Prompts = list[list[int]]
 

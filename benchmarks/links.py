@@ -3,9 +3,9 @@
 import statistics
 import tempfile
 
-from cluster.runtime.connection import connected
+from cluster.runtime.ray_env.connect import connected
 from serving import LLM
-from tests import tiny
+from tests.support import tiny
 
 HIDDEN = 1024
 ROWS = (1, 8, 64, 256)

@@ -13,7 +13,7 @@ from benchmarks import processes
 from benchmarks.chaos import MODEL, until
 from benchmarks.unequal import PORT, halve, served
 from benchmarks.workloads import Workload, get, tokens_per_second
-from tests.hosts import Host, two_hosts
+from tests.support.hosts import Host, two_hosts
 
 LOAD = Workload(clients=4, waves=1, sentences=1, new_tokens=64)
 

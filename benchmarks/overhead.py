@@ -13,7 +13,7 @@ import ray
 from benchmarks.processes import Usage, descendants, peak_bytes, titles
 from cluster.messages import Sampling
 from cluster.model.sampler import sample
-from cluster.runtime.connection import connected
+from cluster.runtime.ray_env.connect import connected
 
 Spans = dict[int, list[tuple[float, float]]]  # By stage.
 _SETTLE_S, _IDLE_S = 4, 8

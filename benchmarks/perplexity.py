@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from benchmarks.speed_report import table
 from benchmarks.yardstick import KINDS, add_arguments, yardstick
 from cluster.checkpoint.source import ModelSource
-from cluster.runtime.connection import connected
+from cluster.runtime.ray_env.connect import connected
 from serving import LLM
 
 WINDOW = 512

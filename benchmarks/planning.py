@@ -11,7 +11,7 @@ from cluster.errors import CapacityError
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import GB, Link, Node, Speed, read_nodes
 from cluster.plan.planner import plan_pipeline
-from cluster.runtime.model import inspect_model
+from cluster.runtime.model_info import inspect_model
 
 CLUSTERS = Path(__file__).parent.parent / "configs/clusters"
 CONTEXT = 8192

@@ -18,8 +18,8 @@ from cluster.checkpoint.consolidate import consolidate_checkpoint
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
-from cluster.model.sharding import write_shards
-from cluster.model.skeleton import Skeleton
+from cluster.model.hf.traced_model import Skeleton
+from cluster.model.loading.sharding import write_shards
 from cluster.plan.planner import ranges_for_equal_stages
 
 LIMIT = 0.25  # Of the model's size.

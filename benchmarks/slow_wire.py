@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from tests.hosts import Host
+from tests.support.hosts import Host
 
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x0001, 0x1000
 _MTU = 9000  # Few packets for each message, since relaying them takes from the stages' cores.

@@ -16,7 +16,7 @@ from benchmarks.speed_report import FIGURES, Figures, label, report, save
 from benchmarks.workloads import WARM_UP, WORKLOADS, get, run
 from benchmarks.yardstick import KINDS, Yardstick, add_arguments, yardstick
 from cluster.config import load_settings
-from cluster.runtime.model import inspect_model
+from cluster.runtime.model_info import inspect_model
 
 _FLAGS = (
     "--kv-cache-tokens=2048",  # Just what the crowd needs, so that an unused pool hides no waste.

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
 from cluster.plan.costs import STEP_REQUESTS
-from tests.hosts import HEAD, RAY_ADDRESS, WORKER, Host, two_hosts
+from tests.support.hosts import HEAD, RAY_ADDRESS, WORKER, Host, two_hosts
 
 PORT = 8000
 SPLITS = {"even": ["--layers=16,16", f"--nodes=speed=full,{WORKER}"], "planned": []}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         load_distributed_checkpoint,
         save_distributed_checkpoint,
     )
-    from cluster.model.parallel import ColumnParallelLinear, RowParallelLinear
+    from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 
 __all__ = [
     "CapacityError",
@@ -43,8 +43,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ColumnParallelLinear": "model.parallel",
-    "RowParallelLinear": "model.parallel",
+    "ColumnParallelLinear": "model.layers.parallel",
+    "RowParallelLinear": "model.layers.parallel",
     "consolidate_checkpoint": "checkpoint.consolidate",
     "load_distributed_checkpoint": "checkpoint.distributed",
     "save_distributed_checkpoint": "checkpoint.distributed",

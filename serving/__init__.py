@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from serving.deployment import build_app
+    from serving.deploy.deployment import build_app
     from serving.llm import LLM, Completion
 
 __all__ = ["LLM", "Completion", "build_app"]
 
-_HOMES = {"LLM": "llm", "Completion": "llm", "build_app": "deployment"}
+_HOMES = {"LLM": "llm", "Completion": "llm", "build_app": "deploy.deployment"}
 
 
 def __getattr__(name: str) -> Any:

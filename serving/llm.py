@@ -10,10 +10,10 @@ from cluster.config import load_settings
 from cluster.errors import RequestError
 from cluster.messages import Sample
 from cluster.plan.schedule import PipelineSchedule
-from cluster.runtime.model import inspect_model
-from serving.generation import Chat, Prompt
+from cluster.runtime.model_info import inspect_model
+from serving.core.generation import Chat, Prompt
+from serving.core.options import Options
 from serving.local import LocalPipeline
-from serving.options import Options
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
-from cluster.runtime.connection import connected
-from cluster.runtime.model import Model
+from cluster.runtime.model_info import Model
 from cluster.runtime.pipeline import Pipeline
-from serving.generation import Generation, Generator, Prompt
-from serving.options import Options
+from cluster.runtime.ray_env.connect import connected
+from serving.core.generation import Generation, Generator, Prompt
+from serving.core.options import Options
 
 _T = TypeVar("_T")
 

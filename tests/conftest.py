@@ -39,7 +39,7 @@ def tiny_model(tmp_path_factory):
     """A Llama of four layers with tied embeddings, whose tokenizer adds BOS."""
     import torch
 
-    from tests import tiny
+    from tests.support import tiny
 
     folder = tmp_path_factory.mktemp("tiny")
     tiny.save_model(folder, dtype=torch.bfloat16, tie_word_embeddings=True)
@@ -51,7 +51,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_ray():
-    from cluster.runtime.connection import connected
+    from cluster.runtime.ray_env.connect import connected
 
     with connected("local"):
         yield

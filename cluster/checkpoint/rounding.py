@@ -6,7 +6,7 @@ alone: not on the piece that it came in, nor on the processor.
 
 import torch
 
-from cluster.coding import Coded, Scheme
+from cluster.quantization import Coded, Scheme
 
 # Scales are bfloat16 for its range. Codes are chosen after a scale is rounded, so it costs nothing.
 SCHEMES = {

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cluster.engine.blocks import Lease
-from cluster.engine.guide import Guide
-from cluster.engine.prefixes import Digests
+from cluster.engine.block_pool import Lease
+from cluster.engine.logits_processor import Guide
+from cluster.engine.prefix_cache import Digests
 from cluster.messages import Chunk, Sample, Sampling, Scoring
 
 Finish = Literal["stop", "length", "error"]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.engine.blocks import BlockPool, Lease
+from cluster.engine.block_pool import BlockPool, Lease
 from cluster.engine.request import Entry, Finish, Output, Request
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from cluster.messages import AttentionShape, blocks_for
-from cluster.model.backend import Backend, Inputs
-from cluster.model.flow import BEFORE
-from cluster.model.modules import Stop, first_of
-from cluster.model.recurrent import Mixer
-from cluster.model.shortcut import Shortcut
-from cluster.model.skeleton import Skeleton
-from cluster.model.trace import LayerTrace
+from cluster.model.backends.base import Backend, Inputs
+from cluster.model.fused_step import Shortcut
+from cluster.model.hf.dataflow import BEFORE
+from cluster.model.hf.trace import LayerTrace
+from cluster.model.hf.traced_model import Skeleton
+from cluster.model.layers.linear import Stop, first_of
+from cluster.model.layers.recurrent import Mixer
 
 if TYPE_CHECKING:
-    from cluster.model.fusion import FusedLayers
+    from cluster.model.backends.cpu_fusion import FusedLayers
 
 Layers = tuple[int, int]
 Tensors = dict[str, torch.Tensor]
@@ -162,7 +162,7 @@ class Runner:
 
     def _try_shortcut(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Its layers must give the very same bits, since another range may do without one."""
-        from cluster.model.fusion import FusedHead
+        from cluster.model.backends.cpu_fusion import FusedHead
 
         head = FusedHead.of(list(self.skeleton.after.values())) if self.is_last(layers) else None
         if self.is_last(layers) and not head:

@@ -6,7 +6,7 @@ import torch
 
 from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk, Sample
-from cluster.model.backend import Inputs
+from cluster.model.backends.base import Inputs
 from cluster.model.runner import Layers, Runner, Tensors
 
 ROWS_AT_ONCE = 64  # A row of logits can take a megabyte, and a batch has thousands of tokens.

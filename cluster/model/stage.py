@@ -12,14 +12,14 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sample, Sampling, Scoring, Steering, blocks_for
-from cluster.model.backend import open_backend
-from cluster.model.graphs import DecodeGraphs
-from cluster.model.handover import Handover
-from cluster.model.loader import Holdings, Loader
+from cluster.model.backends.base import open_backend
+from cluster.model.cuda_graphs import DecodeGraphs
+from cluster.model.hf.traced_model import Skeleton
+from cluster.model.kv_transfer import Handover
+from cluster.model.loading.loader import Holdings, Loader
+from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.runner import Layers, Runner
 from cluster.model.scoring import run_and_score
-from cluster.model.skeleton import Skeleton
-from cluster.model.tensor_plan import tensor_plan
 from cluster.plan.description import check_cuts
 
 # Called with what is being done, how much of it is done, and how much there is (0: unknown).

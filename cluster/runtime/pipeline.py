@@ -10,16 +10,16 @@ from cluster.engine.request import Request
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.planner import context_length
-from cluster.runtime import placement
-from cluster.runtime.chain import Chain
-from cluster.runtime.dispatcher import Dispatcher
-from cluster.runtime.drafting import DraftHost, engine_for
-from cluster.runtime.driver import Driver, Listener
-from cluster.runtime.journal import Journal, State, Tasks
-from cluster.runtime.model import Model
-from cluster.runtime.recovery import supervise
-from cluster.runtime.roster import Roster
-from cluster.runtime.supervisor import Supervisor
+from cluster.runtime.control.rebalancer import Dispatcher
+from cluster.runtime.control.recovery import supervise
+from cluster.runtime.control.status import Journal, State, Tasks
+from cluster.runtime.control.supervisor import Supervisor
+from cluster.runtime.draft_host import DraftHost, engine_for
+from cluster.runtime.engine_loop import Driver, Listener
+from cluster.runtime.executor.chain import Chain
+from cluster.runtime.model_info import Model
+from cluster.runtime.nodes import startup_plan
+from cluster.runtime.nodes.registry import Roster
 
 _PASSING = "recovering", "moving"
 
@@ -60,7 +60,7 @@ class Pipeline:
         journal, driver = self._journal, self._driver
         try:
             plan, nodes, terms = await asyncio.to_thread(
-                placement.find_plan, self.model, self.settings, self.replica, self._report
+                startup_plan.find_plan, self.model, self.settings, self.replica, self._report
             )
             terms = terms.model_copy(update={"nodes": self.settings.nodes})
             boss = Supervisor(self.model, terms, Roster(terms, nodes), driver, journal)

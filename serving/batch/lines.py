@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cluster.errors import BatchError
+from serving.api.guards.nesting import DEEPEST, nests_deeper
 from serving.batch.fingerprint import line_key
-from serving.guards.nesting import DEEPEST, nests_deeper
 
 # No decoder gives a lone surrogate, so it marks the one line that has bad bytes.
 _UNDECODABLE = "\ud800"

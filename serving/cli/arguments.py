@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from cluster.config import KEY_VARIABLE, Settings, load_settings
 from cluster.validation import Secret
-from serving.guards.loopback import is_loopback
+from serving.api.guards.loopback import is_loopback
 
 _MODEL = "a Hub id, a folder, or a YAML file of settings"
 _HTTP_ONLY = {

@@ -37,8 +37,8 @@ def run(arguments: Namespace) -> None:
 def _answer(job: Job, settings: Settings) -> None:
     if job.done:
         print(f"resuming after {job.done:,} of {job.total:,} lines", file=sys.stderr)
+    from serving.api.openai import whole_reply
     from serving.cli.starting import started
-    from serving.openai import whole_reply
 
     window = 2 * settings.max_num_seqs  # As each request ends, another is already waiting.
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:

@@ -15,8 +15,8 @@ def run(arguments: Namespace) -> int:
     if not 0 < arguments.timeout <= 3600:
         raise ConfigError(f"--timeout should be above 0 and at most 3600, not {arguments.timeout}")
     from cluster.checkpoint.source import ModelSource
-    from cluster.runtime.connection import connected
-    from cluster.runtime.doctor import examine
+    from cluster.runtime.nodes.doctor import examine
+    from cluster.runtime.ray_env.connect import connected
 
     source, address = None, arguments.address
     if arguments.model:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from cluster.errors import RequestError
 from serving.cli.arguments import settings_of
-from serving.options import Options
+from serving.core.options import Options
 
 
 def run(arguments: Namespace) -> None:
@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.prompt:
         raise RequestError("the prompt is empty")
     from serving.cli.starting import started
-    from serving.generation import Chat
+    from serving.core.generation import Chat
 
     with started(settings) as local:
         stages = local.pipeline.describe()["stages"]

@@ -25,7 +25,7 @@ Json = dict[str, Any]
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
     described = read_nodes(arguments.cluster) if arguments.cluster else None
-    from cluster.runtime.model import inspect_model
+    from cluster.runtime.model_info import inspect_model
 
     replicas = range(settings.replicas)
     if described:
@@ -38,8 +38,8 @@ def run(arguments: Namespace) -> None:
             (plan_pipeline(model.description, nodes, settings), nodes, settings) for nodes in shares
         ]
     else:
-        from cluster.runtime.connection import connected
-        from cluster.runtime.placement import find_plan
+        from cluster.runtime.nodes.startup_plan import find_plan
+        from cluster.runtime.ray_env.connect import connected
 
         with Progress() as progress:
             model = inspect_model(settings, progress.step)

@@ -19,11 +19,11 @@ _TICKS_TO_ASK_SERVE = 18  # Its answer is a long one, which takes time from the 
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    from cluster.runtime.connection import will_be_private
-    from cluster.runtime.model import inspect_model
-    from serving.owner import States
-    from serving.serve_instance import check_port_is_free
-    from serving.server import serving
+    from cluster.runtime.model_info import inspect_model
+    from cluster.runtime.ray_env.connect import will_be_private
+    from serving.deploy.owner import States
+    from serving.deploy.serve_instance import check_port_is_free
+    from serving.deploy.server import serving
 
     if will_be_private(settings.address):
         check_port_is_free(settings)

@@ -13,11 +13,11 @@ def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
     if not (stages := settings.stage_count) or settings.tp == "auto":
         raise ConfigError("shards need a number of stages (--stages or --layers) and a fixed --tp")
-    from cluster.runtime.model import inspect_model
+    from cluster.runtime.model_info import inspect_model
 
     with Progress() as progress:
         model = inspect_model(settings, progress.step)
-        from cluster.model.sharding import write_shards
+        from cluster.model.loading.sharding import write_shards
 
         ranges = ranges_for_equal_stages(model.description, settings)
         degrees = settings.degree_of_each_stage

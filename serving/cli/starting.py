@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from cluster.config import Settings
-from cluster.runtime.model import inspect_model
+from cluster.runtime.model_info import inspect_model
 from serving.cli import drawing, stop_on_signals
 from serving.cli.progress import Progress
 from serving.local import LocalPipeline

@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI
 
-from serving.generation import Generator
+from serving.core.generation import Generator
 from serving.monitoring import dashboard, metrics, trace
 from serving.monitoring.request_log import RequestLog
 from serving.monitoring.traffic import Traffic

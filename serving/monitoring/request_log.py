@@ -14,7 +14,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serving.guards.refusal import path_of
+from serving.api.guards.refusal import path_of
 
 logger = logging.getLogger("stagecoach")
 

@@ -8,8 +8,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from cluster.runtime.pipeline import Pipeline
-from cluster.runtime.timeline import Trip
-from serving.responses import JsonResponse
+from cluster.runtime.stats import Trip
+from serving.api.encoding import JsonResponse
 
 Event = dict[str, Any]
 _ENGINE = 1  # Viewers group tracks by process id. The stages' follow this one.

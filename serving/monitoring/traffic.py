@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from time import monotonic
 
-from serving.choice import Piece
-from serving.generation import Generation
+from serving.core.choice import Piece
+from serving.core.generation import Generation
 from serving.monitoring.request_log import Exchange, current_exchange
 
 # From a step on a GPU to a long answer on CPUs.

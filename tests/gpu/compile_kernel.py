@@ -8,16 +8,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from cluster.coding import Scheme
-from cluster.kernels.gpu import attention_kernel, coded, coded_kernel
+from cluster.kernels.gpu import attention_kernel, quantized, quantized_kernel
 from cluster.messages import AttentionShape
+from cluster.quantization import Scheme
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 POINTERS = {BF16: "*bf16", FP16: "*fp16", FP32: "*fp32"}
 SCHEMES = [
     Scheme("int4", 128, FP16, has_zeros=True),
     Scheme("e4m3", 128, FP32),
-    coded.fitted(Scheme("int8", 4096, BF16), 4096),
+    quantized.fitted(Scheme("int8", 4096, BF16), 4096),
     Scheme("e2m1", 32, BF16),
     Scheme("e5m2", 64, FP16),
     Scheme("int4", 24, FP32, has_zeros=True),
@@ -45,8 +45,8 @@ def attention(architecture, dtype, shape, sinks, decoding):
     return build(attention_kernel.paged_attention, architecture, types, fixed)
 
 
-def quantized(function, architecture, dtype, scheme, tile=coded.FEW, **ones):
-    fixed = coded.constants(scheme, dtype, tile) | {"WIDTH": coded.WIDTH} | ones
+def compile_quantized(function, architecture, dtype, scheme, tile=quantized.FEW, **ones):
+    fixed = quantized.constants(scheme, dtype, tile) | {"WIDTH": quantized.WIDTH} | ones
     fixed |= {} if scheme.has_zeros else {"zeros": None, "bias": None}
     fixed = {name: value for name, value in fixed.items() if name in function.arg_names}
     types = dict.fromkeys(("x", "bias", "out"), POINTERS[dtype])
@@ -56,7 +56,7 @@ def quantized(function, architecture, dtype, scheme, tile=coded.FEW, **ones):
 
 
 def product(*case):
-    return quantized(coded_kernel.multiply, *case)
+    return compile_quantized(quantized_kernel.multiply, *case)
 
 
 SETS = {
@@ -72,16 +72,20 @@ SETS = {
         product(architecture, (BF16, FP16)[(index + turn) % 2], scheme, tile)
         for architecture in (80, 90)
         for index, scheme in enumerate(SCHEMES)
-        for turn, tile in enumerate(coded.TILES)
+        for turn, tile in enumerate(quantized.TILES)
     ],
     "others": lambda: [
         product(75, FP16, SCHEMES[1]),
-        quantized(coded_kernel.multiply, 80, BF16, SCHEMES[3], columns=1, depth=1),
+        compile_quantized(quantized_kernel.multiply, 80, BF16, SCHEMES[3], columns=1, depth=1),
         product(80, FP32, SCHEMES[0]),
-        product(90, FP32, SCHEMES[2], coded.MANY),
-        product(90, BF16, Scheme("int4", 16, FP32, has_zeros=True), coded.MANY),
-        *(quantized(coded_kernel.add_shares, sm, BF16, SCHEMES[0]) for sm in (80, 90)),
-        *(quantized(coded_kernel.look_up, sm, BF16, one) for sm in (80, 90) for one in SCHEMES),
+        product(90, FP32, SCHEMES[2], quantized.MANY),
+        product(90, BF16, Scheme("int4", 16, FP32, has_zeros=True), quantized.MANY),
+        *(compile_quantized(quantized_kernel.add_shares, sm, BF16, SCHEMES[0]) for sm in (80, 90)),
+        *(
+            compile_quantized(quantized_kernel.look_up, sm, BF16, one)
+            for sm in (80, 90)
+            for one in SCHEMES
+        ),
     ],
 }
 

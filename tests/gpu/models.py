@@ -6,8 +6,8 @@ import torch
 
 from cluster.checkpoint.source import ModelSource
 from cluster.model.stage import Stage
-from tests import tiny
 from tests.gpu import DEVICE
+from tests.support import tiny
 
 WHOLE = (0, 2)
 

@@ -3,8 +3,8 @@
 import torch
 
 from benchmarks import gpu
-from tests import tiny
 from tests.gpu import DEVICE
+from tests.support import tiny
 
 SIZES = tiny.SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 1}
 TOY = gpu.Workload(SIZES, batches=(2,), prompt_tokens=5, new_tokens=2, repeats=1)

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.attention import DeviceCache
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
-from cluster.model.graphs import bucket_sizes
+from cluster.model.cuda_graphs import bucket_sizes
 from cluster.model.runner import Runner
 from tests.gpu import ON_GPU, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers

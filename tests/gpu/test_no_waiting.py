@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 from cluster.kernels.gpu import attention_kernel, cuda
 from cluster.messages import Chunk, Sampling, Steering
-from cluster.model import gpu_backend, gpu_sampler
-from tests import tiny
+from cluster.model.backends import cuda_sampler
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
+from tests.support import tiny
 
 FIRST, LAST = (0, 1), (1, 2)
 HOW = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
@@ -58,7 +58,7 @@ def on_meta(monkeypatch):
         reads.append(tensor)
         return torch.zeros(tensor.shape)
 
-    monkeypatch.setattr(gpu_backend, "_find_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr("cluster.model.backends.cuda._find_device", lambda _: torch.device("meta"))
     monkeypatch.setattr(
         attention_kernel, "paged_attention", defaultdict(lambda: lambda *_, **__: 0)
     )
@@ -102,7 +102,7 @@ def test_cuda_sees_no_synchronisation(tmp_path, family, options):
     try:
         for chunks in (MIXED, DECODES):
             logits = stage.forward(LAST, chunks, stage.step(FIRST, chunks, {}))["logits"]
-            chosen = gpu_sampler.choose(logits, [(HOW, 4)])
+            chosen = cuda_sampler.choose(logits, [(HOW, 4)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert stage.graphs and chosen.isfinite().all()

@@ -6,8 +6,8 @@ import torch
 from cluster.checkpoint.rounding import SCHEMES, rounded
 from tests.gpu import DEVICE, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, random_prompts, save_two_layers
-from tests.in_process import Chain, assert_as_transformers
-from tests.quantized.models import from_sample, rounded_twin
+from tests.parity.quantized.models import from_sample, rounded_twin
+from tests.support.in_process import Chain, assert_as_transformers
 
 
 def assert_serves_as(folder, twin, **options):

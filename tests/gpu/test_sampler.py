@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cluster.messages import Sampling, Steering
-from cluster.model.gpu_sampler import sample_batch, score_batch
+from cluster.model.backends.cuda_sampler import sample_batch, score_batch
 from cluster.model.sampler import sample, score
 from tests.gpu import TORCH_DEVICE
 

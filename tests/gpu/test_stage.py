@@ -7,11 +7,11 @@ import torch
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
-from cluster.model import gpu_backend
-from tests import tiny
+from cluster.model.backends.cuda import GpuBackend
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
-from tests.in_process import Chain, assert_as_transformers, assert_scores_as_transformers
+from tests.support import tiny
+from tests.support.in_process import Chain, assert_as_transformers, assert_scores_as_transformers
 
 EXACT = {"device": DEVICE, "dtype": "float32"}
 LOGPROB_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}  # As docs/gpu.md states them.
@@ -164,9 +164,9 @@ def test_a_wrong_device_is_refused(model, device, message):
 
 def test_a_gpu_without_bfloat16_takes_float16(monkeypatch):
     monkeypatch.setattr(cuda, "has_bfloat16", lambda _: False)
-    assert gpu_backend.GpuBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
+    assert GpuBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
     with pytest.raises(ConfigError, match="use dtype float16"):
-        gpu_backend.GpuBackend(DEVICE, "bfloat16", torch.bfloat16)
+        GpuBackend(DEVICE, "bfloat16", torch.bfloat16)
 
 
 def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):

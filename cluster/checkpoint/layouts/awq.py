@@ -8,7 +8,7 @@ from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
-from cluster.coding import Scheme
+from cluster.quantization import Scheme
 
 _FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 # In these, AutoAWQ divides the activation function's output by scales of its own.

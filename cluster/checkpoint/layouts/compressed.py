@@ -10,8 +10,8 @@ from cluster.checkpoint.layouts import fp8, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
-from cluster.coding import Kind, Scheme
 from cluster.errors import ModelError
+from cluster.quantization import Kind, Scheme
 
 _CLASSES = "Linear", "Embedding"
 _PACKED = "pack-quantized"

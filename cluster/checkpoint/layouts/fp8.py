@@ -10,8 +10,8 @@ from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
-from cluster.coding import Kind, Scheme
 from cluster.errors import ModelError
+from cluster.quantization import Kind, Scheme
 
 Block = tuple[int, ...]  # The rows and columns that share a scale.
 

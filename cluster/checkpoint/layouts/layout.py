@@ -8,8 +8,8 @@ import torch
 
 from cluster.checkpoint.layouts.matrix import StoredMatrix
 from cluster.checkpoint.weights import Weights
-from cluster.coding import Scheme
 from cluster.errors import ModelError
+from cluster.quantization import Scheme
 
 Role = Literal["linear", "expert", "head", "embedding"]
 

@@ -9,8 +9,8 @@ import torch
 
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.weights import Weights, rows_in_a_piece
-from cluster.coding import Coded, Scheme
 from cluster.errors import ModelError
+from cluster.quantization import Coded, Scheme
 
 SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 

@@ -9,8 +9,8 @@ from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
-from cluster.coding import Scheme
 from cluster.errors import ModelError
+from cluster.quantization import Scheme
 
 _SCHEME = Scheme("e2m1", 32, torch.bfloat16)  # Which holds each of those powers exactly.
 

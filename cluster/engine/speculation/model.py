@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cluster.engine.blocks import BlockPool, Lease
+from cluster.engine.block_pool import BlockPool, Lease
 from cluster.engine.request import Request
 from cluster.engine.speculation.drafter import Answer, Guess
 from cluster.messages import BLOCK_TOKENS, Chunk, Sample, blocks_for

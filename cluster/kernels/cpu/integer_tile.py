@@ -14,13 +14,13 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from cluster.coding import Scheme
 from cluster.kernels.cpu import simd, tile
-from cluster.kernels.cpu.coded_tile import KINDS, code_line_bytes
 from cluster.kernels.cpu.factors import TOTAL, UNIT, Factors
 from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.quantized_tile import KINDS, code_line_bytes
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
+from cluster.quantization import Scheme
 
 INTERLEAVED = 4
 MOST_PANELS = (1, 2, 2, 1, 1)  # By rows. Each row and panel takes six registers.

@@ -1,0 +1,150 @@
+"""Quantized weights, packed into panels with their scales and zero points beside them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from cluster.kernels.cpu import integer_tile, quantized_tile, simd, tile
+from cluster.kernels.cpu.factors import NOTES, TOTAL, ZERO_KIND
+from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.matmul import PackedMatrix, Panels, padded
+from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.routine import compile_routine
+from cluster.kernels.cpu.simd import LANES, floats_of, row_at
+from cluster.kernels.cpu.tile import PANEL, RUN, TILE_ROWS
+from cluster.quantization import Coded, Kind, Scheme
+
+_ROW_BLOCK = 8 * TILE_ROWS
+_ZERO_LINE = tile.line_bytes(ZERO_KIND)
+
+
+class CodedMatrix(Panels):
+    def __init__(self, columns: int, depth: int, scheme: Scheme, arena: Arena) -> None:
+        self.columns, self.depth, self._scheme = columns, depth, scheme
+        self._in_integers = integer_tile.suits(scheme, depth)
+        together = integer_tile.INTERLEAVED if self._in_integers else 1
+        shape = padded(columns) // PANEL, depth // together, PANEL * scheme.bits // 8, together
+        self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
+        groups = scheme.groups(depth)
+        self._scales = PackedMatrix(columns, groups, scheme.scale_dtype, arena)
+        self._zeros = (
+            PackedMatrix(columns, groups, torch.float16, arena) if scheme.has_zeros else None
+        )
+        self.nbytes = sum(
+            p.nbytes for p in (self._lines, self._scales, self._zeros) if p is not None
+        )
+
+    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None:
+        codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
+        codes = codes.unflatten(0, (-1, PANEL))
+        if self._scheme.bits == 4:
+            codes = codes[:, :LANES] | codes[:, LANES:] << 4
+        panels = slice(column // PANEL, column // PANEL + len(codes))
+        together = self._lines.shape[3]
+        codes, first = codes.unflatten(2, (-1, together)).transpose(1, 2), depth // together
+        self._lines[panels, first : first + codes.shape[1]] = codes
+        self._scales.write(piece.scales, column, depth // self._scheme.group)
+        if self._zeros and piece.zeros is not None:
+            self._zeros.write(piece.zeros, column, depth // self._scheme.group)
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        lines, scheme = self._lines.numpy(), self._scheme
+        codes = lines[ids // PANEL, :, ids % lines.shape[2]].reshape(len(ids), self.depth)
+        if scheme.bits == 4:
+            codes = np.where((ids % PANEL < LANES)[:, None], codes & 15, codes >> 4)
+        values = _values(scheme).take(codes)
+        if self._zeros:
+            values -= self._zeros.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+        return values * self._scales.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+
+    def fields(self) -> dict[str, int]:
+        return {
+            "routine": routine(self._scheme.kind, self._in_integers).address,
+            "weights": self._lines.data_ptr(),
+            "scales": self._scales.address,
+            "zeros": self._zeros.address if self._zeros else 0,
+            "group": self._scheme.group,
+            "scale_kind": self._scales.kind,
+        }
+
+
+@cache
+def _values(scheme: Scheme) -> np.ndarray:
+    """Of each code."""
+    codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
+    return Coded(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
+
+
+@kernel()
+def _sum_run(values: Any, first: int, last: int) -> Any:
+    whole, lanes = last - (last - first) % LANES, simd.splat(0)
+    for i in range(first, whole, LANES):
+        lanes = lanes + simd.load(values, i)
+    total = simd.lane_sum(lanes)
+    for i in range(whole, last):
+        total += values[i]
+    return total
+
+
+@kernel()
+def _take_notes(matrix: Any, x: int, x_step: int, notes: Any, digits: Any) -> None:
+    """Fill `notes` for as many rows as it has, and `digits` too if it has any."""
+    depth, group = matrix.depth, matrix.group
+    for row in range(len(notes)):
+        values, run = simd.floats_at(x + row * x_step), 0
+        for begin in range(0, depth, group):
+            for first in range(begin, min(begin + group, depth), RUN):
+                last, own = min(first + RUN, begin + group, depth), floats_of(notes, row, run)
+                if len(digits):
+                    integer_tile.split_run(values, first, last, floats_of(digits, row, 0), own)
+                else:
+                    own[TOTAL] = _sum_run(values, first, last)
+                run += NOTES
+
+
+@cache
+def routine(kind: Kind, in_integers: bool) -> Any:
+    number, line = quantized_tile.KINDS.index(kind), quantized_tile.code_line_bytes(kind)
+    most_panels = (integer_tile if in_integers else quantized_tile).MOST_PANELS
+    most_rows = len(most_panels) - 1 if in_integers else quantized_tile.most_rows(kind)
+
+    def fill(
+        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
+    ) -> int:
+        depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
+        scale_line = PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
+        blocks = -(-rows // _ROW_BLOCK)
+        for block in range(blocks):
+            top = rows * block // blocks
+            height = rows * (block + 1) // blocks - top
+            notes = np.empty((height, NOTES * groups * -(-matrix.group // RUN)), np.float32)
+            digits = np.empty((height * in_integers, depth), np.float32)
+            if in_integers or matrix.zeros:
+                _take_notes(matrix, x + top * x_step, x_step, notes, digits)
+            tiles = -(-height // most_rows)
+            spread = -(-(last - first) // most_panels[min(height, most_rows)])
+            for panel in range(first, first + spread):
+                panels = -(-(last - panel) // spread)
+                zeros = matrix.zeros + panel * groups * _ZERO_LINE if matrix.zeros else 0
+                scales = matrix.scales + panel * groups * scale_line
+                grouping = matrix.group, scales, matrix.scale_kind, zeros
+                for index in range(tiles):
+                    begin, end = height * index // tiles, height * (index + 1) // tiles
+                    rest = (
+                        matrix.weights + panel * line * depth, line, depth, spread,
+                        out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
+                    )  # fmt: skip
+                    factors = grouping + row_at(notes, begin)
+                    if in_integers:
+                        operands = row_at(digits, begin) + rest
+                        integer_tile.integer_tile(number, end - begin, panels, operands, factors)
+                    else:
+                        floats = x + (top + begin) * x_step, x_step
+                        quantized_tile.coded_tile(
+                            number, end - begin, panels, floats + rest, factors
+                        )
+        return 1
+
+    return compile_routine(fill, f"{kind}{'integers' * in_integers}")

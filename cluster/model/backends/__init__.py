@@ -1,0 +1,1 @@
+"""What differs between devices, behind the interface in `base.py`."""

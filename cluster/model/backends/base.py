@@ -1,0 +1,99 @@
+"""What a stage asks of its device. Everything above this seam is the same on all of them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+
+from cluster.messages import AttentionShape, Chunk, Sample, Sampling
+from cluster.quantization import Coded, Scheme
+
+if TYPE_CHECKING:
+    from cluster.model.backends.cpu_fusion import FusedLayers
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Inputs(NamedTuple):
+    """A batch on the device, with the chunks' tokens laid end to end."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    sampled_rows: torch.Tensor
+    layout: Any  # In the form that the backend's attention reads.
+    chunks: Sequence[Chunk] = ()  # For recurrent modules, which no graph holds.
+
+
+class Matrix(Protocol):
+    """The weight of a linear layer or an embedding, `[columns, depth]`."""
+
+    nbytes: int
+
+    def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None: ...
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
+
+
+class CodedMatrix(Protocol):
+    """A quantized `Matrix`. A piece begins on a multiple of 32 columns, and on a group."""
+
+    nbytes: int
+
+    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None: ...
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # Of activations and KV.
+    threads: int
+    is_gpu: bool  # Its steps are worth capturing, and its activations count against the budget.
+
+    def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
+
+    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> CodedMatrix: ...
+
+    def parameter(self, stored: torch.Tensor) -> torch.Tensor:
+        """Any parameter that is not a matrix, as activations will meet it."""
+
+    def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
+
+    def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
+        """One layer's KV pool. `sinks` has a score for each head, which joins every softmax."""
+
+    def kv_bytes_per_token(self, shape: AttentionShape) -> int: ...
+
+    def attend(self, cache: Any, layout: Any, *query_key_value: torch.Tensor) -> torch.Tensor: ...
+
+    def compiling(self) -> AbstractContextManager[Any]:
+        """Keeps out other processes that would compile the same kernels. Wait for none inside."""
+
+    def compile(self) -> None:
+        """Prepare this thread, and the kernels that do not depend on the model."""
+
+    def fuse(self, layers: list[Any], caches: list[Any]) -> "FusedLayers | None":
+        """A quicker way through `layers`, which the caller must check against them."""
+
+    def inputs(self, chunks: list[Chunk]) -> Inputs: ...
+
+    def export(self, tensor: torch.Tensor) -> Any:
+        """`tensor` as it leaves the stage."""
+
+    def sample(self, logits: Any, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+        """One sample for each exported row, with its settings and position."""
+
+    def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
+        """For each exported row, the logprobs of a given token and of so many of the likeliest."""
+
+
+def open_backend(device: str, dtype: str, stored: torch.dtype, threads: int) -> Backend:
+    """Imports only the backend that is asked for: a GPU needs no Numba, and a CPU no Triton."""
+    if device == "cpu":
+        from cluster.model.backends.cpu import CpuBackend
+
+        return CpuBackend(dtype, threads)
+    from cluster.model.backends.cuda import GpuBackend
+
+    return GpuBackend(device, dtype, stored)

@@ -1,0 +1,109 @@
+"""A stage on a GPU: 16-bit arithmetic, Triton kernels, and tensor boundaries."""
+
+import re
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from cluster.errors import ConfigError
+from cluster.kernels.gpu import cuda
+from cluster.kernels.gpu.layout import DeviceLayout, PackedLayout
+from cluster.kernels.gpu.matmul import DeviceMatrix
+from cluster.messages import AttentionShape, Chunk, Sample, Sampling
+from cluster.model.backends import cuda_sampler
+from cluster.model.backends.base import Inputs, Product
+from cluster.quantization import Scheme
+
+try:
+    from cluster.kernels.gpu.attention import DeviceCache
+    from cluster.kernels.gpu.interpreter import INTERPRETED
+    from cluster.kernels.gpu.quantized import DeviceCodedMatrix
+except ImportError as error:
+    raise ConfigError(f"a stage that is not on 'cpu' needs Triton: {error}") from error
+
+
+class GpuBackend:
+    """The device "interpreter" runs this same code on a CPU, slowly, so that it can be tested."""
+
+    threads, is_gpu = 1, True
+
+    def __init__(self, device: str, dtype: str, stored: torch.dtype) -> None:
+        self.device = _find_device(device)
+        self.dtype = _choose_dtype(dtype, stored, cuda.has_bfloat16(self.device))
+        cuda.select(self.device)
+
+    def matrix(self, columns: int, depth: int, stored: torch.dtype) -> DeviceMatrix:
+        return DeviceMatrix(columns, depth, self.dtype, self.device)
+
+    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> DeviceCodedMatrix:
+        return DeviceCodedMatrix(columns, depth, scheme, self.dtype, self.device)
+
+    def parameter(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored.to(self.device, self.dtype)
+
+    def product(
+        self, matrix: DeviceMatrix | DeviceCodedMatrix, bias: torch.Tensor | None
+    ) -> Product:
+        if isinstance(matrix, DeviceCodedMatrix):
+            return partial(matrix.multiply, bias=bias)
+        return partial(torch.nn.functional.linear, weight=matrix.weight, bias=bias)
+
+    def cache(
+        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+    ) -> DeviceCache:
+        return DeviceCache(shape, blocks, self.dtype, self.device, sinks)
+
+    def kv_bytes_per_token(self, shape: AttentionShape) -> int:
+        return 2 * shape.kv_heads * shape.head_size * self.dtype.itemsize
+
+    def attend(
+        self, cache: DeviceCache, layout: DeviceLayout, *query_key_value: torch.Tensor
+    ) -> torch.Tensor:
+        query, key, value = query_key_value
+        return cache.attend(query, key, value, layout, cache.sinks)
+
+    def compiling(self) -> nullcontext[None]:
+        return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
+
+    def compile(self) -> None:
+        """The kernels depend on the model's shapes, so the first step compiles them."""
+        cuda.select(self.device)
+
+    def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:
+        """CUDA graphs are what takes Python out from between the layers here."""
+
+    def inputs(self, chunks: list[Chunk]) -> Inputs:
+        packed = PackedLayout(chunks)
+        layout = packed.over(cuda.upload(packed.values, self.device))
+        return Inputs(layout.token_ids, layout.positions, layout.sampled_rows, layout, chunks)
+
+    def export(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def sample(self, logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+        return cuda_sampler.sample_batch(logits, wanted)
+
+    def score(self, logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
+        return cuda_sampler.score_batch(logits, wanted)
+
+
+def _find_device(name: str) -> torch.device:
+    if name == "interpreter":
+        if not INTERPRETED:
+            raise ConfigError("device 'interpreter' needs TRITON_INTERPRET=1 in the environment")
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ConfigError(f"device should be 'cpu' or like 'cuda:0', not {name!r}")
+    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"there is no device {name}: torch sees {count} GPUs on this node")
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, stored: torch.dtype, has_bfloat16: bool) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
+    if name == "bfloat16" and not has_bfloat16:
+        raise ConfigError("this GPU has no bfloat16 arithmetic: use dtype float16")
+    return getattr(torch, name)

@@ -1,0 +1,103 @@
+"""`sampler.sample` for a whole batch, on the device that holds the logits."""
+
+import torch
+
+from cluster.kernels.gpu import cuda
+from cluster.messages import Sample, Sampling, Steering
+from cluster.model.backends.cuda_logits import steer
+from cluster.model.sampler import LOWEST_LOGPROB, NONE_ALLOWED, NOT_FINITE, ranked, uniform
+
+_UNSTEERED = Steering()
+
+
+def sample_batch(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+    """`wanted` has each row's settings and position. The answers come back in one read."""
+    if not wanted:
+        return []
+    rows = choose(logits, wanted).cpu().tolist()
+    return [_unpack(row, how.logprobs) for row, (how, _) in zip(rows, wanted, strict=True)]
+
+
+def score_batch(logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
+    """`wanted` has each row's token, and how many of the likeliest to list."""
+    peak, (tokens, counts) = logits.amax(dim=1, keepdim=True), zip(*wanted, strict=True)
+    token = cuda.upload(torch.tensor(tokens), logits.device)[:, None]
+    rows = _joined(peak, token, *_logprobs(_shift(logits, peak), token, max(counts))).cpu().tolist()
+    return [_unpack(row, count) for row, count in zip(rows, counts, strict=True)]
+
+
+def choose(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> torch.Tensor:
+    """A row for each: its peak logit and token, then any logprob, top ids and top logprobs.
+
+    The token is -1 where steering has left none.
+    """
+    peak, token = logits.max(dim=1, keepdim=True)  # NaN, if the row has one.
+    steered, steered_peak = logits, peak
+    if steers := any(sampling.steering for sampling, _ in wanted):
+        steered = steer(logits, [sampling.steering or _UNSTEERED for sampling, _ in wanted])
+        steered_peak, token = steered.max(dim=1, keepdim=True)
+    shifted, columns = None, list[torch.Tensor]()
+    if any(sampling.temperature for sampling, _ in wanted):
+        token = _draw(shifted := _shift(steered, steered_peak), token, wanted)
+    if counts := [sampling.logprobs for sampling, _ in wanted if sampling.logprobs is not None]:
+        own = _shift(logits, peak) if steers or shifted is None else shifted
+        columns += _logprobs(own, token, max(counts))
+    if steers:
+        token = torch.where(steered_peak.isfinite(), token, -1)
+    return _joined(peak, token, *columns)
+
+
+def _shift(logits: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    """A failed row goes on as zeros: an index made from NaN could stop the whole device."""
+    return torch.where(peak.isfinite(), logits.float() - peak, 0)
+
+
+def _logprobs(shifted: torch.Tensor, token: torch.Tensor, count: int) -> list[torch.Tensor]:
+    logprobs = shifted.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
+    top = logprobs.topk(min(count, shifted.shape[1]))
+    return [logprobs.gather(1, token), top.indices, top.values]
+
+
+def _joined(*columns: torch.Tensor) -> torch.Tensor:
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _draw(
+    shifted: torch.Tensor, best: torch.Tensor, wanted: list[tuple[Sampling, int]]
+) -> torch.Tensor:
+    """In float64 as on a CPU, so that the same logits give the same token on both."""
+    vocab = shifted.shape[1]
+    settings = [
+        (how.temperature, how.top_p, min(how.top_k or vocab, vocab), uniform(how.seed, position))
+        for how, position in wanted
+    ]
+    uploaded = cuda.upload(torch.tensor(settings, dtype=torch.float64), shifted.device)
+    temperature, top_p, top_k, draw = uploaded.split(1, dim=1)
+    greedy = temperature == 0
+    weights = (shifted / temperature.masked_fill(greedy, 1)).exp_()
+    if any(how.temperature and (how.top_k or how.top_p < 1) for how, _ in wanted):
+        # Sorted by logit, which gives the same order from half the bytes.
+        falling = weights.gather(1, shifted.argsort(dim=1, descending=True))
+        mass, last = falling.cumsum(dim=1), top_k.long() - 1
+        edge = torch.searchsorted(mass, top_p * mass.gather(1, last)).minimum(last)
+        filters = (top_k < vocab) | (top_p < 1)
+        weights.masked_fill_(weights < falling.gather(1, edge) * filters, 0)
+    if any(floors := [how.steering.min_p if how.steering else 0.0 for how, _ in wanted]):
+        floor = cuda.upload(torch.tensor(floors, dtype=torch.float64), shifted.device)
+        weights.masked_fill_(weights < floor[:, None], 0)
+    mass = weights.cumsum(dim=1)
+    drawn = torch.searchsorted(mass, draw * mass[:, -1:], right=True).clamp_(max=vocab - 1)
+    return torch.where(greedy, best, drawn)
+
+
+def _unpack(row: list[float], count: int | None) -> Sample:
+    peak, token, *rest = row
+    if not -torch.inf < peak < torch.inf:
+        return NOT_FINITE
+    if token < 0:
+        return NONE_ALLOWED
+    if count is None:
+        return Sample(int(token))
+    logprob, *top = rest
+    ids, logprobs = map(int, top[: len(top) // 2]), top[len(top) // 2 :]
+    return Sample(int(token), logprob, ranked(zip(ids, logprobs, strict=True))[:count])

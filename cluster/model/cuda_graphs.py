@@ -1,0 +1,98 @@
+"""CUDA graphs for batches of decode steps, whose time would otherwise go on launching kernels."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from cluster.errors import one_line
+from cluster.kernels.gpu import cuda
+from cluster.kernels.gpu.layout import PackedLayout
+from cluster.messages import Chunk, Sampling
+from cluster.model.backends.base import Inputs
+from cluster.model.runner import Layers, Runner
+
+_log = logging.getLogger(__name__)
+
+
+def bucket_sizes(most: int) -> list[int]:
+    """Rising, and ending at `most`. A batch is padded to the first that holds it."""
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, most, 32))
+    return [*(size for size in sizes if size < most), most]
+
+
+class DecodeGraphs:
+    """Holds the addresses of one KV pool, so a new pool needs a new one of these.
+
+    The pool has `blocks` for requests and one more, to which padding rows write.
+    """
+
+    def __init__(self, runner: Runner, blocks: int, most_rows: int) -> None:
+        self._runner, self._sizes = runner, bucket_sizes(most_rows)
+        self._padding = Chunk([0], 0, [blocks], Sampling())
+        self._replays: dict[tuple[Layers, int], cuda.Work] = {}
+        # A graph reads and writes fixed addresses. Every graph uses the front of these.
+        device, trace = runner.backend.device, runner.skeleton.trace
+        longest = self._padding._replace(blocks=[0] * min(blocks, runner.most_blocks))
+        self._layout = torch.zeros_like(PackedLayout([longest] * most_rows).values, device=device)
+        rows = partial(torch.zeros, most_rows, dtype=runner.backend.dtype, device=device)
+        self._hidden = rows(*trace.layers[0].shape)
+        self._outputs = {
+            layers: rows(trace.vocab_size)
+            if runner.is_last(layers)
+            else rows(*trace.layers[0].shape)
+            for layers in runner.ranges
+        }
+
+    def capture(self, everyone: Callable[[bool], bool]) -> bool:
+        """False if steps must stay eager. `everyone` says whether a thing holds on every rank."""
+        recorder = cuda.Recorder(self._layout.device)
+        for size in reversed(self._sizes):  # The smaller graphs then fit in the largest's memory.
+            layout = self._load([], size).over(self._layout)
+            inputs = Inputs(layout.token_ids, layout.positions, layout.sampled_rows, layout)
+            for layers in self._outputs:
+                failure = None
+                try:
+                    work = partial(self._run, layers, inputs, size)
+                    self._replays[layers, size] = recorder.capture(work)
+                except Exception as error:
+                    failure = one_line(error)
+                # A rank that pads and a rank that does not would sum tensors of different sizes.
+                if not everyone(failure is None):
+                    reason = failure or "another rank could not capture them"
+                    _log.warning("decoding without CUDA graphs, which is slower: %s", reason)
+                    return False
+        return True
+
+    def covers(self, layers: Layers, chunks: list[Chunk]) -> bool:
+        must_sample = self._runner.is_last(layers)
+        return len(chunks) <= self._sizes[-1] and all(
+            len(chunk.token_ids) == 1 and (chunk.sampling or not must_sample) for chunk in chunks
+        )
+
+    def replay(
+        self, layers: Layers, chunks: list[Chunk], hidden: torch.Tensor | None
+    ) -> torch.Tensor:
+        size = next(size for size in self._sizes if size >= len(chunks))
+        # Every row must count as sampling, or the layout's fields would move.
+        self._load([Chunk(*chunk[:3], self._padding.sampling) for chunk in chunks], size)
+        if hidden is not None:
+            cuda.copy_in(self._hidden[: len(chunks)], hidden)
+        self._replays[layers, size]()
+        return self._outputs[layers][: len(chunks)].clone()  # The next replay overwrites it.
+
+    def _load(self, chunks: list[Chunk], size: int) -> PackedLayout:
+        packed = PackedLayout(chunks + [self._padding] * (size - len(chunks)))
+        cuda.copy_in(self._layout[: len(packed.values)], packed.values)
+        return packed
+
+    def _run(self, layers: Layers, inputs: Inputs, size: int) -> None:
+        # A copy, in case a layer works in place on the padding rows that no batch overwrites.
+        boundary = {"hidden": self._hidden[:size].clone()} if layers[0] else {}
+        output = self._runner.run(layers, inputs, boundary, head=self._runner.is_last(layers))
+        self._outputs[layers][:size] = output.popitem()[1]
+
+    def close(self) -> None:
+        """Free the graphs now. On a CPU they refer back to this object."""
+        self._replays.clear()

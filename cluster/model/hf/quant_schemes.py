@@ -1,0 +1,132 @@
+"""Which of a model's matrices are held quantized, how, and in how many bytes, from its config."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts.layout import Layout, Role
+from cluster.checkpoint.layouts.matrix import SCATTERED_GROUP, scheme_of_part
+from cluster.checkpoint.rounding import SCHEMES
+from cluster.errors import ConfigError
+from cluster.model.layers.experts import PackedExperts
+from cluster.model.layers.linear import PackedEmbedding, PackedLinear
+from cluster.plan.description import Packing
+from cluster.quantization import Scheme
+
+_ROUTERS = {"gate", "router"}
+_NARROW = 32  # So few outputs for the inputs make a gate or a step size: small, and sensitive.
+
+
+class _Matrix(NamedTuple):
+    module: Any
+    path: str
+    name: str
+    role: Role
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[columns, depth]`, after the number of experts."""
+        *experts, rows, columns = getattr(self.module, self.name).shape
+        return (
+            (*experts, columns, rows) if is_transposed(self.module) else (*experts, rows, columns)
+        )
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether it has its matrices as `[depth, columns]`."""
+    return getattr(module, "transposed", False) or getattr(module, "is_transposed", False)
+
+
+class Schemes:
+    def __init__(
+        self,
+        model: Any,
+        layers: list[nn.Module],
+        layout: Layout | None,
+        quantize: str | None,
+        read_directly: Collection[tuple[nn.Module, str]],
+    ) -> None:
+        if layout and quantize:
+            raise ConfigError(
+                f"this checkpoint is quantized already ({layout.method}): leave out --quantize"
+            )
+        self._layout = layout
+        self._chosen: dict[nn.Module, dict[str, tuple[_Matrix, Scheme]]] = {}
+        for matrix in _matrices(model, layers) if layout or quantize else ():
+            scheme = None
+            if layout:
+                scheme = _stated(layout, matrix)
+            elif quantize and (matrix.module, matrix.name) not in read_directly:
+                scheme = _rounding(quantize, matrix)
+            if scheme:
+                self._chosen.setdefault(matrix.module, {})[matrix.name] = matrix, scheme
+
+    def rounding(self, module: nn.Module, name: str) -> Scheme | None:
+        """What a float weight is rounded to as it loads."""
+        chosen = None if self._layout else self._chosen.get(module, {}).get(name)
+        return chosen[1] if chosen else None
+
+    def packing(
+        self, modules: Iterable[nn.Module], slices: Mapping[str, Slice] | None = None
+    ) -> Packing:
+        """Of the modules' own matrices, or of one rank's `slices` of them."""
+        parameters = nbytes = 0
+        for module in modules:
+            for matrix, scheme in self._chosen.get(module, {}).values():
+                *experts, columns, depth = matrix.shape
+                part, width = (slices or {}).get(f"{matrix.path}.{matrix.name}"), depth
+                if part and part.axis == is_transposed(module):
+                    columns = part.end - part.start
+                elif part:
+                    width = part.end - part.start
+                columns *= math.prod(experts)
+                parameters += columns * width
+                nbytes += columns * self._column_bytes(scheme, depth, width)
+        return Packing(parameters, nbytes)
+
+    def _column_bytes(self, scheme: Scheme, depth: int, width: int) -> int:
+        if self._layout and self._layout.reorders and width < depth and scheme.group < depth:
+            step = min(scheme.group, SCATTERED_GROUP)  # Each group is padded by half of it or so.
+            scheme, width = scheme._replace(group=step), width + scheme.groups(depth) * step // 2
+        else:
+            scheme = scheme_of_part(scheme, depth, width)
+        group_bytes = scheme.scale_dtype.itemsize + 2 * scheme.has_zeros
+        return -(-width * scheme.bits // 8) + scheme.groups(width) * group_bytes
+
+
+def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
+    """Tables of positions, and projections around the layers, are too small to matter."""
+    inside = {module for layer in layers for module in layer.modules()}
+    head, ties = model.get_output_embeddings(), model.all_tied_weights_keys
+    for path, module in model.named_modules():
+        if isinstance(module.forward, PackedExperts):
+            yield from (_Matrix(module, path, name, "expert") for name in module.forward.names)
+        elif isinstance(module, PackedEmbedding) and len(module.weight) == model.config.vocab_size:
+            yield _Matrix(module, path, "weight", "embedding")
+        elif module is head and isinstance(module, PackedLinear):
+            yield _Matrix(
+                module, path, "weight", "embedding" if f"{path}.weight" in ties else "head"
+            )
+        elif module in inside and isinstance(module, PackedLinear):
+            yield _Matrix(module, path, "weight", "linear")
+
+
+def _stated(layout: Layout, matrix: _Matrix) -> Scheme | None:
+    # Checkpoints keep experts apart, under names that differ, so one stands for them all.
+    module = f"{matrix.path}.0.down_proj" if matrix.role == "expert" else matrix.path
+    return layout.scheme(module, matrix.role, matrix.shape[-1])
+
+
+def _rounding(quantize: str, matrix: _Matrix) -> Scheme | None:
+    if matrix.role in ("embedding", "head") or matrix.path.endswith(".v_proj"):
+        return SCHEMES["int8"]  # For each byte saved, four bits here cost the most accuracy.
+    columns, depth = matrix.shape[-2:]
+    is_gate = columns * _NARROW <= depth or _ROUTERS & set(matrix.path.split("."))
+    if matrix.role == "linear" and is_gate:
+        return None
+    # A Conv1D arrives in pieces along its depth, and a group must lie within one.
+    is_conv = matrix.role == "linear" and is_transposed(matrix.module)
+    return SCHEMES[quantize]._replace(group=32) if is_conv else SCHEMES[quantize]

@@ -1,0 +1,214 @@
+"""A model with no weights, traced once to learn what runs where, or why it cannot be served."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import DynamicCache
+
+from cluster.checkpoint.joined import Slice
+from cluster.errors import ModelError, one_line
+from cluster.messages import AttentionShape
+from cluster.model.hf import families, weightless
+from cluster.model.hf.dataflow import BEFORE
+from cluster.model.hf.quant_schemes import Schemes
+from cluster.model.hf.trace import Trace
+from cluster.model.layers import attention
+from cluster.model.layers.experts import PackedExperts, is_experts
+from cluster.plan.description import LayerDescription, ModelDescription
+
+Modules = dict[str, nn.Module]
+
+
+class Skeleton:
+    """Modules fall into those that run `before` the layers, the `layers`, and those `after`.
+
+    Lists are by layer. `attention` and `shapes` have None for a layer that does not attend.
+    """
+
+    def __init__(self, folder: Path, quantize: str | None = None) -> None:
+        self.family = families.read_family(folder)
+        self.config = self.family.config
+        self.stored_dtype: torch.dtype = self.config.dtype or (
+            torch.bfloat16 if self.family.quantization else torch.float32
+        )
+        try:
+            self.max_positions = families.max_positions(self.config)
+            self.model = weightless.build(self.config)
+            self._find_layers()
+            self.trace = Trace(self.model, self.layers, self.run, self.max_positions)
+            del vars(self._parent)[self._attribute]  # Names must lead to the layers again.
+            self.before, self.after = self._sort_modules()
+            self._read_attention()
+            self.max_positions = min([self.max_positions, *self._unmasked_windows()])
+            if self.trace.scales_logits and self.family.has_plain_head:
+                raise ModelError("its language model scales the logits, and its own head may not")
+        except ModelError as error:
+            raise families.refusal(self.family.model_type, str(error)) from error
+        except Exception as error:
+            if attention.TRACED in str(error) or "MaskRule" in str(error):
+                raise families.refusal(self.family.model_type, attention.OWN_ATTENTION) from error
+            raise ModelError(f"cannot build the model in {folder}: {one_line(error)}") from error
+        families.check_proven(self.family)
+        self.cuts = tuple(sorted(set(range(1, len(self.layers))) - self.trace.flow.illegal_cuts))
+        self.model.config._attn_implementation = attention.PAGED
+        weightless.empty(self.model, torch.device("cpu"), torch.float32)
+        # Each tied weight's partner, in both directions: a checkpoint may store either.
+        ties = self.model.all_tied_weights_keys
+        self.ties: dict[str, str] = {**ties, **{source: copy for copy, source in ties.items()}}
+        self.schemes = Schemes(
+            self.model,
+            self.layers,
+            self.family.quantization,
+            quantize,
+            self.trace.flow.read_directly,
+        )
+
+    @property
+    def rotary(self) -> nn.Module | None:
+        """What makes RoPE's cosines and sines for all layers, if it has the usual name."""
+        return getattr(self._parent, "rotary_emb", None)
+
+    def modules_of(self, start: int, end: int) -> Modules:
+        """Every module that the stage with these layers must fill, by name."""
+        modules = dict(self.before) if start == 0 else {}
+        for index in range(start, end):
+            modules.update(self.layers[index].named_modules(prefix=f"{self._path}.{index}"))
+        return modules | (self.after if end == len(self.layers) else {})
+
+    def boundary(self, cut: int) -> dict[str, tuple[int, ...]]:
+        """The tensors that enter layer `cut` from another range, with one token's shape of each."""
+        if not cut:
+            return {}
+        traces, shapes = self.trace.layers, self.trace.carried_shapes
+        carried = {name: shapes[name] for trace in traces[cut:] for name in trace.carried.values()}
+        return {"hidden": traces[cut - 1].shape} | carried
+
+    def experts(self, index: int) -> list[PackedExperts]:
+        forwards = (module.forward for module in self.layers[index].modules())
+        return [forward for forward in forwards if isinstance(forward, PackedExperts)]
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Move the model, before it is filled. Buffers keep their precision, as RoPE needs."""
+        weightless.empty(self.model, device, dtype)
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
+
+    def run(self, route: list[Any], **inputs: Any) -> Any:
+        """The model's own `forward`, with `route` in place of its list of layers."""
+        vars(self._parent)[self._attribute] = route
+        return self.model(**inputs, use_cache=False, return_dict=True)
+
+    def describe(self, dtype: str) -> ModelDescription:
+        def count(modules: Modules, among: Any = None) -> int:
+            return sum(
+                parameter.numel()
+                for prefix, module in modules.items()
+                for name, parameter in module.named_parameters(prefix, recurse=False)
+                if among is None or name in among
+            )
+
+        tied = [module for path, module in self.after.items() if f"{path}.weight" in self.ties]
+        return ModelDescription(
+            layers=tuple(map(self.describe_layer, range(len(self.layers)))),
+            embedding_parameters=count(self.before),
+            head_parameters=count(self.after),
+            tied_parameters=count(self.after, among=self.ties),
+            bytes_per_parameter=getattr(torch, dtype, self.stored_dtype).itemsize,
+            hidden_size=self.trace.layers[0].shape[-1],
+            vocab_size=self.config.vocab_size,
+            max_positions=self.max_positions,
+            packed_embedding=self.schemes.packing(self.before.values()),
+            packed_head=self.schemes.packing(self.after.values()),
+            packed_tied=self.schemes.packing(tied),
+        )
+
+    def describe_layer(
+        self, index: int, slices: Mapping[str, Slice] | None = None
+    ) -> LayerDescription:
+        """With `slices`, the parameters are those of one rank."""
+
+        def held(name: str, parameter: torch.Tensor) -> int:
+            part = (slices or {}).get(name)
+            return math.prod(part.shape_in(parameter.shape) if part else parameter.shape)
+
+        layer, values = self.layers[index], sum(map(math.prod, self.boundary(index).values()))
+        experts = self.experts(index)
+        return LayerDescription(
+            parameters=sum(
+                held(*named) for named in layer.named_parameters(f"{self._path}.{index}")
+            ),
+            attention=self.shapes[index],
+            shares_kv=self.kv_owners[index] != index,
+            state_bytes=sum(mixer.state_bytes for mixer in self.trace.layers[index].mixers),
+            expert_parameters=sum(stack.parameters for stack in experts),
+            chosen_share=max((stack.chosen_share for stack in experts), default=1.0),
+            can_begin_range=not index or index in self.cuts,
+            extra_inputs=max(0, values - self.trace.layers[0].shape[-1]),
+            packed=self.schemes.packing(layer.modules(), slices),
+            packed_experts=self.schemes.packing(filter(is_experts, layer.modules())),
+        )
+
+    def _find_layers(self) -> None:
+        """The heaviest list among those that are outermost."""
+        lists = {n: m for n, m in self.model.named_modules() if isinstance(m, nn.ModuleList)}
+        outer = [name for name in lists if not any(name.startswith(f"{n}.") for n in lists)]
+        if not outer:
+            raise ModelError("it has no list of layers")
+        self._path = max(outer, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+        # Layers past the config's count predict further tokens, and are never run.
+        count = getattr(self.config, "num_hidden_layers", None)
+        self.layers: list[Any] = list(lists[self._path])[:count]
+        parent, _, self._attribute = self._path.rpartition(".")
+        self._parent = self.model.get_submodule(parent)
+
+    def _sort_modules(self) -> tuple[Modules, Modules]:
+        before, after, end = {}, {}, len(self.layers)
+        homes = {m: index for index, layer in enumerate(self.layers) for m in layer.modules()}
+        for name, module in self.model.named_modules():
+            steps = self.trace.flow.steps_using.get(module, set())
+            if steps - ({homes[module]} if module in homes else {BEFORE, end}):
+                raise ModelError(f"{name} is shared by layers, or runs between them")
+            if BEFORE in steps:
+                before[name] = module
+            if end in steps:
+                after[name] = module
+        return before, after
+
+    def _unmasked_windows(self) -> list[int]:
+        """Past a window that its cache has and its mask lacks, Transformers has two answers."""
+        layers = zip(DynamicCache(config=self.config).layers, self.shapes, strict=False)
+        return [
+            kept.sliding_window
+            for kept, shape in layers
+            if shape and not shape.window and getattr(kept, "sliding_window", None)
+        ]
+
+    def _read_attention(self) -> None:
+        self.attention: list[Any] = []
+        self.shapes: list[AttentionShape | None] = []
+        self.sinks: list[str | None] = []  # The name of a parameter of the attention module.
+        self.kv_owners: list[int] = []  # The layer whose cache it reads.
+        owners: dict[Any, int] = {}
+        checked = set()
+        for index, trace in enumerate(self.trace.layers):
+            if len(trace.calls) > 1:
+                raise ModelError("it calls attention more than once in a layer")
+            module, shape, sinks, owner = None, None, None, index
+            for call in trace.calls:
+                module, sinks = call.module, attention.sinks_name(call)
+                shape = attention.shape_of(call, self.max_positions)
+                if (type(module), shape) not in checked:
+                    checked.add((type(module), shape))
+                    attention.check_arithmetic(call, shape)
+                if not sinks:
+                    owner = owners.setdefault((call.key, call.value, shape), index)
+            self.attention.append(module)
+            self.shapes.append(shape)
+            self.sinks.append(sinks)
+            self.kv_owners.append(owner)
+            trace.calls.clear()

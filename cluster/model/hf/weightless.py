@@ -1,0 +1,64 @@
+"""Build a model with real buffers, and parameters that are one value each whatever their shape."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from cluster.errors import ModelError
+from cluster.model.layers import attention
+from cluster.model.layers.experts import PackedExperts, is_experts
+from cluster.model.layers.linear import swap_modules
+
+
+def build(config: Any) -> Any:
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation=attention.TRACED
+        )
+    empty(model, torch.device("cpu"), torch.float32, value=0.5)  # Zeros would hide faults.
+    swap_modules(model)
+    for module in model.modules():
+        if is_experts(module):
+            module.forward = PackedExperts(module)
+        elif any(p.dim() == 3 and min(p.shape) > 1 for p in module.parameters(recurse=False)):
+            name = type(module).__name__
+            raise ModelError(f"{name} stacks its matrices outside Transformers' experts interface")
+    _remove_reads(model)
+    return model.eval()
+
+
+def empty(model: nn.Module, device: torch.device, dtype: torch.dtype, value: float = 0.0) -> None:
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            one = torch.full((), value, dtype=dtype, device=device)
+            setattr(module, name, nn.Parameter(one.expand(parameter.shape), requires_grad=False))
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """What a checkpoint holds for the module itself. Some buffers are learned, as router biases."""
+    return dict(module.named_parameters(recurse=False)) | {
+        name: buffer
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def _remove_reads(model: Any) -> None:
+    """Turn off the code that looks at a tensor's values, since that makes a GPU wait."""
+
+    def fixed(kind: str) -> str:
+        # These look for a position past `max_positions`, and change nothing until there is one.
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_, **__: None
+    for module in model.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):
+            module.rope_type = {layer_type: fixed(kind) for layer_type, kind in kinds.items()}
+        elif kinds:
+            module.rope_type = fixed(kinds)

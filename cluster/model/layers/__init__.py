@@ -1,0 +1,1 @@
+"""The modules that replace parts of Transformers' layers."""

@@ -1,0 +1,82 @@
+"""Stand-ins for torch's linear layers and embeddings, over a backend's weights.
+
+Until one is filled it gives zeros. That lets a stage run the whole model's `forward` while
+holding only its own part.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from cluster.model.backends.base import Product
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.transposed = isinstance(original, Conv1D)  # GPT-2 stores [in, out].
+        self.weight, self.bias = original.weight, original.bias  # Shapes only.
+        shape = self.weight.shape[::-1] if self.transposed else self.weight.shape
+        self.out_features, self.in_features = shape
+        self.product: Product | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.product is None:
+            return x.new_zeros(*x.shape[:-1], self.out_features)
+        return self.product(x)
+
+    def pretend(self, on: bool) -> None:
+        """For a trace: give lively values that depend on the row, without any weights."""
+        self.product = partial(_scramble, self.out_features) if on else None
+
+
+class PackedEmbedding(nn.Embedding):
+    lookup: Product | None = None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.lookup is None:
+            return self.weight.new_zeros(*input.shape, self.embedding_dim)
+        return self.lookup(input)
+
+    def pretend(self, on: bool) -> None:
+        self.lookup = (lambda ids: _scramble(self.embedding_dim, ids[..., None])) if on else None
+
+
+class Stop(partial[Any]):
+    """Runs `work` in a layer's place. The model may still read the layer's attributes."""
+
+    def __new__(cls, layer: nn.Module, work: Callable[..., Any], *args: Any) -> Self:
+        stop = super().__new__(cls, work, *args)
+        vars(stop)["_layer"] = layer
+        return stop
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def first_of(output: Any) -> torch.Tensor:
+    """The hidden state, which some modules give at the head of a tuple."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _scramble(width: int, x: torch.Tensor) -> torch.Tensor:
+    """In NumPy, which a trace does not spend time on following."""
+    rows, columns = x.numpy().astype(np.float32), np.arange(width, dtype=np.int32)
+    return torch.from_numpy(np.sin(rows.take(columns % x.shape[-1], -1) + np.float32(columns % 61)))
+
+
+def swap_modules(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) in (nn.Linear, Conv1D):
+                setattr(parent, name, PackedLinear(child))
+            elif type(child) is nn.Embedding:
+                child.__class__ = PackedEmbedding
+            elif isinstance(child, nn.Embedding):
+                # A subclass that scales or shifts keeps its code; only its lookup becomes ours.
+                child.__class__ = type(type(child).__name__, (type(child), PackedEmbedding), {})

@@ -1,0 +1,136 @@
+"""Fill a stage's modules from a checkpoint. A parameter with no tensor stops the load."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from cluster.checkpoint.weights import Slice, Weights
+from cluster.model.backends.base import Backend
+from cluster.model.hf.quant_schemes import is_transposed
+from cluster.model.hf.traced_model import Modules, Skeleton
+from cluster.model.hf.weightless import own_tensors
+from cluster.model.layers.experts import PackedExperts
+from cluster.model.layers.linear import PackedEmbedding, PackedLinear
+from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
+from cluster.model.loading.packing import Floats, pack, pack_part, product_of
+from cluster.model.loading.tensor_plan import TensorPlan
+from cluster.model.loading.weight_map import Catalog, Entry
+
+# A stored tensor, and this rank's part of it.
+_Source = tuple[Entry, Slice | None]
+# Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
+Holdings = dict[tuple[str, Slice | None, str], Any]
+
+
+class Loader:
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        weights: Weights,
+        backend: Backend,
+        plan: TensorPlan,
+        group: ProcessGroup | None,
+        kept: Holdings,
+    ) -> None:
+        """What is in `kept` is used as it is, and not read again."""
+        self.nbytes = 0
+        self.holdings: dict[str, Holdings] = {}  # By module.
+        self._skeleton, self._backend = skeleton, backend
+        self._catalog = Catalog(skeleton, weights)
+        self._plan, self._group = plan, group
+        self._kept = kept
+        self._held: Holdings = {}  # A tied weight is held once.
+
+    def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
+        # Every name and shape is checked before the slow part begins.
+        sources = {
+            path: {
+                name: self._find(f"{path}.{name}".lstrip("."), tensor.shape)
+                for name, tensor in own_tensors(module).items()
+            }
+            for path, module in modules.items()
+        }
+        sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
+        done, total = 0, sum(sizes)
+        for (path, module), size in zip(modules.items(), sizes, strict=True):
+            self.holdings[path] = self._filling = Holdings()
+            self._fill_module(path, module, sources[path])
+            done += size
+            on_progress(done, total)
+
+    def _fill_module(self, path: str, module: Any, sources: dict[str, _Source]) -> None:
+        plain = dict(sources)
+        if isinstance(module, PackedLinear | PackedEmbedding):
+            # Some code reads a layer's weight, and does not call the layer.
+            read = self._skeleton.trace.flow.read_directly
+            plain = {name: source for name, source in plain.items() if (module, name) in read}
+        if isinstance(module, PackedLinear):
+            bias = self._read(*sources["bias"]) if "bias" in sources else None
+            self._fill_linear(path, module, self._pack(module, *sources["weight"]), bias)
+        elif isinstance(module, PackedEmbedding):
+            module.lookup = self._pack(module, *sources["weight"]).lookup
+        elif isinstance(module.forward, PackedExperts):
+            for name in module.forward.names:
+                biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
+                self._fill_experts(module, name, plain.pop(name)[0], biases)
+        for name, (entry, part) in plain.items():
+            if name in module._buffers:  # It keeps its precision: a router's bias needs the bits.
+                setattr(module, name, entry.read(part).to(getattr(module, name)))
+            else:
+                setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
+
+    def _fill_linear(
+        self, path: str, module: PackedLinear, matrix: Any, bias: torch.Tensor | None
+    ) -> None:
+        split, group = self._plan.linears.get(path), self._group
+        by_rows = split is not None and split.kind == "row"  # Its bias is added after the sum.
+        module.product = product_of(self._backend, matrix, None if by_rows else bias)
+        if split:
+            self._skeleton.model.set_submodule(
+                path,
+                RowParallelLinear(module, bias, group=group, input_is_parallel=not split.gather)
+                if by_rows
+                else ColumnParallelLinear(module, group=group, gather_output=split.gather),
+            )
+
+    def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
+        rounding, read = self._skeleton.schemes.rounding(module, name), enumerate(entry.unstacked())
+
+        def load(index: int) -> Any:
+            if packed := entry.packed(None, index):
+                return pack(self._backend, packed, None)
+            runs = [(0, next(weight for at, weight in read if at == index))]
+            weight = Floats(entry.name, entry.shape[1:], entry.dtype, module.is_transposed, runs)
+            return pack(self._backend, weight, rounding)
+
+        module.forward.products[name] = [
+            product_of(
+                self._backend,
+                self._hold((entry, None), f"expert {index} {rounding}", partial(load, index)),
+                None if biases is None else biases[index],
+            )
+            for index in range(entry.shape[0])
+        ]
+
+    def _find(self, name: str, shape: torch.Size) -> _Source:
+        return self._catalog.find(name, shape), self._plan.slices.get(name)
+
+    def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
+        return self._hold((entry, part), "plain", lambda: self._backend.parameter(entry.read(part)))
+
+    def _pack(self, module: Any, entry: Entry, part: Slice | None) -> Any:
+        rounding = self._skeleton.schemes.rounding(module, "weight")
+        load = partial(pack_part, self._backend, entry, part, is_transposed(module), rounding)
+        return self._hold((entry, part), f"packed {rounding}", load)
+
+    def _hold(self, source: _Source, form: str, load: Callable[[], Any]) -> Any:
+        key = source[0].name, source[1], form
+        if key not in self._held:
+            self._held[key] = self._kept[key] if key in self._kept else load()
+            self.nbytes += self._held[key].nbytes
+        self._filling[key] = self._held[key]
+        return self._held[key]

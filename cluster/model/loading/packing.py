@@ -1,0 +1,102 @@
+"""Write a weight into a backend's matrix: as floats, rounded on the way, or as it was quantized."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts.matrix import Packed, scheme_of_part
+from cluster.checkpoint.rounding import rounded
+from cluster.errors import ModelError
+from cluster.model.backends.base import Backend, CodedMatrix, Product
+from cluster.model.loading.weight_map import Entry
+from cluster.quantization import Coded, Scheme
+
+
+class Floats(NamedTuple):
+    """A weight as the model has it, in runs of rows that each come with their first row."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool  # It is [depth, columns].
+    runs: Iterable[tuple[int, torch.Tensor]]
+
+    def pieces(self) -> Iterator[tuple[torch.Tensor, int, int]]:
+        """As `[columns, depth]`, each with its first column and depth."""
+        for first, run in self.runs:
+            yield (run.T, 0, first) if self.transposed else (run, first, 0)
+
+
+class Reordered(NamedTuple):
+    """A matrix whose groups are together only once its input has been put in another order."""
+
+    matrix: CodedMatrix
+    inputs: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes + self.inputs.nbytes
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.matrix.lookup(ids)[..., self.inputs.argsort()]
+
+
+def pack(backend: Backend, weight: Floats | Packed, rounding: Scheme | None) -> Any:
+    if isinstance(weight, Floats):
+        columns, depth = weight.shape[::-1] if weight.transposed else weight.shape
+        if not rounding:
+            return _filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
+        weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
+    matrix = _filled(backend.coded_matrix(*weight.shape, weight.scheme), weight.pieces)
+    return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
+
+
+def pack_part(
+    backend: Backend, entry: Entry, part: Slice | None, transposed: bool, rounding: Scheme | None
+) -> Any:
+    """A checkpoint's matrix, or one rank's part of it."""
+    if packed := entry.packed(part):
+        return pack(backend, packed, None)
+    if rounding and part and part.axis == 1 and not transposed:
+        return pack(backend, _rounded_inputs(backend, entry, part, rounding), None)
+    shape = part.shape_in(entry.shape) if part else entry.shape
+    weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
+    return pack(backend, weight, rounding)
+
+
+def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:
+    if not isinstance(matrix, Reordered):
+        return backend.product(matrix, bias)
+    product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
+    return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))
+
+
+def _filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
+    for piece in pieces:
+        matrix.write(*piece)
+    return matrix
+
+
+def _rounded(backend: Backend, weight: Floats, scheme: Scheme) -> Iterator[tuple[Coded, int, int]]:
+    for piece, column, depth in weight.pieces():
+        coded = rounded(piece.to(backend.device), scheme)
+        if not coded.scales.isfinite().all():
+            raise ModelError(f"tensor {weight.name} cannot be quantized: it has a NaN or infinity")
+        yield coded, column, depth
+
+
+def _rounded_inputs(backend: Backend, entry: Entry, part: Slice, whole: Scheme) -> Packed:
+    """A group that two ranks share is rounded whole by both, so the split changes no code."""
+    (columns, depth), group = entry.shape, whole.group
+    read = Slice(1, part.start // group * group, min(depth, whole.groups(part.end) * group))
+    own = slice(part.start - read.start, part.end - read.start)
+    scheme = scheme_of_part(whole, depth, part.end - part.start)
+    owners = torch.arange(own.start, own.stop, scheme.group) // group
+    weight = Floats(entry.name, read.shape_in(entry.shape), entry.dtype, False, entry.pieces(read))
+    pieces = (
+        (Coded(codes[:, own].contiguous(), *(f[:, owners] for f in rest if f is not None)), at, 0)
+        for (codes, *rest), at, _ in _rounded(backend, weight, whole)
+    )
+    return Packed((columns, part.end - part.start), scheme, pieces)

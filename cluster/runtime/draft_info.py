@@ -1,0 +1,73 @@
+"""Find a draft model, and refuse one that cannot serve, before any actor starts."""
+
+from typing import NamedTuple
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import NGRAM, Settings
+from cluster.errors import ConfigError, ModelError, one_line
+from cluster.plan.costs import Costs
+from cluster.plan.description import ModelDescription
+from cluster.plan.devices import WORKER_BYTES, Device
+from cluster.plan.nodes import Node
+from cluster.plan.planner import context_length
+from cluster.plan.split import LayerRange
+
+_ANY_NODE = Node("any", "any", cores=1, memory_bytes=0)
+_ANY_CPU = Device(_ANY_NODE, 1, 1, 1.0, 0, _ANY_NODE.best_speed, ("any", 0))
+
+
+class Draft(NamedTuple):
+    source: ModelSource
+    description: ModelDescription
+    settings: Settings
+    context: int  # Tokens of KV. It guesses no further.
+
+    @property
+    def memory_bytes(self) -> int:
+        everything = LayerRange(0, 0, len(self.description.layers))
+        load = Costs(self.description, self.settings.dtype).of_ranges(_ANY_CPU, [everything])
+        return WORKER_BYTES + load.weight_bytes + self.context * load.kv_bytes_per_token
+
+
+def inspect_draft(target: ModelSource, model: ModelDescription, settings: Settings) -> Draft | None:
+    """None if the settings name no draft model."""
+    from cluster.model.hf.families import read_family
+    from cluster.model.hf.traced_model import Skeleton
+
+    if settings.draft and model.has_state:
+        raise ConfigError(_recurrent(settings.model))
+    if settings.draft is None or settings.draft == NGRAM:
+        return None
+    try:
+        source = ModelSource.find(settings.draft)
+        # Its time goes on reading weights, and a rounding error costs a guess at worst.
+        quantize = None if read_family(source.folder()).quantization else "int8"
+        description = Skeleton(source.folder(), quantize).describe("auto")
+        source.check_access()
+    except ModelError as error:
+        raise ModelError(f"the draft is neither '{NGRAM}' nor a usable model: {error}") from error
+    if description.has_state:
+        raise ConfigError(_recurrent(settings.draft))
+    ours, theirs = _vocabulary(target), _vocabulary(source)
+    if odd := ours.items() ^ theirs.items():
+        token, index = min(odd, key=lambda entry: entry[::-1])
+        raise ConfigError(
+            f"the draft {settings.draft} needs the tokenizer of {settings.model}, "
+            f"but only one of them has {token!r} as token {index}"
+        )
+    limits = context_length(model, settings), description.max_positions, settings.kv_cache_tokens
+    own = {"model": settings.draft, "quantize": quantize, "stage_timeout": settings.stage_timeout}
+    return Draft(source, description, Settings.model_validate(own), min(filter(None, limits)))
+
+
+def _recurrent(name: str) -> str:
+    return f"a draft cannot work with {name}: its recurrent state cannot take back a wrong guess"
+
+
+def _vocabulary(source: ModelSource) -> dict[str, int]:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(source.folder(), trust_remote_code=False).get_vocab()
+    except Exception as error:
+        raise ModelError(f"cannot load a tokenizer of {source.name}: {one_line(error)}") from error

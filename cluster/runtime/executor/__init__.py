@@ -1,0 +1,1 @@
+"""Start workers, watch their heartbeats and join them into chains."""

@@ -1,0 +1,47 @@
+"""Find and describe a model, so that its faults show before any actor starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from cluster.checkpoint.meta import Topology, read_topology
+from cluster.checkpoint.source import ModelSource
+from cluster.config import Settings
+from cluster.plan.description import ModelDescription
+from cluster.plan.planner import check_settings
+from cluster.plan.split import settings_for
+from cluster.runtime.draft_info import Draft, inspect_draft
+
+
+class Model(NamedTuple):
+    source: ModelSource
+    description: ModelDescription
+    shards: Topology | None = None
+    draft: Draft | None = None
+
+    def with_stored_split(self, settings: Settings) -> Settings:
+        """Shards are served as they were written, unless the settings ask for another split."""
+        if not self.shards or settings.has_cuts:
+            return settings
+        if settings.stage_count not in (None, len(self.shards.degrees)):
+            return settings
+        degrees = self.shards.degrees if settings.tp in (None, "auto") else settings.tp
+        return settings.model_copy(update=settings_for(self.shards.ranges) | {"tp": degrees})
+
+
+def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: None) -> Model:
+    """Reads the config alone, and refuses settings that cannot work with it."""
+    source = ModelSource.find(settings.model, settings.revision)
+    report(f"reading the config of {settings.model}")
+    # Slow to import, and a wrong name needs neither.
+    from cluster.model.hf.traced_model import Skeleton
+    from cluster.model.loading import tensor_plan
+
+    skeleton = Skeleton(folder := source.folder(), settings.quantize)
+    degrees = {*tensor_plan.legal_degrees(skeleton), *settings.degrees} - {1}
+    split_layers = {degree: tensor_plan.rank_layers(skeleton, degree) for degree in sorted(degrees)}
+    description = replace(skeleton.describe(settings.dtype), split_layers=split_layers)
+    check_settings(description, settings)
+    if draft := inspect_draft(source, description, settings):
+        description = replace(description, draft_bytes=draft.memory_bytes)
+    return Model(source, description, read_topology(folder), draft)

@@ -1,0 +1,145 @@
+"""Check every node and link, in bounded time."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict
+from itertools import permutations
+from typing import Any, TypeVar
+
+import ray
+
+from cluster.checkpoint.source import ModelSource
+from cluster.plan.nodes import Node
+from cluster.runtime.nodes import survey
+from cluster.runtime.ray_env.connect import failure
+
+Json = dict[str, Any]
+_Key = TypeVar("_Key", bound=Hashable)
+
+_CONNECT_S = 3
+_ALL_PAIRS_UP_TO = 8  # Nodes. In a larger cluster each is checked with the head and its neighbour.
+_RAY_PORTS = {"Ray node manager": "NodeManagerPort", "Ray object manager": "ObjectManagerPort"}
+
+
+def examine(source: ModelSource | None, timeout_s: float) -> Json:
+    """Gives `nodes`, `links` and `problems`. Each of its four rounds takes `timeout_s` at most."""
+    nodes = survey.all_nodes(use_gpus=True)
+    problems: list[str] = []
+    with survey.probes(survey.free_part(nodes)) as actors:
+        reports = _look(nodes, actors, source, timeout_s, problems)
+        links = _reach(nodes, actors, reports, timeout_s, problems)
+    return {"nodes": reports, "links": links, "problems": problems + _mismatches(reports)}
+
+
+def _gather(calls: Mapping[_Key, Any], timeout_s: float) -> dict[_Key, Any]:
+    """Each call's answer, or the exception in its place."""
+    deadline, answers = time.monotonic() + timeout_s, {}
+    for key, call in calls.items():
+        try:
+            answers[key] = ray.get(call, timeout=max(0.01, deadline - time.monotonic()))
+        except ray.exceptions.RayError as error:
+            answers[key] = error
+    return answers
+
+
+def _look(
+    nodes: list[Node],
+    actors: list[Any],
+    source: ModelSource | None,
+    timeout_s: float,
+    problems: list[str],
+) -> list[Json]:
+    questions: dict[str, Any] = dict.fromkeys(("versions", "resources", "interface", "ports"), ())
+    questions |= {"check_model": (source,)} if source else {}
+    calls = {
+        (index, name): getattr(actor, name).remote(*args)
+        for index, actor in enumerate(actors)
+        for name, args in questions.items()
+    }
+    answers, entries = _gather(calls, timeout_s), {e["NodeID"]: e for e in ray.nodes()}
+    reports = []
+    for index, node in enumerate(nodes):
+        found = {name: answers[index, name] for name in questions}
+        failed = {n: failure(a) for n, a in found.items() if isinstance(a, Exception)}
+        found |= dict.fromkeys(failed)
+        if "versions" in failed:
+            problems.append(
+                f"node {node.address} runs no worker that we can reach: {failed['versions']}. "
+                "Check that Stagecoach is installed there and that its Ray worker ports are open"
+            )
+        else:
+            problems += (f"node {node.address}: {reason}" for reason in failed.values())
+        resources = found["resources"]
+        ports = {name: entries[node.id][key] for name, key in _RAY_PORTS.items()}
+        reports.append(
+            {
+                "node_id": node.id,
+                "address": node.address,
+                "answers": "versions" not in failed,
+                "cpus": node.cores,
+                "gpus": node.gpus,
+                "gpu_name": resources and resources.gpu_name,
+                "free_memory_bytes": resources and resources.memory_bytes,
+                "interface": found["interface"],
+                "versions": found["versions"] or {},
+                "ports": ports | (found["ports"] or {}),
+                "model": failed.get("check_model", "ok") if source else None,
+            }
+        )
+    return reports
+
+
+def _reach(
+    nodes: list[Node], actors: list[Any], reports: list[Json], timeout_s: float, problems: list[str]
+) -> list[Json]:
+    pairs = [
+        (a, b)
+        for a, b in permutations(range(len(nodes)), 2)
+        if reports[a]["answers"]
+        and (len(nodes) <= _ALL_PAIRS_UP_TO or 0 in (a, b) or abs(a - b) == 1)
+    ]
+    connect_s = min(_CONNECT_S, timeout_s / 2)
+    calls = {
+        (a, b, kind): actors[a].why_not_connect.remote(nodes[b].address, port, connect_s)
+        for a, b in pairs
+        for kind, port in reports[b]["ports"].items()
+    }
+    blocked = set()
+    for (a, b, kind), reason in _gather(calls, timeout_s).items():
+        if reason:
+            blocked |= {(a, b)} if kind == "Ray worker" else set()
+            problems.append(
+                f"{nodes[a].address} cannot reach port {reports[b]['ports'][kind]} ({kind}) of "
+                f"{nodes[b].address}: {reason if isinstance(reason, str) else failure(reason)}"
+            )
+    links, deadline = [], time.monotonic() + 2 * timeout_s
+    for a, b in pairs:  # One at a time, or they would slow each other.
+        left_s = deadline - time.monotonic()
+        if a > b or (a, b) in blocked or not reports[b]["answers"] or left_s <= 0:
+            continue
+        [link] = _gather({0: actors[a].link.remote(actors[b], timeout_s)}, left_s).values()
+        ends = {"from": nodes[a].address, "to": nodes[b].address}
+        if isinstance(link, Exception):
+            problems.append(f"{ends['from']} could not call {ends['to']}: {failure(link)}")
+        else:
+            links.append(ends | asdict(link))
+    return links
+
+
+def _mismatches(reports: list[Json]) -> list[str]:
+    answering, problems = [report for report in reports if report["answers"]], []
+    for package in answering[0]["versions"] if answering else ():
+        versions = {report["address"]: report["versions"][package] for report in answering}
+        if package == "stagecoach-serve":  # A job may bring its own copy, which has no version.
+            versions = {address: found for address, found in versions.items() if found != "none"}
+        elif lacking := [address for address, found in versions.items() if found == "none"]:
+            problems.append(f"{package} is not installed on {', '.join(lacking)}")
+            continue
+        if len(counts := Counter(versions.values())) > 1:
+            groups = (
+                f"{version} on {', '.join(a for a, found in versions.items() if found == version)}"
+                for version in counts
+            )
+            problems.append(f"{package} versions differ: {'; '.join(groups)}")
+    return problems

@@ -1,0 +1,108 @@
+"""A short-lived actor that looks at one node, for the planner and for `stagecoach doctor`."""
+
+import os
+import platform
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+from ray._common.utils import get_system_memory
+from ray._private.utils import get_used_memory
+
+from cluster.plan.nodes import Link, Speed
+from cluster.runtime.transport import net
+
+_PACKAGES = ("stagecoach-serve", "ray", "torch", "transformers", "numba", "numpy")
+_BULK_BYTES, _BULK_CALLS = 90_000, 24  # Small enough for Ray to carry inside the call.
+
+
+class Resources(NamedTuple):
+    """With GPUs, `memory_bytes` is what the fullest has free."""
+
+    cores: int
+    memory_bytes: int
+    gpu_name: str = ""
+
+
+def cpu_resources() -> Resources:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    in_container = get_system_memory() - get_used_memory()
+    return Resources(cores or 1, min(psutil.virtual_memory().available, in_container))
+
+
+class Probe:
+    def __init__(self, gpus: int) -> None:
+        self._gpus = range(gpus)
+        self._trial: Callable[[], Speed] | None = None
+        self._listener: socket.socket | None = None
+
+    def resources(self) -> Resources:
+        if not self._gpus:
+            return cpu_resources()
+        import torch
+
+        if torch.cuda.device_count() < len(self._gpus):
+            raise RuntimeError("torch cannot use this node's GPUs: try --device cpu")
+        free = min(torch.cuda.mem_get_info(index)[0] for index in self._gpus)
+        return Resources(cpu_resources().cores, free, torch.cuda.get_device_name(0))
+
+    def prepare(self, threads: int) -> None:
+        from cluster.runtime.nodes import microbench
+
+        self._trial = None if self._gpus else microbench.cpu_trial(threads)
+
+    def speed(self) -> Speed:
+        from cluster.runtime.nodes import microbench
+
+        if self._trial:
+            return self._trial()
+        return min(map(microbench.gpu_trial, self._gpus), key=lambda result: result.bytes_per_s)
+
+    def take(self, payload: bytes) -> None:
+        """The far end of `link`."""
+
+    def link(self, other: Any, timeout_s: float) -> Link:
+        """What an actor's call to `other` costs, one way."""
+
+        def seconds(size: int, calls: int) -> float:
+            start = time.perf_counter()
+            ray.get([other.take.remote(bytes(size)) for _ in range(calls)], timeout=timeout_s)
+            return time.perf_counter() - start
+
+        seconds(0, 1)  # Opens the connection.
+        round_trip = statistics.median(seconds(0, 1) for _ in range(9))
+        bulk = min(seconds(_BULK_BYTES, _BULK_CALLS) for _ in range(2))
+        return Link(round_trip / 2, _BULK_BYTES * _BULK_CALLS / bulk)
+
+    def versions(self) -> dict[str, str]:
+        found = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            try:
+                found[package] = metadata.version(package).partition("+")[0]
+            except metadata.PackageNotFoundError:
+                found[package] = "none"
+        return found
+
+    def interface(self) -> str:
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME")
+        return chosen or net.interface_of(ray.util.get_node_ip_address())
+
+    def ports(self) -> dict[str, int]:
+        """Open ports of each kind that this node's workers need others to reach."""
+        me = psutil.Process()
+        listening = [c.laddr.port for c in me.net_connections() if c.status == psutil.CONN_LISTEN]
+        address = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server(("", 0), family=family)
+        return {"Ray worker": listening[0], "collective link": self._listener.getsockname()[1]}
+
+    def why_not_connect(self, host: str, port: int, timeout_s: float) -> str | None:
+        return net.why_not_connect(host, port, timeout_s)
+
+    def check_model(self, source: Any) -> None:
+        source.check_access()

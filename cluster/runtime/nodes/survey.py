@@ -1,0 +1,129 @@
+"""Ask the live cluster what it has free, and how fast it is."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node, state
+
+from cluster.config import Settings
+from cluster.errors import PipelineError
+from cluster.plan.nodes import Link, Node
+from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources
+from cluster.runtime.ray_env.connect import failure, on_node
+from cluster.runtime.ray_env.local import PRIVATE_LABEL
+
+_COMPILE_S = 300  # The first survey of a node compiles a kernel.
+
+
+def is_private(nodes: Sequence[Node]) -> bool:
+    return any(PRIVATE_LABEL in node.labels for node in nodes)
+
+
+def all_nodes(use_gpus: bool) -> list[Node]:
+    """Live nodes and all that they have, by Ray's account. The head comes first."""
+    entries = [entry for entry in ray.nodes() if entry["Alive"]]
+    entries.sort(key=lambda e: ("node:__internal_head__" not in e["Resources"], e["NodeName"]))
+    return [
+        Node(
+            entry["NodeID"],
+            entry["NodeManagerAddress"],
+            cores=int(entry["Resources"].get("CPU", 0)),
+            memory_bytes=int(entry["Resources"].get("memory", 0)),
+            gpus=int(entry["Resources"].get("GPU", 0)) * use_gpus,
+            hostname=entry["NodeManagerHostname"],
+            labels=entry.get("Labels", {}),
+        )
+        for entry in entries
+    ]
+
+
+def draining() -> set[str]:
+    """The nodes that Ray is about to take away, as when a spot instance has been given notice."""
+    return set(state.get_draining_nodes())
+
+
+def free_part(nodes: Sequence[Node]) -> list[Node]:
+    available = available_resources_per_node()
+    free = []
+    for node in nodes:
+        cores, gpus = (available.get(node.id, {}).get(name, 0) for name in ("CPU", "GPU"))
+        # A sliver taken from a core, as by a helper actor, does not use it up.
+        cores, gpus = min(node.cores, int(cores + 0.1)), min(node.gpus, int(gpus))
+        free.append(replace(node, cores=0 if node.gpus and not gpus else cores, gpus=gpus))
+    return free
+
+
+@contextlib.contextmanager
+def probes(nodes: Sequence[Node]) -> Iterator[list[Any]]:
+    remote = ray.remote(Probe)
+    actors = [
+        remote.options(
+            num_cpus=0, num_gpus=node.gpus, max_concurrency=16, **on_node(node.id)
+        ).remote(node.gpus)
+        for node in nodes
+    ]
+    try:
+        yield actors
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def surveyed(nodes: Sequence[Node], settings: Settings, timed: bool) -> list[Node]:
+    """`nodes` with their real free memory and, if `timed`, their speeds and links."""
+    usable = [node for node in nodes if node.slots]
+    here = ray.get_runtime_context().get_node_id()
+    if not timed and all(node.id == here and not node.gpus for node in usable):
+        found = [_limited(node, cpu_resources(), settings) for node in usable]
+    else:
+        with probes(usable) as actors:
+            patience = settings.node_wait + settings.stage_timeout
+            resources = _ask(usable, [actor.resources.remote() for actor in actors], patience)
+            found = [_limited(*pair, settings) for pair in zip(usable, resources, strict=True)]
+            if timed:
+                found = _timed(found, actors, settings.stage_timeout)
+    return found + [node for node in nodes if not node.slots]
+
+
+def _limited(node: Node, real: Resources, settings: Settings) -> Node:
+    if node.gpus:
+        return replace(node, memory_bytes=real.memory_bytes, gpu_name=real.gpu_name)
+    memory = real.memory_bytes
+    if not is_private([node]) or settings.replicas > 1:  # The node's owner may have set a limit.
+        memory = min(memory, node.memory_bytes)
+    if is_private([node]):  # Ray counts the machine's cores, even those we may not run on.
+        node = replace(node, cores=min(node.cores, real.cores))
+    return replace(node, memory_bytes=memory)
+
+
+def _timed(nodes: list[Node], actors: list[Any], timeout_s: float) -> list[Node]:
+    pairs = list(zip(nodes, actors, strict=True))
+    _ask(nodes, [actor.prepare.remote(node.cores) for node, actor in pairs], _COMPILE_S)
+    speeds = _ask(nodes, [actor.speed.remote() for actor in actors], _COMPILE_S)
+    # Round a ring. A slow node slows both its hops, and a good one has at least one good hop.
+    calls = [a.link.remote(actors[i - 1], timeout_s) for i, a in enumerate(actors)]
+    hops = _ask(nodes, calls, 2 * timeout_s, "reach its neighbour")
+    links = [
+        Link(min(a.latency_s, b.latency_s), max(a.bytes_per_s, b.bytes_per_s))
+        for a, b in zip(hops, hops[1:] + hops[:1], strict=True)
+    ]
+    return [replace(n, speed=s, link=k) for n, s, k in zip(nodes, speeds, links, strict=True)]
+
+
+def _ask(
+    nodes: Sequence[Node], calls: list[Any], timeout_s: float, task: str = "be surveyed"
+) -> list[Any]:
+    deadline, answers = time.monotonic() + timeout_s, []
+    for node, call in zip(nodes, calls, strict=True):
+        try:
+            answers.append(ray.get(call, timeout=max(0.1, deadline - time.monotonic())))
+        except ray.exceptions.RayError as error:
+            raise PipelineError(
+                f"node {node.address} could not {task}: {failure(error)}. "
+                "`stagecoach doctor` may say more"
+            ) from error
+    return answers

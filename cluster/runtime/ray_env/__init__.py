@@ -1,0 +1,1 @@
+"""Join a Ray cluster, or start a private one."""

@@ -1,0 +1,1 @@
+"""How batches, activations and results travel between processes."""

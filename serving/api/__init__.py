@@ -1,0 +1,1 @@
+"""The HTTP application: its dialects, admin routes and guards."""

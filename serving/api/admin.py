@@ -1,0 +1,64 @@
+"""The routes that change the pipeline. Each answers once its move is over."""
+
+from collections.abc import Callable, Coroutine
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Response
+from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt
+
+from cluster.errors import ConfigError, RequestError, StagecoachError, one_line
+from cluster.runtime.pipeline import Pipeline
+from serving.api.encoding import JsonResponse
+
+
+class _Change(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    replica: StrictInt | None = None  # Serve picks one at random, so a client asks until it is hit.
+
+
+class Drain(_Change):
+    node: str
+    undo: StrictBool = False
+
+
+class Repartition(_Change):
+    """Each is checked as the setting of that name."""
+
+    stages: Any = None
+    layers: Any = None
+    offsets: Any = None
+    chunks: Any = None
+    placement: Any = None
+    tp: Any = None
+    nodes: Any = None
+
+
+def router(pipeline: Pipeline) -> APIRouter:
+    routes = APIRouter(prefix="/v1/pipeline")
+
+    async def answer(body: _Change, change: Callable[[], Coroutine[Any, Any, None]]) -> Response:
+        if body.replica not in (None, *range(pipeline.settings.replicas)):
+            raise RequestError(f"there is no replica {body.replica}", "replica")
+        if body.replica not in (None, pipeline.replica):
+            advice = f"this is replica {pipeline.replica}: ask again"
+            raise HTTPException(HTTPStatus.MISDIRECTED_REQUEST, advice)
+        try:
+            await change()
+        except ConfigError as error:
+            raise RequestError(one_line(error)) from error
+        except StagecoachError as error:
+            raise HTTPException(409, f"no layers were moved: {one_line(error)}") from error
+        return JsonResponse(pipeline.describe())
+
+    @routes.post("/repartition")
+    async def repartition(body: Repartition) -> Response:
+        split = body.model_dump(exclude={"replica"}, exclude_none=True)
+        return await answer(body, lambda: pipeline.repartition(split))
+
+    @routes.post("/drain")
+    async def drain(body: Drain) -> Response:
+        return await answer(body, lambda: pipeline.drain(body.node, body.undo))
+
+    return routes

@@ -1,0 +1,120 @@
+"""Bound what clients can make the server hold: requests, their bodies and unread answers."""
+
+import asyncio
+import json
+import logging
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cluster.runtime.pipeline import Pipeline
+from serving.api.guards.nesting import DEEPEST, nests_deeper
+from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads
+
+logger = logging.getLogger("stagecoach")
+
+_SLICE_BYTES = 1 << 16
+
+
+class QueueLimit(Guard):
+    def __init__(self, app: ASGIApp, pipeline: Pipeline) -> None:
+        super().__init__(app)
+        self._pipeline, self._open = pipeline, 0
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if only_reads(scope) or changes_pipeline(scope):  # These matter most under overload.
+            return await self.app(scope, receive, send)
+        settings = self._pipeline.settings
+        # The engine knows each choice of a request, but none that waits for a recovery.
+        queued = max(self._open - settings.max_num_seqs, len(self._pipeline.engine.waiting))
+        if queued >= settings.max_queued_requests:
+            problem = f"the queue is full, with {queued} waiting: try again shortly"
+            raise Refusal(429, problem, {"Retry-After": "1"})
+        self._open += 1
+        try:
+            return await self.app(scope, receive, send)
+        finally:
+            self._open -= 1
+
+
+class BodyLimit(Guard):
+    def __init__(self, app: ASGIApp, most_bytes: int, timeout_s: float) -> None:
+        super().__init__(app)
+        self._most_bytes, self._timeout_s = most_bytes, timeout_s
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if only_reads(scope):
+            return await self.app(scope, receive, send)
+        if (declared := Headers(scope=scope).get("content-length", "")).isdecimal():
+            self._check_size(int(declared))
+        unread = [await self._read(receive)]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self.app(scope, replay, send)
+
+    async def _read(self, receive: Receive) -> Message:
+        """The whole body as one message, or the news that the client left."""
+        body, more = bytearray(), True
+        while more:
+            try:
+                async with asyncio.timeout(self._timeout_s):
+                    message = await receive()
+            except TimeoutError:
+                problem = f"no more of the body came for {self._timeout_s:g} s"
+                raise Refusal(408, problem, {"Connection": "close"}) from None
+            if message["type"] != "http.request":
+                return message
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            more = message.get("more_body", False)
+        if nests_deeper(body.decode(json.detect_encoding(body), "replace"), DEEPEST):
+            raise Refusal(400, f"the body nests more than {DEEPEST} levels deep")
+        return {"type": "http.request", "body": bytes(body)}
+
+    def _check_size(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise Refusal(413, f"the body is larger than {self._most_bytes} bytes")
+
+
+class StallLimit(Guard):
+    """Cancels a request whose client has stopped reading, as if it had left."""
+
+    def __init__(self, app: ASGIApp, timeout_s: float) -> None:
+        super().__init__(app)
+        self._timeout_s = timeout_s
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deadline, clock = asyncio.timeout(None), asyncio.get_running_loop().time
+
+        def reschedule(when: float | None) -> None:
+            if not deadline.expired():
+                deadline.reschedule(when)
+
+        async def send_in_time(message: Message) -> None:
+            for part in _slices(message):
+                reschedule(clock() + self._timeout_s)
+                await send(part)
+            reschedule(None)
+
+        try:
+            async with deadline:
+                await self.app(scope, receive, send_in_time)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            logger.warning("A client read nothing for %g s, and was dropped.", self._timeout_s)
+
+
+def _slices(message: Message) -> list[Message]:
+    """uvicorn takes any one message without waiting, and would hold it after the request ended."""
+    body = message.get("body", b"")
+    if len(body) <= _SLICE_BYTES:
+        return [message]
+    parts: list[Message] = [
+        {**message, "body": body[start : start + _SLICE_BYTES], "more_body": True}
+        for start in range(0, len(body), _SLICE_BYTES)
+    ]
+    parts[-1]["more_body"] = message.get("more_body", False)
+    return parts

@@ -1,0 +1,5 @@
+"""The OpenAI dialect: a thin layer over `serving.core.generation`."""
+
+from serving.api.openai.answers import whole_reply
+
+__all__ = ["whole_reply"]

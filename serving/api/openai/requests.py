@@ -1,0 +1,161 @@
+"""Request bodies. Null means absent, and unknown fields are ignored."""
+
+from typing import Any
+
+import pydantic
+from pydantic import Field
+
+from cluster.errors import RequestError
+from serving.api.openai.structure import structure_of
+from serving.core.generation import Chat, Prompt
+from serving.core.options import MOST_LOGPROBS, Options
+
+# Known fields that are not honoured, and the values at which they ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+    "continue_final_message": (False,),
+    "truncate_prompt_tokens": (),
+    "chat_template": (),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+}
+# These steer Transformers itself, or would replace the model's template with a client's.
+_NOT_VARIABLES = {
+    "chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "messages",
+    "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs", "self",
+}  # fmt: skip
+
+
+class Body(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body, Options):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    response_format: dict[str, Any] = {}
+    structured_outputs: dict[str, Any] = {}
+    guided_json: Any = Field(None, description="A JSON schema, or the text of one.")
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def options(self) -> Options:
+        return self._options()
+
+    def _options(self, **changes: Any) -> Options:
+        for name, value in (self.model_extra or {}).items():
+            if value not in _NEUTRAL.get(name, (value,)):
+                raise RequestError(f"{name} is not supported", name)
+        guided = {
+            "json": self.guided_json,
+            "regex": self.guided_regex,
+            "choice": self.guided_choice,
+        }
+        asked = structure_of(self.response_format, self.structured_outputs, guided)
+        if len(asked) + len(self.structure) > 1:
+            raise RequestError("ask for structured output in one way only", "response_format")
+        changes |= asked
+        return Options.checked(**{n: getattr(self, n) for n in Options.model_fields} | changes)
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any = Field(description="Text or token ids, or a list of either.")
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
+
+    def prompts(self) -> list[Prompt]:
+        prompt = self.prompt
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = prompt if several else [prompt]
+        if not all(isinstance(one, str | list) for one in prompts):
+            raise RequestError("prompt should be text or token ids, or a list of either", "prompt")
+        return prompts
+
+    def options(self) -> Options:
+        top = self.prompt_logprobs
+        if self.echo and top is None and (self.logprobs is not None or not self.max_tokens):
+            top = self.logprobs or 0
+        return self._options(prompt_logprobs=top)
+
+
+class Message(Body):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    role: str = Field(pattern="^(system|developer|user|assistant|tool)$")
+    content: Any = Field("", description="Text, or a list of text parts.")
+
+    def for_template(self) -> dict[str, Any]:
+        content = self.content
+        if isinstance(content, list):
+            content = "\n".join(map(_text_of, content))
+        if not isinstance(content, str):
+            raise RequestError("a message's content should be text or a list of parts", "messages")
+        role = "system" if self.role == "developer" else self.role
+        return {**(self.model_extra or {}), "role": role, "content": content}
+
+
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind != "text" or not isinstance(part.get("text"), str):
+        raise RequestError(f"only text can be sent, not a part of type {kind!r:.40}", "messages")
+    return part["text"]
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1)
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+
+    def chat(self) -> Chat:
+        if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
+            raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
+        variables = {"add_generation_prompt": self.add_generation_prompt}
+        messages = [message.for_template() for message in self.messages]
+        return Chat(messages, variables | self.chat_template_kwargs)
+
+
+class ChatBody(Conversation, GenerationBody):
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+
+    def prompts(self) -> list[Prompt]:
+        return [self.chat()]
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._options(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )

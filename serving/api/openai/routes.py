@@ -1,0 +1,64 @@
+"""The routes that OpenAI's clients call."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from serving.api.encoding import EventStream, JsonResponse, event
+from serving.api.openai import tokens
+from serving.api.openai.answers import check_model, prepare_reply
+from serving.api.openai.errors import status_and_body
+from serving.api.openai.replies import Reply
+from serving.api.openai.requests import ChatBody, CompletionBody, GenerationBody
+from serving.core.generation import Generator
+
+
+def router(generator: Generator) -> APIRouter:
+    routes, settings, created = APIRouter(), generator.pipeline.settings, time.time()
+
+    def card() -> dict[str, Any]:
+        return {
+            "id": settings.model_name,
+            "object": "model",
+            "created": int(created),
+            "owned_by": "stagecoach",
+            "root": settings.model,
+            "max_model_len": generator.pipeline.max_model_len,
+        }
+
+    async def answer(body: GenerationBody) -> Response:
+        reply = await prepare_reply(generator, body)
+        return EventStream(_events(reply)) if body.stream else JsonResponse(await reply.whole())
+
+    @routes.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        return await answer(body)
+
+    @routes.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        return await answer(body)
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return JsonResponse({"object": "list", "data": [card()]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        check_model(settings, name)
+        return JsonResponse(card())
+
+    routes.include_router(tokens.router(generator))
+    return routes
+
+
+async def _events(reply: Reply) -> AsyncGenerator[bytes, None]:
+    try:
+        async with aclosing(reply.chunks()) as stream:
+            async for chunks in stream:
+                yield b"".join(map(event, chunks))
+    except Exception as error:  # The status has been sent, so the error goes in the stream.
+        yield event(status_and_body(error)[1])
+    yield b"data: [DONE]\n\n"

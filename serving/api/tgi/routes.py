@@ -1,0 +1,78 @@
+"""The routes that TGI's clients call."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from importlib import metadata
+
+from fastapi import APIRouter, Response
+
+from serving.api.encoding import EventStream, JsonResponse, event
+from serving.api.tgi.errors import Route, status_and_body
+from serving.api.tgi.replies import Reply
+from serving.api.tgi.requests import GenerateBody, RootBody
+from serving.core.generation import Generator, Prompt
+from serving.core.options import MOST_STOPS
+
+
+def router(generator: Generator) -> APIRouter:
+    routes, pipeline, version = APIRouter(route_class=Route), generator.pipeline, _version()
+
+    async def prepare(body: GenerateBody, stream: bool) -> Reply:
+        options = body.parameters.options(stream)
+        prompt: Prompt = body.inputs
+        if length := body.parameters.truncate:
+            await pipeline.available()  # The tokenizer loads with it.
+            prompt = await asyncio.to_thread(body.truncated, generator.tokenizer, length)
+        generation = await generator.prepare([prompt], options)
+        return Reply(body, generation, generator.tokenizer, options.seed)
+
+    @routes.post("/")
+    async def generate_or_stream(body: RootBody) -> Response:
+        reply = await prepare(body, body.stream)
+        return EventStream(_events(reply)) if body.stream else JsonResponse([await reply.whole()])
+
+    @routes.post("/generate")
+    async def generate(body: GenerateBody) -> Response:
+        return JsonResponse(await (await prepare(body, stream=False)).whole())
+
+    @routes.post("/generate_stream")
+    async def generate_stream(body: GenerateBody) -> Response:
+        return EventStream(_events(await prepare(body, stream=True)))
+
+    @routes.get("/info")
+    async def info() -> Response:
+        pool = pipeline.engine.capacity_tokens  # 0 until there is a plan.
+        total = min(pipeline.max_model_len, pool or pipeline.max_model_len)
+        return JsonResponse(
+            {
+                "model_id": pipeline.settings.model,
+                "model_sha": None,
+                "model_pipeline_tag": "text-generation",
+                "max_concurrent_requests": pipeline.settings.max_num_seqs,
+                "max_best_of": 1,
+                "max_stop_sequences": MOST_STOPS,
+                "max_input_tokens": total - 1,
+                "max_total_tokens": total,
+                "router": "stagecoach",
+                "version": version,
+            }
+        )
+
+    return routes
+
+
+async def _events(reply: Reply) -> AsyncGenerator[bytes, None]:
+    try:
+        async with aclosing(reply.events()) as stream:
+            async for events in stream:
+                yield b"".join(map(event, events))
+    except Exception as error:  # The status has been sent, so the error goes in the stream.
+        yield event(status_and_body(error)[1])
+
+
+def _version() -> str:
+    try:
+        return metadata.version("stagecoach-serve")
+    except metadata.PackageNotFoundError:  # A Ray job may bring the source alone.
+        return "unknown"

@@ -1,0 +1,107 @@
+"""The ways in which models write tool calls."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cluster.errors import RequestError
+
+if TYPE_CHECKING:
+    from serving.core.grammar.rules import Rules
+
+
+_PLAIN = {"type", "title", "description", "properties", "required", "$defs", "$schema"}
+
+
+class CallFormat(NamedTuple):
+    """`body` and `more` are grammar rules: for what follows the opener, and for a further call."""
+
+    opener: str
+    body: str
+    more: str = ""
+    closer: str = ""
+    arguments_key: str = "arguments"
+    bare: bool = False  # At the start of an answer, a call needs no opener.
+    name_end: str = ""  # With one, the name comes first and outside the JSON.
+    id_start: str = ""  # The model's own id for the call may follow such a name.
+    short_ids: bool = False  # The template wants nine letters or digits.
+
+    @property
+    def markers(self) -> list[str]:
+        return [text for text in (self.opener, self.closer, self.name_end, self.id_start) if text]
+
+    def new_id(self) -> str:
+        return self.usable_id(f"call_{secrets.token_hex(12)}")
+
+    def usable_id(self, given: str) -> str:
+        """A history may hold the ids of another model's calls."""
+        if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return given
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    def calls(self, rules: "Rules", functions: Sequence[dict[str, Any]], several: bool) -> str:
+        """Defines `body`, and gives the expression for calls and nothing else."""
+        rules.define("open", rules.marker(self.opener))
+        rules.define("close", rules.marker(self.closer))
+        rules.define("call", " | ".join(self._call(rules, function) for function in functions))
+        rules.define("body", self.body.format(more=f"({self.more})*" * bool(several and self.more)))
+        return "open? body" if self.bare else "open body"
+
+    def _call(self, rules: "Rules", function: dict[str, Any]) -> str:
+        name, schema = function["name"], _arguments_schema(function.get("parameters", {}))
+        arguments = rules.json(schema, strict=bool(function.get("strict")))
+        if self.name_end:
+            return f"{json.dumps(name)} {rules.marker(self.name_end)} {arguments}"
+        # Lexemes are greedy, so a longer one would shut out a JSON answer that begins alike.
+        head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{self.arguments_key}"', ": "
+        return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'
+
+
+HERMES = CallFormat(
+    "<tool_call>",
+    r'"\n" call {more} "\n" close',
+    r'"\n" close "\n" open "\n" call',
+    closer="</tool_call>",
+)
+# Llama's templates refuse a history with two calls in one message, so none is asked for.
+LLAMA = CallFormat("<|python_tag|>", "call", arguments_key="parameters", bare=True)
+MISTRAL = CallFormat("[TOOL_CALLS]", '" "? "[" call {more} "]"', '", " call', short_ids=True)
+MISTRAL_NAME_FIRST = MISTRAL._replace(
+    body="call {more}", more="open call", name_end="[ARGS]", id_start="[CALL_ID]"
+)
+
+
+def format_for(template: str, setting: str) -> CallFormat | None:
+    """`setting` is `tool_call_parser`. None if it is "auto" and the template gives no hint."""
+    if setting == "auto":
+        setting = _guess(template)
+    mistral = MISTRAL_NAME_FIRST if MISTRAL_NAME_FIRST.name_end in template else MISTRAL
+    return {"hermes": HERMES, "llama": LLAMA, "mistral": mistral}.get(setting)
+
+
+def unknown_format() -> RequestError:
+    return RequestError(
+        "this model's chat template shows no known format of tool calls: if it writes those of "
+        "hermes, llama or mistral, start the server with --tool-call-parser",
+        "tools",
+    )
+
+
+def _arguments_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """A function would refuse an argument that it does not list, though JSON Schema would not."""
+    listed, required = given.get("properties"), given.get("required", [])
+    is_plain = isinstance(listed, dict) and isinstance(required, list) and given.keys() <= _PLAIN
+    closed = not given or (is_plain and all(str(name) in given["properties"] for name in required))
+    return {"type": "object", **given} | ({"additionalProperties": False} if closed else {})
+
+
+def _guess(template: str) -> str:
+    if MISTRAL.opener in template:
+        return "mistral"
+    if HERMES.opener in template:  # Some put XML between the same tags.
+        return "" if "<function=" in template or "<arg_key>" in template else "hermes"
+    llama = "ipython" in template or LLAMA.opener in template
+    return "llama" if llama and '"parameters"' in template else ""

@@ -1,0 +1,112 @@
+"""Compile a grammar, and follow one answer through it."""
+
+import re
+import threading
+from functools import lru_cache, partial
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from cluster.errors import RequestError, one_line
+from serving.core.chat.reader import Calling, Thinking
+from serving.core.grammar.answer import grammar_of
+from serving.core.grammar.bounds import on_deep_stack
+from serving.core.grammar.rules import Rules
+from serving.core.options import Options
+from serving.core.text.tokenizer import Tokenizer
+
+_KEPT_GRAMMARS = 16
+_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the answer.
+
+
+class Compiler:
+    """Slow, so call it on a thread. It reads the vocabulary when the first grammar comes."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._size = tokenizer, vocab_size
+        self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def for_answer(
+        self, options: Options, thinking: Thinking | None, calling: Calling | None
+    ) -> LLMatcher | None:
+        """None if the model may write what it likes."""
+        source = grammar_of(options, thinking, calling, Rules(self._control_id))
+        fields = options.structure + ["tools"] * bool(calling)
+        return None if source is None else self._compiled(source, *fields)
+
+    def _control_id(self, text: str) -> int | None:
+        token = self._tokenizer.added_ids.get(text)
+        return token if token is not None and self._tokens().is_special_token(token) else None
+
+    def _compile(self, source: str, *fields: str) -> LLMatcher:
+        """`fields` are those that the grammar was made from."""
+        matcher = on_deep_stack(partial(_build, self._tokens(), source))
+        if matcher.is_error():
+            message = f"{' or '.join(fields)} cannot be enforced: {_reason(matcher)}"
+            raise RequestError(message, fields[0])
+        return matcher
+
+    def _tokens(self) -> LLTokenizer:
+        with self._lock:
+            if self._vocabulary is None:
+                if not self.eos_ids:
+                    raise RequestError("structured output needs a model with an EOS token")
+                size, eos_id = max(self._size, self._tokenizer.size), min(self.eos_ids)
+                try:
+                    self._vocabulary = LLTokenizer(self._tokenizer.as_json(), size, eos_id)
+                except (AttributeError, ValueError) as error:
+                    reason = f"structured output cannot use this tokenizer: {one_line(error)}"
+                    raise RequestError(reason) from error
+            return self._vocabulary
+
+
+class Matcher:
+    """The engine's `Constraint` for one choice."""
+
+    def __init__(self, compiled: LLMatcher, eos_ids: frozenset[int]) -> None:
+        self._compiled, self._eos_ids = compiled, eos_ids
+        self._own: LLMatcher | None = None  # Copied only once the choice runs.
+
+    @property
+    def problem(self) -> str | None:
+        if self._own is None or not self._own.is_error():
+            return None
+        return f"the grammar cannot be followed further: {_reason(self._own)}"
+
+    def advance(self, token_id: int) -> None:
+        self._matcher().consume_token(token_id)
+
+    def mask(self, may_end: bool) -> bytes:
+        matcher = self._matcher()
+        bits = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            return b""
+        # llguidance knows of one EOS id, and a model may have several.
+        for token in self._eos_ids:
+            bits[token // 8] &= ~(1 << token % 8)
+        if matcher.is_accepting() and (may_end or bits.count(0) == len(bits)):
+            for token in self._eos_ids:
+                bits[token // 8] |= 1 << token % 8
+        return bytes(bits)
+
+    def _matcher(self) -> LLMatcher:
+        if self._own is None:
+            self._own = self._compiled.deep_copy()
+        return self._own
+
+
+def _build(tokens: LLTokenizer, source: str) -> LLMatcher:
+    matcher = LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # Some faults show only now.
+    return matcher
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """The error without its listing of our grammar, which the caller never saw."""
+    text = re.split(r"\n +\d+ \||<non-verbose|<backtrace", matcher.get_error())[0]
+    if text.startswith("NoExtension"):
+        return "no text satisfies it"
+    text = " ".join(re.sub(r"^(at )?\d+\(\d+\): ", "", text).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

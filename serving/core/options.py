@@ -1,0 +1,176 @@
+"""What a caller may ask of a generation, and what the model asks for when they do not."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from cluster.errors import ModelError, RequestError
+from serving.core.chat.tools import checked_choice, checked_tool
+
+MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 128, 20, 64, 1024
+MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10
+_MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+STRUCTURES = "json_schema", "regex", "choice"
+
+_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+
+
+def _with_int_keys(value: Any) -> Any:
+    """JSON's keys are strings."""
+    if not isinstance(value, dict):
+        return value
+    if len(value) > MOST_TOKEN_IDS:
+        raise ValueError(f"should have at most {MOST_TOKEN_IDS} items")
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", str(key)) for key in value):
+        raise ValueError("its keys should be token ids")
+    return {int(key): bias for key, bias in value.items()}
+
+
+def _small(value: Any) -> Any:
+    try:
+        size = len(json.dumps(value, allow_nan=False, separators=(",", ":")))
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("should be plain JSON") from None
+    if size > MOST_JSON_BYTES:
+        raise ValueError(f"should be at most {MOST_JSON_BYTES} bytes of JSON, not {size}")
+    return value
+
+
+_Small = AfterValidator(_small)
+_Tool = Annotated[dict[str, Any], AfterValidator(checked_tool)]
+_Branches = Annotated[list[str], Field(min_length=1, max_length=MOST_BRANCHES), _Small]
+_Biases = Annotated[
+    dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_with_int_keys)
+]
+
+
+class Options(pydantic.BaseModel):
+    """None takes the model's default. For `max_tokens`, that is the rest of the context."""
+
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
+
+    max_tokens: int | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=MOST_STOPS)
+    stop_token_ids: list[int] = Field([], max_length=MOST_TOKEN_IDS)
+    ignore_eos: bool = False
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    min_p: float | None = Field(None, ge=0, le=1)
+    min_tokens: int = Field(0, ge=0)
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: _Biases = {}
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    json_schema: Annotated[dict[str, Any], _Small] | None = None
+    regex: str | None = Field(None, max_length=MOST_REGEX)
+    choice: _Branches | None = None
+    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), _Small] = []
+    tool_choice: Annotated[Any, AfterValidator(checked_choice)] = "auto"
+    parallel_tool_calls: bool = True
+    cache_salt: str = Field("", max_length=1024)
+
+    @property
+    def structure(self) -> list[str]:
+        """The names of the options that constrain the answer's text."""
+        return [name for name in STRUCTURES if getattr(self, name) is not None]
+
+    @property
+    def functions(self) -> list[dict[str, Any]]:
+        """Those that the model may call."""
+        functions = [tool["function"] for tool in self.tools]
+        if isinstance(self.tool_choice, dict):
+            return [f for f in functions if f["name"] == self.tool_choice["function"]["name"]]
+        return [] if self.tool_choice == "none" else functions
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        try:
+            made = cls(**{name: value for name, value in values.items() if value is not None})
+        except pydantic.ValidationError as error:
+            raise explain(error.errors()) from None
+        made._check_together()
+        return made
+
+    def _check_together(self) -> None:
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            message = "max_tokens should be at least 1, unless the prompt is echoed or scored"
+            raise RequestError(message, "max_tokens")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is above max_tokens, {self.max_tokens}", "min_tokens")
+        if len(self.structure) > 1:
+            raise RequestError(
+                f"give only one of {' and '.join(self.structure)}", self.structure[1]
+            )
+        if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if self.tool_choice not in ("auto", "none") and not self.functions:
+            raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
+
+
+def explain(problems: Any) -> RequestError:
+    """Pydantic's first complaint, without the input, which may be huge."""
+    problem = problems[0]
+    place = [str(part) for part in problem["loc"] if part != "body"]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "json_invalid":
+        return RequestError(f"the body is not valid JSON: {problem['ctx']['error']}")
+    if problem["type"] == "extra_forbidden":
+        message = "there is no such option"
+    if place:
+        return RequestError(f"{'.'.join(place)}: {message}", place[0])
+    if problem["type"] == "value_error":
+        return RequestError(message)
+    return RequestError("the body should be a JSON object, sent as application/json")
+
+
+class Defaults(NamedTuple):
+    eos_ids: frozenset[int]
+    samples: bool
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def read(cls, folder: Path, tokenizer_eos: int | None) -> "Defaults":
+        stored, config = _read(folder / "generation_config.json"), _read(folder / "config.json")
+        if isinstance(text := config.get("text_config"), dict):  # A multimodal model's.
+            config = {key: value for key, value in text.items() if value is not None} | config
+        eos = stored.get("eos_token_id", config.get("eos_token_id", tokenizer_eos))
+        try:
+            given = Options.checked(**{k: stored.get(k) for k in _MODELS_OWN})
+        except RequestError as error:
+            raise ModelError(f"{folder / 'generation_config.json'}: {error}") from None
+        return cls(
+            frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
+            bool(stored.get("do_sample")),
+            1.0 if given.temperature is None else given.temperature,
+            given.top_p or 1.0,
+            given.top_k or 0,
+            given.min_p or 0.0,
+            given.repetition_penalty or 1.0,
+        )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        stored = dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{path} is not a JSON object: {error}") from error
+    return {key: value for key, value in stored.items() if value is not None}

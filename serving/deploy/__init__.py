@@ -1,0 +1,1 @@
+"""The Ray Serve deployment, its owner and its shutdown."""

@@ -1,0 +1,108 @@
+"""Share a cluster's one Ray Serve with whatever else runs on it."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from cluster.config import Settings
+from cluster.errors import ConfigError
+from cluster.runtime.ray_env.connect import ON_HEAD
+from cluster.runtime.transport import net
+
+_LOOPBACK = {"localhost": "127.0.0.1"}
+_DEFAULT_ADDRESS = "127.0.0.1", 8000
+
+
+class Tenancy(NamedTuple):
+    """Our application's name, and whether Serve was started for it."""
+
+    name: str
+    started_serve: bool
+
+    def leave(self) -> None:
+        """Remove our application. Serve goes too if we started it and no one else has come."""
+        if not _running():
+            return
+        with contextlib.suppress(ray.exceptions.RayError, RayServeException):
+            if self.started_serve and serve.status().applications.keys() <= {self.name}:
+                serve.shutdown()
+            else:
+                serve.delete(self.name)
+
+
+def check_port_is_free(settings: Settings, on_head: bool = False) -> None:
+    check = ray.remote(net.why_not_listen).options(num_cpus=0, resources=ON_HEAD).remote
+    place = settings.host, settings.port
+    if reason := ray.get(check(*place)) if on_head else net.why_not_listen(*place):
+        raise ConfigError(f"cannot listen on {settings.host} port {settings.port}: {reason}")
+
+
+def check_address(settings: Settings, only_if_given: bool = False) -> None:
+    """A running Serve would ignore another host or port, with only a warning."""
+    given = {"host", "port"} & settings.model_fields_set if only_if_given else {"host", "port"}
+    if not given:
+        return
+    client = _running()
+    host, port = (client.http_config.host, client.http_config.port) if client else _DEFAULT_ADDRESS
+    wrong_host = _LOOPBACK.get(host, host) != _LOOPBACK.get(settings.host, settings.host)
+    if ("port" in given and port != settings.port) or ("host" in given and wrong_host):
+        change = "set http_options in the Serve config" if only_if_given else "shut Serve down"
+        raise ConfigError(
+            f"this cluster's Serve listens on {host} port {port}, so it cannot serve on "
+            f"{settings.host} port {settings.port}: use its host and port, or {change}"
+        )
+
+
+def private_variables(settings: Settings) -> dict[str, str]:
+    """How to set up a Serve that is ours alone."""
+    variables = {
+        # It otherwise hands every streamed chunk across two more threads.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    }
+    if settings.replicas > 1:
+        return variables
+    # A lone replica takes the port itself. The proxy would add a Ray hop to every chunk.
+    return variables | {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(settings.port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",
+    }
+
+
+def move_in(settings: Settings, private: bool) -> Tenancy:
+    """Start Serve, or check that the running one has room for us."""
+    name = "stagecoach" + settings.route_prefix.rstrip("/").replace("/", "-")
+    if not (client := _running()):
+        if not private:
+            check_port_is_free(settings, on_head=True)
+        direct = private and settings.replicas == 1  # Serve still wants a proxy, on any port.
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": settings.host, "port": 0 if direct else settings.port},
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )
+        return Tenancy(name, started_serve=True)
+    check_address(settings)
+    for other, details in client.get_serve_details()["applications"].items():
+        if other == name or details.get("route_prefix") == settings.route_prefix:
+            raise ConfigError(
+                f"the Serve application '{other}' already has the route {settings.route_prefix}: "
+                "stop it, or choose another with --route-prefix"
+            )
+    return Tenancy(name, started_serve=False)
+
+
+def _running() -> Any:
+    if not ray.is_initialized():
+        return None
+    with contextlib.suppress(RayServeException):
+        return _get_global_client(raise_if_no_controller_running=False)
+    return None

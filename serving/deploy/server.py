@@ -1,0 +1,92 @@
+"""Serve for as long as this process lives."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+from ray import serve
+
+from cluster.config import Settings
+from cluster.errors import PipelineError
+from cluster.runtime.model_info import Model
+from cluster.runtime.ray_env.connect import ON_HEAD, connected, failure, will_be_private
+from serving.deploy import serve_instance
+from serving.deploy.deployment import application
+from serving.deploy.owner import Owner, States
+
+_LAST_REPORT_S = 10
+
+
+class Server:
+    def __init__(self, settings: Settings, name: str, owner: Any) -> None:
+        self.on_log: Callable[[str], None] = lambda _: None  # Hears the replicas' log lines.
+        self._settings, self._name, self._owner = settings, name, owner
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{host}:{settings.port}{settings.route_prefix.rstrip('/')}"
+
+    def states(self) -> States:
+        try:
+            states, lines = ray.get(self._owner.news.remote(), timeout=60)
+        except ray.exceptions.RayError as error:
+            raise PipelineError(f"lost contact with Ray's head: {failure(error)}") from error
+        for line in lines:
+            self.on_log(line)
+        return states
+
+    def finish(self) -> None:
+        """Admit no more requests, and give the open ones `shutdown_wait` seconds."""
+        self._owner.stop.remote()
+        deadline = time.monotonic() + self._settings.shutdown_wait + _LAST_REPORT_S
+        while time.monotonic() < deadline:
+            if all(state["has_stopped"] for state in self.states().values()):
+                return
+            time.sleep(0.2)
+
+    def status(self) -> str:
+        """Serve's view of the application."""
+        overview = serve.status().applications.get(self._name)
+        if overview is None:
+            raise PipelineError(f"the Serve application '{self._name}' was deleted")
+        if overview.status == "DEPLOY_FAILED":
+            messages = [part.message for part in overview.deployments.values()]
+            lines = "\n".join([overview.message, *messages]).strip().splitlines()
+            raise PipelineError(f"Serve could not start the pipeline: {lines[-1]}")
+        return overview.status
+
+    def wait_until_ready(self, on_states: Callable[[States], None]) -> States:
+        while True:
+            states = self.states()
+            on_states(states)
+            for state in states.values():
+                if state["state"] == "failed":
+                    raise PipelineError(state["detail"])
+            ready = sum(state["state"] == "ready" for state in states.values())
+            if self.status() == "RUNNING" and ready == self._settings.replicas:
+                return states
+            time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def serving(model: Model, settings: Settings, report: Callable[[str], None]) -> Iterator[Server]:
+    """The application is still starting when this yields."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    private = will_be_private(settings.address)
+    report("starting Ray" if private else "joining Ray")
+    with connected(settings.address, serve_instance.private_variables(settings)):
+        report("starting Ray Serve")
+        owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
+        tenancy = serve_instance.move_in(settings, private)
+        try:
+            target = serve.RunTarget(
+                application(model, settings, owner, tenancy), tenancy.name, settings.route_prefix
+            )
+            serve.run_many([target], wait_for_applications_running=False)
+            yield Server(settings, tenancy.name, owner)
+        finally:
+            if not private:  # A private Ray is about to end, and everything on it.
+                tenancy.leave()
+                ray.kill(owner)

@@ -1,0 +1,1 @@
+"""Ray nodes on separate hosts, made of network namespaces."""

@@ -1,0 +1,214 @@
+"""The Triton kernels for quantized weights against `Coded.widened`."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+
+from cluster.kernels.gpu import cuda, dequantize, quantized_kernel
+from cluster.model.backends.cuda import GpuBackend
+from cluster.quantization import Coded, Scheme
+from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
+
+BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
+KINDS = "int8", "int4", "e4m3", "e5m2", "e2m1"
+# Of the largest result. The interpreter truncates to bfloat16, where a GPU rounds.
+TOLERANCES = {FP32: 1e-5, FP16: 2e-3, BF16: 1.2e-2}
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NaN, in NumPy.
+
+
+def backend_for(dtype):
+    return GpuBackend(DEVICE, str(dtype).removeprefix("torch."), dtype)
+
+
+def random_piece(columns, depth, scheme):
+    torch.manual_seed(0)
+    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
+    if scheme.kind in ("e4m3", "e5m2"):
+        codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
+    size = columns, scheme.groups(depth)
+    zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None
+    return Coded(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
+
+
+def matrix_of(piece, scheme, dtype):
+    matrix = backend_for(dtype).coded_matrix(*piece.codes.shape, scheme)
+    matrix.write(piece)
+    return matrix
+
+
+def assert_close(out, right, dtype):
+    assert out.dtype == dtype and out.shape == right.shape
+    assert (out.cpu() - right).abs().max() <= TOLERANCES[dtype] * right.abs().max()
+
+
+def assert_multiplies(scheme, dtype, rows, columns, depth, biased=True):
+    piece = random_piece(columns, depth, scheme)
+    x, bias = torch.randn(rows, depth).to(dtype), torch.randn(columns).to(dtype)
+    matrix = matrix_of(piece, scheme, dtype)
+    product = backend_for(dtype).product(matrix, bias.to(TORCH_DEVICE) if biased else None)
+    right = x.double() @ piece.widened(scheme).double().T + biased * bias
+    assert_close(product(x.to(TORCH_DEVICE)), right, dtype)
+
+
+def assert_every_code_is_exact(kind, dtype):
+    """Each is a column, so that NaN and infinity spoil nothing else."""
+    scheme = Scheme(kind, 1, FP32)
+    codes = torch.arange(1 << scheme.bits).byte()
+    if scheme.bits == 4:  # In both halves of a byte.
+        codes = torch.cat([codes, codes[:1], codes])
+    piece = Coded(codes[:, None], torch.ones(len(codes), 1))
+    out = matrix_of(piece, scheme, dtype).multiply(torch.ones(1, 1, device=TORCH_DEVICE))
+    torch.testing.assert_close(
+        out.cpu().float(), piece.widened(scheme).T, rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_code_is_exact(kind):
+    assert_every_code_is_exact(kind, BF16)
+
+
+def run_ptx(text, constraints, operands, dtype, is_pure, pack):
+    """What a GPU does with `widening`'s assembly: neighbours share a 32-bit register."""
+    shape = operands[0].handle.data.shape
+    # The partner is from the next lane, since a test's lane holds only one code.
+    pairs = (np.ascontiguousarray(one.handle.data.T).view(np.uint32) for one in operands)
+    registers = dict(zip(("$1", "$2"), pairs, strict=True))
+    instructions = {
+        "shr.b32": np.right_shift,
+        "and.b32": np.bitwise_and,
+        "xor.b32": np.bitwise_xor,
+        "mad.lo.u32": lambda a, b, c: a * b + c,
+    }
+    for line in text.split(";")[1:-1]:
+        name, target, *sources = re.findall(r"[^\s,]+", line)
+        values = (int(source) if source.isdigit() else registers[source] for source in sources)
+        registers[target] = instructions[name](*values)
+    result = tl.full(shape, 0, dtype)
+    result.handle.data = registers["$0"].view(np.uint16).T
+    return result
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_code_is_exact_in_ptx(kind, dtype, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(dequantize, "_IN_PTX", True)
+        monkeypatch.setattr(tl, "inline_asm_elementwise", run_ptx)
+    assert_every_code_is_exact(kind, dtype)
+
+
+CASES = [
+    pytest.param(Scheme("int4", 128, FP16, True), BF16, 1, 131, 200, id="zeros, odd columns"),
+    pytest.param(Scheme("int8", 1000, FP32), FP32, 3, 70, 45, id="one group"),
+    pytest.param(Scheme("e4m3", 256, FP32), FP16, 16, 5, 850, id="split depth"),
+    pytest.param(Scheme("e2m1", 32, BF16), BF16, 17, 6, 75, id="groups shorter than a step"),
+    pytest.param(Scheme("e5m2", 1, FP16), FP16, 2, 3, 33, id="groups of one"),
+    pytest.param(Scheme("int4", 7, BF16, True), FP32, 5, 9, 40, id="groups across spans"),
+    pytest.param(Scheme("int4", 48, FP32), FP16, 130, 259, 50, id="many rows"),
+]
+
+
+@pytest.mark.parametrize(("scheme", "dtype", "rows", "columns", "depth"), CASES)
+def test_each_way_through_the_product(scheme, dtype, rows, columns, depth):
+    assert_multiplies(scheme, dtype, rows, columns, depth)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kind", "zeros"), [*((kind, False) for kind in KINDS), ("int4", True)])
+def test_every_kind_in_every_tile(kind, zeros, dtype):
+    within_groups = (1, 128, BF16), (40, 32, FP16), (70, 600, FP32)
+    for rows, group, scale_dtype in *within_groups, (9, 24, FP16), (65, 24, FP32):
+        assert_multiplies(Scheme(kind, group, scale_dtype, zeros), dtype, rows, 35, 531, rows > 9)
+
+
+@pytest.mark.parametrize("scheme", [Scheme("int4", 5, BF16, True), Scheme("e4m3", 5, FP32)])
+def test_pieces_are_packed_as_they_come_and_can_be_looked_up(scheme):
+    whole, matrix = random_piece(37, 23, scheme), backend_for(FP32).coded_matrix(37, 23, scheme)
+    for columns in slice(32, 37), slice(0, 32):
+        for groups in slice(3, 5), slice(0, 3):
+            codes = whole.codes[columns, 5 * groups.start : 5 * groups.stop]
+            rest = (None if t is None else t[columns, groups] for t in whole[1:])
+            matrix.write(Coded(codes, *rest), columns.start, 5 * groups.start)
+    ids = torch.tensor([[36, 0], [31, 33]])
+    assert matrix.lookup(ids.to(TORCH_DEVICE)).cpu().equal(whole.widened(scheme)[ids])
+    assert matrix.lookup(torch.tensor([37, -1], device=TORCH_DEVICE)).isnan().all()
+
+
+def test_weights_stay_packed():
+    sizes = partial(backend_for(BF16).coded_matrix, 64, 200)
+    assert sizes(Scheme("int4", 128, FP16, True)).nbytes == 64 * (100 + 2 * (2 + 2))
+    assert sizes(Scheme("e4m3", 200, FP32)).nbytes == 64 * (200 + 4)
+
+
+def test_activations_and_biases_of_any_shape_and_stride():
+    scheme = Scheme("int8", 64, FP16)
+    piece = random_piece(4, 9, scheme)
+    multiply, x = matrix_of(piece, scheme, FP32).multiply, torch.randn(9, 3, 2).permute(2, 1, 0)
+    bias = torch.randn(8, device=TORCH_DEVICE)[::2]
+    assert_close(multiply(x.to(TORCH_DEVICE), bias), x @ piece.widened(scheme).T + bias.cpu(), FP32)
+    assert multiply(x[0, :0].to(TORCH_DEVICE)).shape == (0, 4)
+    with pytest.raises(ValueError, match="depth 9"):
+        multiply(x[..., :8])
+
+
+def test_nothing_is_read_back_and_row_counts_share_three_kernels(monkeypatch):
+    forms, launched = set(), []
+
+    class Kernel:
+        def __getitem__(self, grid):
+            launched.append(grid)
+            return lambda *_, **constants: forms.add(tuple(constants.items()))
+
+    for name in "multiply", "add_shares", "look_up":
+        monkeypatch.setattr(quantized_kernel, name, Kernel())
+    backend = backend_for(BF16)
+    backend.device = torch.device("meta")  # Its tensors have no values to read.
+    matrix = backend.coded_matrix(4096, 4096, Scheme("int4", 128, FP16, True))
+    for rows in *range(1, 200, 7), 2048:
+        launched.clear()
+        matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
+        assert np.prod(launched[0]) >= 128  # About one for each of a large GPU's processors.
+    assert len(forms - {()}) == 3  # Adding the shares takes no constants by name.
+    assert matrix.lookup(torch.empty(3, dtype=torch.long, device="meta")).shape == (3, 4096)
+
+
+@pytest.mark.slow
+def test_columns_beyond_two_gibibytes():
+    """On a CPU, only the pages that are written take memory."""
+    scheme, depth, first = Scheme("int8", 2048, FP16), 2048, 1 << 20
+    piece = random_piece(3, depth, scheme)
+    matrix = backend_for(FP16).coded_matrix(first + 3, depth, scheme)
+    matrix.write(piece, first)
+    ids = torch.arange(first, first + 3, device=TORCH_DEVICE)
+    assert_close(matrix.lookup(ids), piece.widened(scheme), FP16)
+    if ON_GPU:
+        x = torch.randn(2, depth).half()
+        out = matrix.multiply(x.to(TORCH_DEVICE))[:, first:]
+        assert_close(out, x.float() @ piece.widened(scheme).T, FP16)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 16, 64, 2048])
+@pytest.mark.parametrize("scheme", [case.values[0] for case in CASES], ids=str)
+def test_published_sizes(scheme, rows):
+    assert_multiplies(scheme, BF16, rows, 1024, 4096)
+
+
+@needs_gpu
+def test_a_graph_repeats_a_lookup_and_a_split_product_bit_for_bit():
+    scheme = Scheme("e2m1", 32, BF16)
+    matrix = matrix_of(random_piece(512, 4096, scheme), scheme, FP16)
+    ids = torch.zeros(4, dtype=torch.long, device=TORCH_DEVICE)
+    out = torch.empty(4, 512, dtype=FP16, device=TORCH_DEVICE)
+    recorder = cuda.Recorder(TORCH_DEVICE)
+    replay = recorder.capture(lambda: out.copy_(matrix.multiply(matrix.lookup(ids))))
+    for _ in range(10):
+        ids.random_(512)
+        replay()
+        assert out.equal(matrix.multiply(matrix.lookup(ids)))

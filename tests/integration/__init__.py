@@ -1,0 +1,1 @@
+"""Real Ray actors, HTTP and commands on this machine."""

@@ -1,0 +1,178 @@
+"""The status page in headless Chromium. It runs against the real server, and what that cannot be
+made to say is put into its answers on the way."""
+
+import json
+import re
+import shutil
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.integration.clients.conftest import KEY
+from tests.integration.clients.scripted import Scripted
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+FLAGS = [
+    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+    "--disable-component-update", "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]  # fmt: skip
+PATIENCE_MS = 90_000
+
+
+@pytest.fixture(scope="module")
+def tab(url):
+    """One for every test, since each new one costs a process."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        tab = browser.new_page(reduced_motion="reduce")
+        tab.set_default_timeout(PATIENCE_MS)
+        yield tab
+        browser.close()
+
+
+@pytest.fixture
+def page(tab, url):
+    """No script may fail, break the page's policy or call another site."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda said: re.search("Policy|Trusted", said.text) and faults.append(said.text),
+        "request": lambda sent: sent.url.startswith(f"{url}/") or faults.append(sent.url),
+    }
+    for name, listener in listeners.items():
+        tab.on(name, listener)
+    yield tab
+    if tab.url.startswith(url):
+        tab.evaluate("sessionStorage.clear()")
+    for name, listener in listeners.items():
+        tab.remove_listener(name, listener)
+    tab.goto("about:blank")
+    tab.unroute_all(behavior="ignoreErrors")
+    assert not faults
+
+
+def unlock(page, key=KEY):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def say(page, text, max_tokens=12):
+    page.get_by_label("Max tokens").fill(str(max_tokens))
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def last_answer(page):
+    expect(page.locator("#chat-note")).to_contain_text("token")
+    return page.locator(".answer").last.text_content()
+
+
+def test_its_files_need_no_key_and_its_data_does(url):
+    with httpx.Client(base_url=url, trust_env=False, timeout=200) as stranger:
+        html = stranger.get("/dashboard/", follow_redirects=True)
+        assert html.url.path == "/dashboard"
+        assert "default-src 'none'" in html.headers["content-security-policy"]
+        files = re.findall(r'(?:src|href)="(.*?)"', html.text)
+        assert {stranger.get(name).status_code for name in files} == {200}
+        assert stranger.get("/dashboard/..%2Fdashboard.py").status_code == 404
+        assert {stranger.get(path).status_code for path in ("/metrics", "/v1/pipeline")} == {401}
+
+
+def test_it_asks_for_the_key_then_draws_the_pipeline_and_chats(page, url, http):
+    page.goto(f"{url}/dashboard")
+    unlock(page, "wrong")
+    expect(page.locator("#key-note")).to_contain_text("refused")
+    unlock(page)
+    expect(page.locator("#state")).to_have_text("ready")
+    stages = http.get("/v1/pipeline").json()["stages"]
+    for card, stage in zip(page.locator(".stage").all(), stages, strict=True):
+        assert card.locator(".held").count() == stage["end_layer"] - stage["start_layer"]
+        assert stage["address"] in card.text_content()
+        assert f"pid {stage['pids'][0]}" in card.text_content()
+
+    messages = []
+    for text in ("hello", "and then?"):
+        say(page, text)
+        messages.append({"role": "user", "content": text})
+        body = {"messages": messages, "max_tokens": 12, "temperature": 0}
+        right = http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+        assert last_answer(page) == right["content"] != ""
+        messages.append(right)
+    expect(page.locator("#first-token .value")).to_have_text(re.compile(r"[\d.]+ m?s"))
+    expect(page.locator("#throughput .value")).to_have_text(re.compile(r"[\d.]+ tokens/s"))
+    expect(page.locator(".busy").first).to_have_text(re.compile(r"\d+% busy"))
+    assert page.locator("#between-tokens .curve").get_attribute("d")
+
+    say(page, "too long", max_tokens=10**6)
+    expect(page.locator(".problem").last).to_contain_text("maximum context length")
+
+
+def test_under_a_prefix_names_and_output_stay_text(page, url, http, model):
+    """Two replicas answer in turn, and their model has no chat template."""
+    state = http.get("/v1/pipeline").json() | {"model": MARKUP, "replicas": 2}
+    state["stages"][0] |= {"address": MARKUP, "device": "cuda", "device_name": MARKUP}
+    lost = {"time": 1e9, "kind": "lost", "detail": MARKUP}
+    troubled = {"state": "recovering", "detail": MARKUP, "events": [lost], "recoveries": 2}
+    states = [state | {"replica": 0}, state | troubled | {"replica": 1}]
+    local, asked = Scripted(model), []
+    local.says(MARKUP)
+    local.generator.tokenizer._inner.chat_template = None
+
+    def answer(route):
+        path = route.request.url.removeprefix(url)
+        asked.append(path)
+        if path == "/llm/v1/pipeline":
+            states.reverse()
+            return route.fulfill(json=states[1])
+        body = route.request.post_data and json.loads(route.request.post_data)
+        given = local.call(route.request.method, path.removeprefix("/llm"), json=body)
+        headers = dict(given.headers)
+        return route.fulfill(status=given.status_code, headers=headers, body=given.content)
+
+    page.route("**/*", answer)
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(f"{url}/llm/dashboard")
+    say(page, MARKUP, max_tokens=len(MARKUP))
+    assert last_answer(page) == page.locator(".user").text_content() == MARKUP
+    assert [path for path in asked if "completions" in path][-1] == "/llm/v1/completions"
+    expect(page.locator("#state")).to_have_text("ready")
+    page.get_by_label("Replica").select_option("1")
+    expect(page.locator("#state")).to_have_text("recovering")
+    expect(page.locator("#counts")).to_contain_text("2 recoveries")
+    for part in ("#model", "#detail", "#events", "#stages"):
+        expect(page.locator(part)).to_contain_text(MARKUP)
+    assert page.locator("b, img[src=x]").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert all(path.startswith("/llm/") for path in asked)
+
+    page.route("**/v1/pipeline", lambda route: route.abort())
+    expect(page.locator("#state")).to_have_text("unreachable")
+    page.unroute("**/v1/pipeline")
+    expect(page.locator("#state")).to_have_text("recovering")
+
+
+RATES = """async (scrapes) => {
+  const { parseCounters } = await import("./dashboard/api.js");
+  const { History, rate } = await import("./dashboard/history.js");
+  const [{ metrics }, clock] = [new History(), Date.now];
+  scrapes.forEach((text, index) => {
+    Date.now = () => 2000 * index;
+    metrics.add(parseCounters(text).values);
+  });
+  Date.now = clock;
+  return metrics.points(rate("tokens_total")).map(([, value]) => String(value));
+}"""
+
+
+def test_a_rate_outlives_a_falling_gauge_but_not_a_restart(page, url):
+    labels = r'{model_name="a \"b\"} 9",replica="1"}'
+    readings = (100, 5), (120, 2), (180, 0), (4, 1), (10, 1)
+    scrapes = [f"tokens_total{labels} {a}.0\nrunning{labels} {b}.0\n" for a, b in readings]
+    page.goto(f"{url}/dashboard")
+    assert page.evaluate(RATES, scrapes) == ["NaN", "10", "20", "NaN", "3"]

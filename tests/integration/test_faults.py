@@ -1,0 +1,229 @@
+"""Three real stages, with faults put into their steps, their processes and their moves."""
+
+import os
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from cluster import ConfigError, GenerationError, PipelineError
+from cluster.runtime.control import migration
+from cluster.runtime.executor.chain import Chain
+from serving import LLM
+from tests.support import tiny
+from tests.support.faults import Traffic, altered, repartition
+from tests.support.live import is_running, wait_until
+
+PROMPTS = [[index + 1] * 20 for index in range(8)]
+NEVER_FITS = 299
+OPTIONS = {"max_tokens": 6, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_model, shared_ray, tmp_path_factory):
+    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("faults") / "model")
+    given = {"max_num_batched_tokens": 32, "stage_timeout": 5, "spares": 0}
+    with LLM(model, layers=[2, 1, 1], **given) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_model):
+    return [tiny.oracle_greedy(tiny_model, prompt, 6) for prompt in PROMPTS]
+
+
+def tokens(answers):
+    return [answer.token_ids for answer in answers]
+
+
+@pytest.mark.parametrize("prompts", [PROMPTS, [[5] * 300]], ids=["eight", "one long"])
+def test_the_stages_work_at_the_same_time(llm, prompts):
+    def unhurried(real, chunks):
+        import time
+
+        time.sleep(0.1)
+        return real()
+
+    timeline = llm._local.pipeline.timeline
+    timeline.clear()
+    with altered(llm, [0, 1], unhurried):
+        llm.generate(prompts, max_tokens=6 if len(prompts) > 1 else 1, ignore_eos=True)
+    firsts, seconds, _ = zip(*(trip.spans for trip in timeline), strict=True)
+    overlapping = [b for b in seconds if any(a[0] < b[1] and b[0] < a[1] for a in firsts)]
+    assert len(overlapping) > len(seconds) / 2
+
+
+def test_nan_logits_fail_only_their_own_request(llm, expected):
+    def spoiled(real, chunks):
+        logits = real()["logits"]
+        for row, chunk in enumerate(chunk for chunk in chunks if chunk.sampling):
+            logits[row] *= float("nan") if chunk.token_ids[0] == 255 else 1
+        return {"logits": logits}
+
+    with altered(llm, [2], spoiled), ThreadPoolExecutor() as pool:
+        others = pool.submit(llm.generate, PROMPTS, **OPTIONS)
+        with pytest.raises(GenerationError, match="infinite or NaN"):
+            llm.generate([255] * 3, **OPTIONS)
+        assert tokens(others.result()) == expected
+
+
+def test_a_step_of_15_seconds_is_slow_and_not_dead(llm, expected):
+    def slow(real, chunks):
+        import time
+
+        time.sleep(15 if chunks[0].start == 22 else 0)
+        return real()
+
+    with altered(llm, [0], slow):
+        assert tokens(llm.generate(PROMPTS[0], **OPTIONS)) == expected[:1]
+    assert llm.describe()["events"] == []
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_batches(llm, expected, stage):
+    def cramped(real, chunks):
+        ids = [token for chunk in chunks for token in chunk.token_ids]
+        if len(ids) > 5 or ids[0] == NEVER_FITS:
+            raise MemoryError("no room")
+        return real()
+
+    with altered(llm, [stage], cramped):
+        assert tokens(llm.generate(PROMPTS, **OPTIONS)) == expected
+        with pytest.raises(GenerationError, match=f"stage {stage} .* MemoryError: no room"):
+            llm.generate([NEVER_FITS], **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def traffic(llm):
+    return Traffic.through(llm)
+
+
+def use_link(llm, link):
+    """From the next chain on."""
+    boss = llm._local.pipeline._supervisor
+    boss.terms = boss.terms.model_copy(update={"link": link})
+
+
+def test_streams_outlive_a_wire_that_breaks_while_every_worker_answers(llm, traffic):
+    pids, (_, way_in) = traffic.pids(), llm._local.pipeline.chain._ends._in
+    with traffic.expecting("recovered") as news:
+        way_in.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+    assert news[0]["detail"].endswith("failed: its link to the engine is cut")
+    assert traffic.pids() == pids
+
+
+@pytest.mark.slow
+def test_batches_go_by_ray_where_no_wire_can_be_laid(llm, traffic, monkeypatch):
+    each = Chain._each
+
+    async def with_wrong_keys(chain, method, *args):
+        answers = await each(chain, method, *args)
+        if method != "open_doors":
+            return answers
+        return [{at: d._replace(key=b"?") for at, d in doors.items()} for doors in answers]
+
+    monkeypatch.setattr(Chain, "_each", with_wrong_keys)
+    traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
+    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "ray", "ray"]
+    monkeypatch.undo()
+    assert traffic.survives(2).endswith("is lost: its process died")
+    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "socket", "socket"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "number", "link"),
+    [
+        (0, signal.SIGKILL, "socket"),
+        pytest.param(1, signal.SIGSTOP, "socket", marks=pytest.mark.slow),
+        pytest.param(2, signal.SIGKILL, "socket", marks=pytest.mark.slow),
+        (0, signal.SIGSTOP, "gloo"),
+        (1, signal.SIGKILL, "gloo"),
+        (2, signal.SIGSTOP, "gloo"),
+    ],
+)
+def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, link):
+    if llm.describe()["stages"][1]["link"] != link:
+        use_link(llm, "collective")
+        traffic.survives_move(lambda: repartition(llm, layers=[1, 2, 1]))
+    assert llm.describe()["stages"][1]["link"] == link
+    victim = traffic.pids()[stage]
+    said = traffic.survives(stage, number)
+    cause = "its process died" if number == signal.SIGKILL else "it has not answered for 5 s"
+    assert said.startswith(f"stage {stage} (layers") and said.endswith(f"is lost: {cause}")
+    wait_until(lambda: not is_running(victim))
+
+
+def test_a_second_death_during_recovery(llm, traffic):
+    first, second, third = traffic.pids()
+    with traffic.expecting("recovered") as news:
+        os.kill(first, signal.SIGKILL)
+        wait_until(lambda: "loading" in llm.describe()["detail"])
+        os.kill(third, signal.SIGKILL)
+    assert [event["kind"] for event in news] == ["lost", "waiting", "recovered"]
+    assert "stage 2" in news[1]["detail"] and traffic.pids()[1] == second
+
+
+def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
+    pids = traffic.pids()
+    split = traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
+    assert split == [(0, 0, 1), (1, 1, 2), (2, 2, 4)] and traffic.pids() == pids
+    with pytest.raises(ConfigError, match="add up to 3, but the model has 4"):
+        repartition(llm, layers=[1, 1, 1])
+
+
+def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
+    monkeypatch.setattr(migration, "has_room", lambda *_: False)
+    with traffic.expecting("moved") as news:
+        repartition(llm, layers=[2, 1, 1])
+    assert news[-1]["detail"].endswith("pausing to reload and replay")
+    assert [stage["end_layer"] for stage in llm.describe()["stages"]] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, room):
+    monkeypatch.setattr(migration, "has_room", lambda *_: room)
+    weights, before = Path(llm.describe()["model"], "model.safetensors"), llm.describe()["stages"]
+    with traffic.expecting("move_failed" if room else "recovered") as news:
+        hidden = weights.rename(weights.with_suffix(".hidden"))
+        try:
+            with pytest.raises(PipelineError, match=r"did not start: .* no .*safetensors"):
+                repartition(llm, layers=[1, 2, 1])
+        finally:
+            hidden.rename(weights)
+    assert [event["kind"] for event in news][:3] == ["moving", "move_failed", "lost"][: 3 - room]
+    for old, new in zip(before, llm.describe()["stages"], strict=True):
+        assert (old["pids"], old["end_layer"]) == (new["pids"], new["end_layer"])
+
+
+def test_a_stage_dies_just_as_its_kv_is_to_be_handed_over(llm, traffic, monkeypatch):
+    victim, take_over = traffic.pids()[1], Chain.take_over
+
+    async def too_late(*args):
+        monkeypatch.undo()
+        os.kill(victim, signal.SIGKILL)
+        await take_over(*args)
+
+    monkeypatch.setattr(Chain, "take_over", too_late)
+    failure = pytest.raises(PipelineError, match=r"stage 1 .* its process died")
+    with traffic.expecting("recovered") as news, failure:
+        repartition(llm, layers=[3, 1])
+    assert [event["kind"] for event in news] == ["moving", "move_failed", "lost", "recovered"]
+    assert traffic.survives_move(lambda: repartition(llm, layers=[3, 1])) == [(0, 0, 3), (1, 3, 4)]
+
+
+def test_after_all_that_nothing_is_left_over_or_spinning(llm, traffic):
+    def alive():
+        actors = ray._private.state.actors().values()
+        return {actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
+
+    wait_until(lambda: alive() == set(traffic.pids()))
+    processes = [psutil.Process(), *map(psutil.Process, traffic.pids())]
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(3)
+    assert all(sum(p.cpu_times()[:2]) - b < 0.5 for p, b in zip(processes, before, strict=True))

@@ -1,0 +1,65 @@
+"""The private Ray starts on a busy machine, and says why when it cannot."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+
+# Ray's own limits are 15 s for an agent to report its port, and 30 s for it to answer.
+SLOW_AGENTS = """
+import os, sys, time
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
+    open(os.path.join(os.path.dirname(__file__), f"delayed-{os.getpid()}"), "w").close()
+    time.sleep(35)
+"""
+USE_RAY = """
+import ray
+from cluster.errors import PipelineError
+from cluster.runtime.ray_env.connect import connected
+
+def read():
+    import os
+    return os.environ["WORD"]
+
+try:
+    with connected("local"):
+        task = ray.remote(read).options(runtime_env={"env_vars": {"WORD": "answered"}})
+        print(ray.get(task.remote(), timeout=200))
+except PipelineError as error:
+    print(error)
+"""
+
+
+def use_ray(**variables):
+    """What the program printed. It must leave no process behind."""
+    with subprocess.Popen(
+        [sys.executable, "-c", USE_RAY],
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        printed, _ = process.communicate(timeout=300)
+    assert process.returncode == 0
+    assert not [other for other in psutil.process_iter() if _lives_in(process.pid, other)]
+    return printed.splitlines()[-1]
+
+
+def _lives_in(session, process):
+    try:
+        return os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+def test_it_waits_for_agents_that_are_slow_to_start(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_AGENTS)
+    assert use_ray(PYTHONPATH=str(tmp_path)) == "answered"
+    assert len(list(tmp_path.glob("delayed-*"))) == 2
+
+
+def test_a_failure_to_start_is_one_line_with_its_cause(tmp_path):
+    (tmp_path / "file").touch()
+    said = use_ray(RAY_TMPDIR=str(tmp_path / "file"))
+    assert said.startswith("cannot start a private Ray: ") and "Not a directory" in said

@@ -1,0 +1,209 @@
+"""Real actors on every kind of split, against Transformers."""
+
+import functools
+import random
+
+import pytest
+import ray
+import torch
+from transformers import AutoModelForCausalLM
+
+import serving
+from cluster import ConfigError, GenerationError, PipelineError, PipelineSchedule, RequestError
+from cluster.checkpoint.source import ModelSource
+from cluster.model.loading.sharding import write_shards
+from cluster.plan.split import LayerRange
+from cluster.runtime.executor import worker_pool
+from cluster.runtime.worker.actor import StageWorker
+from serving.cli import main
+from tests.parity.quantized.models import rounded_twin
+from tests.support import tiny
+from tests.support.faults import REQUESTS, Traffic, altered, repartition
+from tests.support.live import assert_like_transformers, is_running, wait_until
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+LLM = functools.partial(serving.LLM, spares=0)
+DRAW = random.Random(0)
+PROMPTS = [[DRAW.randrange(256) for _ in range(length)] for length in (1, 70, 29, 5, 41, 12)]
+SHORT = [request | {"max_tokens": request["max_tokens"] // 4} for request in REQUESTS]
+TEXTS = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 12]
+
+
+def check(llm, model, prompts):
+    answers = llm.generate(prompts, max_tokens=10, ignore_eos=True, logprobs=20)
+    assert len(answers) == len(prompts)
+    for answer in answers:
+        tops = [list(top.values()) for top in answer.top_logprobs]
+        assert_like_transformers(model, answer.prompt_token_ids, answer.token_ids, tops)
+    return llm.describe()["stages"]
+
+
+def ranges(stages):
+    return [(stage["stage"], stage["start_layer"], stage["end_layer"]) for stage in stages]
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as exited:
+        main(list(map(str, arguments)))
+    assert exited.value.code == 0
+
+
+@pytest.fixture(scope="module")
+def sampled():
+    """What one seed gave on each split so far."""
+    return []
+
+
+@pytest.mark.slow
+def test_smollm2_on_three_stages_then_on_four_then_on_two_of_three_ranks(sampled):
+    """Two stages are tested over HTTP, on the installed package."""
+    with LLM(tiny.SMOLLM2, layers=[9, 1, 20]) as llm:
+        for count, following in ((3, {"stages": 4}), (4, {"stages": 2, "tp": 3})):
+            stages = check(llm, tiny.SMOLLM2, TEXTS)
+            sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+            assert len({pid for stage in stages for pid in stage["pids"]}) == len(stages) == count
+            repartition(llm, **following)
+        stages = check(llm, tiny.SMOLLM2, TEXTS[:1])
+    assert sampled[0] == sampled[-1]
+    assert [len(set(stage["pids"])) for stage in stages] == [3, 3]
+    wait_until(lambda: not any(is_running(pid) for stage in stages for pid in stage["pids"]))
+
+
+def test_smollm2_on_one_stage_by_schedule_and_the_python_interface(sampled):
+    with LLM(tiny.SMOLLM2, schedule=PipelineSchedule({"127.0.0.1": (0, 30)}, 30)) as llm:
+        [stage] = check(llm, tiny.SMOLLM2, TEXTS)
+        assert stage["threads"] == ray.cluster_resources()["CPU"]
+        sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+        assert sampled[0] == sampled[-1]
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        [alone], both = llm.chat(question), llm.chat([question, question])
+        assert "Paris" in alone.text and alone.finish_reason == "stop" and both == [alone] * 2
+        assert llm.generate([]) == []
+        for bad in ({"prompts": ""}, {"prompts": None}, {"prompts": "a", "max_token": 1}):
+            with pytest.raises(RequestError):
+                llm.generate(**bad)
+    with pytest.raises(PipelineError, match="closed"):
+        llm.generate("a")
+
+
+def test_shards_of_two_stages_by_two_ranks_in_a_v_over_gloo(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.cli.stop_on_signals", lambda: None)
+    shards, whole = tmp_path / "shards", tmp_path / "whole"
+    command("shard", tiny_model, shards, "--stages", 2, "--tp", 2, "--placement", "v")
+    with LLM(shards, link="collective", max_num_batched_tokens=8) as llm:
+        stages = check(llm, tiny_model, PROMPTS)
+        assert "rank 1 of stage 0" in Traffic.through(llm, SHORT).survives(1)
+    assert ranges(stages) == [(0, 0, 1), (1, 1, 2), (1, 2, 3), (0, 3, 4)]
+    assert [stage["link"] for stage in stages] == [None, "gloo", "direct", "gloo"]
+    assert [len(stage["pids"]) for stage in stages] == [2] * 4
+
+    command("consolidate", shards, whole)
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(m).state_dict() for m in (tiny_model, whole)
+    )
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def assert_a_crashing_request_fails_alone(llm, traffic):
+    """An error in one rank leaves the others in the middle of a sum, so the stage is lost."""
+
+    def fragile(real, chunks):
+        return (
+            1 / 0
+            if any(chunk.token_ids[0] == 299 and not chunk.start for chunk in chunks)
+            else real()
+        )
+
+    failure = pytest.raises(GenerationError, match=r"crashed on this request 4 times: .* stage 1")
+    with altered(llm, [2], fragile), traffic.expecting("recovered"), failure:
+        llm.generate([299, 1, 2])
+    wait_until(lambda: llm.describe()["state"] == "ready")
+    assert llm.describe()["recoveries"] == 4
+
+
+@pytest.mark.slow
+def test_stages_of_different_degrees_interleaved_with_offsets(tmp_path):
+    model = tiny.save_model(tmp_path, num_hidden_layers=7)
+    with LLM(model, tp=[1, 2], offsets=[[1, 0], [0, 2]], max_num_batched_tokens=8) as llm:
+        stages = check(llm, model, PROMPTS)
+        traffic = Traffic.through(llm, SHORT)
+        # KV goes from one rank to two, and from two to one.
+        split = traffic.survives_move(lambda: repartition(llm, layers=[3, 4]))
+        assert split == [(0, 0, 3), (1, 3, 7)]
+        assert_a_crashing_request_fails_alone(llm, traffic)
+    assert ranges(stages) == [(0, 0, 2), (1, 2, 3), (0, 3, 4), (1, 4, 7)]
+    assert [len(stage["pids"]) for stage in stages] == [1, 2, 1, 2]
+
+
+@pytest.mark.slow
+def test_int4_on_two_stages(tmp_path):
+    model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
+    with LLM(model, stages=2, quantize="int4") as llm:
+        check(llm, rounded_twin(model, "int4"), PROMPTS[2:4])
+
+
+@pytest.mark.slow
+def test_int4_from_shards_of_one_rank_and_two_through_a_move_and_a_loss(tmp_path):
+    """The two ranks divide their inputs in the middle of a group."""
+    model, shards = tiny.save_model(tmp_path / "model"), tmp_path / "shards"
+    layers = [LayerRange(0, 0, 1), LayerRange(1, 1, 4)]
+    write_shards(ModelSource.find(model), shards, layers, [1, 2])
+    with LLM(shards, quantize="int4") as llm:
+        stages = check(llm, rounded_twin(model, "int4"), PROMPTS[2:4])
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[3, 1]))
+        traffic.survives(0)
+    assert [len(stage["pids"]) for stage in stages] == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path):
+    model = tiny.save_model(tmp_path, "qwen3_5")
+    with LLM(model, stages=2, max_num_batched_tokens=8, kv_cache_tokens=96) as llm:
+        check(llm, model, [PROMPTS[2], PROMPTS[1][:30], PROMPTS[4][:28], *PROMPTS])
+        assert llm.describe()["preemptions"] > 0
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[1, 3]))
+        traffic.survives(1)
+
+
+@pytest.mark.slow
+def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypatch):
+    pytest.importorskip("triton")
+
+    class Interpreted(StageWorker):
+        def __init__(self, is_gpu):
+            import os
+
+            os.environ["TRITON_INTERPRET"] = "1"
+            super().__init__(is_gpu)
+
+        def begin(self, job, beside):
+            super().begin(job._replace(device="interpreter" if job.stage else "cpu"), beside)
+
+    monkeypatch.setattr(worker_pool, "StageWorker", Interpreted)
+    given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
+    with LLM(tiny_model, stages=2, chunks=2, link="collective", **given) as llm:
+        stages = check(llm, tiny_model, PROMPTS[2:4])
+        # The GPU's KV waits on the host, and some of it goes to the CPU.
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[2, 2]))
+    assert [stage["link"] for stage in stages] == [None, "gloo", "gloo", "gloo"]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"stages": 5}, "cannot split 4 layers over 5 stages"),
+        ({"layers": [2, 3]}, "add up to 5, but the model has 4"),
+        ({"tp": 3}, "These degrees would: 1, 2, 4"),
+        ({"max_model_len": 513}, "the model's is 512"),
+    ],
+)
+def test_what_is_impossible_is_refused_before_any_actor_starts(tiny_model, given, words):
+    actors = len(ray._private.state.actors())
+    with pytest.raises(ConfigError, match=words):
+        LLM(tiny_model, **given)
+    assert len(ray._private.state.actors()) == actors

@@ -1,0 +1,1 @@
+"""Real stages and kernels against Transformers and torch, without Ray."""

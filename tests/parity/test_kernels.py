@@ -1,0 +1,170 @@
+"""The CPU kernels against plain torch, on odd shapes too."""
+
+import itertools
+import os
+import platform
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import torch
+
+from cluster.kernels import reference
+from cluster.kernels.cpu import jit, matmul, precompile, simd
+from cluster.kernels.cpu.attention import PagedCache
+from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.quantized import CodedMatrix
+from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
+from cluster.quantization import Coded, Kind, Scheme
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+KINDS = get_args(Kind)
+
+
+def product(x, weight, bias, threads):
+    matrix = matmul.PackedMatrix(*weight.shape, weight.dtype, Arena())
+    matrix.write(weight)
+    assert torch.equal(matrix.lookup(torch.arange(len(weight))), weight.float())
+    if bias is not None:
+        bias = torch.nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
+    return matmul.linear(x, matrix.record(bias), len(weight), jit.use_threads(threads))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products(dtype):
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for rows in [*range(1, 21), 71, 72, 73, 150]:
+        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice([1, 7, 64, 257, 600])
+        x, weight = torch.randn(rows, depth), torch.randn(columns, depth).to(dtype)
+        bias = torch.randn(columns) if rows % 2 else None
+        ours = product(x, weight, bias, threads=1 + rows // 2 % 2)
+        torch.testing.assert_close(ours, reference.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+        assert torch.equal(ours[-1:], product(x[-1:], weight, bias, threads=1))
+
+
+def random_codes(columns, depth, scheme):
+    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
+    grid = columns, scheme.groups(depth)
+    unscaled = Coded(codes, torch.ones(grid)).widened(scheme)
+    codes[~unscaled.isfinite()] = 0
+    scales = torch.randn(grid) / {"e4m3": 448, "e5m2": 1024, "int8": 128}.get(scheme.kind, 8)
+    zeros = (16 * torch.rand(grid)).half() if scheme.has_zeros else None
+    return Coded(codes, scales.to(scheme.scale_dtype), zeros)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 128, 300, 600)):
+    draw = random.Random(kind)
+    torch.manual_seed(0)
+    for rows in [*range(1, 10), *range(1, 20), 64, 65, 150]:
+        columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice(depths)
+        has_zeros = kind == "int4" and draw.random() < 0.7
+        scheme = Scheme(kind, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
+        coded, matrix = (
+            random_codes(columns, depth, scheme),
+            CodedMatrix(columns, depth, scheme, Arena()),
+        )
+        for column, group in itertools.product(range(0, columns, 64), (0, 1)):
+            groups = slice(1, None) if group else slice(1)
+            lines = slice(scheme.group, None) if group else slice(scheme.group)
+            cuts = zip(coded, (lines, groups, groups), strict=True)
+            piece = Coded(*(None if t is None else t[column : column + 64, cut] for t, cut in cuts))
+            matrix.write(piece, column, group * scheme.group)
+        weight, x = coded.widened(scheme), torch.randn(rows, depth)
+        assert torch.equal(matrix.lookup(torch.arange(columns)[None])[0], weight)
+        record, threads = matrix.record(None), jit.use_threads(1 + rows // 2 % 2)
+        ours = matmul.linear(x, record, columns, threads)
+        error = (ours - x.double() @ weight.double().T).abs().max()
+        assert error <= 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
+        assert torch.equal(ours[-1:], matmul.linear(x[-1:], record, columns, 1))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized_products_of_whole_vectors(kind):
+    """These run in integers where the processor can."""
+    test_quantized_products(kind, depths=(16, 64, 272, 608), sizes=(16, 32, 128, 304, 608))
+
+
+@pytest.mark.parametrize(("kind", "code"), [("int8", 127), ("int8", 128), ("int4", 15)])
+def test_quantized_products_of_extreme_rows(kind, code):
+    scheme = Scheme(kind, 512, torch.float32)
+    coded = Coded(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
+    (matrix := CodedMatrix(3, 512, scheme, Arena())).write(coded)
+    # The last has the lowest first and second digits that there are.
+    x = torch.tensor([0, 1e-25, -1e30, 1, 1, 1, -0x8080])[:, None].repeat(1, 512)
+    x[3:6, 300], x[6, ::256] = torch.tensor([torch.nan, torch.inf, -torch.inf]), 2**22 - 1
+    ours = matmul.linear(x, matrix.record(None), 3, 1).double()
+    right = x.double() @ coded.widened(scheme).double().T
+    finite = right.isfinite()
+    assert torch.equal(ours.isfinite(), finite)
+    torch.testing.assert_close(ours[finite], right[finite], atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_paged_attention(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads, size = draw.choice([1, 2, 3]), draw.choice([1, 6, 20, 64, 80])
+    window, cap = draw.choice([0, 0, 1, 9, 40]), draw.choice([0.0, 0.0, 2.0])
+    shape = AttentionShape(
+        kv_heads * draw.choice([1, 3, 5]), kv_heads, size, size**-0.5, window, cap
+    )
+    cache, free, threads = PagedCache(shape, 16), draw.sample(range(16), 16), 1 + seed % 2
+
+    def attend(chunks, *tensors):
+        return cache.attend(*tensors, BatchLayout.of(chunks), jit.use_threads(threads))
+
+    def tensors_of(tokens):
+        return [torch.randn(tokens, heads, size) for heads in (shape.heads, kv_heads, kv_heads)]
+
+    # Every slot begins with what a request that went wrong would leave there.
+    attend([Chunk([0] * 512, 0, free, None)], *(t * torch.nan for t in tensors_of(512)))
+    lengths = [draw.randint(1, 128) for _ in range(4)]
+    blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
+    inputs, outputs, done = list(map(tensors_of, lengths)), [[] for _ in lengths], [0] * 4
+    while live := [i for i in range(4) if done[i] < lengths[i]]:
+        counts = [min(lengths[i] - done[i], draw.choice([1, 1, 7, 45])) for i in live]
+        work = list(zip(live, counts, strict=True))
+        chunks = [Chunk([0] * count, done[i], blocks[i], None) for i, count in work]
+        packed = [torch.cat([inputs[i][k][done[i] :][:n] for i, n in work]) for k in range(3)]
+        for (i, count), output in zip(work, attend(chunks, *packed).split(counts), strict=True):
+            outputs[i].append(output)
+            done[i] += count
+    for tensors, pieces in zip(inputs, outputs, strict=True):
+        expected = reference.attention(*tensors, shape.scale, window, cap)
+        torch.testing.assert_close(torch.cat(pieces), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or simd.LANES == 8, reason="the tests above use 8 lanes here"
+)
+@pytest.mark.slow
+def test_the_same_on_a_processor_without_avx512():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    code = (
+        "from tests.parity.test_kernels import *\n"
+        "assert simd.LANES == 8\n"
+        "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))\n"
+        "list(map(test_quantized_products, KINDS))"
+    )
+    subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
+
+
+@pytest.mark.slow
+def test_a_stage_finds_its_kernels_on_disk_even_from_another_copy(tiny_model, tmp_path):
+    precompile.ensure_compiled()
+    for package in ("cluster", "tests"):
+        shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package)
+    code = (
+        "from numba.core import event\n"
+        "from tests.support.in_process import Chain\n"
+        "with event.install_recorder('numba:compile') as compiled:\n"
+        f"    Chain({tiny_model!r}, (0, 2, 4)).greedy([[1, 2, 3]], 2)\n"
+        "assert not compiled.buffer, compiled.buffer[0][1].data"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -1,0 +1,134 @@
+"""Stages against Transformers in float32."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from cluster.errors import ConfigError
+from tests.support import tiny
+from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut
+
+
+def expected_from(model, prompts, count):
+    answers = [tiny.oracle_greedy(model, prompt, count) for prompt in prompts]
+    return [
+        (answer, tiny.oracle_logits(model, prompt + answer[:-1])[-count:].numpy())
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+
+
+def assert_same(results, expected):
+    for (tokens, logits), (right_tokens, right_logits) in zip(results, expected, strict=True):
+        assert tokens == right_tokens
+        assert np.abs(logits - right_logits).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MECHANISMS, *tiny.MULTIMODAL])
+def test_every_family_at_every_cut(tmp_path, family):
+    cuts, layers = ((1,), 5) if family.startswith("gemma4") else ((1, 2, 3), 4)
+    assert_right_at_every_cut(tiny.save_model(tmp_path, family), cuts, layers)
+
+
+def test_shared_kv_is_held_once_and_never_cut_from_its_readers(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma4_text")
+    assert list(Chain(model, (0, 5)).stages[0]._runner.caches) == [0, 1, 2]
+    with pytest.raises(ConfigError, match=r"cut before layer 3.*legal cuts are before layers: 1$"):
+        Chain(model, (0, 3, 5))
+
+
+def test_per_layer_inputs_pass_through_a_middle_stage(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma4_text", num_kv_shared_layers=0)
+    assert_same(Chain(model, (0, 1, 3, 5)).greedy(PROMPTS, 4), expected_from(model, PROMPTS, 4))
+
+
+def test_only_the_chosen_experts_are_multiplied(tmp_path):
+    chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4)), []
+    [experts] = chain.stages[0]._skeleton.experts(0)
+    for products in experts.products.values():
+        products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in products]
+    chain.greedy([[5]], 1)
+    assert used == [1] * 4  # Two of the eight, each with two matrices.
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_each_precision_of_checkpoint(tmp_path, family, dtype):
+    model = tiny.save_model(tmp_path, family, dtype)
+    assert_same(Chain(model, (0, 1, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_scaled_rotary_positions(tmp_path, rope):
+    model = tiny.save_model(tmp_path, rope_parameters=rope | {"rope_theta": 1000.0})
+    assert_same(Chain(model, (0, 2, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "splits"),
+    [
+        (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 1, 17, 30), (0, 1, 17, 29, 30)]),
+        # On the second prompt, Transformers' own float32 logits are 4e-3 from its float64 ones.
+        pytest.param(
+            tiny.GPT2,
+            torch.float64,
+            [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_real_models_on_one_to_four_stages(model, precision, splits):
+    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
+    prompts, stages = AutoTokenizer.from_pretrained(model)(texts)["input_ids"], {}
+    chains = (Chain(model, cuts, built=stages) for cuts in splits)
+    first, *others = (chain.greedy(prompts, 16, budget=48) for chain in chains)
+    oracle = AutoModelForCausalLM.from_pretrained(
+        model, dtype=precision, attn_implementation="eager"
+    )
+    oracle.requires_grad_(False)
+    rows = [
+        oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=16).logits[0].numpy()
+        for prompt, (tokens, _) in zip(prompts, first, strict=True)
+    ]
+    for results in (first, *others):
+        assert_same(results, [(logits.argmax(axis=1).tolist(), logits) for logits in rows])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family):
+    model = tiny.save_model(tmp_path, family)
+    fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
+    assert all(stage.fused and stage.shortcuts for stage in fused.stages)
+    assert not any(stage.fused for stage in general.stages)
+    assert_same(fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("granite", {}),
+        ("smollm3", {}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("ministral3", {}),  # It scales its queries, but only at far positions.
+    ],
+)
+def test_layers_that_only_look_common_are_not_fused(tmp_path, family, options):
+    assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].fused
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_logits_do_not_depend_on_batch_chunks_threads_or_split(tmp_path, family):
+    model = tiny.save_model(tmp_path, family, dtype=torch.bfloat16)
+    alone = [Chain(model, (0, 4)).greedy([prompt], 8, budget=512)[0] for prompt in PROMPTS]
+    for cuts, budget, threads in [((0, 1, 4), 5, 1), ((0, 2, 3, 4), 33, 2), ((0, 4), 1, 2)]:
+        together = Chain(model, cuts, threads=threads).greedy(PROMPTS, 8, budget=budget)
+        for (_, logits), (_, right) in zip(together, alone, strict=True):
+            assert np.array_equal(logits, right)

@@ -1,0 +1,1 @@
+"""The real scheduler and control plane, against fake workers, network and clock."""

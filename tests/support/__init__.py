@@ -1,0 +1,1 @@
+"""Fixtures and tools that tests and benchmarks share."""

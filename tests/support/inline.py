@@ -1,0 +1,83 @@
+"""The serving layer over real stages, in one process and without starting Ray."""
+
+import asyncio
+import functools
+import json
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import load_settings
+from cluster.engine.scheduler import Engine
+from cluster.messages import BatchResult
+from cluster.runtime.model_info import inspect_model
+from serving.api.openai import whole_reply
+from serving.core.generation import Generator
+from tests.support.in_process import Chain
+
+
+def post(generator, url="/v1/completions", **body):
+    """The status and the reply, which must be strict JSON."""
+    status, reply = asyncio.run(whole_reply(generator, url, body))
+    return status, json.loads(json.dumps(reply, allow_nan=False))
+
+
+@functools.cache
+def inline_pipeline(model):
+    """One for all the tests of a process. Each begins with `reset`."""
+    return InlinePipeline(model)
+
+
+class InlinePipeline:
+    """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
+
+    def __init__(self, model, cuts=(0, 2, 4), **settings):
+        self.settings = load_settings(model, **settings)
+        self.model, self.chain = inspect_model(self.settings), Chain(model, cuts)
+        self.max_model_len = self.model.description.max_positions
+        self.reset()
+
+    def reset(self, blocks=64, budget=100, upset=lambda: False, cached=0):
+        """`upset` is asked before each step whether the stages are lost, with all their KV."""
+        self.engine, self._upset = Engine(blocks, 2, budget, 8), upset
+        self.engine.switch(blocks, 2, budget, cached=cached)
+        self._listeners, self.losses = {}, 0
+        self._wipe()
+
+    def generator(self, folder=None):
+        """`folder` has another tokenizer or generation config for the same weights."""
+        self.model = self.model._replace(
+            source=ModelSource.find(str(folder or self.settings.model))
+        )
+        generator = Generator(self)
+        generator.load_tokenizer()
+        return generator
+
+    async def available(self):
+        pass
+
+    def submit(self, request, listener):
+        self.engine.add(request)
+        self._listeners[request] = listener
+        asyncio.get_running_loop().call_soon(self._work)
+
+    def abort(self, *requests):
+        for request in requests:
+            self.engine.abort(request)
+
+    def _wipe(self):
+        for stage in self.chain.stages:
+            stage.allocate(self.engine.pool.total)
+
+    def _work(self):
+        batches = list(iter(self.engine.next_batch, None))
+        for batch in batches:
+            if self._upset():
+                self.losses += 1
+                self.engine.lose()
+                self._wipe()
+                break
+            for output in self.engine.complete(
+                BatchResult(batch.id, self.chain.step(batch.chunks))
+            ):
+                self._listeners[output.request](output)
+        if batches:
+            asyncio.get_running_loop().call_soon(self._work)

@@ -1,0 +1,301 @@
+"""The real engine over a fake pipeline, whose next token is a hash of the KV that it reads."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from cluster.engine.logits_processor import Guide
+from cluster.engine.prefix_cache import Digests
+from cluster.engine.request import PromptScores, Request
+from cluster.engine.scheduler import Engine
+from cluster.engine.speculation.scheduler import SpeculativeEngine
+from cluster.errors import RequestError
+from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
+
+VOCAB, POISON, DEADLY = 97, 1000, 1001  # POISON fails a step, and DEADLY kills the stage.
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCAB
+
+
+class Echo:
+    """A constraint whose mask is every token that it has been told of."""
+
+    def __init__(self):
+        self.told = bytearray()
+
+    def advance(self, token_id):
+        self.told.append(token_id)
+
+    def mask(self, may_end):
+        return bytes(self.told)
+
+
+def steered(tokens, steering):
+    if not steering:
+        return next_token(tokens)
+    return next_token([*tokens, *(steering.mask or b""), len(steering.seen) // 4])
+
+
+def undisturbed(prompt, max_length, stop_ids, guide):
+    tokens = list(prompt)
+    while len(tokens) < max_length:
+        mask = tokens[len(prompt) :] if guide and guide.constraint else []
+        steering = [*mask, len(set(tokens))] if guide else []
+        tokens.append(next_token(tokens + steering))
+        if tokens[-1] in stop_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+class FakePipeline:
+    """Each stage has a queue and its own KV, and works only when it is told to."""
+
+    def __init__(self, stages, blocks, most_tokens):
+        self.queues = [deque() for _ in range(stages + 1)]
+        self.stages, self.blocks, self.is_dead = stages, blocks, False
+        self.cancelled, self.skipped = set(), 0
+        self._kv, self._most_tokens = [{} for _ in range(stages)], most_tokens
+
+    def take_over(self, old, cargo, draw):
+        """Any old stage will do as the source, since all of them must hold the same."""
+        numbers = {block: new for new, block in enumerate(cargo.blocks)}
+        numbers |= {f"state {slot}": f"state {slot}" for slot in cargo.slots}
+        for kv in self._kv:
+            source = draw.choice(old._kv).items()
+            kv.update(((numbers[b], i), value) for (b, i), value in source if b in numbers)
+
+    def send(self, batch):
+        self.queues[0].append((batch, None, None))
+
+    def work(self, stage):
+        batch, seen, error = self.queues[stage].popleft()
+        tokens = [token for chunk in batch.chunks for token in chunk.token_ids]
+        if stage == len(self._kv) // 2 and (len(tokens) > self._most_tokens or POISON in tokens):
+            error = "out of memory"
+        if batch.id in self.cancelled:
+            error, self.skipped = "cancelled", self.skipped + 1
+        self.is_dead |= not error and stage == self.stages - 1 and DEADLY in tokens
+        if self.is_dead:
+            return
+        if not error:
+            reads = [self._attend(self._kv[stage], chunk) for chunk in batch.chunks]
+            # A stage that read anything else than those before it spoils the token.
+            seen = [a if a == b else [-1] for a, b in zip(reads, seen or reads, strict=True)]
+        self.queues[stage + 1].append((batch, seen, error))
+
+    def result(self):
+        batch, seen, error = self.queues[-1].popleft()
+        if error:
+            return BatchResult(batch.id, error=error)
+        pairs = list(zip(batch.chunks, seen, strict=True))
+        samples = [Sample(steered(s, c.sampling.steering)) for c, s in pairs if c.sampling]
+        for chunk, read in pairs:
+            start, targets, _ = chunk.scoring or (chunk.start, [], 0)
+            assert chunk.start <= start <= chunk.end - len(targets)
+            samples += (Sample(t, next_token(read[:n])) for n, t in enumerate(targets, start + 1))
+        return BatchResult(batch.id, samples)
+
+    def blocks_in_flight(self):
+        return {b for q in self.queues for item in q for c in item[0].chunks for b in c.blocks}
+
+    @staticmethod
+    def _attend(kv, chunk):
+        slots = [(chunk.blocks[i // BLOCK_TOKENS], i % BLOCK_TOKENS) for i in range(chunk.end)]
+        kv.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
+        seen = [kv.get(slot, -1) for slot in slots]
+        if chunk.slot is None:
+            return seen
+        key = f"state {chunk.slot}", 0
+        kv[key] = (kv.get(key, [-1]) if chunk.start else []) + chunk.token_ids
+        return seen if kv[key] == seen else [-1]
+
+
+def simulate(seed, upsets=0, sharing=False, guesser=None):
+    """For its first `upsets` turns, the pipeline may die or be replaced at any point.
+
+    `guesser` makes a stand-in for a draft and for its driver, as in `test_speculation.py`.
+    """
+    draw = random.Random(seed)
+    stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
+    blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
+    running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
+    engine = Engine(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    if guesser := guesser and guesser(draw):
+        engine = SpeculativeEngine(guesser.drafter, blocks, stages, budget, running)
+    cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
+    engine.switch(blocks, stages, budget, cached=cached)
+    pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
+    unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
+    for _ in range(draw.randint(1, 5 if upsets and not sharing else 12)):
+        length = draw.randint(2, min(45 if upsets else 80, blocks * BLOCK_TOKENS))
+        prompt = [draw.randrange(VOCAB) for _ in range(draw.randint(1, length - 1))]
+        if sharing:
+            prompt = common[: draw.choice([31, 32, 33, 64, 70])] + prompt[: draw.randint(0, 2)]
+            length = len(prompt) + draw.randint(1, 24)
+        if draw.random() < 0.04:
+            prompt[draw.randrange(len(prompt))] = (
+                draw.choice([POISON, DEADLY]) if upsets else POISON
+            )
+        request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
+        if draw.random() < 0.3:
+            constraint = None if guesser and draw.random() < 0.7 else Echo()
+            request.guide = Guide(len(prompt), repetition_penalty=2.0, constraint=constraint)
+        if draw.random() < 0.3:
+            request.scores = PromptScores(len(prompt), 0)
+        terms = prompt, length, request.stop_ids, request.guide
+        expected[request] = None if max(prompt) >= POISON else undisturbed(*terms)
+        unborn.append(request)
+
+    def hear(outputs):
+        for request, sample, finish in outputs:
+            assert request not in finishes and request not in aborted
+            if request.scores and not sample.error:  # Whole by the first token, and then unchanged.
+                later = enumerate(request.tokens[1 : request.scores.prompt_length], 1)
+                right = [Sample(token, next_token(request.tokens[:n])) for n, token in later]
+                assert request.scores.samples == right
+                counts["replayed scores"] += not got[request] and request.attempt > bool(finish)
+                request.scores = request.scores if draw.random() < 0.5 else None
+            got[request] += [] if sample.error else [sample.token_id]
+            finishes.update({request: finish} if finish else {})
+
+    def replacement():
+        return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens)
+
+    target = cargo = None  # Of the move under way.
+    for turn in range(200_000):
+        if not (unborn or engine.running or engine.waiting or engine.in_flight):
+            break
+        if unborn and draw.random() < (0.03 if sharing else 0.1):
+            got[unborn[0]] = []
+            engine.add(unborn.popleft())
+        if got and draw.random() < 0.004:
+            aborted.add(victim := draw.choice(list(got)))
+            engine.abort(victim)
+        # Four deaths in a row with no progress are, by design, blamed on the request.
+        spared = any(request.crashes == 3 for request in engine.running)
+        if pipeline.is_dead or (turn < upsets and draw.random() < 0.03 and not spared):
+            late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
+            hear(engine.lose("it died"))
+            counts["deaths"] += 1
+            counts["deaths in a move"] += bool(target)
+            pipeline, target, cargo = replacement(), None, None
+            engine.switch(pipeline.blocks, pipeline.stages, budget, cached=cached)
+        if late and draw.random() < 0.2:
+            assert engine.complete(late.pop()) == []
+            counts["late results"] += 1
+        if cargo and draw.random() < 0.3:
+            if draw.random() < 0.8:  # Otherwise the move fails.
+                counts["moves with KV"] += bool(cargo.blocks)
+                before = {request: request.sent for request in engine.running}
+                fits = pipeline.blocks - engine.pool.free + len(cargo.blocks) <= target.blocks
+                held = [block for request in engine.running for block in request.lease.blocks]
+                counts["moves with shared KV"] += len(held) > len(set(held))
+                engine.switch(target.blocks, target.stages, budget, cargo.blocks, cached)
+                assert not fits or all(request.sent == sent for request, sent in before.items())
+                counts["moves that preempt"] += len(engine.running) < len(before)
+                pipeline = target
+            target = cargo = None
+        elif target and not cargo and not engine.in_flight:
+            target.take_over(pipeline, cargo := engine.cargo(target.blocks), draw)
+        elif not target and turn < upsets and draw.random() < 0.03:
+            target = replacement()
+        stages, blocks = pipeline.stages, pipeline.blocks
+        while not target and (batch := engine.next_batch()):
+            assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
+            pipeline.send(batch)
+        is_busy = (guesser and guesser.turn(engine, pipeline)) or target or engine.in_flight
+        assert is_busy or not (engine.running or engine.waiting), "stuck"
+        assert all(block < blocks for block in pipeline.blocks_in_flight())
+        assert len(engine.pool.prefixes.idle) <= cached
+        assert engine.pool.free <= blocks - len(pipeline.blocks_in_flight())
+        if pipeline.queues[stage := draw.randint(0, stages)] and stage < stages:
+            pipeline.work(stage)
+        elif pipeline.queues[stage]:
+            hear(engine.complete(pipeline.result()))
+    else:
+        pytest.fail("it never finished")
+
+    assert engine.pool.free == blocks and engine.pool.returning == 0
+    for request, tokens in expected.items():
+        if request in aborted and request not in finishes:
+            assert got[request] == (tokens or [])[: len(got[request])]
+        elif tokens is None:
+            assert (finishes[request], got[request]) == ("error", [])
+        else:
+            assert got[request] == tokens
+            assert finishes[request] == ("stop" if tokens[-1] in request.stop_ids else "length")
+    errors = [request for request, finish in finishes.items() if finish == "error"]
+    counts += guesser.finish(engine) if guesser else Counter()
+    return counts + Counter(
+        preemptions=engine.preemptions,
+        hits=sum(bool(request.cached_tokens) for request in expected),
+        aborts=len(aborted - finishes.keys()),
+        errors=len(errors),
+        culprits=sum(DEADLY in request.tokens for request in errors),
+    )
+
+
+def simulate_all(seeds, **how):
+    counts = Counter()
+    for seed in seeds:
+        try:
+            counts += simulate(seed, **how)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    return counts
+
+
+def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
+    counts = simulate_all(range(300))
+    assert min(counts[kind] for kind in ("preemptions", "aborts", "errors")) > 20
+
+
+def test_deaths_and_moves_at_any_point_change_no_token():
+    counts = simulate_all(range(2000), upsets=200)
+    rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
+    assert min(counts[kind] for kind in (*rare, "replayed scores")) > 30, counts
+
+
+def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():
+    counts = simulate_all(range(200), upsets=400, sharing=True)
+    assert min(counts[kind] for kind in ("hits", "moves with shared KV", "preemptions")) > 5, counts
+
+
+def cached_tokens(engine, tokens, **options):
+    """Run a request to its first token."""
+    engine.add(request := Request(list(tokens), len(tokens) + 1, Sampling(), **options))
+    while batch := engine.next_batch():
+        engine.complete(BatchResult(batch.id, [Sample(1)]))
+    return request.cached_tokens
+
+
+def test_whole_blocks_of_a_prefix_are_reused_and_the_least_recent_is_evicted_from_its_end():
+    engine, a, b = Engine(20, 1, 512, 8), [1] * 100, [2] * 100
+    engine.switch(20, 1, 512, cached=4)
+    prompts = a, a, a[:96], [*a[:40], 9, *a[41:]], b, a, [9, *a[1:]]
+    assert [cached_tokens(engine, prompt) for prompt in prompts] == [0, 96, 64, 32, 0, 32, 0]
+    assert (engine.prefix_queries, engine.prefix_hits) == (696, 224)
+    assert cached_tokens(engine, a, digests=Digests("another tenant")) == 0
+
+
+def test_a_request_larger_than_the_pool_is_refused():
+    with pytest.raises(RequestError, match="needs 65 tokens, but the whole KV pool holds 64"):
+        Engine(2, 1, 8, 8).add(Request([1], 65, Sampling()))
+
+
+def test_chunks_of_one_prompt_follow_each_other_without_waiting():
+    engine = Engine(9, 3, 16, 8)
+    engine.add(Request([1] * 200, 201, Sampling()))
+    assert [batch.chunks[0].start for batch in iter(engine.next_batch, None)] == [0, 16, 32, 48]
+
+
+def test_decodes_are_spread_evenly_over_the_stages():
+    engine = Engine(20, 4, 64, 16)
+    for _ in range(12):
+        engine.add(Request([1], 9, Sampling()))
+    first = engine.next_batch()
+    engine.complete(BatchResult(first.id, [Sample(1)] * 12))
+    assert [len(batch.chunks) for batch in iter(engine.next_batch, None)] == [3, 3, 3, 3]

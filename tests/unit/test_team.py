@@ -1,0 +1,75 @@
+"""How the CPU kernels' threads share work, and what happens when one of them cannot do its part."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from cluster.kernels.cpu import attention, jit, matmul, team
+from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.quantized import CodedMatrix
+from cluster.messages import AttentionShape, BatchLayout, Chunk
+from cluster.quantization import Scheme
+
+TOO_MANY = 1 << 50  # No address space holds this many floats.
+
+
+def work_through(tally, steps, parts, threads, do):
+    def work():
+        while (taken := team.take(tally, steps, parts))[0] < steps:
+            do(*taken)
+            team.finish(tally)
+
+    with ThreadPoolExecutor(threads) as pool:
+        for future in [pool.submit(work) for _ in range(threads)]:
+            future.result()
+
+
+@pytest.mark.parametrize(("parts", "threads"), [(1, 1), (3, 1), (2, 2), (5, 3), (1, 4)])
+def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
+    tally, log = team.new_tally(), []
+
+    def do(step, part):
+        log.append((step, part))
+        time.sleep(0.001 * (part == step % parts))  # The others would run ahead if they could.
+        log.append((step, part))
+
+    work_through(tally, 20, parts, threads, do)
+    team.raise_if_failed(tally)
+    assert sorted(log) == sorted(2 * [(step, part) for step in range(20) for part in range(parts)])
+    assert log == sorted(log, key=lambda entry: entry[0])
+
+
+def test_a_failed_part_ends_the_work_for_all():
+    tally, begun = team.new_tally(), set()
+
+    def do(step, part):
+        begun.add(step)
+        if (step, part) == (2, 1):
+            team.fail(tally)
+
+    work_through(tally, 20, 3, 3, do)
+    assert begun == {0, 1, 2}
+    with pytest.raises(MemoryError, match="no memory"):
+        team.raise_if_failed(tally)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_product_without_memory_is_an_error_and_not_a_result(threads):
+    record = CodedMatrix(64, 32, Scheme("int8", 32, torch.float32), Arena()).record(None)
+    record["depth"] = TOO_MANY
+    x, out = np.ones((1, 32), np.float32), np.empty((1, 64), np.float32)
+    with pytest.raises(MemoryError, match="no memory"):
+        matmul.multiply(x, record, out, jit.use_threads(threads))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention_without_memory_is_an_error_and_not_a_result(threads):
+    cache, one = attention.PagedCache(AttentionShape(1, 1, 8, 1.0, 0, 0.0), 1), torch.ones(1, 1, 8)
+    cache.record["width"] = TOO_MANY
+    layout = BatchLayout.of([Chunk([0], 0, [0], None)])
+    with pytest.raises(MemoryError, match="no memory"):
+        cache.attend(one, one, one, layout, jit.use_threads(threads))

@@ -1,0 +1,140 @@
+"""Tokens to text, a piece at a time."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from cluster.checkpoint.source import ModelSource
+from cluster.errors import ModelError, RequestError
+from serving.core.chat.template import Chat, ChatTemplate
+from serving.core.grammar.matcher import Compiler, Matcher
+from serving.core.options import Defaults, Options
+from serving.core.text.detokenizer import Detokenizer
+from serving.core.text.tokenizer import Tokenizer
+from tests.support import tiny
+
+HI = Chat([{"role": "user", "content": "hi"}])
+ALPHABET = ["a", "b", " ", "the", "\n", "é", "😀", "世界", "\u2028", ".", " ,", "\ufffd"]
+
+
+@pytest.fixture(scope="module")
+def bytewise(tiny_model):
+    return Tokenizer(Path(tiny_model))
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", "a", "b", "t", "h", "e", "▁a", "▁t", "he", "▁the"]
+    merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    LlamaTokenizer(vocab=vocab, merges=merges).save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+@pytest.fixture(scope="module")
+def real():
+    return Tokenizer(ModelSource.find(tiny.SMOLLM2).folder())
+
+
+def streamed(tokenizer, tokens, stops=(), keep_stop=False):
+    detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop), []
+    for token in tokens:
+        pieces.append(detokenizer.add(token))
+        if detokenizer.stopped:
+            break
+    return [*pieces, detokenizer.finish()]
+
+
+@pytest.mark.parametrize("kind", ["bytewise", "real"])
+def test_the_joined_stream_is_what_transformers_decodes(kind, request, tiny_model):
+    tokenizer, draw = request.getfixturevalue(kind), random.Random(0)
+    oracle = AutoTokenizer.from_pretrained(tiny.SMOLLM2 if kind == "real" else tiny_model)
+    for _ in range(300):
+        tokens = tokenizer.encode("".join(draw.choices(ALPHABET, k=12)), add_special_tokens=False)
+        tokens = tokens[: draw.randint(1, len(tokens))]  # As `max_tokens` may cut a character.
+        tokens += draw.choices(range(tiny.VOCAB), k=draw.choice([0, 6]))
+        expected = oracle.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        assert "".join(streamed(tokenizer, tokens)) == expected
+
+
+def test_an_emoji_comes_whole(bytewise, sentencepiece):
+    for tokenizer in (bytewise, sentencepiece):
+        tokens = tokenizer.encode("😀", add_special_tokens=False)[-4:]
+        assert streamed(tokenizer, tokens) == ["", "", "", "😀", ""]
+        assert b"".join(map(tokenizer.token_bytes, tokens)) == "😀".encode()
+        assert tokenizer.token_text(tokens[0]) == "bytes:\\xf0"
+
+
+def test_sentencepiece_keeps_the_first_space(sentencepiece):
+    tokens = sentencepiece.encode("the a😀 the", add_special_tokens=False)
+    assert streamed(sentencepiece, tokens)[0] == " the"
+    assert "".join(streamed(sentencepiece, tokens)) == " the a😀 the"
+
+
+def test_a_near_miss_of_a_stop_string_is_released(bytewise):
+    tokens = bytewise.encode("xENxENDy", add_special_tokens=False)
+    assert streamed(bytewise, tokens, ["END"]) == ["x", "", "", "ENx", "", "", "", ""]
+    assert streamed(bytewise, tokens[:3], ["END"]) == ["x", "", "", "EN"]
+
+
+def test_no_part_of_a_stop_string_is_streamed(real):
+    draw = random.Random(0)
+    for _ in range(500):
+        text, stop = ("".join(draw.choices(ALPHABET[:7], k=k)) for k in (30, draw.randint(1, 3)))
+        assert "".join(streamed(real, real.encode(text), [stop])) == text.partition(stop)[0]
+        kept = streamed(real, real.encode(text), [stop], keep_stop=True)
+        assert "".join(kept) == "".join(text.partition(stop)[:2])
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "real"])
+def test_a_grammar_passes_the_tokenizers_own_spelling_and_ends_at_any_eos(kind, request):
+    tokenizer, text = request.getfixturevalue(kind), " the a😀 the"
+    compiler = Compiler(tokenizer, 50_000, frozenset({1, 2}))
+    matcher = Matcher(compiler.for_answer(Options(choice=[text]), None, None), compiler.eos_ids)
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        assert int.from_bytes(matcher.mask(True), "little") & (1 << token | 0b110) == 1 << token
+        matcher.advance(token)
+    assert int.from_bytes(matcher.mask(False), "little") == 0b110
+
+
+def test_offsets_allow_for_what_a_tokenizer_adds(sentencepiece):
+    tokens = [1, *sentencepiece.encode("the a", add_special_tokens=False)]
+    assert sentencepiece.offsets("the a", tokens) == [0, 0, 3]
+
+
+def test_one_bos_from_a_template_or_from_the_tokenizer(bytewise):
+    chat = ChatTemplate(bytewise, "auto").turn(HI, Options()).token_ids
+    for tokens in (chat, bytewise.encode("hi")):
+        assert tokens[0] == tiny.BOS and tokens.count(tiny.BOS) == 1
+
+
+def test_what_cannot_be_tokenized_is_named(sentencepiece, tiny_model, tmp_path):
+    with pytest.raises(RequestError, match="no chat template"):
+        ChatTemplate(sentencepiece, "auto").turn(HI, Options())
+    with pytest.raises(RequestError, match="surrogate"):
+        sentencepiece.encode("\ud83d")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    with pytest.raises(ModelError, match="tokenizer"):
+        Tokenizer(tmp_path)
+
+
+def test_defaults_come_from_the_generation_config(tmp_path):
+    assert Defaults.read(tmp_path, 7) == ({7}, False, 1.0, 1.0, 0, 0.0, 1.0)
+    stored = {
+        "eos_token_id": [1, 2],
+        "do_sample": True,
+        "temperature": 0.6,
+        "top_p": 0.9,
+        "top_k": 5,
+        "min_p": 0.1,
+        "repetition_penalty": 1.05,
+    }
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    assert Defaults.read(tmp_path, 7) == ({1, 2}, True, 0.6, 0.9, 5, 0.1, 1.05)
