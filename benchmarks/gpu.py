@@ -20,12 +20,12 @@ import transformers
 
 from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Sample, Sampling, blocks_for
 from cluster.model.backends.base import Backend, Product, open_backend
 from cluster.model.stage import Stage
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 Prompts = list[list[int]]
 
@@ -137,14 +137,14 @@ def _ours(
     logprobs: int | None = None,
 ) -> list[Sample]:
     """Generate through the engine, and give the first request's samples."""
-    engine, first = Engine(blocks, 1, _STEP_TOKENS, len(prompts)), []
+    scheduler, first = Scheduler(blocks, 1, _STEP_TOKENS, len(prompts)), []
     requests = [Request(list(p), len(p) + count, Sampling(logprobs=logprobs)) for p in prompts]
     for request in requests:
-        engine.add(request)
-    while batch := engine.next_batch():
+        scheduler.add(request)
+    while batch := scheduler.next_batch():
         samples = stage.step(layers, batch.chunks, {})
         assert isinstance(samples, list)
-        outputs = engine.complete(BatchResult(batch.id, samples))
+        outputs = scheduler.complete(BatchResult(batch.id, samples))
         first += [output.sample for output in outputs if output.request is requests[0]]
     return first
 
@@ -198,7 +198,7 @@ def measure_products(workload: Products, device: str, dtype: str) -> Iterator[Pr
         piece = _random_piece(columns, depth, scheme, backend.device)
         widened, ours, theirs = piece.widened(scheme), [], []
         for _ in range(-(-workload.weights // (columns * depth))):
-            coded = backend.coded_matrix(columns, depth, scheme)
+            coded = backend.quantized_matrix(columns, depth, scheme)
             plain = backend.matrix(columns, depth, backend.dtype)
             coded.write(piece)
             plain.write(widened)
@@ -212,12 +212,14 @@ def measure_products(workload: Products, device: str, dtype: str) -> Iterator[Pr
             yield ProductRow(name, (columns, depth), rows, coded.nbytes, *times, error)
 
 
-def _random_piece(columns: int, depth: int, scheme: Scheme, device: torch.device) -> Coded:
+def _random_piece(
+    columns: int, depth: int, scheme: Scheme, device: torch.device
+) -> QuantizedWeight:
     most = 16 if scheme.bits == 4 else 0x7C  # Short of FP8's infinity and NaN.
     codes = torch.randint(most, (columns, depth), dtype=torch.uint8, device=device)
     scales = torch.rand(columns, scheme.groups(depth), device=device) / 256
     zeros = torch.full_like(scales, 8, dtype=torch.float16) if scheme.has_zeros else None
-    return Coded(codes, scales.to(scheme.scale_dtype), zeros)
+    return QuantizedWeight(codes, scales.to(scheme.scale_dtype), zeros)
 
 
 def _time_products(backend: Backend, products: list[Product], x: torch.Tensor, runs: int) -> float:

@@ -18,7 +18,7 @@ from cluster.checkpoint.consolidate import consolidate_checkpoint
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
 from cluster.plan.planner import ranges_for_equal_stages
 
@@ -30,7 +30,7 @@ def idle() -> None:
 
 
 def shard(source: ModelSource, out: Path, stages: int, degree: int) -> None:
-    model = Skeleton(source.folder()).describe("auto")
+    model = TracedModel(source.folder()).describe("auto")
     ranges = ranges_for_equal_stages(model, load_settings(source.name, stages=stages))
     write_shards(source, out, ranges, [degree] * stages)
 

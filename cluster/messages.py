@@ -35,7 +35,7 @@ class AttentionShape:
         return 4 * self.kv_heads * (self.head_size + self.value_width)
 
 
-class Steering(NamedTuple):
+class LogitsEdits(NamedTuple):
     """Changes to the logits for one draw, in the order in which they apply."""
 
     bias: Mapping[int, float] = {}
@@ -54,7 +54,7 @@ class Sampling(NamedTuple):
     top_k: int = 0
     seed: int = 0
     logprobs: int | None = None
-    steering: Steering | None = None
+    logits_edits: LogitsEdits | None = None
 
 
 class Scoring(NamedTuple):

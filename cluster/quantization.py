@@ -28,7 +28,7 @@ class Scheme(NamedTuple):
         return -(-depth // self.group)
 
 
-class Coded(NamedTuple):
+class QuantizedWeight(NamedTuple):
     """A piece of a matrix. Codes take a byte each here, and are packed as they are written."""
 
     codes: torch.Tensor  # uint8 [columns, depth]

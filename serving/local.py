@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.ray_env.connect import connected
 from serving.core.generation import Generation, Generator, Prompt
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 class LocalPipeline:
     def __init__(
-        self, model: Model, settings: Settings, on_state: Callable[[dict[str, Any]], None]
+        self, model: ModelInfo, settings: Settings, on_state: Callable[[dict[str, Any]], None]
     ) -> None:
         """`on_state` follows start-up, and is given what `/v1/pipeline` would answer."""
         self.pipeline = Pipeline(model, settings.model_copy(update={"replicas": 1}))

@@ -6,7 +6,7 @@ alone: not on the piece that it came in, nor on the processor.
 
 import torch
 
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 # Scales are bfloat16 for its range. Codes are chosen after a scale is rounded, so it costs nothing.
 SCHEMES = {
@@ -20,7 +20,7 @@ _SMALLEST_SCALE = 1e-30  # For a group of zeros.
 _TRIED_STEPS = (14.5, 15.0, 15.5)
 
 
-def rounded(weights: torch.Tensor, scheme: Scheme) -> Coded:
+def rounded(weights: torch.Tensor, scheme: Scheme) -> QuantizedWeight:
     """`weights` is `[columns, depth]`. One that is not finite leaves a scale that is not."""
     columns, depth = weights.shape
     if short := -depth % scheme.group:
@@ -31,7 +31,7 @@ def rounded(weights: torch.Tensor, scheme: Scheme) -> Coded:
     codes, scales, *zeros = (
         torch.cat(parts).view(columns, -1) for parts in zip(*map(fit, runs), strict=True)
     )
-    return Coded(codes[:, :depth].contiguous(), scales, *zeros)
+    return QuantizedWeight(codes[:, :depth].contiguous(), scales, *zeros)
 
 
 def _fit_int8(groups: torch.Tensor) -> tuple[torch.Tensor, ...]:

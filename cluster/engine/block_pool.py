@@ -8,7 +8,7 @@ from cluster.engine.prefix_cache import PrefixCache
 
 
 @dataclass(eq=False)
-class Lease:
+class Allocation:
     """A request's blocks and state slot. They outlive it until every batch with them is back."""
 
     blocks: list[int] = field(default_factory=list)
@@ -22,11 +22,11 @@ class BlockPool:
     """Only full blocks are shared, and nothing writes to a full block."""
 
     def __init__(
-        self, total: int, slots: int = 0, leases: Sequence[Lease] = (), cached: int = 0
+        self, total: int, slots: int = 0, allocations: Sequence[Allocation] = (), cached: int = 0
     ) -> None:
-        """`leases` are taken over. Up to `cached` blocks keep their KV when nobody holds them."""
-        self._holders = Counter(block for lease in leases for block in lease.blocks)
-        taken_slots = {lease.slot for lease in leases}
+        """`allocations` are taken over. Up to `cached` unused blocks keep their KV."""
+        self._holders = Counter(block for allocation in allocations for block in allocation.blocks)
+        taken_slots = {allocation.slot for allocation in allocations}
         self.total, self.prefixes = total, PrefixCache(cached)
         self.touched = len(self._holders)  # The most ever in use. On a CPU, only these take memory.
         self.returning = 0  # Released, but still under a batch in flight.
@@ -38,52 +38,52 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self.prefixes.idle)
 
-    def grow(self, lease: Lease, blocks: int) -> bool:
+    def grow(self, allocation: Allocation, blocks: int) -> bool:
         """Bring the lease up to `blocks`, or change nothing and say no."""
-        missing = blocks - len(lease.blocks)
+        missing = blocks - len(allocation.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
-            lease.blocks.append(self._blank.pop() if self._blank else self.prefixes.evict())
-            self._holders[lease.blocks[-1]] = 1
+            allocation.blocks.append(self._blank.pop() if self._blank else self.prefixes.evict())
+            self._holders[allocation.blocks[-1]] = 1
             self.touched = max(self.touched, self.total - len(self._blank))
         return True
 
-    def share(self, lease: Lease, digests: Sequence[bytes]) -> None:
+    def share(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
         """Begin an empty lease with the blocks that are cached."""
-        lease.blocks = self.prefixes.claim(digests)
-        lease.offered = len(lease.blocks)
-        self._holders.update(lease.blocks)
+        allocation.blocks = self.prefixes.claim(block_hashes)
+        allocation.offered = len(allocation.blocks)
+        self._holders.update(allocation.blocks)
 
-    def offer(self, lease: Lease, digests: Sequence[bytes]) -> None:
+    def offer(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
         """Every stage has written the lease's leading blocks, which have these digests."""
-        for index in range(lease.offered, len(digests)):
-            self.prefixes.add(digests[index], lease.blocks[index])
-        lease.offered = len(digests)
+        for index in range(allocation.offered, len(block_hashes)):
+            self.prefixes.add(block_hashes[index], allocation.blocks[index])
+        allocation.offered = len(block_hashes)
 
-    def batch_sent(self, lease: Lease) -> None:
-        lease.batches += 1
+    def batch_sent(self, allocation: Allocation) -> None:
+        allocation.batches += 1
 
-    def batch_returned(self, lease: Lease) -> None:
-        lease.batches -= 1
-        self._reclaim(lease)
+    def batch_returned(self, allocation: Allocation) -> None:
+        allocation.batches -= 1
+        self._reclaim(allocation)
 
-    def release(self, lease: Lease) -> None:
-        lease.released = True
-        self.returning += len(lease.blocks)
-        self._reclaim(lease)
+    def release(self, allocation: Allocation) -> None:
+        allocation.released = True
+        self.returning += len(allocation.blocks)
+        self._reclaim(allocation)
 
-    def _reclaim(self, lease: Lease) -> None:
-        if not lease.released or lease.batches:
+    def _reclaim(self, allocation: Allocation) -> None:
+        if not allocation.released or allocation.batches:
             return
-        self.returning -= len(lease.blocks)
-        for block in reversed(lease.blocks):  # A prefix is evicted from its end.
+        self.returning -= len(allocation.blocks)
+        for block in reversed(allocation.blocks):  # A prefix is evicted from its end.
             self._holders[block] -= 1
             if not self._holders[block]:
                 self._put_back(block)
-        if lease.slot is not None:
-            self.free_slots.append(lease.slot)
-        lease.blocks, lease.slot = [], None
+        if allocation.slot is not None:
+            self.free_slots.append(allocation.slot)
+        allocation.blocks, allocation.slot = [], None
 
     def _put_back(self, block: int) -> None:
         if block not in self.prefixes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
-from cluster.messages import Steering
+from cluster.messages import LogitsEdits
 
 
 class Constraint(Protocol):
@@ -24,7 +24,7 @@ class Constraint(Protocol):
 
 
 @dataclass(eq=False)
-class Guide:
+class LogitsProcessor:
     """It reads the token log, which only grows, so a replay needs nothing undone."""
 
     prompt_length: int
@@ -48,7 +48,7 @@ class Guide:
         penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return not (penalties or self.min_p or self.bias or self.min_tokens or self.constraint)
 
-    def steering(self, tokens: list[int], guesses: Sequence[int] = ()) -> Steering:
+    def logits_edits(self, tokens: list[int], guesses: Sequence[int] = ()) -> LogitsEdits:
         """`guesses` follow `tokens` and leave no trace. A constraint can take none."""
         self._catch_up(tokens)
         may_end = len(tokens) + len(guesses) - self.prompt_length >= self.min_tokens
@@ -64,7 +64,7 @@ class Guide:
         if not (may_end or self.constraint):
             shifts |= dict.fromkeys(self.stop_ids, -inf)
         mask = self.constraint.mask(may_end) if self.constraint else None
-        return Steering(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
+        return LogitsEdits(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
 
     def _catch_up(self, tokens: list[int]) -> None:
         if self.repetition_penalty != 1:

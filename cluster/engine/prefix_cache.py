@@ -9,7 +9,7 @@ from itertools import takewhile
 from cluster.messages import BLOCK_TOKENS
 
 
-class Digests:
+class BlockHashes:
     """A name for each full block of one request. It stands for every token up to its end."""
 
     def __init__(self, salt: str = "") -> None:
@@ -32,24 +32,27 @@ class PrefixCache:
         self.most_idle = most_idle
         self.idle: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
         self._blocks: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._hashes: dict[int, bytes] = {}
 
     def __contains__(self, block: int) -> bool:
-        return block in self._digests
+        return block in self._hashes
 
-    def add(self, digest: bytes, block: int) -> None:
+    def add(self, block_hash: bytes, block: int) -> None:
         """Of two requests that computed the same block, the first one's is kept."""
-        if digest not in self._blocks:
-            self._blocks[digest], self._digests[block] = block, digest
+        if block_hash not in self._blocks:
+            self._blocks[block_hash], self._hashes[block] = block, block_hash
 
-    def claim(self, digests: Sequence[bytes]) -> list[int]:
+    def claim(self, block_hashes: Sequence[bytes]) -> list[int]:
         """The blocks for as many leading digests as it has."""
-        blocks = [self._blocks[digest] for digest in takewhile(self._blocks.__contains__, digests)]
+        blocks = [
+            self._blocks[block_hash]
+            for block_hash in takewhile(self._blocks.__contains__, block_hashes)
+        ]
         for block in blocks:
             self.idle.pop(block, None)
         return blocks
 
     def evict(self) -> int:
         block, _ = self.idle.popitem(last=False)
-        del self._blocks[self._digests.pop(block)]
+        del self._blocks[self._hashes.pop(block)]
         return block

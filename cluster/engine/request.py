@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cluster.engine.block_pool import Lease
-from cluster.engine.logits_processor import Guide
-from cluster.engine.prefix_cache import Digests
+from cluster.engine.block_pool import Allocation
+from cluster.engine.logits_processor import LogitsProcessor
+from cluster.engine.prefix_cache import BlockHashes
 from cluster.messages import Chunk, Sample, Sampling, Scoring
 
 Finish = Literal["stop", "length", "error"]
@@ -34,9 +34,9 @@ class Request:
     max_length: int
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()
-    guide: Guide | None = None
+    logits_processor: LogitsProcessor | None = None
     scores: PromptScores | None = None
-    digests: Digests = field(default_factory=Digests)
+    block_hashes: BlockHashes = field(default_factory=BlockHashes)
 
     cached_tokens: int | None = None  # Of its prompt, when it was first admitted.
     sent: int = 0  # Tokens handed to the pipeline so far.
@@ -45,7 +45,7 @@ class Request:
     failed_at: int = 0  # The end of a failed chunk that a replay from 0 has yet to get past.
     crashes: int = 0  # Pipelines lost with it in flight, since it last got further.
     crashed_at: int = 0  # How far it had been sent by then.
-    lease: Lease = field(default_factory=Lease)
+    allocation: Allocation = field(default_factory=Allocation)
 
     @property
     def unsent(self) -> int:
@@ -54,25 +54,27 @@ class Request:
     def reusable(self) -> list[bytes]:
         """The blocks that it need not run. It needs logits for its last token, and for scoring."""
         needed_from = len(self.scores.samples) if self.scores else len(self.tokens)
-        return self.digests.within(self.tokens, min(needed_from, len(self.tokens) - 1))
+        return self.block_hashes.within(self.tokens, min(needed_from, len(self.tokens) - 1))
 
     def next_sampling(self, guesses: Sequence[int] = ()) -> Sampling:
         """For the token after `tokens` and `guesses`."""
-        if not self.guide:
+        if not self.logits_processor:
             return self.sampling
-        return self.sampling._replace(steering=self.guide.steering(self.tokens, guesses))
+        return self.sampling._replace(
+            logits_edits=self.logits_processor.logits_edits(self.tokens, guesses)
+        )
 
     def rewind(self, position: int) -> None:
         self.sent = position
         self.attempt += 1
 
 
-class Entry(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """A request's chunk in a batch that is in flight."""
 
     request: Request
     attempt: int
-    lease: Lease
+    allocation: Allocation
     chunk: Chunk
 
 

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.engine.block_pool import BlockPool, Lease
-from cluster.engine.request import Entry, Finish, Output, Request
+from cluster.engine.block_pool import Allocation, BlockPool
+from cluster.engine.request import Finish, Output, Request, ScheduledChunk
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
 
@@ -19,14 +19,14 @@ _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
 
 
-class Cargo(NamedTuple):
+class KVManifest(NamedTuple):
     """The memory to copy to another pipeline. `blocks` become 0, 1, 2 and so on there."""
 
     blocks: list[int]
     slots: list[int]
 
 
-class Engine:
+class Scheduler:
     """Call `next_batch` until it gives None, and `complete` with results in the order sent."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Engine:
         self._depth = depth  # Batches it takes to keep every stage busy.
         self._max_tokens = self._budget = max_tokens
         self._max_running = max_running
-        self._flights: dict[int, list[Entry]] = {}
+        self._in_flight: dict[int, list[ScheduledChunk]] = {}
         self._batches = self._good_steps = 0
 
     @property
@@ -51,7 +51,7 @@ class Engine:
 
     @property
     def in_flight(self) -> int:
-        return len(self._flights)
+        return len(self._in_flight)
 
     def add(self, request: Request) -> None:
         # The oldest request is never preempted, so one that fits the pool always finishes.
@@ -74,7 +74,7 @@ class Engine:
         prompts = any(request.unsent > 1 for request in self.running) or self._can_admit()
         if self.in_flight >= self._depth + prompts:
             return None
-        entries: list[Entry] = []
+        entries: list[ScheduledChunk] = []
         budget, decodes = self._budget, -(-len(self.running) // self._depth) or 1
         index = 0
         while budget and (index < len(self.running) or self._admit()):
@@ -91,10 +91,10 @@ class Engine:
         return self._launch(entries)
 
     def complete(self, result: BatchResult) -> list[Output]:
-        if (entries := self._flights.pop(result.batch_id, None)) is None:
+        if (entries := self._in_flight.pop(result.batch_id, None)) is None:
             return []  # It comes late, from a pipeline that was lost.
         for entry in entries:
-            self.pool.batch_returned(entry.lease)
+            self.pool.batch_returned(entry.allocation)
         if result.error:
             return self._retry_smaller(entries, result.error)
         self._regrow(entries)
@@ -113,7 +113,7 @@ class Engine:
 
         `crash` says what went wrong, if one of them may be to blame.
         """
-        flights, self._flights = self._flights, {}
+        flights, self._in_flight = self._in_flight, {}
         flying = dict.fromkeys(entry.request for entries in flights.values() for entry in entries)
         outputs = []
         for request in [request for request in flying if crash and request in self.running]:
@@ -129,60 +129,68 @@ class Engine:
         self.pool = BlockPool(self.pool.total, self._slots, cached=self.pool.prefixes.most_idle)
         return outputs
 
-    def cargo(self, blocks: int) -> Cargo:
+    def kv_manifest(self, blocks: int) -> KVManifest:
         """What fits in a pool of `blocks`, oldest request first. No batch may be in flight."""
         moved, slots = dict[int, None](), list[int]()
-        for lease in (request.lease for request in self.running):
-            if len(moved) + sum(block not in moved for block in lease.blocks) > blocks:
+        for allocation in (request.allocation for request in self.running):
+            if len(moved) + sum(block not in moved for block in allocation.blocks) > blocks:
                 break
-            moved |= dict.fromkeys(lease.blocks)
-            slots += [] if lease.slot is None else [lease.slot]
-        return Cargo(list(moved), slots)
+            moved |= dict.fromkeys(allocation.blocks)
+            slots += [] if allocation.slot is None else [allocation.slot]
+        return KVManifest(list(moved), slots)
 
     def switch(
         self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = (), cached: int = 0
     ) -> None:
-        """Go on with another pipeline, which has the `moved` blocks of a `cargo`.
+        """Go on with another pipeline, which has the `moved` blocks of a `kv_manifest`.
 
         No batch may be in flight, and the new pool must hold any request that the old one took.
         The prefix cache starts empty, and may keep `cached` blocks.
         """
         numbers = {old: new for new, old in enumerate(moved)}
         for request in self.running[::-1]:
-            lease = request.lease
-            if lease.blocks and numbers.keys() >= set(lease.blocks):
-                lease.blocks, lease.offered = [numbers[block] for block in lease.blocks], 0
+            allocation = request.allocation
+            if allocation.blocks and numbers.keys() >= set(allocation.blocks):
+                allocation.blocks, allocation.offered = (
+                    [numbers[block] for block in allocation.blocks],
+                    0,
+                )
             else:
                 self._requeue(request)
         # Recurrent state is kept only as of a request's last token, so no prefix of it can be.
-        leases, cached = [request.lease for request in self.running], cached * (not self._has_state)
-        self.pool = BlockPool(blocks, self._slots, leases, cached)
+        allocations, cached = (
+            [request.allocation for request in self.running],
+            cached * (not self._has_state),
+        )
+        self.pool = BlockPool(blocks, self._slots, allocations, cached)
         was_cut = self._budget < self._max_tokens
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
 
-    def _launch(self, entries: list[Entry]) -> Batch | None:
+    def _launch(self, entries: list[ScheduledChunk]) -> Batch | None:
         if not entries:
             return None
         self._batches += 1
-        self._flights[self._batches] = entries
+        self._in_flight[self._batches] = entries
         return Batch(self._batches, [entry.chunk for entry in entries])
 
-    def _holds_back(self, request: Request, entries: list[Entry]) -> bool:
+    def _holds_back(self, request: Request, entries: list[ScheduledChunk]) -> bool:
         """A suspect runs alone, so that the next crash has one culprit. It is the youngest."""
         if not _is_suspect(suspect := self.running[-1]):
             return False
-        flights = (entries, *self._flights.values())
+        flights = (entries, *self._in_flight.values())
         others = any(entry.request is not suspect for flight in flights for entry in flight)
         return request is not suspect or others
 
     def _note_progress(self, request: Request, position: int) -> None:
         if position >= request.crashed_at:
             request.crashes = 0
-        if self.pool.prefixes.most_idle and position // BLOCK_TOKENS > request.lease.offered:
-            self.pool.offer(request.lease, request.digests.within(request.tokens, position))
+        if self.pool.prefixes.most_idle and position // BLOCK_TOKENS > request.allocation.offered:
+            self.pool.offer(
+                request.allocation, request.block_hashes.within(request.tokens, position)
+            )
 
-    def _regrow(self, entries: list[Entry]) -> None:
+    def _regrow(self, entries: list[ScheduledChunk]) -> None:
         if self._has_state:
             for request, attempt, _, chunk in entries:
                 if attempt == request.attempt and chunk.end >= request.failed_at:
@@ -207,14 +215,14 @@ class Engine:
         if admitted := self._can_admit():
             self.running.append(request := self.waiting.popleft())
             if self._has_state:
-                request.lease.slot = self.pool.free_slots.pop()
+                request.allocation.slot = self.pool.free_slots.pop()
             if self.pool.prefixes.most_idle:
                 self._skip_cached(request)
         return admitted
 
     def _skip_cached(self, request: Request) -> None:
-        self.pool.share(request.lease, request.reusable())
-        request.sent = len(request.lease.blocks) * BLOCK_TOKENS
+        self.pool.share(request.allocation, request.reusable())
+        request.sent = len(request.allocation.blocks) * BLOCK_TOKENS
         if request.cached_tokens is None:
             request.cached_tokens = request.sent
             self.prefix_queries += len(request.tokens)
@@ -222,30 +230,30 @@ class Engine:
 
     def _make_room(self, request: Request) -> bool:
         """Find blocks for all the request's tokens, preempting younger requests if need be."""
-        while not self.pool.grow(request.lease, blocks_for(len(request.tokens))):
+        while not self.pool.grow(request.allocation, blocks_for(len(request.tokens))):
             if self.pool.returning or (youngest := self.running[-1]) is request:
                 return False
             self._requeue(youngest)
             self.preemptions += 1
         return True
 
-    def _take(self, request: Request, count: int) -> Entry:
+    def _take(self, request: Request, count: int) -> ScheduledChunk:
         start, request.sent = request.sent, request.sent + count
         chunk = Chunk(
             request.tokens[start : request.sent],
             start,
-            request.lease.blocks[: blocks_for(request.sent)],
+            request.allocation.blocks[: blocks_for(request.sent)],
             None if request.unsent else request.next_sampling(),
-            request.lease.slot,
+            request.allocation.slot,
             request.scores.wanted(request.tokens, start, request.sent) if request.scores else None,
         )
-        self.pool.batch_sent(request.lease)
-        return Entry(request, request.attempt, request.lease, chunk)
+        self.pool.batch_sent(request.allocation)
+        return ScheduledChunk(request, request.attempt, request.allocation, chunk)
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.release(request.lease)
-        request.lease = Lease()
+        self.pool.release(request.allocation)
+        request.allocation = Allocation()
         request.rewind(0)
 
     def _requeue(self, request: Request) -> None:
@@ -267,7 +275,7 @@ class Engine:
             self._evict(request)
         return Output(request, sample, finish)
 
-    def _retry_smaller(self, entries: list[Entry], error: str) -> list[Output]:
+    def _retry_smaller(self, entries: list[ScheduledChunk], error: str) -> list[Output]:
         """Halve the budget until the work fits, or until the token at fault stands alone."""
         tokens = sum(len(entry.chunk.token_ids) for entry in entries)
         self._budget, self._good_steps = max(1, min(self._budget, tokens // 2)), 0
@@ -285,7 +293,7 @@ class Engine:
         return outputs
 
 
-def _deal_scores(entries: list[Entry], scores: list[Sample]) -> None:
+def _deal_scores(entries: list[ScheduledChunk], scores: list[Sample]) -> None:
     rest = iter(scores)
     for request, attempt, _, chunk in entries:
         own = [next(rest) for _ in chunk.scoring.targets] if chunk.scoring else []

@@ -33,7 +33,7 @@ class DecodeGraphs:
         self._padding = Chunk([0], 0, [blocks], Sampling())
         self._replays: dict[tuple[Layers, int], cuda.Work] = {}
         # A graph reads and writes fixed addresses. Every graph uses the front of these.
-        device, trace = runner.backend.device, runner.skeleton.trace
+        device, trace = runner.backend.device, runner.traced_model.trace
         longest = self._padding._replace(blocks=[0] * min(blocks, runner.most_blocks))
         self._layout = torch.zeros_like(PackedLayout([longest] * most_rows).values, device=device)
         rows = partial(torch.zeros, most_rows, dtype=runner.backend.dtype, device=device)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 
 if TYPE_CHECKING:
     from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers
@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 _KEPT_BLOCKS = 512  # Of positions whose turns are known.
 
 
-class Shortcut:
+class FusedStep:
     """Does what the common models do. The caller checks that on a trial."""
 
-    def __init__(self, skeleton: Skeleton, fused: "FusedLayers", head: "FusedHead | None") -> None:
-        self._fused, self.head, self._last_position = fused, head, skeleton.max_positions - 1
-        self._embed: Any = skeleton.model.get_input_embeddings()
-        self._rotary: Any = skeleton.rotary
+    def __init__(
+        self, traced_model: TracedModel, fused: "FusedLayers", head: "FusedHead | None"
+    ) -> None:
+        self._fused, self.head, self._last_position = fused, head, traced_model.max_positions - 1
+        self._embed: Any = traced_model.model.get_input_embeddings()
+        self._rotary: Any = traced_model.rotary
         self._turns = lru_cache(_KEPT_BLOCKS)(self._turns_in_block)
 
     def run(self, chunks: list[Chunk], hidden: np.ndarray | None) -> dict[str, np.ndarray]:

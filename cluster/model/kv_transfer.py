@@ -14,7 +14,7 @@ from cluster.model.runner import Runner
 _PIECE_BYTES = 16 << 20
 
 
-class Want(NamedTuple):
+class KVQuery(NamedTuple):
     """Some of one layer's memory: `heads` of KV `blocks`, or the state in `slots`."""
 
     layer: int
@@ -23,33 +23,33 @@ class Want(NamedTuple):
     slots: list[int]
 
 
-class Contents(NamedTuple):
-    """What one rank has of a `Want`. Heads are numbered as in the whole model."""
+class KVData(NamedTuple):
+    """What one rank has of a `KVQuery`. Heads are numbered as in the whole model."""
 
     heads: range
     tensors: list[torch.Tensor]
 
 
-Fetch = Callable[[Want], Iterable[Contents]]  # Asks every rank that held the layer.
+Fetch = Callable[[KVQuery], Iterable[KVData]]  # Asks every rank that held the layer.
 
 
-class Handover:
+class KVTransfer:
     """One rank's side. No step may be running."""
 
     def __init__(self, runner: Runner, rank: int, ranks: int) -> None:
         self._runner, self._rank, self._ranks = runner, rank, ranks
 
-    def give(self, want: Want) -> Contents:
-        if want.slots:
-            return Contents(range(0), [pool[want.slots].cpu() for pool in self._pools(want.layer)])
-        own = self._heads(want.layer)
-        if not (heads := _overlap(own, want.heads)):
-            return Contents(heads, [])
-        cache = self._runner.caches[want.layer]
-        return Contents(heads, [cache.read(want.blocks, _within(own, heads))])
+    def read_kv(self, query: KVQuery) -> KVData:
+        if query.slots:
+            return KVData(range(0), [pool[query.slots].cpu() for pool in self._pools(query.layer)])
+        own = self._heads(query.layer)
+        if not (heads := _overlap(own, query.heads)):
+            return KVData(heads, [])
+        cache = self._runner.caches[query.layer]
+        return KVData(heads, [cache.read(query.blocks, _within(own, heads))])
 
-    def stash(self, blocks: list[int], slots: list[int]) -> Callable[[Want], Contents]:
-        """A `give` that reads a copy on the host, so that the device can be freed first."""
+    def offload(self, blocks: list[int], slots: list[int]) -> Callable[[KVQuery], KVData]:
+        """A `read_kv` that reads a copy on the host, so that the device can be freed first."""
         kv, states = {}, {}
         for layer, shape in self._runner.shapes.items():
             runs = _runs(len(blocks), BLOCK_TOKENS * shape.kv_bytes_per_token)
@@ -59,28 +59,28 @@ class Handover:
             states[layer] = [pool[slots].cpu() for pool in self._pools(layer)]
         block_rows, slot_rows = ({n: i for i, n in enumerate(ids)} for ids in (blocks, slots))
 
-        def give(want: Want) -> Contents:
-            if want.slots:
-                rows = [slot_rows[slot] for slot in want.slots]
-                return Contents(range(0), [state[rows] for state in states[want.layer]])
-            (own, pages), rows = kv[want.layer], [block_rows[block] for block in want.blocks]
-            heads = _overlap(own, want.heads)
-            return Contents(heads, [pages[:, rows, _within(own, heads)]] if heads else [])
+        def read_kv(query: KVQuery) -> KVData:
+            if query.slots:
+                rows = [slot_rows[slot] for slot in query.slots]
+                return KVData(range(0), [state[rows] for state in states[query.layer]])
+            (own, pages), rows = kv[query.layer], [block_rows[block] for block in query.blocks]
+            heads = _overlap(own, query.heads)
+            return KVData(heads, [pages[:, rows, _within(own, heads)]] if heads else [])
 
-        return give
+        return read_kv
 
     def take(self, blocks: list[int], slots: list[int], fetch: Fetch) -> None:
         """The old pool's `blocks` become this one's 0, 1, 2 and so on. Slots keep their numbers."""
         for layer, shape in self._runner.shapes.items():
             own, cache = self._heads(layer), self._runner.caches[layer]
             for run in _runs(len(blocks), BLOCK_TOKENS * shape.kv_bytes_per_token):
-                for heads, tensors in fetch(Want(layer, own, blocks[run], [])):
+                for heads, tensors in fetch(KVQuery(layer, own, blocks[run], [])):
                     if heads:
                         cache.write(run, _within(own, heads), *tensors)
         for layer in self._layers():
             if pools := self._pools(layer):
                 for run in _runs(len(slots), sum(pool[0].nbytes for pool in pools)):
-                    [contents] = fetch(Want(layer, range(0), [], slots[run]))
+                    [contents] = fetch(KVQuery(layer, range(0), [], slots[run]))
                     for pool, rows in zip(pools, contents.tensors, strict=True):
                         pool[slots[run]] = rows.to(pool)
 
@@ -88,11 +88,11 @@ class Handover:
         return [index for layers in self._runner.ranges for index in range(*layers)]
 
     def _pools(self, layer: int) -> list[torch.Tensor]:
-        mixers = self._runner.skeleton.trace.layers[layer].mixers
+        mixers = self._runner.traced_model.trace.layers[layer].mixers
         return [pool for mixer in mixers for pool in mixer.pools]
 
     def _heads(self, layer: int) -> range:
-        whole, own = self._runner.skeleton.shapes[layer], self._runner.shapes[layer]
+        whole, own = self._runner.traced_model.shapes[layer], self._runner.shapes[layer]
         assert whole
         first = self._rank * whole.kv_heads // self._ranks if own.kv_heads < whole.kv_heads else 0
         return range(first, first + own.kv_heads)

@@ -10,10 +10,10 @@ import torch
 
 from cluster.messages import AttentionShape, blocks_for
 from cluster.model.backends.base import Backend, Inputs
-from cluster.model.fused_step import Shortcut
+from cluster.model.fused_step import FusedStep
 from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.trace import LayerTrace
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import Stop, first_of
 from cluster.model.layers.recurrent import Mixer
 
@@ -44,43 +44,43 @@ class Runner:
 
     def __init__(
         self,
-        skeleton: Skeleton,
+        traced_model: TracedModel,
         backend: Backend,
         ranges: Sequence[Layers],
         shapes: Sequence[AttentionShape | None],
     ) -> None:
-        self.skeleton, self.backend, self.ranges = skeleton, backend, ranges
-        self._traces = traces = skeleton.trace.layers
+        self.traced_model, self.backend, self.ranges = traced_model, backend, ranges
+        self._traces = traces = traced_model.trace.layers
         held = [index for layers in ranges for index in range(*layers)]
         # Of the layers that have a cache of their own.
         self.shapes = {
-            i: shape for i in held if (shape := shapes[i]) and skeleton.kv_owners[i] == i
+            i: shape for i in held if (shape := shapes[i]) and traced_model.kv_owners[i] == i
         }
         self.mixers = [mixer for index in held for mixer in traces[index].mixers]
-        self.most_blocks = blocks_for(skeleton.max_positions)  # Of one request.
+        self.most_blocks = blocks_for(traced_model.max_positions)  # Of one request.
         self.caches: dict[int, Any] = {}
         self.fused: dict[Layers, FusedLayers] = {}
-        self.shortcuts: dict[Layers, Shortcut] = {}
+        self.fused_steps: dict[Layers, FusedStep] = {}
         self._carries = any(trace.carried for trace in traces)
         # A graph can hold no choice that the host makes, and has room for the hidden state alone.
-        self.is_static = not (self.mixers or self._carries or any(map(skeleton.experts, held)))
+        self.is_static = not (self.mixers or self._carries or any(map(traced_model.experts, held)))
         self._skips = [
             Stop(layer, _skip) if trace.rest is None else Stop(layer, _skip_as, trace)
-            for layer, trace in zip(skeleton.layers, traces, strict=True)
+            for layer, trace in zip(traced_model.layers, traces, strict=True)
         ]
         for index in held:
-            if module := skeleton.attention[index]:
-                module.attend = partial(self._attend, skeleton.kv_owners[index])
+            if module := traced_model.attention[index]:
+                module.attend = partial(self._attend, traced_model.kv_owners[index])
         for mixer in self.mixers:
             mixer.module.forward = partial(self._mix, mixer)
 
     def is_last(self, layers: Layers) -> bool:
-        return layers[1] == len(self.skeleton.layers)
+        return layers[1] == len(self.traced_model.layers)
 
     def allocate(self, blocks: int, slots: int = 1) -> None:
         for index, shape in self.shapes.items():
-            name = self.skeleton.sinks[index]
-            sinks = getattr(self.skeleton.attention[index], name) if name else None
+            name = self.traced_model.sinks[index]
+            sinks = getattr(self.traced_model.attention[index], name) if name else None
             self.caches[index] = self.backend.cache(shape, blocks, sinks)
         for mixer in self.mixers:
             mixer.allocate(slots, self.backend.dtype, self.backend.device)
@@ -92,7 +92,7 @@ class Runner:
         """The boundary after `layers` or, with `head`, the `logits` of the sampled rows."""
         start, end = layers
         self._inputs = inputs
-        modules, leaving = self.skeleton.layers, Tensors()
+        modules, leaving = self.traced_model.layers, Tensors()
         route: list[Any] = list(self._skips)
         if start:
             # Whatever ran before the layers here ran on zeros, and is dropped.
@@ -109,7 +109,7 @@ class Runner:
             route[end - 1] = Stop(modules[end - 1], _keep_hidden, route[end - 1], leaving)
             route[last] = Stop(modules[last], _leave_after, route[last])
         try:
-            output = self.skeleton.run(
+            output = self.traced_model.run(
                 route,
                 input_ids=inputs.token_ids[None],
                 position_ids=inputs.positions[None],
@@ -124,12 +124,12 @@ class Runner:
     ) -> Callable[[torch.Tensor], torch.Tensor]:
         """Run the last range. Gives a function from rows of the batch to their logits."""
         end = layers[1]
-        if end in self.skeleton.trace.flow.illegal_cuts:  # The head reads more than `hidden`.
+        if end in self.traced_model.trace.flow.illegal_cuts:  # The head reads more than `hidden`.
             every_row = torch.arange(len(inputs.token_ids), device=self.backend.device)
             logits = self.run(layers, inputs._replace(sampled_rows=every_row), boundary, head=True)
             return partial(logits["logits"].index_select, 0)
         hidden = self.run(layers, inputs, boundary, head=False)["hidden"]
-        if fused := layers in self.shortcuts and self.shortcuts[layers].head:
+        if fused := layers in self.fused_steps and self.fused_steps[layers].head:
             return lambda rows: torch.from_numpy(fused.run(hidden[rows].numpy()))
 
         def head(rows: torch.Tensor) -> torch.Tensor:
@@ -141,52 +141,58 @@ class Runner:
 
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Fuse the range if, on this trial, that gives what Transformers' layers give."""
-        operations, end = self.skeleton.trace.flow.operations, len(self.skeleton.layers)
+        operations, end = self.traced_model.trace.flow.operations, len(self.traced_model.layers)
         if not self.is_static or any(
             i not in self.caches or self._traces[i].rest is not None or operations[i] & _THRESHOLDS
             for i in range(*layers)
         ):
             return
         caches = [self.caches[index] for index in range(*layers)]
-        if not (fused := self.backend.fuse(self.skeleton.layers[slice(*layers)], caches)):
+        if not (fused := self.backend.fuse(self.traced_model.layers[slice(*layers)], caches)):
             return
         # Some layers scale their queries, but only at far positions.
-        far = torch.linspace(0, self.skeleton.max_positions - 1, len(inputs.positions)).long()
+        far = torch.linspace(0, self.traced_model.max_positions - 1, len(inputs.positions)).long()
         inputs = inputs._replace(positions=far)
         expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
         if not _agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
             del self.fused[layers]
-        elif self.skeleton.rotary and not _THRESHOLDS & (operations[BEFORE] | operations[end]):
-            self._try_shortcut(layers, inputs, boundary)
+        elif self.traced_model.rotary and not _THRESHOLDS & (operations[BEFORE] | operations[end]):
+            self._try_fused_step(layers, inputs, boundary)
 
-    def _try_shortcut(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
+    def _try_fused_step(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Its layers must give the very same bits, since another range may do without one."""
         from cluster.model.backends.cpu_fusion import FusedHead
 
-        head = FusedHead.of(list(self.skeleton.after.values())) if self.is_last(layers) else None
+        head = (
+            FusedHead.of(list(self.traced_model.after.values())) if self.is_last(layers) else None
+        )
         if self.is_last(layers) and not head:
             return
-        shortcut = Shortcut(self.skeleton, self.fused[layers], head)
+        fused_step = FusedStep(self.traced_model, self.fused[layers], head)
         positions = inputs.positions.numpy()
         entering = boundary["hidden"].numpy().copy() if boundary else None
         with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Uncommon modules.
-            hidden = shortcut.layers(inputs.token_ids.tolist(), positions, inputs.layout, entering)
+            hidden = fused_step.layers(
+                inputs.token_ids.tolist(), positions, inputs.layout, entering
+            )
             if not np.array_equal(hidden, self.run(layers, inputs, boundary, False)["hidden"]):
                 return
             if head:
                 logits = torch.from_numpy(head.run(hidden[inputs.sampled_rows.tolist()]))
                 if not _agree(logits, self.run(layers, inputs, boundary, True)["logits"]):
                     return
-            self.shortcuts[layers] = shortcut
+            self.fused_steps[layers] = fused_step
 
     def _carry(self, layers: Layers, route: list[Any], boundary: Tensors, leaving: Tensors) -> int:
         """Route the arguments that only the first range can make. Gives the last layer to visit."""
-        (start, end), modules = layers, self.skeleton.layers
+        (start, end), modules = layers, self.traced_model.layers
         if start:
             for i in range(start, end):
                 route[i] = Stop(modules[i], _give, route[i], self._traces[i], boundary)
-            leaving.update((n, boundary[n]) for n in self.skeleton.boundary(end) if n != "hidden")
+            leaving.update(
+                (n, boundary[n]) for n in self.traced_model.boundary(end) if n != "hidden"
+            )
             return end - 1
         for i in range(end, len(route)):
             route[i] = Stop(modules[i], _collect, route[i], self._traces[i], leaving)

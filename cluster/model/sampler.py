@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cluster.messages import Sample, Sampling, Steering
+from cluster.messages import LogitsEdits, Sample, Sampling
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 NOT_FINITE = Sample(-1, error="the model produced infinite or NaN logits")
@@ -16,8 +16,8 @@ def sample(logits: np.ndarray, sampling: Sampling, position: int) -> Sample:
     steered, best = logits, int(logits.argmax())  # The first NaN, if there is one.
     if not np.isfinite(logits[best]):
         return NOT_FINITE
-    if sampling.steering:
-        steered = _steer(logits, sampling.steering)
+    if sampling.logits_edits:
+        steered = _steer(logits, sampling.logits_edits)
         if not np.isfinite(steered[best := int(steered.argmax())]):
             return NONE_ALLOWED
     token = _draw(steered - steered[best], sampling, position) if sampling.temperature else best
@@ -46,14 +46,14 @@ def uniform(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**48
 
 
-def _steer(logits: np.ndarray, steering: Steering) -> np.ndarray:
-    logits, penalty = logits.copy(), np.float32(steering.repetition_penalty)
-    logits[list(steering.bias)] += np.fromiter(steering.bias.values(), np.float32)
-    seen = logits[ids := np.frombuffer(steering.seen, np.int32)]
+def _steer(logits: np.ndarray, logits_edits: LogitsEdits) -> np.ndarray:
+    logits, penalty = logits.copy(), np.float32(logits_edits.repetition_penalty)
+    logits[list(logits_edits.bias)] += np.fromiter(logits_edits.bias.values(), np.float32)
+    seen = logits[ids := np.frombuffer(logits_edits.seen, np.int32)]
     logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
-    logits[list(steering.shifts)] += np.fromiter(steering.shifts.values(), np.float32)
-    if steering.mask is not None:
-        bits = np.frombuffer(steering.mask.ljust(-(-len(logits) // 8), b"\0"), np.uint8)
+    logits[list(logits_edits.shifts)] += np.fromiter(logits_edits.shifts.values(), np.float32)
+    if logits_edits.mask is not None:
+        bits = np.frombuffer(logits_edits.mask.ljust(-(-len(logits) // 8), b"\0"), np.uint8)
         logits[np.unpackbits(bits, count=len(logits), bitorder="little") == 0] = -np.inf
     return logits
 
@@ -66,7 +66,7 @@ def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
         kept = np.sort(weights)[::-1][: sampling.top_k or None]
         mass = kept.cumsum()
         weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
-    if sampling.steering and sampling.steering.min_p:
-        weights[weights < sampling.steering.min_p] = 0  # The likeliest weighs 1.
+    if sampling.logits_edits and sampling.logits_edits.min_p:
+        weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest weighs 1.
     mass = weights.cumsum()
     return int(np.searchsorted(mass, uniform(sampling.seed, position) * mass[-1], side="right"))

@@ -11,12 +11,12 @@ from torch.distributed import ProcessGroup
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.gpu import cuda
-from cluster.messages import BLOCK_TOKENS, Chunk, Sample, Sampling, Scoring, Steering, blocks_for
+from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling, Scoring, blocks_for
 from cluster.model.backends.base import open_backend
 from cluster.model.cuda_graphs import DecodeGraphs
-from cluster.model.hf.traced_model import Skeleton
-from cluster.model.kv_transfer import Handover
-from cluster.model.loading.loader import Holdings, Loader
+from cluster.model.hf.traced_model import TracedModel
+from cluster.model.kv_transfer import KVTransfer
+from cluster.model.loading.loader import LoadedWeights, Loader
 from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.runner import Layers, Runner
 from cluster.model.scoring import run_and_score
@@ -28,7 +28,7 @@ OnProgress = Callable[[str, int, int], None]
 Tensors = Mapping[str, Any]
 
 # In memory.
-_COSTLIEST = Sampling(1.0, top_p=0.5, logprobs=20, steering=Steering(mask=b"\1", min_p=0.5))
+_COSTLIEST = Sampling(1.0, top_p=0.5, logprobs=20, logits_edits=LogitsEdits(mask=b"\1", min_p=0.5))
 
 
 class Stage:
@@ -49,39 +49,39 @@ class Stage:
         device: str = "cpu",
         group: ProcessGroup | None = None,
         max_graph_seqs: int = 64,
-        kept: Holdings | None = None,
+        kept: LoadedWeights | None = None,
         warm: bool = True,
         quantize: str | None = None,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
-        `kept` is an earlier stage's `holdings`. Without `warm`, no kernel or collective runs, so
-        another stage may be serving meanwhile, and `warm_up` must follow.
+        `kept` is an earlier stage's `loaded_weights`. Without `warm`, no kernel or collective
+        runs, so another stage may be serving meanwhile, and `warm_up` must follow.
         """
         torch.set_num_threads(1)  # The kernels do the heavy work. A second pool would fight them.
-        self._skeleton = skeleton = Skeleton(source.folder(), quantize)
-        check_cuts(skeleton.describe(dtype), [cut for layers in ranges for cut in layers])
-        self._boundaries = {layers: skeleton.boundary(layers[0]) for layers in ranges}
-        self._backend = backend = open_backend(device, dtype, skeleton.stored_dtype, threads)
+        self._traced_model = traced_model = TracedModel(source.folder(), quantize)
+        check_cuts(traced_model.describe(dtype), [cut for layers in ranges for cut in layers])
+        self._boundaries = {layers: traced_model.boundary(layers[0]) for layers in ranges}
+        self._backend = backend = open_backend(device, dtype, traced_model.stored_dtype, threads)
         self.threads, self.device, self.dtype = backend.threads, backend.device, backend.dtype
         self._group = group if group and group.size() > 1 else None
         self.graphs: DecodeGraphs | None = None
         ranks, rank = (group.size(), group.rank()) if group else (1, 0)
-        plan = tensor_plan(skeleton, ranks, rank)
+        plan = tensor_plan(traced_model, ranks, rank)
 
-        skeleton.place(backend.device, backend.dtype)
+        traced_model.place(backend.device, backend.dtype)
         weights = Weights(
             source,
             on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
-        loader = Loader(skeleton, weights, backend, plan, self._group, kept or {})
-        modules = {k: v for layers in ranges for k, v in skeleton.modules_of(*layers).items()}
+        loader = Loader(traced_model, weights, backend, plan, self._group, kept or {})
+        modules = {k: v for layers in ranges for k, v in traced_model.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
-        self.weight_bytes, self._holdings = loader.nbytes, loader.holdings
-        self._runner = runner = Runner(skeleton, backend, ranges, plan.shapes)
-        self.fused, self.shortcuts = runner.fused, runner.shortcuts
-        self.handover = Handover(runner, rank, ranks)
+        self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
+        self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
+        self.fused, self.fused_steps = runner.fused, runner.fused_steps
+        self.kv_transfer = KVTransfer(runner, rank, ranks)
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
         self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0
@@ -90,10 +90,12 @@ class Stage:
             on_progress("preparing kernels (slow only the first time)", 0, 0)
             self.warm_up()
 
-    def holdings(self, ranges: Sequence[Layers]) -> Holdings:
+    def loaded_weights(self, ranges: Sequence[Layers]) -> LoadedWeights:
         """The weights here that a stage with `ranges` would need too."""
-        paths = (path for layers in ranges for path in self._skeleton.modules_of(*layers))
-        return {key: held for path in paths for key, held in self._holdings.get(path, {}).items()}
+        paths = (path for layers in ranges for path in self._traced_model.modules_of(*layers))
+        return {
+            key: held for path in paths for key, held in self._loaded_weights.get(path, {}).items()
+        }
 
     def allocate(self, blocks: int, state_slots: int = 1) -> None:
         """Replace the KV pool, and any recurrent state, with empty ones."""
@@ -138,8 +140,10 @@ class Stage:
         """
         is_last = self._runner.is_last(layers)
         is_scored = is_last and any(chunk.scoring for chunk in chunks)
-        if not is_scored and (shortcut := self.shortcuts.get(layers)):
-            return shortcut.run(chunks, self._own_array(boundary["hidden"]) if layers[0] else None)
+        if not is_scored and (fused_step := self.fused_steps.get(layers)):
+            return fused_step.run(
+                chunks, self._own_array(boundary["hidden"]) if layers[0] else None
+            )
         head = is_last and any(chunk.sampling for chunk in chunks)
         entering = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
         if is_scored:
@@ -189,7 +193,7 @@ class Stage:
         """One block stands for all of them, since attention's memory does not grow with context."""
         self.allocate(1)
         count = min(max_tokens, max_seqs)
-        tokens = min(max_tokens, count * self._skeleton.max_positions)
+        tokens = min(max_tokens, count * self._traced_model.max_positions)
         lengths = [(tokens + index) // count for index in range(count)]
         chunks = [
             Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST, 0, Scoring(0, [0] * n, 20))
@@ -208,8 +212,8 @@ class Stage:
 
     def warm_up(self) -> None:
         """Compile the kernels, and fuse the ranges that can be."""
-        count = min(5, self._skeleton.max_positions)
-        tokens = np.random.default_rng(0).integers(self._skeleton.config.vocab_size, size=count)
+        count = min(5, self._traced_model.max_positions)
+        tokens = np.random.default_rng(0).integers(self._traced_model.config.vocab_size, size=count)
         trial = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)]
         torch.set_num_threads(1)
         self._runner.allocate(1)

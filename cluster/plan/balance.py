@@ -16,7 +16,7 @@ _SHARED_ERROR = 2.0  # Up to this, a slowdown of every node at once is put down 
 _MEMORY_S = 3600  # After this long, a node that was left for being slow gets another chance.
 
 
-class Window:
+class DecodeWindow:
     """Sums over some steps of decodes alone, which the cost model predicts best."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Window:
                 self.seconds[position] += span.end_s - span.start_s
 
 
-class Pace:
+class NodeSlowdowns:
     """Predictions err, but alike on every node. So a node is slow only against the best seen."""
 
     def __init__(self, model: ModelDescription, settings: Settings) -> None:
@@ -41,7 +41,7 @@ class Pace:
         self._surveyed: dict[str, Node] = {}
         self._slowdowns: dict[str, tuple[float, float]] = {}  # Each with when it was seen.
 
-    def observe(self, plan: Plan, window: Window, now_s: float) -> None:
+    def observe(self, plan: Plan, window: DecodeWindow, now_s: float) -> None:
         recent = self._slowdowns.items()
         self._slowdowns = {i: seen for i, seen in recent if now_s - seen[1] < _MEMORY_S}
         if window.steps < _LEAST_STEPS:

@@ -12,16 +12,16 @@ from cluster.plan.plan import Place, Plan
 from cluster.plan.split import LayerRange
 
 
-def has_room(
+def fits_beside(
     model: ModelDescription,
     settings: Settings,
     old: Plan,
     new: Plan,
-    heirs: Mapping[Place, int | None],
+    reused: Mapping[Place, int | None],
     touched_blocks: int,
     used_blocks: int,
 ) -> bool:
-    """`heirs` are the new places that an existing worker takes, each with its old stage if any.
+    """`reused` are the new places that an existing worker takes, each with its old stage if any.
 
     On a CPU, the old pool takes memory only for `touched_blocks`, and the new for `used_blocks`.
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.
@@ -39,19 +39,19 @@ def has_room(
     for place in new.places:
         device, load = new.stages[place[0]].device, new.stages[place[0]].load
         node, gained, held = device.node, load.weight_bytes, 0
-        if (heir := heirs.get(place)) is not None:
-            before = old.stages[heir]
+        if (old_stage := reused.get(place)) is not None:
+            before = old.stages[old_stage]
             held = before.load.weight_bytes + old.kv_tokens * before.load.kv_bytes_per_token
-            common = _common(old.layers_of(heir), new.layers_of(place[0]))
+            common = _common(old.layers_of(old_stage), new.layers_of(place[0]))
             if common and before.device.ranks == device.ranks:
                 gained -= weights.of_ranges(device, common).weight_bytes
         if device.is_gpu:
-            node_gpus[node.id] += device.share * (place not in heirs)
+            node_gpus[node.id] += device.share * (place not in reused)
             if held + gained > device.memory_bytes or node_gpus[node.id] > node.gpus + 1e-6:
                 return False
             continue
         kv_bytes = used_blocks * BLOCK_TOKENS * load.kv_bytes_per_token
-        node_bytes[node.id] += gained + kv_bytes + WORKER_BYTES * (place not in heirs)
+        node_bytes[node.id] += gained + kv_bytes + WORKER_BYTES * (place not in reused)
         if node_bytes[node.id] > USABLE_MEMORY * node.memory_bytes:
             return False
     return True

@@ -16,7 +16,7 @@ _ANY_NODE = Node("any", "any", cores=1, memory_bytes=0)
 _ANY_CPU = Device(_ANY_NODE, 1, 1, 1.0, 0, _ANY_NODE.best_speed, ("any", 0))
 
 
-class Draft(NamedTuple):
+class DraftInfo(NamedTuple):
     source: ModelSource
     description: ModelDescription
     settings: Settings
@@ -29,10 +29,12 @@ class Draft(NamedTuple):
         return WORKER_BYTES + load.weight_bytes + self.context * load.kv_bytes_per_token
 
 
-def inspect_draft(target: ModelSource, model: ModelDescription, settings: Settings) -> Draft | None:
+def inspect_draft(
+    target: ModelSource, model: ModelDescription, settings: Settings
+) -> DraftInfo | None:
     """None if the settings name no draft model."""
     from cluster.model.hf.families import read_family
-    from cluster.model.hf.traced_model import Skeleton
+    from cluster.model.hf.traced_model import TracedModel
 
     if settings.draft and model.has_state:
         raise ConfigError(_recurrent(settings.model))
@@ -42,7 +44,7 @@ def inspect_draft(target: ModelSource, model: ModelDescription, settings: Settin
         source = ModelSource.find(settings.draft)
         # Its time goes on reading weights, and a rounding error costs a guess at worst.
         quantize = None if read_family(source.folder()).quantization else "int8"
-        description = Skeleton(source.folder(), quantize).describe("auto")
+        description = TracedModel(source.folder(), quantize).describe("auto")
         source.check_access()
     except ModelError as error:
         raise ModelError(f"the draft is neither '{NGRAM}' nor a usable model: {error}") from error
@@ -57,7 +59,7 @@ def inspect_draft(target: ModelSource, model: ModelDescription, settings: Settin
         )
     limits = context_length(model, settings), description.max_positions, settings.kv_cache_tokens
     own = {"model": settings.draft, "quantize": quantize, "stage_timeout": settings.stage_timeout}
-    return Draft(source, description, Settings.model_validate(own), min(filter(None, limits)))
+    return DraftInfo(source, description, Settings.model_validate(own), min(filter(None, limits)))
 
 
 def _recurrent(name: str) -> str:

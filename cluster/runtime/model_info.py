@@ -10,14 +10,14 @@ from cluster.config import Settings
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
-from cluster.runtime.draft_info import Draft, inspect_draft
+from cluster.runtime.draft_info import DraftInfo, inspect_draft
 
 
-class Model(NamedTuple):
+class ModelInfo(NamedTuple):
     source: ModelSource
     description: ModelDescription
     shards: Topology | None = None
-    draft: Draft | None = None
+    draft: DraftInfo | None = None
 
     def with_stored_split(self, settings: Settings) -> Settings:
         """Shards are served as they were written, unless the settings ask for another split."""
@@ -29,19 +29,21 @@ class Model(NamedTuple):
         return settings.model_copy(update=settings_for(self.shards.ranges) | {"tp": degrees})
 
 
-def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: None) -> Model:
+def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: None) -> ModelInfo:
     """Reads the config alone, and refuses settings that cannot work with it."""
     source = ModelSource.find(settings.model, settings.revision)
     report(f"reading the config of {settings.model}")
     # Slow to import, and a wrong name needs neither.
-    from cluster.model.hf.traced_model import Skeleton
+    from cluster.model.hf.traced_model import TracedModel
     from cluster.model.loading import tensor_plan
 
-    skeleton = Skeleton(folder := source.folder(), settings.quantize)
-    degrees = {*tensor_plan.legal_degrees(skeleton), *settings.degrees} - {1}
-    split_layers = {degree: tensor_plan.rank_layers(skeleton, degree) for degree in sorted(degrees)}
-    description = replace(skeleton.describe(settings.dtype), split_layers=split_layers)
+    traced_model = TracedModel(folder := source.folder(), settings.quantize)
+    degrees = {*tensor_plan.legal_degrees(traced_model), *settings.degrees} - {1}
+    split_layers = {
+        degree: tensor_plan.rank_layers(traced_model, degree) for degree in sorted(degrees)
+    }
+    description = replace(traced_model.describe(settings.dtype), split_layers=split_layers)
     check_settings(description, settings)
     if draft := inspect_draft(source, description, settings):
         description = replace(description, draft_bytes=draft.memory_bytes)
-    return Model(source, description, read_topology(folder), draft)
+    return ModelInfo(source, description, read_topology(folder), draft)

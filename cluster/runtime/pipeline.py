@@ -10,38 +10,38 @@ from cluster.engine.request import Request
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.planner import context_length
-from cluster.runtime.control.rebalancer import Dispatcher
+from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import supervise
-from cluster.runtime.control.status import Journal, State, Tasks
+from cluster.runtime.control.status import State, Status, Tasks
 from cluster.runtime.control.supervisor import Supervisor
-from cluster.runtime.draft_host import DraftHost, engine_for
-from cluster.runtime.engine_loop import Driver, Listener
+from cluster.runtime.draft_host import DraftHost, scheduler_for
+from cluster.runtime.engine_loop import EngineLoop, OnOutput
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import startup_plan
-from cluster.runtime.nodes.registry import Roster
+from cluster.runtime.nodes.registry import NodeRegistry
 
 _PASSING = "recovering", "moving"
 
 
 class Pipeline:
-    def __init__(self, model: Model, settings: Settings, replica: int = 0) -> None:
+    def __init__(self, model: ModelInfo, settings: Settings, replica: int = 0) -> None:
         self.model, self.settings, self.replica = model, settings, replica
         self.max_model_len = context_length(model.description, settings)
-        self._journal, self._tasks = Journal(), Tasks(lambda why: self._end("failed", why))
-        self._driver = Driver(engine_for(model, settings), self._tasks)
-        self._draft = DraftHost(model.draft, settings, self._driver, self._journal, self._tasks)
-        self.engine, self.timeline = self._driver.engine, self._driver.timeline
+        self._status, self._tasks = Status(), Tasks(lambda why: self._end("failed", why))
+        self._engine_loop = EngineLoop(scheduler_for(model, settings), self._tasks)
+        self._draft = DraftHost(model.draft, settings, self._engine_loop, self._status, self._tasks)
+        self.scheduler, self.timeline = self._engine_loop.scheduler, self._engine_loop.timeline
         self._supervisor: Supervisor | None = None
         self._stopping: str | None = None
 
     @property
     def state(self) -> str:
-        return "stopping" if self._stopping and not self._journal.has_ended else self._journal.state
+        return "stopping" if self._stopping and not self._status.has_ended else self._status.state
 
     @property
     def detail(self) -> str:
-        return str(self._stopping) if self.state == "stopping" else self._journal.detail
+        return str(self._stopping) if self.state == "stopping" else self._status.detail
 
     @property
     def chain(self) -> Chain | None:
@@ -53,19 +53,21 @@ class Pipeline:
         """Whether it has failed, or has been unable to recover for as long as requests wait."""
         since = self._supervisor.down_since if self._supervisor else None
         is_overdue = bool(since and time.monotonic() - since >= self.settings.recovery_wait)
-        return self.state == "failed" or (self._journal.is_stuck and is_overdue)
+        return self.state == "failed" or (self._status.is_stuck and is_overdue)
 
     async def start(self, also: Callable[[], None] = lambda: None) -> None:
         """`also` is other slow work to finish before being ready. It runs while stages load."""
-        journal, driver = self._journal, self._driver
+        status, engine_loop = self._status, self._engine_loop
         try:
             plan, nodes, terms = await asyncio.to_thread(
                 startup_plan.find_plan, self.model, self.settings, self.replica, self._report
             )
             terms = terms.model_copy(update={"nodes": self.settings.nodes})
-            boss = Supervisor(self.model, terms, Roster(terms, nodes), driver, journal)
-            self._supervisor, self._dispatcher = boss, Dispatcher(boss, self.replica)
-            starting = boss.start(plan, self._report, self._draft.start)
+            supervisor = Supervisor(
+                self.model, terms, NodeRegistry(terms, nodes), engine_loop, status
+            )
+            self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, self.replica)
+            starting = supervisor.start(plan, self._report, self._draft.start)
             await asyncio.gather(starting, asyncio.to_thread(also))
             self._report("")
         except Exception as error:
@@ -73,12 +75,12 @@ class Pipeline:
             if isinstance(error, StagecoachError):
                 raise
             raise PipelineError(self.detail) from error
-        journal.set("ready")
-        self._tasks.spawn(supervise(boss))
-        self._tasks.spawn(self._draft.keep(boss))
-        self._tasks.spawn(self._dispatcher.watch_nodes())
+        status.set("ready")
+        self._tasks.spawn(supervise(supervisor))
+        self._tasks.spawn(self._draft.keep(supervisor))
+        self._tasks.spawn(self._rebalancer.watch_nodes())
         if self.settings.rebalance == "auto":
-            self._tasks.spawn(self._dispatcher.rebalance())
+            self._tasks.spawn(self._rebalancer.rebalance())
 
     def check_ready(self) -> None:
         if self.state != "ready":
@@ -88,43 +90,52 @@ class Pipeline:
         """Wait out a recovery or a move. One that is stuck is waited on for `recovery_wait`."""
         deadline = time.monotonic() + self.settings.recovery_wait
         while self.state in _PASSING:
-            if self._journal.is_stuck and time.monotonic() >= deadline:
+            if self._status.is_stuck and time.monotonic() >= deadline:
                 break
-            await self._journal.changed()
+            await self._status.changed()
         self.check_ready()
 
-    def submit(self, request: Request, listener: Listener) -> None:
+    def submit(self, request: Request, listener: OnOutput) -> None:
         """For a request that found the pipeline `available`, whatever has happened since."""
-        if self._journal.state not in ("ready", *_PASSING):
+        if self._status.state not in ("ready", *_PASSING):
             self.check_ready()
-        self._driver.submit(request, listener)
+        self._engine_loop.submit(request, listener)
 
     def abort(self, *requests: Request) -> None:
         """Harmless for a request that has finished."""
-        self._driver.abort(*requests)
+        self._engine_loop.abort(*requests)
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         self.check_ready()
-        await self._tasks.see_through(self._dispatcher.repartition(split))
+        await self._tasks.see_through(self._rebalancer.repartition(split))
 
     async def drain(self, node: str, undo: bool = False) -> None:
         if not undo or self.state not in _PASSING:  # A drained node may be what recovery lacks.
             self.check_ready()
-        await self._tasks.see_through(self._dispatcher.drain(node, undo))
+        await self._tasks.see_through(self._rebalancer.drain(node, undo))
 
     def stop_admitting(self, why: str) -> None:
         """Open requests go on, through a recovery if need be."""
         if not self._stopping:
             self._stopping = why
-            self._journal.record("stopping", why)
+            self._status.record("stopping", why)
 
     def close(self, why: str = "the pipeline was closed") -> None:
         self._end("closed", why)
 
     def describe(self) -> dict[str, Any]:
         """The answer to `GET /v1/pipeline`."""
-        engine, chain, journal, boss = self.engine, self.chain, self._journal, self._supervisor
-        idle = [w for w in boss.crew.workers if not w.layers] if boss and boss.chain else []
+        scheduler, chain, status, supervisor = (
+            self.scheduler,
+            self.chain,
+            self._status,
+            self._supervisor,
+        )
+        idle = (
+            [w for w in supervisor.pool.workers if not w.layers]
+            if supervisor and supervisor.chain
+            else []
+        )
         return {
             "state": self.state,
             "detail": self.detail,
@@ -136,20 +147,20 @@ class Pipeline:
                 {"node_id": w.node_id, "address": w.device.node.address, "pid": w.facts.get("pid")}
                 for w in idle
             ],
-            "drained": sorted(boss.roster.drained.values()) if boss else [],
+            "drained": sorted(supervisor.registry.drained.values()) if supervisor else [],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
-            "kv_used_tokens": (engine.pool.total - engine.pool.free) * BLOCK_TOKENS,
-            "requests_running": len(engine.running),
-            "requests_waiting": len(engine.waiting),
-            "preemptions": engine.preemptions,
-            "prefix_cache_queries": engine.prefix_queries,
-            "prefix_cache_hits": engine.prefix_hits,
+            "kv_used_tokens": (scheduler.pool.total - scheduler.pool.free) * BLOCK_TOKENS,
+            "requests_running": len(scheduler.running),
+            "requests_waiting": len(scheduler.waiting),
+            "preemptions": scheduler.preemptions,
+            "prefix_cache_queries": scheduler.prefix_queries,
+            "prefix_cache_hits": scheduler.prefix_hits,
             "draft": self._draft.describe(),
-            "steps": self._driver.steps,
-            "recoveries": journal.counts["recovered"],
-            "moves": journal.counts["moved"],
-            "events": list(journal.events),
+            "steps": self._engine_loop.steps,
+            "recoveries": status.counts["recovered"],
+            "moves": status.counts["moved"],
+            "events": list(status.events),
         }
 
     def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
@@ -159,25 +170,25 @@ class Pipeline:
             entry["pids"] = [worker.facts["pid"] for worker in ranks if worker.facts]
             entry["interface"] = ranks[0].facts.get("interface")
             entry["link"] = chain.links[position - 1] if position else None
-            entry["link_bytes"] = self._driver.link_bytes[position]
-            entry["busy_s"] = round(self._driver.busy_s.get(position, 0.0), 6)
+            entry["link_bytes"] = self._engine_loop.link_bytes[position]
+            entry["busy_s"] = round(self._engine_loop.busy_s.get(position, 0.0), 6)
             if self.state == "starting":
-                progress = ranks[0].pulse.progress
+                progress = ranks[0].heartbeat.progress
                 entry["progress"] = dict(zip(("what", "done", "total"), progress, strict=True))
         return stages
 
     def _report(self, detail: str) -> None:
         """Start-up calls it between steps, from any thread, and so learns if it should stop."""
-        if self._journal.state != "starting":
+        if self._status.state != "starting":
             raise PipelineError(self.detail)
-        self._journal.detail = detail
+        self._status.detail = detail
 
     def _end(self, state: State, detail: str) -> None:
-        if not self._journal.has_ended:
-            self._journal.set(state, detail)
+        if not self._status.has_ended:
+            self._status.set(state, detail)
             self._tasks.cancel()
-            self._driver.detach(None)
-            self._driver.fail_all(detail)
+            self._engine_loop.detach(None)
+            self._engine_loop.fail_all(detail)
         if self._supervisor:
             self._draft.close()
             self._supervisor.close()

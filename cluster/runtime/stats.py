@@ -9,7 +9,7 @@ from cluster.plan.split import LayerRange
 KEPT_BATCHES = 4096
 
 
-class Trip(NamedTuple):
+class BatchTrace(NamedTuple):
     """One batch's way through the chain. `sent_s` and `back_s` are by the engine's clock."""
 
     batch_id: int
@@ -28,7 +28,7 @@ class Trip(NamedTuple):
         back_s: float,
         spans: list[Span],
         ranges: Sequence[LayerRange],
-    ) -> "Trip":
+    ) -> "BatchTrace":
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
         # A guess is a chunk that begins where another of its request's ends.
         ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}

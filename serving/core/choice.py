@@ -72,7 +72,7 @@ class Choice:
 def failure_of(output: Output) -> StagecoachError | None:
     request, sample, finish = output
     if finish == "error":
-        constraint = request.guide and request.guide.constraint
+        constraint = request.logits_processor and request.logits_processor.constraint
         problem = constraint and constraint.problem
         return RequestError(problem) if problem else GenerationError(sample.error)
     if request.scores and (errors := [s.error for s in request.scores.samples if s.error]):

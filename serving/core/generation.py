@@ -7,8 +7,8 @@ from contextlib import aclosing
 from functools import cache, partial
 from typing import Protocol
 
-from cluster.engine.logits_processor import Guide
-from cluster.engine.prefix_cache import Digests
+from cluster.engine.logits_processor import LogitsProcessor
+from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import Output, PromptScores, Request
 from cluster.errors import PipelineError, RequestError
 from cluster.messages import Sampling
@@ -172,7 +172,7 @@ class Generator:
         if constraint or not options.ignore_eos:  # Nothing may follow the end of a grammar.
             stop_ids |= defaults.eos_ids
         size = self.pipeline.model.description.vocab_size
-        guide = Guide(
+        logits_processor = LogitsProcessor(
             len(prompt),
             defaults.min_p if options.min_p is None else options.min_p,
             options.repetition_penalty or defaults.repetition_penalty,
@@ -189,9 +189,9 @@ class Generator:
             length,
             self._sampling(options, choice),
             stop_ids,
-            None if guide.is_idle else guide,
+            None if logits_processor.is_idle else logits_processor,
             None if top is None else PromptScores(len(prompt), top),
-            Digests(options.cache_salt),
+            BlockHashes(options.cache_salt),
         )
 
     def encode(self, prompt: Prompt, options: Options) -> Turn:
@@ -217,7 +217,7 @@ class Generator:
                 )
 
     def _length(self, prompt: list[int], options: Options) -> int:
-        context, pool = self.pipeline.max_model_len, self.pipeline.engine.capacity_tokens
+        context, pool = self.pipeline.max_model_len, self.pipeline.scheduler.capacity_tokens
         answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
         needed = len(prompt) + answer
         for limit, name in ((context, "the model's maximum context length"), (pool, "the KV pool")):

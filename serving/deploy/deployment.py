@@ -13,13 +13,13 @@ from ray import serve
 
 from cluster.config import Settings, load_settings
 from cluster.errors import ConfigError, StagecoachError
-from cluster.runtime.model_info import Model, inspect_model
+from cluster.runtime.model_info import ModelInfo, inspect_model
 from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.ray_env.connect import ON_HEAD
 from serving.api.app import http_app
 from serving.core.generation import Generator
 from serving.deploy.owner import LogLines, take_all
-from serving.deploy.serve_instance import Tenancy, check_address
+from serving.deploy.serve_instance import ServeApp, check_address
 from serving.deploy.shutdown import Shutdown
 
 _REPORT_S = 0.5
@@ -27,19 +27,19 @@ _REPORT_S = 0.5
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, model: Model, settings: Settings, owner: Any, tenancy: Tenancy | None
+        self, model: ModelInfo, settings: Settings, owner: Any, serve_app: ServeApp | None
     ) -> None:
         rank = serve.get_replica_context().rank.rank
         self._generator = Generator(Pipeline(model, settings, rank))
         self._shutdown = Shutdown(self._generator.pipeline)
         log = LogLines()
         _log_to(
-            log if tenancy else logging.StreamHandler(), rank if settings.replicas > 1 else None
+            log if serve_app else logging.StreamHandler(), rank if settings.replicas > 1 else None
         )
-        if tenancy is None:  # Serve's own status is then the user's only view of start-up.
+        if serve_app is None:  # Serve's own status is then the user's only view of start-up.
             await self._start()
             return
-        self._tasks = [asyncio.create_task(self._follow(owner, tenancy, log))]
+        self._tasks = [asyncio.create_task(self._follow(owner, serve_app, log))]
         if settings.replicas > 1:  # Serve sends requests to any replica that has been built.
             await self._start_quietly()
         else:
@@ -71,7 +71,7 @@ class Replica:
         with contextlib.suppress(StagecoachError):  # The pipeline's state carries it to the owner.
             await self._start()
 
-    async def _follow(self, owner: Any, tenancy: Tenancy, log: LogLines) -> None:
+    async def _follow(self, owner: Any, serve_app: ServeApp, log: LogLines) -> None:
         pipeline, stopping = self._generator.pipeline, None
         while True:
             state = pipeline.describe() | {"has_stopped": bool(stopping and stopping.done())}
@@ -85,7 +85,7 @@ class Replica:
             except ray.exceptions.RayError:
                 await asyncio.sleep(wait_s)
         await (stopping or self._shutdown.run())
-        await asyncio.to_thread(tenancy.leave)
+        await asyncio.to_thread(serve_app.leave)
 
 
 def _log_to(handler: logging.Handler, replica: int | None) -> None:
@@ -97,7 +97,7 @@ def _log_to(handler: logging.Handler, replica: int | None) -> None:
 
 
 def application(
-    model: Model, settings: Settings, owner: Any = None, tenancy: Tenancy | None = None
+    model: ModelInfo, settings: Settings, owner: Any = None, serve_app: ServeApp | None = None
 ) -> Any:
     deployment = serve.deployment(
         serve.ingress()(Replica),
@@ -114,7 +114,7 @@ def application(
         health_check_timeout_s=120,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(model, settings, owner, tenancy)
+    return deployment.bind(model, settings, owner, serve_app)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:

@@ -17,7 +17,7 @@ _LOOPBACK = {"localhost": "127.0.0.1"}
 _DEFAULT_ADDRESS = "127.0.0.1", 8000
 
 
-class Tenancy(NamedTuple):
+class ServeApp(NamedTuple):
     """Our application's name, and whether Serve was started for it."""
 
     name: str
@@ -77,7 +77,7 @@ def private_variables(settings: Settings) -> dict[str, str]:
     }
 
 
-def move_in(settings: Settings, private: bool) -> Tenancy:
+def claim_route(settings: Settings, private: bool) -> ServeApp:
     """Start Serve, or check that the running one has room for us."""
     name = "stagecoach" + settings.route_prefix.rstrip("/").replace("/", "-")
     if not (client := _running()):
@@ -89,7 +89,7 @@ def move_in(settings: Settings, private: bool) -> Tenancy:
             http_options={"host": settings.host, "port": 0 if direct else settings.port},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        return Tenancy(name, started_serve=True)
+        return ServeApp(name, started_serve=True)
     check_address(settings)
     for other, details in client.get_serve_details()["applications"].items():
         if other == name or details.get("route_prefix") == settings.route_prefix:
@@ -97,7 +97,7 @@ def move_in(settings: Settings, private: bool) -> Tenancy:
                 f"the Serve application '{other}' already has the route {settings.route_prefix}: "
                 "stop it, or choose another with --route-prefix"
             )
-    return Tenancy(name, started_serve=False)
+    return ServeApp(name, started_serve=False)
 
 
 def _running() -> Any:

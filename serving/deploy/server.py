@@ -11,7 +11,7 @@ from ray import serve
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env.connect import ON_HEAD, connected, failure, will_be_private
 from serving.deploy import serve_instance
 from serving.deploy.deployment import application
@@ -71,7 +71,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model: Model, settings: Settings, report: Callable[[str], None]) -> Iterator[Server]:
+def serving(
+    model: ModelInfo, settings: Settings, report: Callable[[str], None]
+) -> Iterator[Server]:
     """The application is still starting when this yields."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     private = will_be_private(settings.address)
@@ -79,14 +81,16 @@ def serving(model: Model, settings: Settings, report: Callable[[str], None]) -> 
     with connected(settings.address, serve_instance.private_variables(settings)):
         report("starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
-        tenancy = serve_instance.move_in(settings, private)
+        serve_app = serve_instance.claim_route(settings, private)
         try:
             target = serve.RunTarget(
-                application(model, settings, owner, tenancy), tenancy.name, settings.route_prefix
+                application(model, settings, owner, serve_app),
+                serve_app.name,
+                settings.route_prefix,
             )
             serve.run_many([target], wait_for_applications_running=False)
-            yield Server(settings, tenancy.name, owner)
+            yield Server(settings, serve_app.name, owner)
         finally:
             if not private:  # A private Ray is about to end, and everything on it.
-                tenancy.leave()
+                serve_app.leave()
                 ray.kill(owner)

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from cluster.runtime.pipeline import Pipeline
-from cluster.runtime.stats import Trip
+from cluster.runtime.stats import BatchTrace
 from serving.api.encoding import JsonResponse
 
 Event = dict[str, Any]
@@ -26,7 +26,7 @@ def router(pipeline: Pipeline) -> APIRouter:
     return routes
 
 
-def chrome_trace(trips: Sequence[Trip]) -> dict[str, Any]:
+def chrome_trace(trips: Sequence[BatchTrace]) -> dict[str, Any]:
     events, work = list(_names(_ENGINE, "engine")), defaultdict[int, list[Event]](list)
     for trip in trips:
         counts = {"batch": trip.batch_id, "tokens": trip.tokens, "requests": trip.requests}

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from cluster.kernels.gpu import attention_kernel, cuda
-from cluster.messages import Chunk, Sampling, Steering
+from cluster.messages import Chunk, LogitsEdits, Sampling
 from cluster.model.backends import cuda_sampler
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
@@ -88,7 +88,7 @@ def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request):
 
 
 def test_a_steered_step_reads_back_only_its_samples(tmp_path, request):
-    how = HOW._replace(steering=Steering({1: 2.0}, bytes(4), 1.1, {2: -1.0}, b"\7", 0.1))
+    how = HOW._replace(logits_edits=LogitsEdits({1: 2.0}, bytes(4), 1.1, {2: -1.0}, b"\7", 0.1))
     assert_only_samples_are_read(save_two_layers(tmp_path), [Chunk([4], 3, [0], how)], request)
 
 

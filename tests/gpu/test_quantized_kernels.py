@@ -1,4 +1,4 @@
-"""The Triton kernels for quantized weights against `Coded.widened`."""
+"""The Triton kernels for quantized weights against `QuantizedWeight.widened`."""
 
 import re
 from functools import partial
@@ -9,8 +9,8 @@ import torch
 import triton.language as tl
 
 from cluster.kernels.gpu import cuda, dequantize, quantized_kernel
-from cluster.model.backends.cuda import GpuBackend
-from cluster.quantization import Coded, Scheme
+from cluster.model.backends.cuda import CudaBackend
+from cluster.quantization import QuantizedWeight, Scheme
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 
 BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  
 
 
 def backend_for(dtype):
-    return GpuBackend(DEVICE, str(dtype).removeprefix("torch."), dtype)
+    return CudaBackend(DEVICE, str(dtype).removeprefix("torch."), dtype)
 
 
 def random_piece(columns, depth, scheme):
@@ -31,11 +31,11 @@ def random_piece(columns, depth, scheme):
         codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
     size = columns, scheme.groups(depth)
     zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None
-    return Coded(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
+    return QuantizedWeight(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
 
 
 def matrix_of(piece, scheme, dtype):
-    matrix = backend_for(dtype).coded_matrix(*piece.codes.shape, scheme)
+    matrix = backend_for(dtype).quantized_matrix(*piece.codes.shape, scheme)
     matrix.write(piece)
     return matrix
 
@@ -60,7 +60,7 @@ def assert_every_code_is_exact(kind, dtype):
     codes = torch.arange(1 << scheme.bits).byte()
     if scheme.bits == 4:  # In both halves of a byte.
         codes = torch.cat([codes, codes[:1], codes])
-    piece = Coded(codes[:, None], torch.ones(len(codes), 1))
+    piece = QuantizedWeight(codes[:, None], torch.ones(len(codes), 1))
     out = matrix_of(piece, scheme, dtype).multiply(torch.ones(1, 1, device=TORCH_DEVICE))
     torch.testing.assert_close(
         out.cpu().float(), piece.widened(scheme).T, rtol=0, atol=0, equal_nan=True
@@ -129,19 +129,19 @@ def test_every_kind_in_every_tile(kind, zeros, dtype):
 
 @pytest.mark.parametrize("scheme", [Scheme("int4", 5, BF16, True), Scheme("e4m3", 5, FP32)])
 def test_pieces_are_packed_as_they_come_and_can_be_looked_up(scheme):
-    whole, matrix = random_piece(37, 23, scheme), backend_for(FP32).coded_matrix(37, 23, scheme)
+    whole, matrix = random_piece(37, 23, scheme), backend_for(FP32).quantized_matrix(37, 23, scheme)
     for columns in slice(32, 37), slice(0, 32):
         for groups in slice(3, 5), slice(0, 3):
             codes = whole.codes[columns, 5 * groups.start : 5 * groups.stop]
             rest = (None if t is None else t[columns, groups] for t in whole[1:])
-            matrix.write(Coded(codes, *rest), columns.start, 5 * groups.start)
+            matrix.write(QuantizedWeight(codes, *rest), columns.start, 5 * groups.start)
     ids = torch.tensor([[36, 0], [31, 33]])
     assert matrix.lookup(ids.to(TORCH_DEVICE)).cpu().equal(whole.widened(scheme)[ids])
     assert matrix.lookup(torch.tensor([37, -1], device=TORCH_DEVICE)).isnan().all()
 
 
 def test_weights_stay_packed():
-    sizes = partial(backend_for(BF16).coded_matrix, 64, 200)
+    sizes = partial(backend_for(BF16).quantized_matrix, 64, 200)
     assert sizes(Scheme("int4", 128, FP16, True)).nbytes == 64 * (100 + 2 * (2 + 2))
     assert sizes(Scheme("e4m3", 200, FP32)).nbytes == 64 * (200 + 4)
 
@@ -169,7 +169,7 @@ def test_nothing_is_read_back_and_row_counts_share_three_kernels(monkeypatch):
         monkeypatch.setattr(quantized_kernel, name, Kernel())
     backend = backend_for(BF16)
     backend.device = torch.device("meta")  # Its tensors have no values to read.
-    matrix = backend.coded_matrix(4096, 4096, Scheme("int4", 128, FP16, True))
+    matrix = backend.quantized_matrix(4096, 4096, Scheme("int4", 128, FP16, True))
     for rows in *range(1, 200, 7), 2048:
         launched.clear()
         matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
@@ -183,7 +183,7 @@ def test_columns_beyond_two_gibibytes():
     """On a CPU, only the pages that are written take memory."""
     scheme, depth, first = Scheme("int8", 2048, FP16), 2048, 1 << 20
     piece = random_piece(3, depth, scheme)
-    matrix = backend_for(FP16).coded_matrix(first + 3, depth, scheme)
+    matrix = backend_for(FP16).quantized_matrix(first + 3, depth, scheme)
     matrix.write(piece, first)
     ids = torch.arange(first, first + 3, device=TORCH_DEVICE)
     assert_close(matrix.lookup(ids), piece.widened(scheme), FP16)

@@ -7,7 +7,7 @@ from array import array
 import pytest
 import torch
 
-from cluster.messages import Sampling, Steering
+from cluster.messages import LogitsEdits, Sampling
 from cluster.model.backends.cuda_sampler import sample_batch, score_batch
 from cluster.model.sampler import sample, score
 from tests.gpu import TORCH_DEVICE
@@ -41,14 +41,16 @@ def random_steering(draw):
     mask = draw.choice([None, None, b"", draw.randbytes(5), draw.randbytes(16)])
     seen, penalty = array("i", some(0)).tobytes(), draw.choice([0.5, 1.0, 1.7])
     shifts, min_p = some(-2.0, 0.3, -torch.inf), draw.choice([0, 0.2, 1])
-    return draw.choice([None, *[Steering(some(-100, 1.5), seen, penalty, shifts, mask, min_p)] * 3])
+    return draw.choice(
+        [None, *[LogitsEdits(some(-100, 1.5), seen, penalty, shifts, mask, min_p)] * 3]
+    )
 
 
 @pytest.mark.parametrize("steered", [False, True])
 def test_every_setting_in_one_batch(steered):
     logits, draw = random_logits(len(SETTINGS)), random.Random(0)
     logits[:, 4] = -torch.inf
-    settings = [how._replace(steering=random_steering(draw)) for how in SETTINGS]
+    settings = [how._replace(logits_edits=random_steering(draw)) for how in SETTINGS]
     assert_alike(*both(logits, settings if steered else SETTINGS))
 
 

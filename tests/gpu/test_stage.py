@@ -7,7 +7,7 @@ import torch
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
-from cluster.model.backends.cuda import GpuBackend
+from cluster.model.backends.cuda import CudaBackend
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 from tests.support import tiny
@@ -59,7 +59,7 @@ def test_experts_and_state_in_16_bits(tmp_path, family):
 def test_chunks_decodes_and_preemption_together(model):
     chain, prompts = Chain(model, WHOLE, max_graph_seqs=4, **EXACT), random_prompts(31, 1, 40)
     assert_as_transformers(model, prompts, chain.greedy(prompts, 4, budget=24, blocks=4))
-    assert chain.engine.preemptions > 0
+    assert chain.scheduler.preemptions > 0
 
 
 def test_longrope_keeps_its_short_factors(tmp_path):
@@ -164,9 +164,9 @@ def test_a_wrong_device_is_refused(model, device, message):
 
 def test_a_gpu_without_bfloat16_takes_float16(monkeypatch):
     monkeypatch.setattr(cuda, "has_bfloat16", lambda _: False)
-    assert GpuBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
+    assert CudaBackend(DEVICE, "auto", torch.bfloat16).dtype == torch.float16
     with pytest.raises(ConfigError, match="use dtype float16"):
-        GpuBackend(DEVICE, "bfloat16", torch.bfloat16)
+        CudaBackend(DEVICE, "bfloat16", torch.bfloat16)
 
 
 def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):

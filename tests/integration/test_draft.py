@@ -131,14 +131,16 @@ def test_a_stage_skips_a_cancelled_batch(llm, tmp_path):
         return real()
 
     def cancelled(worker):
-        return [batch for duty in worker._duties.values() for batch in duty.relay.cancelled]
+        return [
+            batch for session in worker._sessions.values() for batch in session.step_loop.cancelled
+        ]
 
     async def send_and_abort():
         pipeline.submit(request, pytest.fail)
         while not request.sent:
             await asyncio.sleep(0)
         pipeline.abort(request)
-        return max(pipeline.engine._flights)
+        return max(pipeline.scheduler._in_flight)
 
     with altered(llm, [1], lambda real, _: ran.touch() or real()), altered(llm, [0], held):
         batch = llm._local.run(send_and_abort())

@@ -106,8 +106,8 @@ def traffic(llm):
 
 def use_link(llm, link):
     """From the next chain on."""
-    boss = llm._local.pipeline._supervisor
-    boss.terms = boss.terms.model_copy(update={"link": link})
+    supervisor = llm._local.pipeline._supervisor
+    supervisor.terms = supervisor.terms.model_copy(update={"link": link})
 
 
 def test_streams_outlive_a_wire_that_breaks_while_every_worker_answers(llm, traffic):
@@ -178,7 +178,7 @@ def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
 
 
 def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
-    monkeypatch.setattr(migration, "has_room", lambda *_: False)
+    monkeypatch.setattr(migration, "fits_beside", lambda *_: False)
     with traffic.expecting("moved") as news:
         repartition(llm, layers=[2, 1, 1])
     assert news[-1]["detail"].endswith("pausing to reload and replay")
@@ -187,7 +187,7 @@ def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatc
 
 @pytest.mark.parametrize("room", [True, False])
 def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, room):
-    monkeypatch.setattr(migration, "has_room", lambda *_: room)
+    monkeypatch.setattr(migration, "fits_beside", lambda *_: room)
     weights, before = Path(llm.describe()["model"], "model.safetensors"), llm.describe()["stages"]
     with traffic.expecting("move_failed" if room else "recovered") as news:
         hidden = weights.rename(weights.with_suffix(".hidden"))

@@ -17,9 +17,9 @@ from cluster.kernels import reference
 from cluster.kernels.cpu import jit, matmul, precompile, simd
 from cluster.kernels.cpu.attention import PagedCache
 from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import CodedMatrix
+from cluster.kernels.cpu.quantized import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
-from cluster.quantization import Coded, Kind, Scheme
+from cluster.quantization import Kind, QuantizedWeight, Scheme
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 KINDS = get_args(Kind)
@@ -50,11 +50,11 @@ def test_products(dtype):
 def random_codes(columns, depth, scheme):
     codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
     grid = columns, scheme.groups(depth)
-    unscaled = Coded(codes, torch.ones(grid)).widened(scheme)
+    unscaled = QuantizedWeight(codes, torch.ones(grid)).widened(scheme)
     codes[~unscaled.isfinite()] = 0
     scales = torch.randn(grid) / {"e4m3": 448, "e5m2": 1024, "int8": 128}.get(scheme.kind, 8)
     zeros = (16 * torch.rand(grid)).half() if scheme.has_zeros else None
-    return Coded(codes, scales.to(scheme.scale_dtype), zeros)
+    return QuantizedWeight(codes, scales.to(scheme.scale_dtype), zeros)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -67,13 +67,15 @@ def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 
         scheme = Scheme(kind, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
         coded, matrix = (
             random_codes(columns, depth, scheme),
-            CodedMatrix(columns, depth, scheme, Arena()),
+            QuantizedMatrix(columns, depth, scheme, Arena()),
         )
         for column, group in itertools.product(range(0, columns, 64), (0, 1)):
             groups = slice(1, None) if group else slice(1)
             lines = slice(scheme.group, None) if group else slice(scheme.group)
             cuts = zip(coded, (lines, groups, groups), strict=True)
-            piece = Coded(*(None if t is None else t[column : column + 64, cut] for t, cut in cuts))
+            piece = QuantizedWeight(
+                *(None if t is None else t[column : column + 64, cut] for t, cut in cuts)
+            )
             matrix.write(piece, column, group * scheme.group)
         weight, x = coded.widened(scheme), torch.randn(rows, depth)
         assert torch.equal(matrix.lookup(torch.arange(columns)[None])[0], weight)
@@ -93,8 +95,8 @@ def test_quantized_products_of_whole_vectors(kind):
 @pytest.mark.parametrize(("kind", "code"), [("int8", 127), ("int8", 128), ("int4", 15)])
 def test_quantized_products_of_extreme_rows(kind, code):
     scheme = Scheme(kind, 512, torch.float32)
-    coded = Coded(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
-    (matrix := CodedMatrix(3, 512, scheme, Arena())).write(coded)
+    coded = QuantizedWeight(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
+    (matrix := QuantizedMatrix(3, 512, scheme, Arena())).write(coded)
     # The last has the lowest first and second digits that there are.
     x = torch.tensor([0, 1e-25, -1e30, 1, 1, 1, -0x8080])[:, None].repeat(1, 512)
     x[3:6, 300], x[6, ::256] = torch.tensor([torch.nan, torch.inf, -torch.inf]), 2**22 - 1

@@ -33,19 +33,19 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_move(tmp_path, monkeypatc
         stage.allocate(9, 3)
     logits(old, Chunk(PROMPT, 0, [7, 2, 5], Sampling(), 2))
 
-    kept = {key: held for s in old.values() for key, held in s.holdings([(0, 4)]).items()}
+    kept = {key: held for s in old.values() for key, held in s.loaded_weights([(0, 4)]).items()}
     monkeypatch.setattr(Weights, "pieces", None)  # No weight may be read again.
     monkeypatch.setattr(Weights, "read", None)
     new = {layers: Stage(source, [layers], kept=kept) for layers in [(0, 3), (3, 4)]}
-    cargo = [7, 2, 5], [2]
-    givers = [old[0, 1].handover.stash(*cargo), *[old[1, 4].handover.give] * 3]
+    kv_manifest = [7, 2, 5], [2]
+    givers = [old[0, 1].kv_transfer.offload(*kv_manifest), *[old[1, 4].kv_transfer.read_kv] * 3]
     for stage in new.values():
         stage.allocate(3, 3)
-        stage.handover.take(*cargo, lambda want: [givers[want.layer](want)])
+        stage.kv_transfer.take(*kv_manifest, lambda query: [givers[query.layer](query)])
 
     step = Chunk([9], len(PROMPT), [7, 2, 5], Sampling(), 2)
     assert np.array_equal(logits(new, step._replace(blocks=[0, 1, 2])), logits(old, step))
-    assert not old[0, 1].holdings([(1, 3)])
+    assert not old[0, 1].loaded_weights([(1, 3)])
 
 
 def test_weights_that_are_dropped_leave_memory_though_their_neighbours_stay():

@@ -23,7 +23,7 @@ def generator(tiny_model):
     pipeline = inline_pipeline(tiny_model)
     pipeline.reset()
     yield pipeline.generator()
-    assert pipeline.engine.pool.free == pipeline.engine.pool.total
+    assert pipeline.scheduler.pool.free == pipeline.scheduler.pool.total
 
 
 def complete(generator, prompt, **fields):
@@ -54,7 +54,7 @@ def test_echo_scores_prompts_as_transformers_does(generator, tiny_model, max_tok
 
 
 def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, monkeypatch):
-    head, sizes = generator.pipeline.chain.stages[-1]._skeleton.model.lm_head, []
+    head, sizes = generator.pipeline.chain.stages[-1]._traced_model.model.lm_head, []
     real = matmul.product
 
     def product(x, matrix, *rest):
@@ -69,7 +69,7 @@ def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, mo
 
 
 def test_a_head_that_cannot_run_apart_scores_in_one_pass(generator, tiny_model, monkeypatch):
-    flow = generator.pipeline.chain.stages[-1]._skeleton.trace.flow
+    flow = generator.pipeline.chain.stages[-1]._traced_model.trace.flow
     monkeypatch.setattr(flow, "illegal_cuts", {4})
     [choice] = complete(generator, LONG, echo=True, logprobs=1, max_tokens=1)
     assert_scored_as_transformers(tiny_model, choice)
@@ -158,7 +158,7 @@ def test_preemption_and_lost_stages_change_no_token_and_no_prompt_logprob(genera
     )
     pipeline.reset(blocks=4, budget=24, upset=lambda: draw.random() < 0.15)
     assert complete(generator, PROMPTS, **asked) == calm
-    assert pipeline.losses > 3 and pipeline.engine.preemptions > 0
+    assert pipeline.losses > 3 and pipeline.scheduler.preemptions > 0
 
 
 def test_nan_logits_in_a_scored_prompt_fail_the_request(generator, monkeypatch):
@@ -174,7 +174,7 @@ def test_a_plain_request_sends_the_stages_nothing_more(generator, monkeypatch):
     real = chain.step
     monkeypatch.setattr(chain, "step", lambda batch: chunks.extend(batch) or real(batch))
     complete(generator, "abc", max_tokens=2, repetition_penalty=1, logit_bias={}, min_p=0)
-    assert [(chunk.scoring, chunk.sampling.steering) for chunk in chunks] == [(None, None)] * 2
+    assert [(chunk.scoring, chunk.sampling.logits_edits) for chunk in chunks] == [(None, None)] * 2
 
 
 REFUSED = [

@@ -44,7 +44,7 @@ def test_per_layer_inputs_pass_through_a_middle_stage(tmp_path):
 
 def test_only_the_chosen_experts_are_multiplied(tmp_path):
     chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4)), []
-    [experts] = chain.stages[0]._skeleton.experts(0)
+    [experts] = chain.stages[0]._traced_model.experts(0)
     for products in experts.products.values():
         products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in products]
     chain.greedy([[5]], 1)
@@ -106,7 +106,7 @@ def test_real_models_on_one_to_four_stages(model, precision, splits):
 def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family):
     model = tiny.save_model(tmp_path, family)
     fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
-    assert all(stage.fused and stage.shortcuts for stage in fused.stages)
+    assert all(stage.fused and stage.fused_steps for stage in fused.stages)
     assert not any(stage.fused for stage in general.stages)
     assert_same(fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from cluster.engine.request import Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Sample, Sampling
 from tests.support import tiny
 from tests.support.inline import InlinePipeline, inline_pipeline, post
@@ -50,10 +50,10 @@ def test_windows_and_learned_positions_go_on_from_a_cached_prefix(tmp_path, fami
 
 
 def test_a_model_with_recurrent_state_reuses_nothing():
-    engine = Engine(9, 1, 512, 2, state_slots=2)
-    engine.switch(9, 1, 512, cached=9)
+    scheduler = Scheduler(9, 1, 512, 2, state_slots=2)
+    scheduler.switch(9, 1, 512, cached=9)
     for _ in range(2):
-        engine.add(Request(list(PREFIX), 101, Sampling()))
-        batch = engine.next_batch()
+        scheduler.add(Request(list(PREFIX), 101, Sampling()))
+        batch = scheduler.next_batch()
         assert batch.chunks[0].start == 0
-        engine.complete(BatchResult(batch.id, [Sample(1)]))
+        scheduler.complete(BatchResult(batch.id, [Sample(1)]))

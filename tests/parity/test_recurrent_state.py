@@ -7,7 +7,7 @@ import pytest
 
 from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Chunk, Sample, Sampling
 from cluster.model.stage import Stage
 from tests.support import tiny
@@ -43,40 +43,40 @@ class Folding:
 @pytest.mark.parametrize("seed", range(100))
 def test_state_is_right_whatever_happens_in_flight(seed):
     dice, model, flights = random.Random(seed), Folding(), deque()
-    engine = Engine(5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, state_slots=3)
+    scheduler = Scheduler(5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, state_slots=3)
     prompts = [[dice.randrange(99) for _ in range(dice.randint(1, 70))] for _ in range(6)]
     requests = [Request(prompt, len(prompt) + 9, Sampling()) for prompt in prompts]
     for request in requests:
-        engine.add(request)
+        scheduler.add(request)
     failures, holders = 2, {}
-    while engine.running or engine.waiting or flights:
-        for batch in iter(engine.next_batch, None):
+    while scheduler.running or scheduler.waiting or flights:
+        for batch in iter(scheduler.next_batch, None):
             busy = {chunk.slot for earlier in flights for chunk in earlier.chunks}
-            for request in engine.running:  # A slot changes hands only when no batch has it.
+            for request in scheduler.running:  # A slot changes hands only when no batch has it.
                 assert (
-                    holders.get(request.lease.slot) is request.lease
-                    or request.lease.slot not in busy
+                    holders.get(request.allocation.slot) is request.allocation
+                    or request.allocation.slot not in busy
                 )
-                holders[request.lease.slot] = request.lease
+                holders[request.allocation.slot] = request.allocation
             flights.append(batch)
         fails = failures > 0 and dice.random() < 0.1
         failures -= fails
-        for request, sample, _ in engine.complete(model.run(flights.popleft(), fails)):
+        for request, sample, _ in scheduler.complete(model.run(flights.popleft(), fails)):
             assert sample.token_id == 2 * fold(0, request.tokens[:-1])
         if dice.random() < 0.03:
-            engine.abort(dice.choice(requests))
-    assert sorted(engine.pool.free_slots) == [0, 1, 2] and engine.pool.free == 5
+            scheduler.abort(dice.choice(requests))
+    assert sorted(scheduler.pool.free_slots) == [0, 1, 2] and scheduler.pool.free == 5
 
 
 def test_a_token_that_always_fails_far_into_a_prompt_fails_its_request_alone():
-    engine, model, ends = Engine(40, 2, 64, max_running=2, state_slots=2), Folding(), {}
+    scheduler, model, ends = Scheduler(40, 2, 64, max_running=2, state_slots=2), Folding(), {}
     bad, good = Request([1] * 600 + [POISON, 1], 610, Sampling()), Request([2] * 9, 99, Sampling())
-    engine.add(bad)
-    engine.add(good)
+    scheduler.add(bad)
+    scheduler.add(good)
     for _ in range(10_000):
-        for batch in list(iter(engine.next_batch, None)):
+        for batch in list(iter(scheduler.next_batch, None)):
             result = model.run(batch, any(POISON in chunk.token_ids for chunk in batch.chunks))
-            ends |= {out.request: out.finish for out in engine.complete(result) if out.finish}
+            ends |= {out.request: out.finish for out in scheduler.complete(result) if out.finish}
     assert ends == {bad: "error", good: "length"}
 
 
@@ -89,20 +89,20 @@ def hybrid(tmp_path_factory):
 def test_a_real_model_in_a_v_recovers_from_batches_that_fail_halfway(hybrid):
     source, ranges = ModelSource.find(hybrid), [(0, 1), (1, 2), (2, 3), (3, 4)]
     outer, inner = Stage(source, ranges[::3]), Stage(source, ranges[1:3])
-    engine = Engine(6, 2, 32, max_running=2, state_slots=2)
+    scheduler = Scheduler(6, 2, 32, max_running=2, state_slots=2)
     requests = [Request(list(prompt), len(prompt) + 4, Sampling()) for prompt in PROMPTS]
     for stage in outer, inner:
         stage.allocate(6, 2)
     for request in requests:
-        engine.add(request)
-    while batches := list(iter(engine.next_batch, None)):
+        scheduler.add(request)
+    while batches := list(iter(scheduler.next_batch, None)):
         for batch in batches:
             output, fails = {}, batch.id in (2, 9)
             for stage, layers in list(zip((outer, inner, inner, outer), ranges, strict=True))[
                 : 2 if fails else 4
             ]:
                 output = stage.step(layers, batch.chunks, output)
-            engine.complete(
+            scheduler.complete(
                 BatchResult(batch.id, error="lost") if fails else BatchResult(batch.id, output)
             )
     for prompt, request in zip(PROMPTS, requests, strict=True):

@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from cluster.messages import Sampling, Steering
+from cluster.messages import LogitsEdits, Sampling
 from cluster.model.sampler import sample
 
 LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
@@ -33,17 +33,19 @@ def test_draws_follow_the_distribution(temperature, top_p, top_k, min_p):
     for step in filters:
         scores = step(None, scores)
     expected, how = scores.softmax(-1)[0].numpy(), Sampling(temperature, top_p, top_k, seed=5)
-    how = how._replace(steering=Steering(min_p=min_p) if min_p else None)
+    how = how._replace(logits_edits=LogitsEdits(min_p=min_p) if min_p else None)
     counts = Counter(sample(LOGITS, how, position).token_id for position in range(4000))
     assert set(counts) == set(np.flatnonzero(expected))
     assert max(abs(counts[token] / 4000 - expected[token]) for token in counts) < 0.025
 
 
 def test_a_mask_decides_the_token_but_not_its_logprob():
-    only = Steering(mask=bytes([0b100]))  # Shorter than the vocabulary.
-    chosen, free = (sample(LOGITS, Sampling(1.0, logprobs=12, steering=s), 0) for s in (only, None))
+    only = LogitsEdits(mask=bytes([0b100]))  # Shorter than the vocabulary.
+    chosen, free = (
+        sample(LOGITS, Sampling(1.0, logprobs=12, logits_edits=s), 0) for s in (only, None)
+    )
     assert (chosen.token_id, chosen.logprob, chosen.top) == (2, dict(free.top)[2], free.top)
-    assert "no token" in sample(LOGITS, Sampling(steering=Steering(mask=b"")), 0).error
+    assert "no token" in sample(LOGITS, Sampling(logits_edits=LogitsEdits(mask=b"")), 0).error
 
 
 def test_extreme_settings_are_greedy():

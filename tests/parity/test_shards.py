@@ -20,10 +20,10 @@ from cluster.checkpoint.meta import present_ranks, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.errors import ConfigError, ModelError
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
 from cluster.model.loading.tensor_plan import tensor_plan
-from cluster.model.loading.weight_map import Catalog
+from cluster.model.loading.weight_map import WeightMap
 from cluster.plan.split import LayerRange
 from tests.support import tiny
 
@@ -107,11 +107,15 @@ def test_transformers_loads_the_consolidated_folder(tmp_path, family, degree):
 def test_a_rank_needs_only_its_own_folder(model, shards, rank):
     keep_only(shards, [rank])
     assert present_ranks(shards) == [rank]
-    skeleton, weights, whole = Skeleton(shards), weights_of(shards), weights_of(model)
-    plan, catalog, needed = tensor_plan(skeleton, 2, rank % 2), Catalog(skeleton, weights), {}
-    for prefix, module in skeleton.modules_of(*TWO[rank // 2][1:]).items():
+    traced_model, weights, whole = TracedModel(shards), weights_of(shards), weights_of(model)
+    plan, weight_map, needed = (
+        tensor_plan(traced_model, 2, rank % 2),
+        WeightMap(traced_model, weights),
+        {},
+    )
+    for prefix, module in traced_model.modules_of(*TWO[rank // 2][1:]).items():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            needed |= catalog.find(name, parameter.shape).stored(plan.slices.get(name))
+            needed |= weight_map.find(name, parameter.shape).stored(plan.slices.get(name))
     loaded = load_distributed_checkpoint(shards, rank).model
     assert loaded.keys() - needed.keys() == ({"steps", "mask", "nothing"} if rank == 0 else set())
     for name, part in needed.items():

@@ -9,7 +9,7 @@ import torch
 
 from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Chunk, Sampling, Scoring
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
@@ -47,7 +47,7 @@ def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
     for split in dict.fromkeys([(), *((cut,) for cut in cuts if each_alone), tuple(cuts)]):
         chain = Chain(model, (0, *split, layers), built=stages)
         results = chain.greedy(PROMPTS, 6, blocks=4)
-        assert chain.engine.preemptions > 0
+        assert chain.scheduler.preemptions > 0
         right = right or [
             tiny.oracle_logits(model, prompt + tokens[:-1])[-len(tokens) :].numpy()
             for prompt, (tokens, _) in zip(PROMPTS, results, strict=True)
@@ -74,7 +74,7 @@ class Chain:
     def greedy(self, prompts, count, budget=16, blocks=64):
         """For each prompt, the new tokens and the logits that each was chosen from."""
         slots = 8 if any(stage.state_bytes_per_request for stage in self.stages) else 0
-        self.engine = engine = Engine(blocks, len(self.stages), budget, 8, slots)
+        self.scheduler = scheduler = Scheduler(blocks, len(self.stages), budget, 8, slots)
         for stage in self.stages:
             stage.allocate(blocks, slots)
         requests = [
@@ -83,8 +83,8 @@ class Chain:
         ]
         logits = [{} for _ in prompts]
         for request in requests:
-            engine.add(request)
-        while batches := list(iter(engine.next_batch, None)):
+            scheduler.add(request)
+        while batches := list(iter(scheduler.next_batch, None)):
             for batch in batches:
                 boundary = {}
                 for stage, layers in zip(self.stages, self.ranges, strict=True):
@@ -95,7 +95,7 @@ class Chain:
                 for chunk, row in zip(wanted, rows, strict=True):
                     logits[chunk.sampling.seed][chunk.end] = row
                     samples.append(sample(row, chunk.sampling, chunk.end))
-                engine.complete(BatchResult(batch.id, samples))
+                scheduler.complete(BatchResult(batch.id, samples))
         return [
             (request.tokens[-count:], np.stack([rows[end] for end in sorted(rows)]))
             for request, rows in zip(requests, logits, strict=True)

@@ -6,7 +6,7 @@ import json
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult
 from cluster.runtime.model_info import inspect_model
 from serving.api.openai import whole_reply
@@ -37,8 +37,8 @@ class InlinePipeline:
 
     def reset(self, blocks=64, budget=100, upset=lambda: False, cached=0):
         """`upset` is asked before each step whether the stages are lost, with all their KV."""
-        self.engine, self._upset = Engine(blocks, 2, budget, 8), upset
-        self.engine.switch(blocks, 2, budget, cached=cached)
+        self.scheduler, self._upset = Scheduler(blocks, 2, budget, 8), upset
+        self.scheduler.switch(blocks, 2, budget, cached=cached)
         self._listeners, self.losses = {}, 0
         self._wipe()
 
@@ -55,27 +55,27 @@ class InlinePipeline:
         pass
 
     def submit(self, request, listener):
-        self.engine.add(request)
+        self.scheduler.add(request)
         self._listeners[request] = listener
         asyncio.get_running_loop().call_soon(self._work)
 
     def abort(self, *requests):
         for request in requests:
-            self.engine.abort(request)
+            self.scheduler.abort(request)
 
     def _wipe(self):
         for stage in self.chain.stages:
-            stage.allocate(self.engine.pool.total)
+            stage.allocate(self.scheduler.pool.total)
 
     def _work(self):
-        batches = list(iter(self.engine.next_batch, None))
+        batches = list(iter(self.scheduler.next_batch, None))
         for batch in batches:
             if self._upset():
                 self.losses += 1
-                self.engine.lose()
+                self.scheduler.lose()
                 self._wipe()
                 break
-            for output in self.engine.complete(
+            for output in self.scheduler.complete(
                 BatchResult(batch.id, self.chain.step(batch.chunks))
             ):
                 self._listeners[output.request](output)

@@ -20,8 +20,8 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError, one_line
 from cluster.model.hf import families
-from cluster.model.hf.traced_model import Skeleton
-from cluster.model.loading.weight_map import Catalog
+from cluster.model.hf.traced_model import TracedModel
+from cluster.model.loading.weight_map import WeightMap
 from tests.support import tiny
 from tests.support.in_process import assert_right_at_every_cut
 from tests.support.tiny_configs import tiny_config
@@ -45,15 +45,19 @@ def model_types():
     return sorted(types)
 
 
-def mechanisms(skeleton):
-    layers, shapes = skeleton.describe("auto").layers, list(filter(None, skeleton.shapes))
+def mechanisms(traced_model):
+    layers, shapes = traced_model.describe("auto").layers, list(filter(None, traced_model.shapes))
     found = {
-        f"multimodal: serves its {skeleton.config.model_type}": skeleton.family.is_multimodal,
+        f"multimodal: serves its {traced_model.config.model_type}": (
+            traced_model.family.is_multimodal
+        ),
         "experts": any(layer.expert_parameters for layer in layers),
         "recurrent state": any(layer.state_bytes for layer in layers),
-        "latent attention": any(hasattr(module, "kv_lora_rank") for module in skeleton.attention),
+        "latent attention": any(
+            hasattr(module, "kv_lora_rank") for module in traced_model.attention
+        ),
         "windows": any(shape.window for shape in shapes),
-        "sinks": any(skeleton.sinks),
+        "sinks": any(traced_model.sinks),
         "shared KV": any(layer.shares_kv for layer in layers),
         "wider boundary": any(layer.extra_inputs for layer in layers),
         "some cuts illegal": not all(layer.can_begin_range for layer in layers),
@@ -69,7 +73,7 @@ def judge(model_type, folder):
         config.save_pretrained(folder)
         step = "it cannot be built without weights"
         try:
-            skeleton = Skeleton(folder)
+            traced_model = TracedModel(folder)
         except ModelError as error:
             if "is not supported: " not in str(error):
                 raise error.__cause__ or error from None
@@ -78,16 +82,20 @@ def judge(model_type, folder):
         tiny.save_config(folder, config)
         tiny.oracle_logits(str(folder), [1, 2, 3])
         step = "its published tensors cannot be found"
-        catalog = Catalog(skeleton, Weights(ModelSource.find(str(folder)), lambda *_: None))
-        for path, module in skeleton.modules_of(0, len(skeleton.layers)).items():
+        weight_map = WeightMap(
+            traced_model, Weights(ModelSource.find(str(folder)), lambda *_: None)
+        )
+        for path, module in traced_model.modules_of(0, len(traced_model.layers)).items():
             for name, parameter in module.named_parameters(path, recurse=False):
-                catalog.find(name, parameter.shape)
+                weight_map.find(name, parameter.shape)
         step = "it differs from Transformers"
-        assert_right_at_every_cut(str(folder), skeleton.cuts, len(skeleton.layers), each_alone=True)
+        assert_right_at_every_cut(
+            str(folder), traced_model.cuts, len(traced_model.layers), each_alone=True
+        )
     except Exception as error:
         print(f"    {model_type}: {one_line(error)[:300]}", file=sys.stderr)
         return "refused", f"not proven: {step}"
-    return "supported", mechanisms(skeleton)
+    return "supported", mechanisms(traced_model)
 
 
 def read_rows():

@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 from cluster.messages import AttentionShape, Span
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.split import LayerRange
-from cluster.runtime.stats import Trip
+from cluster.runtime.stats import BatchTrace
 from serving.monitoring.trace import chrome_trace
 
 
@@ -30,7 +30,7 @@ def test_the_limits_of_a_360m_model(name, prompt_tokens, expected):
 def test_a_stage_with_two_ranges_has_one_track_and_overlaps_are_counted_once():
     ranges = [LayerRange(stage=stage, start=i, end=i + 1) for i, stage in enumerate((0, 1, 0))]
     times = [(0, 1), (1, 2), (2, 3)], [(4, 5), (5, 8), (8, 9)], [(5, 7), (8, 10), (10, 11)]
-    trips = [Trip(0, 1, 1, 0, 0, [Span(*span) for span in spans], ranges) for spans in times]
+    trips = [BatchTrace(0, 1, 1, 0, 0, [Span(*span) for span in spans], ranges) for spans in times]
     spans = overhead.work_spans(chrome_trace(trips), since_s=4)
     assert spans == {0: [(4, 5), (5, 7), (8, 9), (10, 11)], 1: [(5, 8), (8, 10)]}
     assert overhead.overlap_s(spans) == 3

@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import Request, Response
 
 from cluster.config import Settings
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from serving.api.app import http_app
 from serving.api.encoding import EventStream
@@ -41,7 +41,7 @@ class Recovering(Pipeline):
 
 def application(**settings):
     description = SimpleNamespace(vocab_size=300, max_positions=64, has_state=False)
-    pipeline = Recovering(Model(None, description), Settings(model="m", **settings))
+    pipeline = Recovering(ModelInfo(None, description), Settings(model="m", **settings))
     app = http_app(Generator(pipeline))
     app.state.pipeline = pipeline
 
@@ -193,7 +193,7 @@ async def test_refusals_speak_the_dialect_that_was_asked(path):
     http = client(app, prefix="/llm")
     responses = [await http.post(path)]
     responses += [await http.post(path, content=b"[" * size, headers=KEY) for size in (101, 99)]
-    app.state.pipeline.engine.waiting.extend(["one request's", "two choices"])
+    app.state.pipeline.scheduler.waiting.extend(["one request's", "two choices"])
     responses.append(await http.post(path, headers=KEY))
     assert responses[-1].headers["retry-after"] == "1"
     statuses, bodies = [r.status_code for r in responses], [r.json() for r in responses]

@@ -10,9 +10,9 @@ from cluster.errors import PipelineError
 from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
 from cluster.runtime.executor.chain import link_between
-from cluster.runtime.transport.activations import CollectiveLink, ParcelLink
+from cluster.runtime.transport.activations import CollectiveLink, InlineLink
 from cluster.runtime.transport.process_groups import Rendezvous
-from cluster.runtime.worker.step_loop import Turnstile
+from cluster.runtime.worker.step_loop import ReorderBuffer
 
 CPU = torch.device("cpu")
 BOUNDARY = {
@@ -36,7 +36,7 @@ def collective_ends():
     return [CollectiveLink(group, CPU, pytest.fail) for group in groups]
 
 
-@pytest.mark.parametrize("ends", [lambda: (ParcelLink(), ParcelLink()), collective_ends])
+@pytest.mark.parametrize("ends", [lambda: (InlineLink(), InlineLink()), collective_ends])
 def test_named_tensors_arrive_in_order_and_a_send_does_not_wait(ends):
     sender, receiver = ends()
     cargoes, boundaries = [], [BOUNDARY, {}, {"hidden": torch.randn(2048, 2048)}, BOUNDARY]
@@ -81,6 +81,6 @@ def test_the_collective_link_is_the_default_between_gpus(monkeypatch):
 
 
 def test_batches_that_overtake_wait_their_turn():
-    turnstile = Turnstile()
-    assert [list(turnstile.admit(n, n)) for n in (2, 0, 3, 1)] == [[], [0], [], [1, 2, 3]]
-    assert list(turnstile.admit(2, "sent again")) == [] and not turnstile._early
+    reorder_buffer = ReorderBuffer()
+    assert [list(reorder_buffer.admit(n, n)) for n in (2, 0, 3, 1)] == [[], [0], [], [1, 2, 3]]
+    assert list(reorder_buffer.admit(2, "sent again")) == [] and not reorder_buffer._early

@@ -8,7 +8,7 @@ import pytest
 from cluster.config import Settings
 from cluster.errors import CapacityError, ConfigError, RequestError
 from cluster.messages import AttentionShape
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Node
 from cluster.plan.planner import check_settings, plan_pipeline
@@ -80,7 +80,7 @@ def test_a_wider_boundary_costs_both_ends_of_its_link():
 def test_the_description_follows_the_config(tmp_path):
     def layers_of(family):
         tiny_config(family).save_pretrained(tmp_path)
-        return Skeleton(tmp_path).describe("auto").layers
+        return TracedModel(tmp_path).describe("auto").layers
 
     gemma, (recurrent, attending, *_) = layers_of("gemma4_text"), layers_of("qwen3_next")
     assert [layer.extra_inputs for layer in gemma] == [0, 32, 24, 16, 8]

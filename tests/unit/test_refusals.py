@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 
 from cluster.errors import ConfigError, ModelError
 from cluster.model.hf import families
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.tensor_plan import legal_degrees, tensor_plan
 from tests.support import sweep, tiny
 from tests.support.tiny_configs import settings_for, tiny_config
@@ -17,7 +17,7 @@ from tests.support.tiny_configs import settings_for, tiny_config
 
 def build(folder, family, **options):
     tiny_config(family, **options).save_pretrained(folder)
-    return Skeleton(folder)
+    return TracedModel(folder)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_type_that_the_sweep_has_not_passed_is_refused(tmp_path, monkeypatch):
 def test_a_config_that_we_cannot_serve(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=message):
-        Skeleton(tmp_path)
+        TracedModel(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +114,10 @@ def test_a_config_that_we_cannot_serve(tmp_path, config, message):
     ],
 )
 def test_tensor_parallelism_is_refused_by_mechanism(tmp_path, family, reason):
-    skeleton = build(tmp_path, family)
-    assert legal_degrees(skeleton) == [1]
+    traced_model = build(tmp_path, family)
+    assert legal_degrees(traced_model) == [1]
     with pytest.raises(ConfigError, match=reason):
-        tensor_plan(skeleton, 2, 0)
+        tensor_plan(traced_model, 2, 0)
 
 
 def test_the_page_lists_what_is_served():

@@ -11,10 +11,10 @@ from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import Batch, Chunk, Span
 from cluster.plan import replan
-from cluster.plan.balance import Pace, Window, gain
-from cluster.plan.move_memory import has_room
+from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
+from cluster.plan.move_memory import fits_beside
 from cluster.plan.planner import allowed, plan_pipeline
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.shard_map import ShardMap
 from tests.unit.test_planner import model_of, node, plan, split
 
@@ -62,7 +62,7 @@ def test_layers_go_only_where_their_shards_are_or_the_missing_folder_is_named():
     settings = load_settings("m", layers=[5, 3, 4])
     current = plan_pipeline(MODEL, nodes[:3], settings)
     shards, folder_of = Topology(tuple(current.ranges), (1, 1, 1)), [0] * 5 + [1] * 3 + [2] * 4
-    model = Model(SimpleNamespace(name="m"), MODEL, shards)
+    model = ModelInfo(SimpleNamespace(name="m"), MODEL, shards)
     propose, stage_counts = partial(replan.replan, MODEL, current, settings=settings), set()
     for seed in range(150):
         draw = random.Random(seed)
@@ -131,13 +131,13 @@ def test_a_spare_gives_way_to_the_model():
 def test_room_on_cpus_counts_the_weights_gained_and_the_kv_in_use(memory_gb, layers, touched, fits):
     nodes, settings = [node(name, memory_gb) for name in "ab"], load_settings("m", spares=0)
     old, new = (plan(MODEL, nodes, layers=counts, spares=0) for counts in ([6, 6], layers))
-    assert has_room(MODEL, settings, old, new, {(0, 0): 0, (1, 0): 1}, touched, 10) == fits
+    assert fits_beside(MODEL, settings, old, new, {(0, 0): 0, (1, 0): 1}, touched, 10) == fits
 
 
 def test_stages_that_swap_nodes_need_room_for_both():
     nodes, settings = [node(name, 2.7) for name in "ab"], load_settings("m", spares=0)
     old, new = (plan(MODEL, nodes, nodes=order, spares=0) for order in ("a,b", "b,a"))
-    assert not has_room(MODEL, settings, old, new, {(0, 0): 1, (1, 0): 0}, 1, 1)
+    assert not fits_beside(MODEL, settings, old, new, {(0, 0): 1, (1, 0): 0}, 1, 1)
 
 
 def test_a_full_gpu_can_stay_or_be_left_but_can_gain_no_layer():
@@ -145,17 +145,17 @@ def test_a_full_gpu_can_stay_or_be_left_but_can_gain_no_layer():
     old = plan(MODEL, nodes, nodes="a,b", layers=[6, 6])
     elsewhere = plan(MODEL, nodes, nodes="a,c", layers=[6, 6])
     shifted = plan(MODEL, nodes, nodes="a,b", layers=[5, 7])
-    assert has_room(MODEL, settings, old, elsewhere, {(0, 0): 0}, 1, 1)
-    assert not has_room(MODEL, settings, old, shifted, {(0, 0): 0, (1, 0): 1}, 1, 1)
-    assert not has_room(MODEL, settings, old, old, {(0, 0): 0}, 1, 1)  # No GPU is free on b.
+    assert fits_beside(MODEL, settings, old, elsewhere, {(0, 0): 0}, 1, 1)
+    assert not fits_beside(MODEL, settings, old, shifted, {(0, 0): 0, (1, 0): 1}, 1, 1)
+    assert not fits_beside(MODEL, settings, old, old, {(0, 0): 0}, 1, 1)  # No GPU is free on b.
 
 
 def gains(stage_seconds, nodes, **given):
     """The gain on offer after each window of steps, which took these times on stages a and b."""
     settings = load_settings("m", **given)
-    current, pace, found = plan(MODEL, [A, B], stages=2), Pace(MODEL, settings), []
+    current, pace, found = plan(MODEL, [A, B], stages=2), NodeSlowdowns(MODEL, settings), []
     for now_s, seconds in enumerate(stage_seconds):
-        window = Window()
+        window = DecodeWindow()
         for _ in range(9):
             window.add(Batch(1, [Chunk([1], 99, [], None)] * 4), [Span(0, s) for s in seconds])
             window.add(Batch(2, [Chunk([1] * 9, 0, [], None)]), [Span(0, 99), Span(0, 0)])

@@ -5,11 +5,11 @@ from collections import Counter, deque
 
 import pytest
 
-from cluster.engine.logits_processor import Guide
-from cluster.engine.prefix_cache import Digests
+from cluster.engine.logits_processor import LogitsProcessor
+from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import PromptScores, Request
-from cluster.engine.scheduler import Engine
-from cluster.engine.speculation.scheduler import SpeculativeEngine
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
 
@@ -33,18 +33,18 @@ class Echo:
         return bytes(self.told)
 
 
-def steered(tokens, steering):
-    if not steering:
+def steered(tokens, logits_edits):
+    if not logits_edits:
         return next_token(tokens)
-    return next_token([*tokens, *(steering.mask or b""), len(steering.seen) // 4])
+    return next_token([*tokens, *(logits_edits.mask or b""), len(logits_edits.seen) // 4])
 
 
-def undisturbed(prompt, max_length, stop_ids, guide):
+def undisturbed(prompt, max_length, stop_ids, logits_processor):
     tokens = list(prompt)
     while len(tokens) < max_length:
-        mask = tokens[len(prompt) :] if guide and guide.constraint else []
-        steering = [*mask, len(set(tokens))] if guide else []
-        tokens.append(next_token(tokens + steering))
+        mask = tokens[len(prompt) :] if logits_processor and logits_processor.constraint else []
+        logits_edits = [*mask, len(set(tokens))] if logits_processor else []
+        tokens.append(next_token(tokens + logits_edits))
         if tokens[-1] in stop_ids:
             break
     return tokens[len(prompt) :]
@@ -59,10 +59,10 @@ class FakePipeline:
         self.cancelled, self.skipped = set(), 0
         self._kv, self._most_tokens = [{} for _ in range(stages)], most_tokens
 
-    def take_over(self, old, cargo, draw):
+    def take_over(self, old, kv_manifest, draw):
         """Any old stage will do as the source, since all of them must hold the same."""
-        numbers = {block: new for new, block in enumerate(cargo.blocks)}
-        numbers |= {f"state {slot}": f"state {slot}" for slot in cargo.slots}
+        numbers = {block: new for new, block in enumerate(kv_manifest.blocks)}
+        numbers |= {f"state {slot}": f"state {slot}" for slot in kv_manifest.slots}
         for kv in self._kv:
             source = draw.choice(old._kv).items()
             kv.update(((numbers[b], i), value) for (b, i), value in source if b in numbers)
@@ -91,7 +91,7 @@ class FakePipeline:
         if error:
             return BatchResult(batch.id, error=error)
         pairs = list(zip(batch.chunks, seen, strict=True))
-        samples = [Sample(steered(s, c.sampling.steering)) for c, s in pairs if c.sampling]
+        samples = [Sample(steered(s, c.sampling.logits_edits)) for c, s in pairs if c.sampling]
         for chunk, read in pairs:
             start, targets, _ = chunk.scoring or (chunk.start, [], 0)
             assert chunk.start <= start <= chunk.end - len(targets)
@@ -122,11 +122,11 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
     blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
-    engine = Engine(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    scheduler = Scheduler(blocks, stages, budget, running, running * (draw.random() < 0.2))
     if guesser := guesser and guesser(draw):
-        engine = SpeculativeEngine(guesser.drafter, blocks, stages, budget, running)
+        scheduler = SpeculativeScheduler(guesser.drafter, blocks, stages, budget, running)
     cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
-    engine.switch(blocks, stages, budget, cached=cached)
+    scheduler.switch(blocks, stages, budget, cached=cached)
     pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
     unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
     for _ in range(draw.randint(1, 5 if upsets and not sharing else 12)):
@@ -142,10 +142,12 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
         request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
         if draw.random() < 0.3:
             constraint = None if guesser and draw.random() < 0.7 else Echo()
-            request.guide = Guide(len(prompt), repetition_penalty=2.0, constraint=constraint)
+            request.logits_processor = LogitsProcessor(
+                len(prompt), repetition_penalty=2.0, constraint=constraint
+            )
         if draw.random() < 0.3:
             request.scores = PromptScores(len(prompt), 0)
-        terms = prompt, length, request.stop_ids, request.guide
+        terms = prompt, length, request.stop_ids, request.logits_processor
         expected[request] = None if max(prompt) >= POISON else undisturbed(*terms)
         unborn.append(request)
 
@@ -164,61 +166,65 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
     def replacement():
         return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens)
 
-    target = cargo = None  # Of the move under way.
+    target = kv_manifest = None  # Of the move under way.
     for turn in range(200_000):
-        if not (unborn or engine.running or engine.waiting or engine.in_flight):
+        if not (unborn or scheduler.running or scheduler.waiting or scheduler.in_flight):
             break
         if unborn and draw.random() < (0.03 if sharing else 0.1):
             got[unborn[0]] = []
-            engine.add(unborn.popleft())
+            scheduler.add(unborn.popleft())
         if got and draw.random() < 0.004:
             aborted.add(victim := draw.choice(list(got)))
-            engine.abort(victim)
+            scheduler.abort(victim)
         # Four deaths in a row with no progress are, by design, blamed on the request.
-        spared = any(request.crashes == 3 for request in engine.running)
+        spared = any(request.crashes == 3 for request in scheduler.running)
         if pipeline.is_dead or (turn < upsets and draw.random() < 0.03 and not spared):
             late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
-            hear(engine.lose("it died"))
+            hear(scheduler.lose("it died"))
             counts["deaths"] += 1
             counts["deaths in a move"] += bool(target)
-            pipeline, target, cargo = replacement(), None, None
-            engine.switch(pipeline.blocks, pipeline.stages, budget, cached=cached)
+            pipeline, target, kv_manifest = replacement(), None, None
+            scheduler.switch(pipeline.blocks, pipeline.stages, budget, cached=cached)
         if late and draw.random() < 0.2:
-            assert engine.complete(late.pop()) == []
+            assert scheduler.complete(late.pop()) == []
             counts["late results"] += 1
-        if cargo and draw.random() < 0.3:
+        if kv_manifest and draw.random() < 0.3:
             if draw.random() < 0.8:  # Otherwise the move fails.
-                counts["moves with KV"] += bool(cargo.blocks)
-                before = {request: request.sent for request in engine.running}
-                fits = pipeline.blocks - engine.pool.free + len(cargo.blocks) <= target.blocks
-                held = [block for request in engine.running for block in request.lease.blocks]
+                counts["moves with KV"] += bool(kv_manifest.blocks)
+                before = {request: request.sent for request in scheduler.running}
+                fits = (
+                    pipeline.blocks - scheduler.pool.free + len(kv_manifest.blocks) <= target.blocks
+                )
+                held = [
+                    block for request in scheduler.running for block in request.allocation.blocks
+                ]
                 counts["moves with shared KV"] += len(held) > len(set(held))
-                engine.switch(target.blocks, target.stages, budget, cargo.blocks, cached)
+                scheduler.switch(target.blocks, target.stages, budget, kv_manifest.blocks, cached)
                 assert not fits or all(request.sent == sent for request, sent in before.items())
-                counts["moves that preempt"] += len(engine.running) < len(before)
+                counts["moves that preempt"] += len(scheduler.running) < len(before)
                 pipeline = target
-            target = cargo = None
-        elif target and not cargo and not engine.in_flight:
-            target.take_over(pipeline, cargo := engine.cargo(target.blocks), draw)
+            target = kv_manifest = None
+        elif target and not kv_manifest and not scheduler.in_flight:
+            target.take_over(pipeline, kv_manifest := scheduler.kv_manifest(target.blocks), draw)
         elif not target and turn < upsets and draw.random() < 0.03:
             target = replacement()
         stages, blocks = pipeline.stages, pipeline.blocks
-        while not target and (batch := engine.next_batch()):
+        while not target and (batch := scheduler.next_batch()):
             assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
             pipeline.send(batch)
-        is_busy = (guesser and guesser.turn(engine, pipeline)) or target or engine.in_flight
-        assert is_busy or not (engine.running or engine.waiting), "stuck"
+        is_busy = (guesser and guesser.turn(scheduler, pipeline)) or target or scheduler.in_flight
+        assert is_busy or not (scheduler.running or scheduler.waiting), "stuck"
         assert all(block < blocks for block in pipeline.blocks_in_flight())
-        assert len(engine.pool.prefixes.idle) <= cached
-        assert engine.pool.free <= blocks - len(pipeline.blocks_in_flight())
+        assert len(scheduler.pool.prefixes.idle) <= cached
+        assert scheduler.pool.free <= blocks - len(pipeline.blocks_in_flight())
         if pipeline.queues[stage := draw.randint(0, stages)] and stage < stages:
             pipeline.work(stage)
         elif pipeline.queues[stage]:
-            hear(engine.complete(pipeline.result()))
+            hear(scheduler.complete(pipeline.result()))
     else:
         pytest.fail("it never finished")
 
-    assert engine.pool.free == blocks and engine.pool.returning == 0
+    assert scheduler.pool.free == blocks and scheduler.pool.returning == 0
     for request, tokens in expected.items():
         if request in aborted and request not in finishes:
             assert got[request] == (tokens or [])[: len(got[request])]
@@ -228,9 +234,9 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
             assert got[request] == tokens
             assert finishes[request] == ("stop" if tokens[-1] in request.stop_ids else "length")
     errors = [request for request, finish in finishes.items() if finish == "error"]
-    counts += guesser.finish(engine) if guesser else Counter()
+    counts += guesser.finish(scheduler) if guesser else Counter()
     return counts + Counter(
-        preemptions=engine.preemptions,
+        preemptions=scheduler.preemptions,
         hits=sum(bool(request.cached_tokens) for request in expected),
         aborts=len(aborted - finishes.keys()),
         errors=len(errors),
@@ -264,38 +270,38 @@ def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():
     assert min(counts[kind] for kind in ("hits", "moves with shared KV", "preemptions")) > 5, counts
 
 
-def cached_tokens(engine, tokens, **options):
+def cached_tokens(scheduler, tokens, **options):
     """Run a request to its first token."""
-    engine.add(request := Request(list(tokens), len(tokens) + 1, Sampling(), **options))
-    while batch := engine.next_batch():
-        engine.complete(BatchResult(batch.id, [Sample(1)]))
+    scheduler.add(request := Request(list(tokens), len(tokens) + 1, Sampling(), **options))
+    while batch := scheduler.next_batch():
+        scheduler.complete(BatchResult(batch.id, [Sample(1)]))
     return request.cached_tokens
 
 
 def test_whole_blocks_of_a_prefix_are_reused_and_the_least_recent_is_evicted_from_its_end():
-    engine, a, b = Engine(20, 1, 512, 8), [1] * 100, [2] * 100
-    engine.switch(20, 1, 512, cached=4)
+    scheduler, a, b = Scheduler(20, 1, 512, 8), [1] * 100, [2] * 100
+    scheduler.switch(20, 1, 512, cached=4)
     prompts = a, a, a[:96], [*a[:40], 9, *a[41:]], b, a, [9, *a[1:]]
-    assert [cached_tokens(engine, prompt) for prompt in prompts] == [0, 96, 64, 32, 0, 32, 0]
-    assert (engine.prefix_queries, engine.prefix_hits) == (696, 224)
-    assert cached_tokens(engine, a, digests=Digests("another tenant")) == 0
+    assert [cached_tokens(scheduler, prompt) for prompt in prompts] == [0, 96, 64, 32, 0, 32, 0]
+    assert (scheduler.prefix_queries, scheduler.prefix_hits) == (696, 224)
+    assert cached_tokens(scheduler, a, block_hashes=BlockHashes("another tenant")) == 0
 
 
 def test_a_request_larger_than_the_pool_is_refused():
     with pytest.raises(RequestError, match="needs 65 tokens, but the whole KV pool holds 64"):
-        Engine(2, 1, 8, 8).add(Request([1], 65, Sampling()))
+        Scheduler(2, 1, 8, 8).add(Request([1], 65, Sampling()))
 
 
 def test_chunks_of_one_prompt_follow_each_other_without_waiting():
-    engine = Engine(9, 3, 16, 8)
-    engine.add(Request([1] * 200, 201, Sampling()))
-    assert [batch.chunks[0].start for batch in iter(engine.next_batch, None)] == [0, 16, 32, 48]
+    scheduler = Scheduler(9, 3, 16, 8)
+    scheduler.add(Request([1] * 200, 201, Sampling()))
+    assert [batch.chunks[0].start for batch in iter(scheduler.next_batch, None)] == [0, 16, 32, 48]
 
 
 def test_decodes_are_spread_evenly_over_the_stages():
-    engine = Engine(20, 4, 64, 16)
+    scheduler = Scheduler(20, 4, 64, 16)
     for _ in range(12):
-        engine.add(Request([1], 9, Sampling()))
-    first = engine.next_batch()
-    engine.complete(BatchResult(first.id, [Sample(1)] * 12))
-    assert [len(batch.chunks) for batch in iter(engine.next_batch, None)] == [3, 3, 3, 3]
+        scheduler.add(Request([1], 9, Sampling()))
+    first = scheduler.next_batch()
+    scheduler.complete(BatchResult(first.id, [Sample(1)] * 12))
+    assert [len(batch.chunks) for batch in iter(scheduler.next_batch, None)] == [3, 3, 3, 3]

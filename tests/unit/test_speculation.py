@@ -5,13 +5,13 @@ from collections import Counter, deque
 
 import pytest
 
-from cluster.engine.logits_processor import Guide
+from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.request import Request
 from cluster.engine.speculation.drafter import Guess
 from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.policy import Timings
-from cluster.engine.speculation.scheduler import SpeculativeEngine
+from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.messages import BatchResult, Sample, Sampling
 from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, simulate_all, steered
 
@@ -24,8 +24,8 @@ class CheckedDrafter(ModelDrafter):
     def guess(self, request, guesses):
         answer = super().guess(request, guesses)
         if isinstance(answer, Guess) and answer.confidence == 1:
-            steering = request.next_sampling(guesses).steering
-            assert answer.token_id == steered([*request.tokens, *guesses], steering)
+            logits_edits = request.next_sampling(guesses).logits_edits
+            assert answer.token_id == steered([*request.tokens, *guesses], logits_edits)
         return answer
 
 
@@ -38,11 +38,11 @@ class Guesser:
         self._errs, self._speed = draw.choice([0, 0.2, 0.7]), draw.choice([0.1, 0.9, 1])
         self._guess_s = draw.choice([0, 0.01, 0.1])
 
-    def turn(self, engine, pipeline):
+    def turn(self, scheduler, pipeline):
         """True if the engine may have something new to send."""
         draw, drafter = self._draw, self.drafter
-        engine.timings.trip_s = 1.0
-        pipeline.cancelled |= {batch for batch in engine.newly_void() if draw.random() < 0.8}
+        scheduler.timings.trip_s = 1.0
+        pipeline.cancelled |= {batch for batch in scheduler.newly_void() if draw.random() < 0.8}
         self._counts["skipped"] += pipeline.skipped
         pipeline.skipped = 0
         self._step = self._step or drafter.next_step()
@@ -59,11 +59,13 @@ class Guesser:
             drafter.is_answering = False
         return True
 
-    def finish(self, engine):
+    def finish(self, scheduler):
         if self._step:
             self._answer()
         assert self.drafter.pool.free == self.drafter.blocks
-        return self._counts + Counter(right=engine.accepted, wrong=engine.drafted - engine.accepted)
+        return self._counts + Counter(
+            right=scheduler.accepted, wrong=scheduler.drafted - scheduler.accepted
+        )
 
     def _answer(self):
         draw, samples = self._draw, []
@@ -72,7 +74,7 @@ class Guesser:
             if chunk.sampling and draw.random() < self._errs:
                 samples.append(Sample(draw.choice([*range(VOCAB), POISON, DEADLY]), DOUBT))
             elif chunk.sampling:
-                samples.append(Sample(steered(seen, chunk.sampling.steering), 0.0))
+                samples.append(Sample(steered(seen, chunk.sampling.logits_edits), 0.0))
         self.drafter.complete(samples, self._guess_s)
         self._step = []
 
@@ -106,50 +108,54 @@ class Counting:
 
 def started(drafter, depth, requests=1, width=4):
     """Each request has had its first token."""
-    engine = SpeculativeEngine(drafter, 900, depth, 64, 64)
-    engine.timings.trip_s, engine.timings.width = 1.0, width
+    scheduler = SpeculativeScheduler(drafter, 900, depth, 64, 64)
+    scheduler.timings.trip_s, scheduler.timings.width = 1.0, width
     for _ in range(requests):
-        engine.add(Request([0], 999, Sampling()))
-    answer(engine, engine.next_batch())
-    return engine
+        scheduler.add(Request([0], 999, Sampling()))
+    answer(scheduler, scheduler.next_batch())
+    return scheduler
 
 
-def answer(engine, batch):
+def answer(scheduler, batch):
     samples = [Sample(chunk.token_ids[-1] + 1) for chunk in batch.chunks]
-    return [output.sample.token_id for output in engine.complete(BatchResult(batch.id, samples))]
+    return [output.sample.token_id for output in scheduler.complete(BatchResult(batch.id, samples))]
 
 
 def rows(batch):
     return [token for chunk in batch.chunks for token in chunk.token_ids]
 
 
-def run(engine, steps):
+def run(scheduler, steps):
     """The guesses that were sent in so many steps."""
-    flying, before = deque(), engine.drafted
+    flying, before = deque(), scheduler.drafted
     for _ in range(steps):
-        flying += iter(engine.next_batch, None)
-        answer(engine, flying.popleft())
+        flying += iter(scheduler.next_batch, None)
+        answer(scheduler, flying.popleft())
     for batch in flying:
-        answer(engine, batch)
-    return engine.drafted - before
+        answer(scheduler, batch)
+    return scheduler.drafted - before
 
 
 def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
-    engine = started(Counting(misses={7}), depth=3)
-    first, second, third = iter(engine.next_batch, None)
+    scheduler = started(Counting(misses={7}), depth=3)
+    first, second, third = iter(scheduler.next_batch, None)
     assert [rows(first), rows(second), rows(third)] == [
         [1, 2, 3, 4],
         [5, 6, -7, -6],
         [-5, -4, -3, -2],
     ]
-    assert (answer(engine, first), engine.newly_void()) == ([2, 3, 4, 5], [])
-    fourth = engine.next_batch()
-    assert answer(engine, second) == [6, 7]
-    assert (engine.newly_void(), engine.newly_void()) == ([third.id, fourth.id], [])
-    assert rows(corrected := engine.next_batch()) == [7, 8, 9, 10]  # It does not wait for those.
-    assert engine.complete(BatchResult(third.id, error="cancelled")) == answer(engine, fourth) == []
-    assert answer(engine, corrected) == [8, 9, 10, 11]
-    assert rows(engine.next_batch()) == [11, 12, 13, 14]  # A skipped batch is no failure.
+    assert (answer(scheduler, first), scheduler.newly_void()) == ([2, 3, 4, 5], [])
+    fourth = scheduler.next_batch()
+    assert answer(scheduler, second) == [6, 7]
+    assert (scheduler.newly_void(), scheduler.newly_void()) == ([third.id, fourth.id], [])
+    assert rows(corrected := scheduler.next_batch()) == [7, 8, 9, 10]  # It does not wait for those.
+    assert (
+        scheduler.complete(BatchResult(third.id, error="cancelled"))
+        == answer(scheduler, fourth)
+        == []
+    )
+    assert answer(scheduler, corrected) == [8, 9, 10, 11]
+    assert rows(scheduler.next_batch()) == [11, 12, 13, 14]  # A skipped batch is no failure.
 
 
 @pytest.mark.parametrize(
@@ -157,33 +163,33 @@ def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
     [(0, 4, True), (0, 6, False), (0.01, 2, True), (0.01, 3, False)],
 )
 def test_guessing_stops_under_load_and_returns_after_it(guess_s, requests, guesses):
-    engine = started(drafter := Counting(guess_s), depth=2, requests=requests)
-    assert (run(engine, 10) > 0, drafter.calls > 0) == (guesses, guesses)
-    for request in engine.running[1:]:
-        engine.abort(request)
-    assert run(engine, 10) > 20
+    scheduler = started(drafter := Counting(guess_s), depth=2, requests=requests)
+    assert (run(scheduler, 10) > 0, drafter.calls > 0) == (guesses, guesses)
+    for request in scheduler.running[1:]:
+        scheduler.abort(request)
+    assert run(scheduler, 10) > 20
 
 
 @pytest.mark.parametrize("guess_s", [0, 0.1])
 def test_guessing_stops_while_guesses_miss_and_returns_when_they_hit(guess_s):
-    engine = started(drafter := Counting(guess_s, misses=range(300)), depth=2)
-    assert run(engine, 10) > 10
-    run(engine, 140)
+    scheduler = started(drafter := Counting(guess_s, misses=range(300)), depth=2)
+    assert run(scheduler, 10) > 10
+    run(scheduler, 140)
     drafter.calls = 0
-    assert run(engine, 64) == 0
+    assert run(scheduler, 64) == 0
     assert not guess_s or drafter.calls <= 8  # A draft that costs time is only probed.
     drafter.misses = ()
-    run(engine, 80)
-    assert run(engine, 10) > 20
+    run(scheduler, 80)
+    assert run(scheduler, 10) > 20
 
 
 @pytest.mark.parametrize(("guess_s", "waits"), [(0.05, True), (0.9, False)])
 def test_a_token_waits_only_for_a_draft_that_is_quick_enough(guess_s, waits):
-    engine = started(drafter := Counting(guess_s), depth=2)
+    scheduler = started(drafter := Counting(guess_s), depth=2)
     drafter.guess = lambda *_: "soon"
-    assert (engine.next_batch() is None) == waits
+    assert (scheduler.next_batch() is None) == waits
     drafter.guess = lambda *_: None
-    assert (engine.next_batch() is None) != waits
+    assert (scheduler.next_batch() is None) != waits
 
 
 @pytest.mark.parametrize(("free_rows", "width"), [(1, 2), (4, 6), (100, 65)])
@@ -206,19 +212,19 @@ def test_one_late_step_does_not_keep_batches_narrow():
 
 @pytest.mark.parametrize(("width", "sent"), [(2, [1]), (8, [1, 2])])
 def test_a_doubtful_guess_rides_only_where_rows_are_cheap(width, sent):
-    engine = started(drafter := Counting(), depth=1, width=width)
+    scheduler = started(drafter := Counting(), depth=1, width=width)
     drafter.guess = lambda *_: Guess(2, 0.2)
-    assert rows(engine.next_batch()) == sent
+    assert rows(scheduler.next_batch()) == sent
 
 
 def test_guesses_steer_as_the_same_tokens_would_and_leave_no_trace():
-    def guide():
-        return Guide(2, 0, 1.5, 0.5, 0.25, min_tokens=3, stop_ids=frozenset({9}))
+    def logits_processor():
+        return LogitsProcessor(2, 0, 1.5, 0.5, 0.25, min_tokens=3, stop_ids=frozenset({9}))
 
-    tokens, guesses, used = [1, 2, 3], [3, 7], guide()
-    assert used.steering(tokens, guesses) == guide().steering(tokens + guesses)
-    assert used.steering(tokens) == guide().steering(tokens)
-    assert used.steering(tokens).shifts[9] == -math.inf
+    tokens, guesses, used = [1, 2, 3], [3, 7], logits_processor()
+    assert used.logits_edits(tokens, guesses) == logits_processor().logits_edits(tokens + guesses)
+    assert used.logits_edits(tokens) == logits_processor().logits_edits(tokens)
+    assert used.logits_edits(tokens).shifts[9] == -math.inf
 
 
 def test_ngram_continues_the_longest_match_and_then_its_own_guesses():

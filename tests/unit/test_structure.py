@@ -75,8 +75,8 @@ def scripted(generator, answer, **fields):
 
     def step(chunks):
         [chunk] = chunks
-        token, steering = next(script), chunk.sampling.steering
-        allowed.append(not steering or int.from_bytes(steering.mask, "little") >> token & 1)
+        token, logits_edits = next(script), chunk.sampling.logits_edits
+        allowed.append(not logits_edits or int.from_bytes(logits_edits.mask, "little") >> token & 1)
         return [Sample(token if allowed[-1] else tiny.EOS)]
 
     generator.pipeline.reset(budget=512)
@@ -172,7 +172,7 @@ def test_preemption_and_lost_stages_change_no_object_and_no_call(plain, tmp_path
     calm, pipeline = answers(), caller.pipeline
     pipeline.reset(blocks=12, upset=lambda: draw.random() < 0.03)
     assert answers() == calm and len(set(calm)) > 1
-    assert pipeline.losses > 1 and pipeline.engine.preemptions > 0
+    assert pipeline.losses > 1 and pipeline.scheduler.preemptions > 0
     for answer in calm:
         jsonschema.validate(json.loads(answer), SCHEMA)
 

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from cluster.runtime.transport.tcp import Door, Wire, knock
+from cluster.runtime.transport.tcp import Connection, Listener, connect
 
 
 @pytest.fixture
@@ -17,28 +17,31 @@ def callers():
 
 @pytest.fixture
 def door(callers):
-    opened = Door("127.0.0.1", 5, callers.put)
+    opened = Listener("127.0.0.1", 5, callers.put)
     yield opened
     opened.close()
 
 
 def test_a_door_opens_once_and_only_to_its_key(door, callers):
-    assert knock(door.address._replace(key=bytes(32)), 5) is None
-    with socket.create_connection(door.address[:2]), knock(door.address, 5) as line:
+    assert connect(door.address._replace(key=bytes(32)), 5) is None
+    with socket.create_connection(door.address[:2]), connect(door.address, 5) as line:
         with callers.get(timeout=5) as far_end:
             assert far_end.getpeername() == line.getsockname()
-        assert knock(door.address, 5) is None and callers.empty()
+        assert connect(door.address, 5) is None and callers.empty()
 
 
 def test_a_closed_door_lets_nobody_in(door):
     door.close()
-    assert knock(door.address, 5) is None
+    assert connect(door.address, 5) is None
 
 
 def test_messages_arrive_whole_and_in_order_though_nobody_read_at_first(door, callers):
     draw, arrivals, broke = random.Random(0), queue.SimpleQueue(), threading.Event()
     messages = [draw.randbytes(draw.choice([0, 1, 900, 70_000, 3_000_000])) for _ in range(60)]
-    near, far = Wire(knock(door.address, 60), broke.set), Wire(callers.get(timeout=5), broke.set)
+    near, far = (
+        Connection(connect(door.address, 60), broke.set),
+        Connection(callers.get(timeout=5), broke.set),
+    )
     for index, message in enumerate(messages):
         near.send(message)  # Far more than the system holds, so this must not wait.
         if index == 40:

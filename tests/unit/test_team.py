@@ -9,7 +9,7 @@ import torch
 
 from cluster.kernels.cpu import attention, jit, matmul, team
 from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import CodedMatrix
+from cluster.kernels.cpu.quantized import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk
 from cluster.quantization import Scheme
 
@@ -59,7 +59,7 @@ def test_a_failed_part_ends_the_work_for_all():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_product_without_memory_is_an_error_and_not_a_result(threads):
-    record = CodedMatrix(64, 32, Scheme("int8", 32, torch.float32), Arena()).record(None)
+    record = QuantizedMatrix(64, 32, Scheme("int8", 32, torch.float32), Arena()).record(None)
     record["depth"] = TOO_MANY
     x, out = np.ones((1, 32), np.float32), np.empty((1, 64), np.float32)
     with pytest.raises(MemoryError, match="no memory"):

@@ -10,7 +10,7 @@ import torch
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.weights import Weights, rows_in_a_piece
 from cluster.errors import ModelError
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 
@@ -28,7 +28,7 @@ class Packed(NamedTuple):
 
     shape: tuple[int, int]  # [columns, depth]
     scheme: Scheme
-    pieces: Iterator[tuple[Coded, int, int]]
+    pieces: Iterator[tuple[QuantizedWeight, int, int]]
     # The input that each step of the depth multiplies. One past the last stands for a zero.
     inputs: torch.Tensor | None = None
 
@@ -64,14 +64,18 @@ class StoredMatrix:
         scales, zeros, groups = self.factors(expert)
         scheme, inputs, owners = self._regroup(groups, depth, scales.shape[1])
 
-        def pieces() -> Iterator[tuple[Coded, int, int]]:
+        def pieces() -> Iterator[tuple[QuantizedWeight, int, int]]:
             step = rows_in_a_piece(self.shape[-1])
             for first, codes in self._codes(part, expert, columns, depth, step):
                 own = slice(columns.start + first, columns.start + first + len(codes))
                 if inputs is not None:
                     codes = torch.nn.functional.pad(codes, (0, 1)).index_select(1, inputs)
                 own_zeros = None if zeros is None else zeros[own][:, owners].half()
-                yield Coded(codes.contiguous(), scales[own][:, owners], own_zeros), first, 0
+                yield (
+                    QuantizedWeight(codes.contiguous(), scales[own][:, owners], own_zeros),
+                    first,
+                    0,
+                )
 
         width = depth.stop - depth.start if inputs is None else len(inputs)
         return Packed((columns.stop - columns.start, width), scheme, pieces(), inputs)
@@ -159,7 +163,7 @@ def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
     if any(terms(other) != terms(first) for other in others):
         raise ModelError(f"the matrices that make up {name} are not quantized alike")
     pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
-    whole = Coded(
+    whole = QuantizedWeight(
         *(torch.cat(parts) for parts in zip(*pieces, strict=True) if parts[0] is not None)
     )
     return first._replace(shape=(len(whole.codes), first.shape[1]), pieces=iter([(whole, 0, 0)]))

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cluster.engine.block_pool import BlockPool, Lease
+from cluster.engine.block_pool import Allocation, BlockPool
 from cluster.engine.request import Request
 from cluster.engine.speculation.drafter import Answer, Guess
 from cluster.messages import BLOCK_TOKENS, Chunk, Sample, blocks_for
@@ -18,7 +18,7 @@ _TIMED_STEPS = 16
 class _Copy:
     """What the draft's KV holds of one request: `known` of its tokens, and then `tail`."""
 
-    lease: Lease
+    allocation: Allocation
     known: int
     tail: list[int] = field(default_factory=list)
     answer: Guess | None = None  # For the token after all that.
@@ -65,7 +65,7 @@ class ModelDrafter:
         lacking = copy.align(request.tokens, guesses)
         if not lacking and copy.answer:
             return copy.answer if 0 <= copy.answer.token_id < self._target_vocab_size else None
-        if not self.pool.grow(copy.lease, blocks_for(len(request.tokens) + len(guesses))):
+        if not self.pool.grow(copy.allocation, blocks_for(len(request.tokens) + len(guesses))):
             return None
         self._asked[request] = list(guesses)
         return "soon" if len(lacking) <= _STEP_TOKENS else None
@@ -73,7 +73,7 @@ class ModelDrafter:
     def forget(self, request: Request) -> None:
         self._asked.pop(request, None)
         if copy := self._copies.pop(request, None):
-            self.pool.release(copy.lease)
+            self.pool.release(copy.allocation)
 
     def next_step(self) -> list[Chunk]:
         """Work on what has been asked since the last step, if that one is back."""
@@ -82,7 +82,7 @@ class ModelDrafter:
         asked, self._asked = self._asked, {}
         for request, guesses in asked.items():
             chunk = self._chunk(request, copy := self._copies[request], guesses)
-            self.pool.batch_sent(copy.lease)
+            self.pool.batch_sent(copy.allocation)
             self._running.append((request, copy, chunk))
         return [chunk for *_, chunk in self._running]
 
@@ -96,9 +96,11 @@ class ModelDrafter:
                 sample = next(rest)
                 answer = Guess(sample.token_id, math.exp(sample.logprob or 0))
                 copy.answer = answer if chunk.end == copy.known + len(copy.tail) else None
-            if self._caches and not copy.lease.released:
-                self.pool.offer(copy.lease, request.digests.within(request.tokens, copy.known))
-            self.pool.batch_returned(copy.lease)
+            if self._caches and not copy.allocation.released:
+                self.pool.offer(
+                    copy.allocation, request.block_hashes.within(request.tokens, copy.known)
+                )
+            self.pool.batch_returned(copy.allocation)
 
     def lose(self) -> None:
         """The draft's KV is gone. It is not asked again until `is_answering` is set."""
@@ -107,9 +109,9 @@ class ModelDrafter:
         self._copies, self._running, self._asked = {}, [], {}
 
     def _begin(self, request: Request) -> _Copy:
-        tokens, lease = request.tokens, Lease()
-        self.pool.share(lease, request.digests.within(tokens, len(tokens) - 1))
-        self._copies[request] = _Copy(lease, len(lease.blocks) * BLOCK_TOKENS)
+        tokens, allocation = request.tokens, Allocation()
+        self.pool.share(allocation, request.block_hashes.within(tokens, len(tokens) - 1))
+        self._copies[request] = _Copy(allocation, len(allocation.blocks) * BLOCK_TOKENS)
         return self._copies[request]
 
     def _chunk(self, request: Request, copy: _Copy, guesses: list[int]) -> Chunk:
@@ -122,4 +124,6 @@ class ModelDrafter:
             sampling = request.next_sampling(guesses)._replace(logprobs=0)
         # A vocabulary may be padded further than the draft's. Any token serves for a guess.
         known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Chunk(known, start, copy.lease.blocks[: blocks_for(start + len(tokens))], sampling)
+        return Chunk(
+            known, start, copy.allocation.blocks[: blocks_for(start + len(tokens))], sampling
+        )

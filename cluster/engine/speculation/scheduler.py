@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cluster.engine.request import Entry, Output, Request
-from cluster.engine.scheduler import Engine
+from cluster.engine.request import Output, Request, ScheduledChunk
+from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.drafter import Drafter, Guess
 from cluster.engine.speculation.policy import MOST_ROWS, Odds, Timings
 from cluster.messages import Batch, BatchResult, Chunk, Sample, blocks_for
@@ -33,7 +33,7 @@ class _Lookahead:
         return [guess.token_id for guess in self.guesses]
 
 
-class SpeculativeEngine(Engine):
+class SpeculativeScheduler(Scheduler):
     """Call `next_batch` whenever the drafter has news too, and report steps to `timings`."""
 
     def __init__(
@@ -59,18 +59,18 @@ class SpeculativeEngine(Engine):
         """Batches in flight that nobody wants any more. They may come back with an error."""
         found = [
             batch_id
-            for batch_id, entries in self._flights.items()
+            for batch_id, entries in self._in_flight.items()
             if batch_id not in self._void and all(e.attempt != e.request.attempt for e in entries)
         ]
-        self._void = (self._void & self._flights.keys()) | set(found)
+        self._void = (self._void & self._in_flight.keys()) | set(found)
         self.cancelled += len(found)
         return found
 
     def complete(self, result: BatchResult) -> list[Output]:
         if result.batch_id not in self._void:
             return super().complete(result)
-        for entry in self._flights.pop(result.batch_id, ()):
-            self.pool.batch_returned(entry.lease)
+        for entry in self._in_flight.pop(result.batch_id, ()):
+            self.pool.batch_returned(entry.allocation)
         return []
 
     def switch(
@@ -96,7 +96,9 @@ class SpeculativeEngine(Engine):
 
     def _may_guess(self, request: Request) -> bool:
         """A grammar cannot take a token back."""
-        return bool(self._share) and not (request.guide and request.guide.constraint)
+        return bool(self._share) and not (
+            request.logits_processor and request.logits_processor.constraint
+        )
 
     def _lookahead(self, request: Request) -> _Lookahead:
         ahead = self._ahead.get(request)
@@ -148,14 +150,14 @@ class SpeculativeEngine(Engine):
         waited_s = (len(ahead.guesses) - ahead.sent + 1) * self.drafter.guess_s
         return bool(request.unsent) or waited_s <= self.timings.trip_s / self._depth
 
-    def _holds_back(self, request: Request, entries: list[Entry]) -> bool:
+    def _holds_back(self, request: Request, entries: list[ScheduledChunk]) -> bool:
         ahead = self._ahead.get(request)
         is_waiting = bool(ahead and ahead.is_growing and ahead.attempt == request.attempt)
         return is_waiting or super()._holds_back(request, entries)
 
-    def _launch(self, entries: list[Entry]) -> Batch | None:
+    def _launch(self, entries: list[ScheduledChunk]) -> Batch | None:
         room = self._width - sum(len(e.chunk.token_ids) for e in entries)
-        guesses: list[Entry] = []
+        guesses: list[ScheduledChunk] = []
         for request, *_ in entries:
             if not request.unsent and request in self._ahead:
                 guesses += self._take_guesses(request, min(self._share - 1, room - len(guesses)))
@@ -173,20 +175,24 @@ class SpeculativeEngine(Engine):
                 return super()._launch(entries)
         return None
 
-    def _take_guesses(self, request: Request, most: int) -> list[Entry]:
-        ahead, lease, entries = self._lookahead(request), request.lease, list[Entry]()
+    def _take_guesses(self, request: Request, most: int) -> list[ScheduledChunk]:
+        ahead, allocation, entries = (
+            self._lookahead(request),
+            request.allocation,
+            list[ScheduledChunk](),
+        )
         while len(entries) < most and ahead.sent < len(ahead.guesses):
             start, token_ids = len(request.tokens) + ahead.sent, ahead.token_ids[: ahead.sent + 1]
             chance = self._chance(request, ahead.guesses[: ahead.sent + 1])
             if chance < self.timings.row_cost or token_ids[-1] in request.stop_ids:
                 break
-            if not self.pool.grow(lease, blocks := blocks_for(start + 1)):
+            if not self.pool.grow(allocation, blocks := blocks_for(start + 1)):
                 break  # Nobody is preempted for a guess.
             chunk = Chunk(
-                token_ids[-1:], start, lease.blocks[:blocks], request.next_sampling(token_ids)
+                token_ids[-1:], start, allocation.blocks[:blocks], request.next_sampling(token_ids)
             )
-            self.pool.batch_sent(lease)
-            entries.append(Entry(request, request.attempt, lease, chunk))
+            self.pool.batch_sent(allocation)
+            entries.append(ScheduledChunk(request, request.attempt, allocation, chunk))
             ahead.sent += 1
         self.drafted += len(entries)
         return entries

@@ -14,13 +14,13 @@ from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import compile_routine
 from cluster.kernels.cpu.simd import LANES, floats_of, row_at
 from cluster.kernels.cpu.tile import PANEL, RUN, TILE_ROWS
-from cluster.quantization import Coded, Kind, Scheme
+from cluster.quantization import Kind, QuantizedWeight, Scheme
 
 _ROW_BLOCK = 8 * TILE_ROWS
 _ZERO_LINE = tile.line_bytes(ZERO_KIND)
 
 
-class CodedMatrix(Panels):
+class QuantizedMatrix(Panels):
     def __init__(self, columns: int, depth: int, scheme: Scheme, arena: Arena) -> None:
         self.columns, self.depth, self._scheme = columns, depth, scheme
         self._in_integers = integer_tile.suits(scheme, depth)
@@ -36,7 +36,7 @@ class CodedMatrix(Panels):
             p.nbytes for p in (self._lines, self._scales, self._zeros) if p is not None
         )
 
-    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None:
+    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
         codes = codes.unflatten(0, (-1, PANEL))
         if self._scheme.bits == 4:
@@ -74,7 +74,7 @@ class CodedMatrix(Panels):
 def _values(scheme: Scheme) -> np.ndarray:
     """Of each code."""
     codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
-    return Coded(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
+    return QuantizedWeight(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
 
 
 @kernel()
@@ -142,7 +142,7 @@ def routine(kind: Kind, in_integers: bool) -> Any:
                         integer_tile.integer_tile(number, end - begin, panels, operands, factors)
                     else:
                         floats = x + (top + begin) * x_step, x_step
-                        quantized_tile.coded_tile(
+                        quantized_tile.quantized_tile(
                             number, end - begin, panels, floats + rest, factors
                         )
         return 1

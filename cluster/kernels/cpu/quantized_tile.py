@@ -88,4 +88,4 @@ def _emit(number: int, at: Tile, *own: Any) -> None:
         factors.add_scaled()
 
 
-coded_tile = tile.tiles(_emit, tile.shapes_within(MOST_PANELS))
+quantized_tile = tile.tiles(_emit, tile.shapes_within(MOST_PANELS))

@@ -8,7 +8,7 @@ import torch
 
 from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 _LEAST_SPAN = 16  # Of a product on tensor cores.
 _LEAST_SPLIT = 256  # A shorter one would move more partial sums than weights.
@@ -57,7 +57,7 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     }
 
 
-class DeviceCodedMatrix:
+class DeviceQuantizedMatrix:
     """The weight of a linear layer or an embedding, `[columns, depth]`, which stays packed."""
 
     def __init__(
@@ -77,7 +77,7 @@ class DeviceCodedMatrix:
             t.nbytes for t in (self._codes, self._scales, self._zeros) if t is not None
         )
 
-    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None:
+    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
         codes = piece.codes
         if self._pack == 2:

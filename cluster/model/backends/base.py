@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 if TYPE_CHECKING:
     from cluster.model.backends.cpu_fusion import FusedLayers
@@ -35,12 +35,12 @@ class Matrix(Protocol):
     def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
 
 
-class CodedMatrix(Protocol):
+class QuantizedMatrix(Protocol):
     """A quantized `Matrix`. A piece begins on a multiple of 32 columns, and on a group."""
 
     nbytes: int
 
-    def write(self, piece: Coded, column: int = 0, depth: int = 0) -> None: ...
+    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None: ...
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
 
@@ -53,7 +53,7 @@ class Backend(Protocol):
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
 
-    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> CodedMatrix: ...
+    def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix: ...
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         """Any parameter that is not a matrix, as activations will meet it."""
@@ -94,6 +94,6 @@ def open_backend(device: str, dtype: str, stored: torch.dtype, threads: int) -> 
         from cluster.model.backends.cpu import CpuBackend
 
         return CpuBackend(dtype, threads)
-    from cluster.model.backends.cuda import GpuBackend
+    from cluster.model.backends.cuda import CudaBackend
 
-    return GpuBackend(device, dtype, stored)
+    return CudaBackend(device, dtype, stored)

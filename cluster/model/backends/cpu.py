@@ -10,7 +10,7 @@ from cluster.kernels.cpu import jit
 from cluster.kernels.cpu.attention import PagedCache
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import CodedMatrix
+from cluster.kernels.cpu.quantized import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
 from cluster.model.backends import cpu_fusion
 from cluster.model.backends.base import Inputs
@@ -30,8 +30,8 @@ class CpuBackend:
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         return PackedMatrix(columns, depth, self._weight_dtype or stored, self._arena)
 
-    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> CodedMatrix:
-        return CodedMatrix(columns, depth, scheme, self._arena)
+    def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix:
+        return QuantizedMatrix(columns, depth, scheme, self._arena)
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self._weight_dtype or stored.dtype).float()

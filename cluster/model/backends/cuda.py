@@ -19,12 +19,12 @@ from cluster.quantization import Scheme
 try:
     from cluster.kernels.gpu.attention import DeviceCache
     from cluster.kernels.gpu.interpreter import INTERPRETED
-    from cluster.kernels.gpu.quantized import DeviceCodedMatrix
+    from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix
 except ImportError as error:
     raise ConfigError(f"a stage that is not on 'cpu' needs Triton: {error}") from error
 
 
-class GpuBackend:
+class CudaBackend:
     """The device "interpreter" runs this same code on a CPU, slowly, so that it can be tested."""
 
     threads, is_gpu = 1, True
@@ -37,16 +37,16 @@ class GpuBackend:
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> DeviceMatrix:
         return DeviceMatrix(columns, depth, self.dtype, self.device)
 
-    def coded_matrix(self, columns: int, depth: int, scheme: Scheme) -> DeviceCodedMatrix:
-        return DeviceCodedMatrix(columns, depth, scheme, self.dtype, self.device)
+    def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> DeviceQuantizedMatrix:
+        return DeviceQuantizedMatrix(columns, depth, scheme, self.dtype, self.device)
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self.device, self.dtype)
 
     def product(
-        self, matrix: DeviceMatrix | DeviceCodedMatrix, bias: torch.Tensor | None
+        self, matrix: DeviceMatrix | DeviceQuantizedMatrix, bias: torch.Tensor | None
     ) -> Product:
-        if isinstance(matrix, DeviceCodedMatrix):
+        if isinstance(matrix, DeviceQuantizedMatrix):
             return partial(matrix.multiply, bias=bias)
         return partial(torch.nn.functional.linear, weight=matrix.weight, bias=bias)
 

@@ -6,22 +6,22 @@ import numpy as np
 import torch
 
 from cluster.kernels.gpu import cuda
-from cluster.messages import Steering
+from cluster.messages import LogitsEdits
 
 
-def steer(logits: torch.Tensor, steerings: list[Steering]) -> torch.Tensor:
+def steer(logits: torch.Tensor, row_edits: list[LogitsEdits]) -> torch.Tensor:
     """A float32 copy, changed as `sampler` changes a row. The host never waits."""
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    _add(logits, [steering.bias for steering in steerings])
-    if any(steering.seen for steering in steerings):
-        ids = [np.frombuffer(steering.seen, np.int32) for steering in steerings]
-        each = np.array([steering.repetition_penalty for steering in steerings], np.float32)
+    _add(logits, [logits_edits.bias for logits_edits in row_edits])
+    if any(logits_edits.seen for logits_edits in row_edits):
+        ids = [np.frombuffer(logits_edits.seen, np.int32) for logits_edits in row_edits]
+        each = np.array([logits_edits.repetition_penalty for logits_edits in row_edits], np.float32)
         places, penalty = _places(logits, ids), _upload(each.repeat(list(map(len, ids))), logits)
         seen = logits.take(places)
         logits.view(-1).scatter_(0, places, torch.where(seen < 0, seen * penalty, seen / penalty))
-    _add(logits, [steering.shifts for steering in steerings])
-    if any(steering.mask is not None for steering in steerings):
-        logits.masked_fill_(_forbidden(logits, [s.mask for s in steerings]), -torch.inf)
+    _add(logits, [logits_edits.shifts for logits_edits in row_edits])
+    if any(logits_edits.mask is not None for logits_edits in row_edits):
+        logits.masked_fill_(_forbidden(logits, [s.mask for s in row_edits]), -torch.inf)
     return logits
 
 

@@ -3,11 +3,11 @@
 import torch
 
 from cluster.kernels.gpu import cuda
-from cluster.messages import Sample, Sampling, Steering
+from cluster.messages import LogitsEdits, Sample, Sampling
 from cluster.model.backends.cuda_logits import steer
 from cluster.model.sampler import LOWEST_LOGPROB, NONE_ALLOWED, NOT_FINITE, ranked, uniform
 
-_UNSTEERED = Steering()
+_UNSTEERED = LogitsEdits()
 
 
 def sample_batch(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
@@ -33,8 +33,8 @@ def choose(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> torch.Te
     """
     peak, token = logits.max(dim=1, keepdim=True)  # NaN, if the row has one.
     steered, steered_peak = logits, peak
-    if steers := any(sampling.steering for sampling, _ in wanted):
-        steered = steer(logits, [sampling.steering or _UNSTEERED for sampling, _ in wanted])
+    if steers := any(sampling.logits_edits for sampling, _ in wanted):
+        steered = steer(logits, [sampling.logits_edits or _UNSTEERED for sampling, _ in wanted])
         steered_peak, token = steered.max(dim=1, keepdim=True)
     shifted, columns = None, list[torch.Tensor]()
     if any(sampling.temperature for sampling, _ in wanted):
@@ -82,7 +82,7 @@ def _draw(
         edge = torch.searchsorted(mass, top_p * mass.gather(1, last)).minimum(last)
         filters = (top_k < vocab) | (top_p < 1)
         weights.masked_fill_(weights < falling.gather(1, edge) * filters, 0)
-    if any(floors := [how.steering.min_p if how.steering else 0.0 for how, _ in wanted]):
+    if any(floors := [how.logits_edits.min_p if how.logits_edits else 0.0 for how, _ in wanted]):
         floor = cuda.upload(torch.tensor(floors, dtype=torch.float64), shifted.device)
         weights.masked_fill_(weights < floor[:, None], 0)
     mass = weights.cumsum(dim=1)

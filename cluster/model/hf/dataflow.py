@@ -29,7 +29,7 @@ def origin_of(tensor: torch.Tensor) -> Origin:
     return getattr(tensor.untyped_storage(), "origin", Origin())  # So views share it.
 
 
-class Flow(TorchFunctionMode):
+class Dataflow(TorchFunctionMode):
     """The caller keeps `step` and `granted`, the tensors that a cut would hand to this step."""
 
     def __init__(self, model: nn.Module, tokens: int) -> None:

@@ -40,7 +40,7 @@ def is_transposed(module: Any) -> bool:
     return getattr(module, "transposed", False) or getattr(module, "is_transposed", False)
 
 
-class Schemes:
+class QuantSchemes:
     def __init__(
         self,
         model: Any,

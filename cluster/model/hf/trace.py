@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from cluster.errors import ModelError
-from cluster.model.hf.dataflow import BEFORE, Flow, origin_of
+from cluster.model.hf.dataflow import BEFORE, Dataflow, origin_of
 from cluster.model.layers.attention import Call
 from cluster.model.layers.linear import PackedEmbedding, PackedLinear, Stop, first_of
 from cluster.model.layers.recurrent import Mixer, find_mixers
@@ -47,7 +47,7 @@ class Trace:
     ) -> None:
         self.layers = [LayerTrace(find_mixers(layer)) for layer in layers]
         self.carried_shapes: dict[str, tuple[int, ...]] = {}
-        self.flow = Flow(model, tokens := min(_TOKENS, max_positions))
+        self.flow = Dataflow(model, tokens := min(_TOKENS, max_positions))
         self._names: dict[torch.Tensor, str] = {}
         self._order: list[int] = []
         self._seen: list[torch.Tensor] = []  # In the first pass, with tokens on the first axis.

@@ -14,7 +14,7 @@ from cluster.errors import ModelError, one_line
 from cluster.messages import AttentionShape
 from cluster.model.hf import families, weightless
 from cluster.model.hf.dataflow import BEFORE
-from cluster.model.hf.quant_schemes import Schemes
+from cluster.model.hf.quant_schemes import QuantSchemes
 from cluster.model.hf.trace import Trace
 from cluster.model.layers import attention
 from cluster.model.layers.experts import PackedExperts, is_experts
@@ -23,7 +23,7 @@ from cluster.plan.description import LayerDescription, ModelDescription
 Modules = dict[str, nn.Module]
 
 
-class Skeleton:
+class TracedModel:
     """Modules fall into those that run `before` the layers, the `layers`, and those `after`.
 
     Lists are by layer. `attention` and `shapes` have None for a layer that does not attend.
@@ -59,7 +59,7 @@ class Skeleton:
         # Each tied weight's partner, in both directions: a checkpoint may store either.
         ties = self.model.all_tied_weights_keys
         self.ties: dict[str, str] = {**ties, **{source: copy for copy, source in ties.items()}}
-        self.schemes = Schemes(
+        self.schemes = QuantSchemes(
             self.model,
             self.layers,
             self.family.quantization,

@@ -11,39 +11,39 @@ from torch.distributed import ProcessGroup
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.model.backends.base import Backend
 from cluster.model.hf.quant_schemes import is_transposed
-from cluster.model.hf.traced_model import Modules, Skeleton
+from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
 from cluster.model.layers.linear import PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.loading.packing import Floats, pack, pack_part, product_of
 from cluster.model.loading.tensor_plan import TensorPlan
-from cluster.model.loading.weight_map import Catalog, Entry
+from cluster.model.loading.weight_map import Entry, WeightMap
 
 # A stored tensor, and this rank's part of it.
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
-Holdings = dict[tuple[str, Slice | None, str], Any]
+LoadedWeights = dict[tuple[str, Slice | None, str], Any]
 
 
 class Loader:
     def __init__(
         self,
-        skeleton: Skeleton,
+        traced_model: TracedModel,
         weights: Weights,
         backend: Backend,
         plan: TensorPlan,
         group: ProcessGroup | None,
-        kept: Holdings,
+        kept: LoadedWeights,
     ) -> None:
         """What is in `kept` is used as it is, and not read again."""
         self.nbytes = 0
-        self.holdings: dict[str, Holdings] = {}  # By module.
-        self._skeleton, self._backend = skeleton, backend
-        self._catalog = Catalog(skeleton, weights)
+        self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
+        self._traced_model, self._backend = traced_model, backend
+        self._weight_map = WeightMap(traced_model, weights)
         self._plan, self._group = plan, group
         self._kept = kept
-        self._held: Holdings = {}  # A tied weight is held once.
+        self._held: LoadedWeights = {}  # A tied weight is held once.
 
     def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
         # Every name and shape is checked before the slow part begins.
@@ -57,7 +57,7 @@ class Loader:
         sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
         done, total = 0, sum(sizes)
         for (path, module), size in zip(modules.items(), sizes, strict=True):
-            self.holdings[path] = self._filling = Holdings()
+            self.loaded_weights[path] = self._filling = LoadedWeights()
             self._fill_module(path, module, sources[path])
             done += size
             on_progress(done, total)
@@ -66,7 +66,7 @@ class Loader:
         plain = dict(sources)
         if isinstance(module, PackedLinear | PackedEmbedding):
             # Some code reads a layer's weight, and does not call the layer.
-            read = self._skeleton.trace.flow.read_directly
+            read = self._traced_model.trace.flow.read_directly
             plain = {name: source for name, source in plain.items() if (module, name) in read}
         if isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
@@ -90,7 +90,7 @@ class Loader:
         by_rows = split is not None and split.kind == "row"  # Its bias is added after the sum.
         module.product = product_of(self._backend, matrix, None if by_rows else bias)
         if split:
-            self._skeleton.model.set_submodule(
+            self._traced_model.model.set_submodule(
                 path,
                 RowParallelLinear(module, bias, group=group, input_is_parallel=not split.gather)
                 if by_rows
@@ -98,7 +98,10 @@ class Loader:
             )
 
     def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
-        rounding, read = self._skeleton.schemes.rounding(module, name), enumerate(entry.unstacked())
+        rounding, read = (
+            self._traced_model.schemes.rounding(module, name),
+            enumerate(entry.unstacked()),
+        )
 
         def load(index: int) -> Any:
             if packed := entry.packed(None, index):
@@ -117,13 +120,13 @@ class Loader:
         ]
 
     def _find(self, name: str, shape: torch.Size) -> _Source:
-        return self._catalog.find(name, shape), self._plan.slices.get(name)
+        return self._weight_map.find(name, shape), self._plan.slices.get(name)
 
     def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
         return self._hold((entry, part), "plain", lambda: self._backend.parameter(entry.read(part)))
 
     def _pack(self, module: Any, entry: Entry, part: Slice | None) -> Any:
-        rounding = self._skeleton.schemes.rounding(module, "weight")
+        rounding = self._traced_model.schemes.rounding(module, "weight")
         load = partial(pack_part, self._backend, entry, part, is_transposed(module), rounding)
         return self._hold((entry, part), f"packed {rounding}", load)
 

@@ -9,9 +9,9 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.matrix import Packed, scheme_of_part
 from cluster.checkpoint.rounding import rounded
 from cluster.errors import ModelError
-from cluster.model.backends.base import Backend, CodedMatrix, Product
+from cluster.model.backends.base import Backend, Product, QuantizedMatrix
 from cluster.model.loading.weight_map import Entry
-from cluster.quantization import Coded, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 
 class Floats(NamedTuple):
@@ -32,7 +32,7 @@ class Floats(NamedTuple):
 class Reordered(NamedTuple):
     """A matrix whose groups are together only once its input has been put in another order."""
 
-    matrix: CodedMatrix
+    matrix: QuantizedMatrix
     inputs: torch.Tensor
 
     @property
@@ -49,7 +49,7 @@ def pack(backend: Backend, weight: Floats | Packed, rounding: Scheme | None) -> 
         if not rounding:
             return _filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
         weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
-    matrix = _filled(backend.coded_matrix(*weight.shape, weight.scheme), weight.pieces)
+    matrix = _filled(backend.quantized_matrix(*weight.shape, weight.scheme), weight.pieces)
     return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
 
 
@@ -79,7 +79,9 @@ def _filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
     return matrix
 
 
-def _rounded(backend: Backend, weight: Floats, scheme: Scheme) -> Iterator[tuple[Coded, int, int]]:
+def _rounded(
+    backend: Backend, weight: Floats, scheme: Scheme
+) -> Iterator[tuple[QuantizedWeight, int, int]]:
     for piece, column, depth in weight.pieces():
         coded = rounded(piece.to(backend.device), scheme)
         if not coded.scales.isfinite().all():
@@ -96,7 +98,13 @@ def _rounded_inputs(backend: Backend, entry: Entry, part: Slice, whole: Scheme) 
     owners = torch.arange(own.start, own.stop, scheme.group) // group
     weight = Floats(entry.name, read.shape_in(entry.shape), entry.dtype, False, entry.pieces(read))
     pieces = (
-        (Coded(codes[:, own].contiguous(), *(f[:, owners] for f in rest if f is not None)), at, 0)
+        (
+            QuantizedWeight(
+                codes[:, own].contiguous(), *(f[:, owners] for f in rest if f is not None)
+            ),
+            at,
+            0,
+        )
         for (codes, *rest), at, _ in _rounded(backend, weight, whole)
     )
     return Packed((columns, part.end - part.start), scheme, pieces)

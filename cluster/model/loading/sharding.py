@@ -21,10 +21,10 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, write_tensors
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.loading.tensor_plan import TensorPlan, tensor_plan
-from cluster.model.loading.weight_map import Catalog
+from cluster.model.loading.weight_map import WeightMap
 from cluster.plan.description import check_cuts
 from cluster.plan.split import LayerRange
 
@@ -41,15 +41,17 @@ def write_shards(
 ) -> None:
     """`degrees` has one entry for each stage. `out` must be new or empty."""
     folder = source.folder()
-    skeleton = Skeleton(folder)
+    traced_model = TracedModel(folder)
     topology = Topology(tuple(sorted(ranges, key=lambda layers: layers.start)), tuple(degrees))
     if problem := topology.problem():
         raise ConfigError(problem)
-    if (end := topology.ranges[-1].end) != len(skeleton.layers):
-        raise ConfigError(f"the ranges hold {end} layers, but the model has {len(skeleton.layers)}")
-    check_cuts(skeleton.describe("auto"), [layers.start for layers in topology.ranges])
+    if (end := topology.ranges[-1].end) != len(traced_model.layers):
+        raise ConfigError(
+            f"the ranges hold {end} layers, but the model has {len(traced_model.layers)}"
+        )
+    check_cuts(traced_model.describe("auto"), [layers.start for layers in topology.ranges])
     plans = [
-        (stage, tensor_plan(skeleton, degree, rank))
+        (stage, tensor_plan(traced_model, degree, rank))
         for stage, degree in enumerate(degrees)
         for rank in range(degree)
     ]
@@ -60,8 +62,8 @@ def write_shards(
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
         forms = weights.forms()
-        catalog = Catalog(skeleton, weights)
-        shares = [_share(skeleton, catalog, topology, stage, plan) for stage, plan in plans]
+        weight_map = WeightMap(traced_model, weights)
+        shares = [_share(traced_model, weight_map, topology, stage, plan) for stage, plan in plans]
         # What no stage uses is kept all the same, so that consolidation gives everything back.
         shares[0] |= dict.fromkeys(sorted(set(forms).difference(*shares)))
         total = sum(form.nbytes for share in shares for form in _forms(share, forms).values())
@@ -82,18 +84,22 @@ def write_shards(
 
 
 def _share(
-    skeleton: Skeleton, catalog: Catalog, topology: Topology, stage: int, plan: TensorPlan
+    traced_model: TracedModel,
+    weight_map: WeightMap,
+    topology: Topology,
+    stage: int,
+    plan: TensorPlan,
 ) -> _Share:
     shapes = {
         f"{path}.{name}".lstrip("."): tensor.shape
         for layers in topology.ranges
         if layers.stage == stage
-        for path, module in skeleton.modules_of(layers.start, layers.end).items()
+        for path, module in traced_model.modules_of(layers.start, layers.end).items()
         for name, tensor in own_tensors(module).items()
     }
     share: _Share = {}
     for name, shape in shapes.items():
-        share |= catalog.find(name, shape).stored(plan.slices.get(name))
+        share |= weight_map.find(name, shape).stored(plan.slices.get(name))
     return share
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from cluster.checkpoint.weights import Slice
 from cluster.errors import ConfigError
 from cluster.messages import AttentionShape
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.plan.description import LayerDescription
 
 Kind = Literal["column", "row"]
@@ -44,7 +44,7 @@ class LinearSplit(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """One rank's share. Names are those of `Skeleton.modules_of`."""
+    """One rank's share. Names are those of `TracedModel.modules_of`."""
 
     linears: dict[str, LinearSplit]  # By module.
     slices: dict[str, Slice]  # By parameter.
@@ -72,96 +72,99 @@ class _Linear(NamedTuple):
         return Slice(self.axis, first * width, (first + count) * width)
 
 
-def tensor_plan(skeleton: Skeleton, degree: int, rank: int) -> TensorPlan:
+def tensor_plan(traced_model: TracedModel, degree: int, rank: int) -> TensorPlan:
     if not 0 <= rank < degree:
         raise ConfigError(f"there is no rank {rank} in a tensor-parallel degree of {degree}")
-    plan_linears = _checked_linears(skeleton, degree) if degree > 1 else []
-    linears, slices, shapes = {}, {}, list(skeleton.shapes)
+    plan_linears = _checked_linears(traced_model, degree) if degree > 1 else []
+    linears, slices, shapes = {}, {}, list(traced_model.shapes)
     for linear in plan_linears:
         part = slices[f"{linear.name}.weight"] = linear.part(degree, rank)
         linears[linear.name] = LinearSplit(linear.kind, linear.gather, part)
-        if linear.kind == "column" and skeleton.model.get_submodule(linear.name).bias is not None:
+        if (
+            linear.kind == "column"
+            and traced_model.model.get_submodule(linear.name).bias is not None
+        ):
             slices[f"{linear.name}.bias"] = part._replace(axis=0)
-        if linear.unit != "features" and (whole := skeleton.shapes[linear.layer]):
+        if linear.unit != "features" and (whole := traced_model.shapes[linear.layer]):
             heads, kv_heads = whole.heads // degree, max(1, whole.kv_heads // degree)
             shapes[linear.layer] = replace(whole, heads=heads, kv_heads=kv_heads)
     return TensorPlan(linears, slices, tuple(shapes))
 
 
-def legal_degrees(skeleton: Skeleton) -> list[int]:
+def legal_degrees(traced_model: TracedModel) -> list[int]:
     """In rising order, from 1. No degree exceeds the number of attention heads."""
     try:
-        linears = _linears(skeleton)
+        linears = _linears(traced_model)
     except ConfigError:
         return [1]
-    most = min(shape.heads for shape in skeleton.shapes if shape)
+    most = min(shape.heads for shape in traced_model.shapes if shape)
     return [n for n in range(1, most + 1) if all(linear.divides(n) for linear in linears)]
 
 
-def rank_layers(skeleton: Skeleton, degree: int) -> tuple[LayerDescription, ...]:
+def rank_layers(traced_model: TracedModel, degree: int) -> tuple[LayerDescription, ...]:
     """Each layer's parameters and attention on one rank. Every rank holds as much."""
-    plan = tensor_plan(skeleton, degree, 0)
+    plan = tensor_plan(traced_model, degree, 0)
     return tuple(
-        replace(skeleton.describe_layer(index, plan.slices), attention=shape)
+        replace(traced_model.describe_layer(index, plan.slices), attention=shape)
         for index, shape in enumerate(plan.shapes)
     )
 
 
-def _checked_linears(skeleton: Skeleton, degree: int) -> list[_Linear]:
-    linears, legal = _linears(skeleton), legal_degrees(skeleton)
+def _checked_linears(traced_model: TracedModel, degree: int) -> list[_Linear]:
+    linears, legal = _linears(traced_model), legal_degrees(traced_model)
     if degree in legal:
         return linears
     reason = next(
         (f"the {x.units} {x.unit} of {x.name}" for x in linears if not x.divides(degree)),
-        f"the model's {min(shape.heads for shape in skeleton.shapes if shape)} attention heads",
+        f"the model's {min(shape.heads for shape in traced_model.shapes if shape)} attention heads",
     )
     listed = ", ".join(map(str, legal))
     raise ConfigError(f"tp {degree} does not divide {reason}. These degrees would: {listed}")
 
 
-def _named_layers(skeleton: Skeleton) -> list[tuple[str, Any]]:
-    names = {module: name for name, module in skeleton.model.named_modules()}
-    return [(names[layer], layer) for layer in skeleton.layers]
+def _named_layers(traced_model: TracedModel) -> list[tuple[str, Any]]:
+    names = {module: name for name, module in traced_model.model.named_modules()}
+    return [(names[layer], layer) for layer in traced_model.layers]
 
 
-def _unsplit_feature(skeleton: Skeleton) -> str | None:
-    layers = range(len(skeleton.layers))
+def _unsplit_feature(traced_model: TracedModel) -> str | None:
+    layers = range(len(traced_model.layers))
     features = {
-        "experts": any(map(skeleton.experts, layers)),
-        "recurrent state": any(trace.mixers for trace in skeleton.trace.layers),
-        "attention sinks": any(skeleton.sinks),
-        "shared KV": skeleton.kv_owners != list(layers),
-        "per-layer inputs": bool(skeleton.trace.carried_shapes),
+        "experts": any(map(traced_model.experts, layers)),
+        "recurrent state": any(trace.mixers for trace in traced_model.trace.layers),
+        "attention sinks": any(traced_model.sinks),
+        "shared KV": traced_model.kv_owners != list(layers),
+        "per-layer inputs": bool(traced_model.trace.carried_shapes),
     }
     return next((name for name, present in features.items() if present), None)
 
 
-def _linears(skeleton: Skeleton) -> list[_Linear]:
-    model_type, only_one = skeleton.config.model_type, "so the only tensor-parallel degree is 1"
-    if feature := _unsplit_feature(skeleton):
+def _linears(traced_model: TracedModel) -> list[_Linear]:
+    model_type, only_one = traced_model.config.model_type, "so the only tensor-parallel degree is 1"
+    if feature := _unsplit_feature(traced_model):
         raise ConfigError(f"a model with {feature} cannot be split over ranks, {only_one}")
-    if not skeleton.config.base_model_tp_plan:
+    if not traced_model.config.base_model_tp_plan:
         raise ConfigError(f"model type {model_type!r} has no tp_plan in Transformers, {only_one}")
     if model_type not in SPLIT_TYPES:
         raise ConfigError(f"model type {model_type!r} is untested on several ranks, {only_one}")
     linears = [
         linear
-        for index, (path, _) in enumerate(_named_layers(skeleton))
-        for linear in _layer_linears(skeleton, index, path)
+        for index, (path, _) in enumerate(_named_layers(traced_model))
+        for linear in _layer_linears(traced_model, index, path)
     ]
     if not linears:
         raise ConfigError(f"the model's tp_plan names none of its layers, {only_one}")
     return linears
 
 
-def _layer_linears(skeleton: Skeleton, index: int, path: str) -> Iterator[_Linear]:
-    attention, shape = skeleton.attention[index], skeleton.shapes[index]
+def _layer_linears(traced_model: TracedModel, index: int, path: str) -> Iterator[_Linear]:
+    attention, shape = traced_model.attention[index], traced_model.shapes[index]
     if shape is None:
         return
     styles = {
         module: (name, *style)
-        for name, module in skeleton.layers[index].named_modules(prefix=path)
-        if (style := _style(skeleton, name))
+        for name, module in traced_model.layers[index].named_modules(prefix=path)
+        if (style := _style(traced_model, name))
     }
     inside = set(attention.modules())
     # A parameter that spans the heads, such as a norm across them, needs them all on each rank.
@@ -183,9 +186,11 @@ def _layer_linears(skeleton: Skeleton, index: int, path: str) -> Iterator[_Linea
             yield linear._replace(units=shape.kv_heads, unit="KV heads")
 
 
-def _style(skeleton: Skeleton, name: str) -> tuple[Kind, bool] | None:
-    pattern = re.sub(r"\.\d+\.", ".*.", name.removeprefix(f"{skeleton.model.base_model_prefix}."))
-    style = (skeleton.config.base_model_tp_plan or {}).get(pattern)
+def _style(traced_model: TracedModel, name: str) -> tuple[Kind, bool] | None:
+    pattern = re.sub(
+        r"\.\d+\.", ".*.", name.removeprefix(f"{traced_model.model.base_model_prefix}.")
+    )
+    style = (traced_model.config.base_model_tp_plan or {}).get(pattern)
     if style is None or style.startswith("replicated"):
         return None
     if style not in _STYLES:

@@ -23,7 +23,7 @@ from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.errors import ModelError, one_line
 from cluster.model.hf.quant_schemes import is_transposed
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 
 # Published names that Transformers has since changed.
 _FORMER_NAMES = {"lm_head.weight": "embed_out.weight"}
@@ -129,13 +129,13 @@ class _Converted(Entry):
         return tensor
 
 
-class Catalog:
+class WeightMap:
     """Made from names alone: a file is opened only when one of its tensors is asked for."""
 
-    def __init__(self, skeleton: Skeleton, weights: Weights) -> None:
-        self._model, self._ties = skeleton.model, skeleton.ties
-        self._weights = ModelWeights(weights, skeleton.family.quantization)
-        self._dtype = skeleton.stored_dtype  # For quantized weights that must be widened.
+    def __init__(self, traced_model: TracedModel, weights: Weights) -> None:
+        self._model, self._ties = traced_model.model, traced_model.ties
+        self._weights = ModelWeights(weights, traced_model.family.quantization)
+        self._dtype = traced_model.stored_dtype  # For quantized weights that must be widened.
         self._plain: dict[str, str] = {}
         self._converted: dict[str, tuple[Any, dict[str, list[str]], str]] = {}
         rules = get_model_conversion_mapping(self._model)
@@ -147,7 +147,7 @@ class Catalog:
             self._model.base_model_prefix,
         )
         for stored in sorted(self._weights.names(), key=dot_natural_key):
-            own = _own_name(stored, prefix) if skeleton.family.is_multimodal else stored
+            own = _own_name(stored, prefix) if traced_model.family.is_multimodal else stored
             name, pattern = rename_source_key(own, renamings, converters, prefix, wanted)
             if name not in wanted:
                 name, pattern = rename_source_key(own, [], [], prefix, wanted)

@@ -10,7 +10,7 @@ import ray
 
 from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
 from cluster.plan import replan
-from cluster.plan.balance import Pace, Window, gain
+from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed, check_settings, nodes_of_replica
@@ -24,100 +24,105 @@ _LARGE_GAIN = 1.3
 _LOOKS = 4  # A gain must be seen this many times more, over `rebalance_after`.
 
 
-class Dispatcher:
-    def __init__(self, boss: Supervisor, replica: int) -> None:
-        self._boss, self._journal, self._replica = boss, boss.journal, replica
-        self._model = boss.model.description
-        self._pace = Pace(self._model, boss.terms)
+class Rebalancer:
+    def __init__(self, supervisor: Supervisor, replica: int) -> None:
+        self._supervisor, self._status, self._replica = supervisor, supervisor.status, replica
+        self._model = supervisor.model.description
+        self._slowdowns = NodeSlowdowns(self._model, supervisor.terms)
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         """`split` has settings such as `layers`. They also bind later automatic moves."""
-        boss, terms = self._boss, None
+        supervisor, terms = self._supervisor, None
 
         async def propose() -> tuple[Plan, str] | None:
             nonlocal terms
-            current = boss.serving.plan
-            terms = replan.with_split(boss.terms, current, split)
+            current = supervisor.serving.plan
+            terms = replan.with_split(supervisor.terms, current, split)
             check_settings(self._model, terms)
-            nodes = allowed(await boss.roster.usable(boss.crew.node_ids), terms)
-            nodes, keep = self._pace.slowed(nodes), "nodes" not in split
+            nodes = allowed(await supervisor.registry.usable(supervisor.pool.node_ids), terms)
+            nodes, keep = self._slowdowns.slowed(nodes), "nodes" not in split
             plan = await asyncio.to_thread(replan.resplit, self._model, current, nodes, terms, keep)
             return None if plan.is_like(current) else (plan, "repartition")
 
-        await move(boss, propose)
-        boss.terms = terms or boss.terms
+        await move(supervisor, propose)
+        supervisor.terms = terms or supervisor.terms
 
     async def drain(self, selector: str, undo: bool = False) -> None:
-        roster = self._boss.roster
-        nodes = {node.id: node.address for node in await roster.find(selector)}
-        added = nodes.keys() - roster.drained.keys()
+        registry = self._supervisor.registry
+        nodes = {node.id: node.address for node in await registry.find(selector)}
+        added = nodes.keys() - registry.drained.keys()
         try:
             if not undo:
-                roster.drained |= nodes
-                await move(self._boss, self._way_out)
+                registry.drained |= nodes
+                await move(self._supervisor, self._way_out)
                 added = set()
         finally:
             for node_id in nodes if undo else added:
-                roster.drained.pop(node_id, None)
+                registry.drained.pop(node_id, None)
 
     async def watch_nodes(self) -> None:
         """Leave a node that Ray is draining, and keep the spares up to strength."""
         while True:
             await asyncio.sleep(_WATCH_S)
-            self._boss.replace_lost_spares()
-            plan = self._boss.serving.plan
+            self._supervisor.replace_lost_spares()
+            plan = self._supervisor.serving.plan
             try:
                 draining = await asyncio.to_thread(survey.draining)
-                if self._journal.state == "ready" and plan.node_ids & draining:
-                    await move(self._boss, self._way_out)
+                if self._status.state == "ready" and plan.node_ids & draining:
+                    await move(self._supervisor, self._way_out)
             except _SETBACKS as error:
-                self._journal.record("move_failed", one_line(error))
+                self._status.record("move_failed", one_line(error))
                 await asyncio.sleep(_RETRY_S)
 
     async def rebalance(self) -> None:
         looks = 0
         while True:
-            chain = self._boss.serving
-            await asyncio.sleep(self._boss.terms.rebalance_after / _LOOKS)
-            window, self._boss.driver.window = self._boss.driver.window, Window()
-            if chain is not self._boss.serving or self._journal.state != "ready":
+            chain = self._supervisor.serving
+            await asyncio.sleep(self._supervisor.terms.rebalance_after / _LOOKS)
+            window, self._supervisor.engine_loop.window = (
+                self._supervisor.engine_loop.window,
+                DecodeWindow(),
+            )
+            if chain is not self._supervisor.serving or self._status.state != "ready":
                 looks = 0
                 continue
-            self._pace.observe(chain.plan, window, time.monotonic())
+            self._slowdowns.observe(chain.plan, window, time.monotonic())
             with contextlib.suppress(*_SETBACKS):  # A move that fails is in the journal.
                 looks = looks + 1 if await self._better_plan() else 0
                 if looks > _LOOKS:
                     looks = 0
-                    await move(self._boss, self._better_plan)
+                    await move(self._supervisor, self._better_plan)
 
     async def _way_out(self) -> tuple[Plan, str] | None:
-        current = self._boss.serving.plan
-        if not (why := ", ".join(await self._boss.roster.absent_from(current))):
+        current = self._supervisor.serving.plan
+        if not (why := ", ".join(await self._supervisor.registry.absent_from(current))):
             return None
         try:
-            return (await self._boss.plans_around(current))[0], why
+            return (await self._supervisor.plans_around(current))[0], why
         except CapacityError as error:
             raise CapacityError(f"{why}, but its layers have nowhere to go: {error}") from error
 
     async def _better_plan(self) -> tuple[Plan, str] | None:
-        boss, current = self._boss, self._boss.serving.plan
-        everything = await asyncio.to_thread(survey.all_nodes, boss.terms.device != "cpu")
+        supervisor, current = self._supervisor, self._supervisor.serving.plan
+        everything = await asyncio.to_thread(survey.all_nodes, supervisor.terms.device != "cpu")
         if len(everything) == 1:
             return None
-        ours = {node.id for node in nodes_of_replica(everything, boss.terms, self._replica)}
-        ours = (ours - set(boss.roster.shunned)) | current.node_ids
-        nodes = self._pace.slowed([n for n in await boss.nodes(timed=True) if n.id in ours])
+        ours = {node.id for node in nodes_of_replica(everything, supervisor.terms, self._replica)}
+        ours = (ours - set(supervisor.registry.shunned)) | current.node_ids
+        nodes = self._slowdowns.slowed(
+            [n for n in await supervisor.nodes(timed=True) if n.id in ours]
+        )
         try:
-            plan = await asyncio.to_thread(replan.as_asked, self._model, nodes, boss.terms)
+            plan = await asyncio.to_thread(replan.as_asked, self._model, nodes, supervisor.terms)
         except (CapacityError, ConfigError):
             return None
         if not (why := self._merit_of(plan, nodes)):
             return None
-        shard_map = await boss.shard_map(nodes)
+        shard_map = await supervisor.shard_map(nodes)
         return None if shard_map and not shard_map.can_load(plan) else (plan, why)
 
     def _merit_of(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
-        current, terms = self._boss.serving.plan, self._boss.terms
+        current, terms = self._supervisor.serving.plan, self._supervisor.terms
         if replan.falls_short(current, terms) and not replan.falls_short(plan, terms):
             return "the split that was asked for fits again"
         if plan.is_like(current) or not current.node_ids <= {node.id for node in nodes}:

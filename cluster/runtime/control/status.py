@@ -21,7 +21,7 @@ _BAD_NEWS = "lost", "waiting", "move_failed", "draft_lost"
 _EVENTS = 100
 
 
-class Journal:
+class Status:
     def __init__(self) -> None:
         self.state: State = "starting"
         self.detail = "planning"

@@ -11,12 +11,12 @@ from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed
 from cluster.plan.replan import replan
-from cluster.runtime.control.status import Journal
-from cluster.runtime.engine_loop import Driver
+from cluster.runtime.control.status import Status
+from cluster.runtime.engine_loop import EngineLoop
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.executor.worker_pool import Crew
-from cluster.runtime.model_info import Model
-from cluster.runtime.nodes.registry import Roster
+from cluster.runtime.executor.worker_pool import WorkerPool
+from cluster.runtime.model_info import ModelInfo
+from cluster.runtime.nodes.registry import NodeRegistry
 from cluster.runtime.nodes.shard_map import ShardMap
 
 
@@ -24,10 +24,15 @@ class Supervisor:
     """`terms` are the settings that the split should meet."""
 
     def __init__(
-        self, model: Model, terms: Settings, roster: Roster, driver: Driver, journal: Journal
+        self,
+        model: ModelInfo,
+        terms: Settings,
+        registry: NodeRegistry,
+        engine_loop: EngineLoop,
+        status: Status,
     ) -> None:
-        self.model, self.terms, self.roster = model, terms, roster
-        self.driver, self.journal, self.crew = driver, journal, Crew(terms)
+        self.model, self.terms, self.registry = model, terms, registry
+        self.engine_loop, self.status, self.pool = engine_loop, status, WorkerPool(terms)
         self.chain: Chain | None = None  # The one that serves, or last did.
         self.next: Chain | None = None  # The one that is starting.
         self.down_since: float | None = None
@@ -45,7 +50,7 @@ class Supervisor:
         """`beside` is whatever else loads on the chain's nodes."""
         report("placing the stages")
         chain = await self.hire(plan, alone=True)
-        self.crew.settle(plan, chain.staff)  # Spares get ready while the stages do.
+        self.pool.settle(plan, chain.staff)  # Spares get ready while the stages do.
         report("loading the stages")
         await asyncio.gather(chain.load(), beside(chain))
         report("warming up")
@@ -60,14 +65,14 @@ class Supervisor:
         self.adopt(chain)
 
     async def hire(self, plan: Plan, alone: bool) -> Chain:
-        staff = await self.crew.hire(plan, alone)
+        staff = await self.pool.hire(plan, alone)
         self._epoch += 1
         self.next = Chain(self._epoch, self.model.source, plan, self.terms, staff)
         return self.next
 
     def adopt(self, chain: Chain, moved: Sequence[int] = ()) -> None:
         self.chain, self.next, self.down_since = chain, None, None
-        self.driver.attach(chain, moved)
+        self.engine_loop.attach(chain, moved)
         self.clear_away()
 
     def abandon(self) -> Chain | None:
@@ -79,16 +84,16 @@ class Supervisor:
 
     def clear_away(self) -> None:
         """Leave nothing but the chain that serves, and spares."""
-        self.crew.settle(self.serving.plan, self.serving.staff)
-        for worker in self.crew.workers:
+        self.pool.settle(self.serving.plan, self.serving.staff)
+        for worker in self.pool.workers:
             worker.actor.end.remote(self._epoch, self.serving.epoch)
 
     def replace_lost_spares(self) -> None:
         if not self.changing.locked() and not self.serving.fault.done():
-            self.crew.settle(self.serving.plan, self.serving.staff)
+            self.pool.settle(self.serving.plan, self.serving.staff)
 
     async def nodes(self, timed: bool = False) -> list[Node]:
-        return allowed(await self.roster.usable(self.crew.node_ids, timed), self.terms)
+        return allowed(await self.registry.usable(self.pool.node_ids, timed), self.terms)
 
     async def shard_map(self, nodes: Sequence[Node]) -> ShardMap | None:
         """Looked up afresh each time, since someone may copy a missing folder to a node."""
@@ -100,8 +105,8 @@ class Supervisor:
 
         Those that avoid shunned nodes too come first. With no plan at all, it raises.
         """
-        shunned = self.roster.shunned
-        if not (plan.node_ids & set(shunned) or await self.roster.absences(plan.node_ids)):
+        shunned = self.registry.shunned
+        if not (plan.node_ids & set(shunned) or await self.registry.absences(plan.node_ids)):
             return [plan]
         nodes = await self.nodes()
         shard_map = await self.shard_map(nodes)
@@ -120,4 +125,4 @@ class Supervisor:
     def close(self) -> None:
         for chain in filter(None, (self.chain, self.next)):
             chain.halt(PipelineError("the pipeline was closed"))
-        self.crew.close()
+        self.pool.close()

@@ -12,15 +12,15 @@ import ray
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
-from cluster.engine.scheduler import Cargo
+from cluster.engine.scheduler import KVManifest
 from cluster.errors import CapacityError, PipelineError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling, blocks_for
 from cluster.plan.devices import GPU_STEP_BYTES, Device
 from cluster.plan.plan import Place, Plan
-from cluster.runtime.executor.worker_pool import StageError, Worker
+from cluster.runtime.executor.worker_pool import StageError, WorkerHandle
 from cluster.runtime.ray_env.connect import failure
-from cluster.runtime.transport.engine_channel import Ends
-from cluster.runtime.transport.messages import Assignment, Hop, LinkKind
+from cluster.runtime.transport.engine_channel import EngineChannel
+from cluster.runtime.transport.messages import Hop, LinkKind, SessionSpec
 from cluster.runtime.transport.tcp import Address
 
 _T = TypeVar("_T")
@@ -29,8 +29,8 @@ _TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 48, 512, 2048
 
 
 class Member(NamedTuple):
-    job: Assignment
-    worker: Worker
+    job: SessionSpec
+    worker: WorkerHandle
 
 
 def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
@@ -55,7 +55,7 @@ class Chain:
         source: ModelSource,
         plan: Plan,
         settings: Settings,
-        staff: Mapping[Place, Worker],
+        staff: Mapping[Place, WorkerHandle],
     ) -> None:
         self.epoch, self.plan, self.staff, self._settings = epoch, plan, staff, settings
         self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
@@ -71,7 +71,7 @@ class Chain:
         ]
         self.members = [Member(self._job(source, *place), staff[place]) for place in plan.places]
         self._first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
-        self._ends = Ends(epoch, self._first.worker.actor, self._last.worker.actor)
+        self._ends = EngineChannel(epoch, self._first.worker.actor, self._last.worker.actor)
         self._is_open = False
         self._inquiry: asyncio.Task[None] | None = None
         for worker in staff.values():
@@ -113,11 +113,11 @@ class Chain:
             raise PipelineError(f"during warm-up, {result.error}")
         self._is_open = True
 
-    async def make_way(self, cargo: Cargo) -> None:
+    async def make_way(self, cargo: KVManifest) -> None:
         """Leave any GPUs to the next chain, after which this one cannot serve again."""
         await self._each("make_way", cargo)
 
-    async def take_over(self, old: "Chain", cargo: Cargo) -> None:
+    async def take_over(self, old: "Chain", cargo: KVManifest) -> None:
         holders = [
             [member.worker.actor for member in old.ranks_of(part.stage)]
             for part in old.plan.ranges
@@ -176,10 +176,10 @@ class Chain:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Or asyncio logs that nobody looked.
 
-    def _job(self, source: ModelSource, stage: int, rank: int) -> Assignment:
+    def _job(self, source: ModelSource, stage: int, rank: int) -> SessionSpec:
         plan, device = self.plan, self.plan.stages[stage].device
         ranges = {i: (p.start, p.end) for i, p in enumerate(plan.ranges) if p.stage == stage}
-        return Assignment(
+        return SessionSpec(
             self.epoch, f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
             source, self._settings, ranges,
             "cuda:0" if device.is_gpu else "cpu",  # Ray shows each actor only its own GPU.
@@ -198,7 +198,7 @@ class Chain:
                 self.links[position - 1] = "ray"
 
     def _neighbours(
-        self, job: Assignment, doors: dict[int, Address]
+        self, job: SessionSpec, doors: dict[int, Address]
     ) -> tuple[list[Hop], list[Any]]:
         if job.rank:
             return [], []
@@ -234,7 +234,7 @@ class Chain:
         for member in self.members:
             if member.worker.loss:
                 self.halt(self._blame(member, member.worker.loss))
-            elif problem := member.worker.pulse.problems.get(self.epoch):
+            elif problem := member.worker.heartbeat.problems.get(self.epoch):
                 self._complain(member, problem)
 
     def _complain(self, member: Member, problem: str) -> None:

@@ -17,7 +17,7 @@ from cluster.plan.devices import Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.nodes import startup_plan
 from cluster.runtime.ray_env.connect import failure
-from cluster.runtime.transport.messages import Pulse
+from cluster.runtime.transport.messages import Heartbeat
 from cluster.runtime.worker.actor import StageWorker
 
 _PULSE_S = 1.0
@@ -33,7 +33,7 @@ class StageError(PipelineError):
         self.node_id = node_id
 
 
-class Worker:
+class WorkerHandle:
     """One actor, and the last that was heard from it."""
 
     def __init__(self, device: Device, seat: Any, settings: Settings) -> None:
@@ -42,7 +42,7 @@ class Worker:
         self.rank = 0
         self.place: Place | None = None  # In the chain that serves, or last did.
         self.facts: dict[str, Any] = {}  # Empty until it is prepared.
-        self.pulse = Pulse(("starting", 0, 0), {})
+        self.heartbeat = Heartbeat(("starting", 0, 0), {})
         self.loss: str | None = None
         self.listeners: set[Callable[[], None]] = set()
         self.actor = (
@@ -74,7 +74,7 @@ class Worker:
 
     async def answers(self) -> None:
         """Waits until it answers afresh, or is found to be lost."""
-        call = asyncio.ensure_future(_quietly(self.actor.pulse.remote()))
+        call = asyncio.ensure_future(_quietly(self.actor.heartbeat.remote()))
         await asyncio.wait([call, self._watching], return_when=asyncio.FIRST_COMPLETED)
         if call.done() and (problem := call.result()):
             self.lose(problem)
@@ -100,7 +100,7 @@ class Worker:
     async def _watch(self) -> None:
         """A slow step does not delay a pulse. A dead, frozen or cut-off worker does."""
         while True:
-            call = asyncio.ensure_future(self.actor.pulse.remote(_PULSE_S))
+            call = asyncio.ensure_future(self.actor.heartbeat.remote(_PULSE_S))
             try:
                 # In ticks, so that a stall of this process is not blamed on the worker.
                 for tick in itertools.count(1):
@@ -108,7 +108,7 @@ class Worker:
                         break
                     if tick * _TICK_S >= _PULSE_S + self._patience_s:
                         return self.lose(f"it has not answered for {self._patience_s:g} s")
-                self.pulse = call.result()
+                self.heartbeat = call.result()
             except ray.exceptions.RayError as error:
                 return self.lose(failure(error))
             finally:
@@ -128,24 +128,24 @@ async def _quietly(call: Any) -> str | None:
     return None
 
 
-class Crew:
+class WorkerPool:
     """A seat is a placement group: a node's cores for all its workers, or one worker's GPU."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._workers: list[Worker] = []
+        self._workers: list[WorkerHandle] = []
         self._seats: dict[Any, Device] = {}
         self._is_closed = False
 
     @property
-    def workers(self) -> list[Worker]:
+    def workers(self) -> list[WorkerHandle]:
         return [worker for worker in self._workers if not worker.loss]
 
     @property
     def node_ids(self) -> set[str]:
         return {device.node.id for device in self._seats.values()}
 
-    def match(self, plan: Plan) -> dict[Place, Worker]:
+    def match(self, plan: Plan) -> dict[Place, WorkerHandle]:
         """The workers that `plan` can use, each where it would have the least to load."""
         options = []
         for stage, rank in plan.places:
@@ -156,13 +156,13 @@ class Crew:
                     stays = worker.place == (stage, rank)
                     merit = useful, stays, bool(worker.layers), bool(worker.facts), -index
                     options.append((merit, (stage, rank), worker))
-        matched: dict[Place, Worker] = {}
+        matched: dict[Place, WorkerHandle] = {}
         for _, place, worker in sorted(options, key=lambda option: option[0], reverse=True):
             if place not in matched and worker not in matched.values():
                 matched[place] = worker
         return matched
 
-    async def hire(self, plan: Plan, alone: bool) -> dict[Place, Worker]:
+    async def hire(self, plan: Plan, alone: bool) -> dict[Place, WorkerHandle]:
         """A worker for every place. With `alone`, those that hold other layers go first."""
         matched = self.match(plan)
         if alone:
@@ -176,7 +176,7 @@ class Crew:
                 matched[stage, rank] = self._start(device, await self._seat(device))
         return {place: matched[place] for place in plan.places}
 
-    def settle(self, plan: Plan, staff: Mapping[Place, Worker]) -> None:
+    def settle(self, plan: Plan, staff: Mapping[Place, WorkerHandle]) -> None:
         """Keep the staff of the chain that serves, and the spares that its plan has room for."""
         for (stage, rank), worker in staff.items():
             worker.layers, worker.rank, worker.place = plan.layer_set(stage), rank, (stage, rank)
@@ -204,11 +204,11 @@ class Crew:
             worker.lose("the pipeline was closed")
         self._free_seats(())
 
-    def _start(self, device: Device, seat: Any) -> Worker:
+    def _start(self, device: Device, seat: Any) -> WorkerHandle:
         if self._is_closed:  # While a start or a move was waiting for its seat.
             self._release(seat)
             raise PipelineError("the pipeline was closed")
-        self._workers.append(Worker(device, seat, self._settings))
+        self._workers.append(WorkerHandle(device, seat, self._settings))
         return self._workers[-1]
 
     async def _seat(self, device: Device) -> Any:

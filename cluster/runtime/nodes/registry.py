@@ -22,7 +22,7 @@ _SHUN_S = 300
 _KNOCK_S = 5
 
 
-class Roster:
+class NodeRegistry:
     """A node is remembered as it was before our own workers took its cores and memory."""
 
     def __init__(self, settings: Settings, nodes: Sequence[Node]) -> None:

@@ -16,18 +16,20 @@ from cluster.plan.plan import Plan
 from cluster.plan.planner import plan_pipeline
 from cluster.plan.replan import NO_CUTS
 from cluster.plan.split import given_ranges, settings_for
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env.connect import on_node
 
 
 class ShardMap:
     """`ranks` are the folders that each node has, by its id."""
 
-    def __init__(self, model: Model, shards: Topology, ranks: Mapping[str, set[int]]) -> None:
+    def __init__(self, model: ModelInfo, shards: Topology, ranks: Mapping[str, set[int]]) -> None:
         self._model, self._shards, self._ranks = model, shards, ranks
 
     @classmethod
-    def scattered(cls, model: Model, nodes: Sequence[Node], timeout_s: float) -> "ShardMap | None":
+    def scattered(
+        cls, model: ModelInfo, nodes: Sequence[Node], timeout_s: float
+    ) -> "ShardMap | None":
         """None if any of `nodes` can load any layer. One that does not answer has nothing."""
         if not model.shards or model.source.commit or not nodes:
             return None
@@ -82,7 +84,7 @@ class ShardMap:
 
 
 def beside_shards(
-    nodes: list[Node], model: Model, settings: Settings
+    nodes: list[Node], model: ModelInfo, settings: Settings
 ) -> tuple[list[Node], Settings]:
     """On the stored split, with no nodes named, each stage starts where its folders are."""
     shards, layers = model.shards, len(model.description.layers)

@@ -14,7 +14,7 @@ from cluster.plan.devices import Device
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
-from cluster.runtime.model_info import Model
+from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.shard_map import beside_shards
 
@@ -26,7 +26,7 @@ class Placement(NamedTuple):
 
 
 def find_plan(
-    model: Model,
+    model: ModelInfo,
     settings: Settings,
     replica: int,
     report: Callable[[str], None],

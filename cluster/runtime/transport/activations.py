@@ -39,7 +39,7 @@ class DirectLink:
         return lambda: cargo
 
 
-class ParcelLink:
+class InlineLink:
     """Tensors ride in the parcel as NumPy arrays, which pickle faster than tensors."""
 
     def send(self, boundary: Tensors, announce: Announce) -> None:

@@ -13,21 +13,21 @@ import ray
 from cluster.errors import PipelineError
 from cluster.messages import BatchResult
 from cluster.runtime.transport import tcp
-from cluster.runtime.transport.messages import Assignment, Hop, Parcel
+from cluster.runtime.transport.messages import BatchMessage, Hop, SessionSpec
 
 
-class Post:
+class WorkerChannel:
     def __init__(
-        self, job: Assignment, halted: threading.Event, on_error: Callable[[BaseException], None]
+        self, job: SessionSpec, halted: threading.Event, on_error: Callable[[BaseException], None]
     ) -> None:
         self._job, self._halted, self._on_error = job, halted, on_error
-        self._held: list[tcp.Door | tcp.Wire] = []
+        self._held: list[tcp.Listener | tcp.Connection] = []
         self._ways: dict[int, Callable[[bytes], object]] = {}  # By the position that each leads to.
-        self._way_out: tcp.Wire | None = None
+        self._way_out: tcp.Connection | None = None
         self._results: queue.SimpleQueue[BatchResult | None] = queue.SimpleQueue()
 
     def open_doors(
-        self, end: int, on_parcel: Callable[[int, Parcel], None]
+        self, end: int, on_parcel: Callable[[int, BatchMessage], None]
     ) -> dict[int, tcp.Address]:
         """One before each range that others feed, and one at position `end` for the results."""
 
@@ -45,13 +45,13 @@ class Post:
         for position, on_caller in (wanted | ({end: way_out} if end - 1 in ranges else {})).items():
             with contextlib.suppress(OSError):  # Behind address translation.
                 host, timeout_s = ray.util.get_node_ip_address(), self._job.settings.stage_timeout
-                self._hold(door := tcp.Door(host, timeout_s, on_caller))
+                self._hold(door := tcp.Listener(host, timeout_s, on_caller))
                 addresses[position] = door.address
         return addresses
 
     def connect(self, hop: Hop) -> bool:
         """Find the way to the next range. True if it is a wire."""
-        if line := tcp.knock(hop.door, self._job.settings.stage_timeout):
+        if line := tcp.connect(hop.door, self._job.settings.stage_timeout):
             self._ways[hop.position] = self._wire(line, "the next stage").send
         else:
             self._ways[hop.position] = partial(
@@ -59,8 +59,8 @@ class Post:
             )
         return line is not None
 
-    def forward(self, position: int, parcel: Parcel) -> None:
-        self._ways[position](parcel.packed())
+    def forward(self, position: int, message: BatchMessage) -> None:
+        self._ways[position](message.packed())
 
     def finish(self, result: BatchResult) -> None:
         if self._way_out:
@@ -80,12 +80,12 @@ class Post:
         for held in list(self._held):
             held.close()
 
-    def _wire(self, line: socket.socket, far_end: str) -> tcp.Wire:
+    def _wire(self, line: socket.socket, far_end: str) -> tcp.Connection:
         cut = PipelineError(f"its link to {far_end} is cut")
-        self._hold(wire := tcp.Wire(line, partial(self._on_error, cut)))
+        self._hold(wire := tcp.Connection(line, partial(self._on_error, cut)))
         return wire
 
-    def _hold(self, held: tcp.Door | tcp.Wire) -> None:
+    def _hold(self, held: tcp.Listener | tcp.Connection) -> None:
         self._held.append(held)
         if self._halted.is_set():
             held.close()

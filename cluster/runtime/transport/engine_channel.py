@@ -7,12 +7,12 @@ from typing import Any
 
 from cluster.messages import Batch, BatchResult
 from cluster.runtime.transport import tcp
-from cluster.runtime.transport.messages import Parcel
+from cluster.runtime.transport.messages import BatchMessage
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class Ends:
+class EngineChannel:
     def __init__(self, epoch: int, first: Any, last: Any) -> None:
         """`first` and `last` are the actors with the first and the last range."""
         self._epoch, self._first, self._last = epoch, first, last
@@ -27,11 +27,11 @@ class Ends:
         self._out = await _open(way_out, timeout_s)
 
     def send(self, batch: Batch) -> None:
-        parcel = Parcel(next(self._numbers), batch, {}, []).packed()
+        message = BatchMessage(next(self._numbers), batch, {}, []).packed()
         if not self._in:
-            self._first.receive.remote(self._epoch, 0, parcel)
+            self._first.receive.remote(self._epoch, 0, message)
         elif not self._in[1].is_closing():  # The worker reports a break.
-            self._in[1].write(tcp.framed(parcel))
+            self._in[1].write(tcp.framed(message))
 
     async def results(self) -> list[BatchResult]:
         """The next finished batches. A broken wire raises `OSError` or `EOFError`."""
@@ -46,5 +46,5 @@ class Ends:
 
 
 async def _open(address: tcp.Address | None, timeout_s: float) -> _Streams | None:
-    line = await asyncio.to_thread(tcp.knock, address, timeout_s)
+    line = await asyncio.to_thread(tcp.connect, address, timeout_s)
     return await asyncio.open_connection(sock=line) if line else None

@@ -12,7 +12,7 @@ LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
 CANCELLED = "cancelled"  # The error of a batch that a stage skipped, since nobody wants it.
 
 
-class Assignment(NamedTuple):
+class SessionSpec(NamedTuple):
     """One rank's part in one chain. Each chain of a pipeline has a higher `epoch` than the last."""
 
     epoch: int
@@ -36,7 +36,7 @@ class Hop(NamedTuple):
     door: Address | None
 
 
-class Parcel(NamedTuple):
+class BatchMessage(NamedTuple):
     """A batch on its way. One that has failed still travels on, so results keep their order."""
 
     number: int  # Counts from 0 in each chain.
@@ -50,7 +50,7 @@ class Parcel(NamedTuple):
         return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """`progress` is what is being done, how much is done, and how much there is (0: unknown)."""
 
     progress: tuple[str, int, int]

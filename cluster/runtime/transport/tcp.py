@@ -28,7 +28,7 @@ class Address(NamedTuple):
     key: bytes
 
 
-class Door:
+class Listener:
     """Gives `on_caller` the first connection that shows the key, and then closes."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Door:
             return False
 
 
-def knock(address: Address | None, timeout_s: float) -> socket.socket | None:
+def connect(address: Address | None, timeout_s: float) -> socket.socket | None:
     """None if there is no way through, as where only Ray's own ports are open."""
     if address is None:
         return None
@@ -72,7 +72,7 @@ def knock(address: Address | None, timeout_s: float) -> socket.socket | None:
     return None
 
 
-class Wire:
+class Connection:
     """A worker's end of a connection. Messages go one way, whole and in order."""
 
     def __init__(self, line: socket.socket, on_break: Callable[[], None]) -> None:

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from cluster.engine.scheduler import Cargo
+from cluster.engine.scheduler import KVManifest
 from cluster.errors import PipelineError, one_line
-from cluster.model.kv_transfer import Contents, Want
-from cluster.model.loading.loader import Holdings
+from cluster.model.kv_transfer import KVData, KVQuery
+from cluster.model.loading.loader import LoadedWeights
 from cluster.model.stage import OnProgress, Stage
 from cluster.runtime.ray_env.connect import failure
-from cluster.runtime.transport.activations import CollectiveLink, DirectLink, Link, ParcelLink
-from cluster.runtime.transport.channel import Post
-from cluster.runtime.transport.messages import Assignment, Hop, Parcel
+from cluster.runtime.transport.activations import CollectiveLink, DirectLink, InlineLink, Link
+from cluster.runtime.transport.channel import WorkerChannel
+from cluster.runtime.transport.messages import BatchMessage, Hop, SessionSpec
 from cluster.runtime.transport.process_groups import Rendezvous
 from cluster.runtime.transport.tcp import Address
-from cluster.runtime.worker.step_loop import Relay
+from cluster.runtime.worker.step_loop import StepLoop
 
 _LINK_CHECK_S = 2
 _CPU = torch.device("cpu")
@@ -38,24 +38,24 @@ class Workshop(NamedTuple):
     on_problem: Callable[[], None]
 
 
-class Duty:
+class Session:
     """The chain calls these in the order in which they stand here."""
 
-    def __init__(self, job: Assignment, shop: Workshop, kept: Holdings) -> None:
+    def __init__(self, job: SessionSpec, shop: Workshop, kept: LoadedWeights) -> None:
         self.job, self._shop, self._kept = job, shop, kept
-        self.relay: Relay | None = None
+        self.step_loop: StepLoop | None = None
         self.problem: str | None = None
         self._timeout_s = job.settings.stage_timeout
         self._meeting: Rendezvous | None = None
         self._halted = threading.Event()
-        self.post = Post(job, self._halted, self._on_error)
-        self._stash: Callable[[Want], Contents] | None = None
+        self.post = WorkerChannel(job, self._halted, self._on_error)
+        self._stash: Callable[[KVQuery], KVData] | None = None
         self._is_warm = False
 
     @property
     def stage(self) -> Stage:
-        assert self.relay
-        return self.relay.stage
+        assert self.step_loop
+        return self.step_loop.stage
 
     def meet(self, address: tuple[str, int] | None = None) -> tuple[str, int]:
         """Join the chain's rendezvous, or host it."""
@@ -73,7 +73,9 @@ class Duty:
             group = self._meeting.join(name, job.rank, job.ranks, device)
         stage = self._shop.loading.submit(self._build, group).result()
         compute = self._shop.compute
-        self.relay = Relay(job, stage, group, compute, self._halted, self.post, self._on_error)
+        self.step_loop = StepLoop(
+            job, stage, group, compute, self._halted, self.post, self._on_error
+        )
         self._kept = {}
         if not group:  # Ranks that served two chains at once would wait for each other.
             self.warm_up()
@@ -86,21 +88,21 @@ class Duty:
 
         Gives the positions to which it has no wire, and so will send by Ray call.
         """
-        assert self.relay
-        self.relay.lead(followers)
+        assert self.step_loop
+        self.step_loop.lead(followers)
         for hop in hops:
-            self.relay.connect(hop.position, self._link(hop))
+            self.step_loop.connect(hop.position, self._link(hop))
         if onward := [hop for hop in hops if hop.position not in self.job.ranges]:
             self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
         return [hop.position for hop in onward if not self.post.connect(hop)]
 
-    def make_way(self, cargo: Cargo) -> bool:
+    def make_way(self, cargo: KVManifest) -> bool:
         """A GPU has no room for two pools. True if this duty left it, and can serve no more."""
         if self.job.device != "cpu":
-            self._stash = self._shop.compute.submit(self.stage.handover.stash, *cargo).result()
-            self.relay = None
+            self._stash = self._shop.compute.submit(self.stage.kv_transfer.offload, *cargo).result()
+            self.step_loop = None
             gc.collect()
-        return self.relay is None
+        return self.step_loop is None
 
     def warm_up(self) -> None:
         if not self._is_warm:
@@ -117,16 +119,16 @@ class Duty:
         slots = self.job.settings.max_num_seqs
         self._shop.compute.submit(self.stage.allocate, blocks, slots).result()
 
-    def give(self, want: Want) -> Contents:
+    def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy taking."""
-        return (self._stash or self.stage.handover.give)(want)
+        return (self._stash or self.stage.kv_transfer.read_kv)(query)
 
-    def take(self, cargo: Cargo, fetch: Callable[[Want], list[Contents]]) -> None:
-        self._shop.compute.submit(self.stage.handover.take, *cargo, fetch).result()
+    def take(self, cargo: KVManifest, fetch: Callable[[KVQuery], list[KVData]]) -> None:
+        self._shop.compute.submit(self.stage.kv_transfer.take, *cargo, fetch).result()
 
-    def receive(self, position: int, parcel: Parcel) -> None:
-        if relay := self.relay:
-            relay.receive(position, parcel)
+    def receive(self, position: int, message: BatchMessage) -> None:
+        if step_loop := self.step_loop:
+            step_loop.receive(position, message)
 
     def halt(self) -> None:
         """Drop the work in hand and break the links. The weights stay."""
@@ -135,9 +137,11 @@ class Duty:
         if self._meeting:
             self._meeting.close()
 
-    def holdings(self, job: Assignment) -> Holdings:
+    def loaded_weights(self, job: SessionSpec) -> LoadedWeights:
         """The weights here that `job` can use."""
-        return self.stage.holdings(list(job.ranges.values())) if self.relay else self._kept
+        return (
+            self.stage.loaded_weights(list(job.ranges.values())) if self.step_loop else self._kept
+        )
 
     def _build(self, group: Any) -> Stage:
         job = self.job
@@ -158,7 +162,7 @@ class Duty:
 
     def _link(self, hop: Hop) -> Link:
         if hop.kind in ("direct", "socket", "ray"):
-            return DirectLink() if hop.kind == "direct" else ParcelLink()
+            return DirectLink() if hop.kind == "direct" else InlineLink()
         assert self._meeting
         device = self.stage.device if hop.kind == "nccl" else _CPU
         receives = hop.position in self.job.ranges

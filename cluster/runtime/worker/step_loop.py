@@ -14,12 +14,12 @@ from cluster.errors import one_line
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime.transport import activations
-from cluster.runtime.transport.activations import Link, ParcelLink, Tensors
-from cluster.runtime.transport.channel import Post
-from cluster.runtime.transport.messages import CANCELLED, Assignment, Parcel
+from cluster.runtime.transport.activations import InlineLink, Link, Tensors
+from cluster.runtime.transport.channel import WorkerChannel
+from cluster.runtime.transport.messages import CANCELLED, BatchMessage, SessionSpec
 
 
-class Turnstile:
+class ReorderBuffer:
     """Ray keeps no order among calls to a threaded actor, so numbered items wait their turn."""
 
     def __init__(self) -> None:
@@ -35,26 +35,26 @@ class Turnstile:
             yield self._early.pop(self._turn - 1)
 
 
-class Relay:
+class StepLoop:
     """Rank 0 of a stage holds its links. The other ranks follow it, step by step."""
 
     def __init__(
         self,
-        assignment: Assignment,
+        assignment: SessionSpec,
         stage: Stage,
         group: Any,
         compute: Executor,
         halted: threading.Event,
-        post: Post,
+        post: WorkerChannel,
         on_error: Callable[[BaseException], None],
     ) -> None:
         self._assignment, self.stage, self._group = assignment, stage, group
         self._compute, self._post, self._on_error = compute, post, on_error
         self._halted = halted
-        self._links: dict[int, Link] = {0: ParcelLink()}  # By the position that each leads to.
-        self._turnstiles = {position: Turnstile() for position in assignment.ranges}
+        self._links: dict[int, Link] = {0: InlineLink()}  # By the position that each leads to.
+        self._reorder_buffers = {position: ReorderBuffer() for position in assignment.ranges}
         self._followers: list[Any] = []
-        self._steps_led, self._orders = 0, Turnstile()
+        self._steps_led, self._orders = 0, ReorderBuffer()
         self.cancelled: deque[int] = deque(maxlen=256)  # Batch ids. Some come too late.
 
     def connect(self, position: int, link: Link) -> None:
@@ -63,10 +63,10 @@ class Relay:
     def lead(self, followers: list[Any]) -> None:
         self._followers = followers
 
-    def receive(self, position: int, parcel: Parcel) -> None:
-        turnstile = self._turnstiles[position]
-        with self._guarded(), turnstile.lock:
-            for ready in turnstile.admit(parcel.number, parcel):
+    def receive(self, position: int, message: BatchMessage) -> None:
+        reorder_buffer = self._reorder_buffers[position]
+        with self._guarded(), reorder_buffer.lock:
+            for ready in reorder_buffer.admit(message.number, message):
                 boundary = self._links[position].receive(ready.cargo)
                 self._submit(self._lead, position, ready, boundary)
 
@@ -92,8 +92,8 @@ class Relay:
         except BaseException as error:  # The batch is lost, and nobody waits on this call.
             self._on_error(error)
 
-    def _lead(self, position: int, parcel: Parcel, wait: Callable[[], Tensors]) -> None:
-        _, batch, _, spans, error = parcel
+    def _lead(self, position: int, message: BatchMessage, wait: Callable[[], Tensors]) -> None:
+        _, batch, _, spans, error = message
         boundary, start_s = wait(), time.time()
         output: Any = {}
         error = CANCELLED if batch.id in self.cancelled else error
@@ -106,16 +106,16 @@ class Relay:
                 error = f"{self._assignment.name} failed: {one_line(cause)}"
         spans.append(Span(start_s, time.time(), sum(part.nbytes for part in boundary.values())))
         if link := self._links.get(position + 1):
-            link.send(output, partial(self._announce, position + 1, parcel._replace(error=error)))
+            link.send(output, partial(self._announce, position + 1, message._replace(error=error)))
         else:
             self._post.finish(BatchResult(batch.id, output or [], error, spans))
 
-    def _announce(self, position: int, parcel: Parcel, cargo: Any) -> None:
-        parcel = parcel._replace(cargo=cargo)
+    def _announce(self, position: int, message: BatchMessage, cargo: Any) -> None:
+        message = message._replace(cargo=cargo)
         if position in self._assignment.ranges:
-            self.receive(position, parcel)
+            self.receive(position, message)
         else:
-            self._post.forward(position, parcel)
+            self._post.forward(position, message)
 
     def _step(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Any:
         if self._followers:

@@ -26,7 +26,7 @@ class QueueLimit(Guard):
             return await self.app(scope, receive, send)
         settings = self._pipeline.settings
         # The engine knows each choice of a request, but none that waits for a recovery.
-        queued = max(self._open - settings.max_num_seqs, len(self._pipeline.engine.waiting))
+        queued = max(self._open - settings.max_num_seqs, len(self._pipeline.scheduler.waiting))
         if queued >= settings.max_queued_requests:
             problem = f"the queue is full, with {queued} waiting: try again shortly"
             raise Refusal(429, problem, {"Retry-After": "1"})

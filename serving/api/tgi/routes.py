@@ -42,7 +42,7 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.get("/info")
     async def info() -> Response:
-        pool = pipeline.engine.capacity_tokens  # 0 until there is a plan.
+        pool = pipeline.scheduler.capacity_tokens  # 0 until there is a plan.
         total = min(pipeline.max_model_len, pool or pipeline.max_model_len)
         return JsonResponse(
             {

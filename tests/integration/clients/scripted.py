@@ -8,7 +8,7 @@ import httpx
 
 from cluster.config import load_settings
 from cluster.engine.request import Output
-from cluster.engine.scheduler import Engine
+from cluster.engine.scheduler import Scheduler
 from cluster.errors import GenerationError
 from cluster.messages import Sample
 from cluster.runtime.model_info import inspect_model
@@ -49,7 +49,7 @@ def _inspected(model):
 class Scripted:
     def __init__(self, model):
         self.pipeline = ScriptedPipeline(*_inspected(model), replica=3)
-        self.pipeline.engine = Engine(128, 1, 64, 8)
+        self.pipeline.scheduler = Scheduler(128, 1, 64, 8)
         self.generator = Generator(self.pipeline)
         self.generator.load_tokenizer()
         self.app = http_app(self.generator)

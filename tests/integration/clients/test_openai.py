@@ -13,7 +13,7 @@ from tests.support import tiny
 HI = [{"role": "user", "content": "hi"}]
 
 
-class Trip(pydantic.BaseModel):
+class BatchTrace(pydantic.BaseModel):
     city: Literal["Zürich", "Lima"]
     by_train: bool
 
@@ -59,19 +59,21 @@ def test_a_streamed_echo_with_penalties_joins_to_the_whole(client):
 
 
 def test_an_answer_parses_into_a_pydantic_model(client):
-    reply = client.chat.completions.parse(model="tiny", messages=HI, response_format=Trip, n=3)
-    assert [type(choice.message.parsed) for choice in reply.choices] == [Trip] * 3
+    reply = client.chat.completions.parse(
+        model="tiny", messages=HI, response_format=BatchTrace, n=3
+    )
+    assert [type(choice.message.parsed) for choice in reply.choices] == [BatchTrace] * 3
 
 
 def test_a_tool_call_streamed_or_whole_and_its_result(client):
-    asked = {"model": "tiny", "tools": [openai.pydantic_function_tool(Trip)], "seed": 1}
+    asked = {"model": "tiny", "tools": [openai.pydantic_function_tool(BatchTrace)], "seed": 1}
     forced = asked | {"messages": HI, "tool_choice": "required", "parallel_tool_calls": False}
     [whole] = client.chat.completions.create(**forced).choices
     with client.chat.completions.stream(**forced) as stream:
         [joined] = stream.get_final_completion().choices
     [call], [streamed] = whole.message.tool_calls, joined.message.tool_calls
     assert whole.finish_reason == joined.finish_reason == "tool_calls"
-    assert streamed.function.parsed_arguments == Trip(**json.loads(call.function.arguments))
+    assert streamed.function.parsed_arguments == BatchTrace(**json.loads(call.function.arguments))
     history = [*HI, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "booked"}]
     assert client.chat.completions.create(messages=history, max_tokens=1, **asked).choices
 

@@ -146,17 +146,17 @@ MAKERS = {
 
 def write(name):
     torch.manual_seed(0)
-    stored, digests = {}, {}
+    stored, block_hashes = {}, {}
     for shape in SHAPES + [FUSED_SHAPE] * (name == "gptq-sym"):
         library, config, tensors, weight = MAKERS[name](shape)
         stem = "{}x{}".format(*shape)
         stored |= {f"{stem}.{key}": value.contiguous() for key, value in tensors.items()}
-        digests[f"{stem}.weight"] = digest(weight)
+        block_hashes[f"{stem}.weight"] = digest(weight)
     notes = {
         "library": f"{library} {version(library)}",
         "config": json.dumps(config),
         "dtype": str(weight.dtype).removeprefix("torch."),
-        "digests": json.dumps(digests),
+        "digests": json.dumps(block_hashes),
     }
     save_file(stored, FOLDER / f"{name}.safetensors", notes)
 

@@ -12,7 +12,7 @@ from cluster.checkpoint.rounding import rounded
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.model.hf.quant_schemes import is_transposed
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from tests.parity.quantized.make_samples import FOLDER
 from tests.parity.test_published import FILE, variant
 from tests.support import tiny
@@ -58,10 +58,13 @@ def from_sample(sample, folder, family="llama", skipped=(), **settings):
 
 def rounded_twin(model, quantize):
     """The model with each whole matrix rounded as `--quantize` chooses, and widened again."""
-    skeleton, tensors = Skeleton(Path(model), quantize), dict(tiny.oracle(model).state_dict())
-    for path, module in skeleton.model.named_modules():
+    traced_model, tensors = (
+        TracedModel(Path(model), quantize),
+        dict(tiny.oracle(model).state_dict()),
+    )
+    for path, module in traced_model.model.named_modules():
         for name, _ in module.named_parameters(recurse=False):
-            if scheme := skeleton.schemes.rounding(module, name):
+            if scheme := traced_model.schemes.rounding(module, name):
                 weight = tensors[f"{path}.{name}"]
                 weight = weight.mT if is_transposed(module) else weight
                 wide = rounded(weight.flatten(0, -2), scheme).widened(scheme).view(weight.shape)

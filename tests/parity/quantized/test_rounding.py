@@ -12,7 +12,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
 from cluster.errors import ConfigError, ModelError
-from cluster.model.hf.traced_model import Skeleton
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
 from tests.parity.quantized.models import SIZES, rounded_twin
 from tests.parity.quantized.sizes import assert_planned_bytes
@@ -89,18 +89,18 @@ def test_a_model_on_any_split(tmp_path, monkeypatch, family, quantize, options):
     [stage] = chains[0].stages
     monkeypatch.setattr(Weights, "pieces", None)  # A move may read and round nothing again.
     monkeypatch.setattr(Weights, "read", None)
-    moved = Chain(model, (0, 1, 2), quantize=quantize, kept=stage.holdings([(0, 2)]))
+    moved = Chain(model, (0, 1, 2), quantize=quantize, kept=stage.loaded_weights([(0, 2)]))
     assert np.array_equal(whole[0][1], moved.greedy(prompts, 2)[0][1])
 
 
 def test_what_is_rounded_to_what(tmp_path):
     tiny.tiny_config("qwen2_moe", num_hidden_layers=1, layer_types=None).save_pretrained(tmp_path)
-    skeleton = Skeleton(tmp_path, "int4")
+    traced_model = TracedModel(tmp_path, "int4")
     kinds = {
         name.removeprefix("model.layers.0."): scheme.kind
-        for path, module in skeleton.model.named_modules()
+        for path, module in traced_model.model.named_modules()
         for name, _ in module.named_parameters(path, recurse=False)
-        if (scheme := skeleton.schemes.rounding(module, name.rpartition(".")[2]))
+        if (scheme := traced_model.schemes.rounding(module, name.rpartition(".")[2]))
     }
     eight = ["model.embed_tokens.weight", "lm_head.weight", "self_attn.v_proj.weight"]
     four = [f"self_attn.{x}_proj.weight" for x in "qko"]
