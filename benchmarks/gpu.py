@@ -23,7 +23,8 @@ from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Sample, Sampling, blocks_for
-from cluster.model.backends.base import Backend, Product, open_backend
+from cluster.model.backends.base import Backend, Product
+from cluster.model.backends.factory import open_backend
 from cluster.model.stage import Stage
 from cluster.quantization import QuantizedWeight, Scheme
 

@@ -12,7 +12,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling, Scoring, blocks_for
-from cluster.model.backends.base import open_backend
+from cluster.model.backends.factory import open_backend
 from cluster.model.cuda_graphs import DecodeGraphs
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.kv_transfer import KVTransfer

@@ -9,7 +9,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.errors import ModelError, RequestError
-from serving.core.chat.tools import checked_choice, checked_tool
+from serving.core.tool_options import checked_choice, checked_tool
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 128, 20, 64, 1024
 MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10

@@ -86,14 +86,3 @@ class Backend(Protocol):
 
     def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
         """For each exported row, the logprobs of a given token and of so many of the likeliest."""
-
-
-def open_backend(device: str, dtype: str, stored: torch.dtype, threads: int) -> Backend:
-    """Imports only the backend that is asked for: a GPU needs no Numba, and a CPU no Triton."""
-    if device == "cpu":
-        from cluster.model.backends.cpu import CpuBackend
-
-        return CpuBackend(dtype, threads)
-    from cluster.model.backends.cuda import CudaBackend
-
-    return CudaBackend(device, dtype, stored)

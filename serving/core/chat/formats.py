@@ -1,19 +1,11 @@
 """The ways in which models write tool calls."""
 
 import hashlib
-import json
 import re
 import secrets
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from cluster.errors import RequestError
-
-if TYPE_CHECKING:
-    from serving.core.grammar.rules import Rules
-
-
-_PLAIN = {"type", "title", "description", "properties", "required", "$defs", "$schema"}
 
 
 class CallFormat(NamedTuple):
@@ -41,23 +33,6 @@ class CallFormat(NamedTuple):
         if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-
-    def calls(self, rules: "Rules", functions: Sequence[dict[str, Any]], several: bool) -> str:
-        """Defines `body`, and gives the expression for calls and nothing else."""
-        rules.define("open", rules.marker(self.opener))
-        rules.define("close", rules.marker(self.closer))
-        rules.define("call", " | ".join(self._call(rules, function) for function in functions))
-        rules.define("body", self.body.format(more=f"({self.more})*" * bool(several and self.more)))
-        return "open? body" if self.bare else "open body"
-
-    def _call(self, rules: "Rules", function: dict[str, Any]) -> str:
-        name, schema = function["name"], _arguments_schema(function.get("parameters", {}))
-        arguments = rules.json(schema, strict=bool(function.get("strict")))
-        if self.name_end:
-            return f"{json.dumps(name)} {rules.marker(self.name_end)} {arguments}"
-        # Lexemes are greedy, so a longer one would shut out a JSON answer that begins alike.
-        head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{self.arguments_key}"', ": "
-        return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'
 
 
 HERMES = CallFormat(
@@ -88,14 +63,6 @@ def unknown_format() -> RequestError:
         "hermes, llama or mistral, start the server with --tool-call-parser",
         "tools",
     )
-
-
-def _arguments_schema(given: dict[str, Any]) -> dict[str, Any]:
-    """A function would refuse an argument that it does not list, though JSON Schema would not."""
-    listed, required = given.get("properties"), given.get("required", [])
-    is_plain = isinstance(listed, dict) and isinstance(required, list) and given.keys() <= _PLAIN
-    closed = not given or (is_plain and all(str(name) in given["properties"] for name in required))
-    return {"type": "object", **given} | ({"additionalProperties": False} if closed else {})
 
 
 def _guess(template: str) -> str:

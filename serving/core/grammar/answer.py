@@ -1,6 +1,7 @@
 """The grammar of a whole answer: free reasoning first, then tool calls or structured text."""
 
 from serving.core.chat.reader import Calling, Thinking
+from serving.core.grammar.calls import tool_calls
 from serving.core.grammar.rules import ANY_TEXT, Rules
 from serving.core.options import Options
 
@@ -25,7 +26,7 @@ def _with_calls(answer: str | None, calling: Calling, options: Options, rules: R
     must_call = options.tool_choice != "auto"
     if not (must_call or answer or any(function.get("strict") for function in options.functions)):
         return None
-    calls = calling.format.calls(rules, options.functions, calling.several)
+    calls = tool_calls(calling.format, rules, options.functions, calling.several)
     if must_call:
         return calls
     if answer:
