@@ -1,4 +1,4 @@
-"""Quantized weights as every kernel takes them, whatever layout a checkpoint stored them in."""
+"""The form in which all kernels take quantized weights, whatever the checkpoint's layout."""
 
 from typing import Literal, NamedTuple
 
@@ -10,13 +10,13 @@ _BYTE_TYPES = {"int8": torch.int8, "e4m3": torch.float8_e4m3fn, "e5m2": torch.fl
 
 
 class Scheme(NamedTuple):
-    """A weight is `(its code's value - zero) * scale`, and `group` neighbours share the last two.
+    """A weight is `(code value - zero) * scale`. Each `group` weights share a zero and a scale.
 
-    An int8 code is signed, and an int4 code is 0 to 15. Only int4 may have zeros.
+    An int8 code is signed, and an int4 code is 0 to 15. Only int4 may have zero points.
     """
 
     kind: Kind
-    group: int  # Along the depth. The last group may be a short one.
+    group: int  # Group size along the depth (input features). The last group may be shorter.
     scale_dtype: torch.dtype  # bfloat16, float16 or float32.
     has_zeros: bool = False
 
@@ -29,14 +29,14 @@ class Scheme(NamedTuple):
 
 
 class QuantizedWeight(NamedTuple):
-    """A piece of a matrix. Codes take a byte each here, and are packed as they are written."""
+    """A piece of a matrix, with one byte per code. Codes are packed when written to a matrix."""
 
     codes: torch.Tensor  # uint8 [columns, depth]
     scales: torch.Tensor  # [columns, groups]
     zeros: torch.Tensor | None = None  # float16 [columns, groups]
 
     def widened(self, scheme: Scheme) -> torch.Tensor:
-        """In float32. This is the reference for every kernel."""
+        """Dequantize to float32. This is the reference for every kernel."""
         if scheme.kind == "e2m1":
             values = torch.tensor(E2M1, device=self.codes.device)[self.codes.int()]
         else:

@@ -1,4 +1,4 @@
 """Matrix products and paged attention.
 
-`reference` says in plain torch what each kernel must compute. `cpu` and `gpu` compute it quickly.
+`reference` defines each kernel's result in plain torch. `cpu` and `gpu` hold the fast versions.
 """

@@ -19,7 +19,7 @@ def attention(
 ) -> torch.Tensor:
     """Causal attention over one whole sequence. Tensors are [tokens, heads, head size].
 
-    `sinks` has a score for each head, which joins every softmax and brings no value.
+    `sinks` has a score for each head, which enters the softmax but has no value vector.
     """
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -28,8 +28,8 @@ def attention(
         scores = torch.tanh(scores / soft_cap) * soft_cap
     positions = torch.arange(len(query))
     distance = positions[:, None] - positions[None, :]
-    hidden = (distance < 0) | (distance >= (window or len(query)))
-    scores = scores.masked_fill(hidden, -torch.inf)
+    masked = (distance < 0) | (distance >= (window or len(query)))
+    scores = scores.masked_fill(masked, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)

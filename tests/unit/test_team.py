@@ -16,11 +16,11 @@ from cluster.quantization import Scheme
 TOO_MANY = 1 << 50  # No address space holds this many floats.
 
 
-def work_through(tally, steps, parts, threads, do):
+def work_through(counters, steps, parts, threads, do):
     def work():
-        while (taken := team.take(tally, steps, parts))[0] < steps:
+        while (taken := team.take(counters, steps, parts))[0] < steps:
             do(*taken)
-            team.finish(tally)
+            team.finish(counters)
 
     with ThreadPoolExecutor(threads) as pool:
         for future in [pool.submit(work) for _ in range(threads)]:
@@ -29,31 +29,31 @@ def work_through(tally, steps, parts, threads, do):
 
 @pytest.mark.parametrize(("parts", "threads"), [(1, 1), (3, 1), (2, 2), (5, 3), (1, 4)])
 def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
-    tally, log = team.new_tally(), []
+    counters, log = team.new_counters(), []
 
     def do(step, part):
         log.append((step, part))
         time.sleep(0.001 * (part == step % parts))  # The others would run ahead if they could.
         log.append((step, part))
 
-    work_through(tally, 20, parts, threads, do)
-    team.raise_if_failed(tally)
+    work_through(counters, 20, parts, threads, do)
+    team.raise_if_failed(counters)
     assert sorted(log) == sorted(2 * [(step, part) for step in range(20) for part in range(parts)])
     assert log == sorted(log, key=lambda entry: entry[0])
 
 
 def test_a_failed_part_ends_the_work_for_all():
-    tally, begun = team.new_tally(), set()
+    counters, begun = team.new_counters(), set()
 
     def do(step, part):
         begun.add(step)
         if (step, part) == (2, 1):
-            team.fail(tally)
+            team.fail(counters)
 
-    work_through(tally, 20, 3, 3, do)
+    work_through(counters, 20, 3, 3, do)
     assert begun == {0, 1, 2}
     with pytest.raises(MemoryError, match="no memory"):
-        team.raise_if_failed(tally)
+        team.raise_if_failed(counters)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

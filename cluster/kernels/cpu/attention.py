@@ -1,7 +1,8 @@
 """Causal attention over a paged KV cache, for any mix of prompt chunks and decode steps.
 
-A block holds its keys as `[head size, tokens]` and its values as `[tokens, head size]`. Both
-are then panels, and the matrix product's inner loop serves for scores and for outputs.
+A block holds its keys as `[head size, tokens]` and its values as `[tokens, head size]`. Both then
+have the layout of a weight panel (see `tile`), so the matmul inner loop computes scores and
+outputs.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ from cluster.kernels.cpu.simd import LANES, floats_of
 from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, panel_tile
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
-# What a kernel knows of a layer's cache. `keys`, `values` and `sinks` are addresses or 0.
+# A layer's KV cache, as passed to a kernel. `keys`, `values` and `sinks` are addresses or 0.
 CACHE = np.dtype(
     [
         (name, np.int64)
@@ -91,15 +92,15 @@ def store_rows(key: Any, value: Any, cache: Any, layout: Any, first: int, last: 
 def _exponentiate(
     scores: Any, low: int, high: int, begin: int, end: int, cap: float, sink: float
 ) -> Any:
-    """Turn `scores[low:high]` into weights and the rest of `[begin:end]` into 0. Give the sum.
+    """Exponentiate `scores[low:high]`, zero the rest of `[begin:end]`, and return the sum.
 
-    `sink` is one more score, which counts in the sum alone.
+    `sink` is the attention sink's score, which adds only to the sum.
     """
     if cap:
         one, limit = simd.splat(1), simd.splat(cap)
         for i in range(begin, end, LANES):
-            grown = simd.exp(simd.load(scores, i) * simd.splat(2 / cap))
-            simd.store(scores, i, (grown - one) / (grown + one) * limit)
+            exponential = simd.exp(simd.load(scores, i) * simd.splat(2 / cap))
+            simd.store(scores, i, (exponential - one) / (exponential + one) * limit)
     for i in range(begin, low):
         scores[i] = -np.inf
     for i in range(high, end):
@@ -125,18 +126,19 @@ def _attend_rows(
     head: int,
     next_head: int,
     scores: Any,
-    mixed: Any,
+    attended: Any,
 ) -> None:
-    """Attend from `queries`, in rising `positions` of one sequence, over one KV head.
+    """Attend from `queries`, at ascending `positions` of one sequence, over one KV head.
 
-    A decode waits on memory, so its keys fetch its values, and they the keys of `next_head`.
+    Decode is memory-bound, so its pass over the keys prefetches the values, and its pass over the
+    values prefetches the keys of `next_head`.
     """
     rows, size, width = len(queries), cache.size, cache.width
     window, length = cache.window or positions[rows - 1] + 1, positions[rows - 1] + 1
     first, last = max(0, positions[0] + 1 - window) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
     query_at, query_step = np.int64(queries.ctypes.data), queries.strides[0]
     score_at, score_step = np.int64(scores.ctypes.data), scores.strides[0]
-    mixed_at, mixed_step = np.int64(mixed.ctypes.data), mixed.strides[0]
+    mixed_at, mixed_step = np.int64(attended.ctypes.data), attended.strides[0]
 
     key_bytes, key_line = 4 * size * BLOCK_TOKENS, 4 * BLOCK_TOKENS
     value_bytes, value_line = 4 * width * BLOCK_TOKENS, 4 * width
@@ -170,7 +172,7 @@ def _attend_rows(
         upcoming = cache.values + following * value_bytes
         if next_head != head:
             upcoming = cache.keys + (page + next_head - head) * key_bytes
-        # Slots past the end hold another request's leftovers, and 0 * NaN is not 0.
+        # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
         filled = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
         for row in range(0, rows, TILE_ROWS):
             for column in range(0, size, PANEL):
@@ -189,21 +191,21 @@ def _attend_rows(
 
 @kernel()
 def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int) -> None:
-    """Take every `threads`-th group of queries. A row is one head of one token."""
+    """Process every `threads`-th group of queries. A row is one head of one token."""
     size, group, scale = cache.size, cache.heads // cache.kv_heads, cache.scale
     queries = np.empty((_GROUP_ROWS, size), np.float32)
     positions = np.empty(_GROUP_ROWS, np.int64)
     sinks = np.full(_GROUP_ROWS, -np.inf, np.float32)
     scores = np.empty((_GROUP_ROWS, layout.blocks.shape[1] * BLOCK_TOKENS + LANES), np.float32)
-    mixed = np.empty((_GROUP_ROWS, cache.width), np.float32)
-    turn = 0
+    attended = np.empty((_GROUP_ROWS, cache.width), np.float32)
+    task = 0
     for chunk in range(len(layout.blocks)):
         begin, end = layout.starts[chunk] * group, layout.starts[chunk + 1] * group
         blocks = layout.blocks[chunk]
         for head in range(cache.kv_heads):
             for top in range(begin, end, _GROUP_ROWS):
-                turn += 1
-                if turn % threads != thread:
+                task += 1
+                if task % threads != thread:
                     continue
                 rows = min(_GROUP_ROWS, end - top)
                 for row in range(rows):
@@ -217,11 +219,19 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
                         target[i] = source[i] * scale
                 next_head = head + threads * (end - begin <= _GROUP_ROWS)
                 _attend_rows(
-                    queries[:rows], positions, sinks, cache, blocks, head, next_head, scores, mixed
+                    queries[:rows],
+                    positions,
+                    sinks,
+                    cache,
+                    blocks,
+                    head,
+                    next_head,
+                    scores,
+                    attended,
                 )
                 for row in range(rows):
                     token, member = divmod(top + row, group)
-                    source = floats_of(mixed, row, 0)
+                    source = floats_of(attended, row, 0)
                     target = floats_of(out, token, (head * group + member) * size)
                     for i in range(size):
                         target[i] = source[i]
@@ -229,12 +239,12 @@ def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, th
 
 @kernel()
 def attend_share(
-    tally: Any, query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int
+    counters: Any, query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int
 ) -> None:
     try:
         _attend_share(query, cache, layout, out, thread, threads)
-    except Exception:  # Numba can name no narrower kind.
-        team.fail(tally)
+    except Exception:  # Numba cannot catch a more specific exception.
+        team.fail(counters)
 
 
 @kernel(parallel=True)
@@ -243,15 +253,15 @@ def attend(
 ) -> None:
     """Each array has a row for each token, with its heads side by side."""
     store_rows(key, value, cache, layout, np.int64(0), len(key))
-    tally = team.new_tally()
+    counters = team.new_counters()
     if threads == 1:
-        attend_share(tally, query, cache, layout, out, np.int64(0), threads)
+        attend_share(counters, query, cache, layout, out, np.int64(0), threads)
     else:
-        # Numba hands arrays to its threads, but not records or named tuples.
+        # Numba can pass arrays into a prange body, but not records or named tuples.
         starts, positions, blocks = layout
         boxed = np.empty(1, CACHE)
         boxed[0] = cache
         for thread in prange(threads):
             shared = BatchLayout(starts, positions, blocks)
-            attend_share(tally, query, boxed[0], shared, out, np.int64(thread), threads)
-    team.raise_if_failed(tally)
+            attend_share(counters, query, boxed[0], shared, out, np.int64(thread), threads)
+    team.raise_if_failed(counters)

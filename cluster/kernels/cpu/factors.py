@@ -1,4 +1,4 @@
-"""What all tiles over quantized weights share: the walk over groups, and their scales and zeros."""
+"""Code shared by all quantized tiles: the loop over groups, and their scales and zero points."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,58 +12,62 @@ from cluster.kernels.cpu.simd import FLOATS
 from cluster.kernels.cpu.tile import CACHE_LINE, IDLE_ROWS, INT64, RUN, Tile
 
 ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
-# For each row and run of lines: the row's sum over it and, in integers, what a unit is worth.
-TOTAL, UNIT, NOTES = range(3)
+# Statistics kept for each input row and run of lines: the row's sum over the run and, for the
+# integer kernel, the float value of one integer unit.
+TOTAL, UNIT, STATS = range(3)
 
 _PREFETCH_BYTES = 1024
 
 
 class Factors:
-    def __init__(self, at: Tile, *own: Any) -> None:
+    def __init__(self, at: Tile, *extra: Any) -> None:
         self._at, self._builder = at, at.builder
-        self._group, self._scales, self._scale_kind, self._zeros, notes, self._notes_step = own
+        self._group, self._scales, self._scale_kind, self._zeros, stats, self._stats_step = extra
         last = self._builder.add(at.at.depth, self._builder.sub(self._group, INT64(1)))
         self._groups = self._builder.sdiv(last, self._group)
-        self._notes = cgutils.alloca_once_value(self._builder, notes)
+        self._stats = cgutils.alloca_once_value(self._builder, stats)
 
     @contextmanager
     def runs(self) -> Iterator[tuple[Any, Any]]:
-        """Clears the tile's output, then loops over each run's first and last line."""
+        """Clear the tile's output, then emit a loop that yields each run's first and last line."""
         at, builder = self._at, self._builder
         for cell in at.sums:
             builder.store(simd.constant(FLOATS, 0.0), at.target(*cell), align=4)
         with cgutils.for_range(builder, self._groups) as loop:
             self._index, begin = loop.index, builder.mul(loop.index, self._group)
-            end = at.least(builder.add(begin, self._group), at.at.depth)
+            end = at.minimum(builder.add(begin, self._group), at.at.depth)
             with cgutils.for_range_slice(builder, begin, end, INT64(RUN)) as (first, _):
-                yield first, at.least(builder.add(first, INT64(RUN)), end)
-                builder.store(builder.add(builder.load(self._notes), INT64(4 * NOTES)), self._notes)
+                yield first, at.minimum(builder.add(first, INT64(RUN)), end)
+                builder.store(builder.add(builder.load(self._stats), INT64(4 * STATS)), self._stats)
 
-    def look_ahead(self, bits: int, index: Any) -> None:
+    def prefetch_ahead(self, bits: int, index: Any) -> None:
         at = self._at
-        level = 2 if bits == 8 and at.rows <= IDLE_ROWS else 1  # Four bits never leave it idle.
+        # 4-bit weights always keep the core busy.
+        level = 2 if bits == 8 and at.rows <= IDLE_ROWS else 1
         for panel in range(at.panels):
             line = at.stepped(at.stepped(at.at.lines, at.at.line_step, index), at.panel_step, panel)
             tile.prefetch(self._builder, line, _PREFETCH_BYTES, level)
 
-    def note(self, row: int, which: int) -> Any:
-        start = self._at.stepped(self._builder.load(self._notes), self._notes_step, row)
+    def stat(self, row: int, which: int) -> Any:
+        start = self._at.stepped(self._builder.load(self._stats), self._stats_step, row)
         place = tile.pointer(self._builder, start, ir.FloatType(), 4 * which)
         return simd.emit_splat(self._builder, self._builder.load(place))
 
-    def take_out(self, zeros: list[list[Any]]) -> None:
-        """Make the tile's sums what they would be with `zeros` taken from every code."""
+    def subtract_zeros(self, zeros: list[list[Any]]) -> None:
+        """Correct the accumulators as if `zeros` had been subtracted from every code."""
         builder = self._builder
         for (row, panel, half), total in self._at.sums.items():
-            terms = builder.fneg(self.note(row, TOTAL)), zeros[panel][half], builder.load(total)
+            terms = builder.fneg(self.stat(row, TOTAL)), zeros[panel][half], builder.load(total)
             builder.store(simd.emit_multiply_add(builder, *terms), total)
 
-    def take_out_own_zeros(self) -> None:
+    def subtract_stored_zeros(self) -> None:
         with self._builder.if_then(self._builder.icmp_signed("!=", self._zeros, INT64(0))):
-            self.take_out([self._line(self._zeros, ZERO_KIND, p) for p in range(self._at.panels)])
+            self.subtract_zeros(
+                [self._line(self._zeros, ZERO_KIND, p) for p in range(self._at.panels)]
+            )
 
     def add_scaled(self) -> None:
-        """Add the tile's sums, times this group's scales, to its output."""
+        """Add the accumulators, times this group's scales, to the tile's output."""
         at, builder = self._at, self._builder
         held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(at.panels)]
         for kind in (tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32):

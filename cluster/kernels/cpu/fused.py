@@ -1,4 +1,4 @@
-"""A run of Llama-shaped layers in one call, with no Python between them."""
+"""Consecutive Llama-style layers in one kernel call, with no Python between them."""
 
 from typing import Any
 
@@ -21,13 +21,13 @@ NORMS = ("attention_norm", "query_norm", "key_norm", "mlp_norm")
 LAYER = np.dtype(
     [(name, MATRIX) for name in MATRICES] + [(name, NORM) for name in NORMS] + [("cache", CACHE)]
 )
-_STEPS = 8  # Of a layer. Each is shared among the threads, by rows or by columns.
+_STEPS = 8  # Per layer. Each step is split among the threads, by rows or by columns.
 _ATTENTION_NORM, _PROJECT, _STORE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE, _DOWN = range(_STEPS)
 
 
 @kernel()
 def normalise(x: Any, norm: Any, size: int, count: int, out: Any) -> None:
-    """RMS-normalise the first `count` runs of `size` values in each row."""
+    """Apply RMSNorm to each of the first `count` segments of `size` values in each row."""
     weight, whole = simd.floats_at(norm.weight), size - size % LANES
     for row in range(len(x)):
         for run in range(count):
@@ -57,11 +57,11 @@ def _rotate(x: Any, heads: int, cos: Any, sin: Any) -> None:
 
 @kernel()
 def _fill_share(
-    tally: Any, x: Any, matrix: Any, out: Any, part: int, parts: int
+    counters: Any, x: Any, matrix: Any, out: Any, part: int, parts: int
 ) -> tuple[int, int]:
-    """Gives the first and the last column that it filled."""
+    """Compute this part's columns of the product, and return their range."""
     first, last = team.share(matrix.panels, part, parts)
-    fill_panels(tally, x, matrix, out, first, last)
+    fill_panels(counters, x, matrix, out, first, last)
     return first * PANEL, last * PANEL
 
 
@@ -78,23 +78,30 @@ def _gate(gate: Any, up: Any, first: int, last: int) -> None:
 
 @kernel()
 def _add_product(
-    tally: Any, hidden: Any, x: Any, matrix: Any, change: Any, part: int, parts: int
+    counters: Any, hidden: Any, x: Any, matrix: Any, delta: Any, part: int, parts: int
 ) -> None:
-    first, last = _fill_share(tally, x, matrix, change, part, parts)
+    first, last = _fill_share(counters, x, matrix, delta, part, parts)
     for row in range(len(hidden)):
-        total, term = floats_of(hidden, row, 0), floats_of(change, row, 0)
+        total, term = floats_of(hidden, row, 0), floats_of(delta, row, 0)
         for i in range(first, min(last, hidden.shape[1])):
             total[i] += term[i]
 
 
 @kernel()
 def _work(
-    tally: Any, hidden: Any, layers: Any, cos: Any, sin: Any, layout: Any, scratch: Any, parts: int
+    counters: Any,
+    hidden: Any,
+    layers: Any,
+    cos: Any,
+    sin: Any,
+    layout: Any,
+    scratch: Any,
+    parts: int,
 ) -> None:
-    normed, query, key, value, mixed, gate, up, change = scratch
+    normed, query, key, value, attended, gate, up, delta = scratch
     (rows, size), steps, one = hidden.shape, len(layers) * _STEPS, np.int64(1)
     while True:
-        step, part = team.take(tally, steps, parts)
+        step, part = team.take(counters, steps, parts)
         if step == steps:
             return
         layer, step = layers[step // _STEPS], step % _STEPS
@@ -103,9 +110,9 @@ def _work(
             norm = layer.mlp_norm if step == _MLP_NORM else layer.attention_norm
             normalise(hidden[top:end], norm, size, one, normed[top:end])
         elif step == _PROJECT:
-            _fill_share(tally, normed, layer.query, query, part, parts)
-            _fill_share(tally, normed, layer.key, key, part, parts)
-            _fill_share(tally, normed, layer.value, value, part, parts)
+            _fill_share(counters, normed, layer.query, query, part, parts)
+            _fill_share(counters, normed, layer.key, key, part, parts)
+            _fill_share(counters, normed, layer.value, value, part, parts)
         elif step == _STORE:
             queries, keys = query[top:end], key[top:end]
             if layer.query_norm.weight:
@@ -115,16 +122,16 @@ def _work(
             _rotate(keys, cache.kv_heads, cos[top:end], sin[top:end])
             store_rows(key, value, cache, layout, top, end)
         elif step == _ATTEND:
-            attend_share(tally, query, cache, layout, mixed, part, parts)
+            attend_share(counters, query, cache, layout, attended, part, parts)
         elif step == _OUTPUT:
-            _add_product(tally, hidden, mixed, layer.output, change, part, parts)
+            _add_product(counters, hidden, attended, layer.output, delta, part, parts)
         elif step == _GATE:
-            _fill_share(tally, normed, layer.up, up, part, parts)
-            first, last = _fill_share(tally, normed, layer.gate, gate, part, parts)
+            _fill_share(counters, normed, layer.up, up, part, parts)
+            first, last = _fill_share(counters, normed, layer.gate, gate, part, parts)
             _gate(gate, up, first, last)
         elif step == _DOWN:
-            _add_product(tally, hidden, gate, layer.down, change, part, parts)
-        team.finish(tally)
+            _add_product(counters, hidden, gate, layer.down, delta, part, parts)
+        team.finish(counters)
 
 
 @kernel()
@@ -135,19 +142,20 @@ def _output_for(matrix: Any, rows: int) -> Any:
 @kernel(parallel=True)
 def run_layers(hidden: Any, layers: Any, cos: Any, sin: Any, layout: Any, threads: int) -> None:
     """Update `hidden` in place. `layers` are `LAYER` records, all of one size."""
-    rows, first, tally = len(hidden), layers[0], team.new_tally()
-    normed, change = np.empty_like(hidden), _output_for(first.down, rows)
-    query, mixed = _output_for(first.query, rows), _output_for(first.query, rows)
+    rows, first, counters = len(hidden), layers[0], team.new_counters()
+    normed, delta = np.empty_like(hidden), _output_for(first.down, rows)
+    query, attended = _output_for(first.query, rows), _output_for(first.query, rows)
     key, value = _output_for(first.key, rows), _output_for(first.value, rows)
     gate, up = _output_for(first.gate, rows), _output_for(first.up, rows)
     if threads == 1:
-        scratch = normed, query, key, value, mixed, gate, up, change
-        _work(tally, hidden, layers, cos, sin, layout, scratch, threads)
+        scratch = normed, query, key, value, attended, gate, up, delta
+        _work(counters, hidden, layers, cos, sin, layout, scratch, threads)
     else:
-        starts, positions, blocks = layout  # Numba hands its threads arrays, but no tuples of them.
+        # Numba can pass arrays into a prange body, but not tuples of arrays.
+        starts, positions, blocks = layout
         for _ in prange(threads):
             _work(
-                tally, hidden, layers, cos, sin, BatchLayout(starts, positions, blocks),
-                (normed, query, key, value, mixed, gate, up, change), threads,
+                counters, hidden, layers, cos, sin, BatchLayout(starts, positions, blocks),
+                (normed, query, key, value, attended, gate, up, delta), threads,
             )  # fmt: skip
-    team.raise_if_failed(tally)
+    team.raise_if_failed(counters)

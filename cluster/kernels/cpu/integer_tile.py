@@ -1,8 +1,8 @@
-"""The inner loop over int8 and int4 weights, for processors that multiply 64 bytes at once (VNNI).
+"""The inner loop over int8 and int4 weights, for processors with AVX-512 VNNI.
 
-Each run of a row becomes 23-bit whole numbers, each of three signed bytes. That is as exact as
-float32 arithmetic, and no weight needs widening. A panel has each four lines interleaved, so that
-a word holds four codes of one column.
+Each run of an input row is scaled to 23-bit integers, each split into three signed bytes (digits).
+That is as accurate as float32 arithmetic, and no weight has to be converted to float. A panel
+interleaves every four lines, so that a 32-bit word holds four codes of one column.
 """
 
 from collections.abc import Sequence
@@ -23,28 +23,26 @@ from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 from cluster.quantization import Scheme
 
 INTERLEAVED = 4
-MOST_PANELS = (1, 2, 2, 1, 1)  # By rows. Each row and panel takes six registers.
+MAX_PANELS = (1, 2, 2, 1, 1)  # Indexed by row count. Each row and panel pair takes six registers.
 
 _DIGITS = 3
 _LARGEST = 2**22 - 1
-_ROUNDER, _ROUNDER_BITS = (
-    1.5 * 2**23,
-    0x4B400000,
-)  # Adding it leaves a whole number in the low bits.
+# Adding it to a float rounds to an integer, left in the low bits.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 
 
-def suits(scheme: Scheme, depth: int) -> bool:
+def supports(scheme: Scheme, depth: int) -> bool:
     is_whole = scheme.kind in ("int8", "int4") and not (scheme.group % LANES or depth % LANES)
     return is_whole and "+avx512vnni" in simd.FEATURES
 
 
 @intrinsic
 def _as_digits(context: Any, shifted: Any) -> Any:
-    """Each four numbers become a word of their low digits, one of the middle, one of the high."""
+    """Regroup every four numbers into three words: their low, middle and high digits."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        middle = 0x808080  # With it added, plain bytes are the signed digits plus 128.
+        middle = 0x808080  # After adding this, each unsigned byte is its signed digit plus 128.
         words = builder.add(
             builder.bitcast(args[0], WORDS), simd.constant(WORDS, middle - _ROUNDER_BITS)
         )
@@ -57,7 +55,7 @@ def _as_digits(context: Any, shifted: Any) -> Any:
 
 
 @kernel()
-def split_run(values: Any, first: int, last: int, digits: Any, notes: Any) -> None:
+def split_run(values: Any, first: int, last: int, digits: Any, stats: Any) -> None:
     zero, rounder = simd.splat(0), simd.splat(_ROUNDER)
     peaks = simd.splat(1e-30)
     for i in range(first, last, LANES):
@@ -68,13 +66,13 @@ def split_run(values: Any, first: int, last: int, digits: Any, notes: Any) -> No
         shifted = simd.load(values, i) * factor + rounder
         total = total + (shifted - rounder)
         simd.store(digits, i, _as_digits(shifted))
-    units = simd.lane_sum(total)  # NaN if any value is not finite, which digits cannot say.
-    notes[UNIT] = units if np.isnan(units) else peak / np.float32(_LARGEST)
-    notes[TOTAL] = units * notes[UNIT]
+    units = simd.lane_sum(total)  # NaN if any value is not finite, which digits cannot encode.
+    stats[UNIT] = units if np.isnan(units) else peak / np.float32(_LARGEST)
+    stats[TOTAL] = units * stats[UNIT]
 
 
 def _load_codes(builder: Any, kind: str, address: Any) -> list[Any]:
-    """Four lines' two halves, as unsigned bytes. So an int8 code gains 128."""
+    """Load both halves of four lines as unsigned bytes, which adds 128 to an int8 code."""
     words = builder.load(tile.pointer(builder, address, WORDS), align=4)
     if kind == "int8":
         second = builder.load(tile.pointer(builder, address, WORDS, 4 * LANES), align=4)
@@ -83,15 +81,15 @@ def _load_codes(builder: Any, kind: str, address: Any) -> list[Any]:
     return [builder.and_(half, simd.constant(WORDS, 0x0F0F0F0F)) for half in (words, high)]
 
 
-def _emit(number: int, at: Tile, *own: Any) -> None:
-    """The tile's `x` holds digits."""
-    kind, builder, factors = KINDS[number], at.builder, Factors(at, *own)
+def _emit(number: int, at: Tile, *extra: Any) -> None:
+    """The tile's `x` points at the digits from `split_run`, not at floats."""
+    kind, builder, factors = KINDS[number], at.builder, Factors(at, *extra)
     line_bytes = code_line_bytes(kind)
     sums = {cell: [cgutils.alloca_once(builder, WORDS) for _ in range(_DIGITS)] for cell in at.sums}
 
     def add_lines(index: Any) -> None:
         for line in range(0, INTERLEAVED, CACHE_LINE // line_bytes):
-            factors.look_ahead(8 * line_bytes // PANEL, builder.add(index, INT64(line)))
+            factors.prefetch_ahead(8 * line_bytes // PANEL, builder.add(index, INT64(line)))
         start = at.stepped(at.at.lines, at.at.line_step, index)
         codes = [
             _load_codes(builder, kind, at.stepped(start, at.panel_step, panel))
@@ -116,16 +114,16 @@ def _emit(number: int, at: Tile, *own: Any) -> None:
             add_lines(index)
         for cell, totals in sums.items():
             low, middle, high = map(builder.load, totals)
-            # Over a whole run of the largest codes and digits, this just fits a word.
+            # With the largest codes and digits over a full run, this just fits in 32 bits.
             low = builder.add(low, builder.shl(middle, simd.constant(WORDS, 8)))
             high, low = (builder.sitofp(part, FLOATS) for part in (high, low))
             whole = simd.emit_multiply_add(builder, high, simd.constant(FLOATS, 2.0**16), low)
-            builder.store(builder.fmul(whole, factors.note(cell[0], UNIT)), at.sums[cell])
+            builder.store(builder.fmul(whole, factors.stat(cell[0], UNIT)), at.sums[cell])
         if kind == "int8":
-            factors.take_out([[simd.constant(FLOATS, 128.0)] * 2] * at.panels)
+            factors.subtract_zeros([[simd.constant(FLOATS, 128.0)] * 2] * at.panels)
         else:
-            factors.take_out_own_zeros()
+            factors.subtract_stored_zeros()
         factors.add_scaled()
 
 
-integer_tile = tile.tiles(_emit, tile.shapes_within(MOST_PANELS))
+integer_tile = tile.tiles(_emit, tile.shapes_within(MAX_PANELS))

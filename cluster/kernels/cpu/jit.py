@@ -18,7 +18,7 @@ from cluster import messages
 
 @cache
 def cache_folder() -> Path:
-    """Named after every kernel's source: Numba alone misses a change to a kernel's callees."""
+    """Named by a hash of all kernel sources, since Numba misses changes to a kernel's callees."""
     sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(messages.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("stagecoach")
@@ -26,13 +26,13 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:  # A read-only home costs a compilation at each start, nothing worse.
+    except OSError:  # With a read-only home directory, compile again at each start.
         return Path(tempfile.mkdtemp(prefix="stagecoach-kernels-"))
     return folder
 
 
 class Locator(UserProvidedCacheLocator):
-    """Numba goes by the source's path, and so would compile anew for every Ray job."""
+    """Numba keys its cache by source path, so it would recompile for every Ray job."""
 
     @classmethod
     def from_function(cls, function: Any, path: str) -> "Locator":
@@ -47,16 +47,16 @@ class Locator(UserProvidedCacheLocator):
 
 @contextmanager
 def cached() -> Iterator[None]:
-    others = numba.config.CACHE_LOCATOR_CLASSES
+    previous = numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
     try:
         yield
     finally:
-        numba.config.CACHE_LOCATOR_CLASSES = others
+        numba.config.CACHE_LOCATOR_CLASSES = previous
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`numba.njit`, cached, and free of the GIL so that a busy stage still answers."""
+    """`numba.njit` with the disk cache. Releases the GIL, so a busy stage still answers calls."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         with cached():

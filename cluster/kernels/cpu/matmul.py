@@ -8,16 +8,17 @@ import torch
 from numba import prange
 
 from cluster.kernels.cpu import simd, team, tile
-from cluster.kernels.cpu.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, room_to_gather
+from cluster.kernels.cpu.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, gather_buffer
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
 from cluster.kernels.cpu.simd import LANES
-from cluster.kernels.cpu.tile import MOST_PANELS, PANEL, TILE_ROWS
+from cluster.kernels.cpu.tile import MAX_PANELS, PANEL, TILE_ROWS
 
 _KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
-# By cache, then by rows. The second has room for more, and needs its lines asked for sooner.
+# Prefetch distance, by cache level and then by row count. L2 holds more, and needs its prefetches
+# issued earlier.
 _PREFETCH_BYTES = {
     1: (0, 1024, 1024, 2048, 2048, 2048, 2048, 4096, 4096),
     2: (0, 1024, 1024, 4096, 4096, 4096, 4096, 8192, 8192),
@@ -46,7 +47,7 @@ class Panels:
         return torch.from_numpy(rows.reshape(*ids.shape, self.depth))
 
     def record(self, bias: torch.Tensor | None) -> Any:
-        """A `MATRIX`. It holds addresses: keep this matrix and the padded `bias` alive."""
+        """A `MATRIX` record, which holds raw addresses: keep `self` and the padded `bias` alive."""
         record = np.zeros(1, MATRIX)[0]
         record["panels"], record["depth"] = padded(self.columns) // PANEL, self.depth
         record["bias"] = 0 if bias is None else bias.data_ptr()
@@ -64,19 +65,19 @@ class PackedMatrix(Panels):
         memory = arena.zeros((panels, depth, PANEL * dtype.itemsize), np.uint8)
         lines = torch.from_numpy(memory).view(dtype)
         self.nbytes = memory.nbytes
-        # The same memory as [panel, half, lane, depth], the order of the original's rows.
+        # The same memory as [panel, half, lane, depth], the row order of the unpacked weight.
         if dtype == torch.bfloat16:
             self._by_column = lines.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
         else:
             self._by_column = lines.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
-        as_known = torch.int16 if dtype == torch.bfloat16 else dtype
-        self._numbers = self._by_column.view(as_known).numpy()
+        numpy_compatible = torch.int16 if dtype == torch.bfloat16 else dtype
+        self._numbers = self._by_column.view(numpy_compatible).numpy()
         self.address, self.kind = memory.ctypes.data, _KINDS[dtype]
 
     def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None:
         """Pack `piece` as `weight[column:, depth:]`. `column` must begin a panel."""
-        if short := -len(piece) % PANEL:
-            piece = torch.nn.functional.pad(piece, (0, 0, 0, short))
+        if padding := -len(piece) % PANEL:
+            piece = torch.nn.functional.pad(piece, (0, 0, 0, padding))
         panels = slice(column // PANEL, (column + len(piece)) // PANEL)
         lines = slice(depth, depth + piece.shape[1])
         self._by_column[panels, :, :, lines] = piece.unflatten(0, (-1, 2, LANES))
@@ -114,8 +115,8 @@ def routine(kind: int) -> Any:
     ) -> int:
         depth = matrix.depth
         if rows <= TILE_ROWS:
-            # Far apart, so that each stream of reads runs on into the next tile's.
-            spread = -(-(last - first) // MOST_PANELS[rows])
+            # A tile's panels are far apart, so each read stream continues into the next tile.
+            spread = -(-(last - first) // MAX_PANELS[rows])
             for panel in range(first, first + spread):
                 lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
                 operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
@@ -123,23 +124,23 @@ def routine(kind: int) -> Any:
                 tile.stream_tile(kind, rows, panels, operands, ahead)
             return 1
         blocks = -(-rows // _ROW_BLOCK)
-        gathered = room_to_gather(-(-rows // blocks) * GATHERS, depth)
+        gathered = gather_buffer(-(-rows // blocks) * GATHERS, depth)
         for block in range(blocks):
             top = rows * block // blocks
             height = rows * (block + 1) // blocks - top
             tiles = -(-height // BULK_ROWS)
-            # Each tile fetches its share of the next panel, so memory is never left idle.
+            # Each tile prefetches a share of the next panel, so memory is never idle.
             step = -(-line // tiles)
             for panel in range(first, last):
                 lines = matrix.weights + panel * line * depth
                 for index in range(tiles):
                     begin, end = height * index // tiles, height * (index + 1) // tiles
-                    given = x + (top + begin) * x_step, x_step
-                    own = simd.row_at(gathered, begin) if GATHERS else given
+                    source = x + (top + begin) * x_step, x_step
+                    inputs = simd.row_at(gathered, begin) if GATHERS else source
                     if GATHERS and panel == first:
-                        gather(given[0], x_step, end - begin, depth, own[0])
+                        gather(source[0], x_step, end - begin, depth, inputs[0])
                     operands = (
-                        own[0], own[1], lines, line, depth, 1,
+                        inputs[0], inputs[1], lines, line, depth, 1,
                         out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
                     lead = (line + index * step) * depth if tiles > 1 else _PREFETCH_BYTES[-1]
@@ -150,12 +151,12 @@ def routine(kind: int) -> Any:
 
 
 @kernel()
-def fill_panels(tally: Any, x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
+def fill_panels(counters: Any, x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
     if first == last or not len(x):
         return
     sizes = len(x), first, last
     if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
-        team.fail(tally)
+        team.fail(counters)
     elif matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):
@@ -167,13 +168,13 @@ def fill_panels(tally: Any, x: Any, matrix: Any, out: Any, first: int, last: int
 @kernel(parallel=True)
 def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
     """Fill `out`, which is padded to whole panels. Columns of `x` past the depth are unread."""
-    panels, tally = matrix.panels, team.new_tally()
+    panels, counters = matrix.panels, team.new_counters()
     if threads == 1:
-        fill_panels(tally, x, matrix, out, np.int64(0), panels)
+        fill_panels(counters, x, matrix, out, np.int64(0), panels)
     else:
-        boxed = np.empty(1, MATRIX)  # Numba hands arrays to its threads, but not records.
+        boxed = np.empty(1, MATRIX)  # Numba can pass arrays into a prange body, but not records.
         boxed[0] = matrix
         for thread in prange(threads):
             first, last = team.share(panels, np.int64(thread), threads)
-            fill_panels(tally, x, boxed[0], out, first, last)
-    team.raise_if_failed(tally)
+            fill_panels(counters, x, boxed[0], out, first, last)
+    team.raise_if_failed(counters)

@@ -1,4 +1,4 @@
-"""Memory for weights and KV, straight from the operating system."""
+"""Memory for weights and the KV cache, mapped directly from the operating system."""
 
 import contextlib
 import math
@@ -16,12 +16,12 @@ def _map(size: int) -> mmap.mmap:
 
 
 def lazy_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """Page-aligned float32 zeros that cost nothing until they are written."""
+    """Page-aligned float32 zeros that use no physical memory until they are written."""
     return np.frombuffer(_map(4 * math.prod(shape)), np.float32).reshape(shape)
 
 
 class Arena:
-    """Lays small arrays end to end on huge pages, which are quicker to stream through."""
+    """Packs small arrays together on huge pages, which are faster to read sequentially."""
 
     def __init__(self) -> None:
         self._slab, self._used = _map(1), 1
@@ -30,18 +30,20 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self._used + size > len(self._slab):
             self._slab, self._used = _map(max(size, _SLAB_BYTES)), 0
-            with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
                 self._slab.madvise(mmap.MADV_HUGEPAGE)
         taken = np.frombuffer(self._slab, np.uint8, size, self._used)
-        # Layers that move away must not stay in memory because their neighbours do.
-        weakref.finalize(taken, _give_back, self._slab, self._used, size).atexit = False
+        # Free each array's pages separately, since a layer can move to another node while others in
+        # its slab stay.
+        weakref.finalize(taken, _release_pages, self._slab, self._used, size).atexit = False
         self._used += size + -size % 64
         return taken.view(dtype).reshape(shape)
 
 
-def _give_back(slab: mmap.mmap, start: int, size: int) -> None:
+def _release_pages(slab: mmap.mmap, start: int, size: int) -> None:
     first, end = start + -start % mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if first < end:
-        with contextlib.suppress(AttributeError, OSError):  # Or the kernel fills the gap again.
+        # Disable huge pages here first, or Linux would refill the freed range to form one.
+        with contextlib.suppress(AttributeError, OSError):
             slab.madvise(mmap.MADV_NOHUGEPAGE, first, end - first)
         slab.madvise(mmap.MADV_DONTNEED, first, end - first)

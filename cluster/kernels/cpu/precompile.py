@@ -1,4 +1,4 @@
-"""Fill the disk cache from a process of its own, since a compiler never gives its memory back."""
+"""Fill the kernel cache from a subprocess, since the compiler never releases its memory."""
 
 import hashlib
 import os
@@ -13,8 +13,9 @@ from cluster.kernels.cpu import jit, simd
 
 
 def ensure_compiled() -> None:
-    """If this fails, the kernels are compiled on first use and say what is wrong."""
-    target = f"{sys.version} {numba.__version__} {simd.FEATURES}"  # Machines may share a home.
+    """If this fails, the kernels are compiled on first use, which reports the error."""
+    # Different machines may share a home directory.
+    target = f"{sys.version} {numba.__version__} {simd.FEATURES}"
     done = jit.cache_folder() / f"done-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
     with FileLock(jit.cache_folder() / "lock"):
         if not done.exists():
@@ -24,7 +25,7 @@ def ensure_compiled() -> None:
 
 
 def load_kernels() -> None:
-    """Numba compiles by type and not by size, so running on no rows is enough."""
+    """Numba specialises on types, not sizes, so running each kernel on zero rows is enough."""
     from cluster.kernels.cpu import attention, fused, matmul, tile
     from cluster.messages import BatchLayout
 

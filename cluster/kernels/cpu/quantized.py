@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from cluster.kernels.cpu import integer_tile, quantized_tile, simd, tile
-from cluster.kernels.cpu.factors import NOTES, TOTAL, ZERO_KIND
+from cluster.kernels.cpu.factors import STATS, TOTAL, ZERO_KIND
 from cluster.kernels.cpu.jit import kernel
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels, padded
 from cluster.kernels.cpu.memory import Arena
@@ -23,9 +23,9 @@ _ZERO_LINE = tile.line_bytes(ZERO_KIND)
 class QuantizedMatrix(Panels):
     def __init__(self, columns: int, depth: int, scheme: Scheme, arena: Arena) -> None:
         self.columns, self.depth, self._scheme = columns, depth, scheme
-        self._in_integers = integer_tile.suits(scheme, depth)
-        together = integer_tile.INTERLEAVED if self._in_integers else 1
-        shape = padded(columns) // PANEL, depth // together, PANEL * scheme.bits // 8, together
+        self._in_integers = integer_tile.supports(scheme, depth)
+        interleave = integer_tile.INTERLEAVED if self._in_integers else 1
+        shape = padded(columns) // PANEL, depth // interleave, PANEL * scheme.bits // 8, interleave
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
         groups = scheme.groups(depth)
         self._scales = PackedMatrix(columns, groups, scheme.scale_dtype, arena)
@@ -42,8 +42,8 @@ class QuantizedMatrix(Panels):
         if self._scheme.bits == 4:
             codes = codes[:, :LANES] | codes[:, LANES:] << 4
         panels = slice(column // PANEL, column // PANEL + len(codes))
-        together = self._lines.shape[3]
-        codes, first = codes.unflatten(2, (-1, together)).transpose(1, 2), depth // together
+        interleave = self._lines.shape[3]
+        codes, first = codes.unflatten(2, (-1, interleave)).transpose(1, 2), depth // interleave
         self._lines[panels, first : first + codes.shape[1]] = codes
         self._scales.write(piece.scales, column, depth // self._scheme.group)
         if self._zeros and piece.zeros is not None:
@@ -72,7 +72,7 @@ class QuantizedMatrix(Panels):
 
 @cache
 def _values(scheme: Scheme) -> np.ndarray:
-    """Of each code."""
+    """The value of each code, before zero point and scale."""
     codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
     return QuantizedWeight(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
 
@@ -89,26 +89,28 @@ def _sum_run(values: Any, first: int, last: int) -> Any:
 
 
 @kernel()
-def _take_notes(matrix: Any, x: int, x_step: int, notes: Any, digits: Any) -> None:
-    """Fill `notes` for as many rows as it has, and `digits` too if it has any."""
+def _compute_stats(matrix: Any, x: int, x_step: int, stats: Any, digits: Any) -> None:
+    """Fill `stats` for as many input rows as it has, and `digits` too unless it is empty."""
     depth, group = matrix.depth, matrix.group
-    for row in range(len(notes)):
+    for row in range(len(stats)):
         values, run = simd.floats_at(x + row * x_step), 0
         for begin in range(0, depth, group):
             for first in range(begin, min(begin + group, depth), RUN):
-                last, own = min(first + RUN, begin + group, depth), floats_of(notes, row, run)
+                last, run_stats = min(first + RUN, begin + group, depth), floats_of(stats, row, run)
                 if len(digits):
-                    integer_tile.split_run(values, first, last, floats_of(digits, row, 0), own)
+                    integer_tile.split_run(
+                        values, first, last, floats_of(digits, row, 0), run_stats
+                    )
                 else:
-                    own[TOTAL] = _sum_run(values, first, last)
-                run += NOTES
+                    run_stats[TOTAL] = _sum_run(values, first, last)
+                run += STATS
 
 
 @cache
 def routine(kind: Kind, in_integers: bool) -> Any:
     number, line = quantized_tile.KINDS.index(kind), quantized_tile.code_line_bytes(kind)
-    most_panels = (integer_tile if in_integers else quantized_tile).MOST_PANELS
-    most_rows = len(most_panels) - 1 if in_integers else quantized_tile.most_rows(kind)
+    max_panels = (integer_tile if in_integers else quantized_tile).MAX_PANELS
+    max_rows = len(max_panels) - 1 if in_integers else quantized_tile.max_rows(kind)
 
     def fill(
         matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
@@ -119,12 +121,12 @@ def routine(kind: Kind, in_integers: bool) -> Any:
         for block in range(blocks):
             top = rows * block // blocks
             height = rows * (block + 1) // blocks - top
-            notes = np.empty((height, NOTES * groups * -(-matrix.group // RUN)), np.float32)
+            stats = np.empty((height, STATS * groups * -(-matrix.group // RUN)), np.float32)
             digits = np.empty((height * in_integers, depth), np.float32)
             if in_integers or matrix.zeros:
-                _take_notes(matrix, x + top * x_step, x_step, notes, digits)
-            tiles = -(-height // most_rows)
-            spread = -(-(last - first) // most_panels[min(height, most_rows)])
+                _compute_stats(matrix, x + top * x_step, x_step, stats, digits)
+            tiles = -(-height // max_rows)
+            spread = -(-(last - first) // max_panels[min(height, max_rows)])
             for panel in range(first, first + spread):
                 panels = -(-(last - panel) // spread)
                 zeros = matrix.zeros + panel * groups * _ZERO_LINE if matrix.zeros else 0
@@ -136,7 +138,7 @@ def routine(kind: Kind, in_integers: bool) -> Any:
                         matrix.weights + panel * line * depth, line, depth, spread,
                         out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
-                    factors = grouping + row_at(notes, begin)
+                    factors = grouping + row_at(stats, begin)
                     if in_integers:
                         operands = row_at(digits, begin) + rest
                         integer_tile.integer_tile(number, end - begin, panels, operands, factors)

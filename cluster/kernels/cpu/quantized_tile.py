@@ -1,8 +1,8 @@
-"""The inner loop over quantized weights, which are widened in registers and never in memory.
+"""The inner loop over quantized weights, which are converted to float only in registers.
 
-A line of a panel has a byte for each column or, in 4 bits, column `j` in the low half of byte
-`j` and column `j + LANES` in the high half. Codes are multiplied as they are, and each group's
-sum is then scaled.
+A line of a panel has a byte for each column or, in 4 bits, column `j` in the low nibble of byte `j`
+and column `j + LANES` in the high nibble. Codes are multiplied unscaled, and each group's sum is
+then scaled.
 """
 
 from functools import partial
@@ -18,17 +18,19 @@ from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 from cluster.quantization import Kind, Scheme
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
-MOST_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)  # By rows.
+# Indexed by row count.
+MAX_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 
 _BYTES, _SHORTS = (ir.VectorType(ir.IntType(bits), LANES) for bits in (8, 16))
-_FLOAT_BITS = {"e4m3": (4, 3), "e5m2": (5, 2), "e2m1": (2, 1)}  # Of the exponent and the fraction.
-# A small float becomes one of these by moving its bits, and is then off by a power of two.
+_FLOAT_BITS = {"e4m3": (4, 3), "e5m2": (5, 2), "e2m1": (2, 1)}  # Exponent bits and mantissa bits.
+# FP8 and FP4 codes are bit-shifted into this wider float format. The result is off by a power of
+# two, because the exponent biases differ.
 _WIDE_BITS, _WIDE_EXPONENT = (16, 5) if simd.WIDENS_FLOAT16 else (32, 8)
 
 
-def most_rows(kind: Kind) -> int:
-    """All kinds but int8 keep a mask in a register. With only 16, that leaves a row no room."""
-    return len(MOST_PANELS) - 1 - (LANES == 8 and kind != "int8")
+def max_rows(kind: Kind) -> int:
+    """All kinds but int8 keep a mask in a register, which costs a row if there are only 16."""
+    return len(MAX_PANELS) - 1 - (LANES == 8 and kind != "int8")
 
 
 def code_line_bytes(kind: Kind) -> int:
@@ -40,7 +42,8 @@ def _load_codes(builder: Any, kind: Kind, low_bits: Any, address: Any) -> list[A
     halves = [builder.load(tile.pointer(builder, address, _BYTES, at), align=1) for at in starts]
     if kind == "int8":
         return [builder.sitofp(builder.sext(half, WORDS), FLOATS) for half in halves]
-    if kind == "int4":  # The second is the whole byte. Its low half is taken out of the sum.
+    # The second vector is the whole byte. `_emit` subtracts the low nibble's sum later.
+    if kind == "int4":
         both = builder.zext(halves[0], WORDS)
         return [builder.sitofp(v, FLOATS) for v in (builder.and_(both, low_bits), both)]
     exponent, fraction = _FLOAT_BITS[kind]
@@ -54,38 +57,39 @@ def _load_codes(builder: Any, kind: Kind, low_bits: Any, address: Any) -> list[A
         bits = builder.ashr(bits, simd.constant(whole, _WIDE_EXPONENT - exponent))
         bits = builder.and_(bits, simd.constant(whole, kept - (1 << _WIDE_BITS - 1)))
         if whole is WORDS:
-            widened.append(builder.fmul(builder.bitcast(bits, FLOATS), _excess(kind)))
+            widened.append(builder.fmul(builder.bitcast(bits, FLOATS), _bias_correction(kind)))
         else:
             as_half = builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES))
             widened.append(builder.fpext(as_half, FLOATS))
     return widened
 
 
-def _excess(kind: Kind) -> Any:
+def _bias_correction(kind: Kind) -> Any:
     return simd.constant(
         FLOATS, 2.0 ** (2 ** (_WIDE_EXPONENT - 1) - 2 ** (_FLOAT_BITS[kind][0] - 1))
     )
 
 
-def _emit(number: int, at: Tile, *own: Any) -> None:
-    kind, builder, factors = KINDS[number], at.builder, Factors(at, *own)
-    # Always 15. LLVM would apply a constant to the bytes, which then need widening twice.
+def _emit(number: int, at: Tile, *extra: Any) -> None:
+    kind, builder, factors = KINDS[number], at.builder, Factors(at, *extra)
+    # Always 15, but opaque to LLVM, which would apply a constant mask to the bytes and then have to
+    # widen them twice.
     low_bits = builder.add(builder.lshr(at.at.depth, INT64(40)), INT64(15))
     low_bits = simd.emit_splat(builder, builder.trunc(low_bits, tile.INT32))
     load, line = partial(_load_codes, builder, kind, low_bits), code_line_bytes(kind)
-    look_ahead = partial(factors.look_ahead, 8 * line // PANEL)
+    prefetch_ahead = partial(factors.prefetch_ahead, 8 * line // PANEL)
 
     with factors.runs() as (first, last):
-        at.sum_lines(first, last, load, look_ahead, CACHE_LINE // line)
+        at.sum_lines(first, last, load, prefetch_ahead, CACHE_LINE // line)
         for (row, panel, half), total in at.sums.items():
             if kind == "int4" and half:
                 high = builder.fsub(builder.load(total), builder.load(at.sums[row, panel, 0]))
                 builder.store(builder.fmul(high, simd.constant(FLOATS, 1 / 16)), total)
             elif kind in _FLOAT_BITS and simd.WIDENS_FLOAT16:
-                builder.store(builder.fmul(builder.load(total), _excess(kind)), total)
+                builder.store(builder.fmul(builder.load(total), _bias_correction(kind)), total)
         if kind == "int4":
-            factors.take_out_own_zeros()
+            factors.subtract_stored_zeros()
         factors.add_scaled()
 
 
-quantized_tile = tile.tiles(_emit, tile.shapes_within(MOST_PANELS))
+quantized_tile = tile.tiles(_emit, tile.shapes_within(MAX_PANELS))

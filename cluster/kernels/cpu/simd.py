@@ -1,6 +1,6 @@
 """A float32 vector type for Numba, as wide as this processor's registers.
 
-Explicit vectors keep both speed and the order of sums out of the optimiser's hands.
+With explicit vectors, neither speed nor summation order depends on LLVM's auto-vectoriser.
 """
 
 import math
@@ -95,11 +95,11 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     """e^x = 2^n e^r with a small r. Exactly 0 far below zero, capped above, NaN for NaN."""
     ceiling = constant(FLOATS, 88.0)
     x = builder.select(builder.fcmp_ordered(">", x, ceiling), ceiling, x)
-    # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+    # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
     rounder = constant(FLOATS, 1.5 * 2**23)
     shifted = emit_multiply_add(builder, x, constant(FLOATS, 1 / math.log(2)), rounder)
     n = builder.fsub(shifted, rounder)
-    ln2_high = 355 / 512  # So few bits that its product with n is exact.
+    ln2_high = 355 / 512  # Has so few bits that its product with n is exact.
     r = emit_multiply_add(builder, n, constant(FLOATS, -ln2_high), x)
     r = emit_multiply_add(builder, n, constant(FLOATS, ln2_high - math.log(2)), r)
     series = constant(FLOATS, 1 / math.factorial(7))
@@ -107,7 +107,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
         series = emit_multiply_add(builder, series, r, constant(FLOATS, 1 / math.factorial(power)))
     exponent = builder.add(builder.bitcast(shifted, WORDS), constant(WORDS, 127))
     two_to_n = builder.bitcast(builder.shl(exponent, constant(WORDS, 23)), FLOATS)
-    # The floor is well above the denormal numbers, which are slow to multiply.
+    # The cutoff is well above the denormal numbers, which are slow to multiply.
     negligible = builder.fcmp_ordered("<", x, constant(FLOATS, -60.0))
     return builder.select(negligible, constant(FLOATS, 0.0), builder.fmul(series, two_to_n))
 
@@ -128,13 +128,13 @@ lane_maximum = operation(
 
 @numba.njit(inline="always")
 def floats_of(rows: Any, row: int, column: int) -> Any:
-    """A pointer into a matrix. Unlike a slice it counts no references and checks no signs."""
+    """A pointer into a matrix, without a slice's reference counting and negative-index checks."""
     return floats_at(np.int64(rows.ctypes.data) + row * rows.strides[0] + 4 * column)
 
 
 @numba.njit(inline="always")
 def row_at(rows: Any, row: int) -> tuple[Any, int]:
-    """A row's address, and the bytes from it to the next."""
+    """A row's address, and the row stride in bytes."""
     return np.int64(rows.ctypes.data) + row * rows.strides[0], rows.strides[0]
 
 
