@@ -32,7 +32,7 @@ Prompts = list[list[int]]
 
 
 class Workload(NamedTuple):
-    config: dict[str, Any]  # Of a Llama.
+    config: dict[str, Any]  # A Llama config.
     batches: tuple[int, ...]
     prompt_tokens: int
     new_tokens: int
@@ -54,16 +54,16 @@ _STEP_TOKENS = 4096
 class Row(NamedTuple):
     system: str
     batch: int
-    prompt_s: float  # For one new token from every prompt.
-    total_s: float  # For all the new tokens.
-    logprob_error: float | None  # The most by which it differs from Transformers.
+    prompt_s: float  # Time to generate one token for every prompt.
+    total_s: float  # Time to generate all the new tokens.
+    logprob_error: float | None  # The largest difference from Transformers' logprobs.
 
 
 class Products(NamedTuple):
     shapes: tuple[tuple[int, int], ...]  # Columns and depth.
     rows: tuple[int, ...]
     schemes: dict[str, Scheme]
-    weights: int  # Matrices take turns until there are this many, so that no cache holds them.
+    weights: int  # Cycle through matrices with this many weights in all, to defeat the caches.
     repeats: int
 
 
@@ -88,12 +88,12 @@ class ProductRow(NamedTuple):
     rows: int
     nbytes: int
     ours_s: float
-    torch_s: float  # With the same weights in 16 bits.
-    error: float  # The largest difference between the two, over the largest result.
+    torch_s: float  # torch's time with the same weights in 16 bits.
+    error: float  # The largest difference between the two, relative to the largest result.
 
 
 def run_tests() -> int:
-    """Without plugins or `conftest.py` files, which may want Ray or packages that are absent."""
+    """Run without plugins or `conftest.py` files, which may need Ray or other absent packages."""
     command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "tests/gpu"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HF_HUB_OFFLINE": "1"}
     return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode
@@ -105,13 +105,13 @@ def measure(workload: Workload, device: str, dtype: str) -> Iterator[Row]:
     with torch.device("cpu" if device == "interpreter" else device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     model.eval()
-    layers, most = (0, config.num_hidden_layers), max(workload.batches)
-    blocks = most * blocks_for(workload.prompt_tokens + workload.new_tokens)
+    layers, limit = (0, config.num_hidden_layers), max(workload.batches)
+    blocks = limit * blocks_for(workload.prompt_tokens + workload.new_tokens)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         open_stage = partial(Stage, ModelSource.find(folder), [layers], dtype=dtype, device=device)
         stages = {
-            "Stagecoach": open_stage(max_graph_seqs=most),
+            "Stagecoach": open_stage(max_graph_seqs=limit),
             "Stagecoach, no graphs": open_stage(max_graph_seqs=0),
         }
     for stage in stages.values():
@@ -121,15 +121,20 @@ def measure(workload: Workload, device: str, dtype: str) -> Iterator[Row]:
 
     for batch in workload.batches:
         prompts = torch.randint(config.vocab_size, (batch, workload.prompt_tokens)).tolist()
-        yield Row("Transformers", batch, *_time(partial(_theirs, model, prompts), workload), None)
+        yield Row(
+            "Transformers",
+            batch,
+            *_time(partial(_generate_transformers, model, prompts), workload),
+            None,
+        )
         for name, stage in stages.items():
-            generate = partial(_ours, stage, layers, blocks, prompts)
+            generate = partial(_generate_stagecoach, stage, layers, blocks, prompts)
             samples = generate(workload.new_tokens, logprobs=0)
             error = _logprob_error(model, prompts[0], samples)
             yield Row(name, batch, *_time(generate, workload), error)
 
 
-def _ours(
+def _generate_stagecoach(
     stage: Stage,
     layers: tuple[int, int],
     blocks: int,
@@ -137,7 +142,7 @@ def _ours(
     count: int,
     logprobs: int | None = None,
 ) -> list[Sample]:
-    """Generate through the engine, and give the first request's samples."""
+    """Generate through the engine, and return the first request's samples."""
     scheduler, first = Scheduler(blocks, 1, _STEP_TOKENS, len(prompts)), []
     requests = [Request(list(p), len(p) + count, Sampling(logprobs=logprobs)) for p in prompts]
     for request in requests:
@@ -150,7 +155,7 @@ def _ours(
     return first
 
 
-def _theirs(model: Any, prompts: Prompts, count: int) -> Any:
+def _generate_transformers(model: Any, prompts: Prompts, count: int) -> Any:
     ids = torch.tensor(prompts, device=model.device)
     options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     output = model.generate(
@@ -164,8 +169,8 @@ def _logprob_error(model: Any, prompt: list[int], samples: list[Sample]) -> floa
     tokens = [sample.token_id for sample in samples]
     ids = torch.tensor([prompt + tokens[:-1]], device=model.device)
     logprobs = model(ids, logits_to_keep=len(tokens)).logits[0].float().log_softmax(1)
-    right = logprobs[range(len(tokens)), tokens].cpu()
-    return float((torch.tensor([sample.logprob for sample in samples]) - right).abs().max())
+    expected = logprobs[range(len(tokens)), tokens].cpu()
+    return float((torch.tensor([sample.logprob for sample in samples]) - expected).abs().max())
 
 
 def _time(generate: Callable[[int], object], workload: Workload) -> tuple[float, float]:
@@ -199,32 +204,32 @@ def measure_products(workload: Products, device: str, dtype: str) -> Iterator[Pr
         piece = _random_piece(columns, depth, scheme, backend.device)
         widened, ours, theirs = piece.widened(scheme), [], []
         for _ in range(-(-workload.weights // (columns * depth))):
-            coded = backend.quantized_matrix(columns, depth, scheme)
+            quantized = backend.quantized_matrix(columns, depth, scheme)
             plain = backend.matrix(columns, depth, backend.dtype)
-            coded.write(piece)
+            quantized.write(piece)
             plain.write(widened)
-            ours.append(backend.product(coded, None))
+            ours.append(backend.product(quantized, None))
             theirs.append(backend.product(plain, None))
         for rows in workload.rows:
             x = torch.randn(rows, depth, dtype=backend.dtype, device=backend.device)
-            right = theirs[0](x).float()
-            error = float((ours[0](x) - right).abs().max() / right.abs().max())
+            expected = theirs[0](x).float()
+            error = float((ours[0](x) - expected).abs().max() / expected.abs().max())
             times = (_time_products(backend, side, x, workload.repeats) for side in (ours, theirs))
-            yield ProductRow(name, (columns, depth), rows, coded.nbytes, *times, error)
+            yield ProductRow(name, (columns, depth), rows, quantized.nbytes, *times, error)
 
 
 def _random_piece(
     columns: int, depth: int, scheme: Scheme, device: torch.device
 ) -> QuantizedWeight:
-    most = 16 if scheme.bits == 4 else 0x7C  # Short of FP8's infinity and NaN.
-    codes = torch.randint(most, (columns, depth), dtype=torch.uint8, device=device)
+    limit = 16 if scheme.bits == 4 else 0x7C  # Stays below FP8's codes for infinity and NaN.
+    codes = torch.randint(limit, (columns, depth), dtype=torch.uint8, device=device)
     scales = torch.rand(columns, scheme.groups(depth), device=device) / 256
     zeros = torch.full_like(scales, 8, dtype=torch.float16) if scheme.has_zeros else None
     return QuantizedWeight(codes, scales.to(scheme.scale_dtype), zeros)
 
 
 def _time_products(backend: Backend, products: list[Product], x: torch.Tensor, runs: int) -> float:
-    """Seconds for one product, at best. A graph keeps Python's time out, as it does in a decode."""
+    """The best time of one matmul, in seconds. As in decode, a CUDA graph hides Python's time."""
 
     def work() -> None:
         for multiply in products:

@@ -28,7 +28,7 @@ def consolidate_checkpoint(
 ) -> None:
     """Merge every rank of `folder` into `out`, which must be new or empty.
 
-    `on_progress` is called with what is being done, the bytes done and the bytes in all.
+    `on_progress` is called with the current activity, the bytes done and the total bytes.
     """
     folder, report = Path(folder).expanduser(), on_progress or (lambda *_: None)
     meta = read_meta(folder)
@@ -38,7 +38,7 @@ def consolidate_checkpoint(
         if isinstance(meta, PipelineMeta):
             shards = Shards(folder, meta, lambda name, *done: report(f"checking {name}", *done))
             for rank in range(meta.world_size):
-                shards.header(rank)  # Even a file whose every tensor has a copy elsewhere.
+                shards.header(rank)  # Verify every file, even one whose tensors all have copies.
             files = {MODEL_FILE: {name: shards.tensor(name) for name in meta.tensors}}
         else:
             state = read_state(folder, list(range(meta.world_size)))
@@ -76,7 +76,7 @@ def _merge_training(
     if any(path.exists() for path in paths):
         split_dims = optimizer_split_dims(meta.split_dims, models[0], optimizers[0])
         files[OPTIMIZER_FILE] = merge(meta, optimizers, split_dims, report)
-    # The model is written last, so nothing loads from what a killed run leaves.
+    # The model is written last, so the output of a killed run cannot be loaded.
     return files | {MODEL_FILE: merge(meta, models, meta.split_dims, report)}
 
 

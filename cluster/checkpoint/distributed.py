@@ -75,21 +75,22 @@ def save_distributed_checkpoint(
     if isinstance(find_meta(folder), PipelineMeta):
         raise ConfigError(f"{folder} holds a model's pipeline shards: save to another folder")
 
-    own, scratch = folder / rank_name(rank), folder / f".{rank_name(rank)}.unfinished"
-    with writing(own), scratch_folder(scratch, own):
+    rank_folder, scratch = folder / rank_name(rank), folder / f".{rank_name(rank)}.unfinished"
+    with writing(rank_folder), scratch_folder(scratch, rank_folder):
         for filename, tensors in files.items():
             _write(scratch / filename, forms[filename], tensors)
         write_json(scratch / STATE_FILE, state)
         write_json(scratch / META_FILE, meta.model_dump())
-        # A rank without a state is refused, so files of two saves are never read together.
-        own.mkdir(exist_ok=True)
+        # The state file is removed first and restored last. A rank without one is rejected, so
+        # files of two saves are never read together.
+        rank_folder.mkdir(exist_ok=True)
         for filename in (STATE_FILE, OPTIMIZER_FILE):
-            (own / filename).unlink(missing_ok=True)
+            (rank_folder / filename).unlink(missing_ok=True)
         for filename in files:
-            (scratch / filename).replace(own / filename)
+            (scratch / filename).replace(rank_folder / filename)
         if rank == 0:
             (scratch / META_FILE).replace(folder / META_FILE)
-        (scratch / STATE_FILE).replace(own / STATE_FILE)
+        (scratch / STATE_FILE).replace(rank_folder / STATE_FILE)
 
 
 def load_distributed_checkpoint(folder: Folder, rank: int) -> RankCheckpoint:
@@ -101,9 +102,11 @@ def load_distributed_checkpoint(folder: Folder, rank: int) -> RankCheckpoint:
             f"rank {rank!r} is out of range: {folder} has a world size of {meta.world_size}. "
             "To use another number of ranks, merge it with consolidate_checkpoint first"
         )
-    own = folder / rank_name(rank)
-    if not own.is_dir():
-        raise ModelError(f"the rank folder {own} is missing: it was not saved, or not copied here")
+    rank_folder = folder / rank_name(rank)
+    if not rank_folder.is_dir():
+        raise ModelError(
+            f"the rank folder {rank_folder} is missing: it was not saved, or not copied here"
+        )
     others = [
         other
         for other in present_ranks(folder)
@@ -115,8 +118,10 @@ def load_distributed_checkpoint(folder: Folder, rank: int) -> RankCheckpoint:
         split_dims = {name: record.axis for name, record in meta.tensors.items() if record.spans}
     else:
         split_dims = meta.split_dims
-    model = _read(own / MODEL_FILE)
-    optimizer = _read(own / OPTIMIZER_FILE) if (own / OPTIMIZER_FILE).exists() else None
+    model = _read(rank_folder / MODEL_FILE)
+    optimizer = (
+        _read(rank_folder / OPTIMIZER_FILE) if (rank_folder / OPTIMIZER_FILE).exists() else None
+    )
     return RankCheckpoint(model, optimizer, state, meta.world_size, meta.strategy, split_dims)
 
 
@@ -159,7 +164,7 @@ def _forms(tensors: Tensors) -> dict[str, Form]:
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
     """Shares memory with a contiguous tensor on the CPU."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # Not `view(-1)`: a lone value counts as contiguous whatever its stride.
+    # Not `view(-1)`: a one-element tensor counts as contiguous whatever its stride.
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 

@@ -1,6 +1,6 @@
-"""Download one file into the Hub's cache, carrying on from whatever an earlier process got.
+"""Download one file into the Hub's cache, resuming any earlier process's partial download.
 
-The Hub client alone would begin again, since it gives each attempt a temporary file of its own.
+The Hub client alone would start over, since it uses a new temporary file for each attempt.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ def _fill_blob(
 ) -> None:
     url = huggingface_hub.hf_hub_url(name, filename, revision=commit)
     remote = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True)
-    # A large file is named by its SHA-256. Without that, two halves could not be checked.
+    # A large file's ETag is its SHA-256. Without one, a resumed download could not be verified.
     if not remote.size or not re.fullmatch(r"[0-9a-f]{64}", remote.etag or ""):
         return
     if remote.size > constants.MAX_HTTP_DOWNLOAD_SIZE:  # Only the client's Xet path can get it.
@@ -73,7 +73,7 @@ def reporter(on_progress: Callable[[int, int], None]) -> Any:
     """A progress bar for the Hub client that draws nothing and calls `on_progress`."""
 
     class Reporter(tqdm):
-        monitor_interval = 0  # Or each such class would start a thread that never ends.
+        monitor_interval = 0  # Otherwise each such class starts a thread that never ends.
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)

@@ -27,7 +27,7 @@ def form_of(whole: Form, part: Slice | None) -> Form:
 
 
 class JoinedTensor(NamedTuple):
-    """`parts` lie along `axis` in order, each with its first index. Unwanted ones may be absent."""
+    """`parts` are in order along `axis`, each with its start index. Unneeded ones may be absent."""
 
     form: Form
     axis: int
@@ -58,7 +58,7 @@ class JoinedTensor(NamedTuple):
         box, shape = self.box(part), self.form.byte_shape
         if not all(box):
             return
-        # One row can be too large by itself, so cut along the first axis whose steps are not.
+        # One row can exceed RUN_BYTES, so cut along the first axis whose stride does not.
         axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= RUN_BYTES)
         step = RUN_BYTES // math.prod(shape[axis + 1 :])
         for outer in itertools.product(*box[:axis]):

@@ -1,4 +1,4 @@
-"""How each training strategy's ranks add up to one set of tensors."""
+"""Merge the ranks' tensors into one set, by the rules of each training strategy."""
 
 import warnings
 from itertools import accumulate

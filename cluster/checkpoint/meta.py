@@ -136,7 +136,7 @@ class FileRecord(pydantic.BaseModel):
 
 
 class PipelineMeta(pydantic.BaseModel):
-    """Version 3, our own. It says where every tensor is without any rank folder at hand."""
+    """Version 3, our own. It locates every tensor without needing any rank folder."""
 
     version: int = PIPELINE_VERSION
     world_size: _Count

@@ -12,7 +12,7 @@ from typing import Any
 from cluster.checkpoint.meta import META_FILE, MODEL_FILE, Folder
 from cluster.errors import ConfigError, ModelError
 
-# Called with what is being done, the bytes of it that are done, and the bytes in all.
+# Called with the current activity, the bytes done and the total bytes.
 OnProgress = Callable[[str, int, int], None]
 
 _UNFINISHED = ".unfinished"
@@ -24,7 +24,7 @@ _COMPANIONS = (
 
 @contextmanager
 def new_folder(out: Folder) -> Iterator[Path]:
-    """A place to write, which becomes `out` if the block ends well. `out` must be new or empty."""
+    """Yield a scratch folder that becomes `out` on success. `out` must be new or empty."""
     target = Path(os.path.realpath(os.path.expanduser(out)))
     with writing(out):
         # An existing folder may be a mount point, which nothing can be renamed over.
@@ -47,7 +47,7 @@ def new_folder(out: Folder) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(path: Path, out: Folder) -> Iterator[None]:
-    """Empty, ours alone, and gone afterwards. What a killed run left in it is cleared."""
+    """Lock `path`, clear what a killed run left in it, and remove it afterwards."""
     path.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -79,7 +79,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def copy_companions(folder: Path, out: Path) -> None:
-    """The config, the tokenizer and the licence: what travels with weights."""
+    """Copy the files that go with the weights: the config, the tokenizer and the licence."""
     for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern)}:
         if path.is_file() and path.name != META_FILE and not path.name.endswith(".index.json"):
             try:
@@ -92,7 +92,7 @@ def copy_companions(folder: Path, out: Path) -> None:
 
 
 def counter(on_progress: OnProgress, what: str, total: int) -> Callable[[int], None]:
-    """Adds up the amounts that it is called with, and reports each sum."""
+    """Return a callback that adds up its amounts, and reports each running total."""
     done = 0
 
     def add(amount: int) -> None:

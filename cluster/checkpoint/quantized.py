@@ -52,10 +52,10 @@ class ModelWeights:
         return self._layout.open(self.plain, self._quantized[name], transposed)
 
     def stored(self, name: str) -> dict[str, Slice | None]:
-        """What must be at hand to read all of it."""
+        """The stored tensors needed to read all of `name`."""
         return dict.fromkeys(self._quantized.get(name, [name]))
 
     def read(self, name: str) -> torch.Tensor:
-        """A quantized tensor comes as float32."""
+        """A quantized tensor is dequantized to float32."""
         matrix = self.matrix(name)
         return matrix.widened() if matrix else self.plain.read(name)

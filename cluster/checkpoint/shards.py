@@ -1,4 +1,4 @@
-"""Read our pipeline and tensor shards from whichever rank folders are at hand."""
+"""Read our pipeline- and tensor-parallel shards from whichever rank folders are present."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,11 +32,11 @@ class Shards:
         self._headers: dict[int, dict[str, StoredTensor]] = {}
 
     def tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
-        """Readable at least within `part`."""
+        """Return the tensor, readable at least within `part`."""
         record = self.meta.tensors[name]
         holders: dict[int, list[int]] = {}  # By where their slice begins.
         for rank, held in record.parts().items():
-            if not (held and part and _apart(held, part)):
+            if not (held and part and _disjoint(held, part)):
                 holders.setdefault(held.start if held else 0, []).append(rank)
         found = {start: self._any_of(ranks) for start, ranks in holders.items()}
         if needed := [holders[start] for start, header in found.items() if header is None]:
@@ -49,7 +49,7 @@ class Shards:
         return JoinedTensor(record.form, record.axis, parts)
 
     def header(self, rank: int) -> dict[str, StoredTensor] | None:
-        """What a rank holds. None if its file is not at hand."""
+        """The tensors that a rank holds. None if its file is not available."""
         if rank in self._headers:
             return self._headers[rank]
         filename = f"{rank_name(rank)}/{MODEL_FILE}"
@@ -64,16 +64,16 @@ class Shards:
             for name, record in self.meta.tensors.items()
             if rank in record.ranks
         }
-        if odd := listed.items() ^ {(name, stored.form) for name, stored in header.items()}:
-            raise ModelError(f"{path} and {META_FILE} disagree about tensor {min(odd)[0]}")
+        if mismatched := listed.items() ^ {(name, stored.form) for name, stored in header.items()}:
+            raise ModelError(f"{path} and {META_FILE} disagree about tensor {min(mismatched)[0]}")
         self._headers[rank] = header
         return header
 
     def _any_of(self, ranks: list[int]) -> dict[str, StoredTensor] | None:
-        # A file that is checked already costs nothing more.
+        # Prefer a file that is already verified.
         by_cost = sorted(ranks, key=lambda rank: rank not in self._headers)
         return next(filter(None, map(self.header, by_cost)), None)
 
 
-def _apart(one: Slice, other: Slice) -> bool:
+def _disjoint(one: Slice, other: Slice) -> bool:
     return one.axis == other.axis and (one.end <= other.start or other.end <= one.start)

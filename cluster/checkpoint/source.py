@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from cluster.checkpoint.download import download, reporter
 from cluster.errors import ModelError, one_line
 
-# Called with bytes done and bytes in all.
+# Called with the bytes done and the total bytes.
 OnProgress = Callable[[int, int], None]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
@@ -25,7 +25,7 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Means the same files on every node. `commit` is None for a folder."""
+    """Identifies the same files on every node. `commit` is None for a folder."""
 
     name: str
     commit: str | None

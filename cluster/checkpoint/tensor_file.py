@@ -53,7 +53,7 @@ class StoredTensor(NamedTuple):
     offset: int
 
     def read(self, box: Box) -> np.ndarray:
-        """Read, not mapped, because mapped pages would count as this process's memory."""
+        """Uses read() and not mmap, because mapped pages would count as this process's memory."""
         shape = self.form.byte_shape
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         first, last = (
@@ -72,7 +72,7 @@ class StoredTensor(NamedTuple):
 
 
 class Checksum(NamedTuple):
-    """Checked at every start of a stage, where SHA-256 can take several times as long."""
+    """CRC-32, since it is checked at every stage start and SHA-256 can be several times slower."""
 
     nbytes: int
     crc32: int
@@ -102,7 +102,7 @@ def write_tensors(
     runs_of: Callable[[str], Iterable[np.ndarray]],
     on_written: Callable[[int], None] = lambda _: None,
 ) -> Checksum:
-    """`runs_of` gives a tensor's bytes in order. Until the last, the file reads as truncated."""
+    """`runs_of` yields a tensor's bytes in order. Until the end, the file reads as truncated."""
     # Widest values first, so that every tensor is aligned.
     names = sorted(forms, key=lambda name: (-forms[name].byte_shape[-1], name))
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}

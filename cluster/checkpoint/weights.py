@@ -21,7 +21,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
 _ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
 
-# Called with a file's name, its bytes that are done, and its bytes in all.
+# Called with a file's name, its bytes done and its total bytes.
 OnFile = Callable[[str, int, int], None]
 
 
@@ -60,7 +60,7 @@ class Weights:
         return name in (self._shards.meta.tensors if self._shards else self._files)
 
     def names(self) -> list[str]:
-        """From the index, so no weights are downloaded for it."""
+        """Read from the index, so no weights are downloaded."""
         return list(self._shards.meta.tensors if self._shards else self._files)
 
     def forms(self) -> dict[str, Form]:

@@ -1,4 +1,4 @@
-"""CUDA graphs for batches of decode steps, whose time would otherwise go on launching kernels."""
+"""CUDA graphs for decode batches, whose time would otherwise be spent launching kernels."""
 
 import logging
 from collections.abc import Callable
@@ -16,27 +16,27 @@ from cluster.model.runner import Layers, Runner
 _log = logging.getLogger(__name__)
 
 
-def bucket_sizes(most: int) -> list[int]:
-    """Rising, and ending at `most`. A batch is padded to the first that holds it."""
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, most, 32))
-    return [*(size for size in sizes if size < most), most]
+def bucket_sizes(largest: int) -> list[int]:
+    """Batch sizes to capture, ascending to `largest`. A batch is padded to the first that fits."""
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32))
+    return [*(size for size in sizes if size < largest), largest]
 
 
 class DecodeGraphs:
-    """Holds the addresses of one KV pool, so a new pool needs a new one of these.
+    """The graphs hold the addresses of one KV pool, so a new pool needs a new instance.
 
     The pool has `blocks` for requests and one more, to which padding rows write.
     """
 
-    def __init__(self, runner: Runner, blocks: int, most_rows: int) -> None:
-        self._runner, self._sizes = runner, bucket_sizes(most_rows)
+    def __init__(self, runner: Runner, blocks: int, max_rows: int) -> None:
+        self._runner, self._sizes = runner, bucket_sizes(max_rows)
         self._padding = Chunk([0], 0, [blocks], Sampling())
         self._replays: dict[tuple[Layers, int], cuda.Work] = {}
-        # A graph reads and writes fixed addresses. Every graph uses the front of these.
+        # A graph reads and writes fixed addresses, so every graph uses a prefix of these buffers.
         device, trace = runner.backend.device, runner.traced_model.trace
-        longest = self._padding._replace(blocks=[0] * min(blocks, runner.most_blocks))
-        self._layout = torch.zeros_like(PackedLayout([longest] * most_rows).values, device=device)
-        rows = partial(torch.zeros, most_rows, dtype=runner.backend.dtype, device=device)
+        longest = self._padding._replace(blocks=[0] * min(blocks, runner.max_blocks_per_seq))
+        self._layout = torch.zeros_like(PackedLayout([longest] * max_rows).values, device=device)
+        rows = partial(torch.zeros, max_rows, dtype=runner.backend.dtype, device=device)
         self._hidden = rows(*trace.layers[0].shape)
         self._outputs = {
             layers: rows(trace.vocab_size)
@@ -45,8 +45,8 @@ class DecodeGraphs:
             for layers in runner.ranges
         }
 
-    def capture(self, everyone: Callable[[bool], bool]) -> bool:
-        """False if steps must stay eager. `everyone` says whether a thing holds on every rank."""
+    def capture(self, on_all_ranks: Callable[[bool], bool]) -> bool:
+        """False if steps must stay eager. `on_all_ranks` ANDs a flag across the ranks."""
         recorder = cuda.Recorder(self._layout.device)
         for size in reversed(self._sizes):  # The smaller graphs then fit in the largest's memory.
             layout = self._load([], size).over(self._layout)
@@ -58,8 +58,8 @@ class DecodeGraphs:
                     self._replays[layers, size] = recorder.capture(work)
                 except Exception as error:
                     failure = one_line(error)
-                # A rank that pads and a rank that does not would sum tensors of different sizes.
-                if not everyone(failure is None):
+                # A rank that pads and one that does not would all-reduce different sizes.
+                if not on_all_ranks(failure is None):
                     reason = failure or "another rank could not capture them"
                     _log.warning("decoding without CUDA graphs, which is slower: %s", reason)
                     return False
@@ -94,5 +94,5 @@ class DecodeGraphs:
         self._outputs[layers][:size] = output.popitem()[1]
 
     def close(self) -> None:
-        """Free the graphs now. On a CPU they refer back to this object."""
+        """Free the graphs now. On a CPU they form a reference cycle with this object."""
         self._replays.clear()

@@ -1,6 +1,7 @@
-"""A fused range's whole step, with neither the model's `forward` nor torch around it.
+"""A whole step of a fused layer range, bypassing the model's `forward` and torch.
 
-Weights flush the processor's caches at every step, so even a few calls of torch cost a millisecond.
+Streaming the weights evicts the CPU caches at every step, so even a few torch calls cost a
+millisecond.
 """
 
 from functools import lru_cache
@@ -15,11 +16,11 @@ from cluster.model.hf.traced_model import TracedModel
 if TYPE_CHECKING:
     from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers
 
-_KEPT_BLOCKS = 512  # Of positions whose turns are known.
+_CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
 
 
 class FusedStep:
-    """Does what the common models do. The caller checks that on a trial."""
+    """Assumes a Llama-style model. The caller checks the result on a trial batch."""
 
     def __init__(
         self, traced_model: TracedModel, fused: "FusedLayers", head: "FusedHead | None"
@@ -27,10 +28,10 @@ class FusedStep:
         self._fused, self.head, self._last_position = fused, head, traced_model.max_positions - 1
         self._embed: Any = traced_model.model.get_input_embeddings()
         self._rotary: Any = traced_model.rotary
-        self._turns = lru_cache(_KEPT_BLOCKS)(self._turns_in_block)
+        self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
 
     def run(self, chunks: list[Chunk], hidden: np.ndarray | None) -> dict[str, np.ndarray]:
-        """`hidden` is overwritten. The first range has none."""
+        """`hidden` is overwritten. It is None for the first range."""
         layout = BatchLayout.of(chunks)
         tokens = [token for chunk in chunks for token in chunk.token_ids]
         hidden = self.layers(tokens, layout.positions, layout, hidden)
@@ -49,14 +50,14 @@ class FusedStep:
         if hidden is None:
             hidden = self._embed.forward(torch.from_numpy(np.array(tokens))).numpy()
         places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
-        turns = [self._turns(block)[slot] for block, slot in places]
-        cos, sin = np.array(turns).swapaxes(0, 1).copy()
+        cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
+        cos, sin = np.array(cos_sin).swapaxes(0, 1).copy()
         self._fused.update(hidden, cos, sin, layout)
         return hidden
 
     @torch.inference_mode()
-    def _turns_in_block(self, block: int) -> np.ndarray:
-        """Some kinds of RoPE would change every turn on seeing a position past the last."""
+    def _cos_sin_of_block(self, block: int) -> np.ndarray:
+        """Positions are clamped, since some RoPE types rescale all on seeing one past the last."""
         positions = (block * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).clamp(
             0, self._last_position
         )

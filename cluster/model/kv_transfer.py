@@ -30,11 +30,11 @@ class KVData(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-Fetch = Callable[[KVQuery], Iterable[KVData]]  # Asks every rank that held the layer.
+Fetch = Callable[[KVQuery], Iterable[KVData]]  # Queries every rank that held the layer.
 
 
 class KVTransfer:
-    """One rank's side. No step may be running."""
+    """One rank's side of a transfer. No step may be running."""
 
     def __init__(self, runner: Runner, rank: int, ranks: int) -> None:
         self._runner, self._rank, self._ranks = runner, rank, ranks
@@ -70,7 +70,7 @@ class KVTransfer:
         return read_kv
 
     def take(self, blocks: list[int], slots: list[int], fetch: Fetch) -> None:
-        """The old pool's `blocks` become this one's 0, 1, 2 and so on. Slots keep their numbers."""
+        """Copy in the old pool's `blocks` as blocks 0, 1, 2, ... Slots keep their numbers."""
         for layer, shape in self._runner.shapes.items():
             own, cache = self._heads(layer), self._runner.caches[layer]
             for run in _runs(len(blocks), BLOCK_TOKENS * shape.kv_bytes_per_token):

@@ -14,7 +14,7 @@ from cluster.model.fused_step import FusedStep
 from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.layers.linear import Stop, first_of
+from cluster.model.layers.linear import LayerProxy, first_of
 from cluster.model.layers.recurrent import Mixer
 
 if TYPE_CHECKING:
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 Layers = tuple[int, int]
 Tensors = dict[str, torch.Tensor]
 
-# The fused kernel has none of these, and a trial may never reach the values at which they act.
-_THRESHOLDS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
+# The fused kernel has none of these ops, and a trial may never reach the values where they matter.
+_THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
 
 
-class _Leave(Exception):
+class _EarlyExit(Exception):
     """Ends the model's `forward` once our layers have run."""
 
 
@@ -52,20 +52,20 @@ class Runner:
         self.traced_model, self.backend, self.ranges = traced_model, backend, ranges
         self._traces = traces = traced_model.trace.layers
         held = [index for layers in ranges for index in range(*layers)]
-        # Of the layers that have a cache of their own.
+        # Only the layers that own a KV cache.
         self.shapes = {
             i: shape for i in held if (shape := shapes[i]) and traced_model.kv_owners[i] == i
         }
         self.mixers = [mixer for index in held for mixer in traces[index].mixers]
-        self.most_blocks = blocks_for(traced_model.max_positions)  # Of one request.
+        self.max_blocks_per_seq = blocks_for(traced_model.max_positions)  # Per request.
         self.caches: dict[int, Any] = {}
         self.fused: dict[Layers, FusedLayers] = {}
         self.fused_steps: dict[Layers, FusedStep] = {}
         self._carries = any(trace.carried for trace in traces)
-        # A graph can hold no choice that the host makes, and has room for the hidden state alone.
+        # A CUDA graph cannot capture host-side choices, and has a buffer only for the hidden state.
         self.is_static = not (self.mixers or self._carries or any(map(traced_model.experts, held)))
         self._skips = [
-            Stop(layer, _skip) if trace.rest is None else Stop(layer, _skip_as, trace)
+            LayerProxy(layer, _skip) if trace.rest is None else LayerProxy(layer, _skip_as, trace)
             for layer, trace in zip(traced_model.layers, traces, strict=True)
         ]
         for index in held:
@@ -92,22 +92,22 @@ class Runner:
         """The boundary after `layers` or, with `head`, the `logits` of the sampled rows."""
         start, end = layers
         self._inputs = inputs
-        modules, leaving = self.traced_model.layers, Tensors()
+        modules, outgoing = self.traced_model.layers, Tensors()
         route: list[Any] = list(self._skips)
         if start:
-            # Whatever ran before the layers here ran on zeros, and is dropped.
-            entering = self._traces[start - 1].as_output(boundary["hidden"][None])
-            route[start - 1] = Stop(modules[start - 1], lambda *_, **__: entering)
+            # The code before this range ran on zeros, so replace its result with the boundary.
+            incoming = self._traces[start - 1].as_output(boundary["hidden"][None])
+            route[start - 1] = LayerProxy(modules[start - 1], lambda *_, **__: incoming)
         if layers in self.fused:
-            route[start] = Stop(modules[start], self.fused[layers].run, inputs.layout)
+            route[start] = LayerProxy(modules[start], self.fused[layers].run, inputs.layout)
         else:
             route[start:end] = modules[start:end]
         last = end - 1
         if self._carries:
-            last = self._carry(layers, route, boundary, leaving)
+            last = self._route_carried(layers, route, boundary, outgoing)
         if not head:
-            route[end - 1] = Stop(modules[end - 1], _keep_hidden, route[end - 1], leaving)
-            route[last] = Stop(modules[last], _leave_after, route[last])
+            route[end - 1] = LayerProxy(modules[end - 1], _keep_hidden, route[end - 1], outgoing)
+            route[last] = LayerProxy(modules[last], _exit_after, route[last])
         try:
             output = self.traced_model.run(
                 route,
@@ -115,14 +115,14 @@ class Runner:
                 position_ids=inputs.positions[None],
                 logits_to_keep=inputs.sampled_rows,
             )
-        except _Leave:
-            return leaving
+        except _EarlyExit:
+            return outgoing
         return {"logits": output.logits[0]}
 
     def run_to_head(
         self, layers: Layers, inputs: Inputs, boundary: Tensors
     ) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Run the last range. Gives a function from rows of the batch to their logits."""
+        """Run the last range, and return a function from rows of the batch to their logits."""
         end = layers[1]
         if end in self.traced_model.trace.flow.illegal_cuts:  # The head reads more than `hidden`.
             every_row = torch.arange(len(inputs.token_ids), device=self.backend.device)
@@ -140,28 +140,32 @@ class Runner:
         return head
 
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        """Fuse the range if, on this trial, that gives what Transformers' layers give."""
+        """Fuse the range if the result matches Transformers' layers on this trial batch."""
         operations, end = self.traced_model.trace.flow.operations, len(self.traced_model.layers)
         if not self.is_static or any(
-            i not in self.caches or self._traces[i].rest is not None or operations[i] & _THRESHOLDS
+            i not in self.caches
+            or self._traces[i].rest is not None
+            or operations[i] & _THRESHOLD_OPS
             for i in range(*layers)
         ):
             return
         caches = [self.caches[index] for index in range(*layers)]
         if not (fused := self.backend.fuse(self.traced_model.layers[slice(*layers)], caches)):
             return
-        # Some layers scale their queries, but only at far positions.
+        # Some layers scale their queries, but only at large positions.
         far = torch.linspace(0, self.traced_model.max_positions - 1, len(inputs.positions)).long()
         inputs = inputs._replace(positions=far)
         expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
         if not _agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
             del self.fused[layers]
-        elif self.traced_model.rotary and not _THRESHOLDS & (operations[BEFORE] | operations[end]):
+        elif self.traced_model.rotary and not _THRESHOLD_OPS & (
+            operations[BEFORE] | operations[end]
+        ):
             self._try_fused_step(layers, inputs, boundary)
 
     def _try_fused_step(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        """Its layers must give the very same bits, since another range may do without one."""
+        """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
         from cluster.model.backends.cpu_fusion import FusedHead
 
         head = (
@@ -171,10 +175,10 @@ class Runner:
             return
         fused_step = FusedStep(self.traced_model, self.fused[layers], head)
         positions = inputs.positions.numpy()
-        entering = boundary["hidden"].numpy().copy() if boundary else None
-        with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Uncommon modules.
+        incoming = boundary["hidden"].numpy().copy() if boundary else None
+        with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Raised by unusual modules.
             hidden = fused_step.layers(
-                inputs.token_ids.tolist(), positions, inputs.layout, entering
+                inputs.token_ids.tolist(), positions, inputs.layout, incoming
             )
             if not np.array_equal(hidden, self.run(layers, inputs, boundary, False)["hidden"]):
                 return
@@ -184,18 +188,22 @@ class Runner:
                     return
             self.fused_steps[layers] = fused_step
 
-    def _carry(self, layers: Layers, route: list[Any], boundary: Tensors, leaving: Tensors) -> int:
-        """Route the arguments that only the first range can make. Gives the last layer to visit."""
+    def _route_carried(
+        self, layers: Layers, route: list[Any], boundary: Tensors, outgoing: Tensors
+    ) -> int:
+        """Route the arguments that only the first range computes. Return the last layer to run."""
         (start, end), modules = layers, self.traced_model.layers
         if start:
             for i in range(start, end):
-                route[i] = Stop(modules[i], _give, route[i], self._traces[i], boundary)
-            leaving.update(
+                route[i] = LayerProxy(
+                    modules[i], _inject_carried, route[i], self._traces[i], boundary
+                )
+            outgoing.update(
                 (n, boundary[n]) for n in self.traced_model.boundary(end) if n != "hidden"
             )
             return end - 1
         for i in range(end, len(route)):
-            route[i] = Stop(modules[i], _collect, route[i], self._traces[i], leaving)
+            route[i] = LayerProxy(modules[i], _collect_carried, route[i], self._traces[i], outgoing)
         return len(route) - 1
 
     def _attend(self, index: int, *query_key_value: torch.Tensor) -> torch.Tensor:
@@ -209,24 +217,28 @@ def _agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool(((ours - expected).abs().amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all())
 
 
-def _keep_hidden(work: Any, leaving: Tensors, *args: Any, **options: Any) -> Any:
+def _keep_hidden(work: Any, outgoing: Tensors, *args: Any, **options: Any) -> Any:
     output = work(*args, **options)
-    leaving["hidden"] = first_of(output)[0]
+    outgoing["hidden"] = first_of(output)[0]
     return output
 
 
-def _leave_after(work: Any, *args: Any, **options: Any) -> None:
+def _exit_after(work: Any, *args: Any, **options: Any) -> None:
     work(*args, **options)
-    raise _Leave
+    raise _EarlyExit
 
 
-def _collect(work: Any, trace: LayerTrace, leaving: Tensors, *args: Any, **options: Any) -> Any:
+def _collect_carried(
+    work: Any, trace: LayerTrace, outgoing: Tensors, *args: Any, **options: Any
+) -> Any:
     for key, name in trace.carried.items():
-        leaving[name] = (args[key] if isinstance(key, int) else options[key])[0].contiguous()
+        outgoing[name] = (args[key] if isinstance(key, int) else options[key])[0].contiguous()
     return work(*args, **options)
 
 
-def _give(work: Any, trace: LayerTrace, boundary: Tensors, *args: Any, **options: Any) -> Any:
+def _inject_carried(
+    work: Any, trace: LayerTrace, boundary: Tensors, *args: Any, **options: Any
+) -> Any:
     given = {key: boundary[name][None] for key, name in trace.carried.items()}
     return work(
         *(given.get(index, value) for index, value in enumerate(args)),

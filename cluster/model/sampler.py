@@ -13,14 +13,14 @@ NONE_ALLOWED = Sample(-1, error="the request's constraints leave no token to cho
 
 
 def sample(logits: np.ndarray, sampling: Sampling, position: int) -> Sample:
-    steered, best = logits, int(logits.argmax())  # The first NaN, if there is one.
+    edited, best = logits, int(logits.argmax())  # The first NaN, if there is one.
     if not np.isfinite(logits[best]):
         return NOT_FINITE
     if sampling.logits_edits:
-        steered = _steer(logits, sampling.logits_edits)
-        if not np.isfinite(steered[best := int(steered.argmax())]):
+        edited = _apply_logits_edits(logits, sampling.logits_edits)
+        if not np.isfinite(edited[best := int(edited.argmax())]):
             return NONE_ALLOWED
-    token = _draw(steered - steered[best], sampling, position) if sampling.temperature else best
+    token = _draw(edited - edited[best], sampling, position) if sampling.temperature else best
     return Sample(token) if sampling.logprobs is None else score(logits, token, sampling.logprobs)
 
 
@@ -46,7 +46,7 @@ def uniform(seed: int, position: int) -> float:
     return int.from_bytes(digest) / 2**48
 
 
-def _steer(logits: np.ndarray, logits_edits: LogitsEdits) -> np.ndarray:
+def _apply_logits_edits(logits: np.ndarray, logits_edits: LogitsEdits) -> np.ndarray:
     logits, penalty = logits.copy(), np.float32(logits_edits.repetition_penalty)
     logits[list(logits_edits.bias)] += np.fromiter(logits_edits.bias.values(), np.float32)
     seen = logits[ids := np.frombuffer(logits_edits.seen, np.int32)]
@@ -67,6 +67,6 @@ def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
         mass = kept.cumsum()
         weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
     if sampling.logits_edits and sampling.logits_edits.min_p:
-        weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest weighs 1.
+        weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest token's weight is 1.
     mass = weights.cumsum()
     return int(np.searchsorted(mass, uniform(sampling.seed, position) * mass[-1], side="right"))

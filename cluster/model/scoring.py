@@ -29,7 +29,7 @@ def run_and_score(
 
 
 def _scored_rows(chunks: Sequence[Chunk]) -> tuple[list[int], list[tuple[int, int]]]:
-    """Rows of the batch, and for each the token that follows it and how many rivals to list."""
+    """The rows to score, and for each its next token and how many top logprobs to list."""
     rows, wanted, offset = list[int](), list[tuple[int, int]](), 0
     for chunk in chunks:
         if scoring := chunk.scoring:

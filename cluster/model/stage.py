@@ -24,11 +24,14 @@ from cluster.plan.description import check_cuts
 
 # Called with what is being done, how much of it is done, and how much there is (0: unknown).
 OnProgress = Callable[[str, int, int], None]
-# A boundary. A CPU stage gives NumPy arrays, a GPU stage gives tensors, and both take either.
+# The tensors between two ranges. A CPU stage returns NumPy arrays, a GPU stage returns torch
+# tensors, and both accept either.
 Tensors = Mapping[str, Any]
 
-# In memory.
-_COSTLIEST = Sampling(1.0, top_p=0.5, logprobs=20, logits_edits=LogitsEdits(mask=b"\1", min_p=0.5))
+# The sampling settings that take the most memory.
+_COSTLIEST_SAMPLING = Sampling(
+    1.0, top_p=0.5, logprobs=20, logits_edits=LogitsEdits(mask=b"\1", min_p=0.5)
+)
 
 
 class Stage:
@@ -58,7 +61,7 @@ class Stage:
         `kept` is an earlier stage's `loaded_weights`. Without `warm`, no kernel or collective
         runs, so another stage may be serving meanwhile, and `warm_up` must follow.
         """
-        torch.set_num_threads(1)  # The kernels do the heavy work. A second pool would fight them.
+        torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self._traced_model = traced_model = TracedModel(source.folder(), quantize)
         check_cuts(traced_model.describe(dtype), [cut for layers in ranges for cut in layers])
         self._boundaries = {layers: traced_model.boundary(layers[0]) for layers in ranges}
@@ -85,7 +88,8 @@ class Stage:
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
         self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0
-        self._fuses = fuse and not self._group and not backend.is_gpu  # It has no all-reduce.
+        # The fused kernel has no all-reduce.
+        self._fuses = fuse and not self._group and not backend.is_gpu
         if warm:
             on_progress("preparing kernels (slow only the first time)", 0, 0)
             self.warm_up()
@@ -105,7 +109,7 @@ class Stage:
             return
         self._runner.allocate(blocks + 1)
         self.graphs = DecodeGraphs(self._runner, blocks, self._max_graph_seqs)
-        if not self.graphs.capture(self._everyone):
+        if not self.graphs.capture(self._on_all_ranks):
             self._drop_graphs()
             self._max_graph_seqs = 0
 
@@ -117,10 +121,10 @@ class Stage:
         free = budget_bytes - self.weight_bytes - max_seqs * self.state_bytes_per_request
         if self._backend.is_gpu:
             self._release()
-            # The trial's pool counts too, which leaves room for the padding rows' block.
+            # The trial's one-block pool is counted too, which reserves the padding rows' block.
             free -= cuda.peak_bytes(partial(self._largest_step, max_tokens, max_seqs), self.device)
         if not self.kv_bytes_per_token:  # None of these layers attends.
-            return max_seqs * self._runner.most_blocks if free >= 0 else 0
+            return max_seqs * self._runner.max_blocks_per_seq if free >= 0 else 0
         return max(0, free // (BLOCK_TOKENS * self.kv_bytes_per_token))
 
     def step(
@@ -134,9 +138,9 @@ class Stage:
         return self._backend.sample(output["logits"], wanted) + output.get("scores", [])
 
     def forward(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> dict[str, Any]:
-        """Gives the next boundary, or from the last range `logits` for the chunks that sample.
+        """Return the next boundary or, from the last range, `logits` for the chunks that sample.
 
-        If any chunk is scored, the last range gives `scores` too.
+        If any chunk is scored, the last range returns `scores` too.
         """
         is_last = self._runner.is_last(layers)
         is_scored = is_last and any(chunk.scoring for chunk in chunks)
@@ -145,22 +149,22 @@ class Stage:
                 chunks, self._own_array(boundary["hidden"]) if layers[0] else None
             )
         head = is_last and any(chunk.sampling for chunk in chunks)
-        entering = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
+        incoming = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
         if is_scored:
             inputs = self._backend.inputs(chunks)
-            logits, scores = run_and_score(self._runner, layers, inputs, entering)
+            logits, scores = run_and_score(self._runner, layers, inputs, incoming)
             return {"logits": self._backend.export(logits), "scores": scores}
         if self.graphs and self.graphs.covers(layers, chunks):
-            rows = self.graphs.replay(layers, chunks, entering.get("hidden"))
+            rows = self.graphs.replay(layers, chunks, incoming.get("hidden"))
             output = {"logits" if is_last else "hidden": rows}
         else:
-            output = self._runner.run(layers, self._backend.inputs(chunks), entering, head)
+            output = self._runner.run(layers, self._backend.inputs(chunks), incoming, head)
         if is_last and not head:
             output = {"logits": torch.empty(0, 0, dtype=self.dtype, device=self.device)}
         return {name: self._backend.export(tensor) for name, tensor in output.items()}
 
     def _receive(self, hidden: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """A copy of our own, on our device and in our precision."""
+        """A private copy, on this stage's device and in its dtype."""
         if isinstance(hidden, np.ndarray):
             hidden = torch.from_numpy(hidden.copy())  # Torch refuses read-only or reversed arrays.
         own = torch.empty(hidden.shape, dtype=self.dtype, device=self.device)
@@ -171,12 +175,12 @@ class Stage:
             return np.array(hidden, np.float32, order="C")
         return self._receive(hidden).numpy()
 
-    def _everyone(self, holds: bool) -> bool:
+    def _on_all_ranks(self, holds: bool) -> bool:
         if not self._group:
             return holds
-        dissent = torch.tensor([float(not holds)], device=self.device)
-        self._group.allreduce([dissent]).wait()
-        return not dissent.item()
+        failures = torch.tensor([float(not holds)], device=self.device)
+        self._group.allreduce([failures]).wait()
+        return not failures.item()
 
     def _drop_graphs(self) -> None:
         if self.graphs:
@@ -184,26 +188,26 @@ class Stage:
         self.graphs = None
 
     def _release(self) -> None:
-        """A GPU has no room for the old pool beside the new."""
+        """Free the KV pool, since a GPU has no room for the old one beside the new."""
         self._drop_graphs()
         self._runner.caches.clear()
         cuda.release_memory(self.device)
 
     def _largest_step(self, max_tokens: int, max_seqs: int) -> None:
-        """One block stands for all of them, since attention's memory does not grow with context."""
+        """All chunks reuse one KV block, since attention's memory does not grow with context."""
         self.allocate(1)
         count = min(max_tokens, max_seqs)
         tokens = min(max_tokens, count * self._traced_model.max_positions)
         lengths = [(tokens + index) // count for index in range(count)]
         chunks = [
-            Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST, 0, Scoring(0, [0] * n, 20))
+            Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST_SAMPLING, 0, Scoring(0, [0] * n, 20))
             for n in lengths
         ]
         for layers in self._runner.ranges:
-            self.step(layers, chunks, self._noise(layers, tokens))
+            self.step(layers, chunks, self._random_boundary(layers, tokens))
 
-    def _noise(self, layers: Layers, tokens: int) -> dict[str, np.ndarray]:
-        """A boundary for a trial. It is the same on every rank."""
+    def _random_boundary(self, layers: Layers, tokens: int) -> dict[str, np.ndarray]:
+        """A random boundary for a trial batch, the same on every rank."""
         random = np.random.default_rng(0)
         shapes = self._boundaries[layers].items()
         return {
@@ -220,8 +224,11 @@ class Stage:
         with self._backend.compiling():
             self._backend.compile()
             for layers in self._runner.ranges if self._fuses else ():
-                boundary = {k: self._receive(v) for k, v in self._noise(layers, count).items()}
+                boundary = {
+                    k: self._receive(v) for k, v in self._random_boundary(layers, count).items()
+                }
                 self._runner.try_fusing(layers, self._backend.inputs(trial), boundary)
-        # Outside the lock, since here a rank waits for others that may still be waiting for it.
+        # Outside the lock, since here a rank waits for others that may still be waiting for the
+        # lock.
         for layers in self._runner.ranges:
-            self.step(layers, trial, self._noise(layers, count))
+            self.step(layers, trial, self._random_boundary(layers, count))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda:0" if ON_GPU else "interpreter"  # As a stage names it.
+DEVICE = "cuda:0" if ON_GPU else "interpreter"  # The `device` argument of a stage.
 TORCH_DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and torch sees none")
 
@@ -16,8 +16,8 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language
 
-    # Triton reads that variable when it defines `tl.sum` and the like, and Transformers, which
-    # another test may have loaded, imports Triton.
+    # Triton reads that variable when it defines `tl.sum` and the like. Another test may already
+    # have imported Triton through Transformers, so reload those definitions.
     importlib.reload(triton.language.standard)
     importlib.reload(triton.language)
 

@@ -1,4 +1,4 @@
-"""Compile a set of kernels for real GPUs. Run as a script, away from the interpreter."""
+"""Compile a set of kernels for real GPUs. Run as a script, with the interpreter off."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ POINTERS = {BF16: "*bf16", FP16: "*fp16", FP32: "*fp32"}
 SCHEMES = [
     Scheme("int4", 128, FP16, has_zeros=True),
     Scheme("e4m3", 128, FP32),
-    quantized.fitted(Scheme("int8", 4096, BF16), 4096),
+    quantized.canonical_scheme(Scheme("int8", 4096, BF16), 4096),
     Scheme("e2m1", 32, BF16),
     Scheme("e5m2", 64, FP16),
     Scheme("int4", 24, FP32, has_zeros=True),
@@ -25,7 +25,7 @@ SCHEMES = [
 
 
 def build(function, architecture, types, fixed, warps=4):
-    """Every argument but those that vary with the batch is a multiple of 16, as is usual."""
+    """Assume, as is usual, that arguments that do not vary with the batch are multiples of 16."""
     types = types | dict.fromkeys(fixed, "constexpr")
     signature = {name: types.get(name, "i32") for name in function.arg_names}
     aligned = {
@@ -51,7 +51,7 @@ def compile_quantized(function, architecture, dtype, scheme, tile=quantized.FEW,
     fixed = {name: value for name, value in fixed.items() if name in function.arg_names}
     types = dict.fromkeys(("x", "bias", "out"), POINTERS[dtype])
     types |= {"codes": "*u8", "scales": POINTERS[scheme.scale_dtype], "zeros": "*fp16"}
-    types |= {"shares": "*fp32", "ids": "*i64"}
+    types |= {"partials": "*fp32", "ids": "*i64"}
     return build(function, architecture, types, fixed, tile.warps)
 
 
@@ -69,10 +69,10 @@ SETS = {
         product(80, FP16, SCHEMES[1]),
     ],
     "products": lambda: [
-        product(architecture, (BF16, FP16)[(index + turn) % 2], scheme, tile)
+        product(architecture, (BF16, FP16)[(index + tile_index) % 2], scheme, tile)
         for architecture in (80, 90)
         for index, scheme in enumerate(SCHEMES)
-        for turn, tile in enumerate(quantized.TILES)
+        for tile_index, tile in enumerate(quantized.TILES)
     ],
     "others": lambda: [
         product(75, FP16, SCHEMES[1]),
@@ -80,7 +80,10 @@ SETS = {
         product(80, FP32, SCHEMES[0]),
         product(90, FP32, SCHEMES[2], quantized.MANY),
         product(90, BF16, Scheme("int4", 16, FP32, has_zeros=True), quantized.MANY),
-        *(compile_quantized(quantized_kernel.add_shares, sm, BF16, SCHEMES[0]) for sm in (80, 90)),
+        *(
+            compile_quantized(quantized_kernel.add_partials, sm, BF16, SCHEMES[0])
+            for sm in (80, 90)
+        ),
         *(
             compile_quantized(quantized_kernel.look_up, sm, BF16, one)
             for sm in (80, 90)

@@ -21,7 +21,7 @@ def assert_matches_reference(shape, dtype, sinks=False, steps=STEPS):
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     free = list(range(sum(map(blocks_for, lengths)) + 2))
     cache = DeviceCache(shape, len(free), dtype, TORCH_DEVICE)
-    cache.keys.fill_(torch.nan)  # What an earlier request may have left.
+    cache.keys.fill_(torch.nan)  # Stale values that an earlier request may have left.
     cache.values.fill_(torch.nan)
     random.Random(0).shuffle(free)
     blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]

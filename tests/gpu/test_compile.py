@@ -1,4 +1,4 @@
-"""The kernels compile for real GPUs, which takes none."""
+"""The kernels compile for real GPUs. Compiling needs no GPU."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def test_attention_and_products_suit_ampere_and_hopper(name):
     assert {kernel["architecture"] for kernel in kernels} == {80, 90}
     for kernel in kernels:
         assert kernel["binary_bytes"] and kernel["tensor_cores"] and kernel["overlapped_loads"]
-        assert kernel["shared_bytes"] <= 99 << 10  # All that a consumer card has.
+        assert kernel["shared_bytes"] <= 99 << 10  # The limit on a consumer GPU.
 
 
 @pytest.mark.slow

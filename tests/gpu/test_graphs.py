@@ -1,4 +1,4 @@
-"""Decode batches through CUDA graphs or, without a GPU, through a tape that acts like one."""
+"""Decode batches through CUDA graphs or, without a GPU, through a recording that mimics one."""
 
 import pytest
 import torch
@@ -42,14 +42,14 @@ def taped(monkeypatch):
     attend = DeviceCache.attend
 
     def capture(_, work):
-        def note_attention(*args):
+        def record_attention(*args):
             with _disable_current_modes():
                 result = torch.zeros_like(args[1])
             tape.calls.append((attend, args, {}, result))
             return result
 
         with monkeypatch.context() as patch, Tape() as tape:
-            patch.setattr(DeviceCache, "attend", note_attention)
+            patch.setattr(DeviceCache, "attend", record_attention)
             work()
         return tape.replay
 
@@ -77,16 +77,18 @@ def test_replays_equal_eager_steps_and_outlive_later_ones(model, taped, monkeypa
         open_stage(model, [FIRST, LAST], blocks=1, dtype="float32", max_graph_seqs=most)
         for most in (0, 4)
     )
-    tables, how = [[0], [3, 1], [2]], Sampling()
+    tables, sampling = [[0], [3, 1], [2]], Sampling()
     prompts = random_prompts(3, 31, 1)
-    prefill = [Chunk(ids, 0, table[:1], how) for ids, table in zip(prompts, tables, strict=True)]
+    prefill = [
+        Chunk(ids, 0, table[:1], sampling) for ids, table in zip(prompts, tables, strict=True)
+    ]
     # Three rows are padded to four. Then the batch shrinks, and a request enters a new block.
     steps = [
-        [Chunk([7], 3, [0], how), Chunk([8], 31, [3], how), Chunk([9], 1, [2], how)],
-        [Chunk([5], 32, [3, 1], how), Chunk([6], 4, [0], how)],
+        [Chunk([7], 3, [0], sampling), Chunk([8], 31, [3], sampling), Chunk([9], 1, [2], sampling)],
+        [Chunk([5], 32, [3, 1], sampling), Chunk([6], 4, [0], sampling)],
     ]
     for stage in (eager, graphed):
-        stage.allocate(4)  # The graphs of the first pool are now useless.
+        stage.allocate(4)  # This invalidates the first pool's graphs.
         through_both_ranges(stage, prefill)
     expected = [through_both_ranges(eager, chunks) for chunks in steps]
     monkeypatch.delattr(Runner, "run")
@@ -106,10 +108,10 @@ def test_padding_rows_write_only_to_the_spare_block(model):
 
 def test_other_batches_run_eagerly(model):
     graphs = open_stage(model, [FIRST, LAST], max_graph_seqs=2).graphs
-    decode, silent = Chunk([1], 0, [0], Sampling()), Chunk([1], 0, [1], None)
-    assert graphs.covers(LAST, [decode] * 2) and graphs.covers(FIRST, [decode, silent])
+    decode, unsampled = Chunk([1], 0, [0], Sampling()), Chunk([1], 0, [1], None)
+    assert graphs.covers(LAST, [decode] * 2) and graphs.covers(FIRST, [decode, unsampled])
     assert not graphs.covers(LAST, [decode] * 3)
-    assert not graphs.covers(LAST, [decode, silent])
+    assert not graphs.covers(LAST, [decode, unsampled])
     assert not graphs.covers(FIRST, [decode, Chunk([1, 2], 0, [1], None)])
 
 

@@ -15,9 +15,9 @@ from tests.gpu.models import open_stage, save_two_layers
 from tests.support import tiny
 
 FIRST, LAST = (0, 1), (1, 2)
-HOW = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
-MIXED = [Chunk([1, 2, 3], 0, [0], None), Chunk([4], 0, [1], HOW)]
-DECODES = [Chunk([4], 3, [0], HOW)]
+SAMPLING = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
+MIXED = [Chunk([1, 2, 3], 0, [0], None), Chunk([4], 0, [1], SAMPLING)]
+DECODES = [Chunk([4], 3, [0], SAMPLING)]
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1000.0}
 MODELS = [
     *(pytest.param(family, {}, id=family) for family in tiny.FAMILIES),
@@ -32,7 +32,7 @@ MODELS = [
 
 
 class DeviceOnly(TorchDispatchMode):
-    """Stands in for a GPU's rules, for tensors on the meta device.
+    """Enforces a GPU's synchronisation rules on tensors on the meta device.
 
     Those have no values, so torch refuses `.item()`, `.tolist()` and shapes that depend on data.
     This also refuses to mix them with host tensors, which a GPU would copy in and wait for.
@@ -47,7 +47,7 @@ class DeviceOnly(TorchDispatchMode):
 
 @pytest.fixture
 def on_meta(monkeypatch):
-    """Gives the list of what is read back. Queued copies and kernel launches do nothing."""
+    """Return the list of tensors read to the host. Async copies and kernel launches do nothing."""
     reads, copy_in = [], cuda.copy_in
 
     def upload(source, device):
@@ -69,7 +69,7 @@ def on_meta(monkeypatch):
 
 
 def assert_only_samples_are_read(model, chunks, request):
-    reads = request.getfixturevalue("on_meta")  # Not before the model is saved.
+    reads = request.getfixturevalue("on_meta")  # Patch only after the model is saved.
     stage = open_stage(model, [FIRST, LAST], max_graph_seqs=1)
     reads.clear()
     with DeviceOnly():
@@ -87,9 +87,11 @@ def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request):
     assert_only_samples_are_read(save_two_layers(tmp_path), DECODES, request)
 
 
-def test_a_steered_step_reads_back_only_its_samples(tmp_path, request):
-    how = HOW._replace(logits_edits=LogitsEdits({1: 2.0}, bytes(4), 1.1, {2: -1.0}, b"\7", 0.1))
-    assert_only_samples_are_read(save_two_layers(tmp_path), [Chunk([4], 3, [0], how)], request)
+def test_a_step_with_logits_edits_reads_back_only_its_samples(tmp_path, request):
+    sampling = SAMPLING._replace(
+        logits_edits=LogitsEdits({1: 2.0}, bytes(4), 1.1, {2: -1.0}, b"\7", 0.1)
+    )
+    assert_only_samples_are_read(save_two_layers(tmp_path), [Chunk([4], 3, [0], sampling)], request)
 
 
 @needs_gpu
@@ -102,7 +104,7 @@ def test_cuda_sees_no_synchronisation(tmp_path, family, options):
     try:
         for chunks in (MIXED, DECODES):
             logits = stage.forward(LAST, chunks, stage.step(FIRST, chunks, {}))["logits"]
-            chosen = cuda_sampler.choose(logits, [(HOW, 4)])
+            chosen = cuda_sampler.choose(logits, [(SAMPLING, 4)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert stage.graphs and chosen.isfinite().all()

@@ -1,4 +1,4 @@
-"""Whole quantized models on the GPU backend, against Transformers on the widened weights."""
+"""Whole quantized models on the GPU backend, against Transformers on the dequantized weights."""
 
 import pytest
 import torch

@@ -15,7 +15,7 @@ from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 
 BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
 KINDS = "int8", "int4", "e4m3", "e5m2", "e2m1"
-# Of the largest result. The interpreter truncates to bfloat16, where a GPU rounds.
+# Relative to the largest result. The interpreter truncates to bfloat16, where a GPU rounds.
 TOLERANCES = {FP32: 1e-5, FP16: 2e-3, BF16: 1.2e-2}
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NaN, in NumPy.
 
@@ -55,7 +55,7 @@ def assert_multiplies(scheme, dtype, rows, columns, depth, biased=True):
 
 
 def assert_every_code_is_exact(kind, dtype):
-    """Each is a column, so that NaN and infinity spoil nothing else."""
+    """Each code has its own column, so that NaN and infinity affect no other result."""
     scheme = Scheme(kind, 1, FP32)
     codes = torch.arange(1 << scheme.bits).byte()
     if scheme.bits == 4:  # In both halves of a byte.
@@ -73,9 +73,9 @@ def test_every_code_is_exact(kind):
 
 
 def run_ptx(text, constraints, operands, dtype, is_pure, pack):
-    """What a GPU does with `widening`'s assembly: neighbours share a 32-bit register."""
+    """Emulate the PTX of `dequantize`, in which two neighbouring codes share a 32-bit register."""
     shape = operands[0].handle.data.shape
-    # The partner is from the next lane, since a test's lane holds only one code.
+    # Pair codes across lanes, since a lane in this test holds only one code.
     pairs = (np.ascontiguousarray(one.handle.data.T).view(np.uint32) for one in operands)
     registers = dict(zip(("$1", "$2"), pairs, strict=True))
     instructions = {
@@ -165,7 +165,7 @@ def test_nothing_is_read_back_and_row_counts_share_three_kernels(monkeypatch):
             launched.append(grid)
             return lambda *_, **constants: forms.add(tuple(constants.items()))
 
-    for name in "multiply", "add_shares", "look_up":
+    for name in "multiply", "add_partials", "look_up":
         monkeypatch.setattr(quantized_kernel, name, Kernel())
     backend = backend_for(BF16)
     backend.device = torch.device("meta")  # Its tensors have no values to read.
@@ -173,8 +173,8 @@ def test_nothing_is_read_back_and_row_counts_share_three_kernels(monkeypatch):
     for rows in *range(1, 200, 7), 2048:
         launched.clear()
         matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
-        assert np.prod(launched[0]) >= 128  # About one for each of a large GPU's processors.
-    assert len(forms - {()}) == 3  # Adding the shares takes no constants by name.
+        assert np.prod(launched[0]) >= 128  # About one program per SM of a large GPU.
+    assert len(forms - {()}) == 3  # `add_partials` takes no keyword constants.
     assert matrix.lookup(torch.empty(3, dtype=torch.long, device="meta")).shape == (3, 4096)
 
 

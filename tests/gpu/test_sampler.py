@@ -24,8 +24,10 @@ SETTINGS = [
 
 
 def both(logits, settings):
-    wanted = [(how, 5 + row) for row, how in enumerate(settings)]
-    expected = [sample(row, *how) for row, how in zip(logits.float().numpy(), wanted, strict=True)]
+    wanted = [(sampling, 5 + row) for row, sampling in enumerate(settings)]
+    expected = [
+        sample(row, *sampling) for row, sampling in zip(logits.float().numpy(), wanted, strict=True)
+    ]
     return sample_batch(logits.to(TORCH_DEVICE), wanted), expected
 
 
@@ -33,7 +35,7 @@ def random_logits(rows):
     return 3 * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(0))
 
 
-def random_steering(draw):
+def random_logits_edits(draw):
     def some(*values):
         ids = draw.sample(range(VOCAB), draw.choice([0, 1, 40]))
         return {token: draw.choice(values) for token in ids}
@@ -46,12 +48,12 @@ def random_steering(draw):
     )
 
 
-@pytest.mark.parametrize("steered", [False, True])
-def test_every_setting_in_one_batch(steered):
+@pytest.mark.parametrize("with_edits", [False, True])
+def test_every_setting_in_one_batch(with_edits):
     logits, draw = random_logits(len(SETTINGS)), random.Random(0)
     logits[:, 4] = -torch.inf
-    settings = [how._replace(logits_edits=random_steering(draw)) for how in SETTINGS]
-    assert_alike(*both(logits, settings if steered else SETTINGS))
+    settings = [sampling._replace(logits_edits=random_logits_edits(draw)) for sampling in SETTINGS]
+    assert_alike(*both(logits, settings if with_edits else SETTINGS))
 
 
 def test_given_tokens_are_scored_as_on_a_cpu():
@@ -69,17 +71,19 @@ def assert_alike(samples, expected):
         assert dict(got.top) == pytest.approx(dict(right.top), abs=1e-5)
 
 
-@pytest.mark.parametrize("how", [Sampling(), Sampling(1.0), Sampling(1.0, 0.5), Sampling(2, 1, 3)])
-def test_ties_in_16_bits_fall_as_on_a_cpu(how):
+@pytest.mark.parametrize(
+    "sampling", [Sampling(), Sampling(1.0), Sampling(1.0, 0.5), Sampling(2, 1, 3)]
+)
+def test_ties_in_16_bits_fall_as_on_a_cpu(sampling):
     logits = random_logits(100).round().bfloat16()
-    got, expected = both(logits, [how] * len(logits))
+    got, expected = both(logits, [sampling] * len(logits))
     assert got == expected
 
 
-@pytest.mark.parametrize("how", [Sampling(), Sampling(1.0, 0.9, 5, logprobs=2)])
-def test_bad_logits_fail_only_their_own_row(how):
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 0.9, 5, logprobs=2)])
+def test_bad_logits_fail_only_their_own_row(sampling):
     logits = random_logits(5)
     logits[1, 50], logits[2, 7], logits[3] = torch.nan, torch.inf, -torch.inf
-    got, expected = both(logits, [how] * 5)
+    got, expected = both(logits, [sampling] * 5)
     assert [bool(one.error) for one in got] == [False, True, True, True, False]
     assert [(one.token_id, one.error) for one in got] == [(s.token_id, s.error) for s in expected]

@@ -112,8 +112,8 @@ def test_a_boundary_of_any_kind_is_taken_and_left_unchanged(model, device):
 
 def test_a_step_samples_and_nan_fails_only_its_own_request(model):
     stage = open_stage(model, [(1, 2)], max_graph_seqs=4)
-    how = Sampling(temperature=1.0, seed=3, logprobs=2)
-    chunks = [Chunk([1], 0, [block], how) for block in range(3)]
+    sampling = Sampling(temperature=1.0, seed=3, logprobs=2)
+    chunks = [Chunk([1], 0, [block], sampling) for block in range(3)]
     hidden = torch.ones(3, 48)
     hidden[1] = torch.nan
     first, failed, last = stage.step((1, 2), chunks, {"hidden": hidden})
@@ -148,8 +148,8 @@ def test_a_full_pool_and_the_largest_step_stay_within_the_budget(tmp_path):
     stage = open_stage(model)
     blocks = stage.blocks_that_fit(budget, 2048, 64)
     stage.allocate(blocks)
-    how = Sampling(temperature=1.0, top_p=0.9, logprobs=5)
-    stage.step(WHOLE, [Chunk([1] * 32, 0, [blocks - 1 - i], how) for i in range(64)], {})
+    sampling = Sampling(temperature=1.0, top_p=0.9, logprobs=5)
+    stage.step(WHOLE, [Chunk([1] * 32, 0, [blocks - 1 - i], sampling) for i in range(64)], {})
     # The allowance is for cuBLAS's workspace and the allocator's rounding.
     assert budget / 2 < torch.cuda.memory_reserved() - before < budget + (128 << 20)
 

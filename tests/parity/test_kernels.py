@@ -65,19 +65,19 @@ def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 
         columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice(depths)
         has_zeros = kind == "int4" and draw.random() < 0.7
         scheme = Scheme(kind, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
-        coded, matrix = (
+        quantized, matrix = (
             random_codes(columns, depth, scheme),
             QuantizedMatrix(columns, depth, scheme, Arena()),
         )
         for column, group in itertools.product(range(0, columns, 64), (0, 1)):
             groups = slice(1, None) if group else slice(1)
             lines = slice(scheme.group, None) if group else slice(scheme.group)
-            cuts = zip(coded, (lines, groups, groups), strict=True)
+            cuts = zip(quantized, (lines, groups, groups), strict=True)
             piece = QuantizedWeight(
                 *(None if t is None else t[column : column + 64, cut] for t, cut in cuts)
             )
             matrix.write(piece, column, group * scheme.group)
-        weight, x = coded.widened(scheme), torch.randn(rows, depth)
+        weight, x = quantized.widened(scheme), torch.randn(rows, depth)
         assert torch.equal(matrix.lookup(torch.arange(columns)[None])[0], weight)
         record, threads = matrix.record(None), jit.use_threads(1 + rows // 2 % 2)
         ours = matmul.linear(x, record, columns, threads)
@@ -88,23 +88,23 @@ def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_quantized_products_of_whole_vectors(kind):
-    """These run in integers where the processor can."""
+    """These shapes use the integer (VNNI) kernel where the processor has it."""
     test_quantized_products(kind, depths=(16, 64, 272, 608), sizes=(16, 32, 128, 304, 608))
 
 
 @pytest.mark.parametrize(("kind", "code"), [("int8", 127), ("int8", 128), ("int4", 15)])
 def test_quantized_products_of_extreme_rows(kind, code):
     scheme = Scheme(kind, 512, torch.float32)
-    coded = QuantizedWeight(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
-    (matrix := QuantizedMatrix(3, 512, scheme, Arena())).write(coded)
-    # The last has the lowest first and second digits that there are.
+    quantized = QuantizedWeight(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
+    (matrix := QuantizedMatrix(3, 512, scheme, Arena())).write(quantized)
+    # In the last row, the integer kernel's low and middle digits are at their minimum.
     x = torch.tensor([0, 1e-25, -1e30, 1, 1, 1, -0x8080])[:, None].repeat(1, 512)
     x[3:6, 300], x[6, ::256] = torch.tensor([torch.nan, torch.inf, -torch.inf]), 2**22 - 1
     ours = matmul.linear(x, matrix.record(None), 3, 1).double()
-    right = x.double() @ coded.widened(scheme).double().T
-    finite = right.isfinite()
+    expected = x.double() @ quantized.widened(scheme).double().T
+    finite = expected.isfinite()
     assert torch.equal(ours.isfinite(), finite)
-    torch.testing.assert_close(ours[finite], right[finite], atol=0, rtol=1e-5)
+    torch.testing.assert_close(ours[finite], expected[finite], atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -124,7 +124,7 @@ def test_paged_attention(seed):
     def tensors_of(tokens):
         return [torch.randn(tokens, heads, size) for heads in (shape.heads, kv_heads, kv_heads)]
 
-    # Every slot begins with what a request that went wrong would leave there.
+    # Fill every slot with NaN, as a failed request might leave it.
     attend([Chunk([0] * 512, 0, free, None)], *(t * torch.nan for t in tensors_of(512)))
     lengths = [draw.randint(1, 128) for _ in range(4)]
     blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]

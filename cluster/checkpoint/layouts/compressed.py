@@ -19,11 +19,11 @@ _FORMATS = [_PACKED, "float-quantized", "int-quantized", "naive-quantized"]
 _KINDS: dict[tuple[str, int], Kind] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3"}
 
 
-class _Terms(NamedTuple):
+class _QuantArgs(NamedTuple):
     kind: Kind
     is_packed: bool
     is_symmetric: bool
-    block: fp8.Block | None  # None for a scale in each row, or one in all.
+    block: fp8.Block | None  # None for one scale per row or per tensor.
 
     def scheme(self, depth: int, dtype: torch.dtype) -> Scheme:
         group = self.block[1] if self.block else depth
@@ -31,7 +31,7 @@ class _Terms(NamedTuple):
 
 
 class CompressedTensors(Layout):
-    """Activations and KV stay floats, so whatever the config says of them is left unread."""
+    """Activations and KV stay in floating point, so their quantization settings are ignored."""
 
     def __init__(self, settings: dict[str, Any], config: Any) -> None:
         super().__init__(settings, config)
@@ -43,20 +43,24 @@ class CompressedTensors(Layout):
         self._ignored = list(map(_pattern, settings.get("ignore") or ()))
         groups = [g for g in (settings.get("config_groups") or {}).values() if g.get("weights")]
         targets = {
-            target: self._read_terms(group["weights"], group.get("format") or settings["format"])
+            target: self._read_quant_args(
+                group["weights"], group.get("format") or settings["format"]
+            )
             for group in groups
             for target in group["targets"]
         }
-        # As in the library, a name goes before a pattern, and that before a class.
+        # As in the library, an exact name takes precedence over a regex, and a regex over a class.
         order = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
         self._targets = [(_pattern(name), targets[name]) for name in order]
 
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
         names = module, _CLASSES[role == "embedding"]
-        terms = self._terms_of(*names)
-        if not terms or any(pattern.match(name) for pattern in self._ignored for name in names):
+        quant_args = self._quant_args_of(*names)
+        if not quant_args or any(
+            pattern.match(name) for pattern in self._ignored for name in names
+        ):
             return None
-        return terms.scheme(depth, self._dtype if terms.is_packed else torch.float32)
+        return quant_args.scheme(depth, self._dtype if quant_args.is_packed else torch.float32)
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         found = {}
@@ -70,16 +74,18 @@ class CompressedTensors(Layout):
 
     def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
         module, _, ending = tensors[0].rpartition(".")
-        terms = self._terms_of(layout.unnested(module), _CLASSES["embed_tokens" in module])
-        if not terms or terms.is_packed != (ending == "weight_packed"):
+        quant_args = self._quant_args_of(
+            layout.unnested(module), _CLASSES["embed_tokens" in module]
+        )
+        if not quant_args or quant_args.is_packed != (ending == "weight_packed"):
             raise ModelError(f"no group in the quantization_config describes tensor {tensors[0]}")
-        if terms.is_packed:
-            return _packed(weights, tensors, transposed, terms)
+        if quant_args.is_packed:
+            return _packed(weights, tensors, transposed, quant_args)
         if tensors[2:]:
             raise self.refusal(f"reordered groups that are not packed ({tensors[2]})")
-        return fp8.scaled_bytes(weights, tensors, transposed, terms.block)
+        return fp8.scaled_bytes(weights, tensors, transposed, quant_args.block)
 
-    def _read_terms(self, stated: dict[str, Any], form: str) -> _Terms:
+    def _read_quant_args(self, stated: dict[str, Any], form: str) -> _QuantArgs:
         is_packed = self.setting({"format": form}, "format", _FORMATS) == _PACKED
         number, bits = stated.get("type", "int"), stated.get("num_bits", 8)
         kind, is_symmetric = _KINDS.get((number, bits)), stated.get("symmetric", True)
@@ -94,10 +100,12 @@ class CompressedTensors(Layout):
         elif group := self.group_size(stated.get("group_size") or -1):
             block = 1, group
         self.reorders |= stated.get("actorder") in (True, "group", "dynamic")
-        return _Terms(kind, is_packed, is_symmetric, block)
+        return _QuantArgs(kind, is_packed, is_symmetric, block)
 
-    def _terms_of(self, *names: str) -> _Terms | None:
-        return next((terms for p, terms in self._targets if any(map(p.match, names))), None)
+    def _quant_args_of(self, *names: str) -> _QuantArgs | None:
+        return next(
+            (quant_args for p, quant_args in self._targets if any(map(p.match, names))), None
+        )
 
 
 def _pattern(target: str) -> re.Pattern[str]:
@@ -105,18 +113,20 @@ def _pattern(target: str) -> re.Pattern[str]:
     return re.compile(name.removeprefix("re:") if name.startswith("re:") else f"{re.escape(name)}$")
 
 
-def _packed(weights: Weights, tensors: list[str], transposed: bool, terms: _Terms) -> StoredMatrix:
+def _packed(
+    weights: Weights, tensors: list[str], transposed: bool, quant_args: _QuantArgs
+) -> StoredMatrix:
     """Codes and zeros are signed, and stored with half their range added."""
     codes, scales, shape = tensors[:3]
     zeros, order = (codes.removesuffix("packed") + ending for ending in ("zero_point", "g_idx"))
     if weights.form(shape).shape != (2,):
         raise ModelError(f"tensor {shape} is not the shape of a matrix")
     columns, depth = map(int, weights.read(shape))
-    scheme = terms.scheme(depth, torch.float32)
+    scheme = quant_args.scheme(depth, torch.float32)
     per_word = 32 // scheme.bits
     layout.check_form(weights, codes, "I32", (columns, -(-depth // per_word)))
     groups = scheme.groups(depth)
-    if not terms.is_symmetric:
+    if not quant_args.is_symmetric:
         if zeros not in tensors:
             raise ModelError(f"tensor {codes} is not symmetric, but has no {zeros} beside it")
         layout.check_form(weights, zeros, "I32", (-(-columns // per_word), groups))
@@ -124,12 +134,14 @@ def _packed(weights: Weights, tensors: list[str], transposed: bool, terms: _Term
         layout.check_form(weights, order, "I32", (depth,))
 
     def factors(_: int) -> Factors:
-        points = torch.full((columns, groups), 8, dtype=torch.uint8) if scheme.has_zeros else None
-        if not terms.is_symmetric:
-            points = layout.fields(weights.read(zeros).T, scheme.bits).T[:columns]
+        zero_points = (
+            torch.full((columns, groups), 8, dtype=torch.uint8) if scheme.has_zeros else None
+        )
+        if not quant_args.is_symmetric:
+            zero_points = layout.fields(weights.read(zeros).T, scheme.bits).T[:columns]
         inputs = weights.read(order) if order in tensors else None
         is_set = inputs is not None and (inputs != -1).any()
-        return Factors(weights.read(scales), points, inputs if is_set else None)
+        return Factors(weights.read(scales), zero_points, inputs if is_set else None)
 
     return StoredMatrix(
         weights,

@@ -49,7 +49,7 @@ def read_block(reader: Layout, sizes: Any) -> Block | None:
 def scaled_bytes(
     weights: Weights, tensors: list[str], transposed: bool, block: Block | None
 ) -> StoredMatrix:
-    """A weight of one byte a value, in the model's own shape."""
+    """Open a weight that is stored as one byte per value, in the model's own shape."""
     name, scales_name = tensors
     dtype, shape = form = weights.form(name)
     if dtype not in _KINDS or len(shape) not in (2, 3):
@@ -63,7 +63,7 @@ def scaled_bytes(
 
     def factors(expert: int) -> Factors:
         scales = weights.read(scales_name).reshape(-1, *grid[-2:])
-        scales = scales[expert % len(scales)]  # One may serve them all.
+        scales = scales[expert % len(scales)]  # All experts may share one set.
         scales = layout.power_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
         return Factors((scales.T if transposed else scales)[torch.arange(columns) // sharing])
 

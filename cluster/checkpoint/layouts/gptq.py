@@ -14,7 +14,7 @@ from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
 
-class _Terms(NamedTuple):
+class _QuantArgs(NamedTuple):
     bits: int
     group: int | None
 
@@ -28,7 +28,7 @@ class Gptq(Layout):
         super().__init__(settings, config)
         keys = "checkpoint_format", "format"
         formats = [self.setting(settings, key, ["gptq", "gptq_v2"]) for key in keys]
-        self._is_first_format = "gptq_v2" not in formats
+        self._is_v1_format = "gptq_v2" not in formats
         self.setting(settings, "pack_dtype", ["int32"])
         for key in ("is_marlin_format", "adapter", "rotation"):
             if settings.get(key):
@@ -37,12 +37,12 @@ class Gptq(Layout):
         self._has_head = bool(settings.get("lm_head"))
         listed = settings.get("modules_in_block_to_quantize") or ()
         self._only = tuple(name for names in listed for name in names)
-        self._terms = self._read_terms(settings)
+        self._quant_args = self._read_quant_args(settings)
         # GPTQModel's exceptions: the first pattern that matches decides, and "-:" skips a module.
         self._exceptions = [
             (
                 re.compile(pattern.removeprefix("+:").removeprefix("-:")),
-                None if pattern.startswith("-:") else self._read_terms(settings | changes),
+                None if pattern.startswith("-:") else self._read_quant_args(settings | changes),
             )
             for pattern, changes in (settings.get("dynamic") or {}).items()
         ]
@@ -52,8 +52,8 @@ class Gptq(Layout):
             return None
         if role == "linear" and self._only and not module.endswith(self._only):
             return None
-        terms = self._terms_of(module)
-        return terms.scheme(depth, torch.float16) if terms else None
+        quant_args = self._quant_args_of(module)
+        return quant_args.scheme(depth, torch.float16) if quant_args else None
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         stems = (n.removesuffix(".qweight") for n in weights.names() if n.endswith(".qweight"))
@@ -62,10 +62,10 @@ class Gptq(Layout):
 
     def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
         codes, zeros, scales, *order = tensors
-        terms = self._terms_of(codes.removesuffix(".qweight")) or self._terms
-        per_word, (words, columns) = 32 // terms.bits, layout.matrix_shape(weights, codes)
+        quant_args = self._quant_args_of(codes.removesuffix(".qweight")) or self._quant_args
+        per_word, (words, columns) = 32 // quant_args.bits, layout.matrix_shape(weights, codes)
         depth = words * per_word
-        groups = -(-depth // (terms.group or depth))
+        groups = -(-depth // (quant_args.group or depth))
         layout.check_form(weights, codes, "I32", (words, columns))
         layout.check_form(weights, zeros, "I32", (groups, -(-columns // per_word)))
         for name in order:
@@ -75,32 +75,33 @@ class Gptq(Layout):
 
         def factors(_: int) -> Factors:
             stored = weights.read(zeros)
-            if self._is_first_format:  # It has zero - 1, and a 0 has borrowed from its neighbour.
-                stored = stored + 0xFFFFFFFF // (2**terms.bits - 1)
-            points = layout.fields(stored, terms.bits)[:, :columns].T
-            if terms.bits == 8 and (points != 128).any():
+            # The v1 format stores zero - 1, and a 0 borrows from its neighbour.
+            if self._is_v1_format:
+                stored = stored + 0xFFFFFFFF // (2**quant_args.bits - 1)
+            zero_points = layout.fields(stored, quant_args.bits)[:, :columns].T
+            if quant_args.bits == 8 and (zero_points != 128).any():
                 raise ModelError(f"the config says sym, but tensor {zeros} is not symmetric")
-            kept = points if terms.bits == 4 else None
+            kept = zero_points if quant_args.bits == 4 else None
             return Factors(weights.read(scales).T, kept, *map(weights.read, order))
 
         return StoredMatrix(
             weights,
             tensors,
             (columns, depth),
-            terms.scheme(depth, layout.scale_dtype(weights, scales, (groups, columns))),
+            quant_args.scheme(depth, layout.scale_dtype(weights, scales, (groups, columns))),
             transposed,
             depth_first=True,
             per_word=(1, per_word),
-            unpack=partial(layout.signed_fields, bits=terms.bits),
+            unpack=partial(layout.signed_fields, bits=quant_args.bits),
             factors=factors,
         )
 
-    def _read_terms(self, settings: dict[str, Any]) -> _Terms:
+    def _read_quant_args(self, settings: dict[str, Any]) -> _QuantArgs:
         bits = self.setting(settings, "bits", [4, 8])
         if bits == 8 and not settings.get("sym", True):
             raise self.refusal("8 bits that are not symmetric")
-        return _Terms(bits, self.group_size(settings.get("group_size", 128)))
+        return _QuantArgs(bits, self.group_size(settings.get("group_size", 128)))
 
-    def _terms_of(self, module: str) -> _Terms | None:
-        matching = (terms for pattern, terms in self._exceptions if pattern.match(module))
-        return next(matching, self._terms)
+    def _quant_args_of(self, module: str) -> _QuantArgs | None:
+        matching = (quant_args for pattern, quant_args in self._exceptions if pattern.match(module))
+        return next(matching, self._quant_args)

@@ -1,4 +1,4 @@
-"""What a reader of quantized checkpoints provides, and what several of them need."""
+"""The base class for readers of quantized checkpoints, and their shared helpers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -15,9 +15,9 @@ Role = Literal["linear", "expert", "head", "embedding"]
 
 
 class Layout(ABC):
-    """Made from a `quantization_config`, which it refuses unless it can honour all of it."""
+    """Built from a `quantization_config`, which it rejects unless it supports every setting."""
 
-    reorders = False  # Whether a group's inputs may lie scattered along the depth.
+    reorders = False  # Whether a group's inputs may be scattered along the depth (act-order).
 
     def __init__(self, settings: dict[str, Any], config: Any) -> None:
         self.method: str = settings["quant_method"]
@@ -38,7 +38,7 @@ class Layout(ABC):
         return ModelError(f"quantized weights ({self.method}) with {what} are not supported")
 
     def setting(self, settings: dict[str, Any], key: str, allowed: Collection[Any]) -> Any:
-        """The first of `allowed` is the default."""
+        """Return the setting, which must be in `allowed`. The first of those is the default."""
         value = settings.get(key)
         value = value.lower() if isinstance(value, str) else value
         if value is not None and value not in allowed:
@@ -46,7 +46,7 @@ class Layout(ABC):
         return next(iter(allowed)) if value is None else value
 
     def group_size(self, value: Any) -> int | None:
-        """None for one group in each column."""
+        """None means one group per column (per-channel)."""
         if type(value) is not int or (value < 1 and value != -1):
             raise self.refusal(f"group_size {value!r}")
         return None if value == -1 else value
@@ -78,13 +78,13 @@ def matrix_shape(weights: Weights, name: str) -> tuple[int, int]:
 
 
 def fields(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """Each row's fields of 4 or 8 bits, a byte each, lowest first."""
+    """Unpack each row's 4- or 8-bit fields into a byte each, lowest first."""
     octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
 def signed_fields(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """As kernels take them: int4 stays 0 to 15, and int8 loses its offset of 128."""
+    """Unpack as the kernels expect: int4 stays 0 to 15, and int8 loses its offset of 128."""
     return fields(words, bits) ^ 128 if bits == 8 else fields(words, bits)
 
 
@@ -93,5 +93,5 @@ def power_of_two(biased: torch.Tensor) -> torch.Tensor:
 
 
 def unnested(name: str) -> str:
-    """A module's name, or a pattern for it, as in a model that is not part of a multimodal one."""
+    """Remove a multimodal model's `language_model.` prefix from a module name or pattern."""
     return name.replace("language_model.lm_head", "lm_head").replace("language_model.", "")

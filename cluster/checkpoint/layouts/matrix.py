@@ -16,36 +16,36 @@ SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 
 
 class Factors(NamedTuple):
-    """What turns a whole matrix's codes into weights."""
+    """The scales, zero points and group indices that dequantize a whole matrix."""
 
     scales: torch.Tensor  # [columns, groups]
     zeros: torch.Tensor | None = None
-    groups: torch.Tensor | None = None  # Of each input. None if they follow each other.
+    groups: torch.Tensor | None = None  # Each input's group. None if groups are consecutive.
 
 
 class Packed(NamedTuple):
-    """A matrix on its way into memory. Each piece comes with its first column and depth."""
+    """A quantized matrix being loaded. Each piece comes with its first column and depth."""
 
     shape: tuple[int, int]  # [columns, depth]
     scheme: Scheme
     pieces: Iterator[tuple[QuantizedWeight, int, int]]
-    # The input that each step of the depth multiplies. One past the last stands for a zero.
+    # The input index for each position along the depth. One past the last means zero padding.
     inputs: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    """A `part` is a slice of the weight as the model has it."""
+    """A `part` is a slice of the weight in the model's layout."""
 
     weights: Weights
     tensors: list[str]  # The codes come first.
-    shape: tuple[int, ...]  # [columns, depth], after the number of experts if it stacks them.
+    shape: tuple[int, ...]  # [columns, depth], preceded by the number of experts if stacked.
     scheme: Scheme
     transposed: bool  # The model has [depth, columns].
-    depth_first: bool  # So has the tensor of codes.
+    depth_first: bool  # The tensor of codes has the depth first.
     per_word: tuple[int, int]  # The columns and the depth that one value of that tensor spans.
-    unpack: Callable[[torch.Tensor], torch.Tensor]  # Those values, columns first, to codes.
-    factors: Callable[[int], Factors]  # Of an expert. A plain matrix is expert 0.
+    unpack: Callable[[torch.Tensor], torch.Tensor]  # Maps those values, columns first, to codes.
+    factors: Callable[[int], Factors]  # Takes an expert's index. A plain matrix is expert 0.
 
     @property
     def model_shape(self) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ class StoredMatrix:
         return (*experts, depth, columns) if self.transposed else self.shape
 
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
-        """What must be at hand to read `part`. Scales are small, and stay whole."""
+        """The stored tensors needed to read `part`. Scales are small, and stay whole."""
         return dict.fromkeys(self.tensors) | {self.tensors[0]: self._words(part)}
 
     def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
@@ -81,7 +81,7 @@ class StoredMatrix:
         return Packed((columns.stop - columns.start, width), scheme, pieces(), inputs)
 
     def widened(self, part: Slice | None = None) -> torch.Tensor:
-        """In float32 and the model's shape, for a weight that no kernel multiplies."""
+        """Dequantize to float32 in the model's shape, for a weight that no kernel multiplies."""
         experts = range(math.prod(self.shape[:-2]))
         matrices = [self._widen(self.packed(None, expert)) for expert in experts]
         whole = torch.stack(matrices).view(self.shape)
@@ -107,7 +107,7 @@ class StoredMatrix:
     def _codes(
         self, part: Slice | None, expert: int, columns: slice, depth: slice, step: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Only the packed words are ever held whole."""
+        """Unpack `step` columns at a time, so that only the packed words are ever held whole."""
         if len(self.shape) == 3:
             words = self.weights.read(self.tensors[0], Slice(0, expert, expert + 1))[0].flatten(1)
         else:
@@ -123,7 +123,7 @@ class StoredMatrix:
     def _regroup(
         self, groups: torch.Tensor | None, depth: slice, count: int
     ) -> tuple[Scheme, torch.Tensor | None, torch.Tensor]:
-        """Equal groups for the inputs in `depth`: their scheme, order, and stored groups."""
+        """Equal-sized groups for `depth`: their scheme, input order and stored group indices."""
         in_order = torch.arange(self.shape[-1]) // self.scheme.group
         if groups is None or torch.equal(groups.long(), in_order):
             scheme = scheme_of_part(self.scheme, self.shape[-1], depth.stop - depth.start)
@@ -144,23 +144,23 @@ class StoredMatrix:
 
 
 def scheme_of_part(scheme: Scheme, depth: int, width: int) -> Scheme:
-    """For equal parts of the depth, which need not begin on a group."""
+    """The scheme for equal parts of the depth, which need not begin at a group boundary."""
     if width == depth:
         return scheme
     return scheme._replace(group=width if scheme.group >= depth else math.gcd(scheme.group, width))
 
 
 def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
-    """One matrix with the columns of all of them, as an expert's gate and up projections."""
+    """Concatenate the matrices' columns, as for an expert's gate and up projections."""
     first, *others = matrices
     if not others:
         return first
 
-    def terms(packed: Packed) -> tuple[object, ...]:
+    def signature(packed: Packed) -> tuple[object, ...]:
         inputs = None if packed.inputs is None else packed.inputs.tolist()
         return packed.shape[1], packed.scheme, inputs
 
-    if any(terms(other) != terms(first) for other in others):
+    if any(signature(other) != signature(first) for other in others):
         raise ModelError(f"the matrices that make up {name} are not quantized alike")
     pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
     whole = QuantizedWeight(

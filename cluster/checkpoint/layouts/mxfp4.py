@@ -1,4 +1,4 @@
-"""MXFP4 as gpt-oss has its experts: two values a byte, and a power of two for every 32."""
+"""MXFP4 as in gpt-oss's experts: two values per byte, and a power-of-two scale for every 32."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
-_SCHEME = Scheme("e2m1", 32, torch.bfloat16)  # Which holds each of those powers exactly.
+_SCHEME = Scheme("e2m1", 32, torch.bfloat16)  # bfloat16 holds each of those scales exactly.
 
 
 class Mxfp4(Layout):

@@ -1,4 +1,4 @@
-"""Triton attention and quantized products, and torch's own products. None waits for the device.
+"""GPU kernels: Triton attention and quantized matmuls, and torch matmuls. None blocks the host.
 
 With `TRITON_INTERPRET=1` set before Triton is first imported, all of it runs on a CPU.
 """

@@ -51,7 +51,7 @@ class DeviceCache:
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         """Keys and values on the host, as [2, blocks, heads, tokens, head size]."""
         parts = [pages[blocks, heads] for pages in self._pages()]
-        return torch.stack(parts).cpu().nan_to_num()  # A slot never written may hold anything.
+        return torch.stack(parts).cpu().nan_to_num()  # Unwritten slots may hold NaN.
 
     def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
         for pages, part in zip(self._pages(), contents, strict=True):

@@ -1,4 +1,4 @@
-"""Every call that only works on a GPU, each beside what a CPU does in its place."""
+"""The CUDA-only calls, each with a CPU fallback."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +19,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def copy_in(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """Fill `target` from any device. From the host to a GPU, the copy is only queued."""
+    """Copy `source`, from any device, into `target`. A host-to-GPU copy is asynchronous."""
     if target.is_cuda and source.is_cpu:
         return target.copy_(source.to(target.dtype).contiguous().pin_memory(), non_blocking=True)
     return target.copy_(source)
@@ -30,13 +30,13 @@ def upload(source: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def release_memory(device: torch.device) -> None:
-    """Give freed memory back, so that one large allocation can have all of it."""
+    """Release torch's cached memory, so that one large allocation can use all of it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most memory that `work` takes from the GPU. A CPU does the work and counts none."""
+    """The peak GPU memory that `work` takes. On a CPU, run `work` and return 0."""
     if device.type != "cuda":
         work()
         return 0
@@ -49,7 +49,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for each stream it has met."""
+    """One capture stream per device, since cuBLAS keeps a workspace for every stream it sees."""
     return torch.cuda.Stream(device)
 
 
@@ -62,14 +62,15 @@ class Recorder:
             self._stream, self._pool = _capture_stream(device), torch.cuda.graph_pool_handle()
 
     def capture(self, work: Work) -> Work:
-        """A call that repeats `work` on the same memory. On a CPU, that is `work` itself."""
+        """Return a callable that replays `work` on the same memory. On a CPU, that is `work`."""
         if not self._on_gpu:
             return work
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         # A capture that fails does not restore the current stream. This outer block does.
         with torch.cuda.stream(self._stream):
-            work()  # Kernels compile and cuBLAS takes its workspace. Neither can be captured.
+            # Warm up: kernel compilation and cuBLAS's workspace allocation cannot be captured.
+            work()
             # Other threads, such as a link's, stay free to use the device meanwhile.
             with torch.cuda.graph(
                 graph, self._pool, self._stream, capture_error_mode="thread_local"

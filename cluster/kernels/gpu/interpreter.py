@@ -18,11 +18,11 @@ def _interpreted_range(start: Any, end: Any, step: int) -> Iterator[Any]:
         start += step
 
 
-# Triton 3.6 cannot interpret a `range` of loaded values under NumPy 2.4, and compiles a `while`
-# without overlapping its loads and its arithmetic.
+# Triton 3.6 cannot interpret a `range` over loaded values under NumPy 2.4. A `while` works there,
+# but compiles without overlapping its loads and its arithmetic.
 kernel_range = _interpreted_range if INTERPRETED else tl.range
 
 
 def must_widen(dtype: torch.dtype) -> bool:
-    """The interpreter would multiply the bits of bfloat16 values as integers."""
+    """Whether to cast to float32 first: the interpreter multiplies bfloat16 bits as integers."""
     return INTERPRETED and dtype == torch.bfloat16

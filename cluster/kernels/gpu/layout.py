@@ -8,25 +8,25 @@ import torch
 
 from cluster.messages import BLOCK_TOKENS, Chunk
 
-TILE_TOKENS = 64  # A tile is a run of one chunk's tokens, no longer than this.
+TILE_TOKENS = 64  # A tile is up to this many consecutive tokens of one chunk.
 
 
 class DeviceLayout(NamedTuple):
-    """Views of that array, with the chunks' tokens laid end to end."""
+    """Views of the packed array, with the chunks' tokens concatenated."""
 
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens]: where in the pool each token's key and value go.
     sampled_rows: torch.Tensor  # [chunks that sample]
-    tiles: torch.Tensor  # [tiles * 3]: first row, tokens, and where in `blocks` the chunk's begin.
-    blocks: torch.Tensor  # Every chunk's blocks, end to end.
+    tiles: torch.Tensor  # [tiles * 3]: first row, token count, the chunk's offset in `blocks`.
+    blocks: torch.Tensor  # The chunks' block tables, concatenated.
     longest_tile: int
 
 
 class PackedLayout:
-    """Only the length of `blocks` depends on the contexts, and it comes last.
+    """The packed array. Only `blocks` varies in length with the contexts, so it comes last.
 
-    So the views made for one batch of decodes also fit any other with as many rows.
+    The views made for one decode batch therefore fit any other with as many rows.
     """
 
     def __init__(self, chunks: list[Chunk]) -> None:
@@ -47,12 +47,12 @@ class PackedLayout:
         self._longest_tile = max(tiles[1::3])
         self._lengths = [len(field) for field in fields[:-1]]
         for field in fields:
-            field += [0] * (len(field) % 2)  # Triton compiles anew for each alignment it meets.
+            field += [0] * (len(field) % 2)  # Triton recompiles for each new pointer alignment.
         self._starts = list(accumulate(map(len, fields[:-1]), initial=0))
         self.values = torch.from_numpy(np.concatenate([np.array(f, np.int64) for f in fields]))
 
     def over(self, buffer: torch.Tensor) -> DeviceLayout:
-        """`buffer` begins with `values`, or will by the time a kernel reads it."""
+        """Return views of `buffer`, which must begin with `values` when a kernel reads it."""
         *starts, blocks_start = self._starts
         token_ids, positions, slots, sampled_rows, tiles = (
             buffer[start : start + length]

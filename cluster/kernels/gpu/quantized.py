@@ -1,4 +1,4 @@
-"""Quantized weights on a device, and how a product with them is shared among programs."""
+"""Quantized weights on a GPU, and how their matmul is split among Triton programs."""
 
 import math
 from functools import cache
@@ -10,13 +10,13 @@ from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
 from cluster.quantization import QuantizedWeight, Scheme
 
-_LEAST_SPAN = 16  # Of a product on tensor cores.
-_LEAST_SPLIT = 256  # A shorter one would move more partial sums than weights.
-WIDTH = 512  # Of a program that only adds or copies.
+_MIN_SPAN = 16  # The smallest depth of a tensor-core matmul.
+_MIN_SPLIT = 256  # A shorter split of the depth would move more partial sums than weights.
+WIDTH = 512  # Elements per program, in the kernels that only add or copy.
 
 
 class Tile(NamedTuple):
-    """A compiled form of the product. Fixed, because a CUDA graph cannot hold an autotuner."""
+    """A launch config of the matmul. Fixed, because a CUDA graph cannot capture an autotuner."""
 
     rows: int
     lanes: int
@@ -31,8 +31,8 @@ MANY = Tile(rows=128, lanes=128, step=64, warps=8, programs=128)
 TILES = FEW, SOME, MANY
 
 
-def fitted(scheme: Scheme, depth: int) -> Scheme:
-    """All matrices with one scale to a column can share their kernels, whatever their depth."""
+def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
+    """Give all per-channel schemes one group size, so they share kernels whatever their depth."""
     return scheme._replace(group=1 << 30) if scheme.group >= depth else scheme
 
 
@@ -40,9 +40,9 @@ def fitted(scheme: Scheme, depth: int) -> Scheme:
 def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 32 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
     span = math.gcd(step, scheme.group)
-    within_group = span >= _LEAST_SPAN
-    if not within_group:  # Each weight's own scale and zero take shared memory too.
-        step = span = _LEAST_SPAN if tile == MANY else 32
+    within_group = span >= _MIN_SPAN
+    if not within_group:  # Per-weight scales and zero points take shared memory too.
+        step = span = _MIN_SPAN if tile == MANY else 32
     return {
         "KIND": scheme.kind,
         "PACK": 8 // scheme.bits,
@@ -51,7 +51,7 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
         "LANES": tile.lanes,
         "STEP": step,
         "SPAN": span,
-        # Few rows have fewer sums to scale than weights.
+        # With few rows, scaling the sums is less work than scaling the weights.
         "SCALE_SUMS": within_group and tile != MANY,
         "WIDEN": must_widen(dtype),
     }
@@ -64,11 +64,11 @@ class DeviceQuantizedMatrix:
         self, columns: int, depth: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._columns, self._depth, self._dtype = columns, depth, dtype
-        self._scheme = fitted(scheme, depth)
+        self._scheme = canonical_scheme(scheme, depth)
         self._pack = 8 // scheme.bits
         lanes, groups = _tiles(columns, self._pack), scheme.groups(depth)
         self._codes = torch.empty(lanes, depth, dtype=torch.uint8, device=device)
-        # A program reads one group of many columns, so those lie together.
+        # A program reads one group's scales for many columns, so those are contiguous.
         self._scales = torch.empty(groups, columns, dtype=scheme.scale_dtype, device=device)
         self._zeros = None
         if scheme.has_zeros:
@@ -111,19 +111,19 @@ class DeviceQuantizedMatrix:
         tile = FEW if rows <= FEW.rows else SOME if rows <= SOME.rows else MANY
         fixed = constants(self._scheme, self._dtype, tile)
         programs = _tiles(rows, tile.rows) * _tiles(len(self._codes), tile.lanes)
-        splits = max(1, min(tile.programs // programs, depth // _LEAST_SPLIT))
+        splits = max(1, min(tile.programs // programs, depth // _MIN_SPLIT))
         steps = _tiles(depth, splits * fixed["STEP"])
-        splits = _tiles(depth, steps * fixed["STEP"])  # Rounding up may have left some idle.
-        shares = x.new_empty(splits * rows * columns if splits > 1 else 1, dtype=torch.float32)
+        splits = _tiles(depth, steps * fixed["STEP"])  # Rounding up may have left empty splits.
+        partials = x.new_empty(splits * rows * columns if splits > 1 else 1, dtype=torch.float32)
         with torch.cuda.device_of(out):
             quantized_kernel.multiply[programs, splits](
-                x, self._codes, self._scales, self._zeros, bias, out, shares,
+                x, self._codes, self._scales, self._zeros, bias, out, partials,
                 rows, columns, depth, steps, **fixed, num_warps=tile.warps,
             )  # fmt: skip
             if splits > 1:
                 size = out.numel()
-                quantized_kernel.add_shares[(_tiles(size, WIDTH),)](
-                    shares, out, size, splits, WIDTH
+                quantized_kernel.add_partials[(_tiles(size, WIDTH),)](
+                    partials, out, size, splits, WIDTH
                 )
         return out
 

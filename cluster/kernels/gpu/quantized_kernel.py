@@ -1,10 +1,10 @@
-"""The Triton kernels for quantized weights, which widen codes only in registers.
+"""Triton kernels for quantized weights, which dequantize only in registers.
 
 A lane is a row of `codes`: one column of 8-bit codes, or two neighbouring columns of 4-bit codes
-with the even one in the low bits. Both halves of a byte thus meet the same activation.
+with the even one in the low bits. Both halves of a byte thus multiply the same activation.
 """
 
-# Triton has no types, and reads a kernel's annotations as its own.
+# Triton has no type stubs, and interprets a kernel's annotations itself.
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
 import triton
@@ -16,17 +16,17 @@ from cluster.kernels.gpu.interpreter import kernel_range
 
 @triton.jit
 def _add_span(sums, values, x, scales, zeros, at, present, SCALE_SUMS: tl.constexpr):
-    """`sums + weights @ x`. `at` finds a scale and a zero for each lane, or for each code."""
+    """`sums + weights @ x`. `at` indexes a scale and a zero point for each lane, or each code."""
     scale = tl.load(scales + at, present, 0.0).to(tl.float32)
     if zeros is not None:
         zero = tl.load(zeros + at, present, 0.0).to(tl.float32)
     if SCALE_SUMS:
-        plain = tl.dot(values, x, input_precision="ieee")
+        unscaled = tl.dot(values, x, input_precision="ieee")
         if zeros is not None:
-            # A product gives the sums of `x` already in the threads that need them.
+            # Summing `x` with a matmul leaves the sums in the threads that need them.
             ones = tl.full(values.shape, 1.0, x.dtype)
-            plain -= zero * tl.dot(ones, x, input_precision="ieee")
-        sums += plain * scale
+            unscaled -= zero * tl.dot(ones, x, input_precision="ieee")
+        sums += unscaled * scale
     else:
         weights = values.to(tl.float32)
         if zeros is not None:
@@ -43,24 +43,25 @@ def multiply(
     zeros,  # [groups, columns], or None
     bias,  # [columns], or None
     out,  # [rows, columns]
-    shares,  # float32 [splits, rows, columns]: written in place of `out` if the depth is split.
+    partials,  # float32 [splits, rows, columns]: replaces `out` if the depth is split.
     rows,
     columns,
     depth,
-    steps,  # In each split.
+    steps,  # Per split.
     KIND: tl.constexpr,
     PACK: tl.constexpr,  # Columns in a lane.
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
-    STEP: tl.constexpr,  # The depth that is fetched at once,
-    SPAN: tl.constexpr,  # and that is multiplied at once.
+    STEP: tl.constexpr,  # The depth that is loaded at once.
+    SPAN: tl.constexpr,  # The depth that is multiplied at once.
     SCALE_SUMS: tl.constexpr,
     WIDEN: tl.constexpr,
 ):
-    """One program takes `ROWS` rows and `LANES` lanes over one split of the depth.
+    """One program handles `ROWS` rows and `LANES` lanes over one split of the depth.
 
-    Weights are the left operand, which tensor cores take from registers and want to be the taller.
+    Weights are the left operand, since tensor cores read that one from registers and prefer it to
+    be the taller.
     """
     # Neighbouring programs share their weights, and so find them in the cache.
     row_tiles, split = (rows + ROWS - 1) // ROWS, tl.program_id(1)
@@ -99,20 +100,20 @@ def multiply(
     in_matrix = out_column < columns
     if bias is not None:
         sums += tl.load(bias + out_column, in_matrix & (split == 0), 0.0).to(tl.float32)
-    wanted = (row < rows)[:, None] & in_matrix
+    in_bounds = (row < rows)[:, None] & in_matrix
     if tl.num_programs(1) == 1:
-        tl.store(out + row[:, None] * columns + out_column, sums, wanted)
+        tl.store(out + row[:, None] * columns + out_column, sums, in_bounds)
     else:
-        tl.store(shares + (split * rows + row[:, None]) * columns + out_column, sums, wanted)
+        tl.store(partials + (split * rows + row[:, None]) * columns + out_column, sums, in_bounds)
 
 
 @triton.jit(do_not_specialize=["size", "splits"])
-def add_shares(shares, out, size, splits, WIDTH: tl.constexpr):
-    """Always in the same order, which atomic additions would not keep."""
+def add_partials(partials, out, size, splits, WIDTH: tl.constexpr):
+    """Add up the splits in a fixed order, which atomic additions would not keep."""
     at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.full((WIDTH,), 0.0, tl.float32)
     for split in kernel_range(0, splits, 1):
-        sums += tl.load(shares + split * size + at, at < size, 0.0)
+        sums += tl.load(partials + split * size + at, at < size, 0.0)
     tl.store(out + at, sums, at < size)
 
 
@@ -130,7 +131,7 @@ def look_up(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """One program widens `WIDTH` weights of one column. An id with no column gives NaN."""
+    """One program dequantizes `WIDTH` weights of one column. An id out of range yields NaN."""
     index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     column = tl.load(ids + index).to(tl.int64)
     present = (k < depth) & (column >= 0) & (column < columns)

@@ -1,4 +1,4 @@
-"""What a stage asks of its device. Everything above this seam is the same on all of them."""
+"""The interface between a stage and its device. The code above it is device-independent."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,13 +16,13 @@ Product = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Inputs(NamedTuple):
-    """A batch on the device, with the chunks' tokens laid end to end."""
+    """A batch on the device, with the chunks' tokens concatenated."""
 
     token_ids: torch.Tensor
     positions: torch.Tensor
     sampled_rows: torch.Tensor
     layout: Any  # In the form that the backend's attention reads.
-    chunks: Sequence[Chunk] = ()  # For recurrent modules, which no graph holds.
+    chunks: Sequence[Chunk] = ()  # For recurrent modules, which never run in a CUDA graph.
 
 
 class Matrix(Protocol):
@@ -36,7 +36,7 @@ class Matrix(Protocol):
 
 
 class QuantizedMatrix(Protocol):
-    """A quantized `Matrix`. A piece begins on a multiple of 32 columns, and on a group."""
+    """A quantized `Matrix`. A piece starts at a multiple of 32 columns and at a group boundary."""
 
     nbytes: int
 
@@ -47,42 +47,42 @@ class QuantizedMatrix(Protocol):
 
 class Backend(Protocol):
     device: torch.device
-    dtype: torch.dtype  # Of activations and KV.
+    dtype: torch.dtype  # The dtype of activations and KV.
     threads: int
-    is_gpu: bool  # Its steps are worth capturing, and its activations count against the budget.
+    is_gpu: bool  # If so, steps use CUDA graphs, and activations count against the memory budget.
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
 
     def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix: ...
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
-        """Any parameter that is not a matrix, as activations will meet it."""
+        """Convert a parameter that is not a matrix to the activations' device and dtype."""
 
     def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
 
     def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
-        """One layer's KV pool. `sinks` has a score for each head, which joins every softmax."""
+        """One layer's KV pool. `sinks` has a score for each head, which enters every softmax."""
 
     def kv_bytes_per_token(self, shape: AttentionShape) -> int: ...
 
     def attend(self, cache: Any, layout: Any, *query_key_value: torch.Tensor) -> torch.Tensor: ...
 
     def compiling(self) -> AbstractContextManager[Any]:
-        """Keeps out other processes that would compile the same kernels. Wait for none inside."""
+        """A lock against processes compiling the same kernels. Wait for no process under it."""
 
     def compile(self) -> None:
         """Prepare this thread, and the kernels that do not depend on the model."""
 
     def fuse(self, layers: list[Any], caches: list[Any]) -> "FusedLayers | None":
-        """A quicker way through `layers`, which the caller must check against them."""
+        """A fused version of `layers`, if any. The caller must check that the two agree."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
 
     def export(self, tensor: torch.Tensor) -> Any:
-        """`tensor` as it leaves the stage."""
+        """Convert `tensor` to the type in which it leaves the stage."""
 
     def sample(self, logits: Any, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         """One sample for each exported row, with its settings and position."""
 
     def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
-        """For each exported row, the logprobs of a given token and of so many of the likeliest."""
+        """For each exported row and its (token, n), the logprobs of that token and the top n."""

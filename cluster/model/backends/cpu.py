@@ -54,10 +54,10 @@ class CpuBackend:
         return cache.attend(query, key, value, layout, self.threads)
 
     def compiling(self) -> FileLock:
-        return FileLock(jit.cache_folder() / "lock")  # One stage compiles; the rest read its work.
+        return FileLock(jit.cache_folder() / "lock")  # One stage compiles; the rest load its cache.
 
     def compile(self) -> None:
-        """Numba compiles by type and not by size, so the smallest inputs serve."""
+        """Numba specialises on types, not sizes, so the smallest inputs are enough."""
         jit.use_threads(self.threads)
         x, layout = torch.zeros(1, 1, 1), BatchLayout.of([Chunk([0], 0, [0], None)])
         self.product(self.matrix(1, 1, torch.float32), None)(x)
@@ -82,7 +82,7 @@ class CpuBackend:
         return tensor.numpy()
 
     def sample(self, logits: np.ndarray, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-        return [sample(row, *how) for row, how in zip(logits, wanted, strict=True)]
+        return [sample(row, *settings) for row, settings in zip(logits, wanted, strict=True)]
 
     def score(self, logits: np.ndarray, wanted: list[tuple[int, int]]) -> list[Sample]:
-        return [score(row, *what) for row, what in zip(logits, wanted, strict=True)]
+        return [score(row, *target) for row, target in zip(logits, wanted, strict=True)]

@@ -1,4 +1,4 @@
-"""Recognise the common block shape, and hand a run of such layers to the fused kernel."""
+"""Recognise Llama-style layers, and pass consecutive ones to the fused CPU kernel."""
 
 from typing import Any
 
@@ -36,9 +36,9 @@ class PackedProduct:
 
 
 def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | None:
-    """The kernel's view of `layers`, or None if their parts are not the common ones.
+    """The fused kernel's records for `layers`, or None if their modules are not Llama-style.
 
-    Matching parts do not prove matching arithmetic: the caller compares the two on a trial.
+    Matching modules do not prove matching arithmetic: the caller compares both on a trial batch.
     """
     records = np.zeros(len(layers), fused.LAYER)
     for record, layer, cache in zip(records, layers, caches, strict=True):
@@ -57,7 +57,7 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
             if not hasattr(part, "variance_epsilon") or part.weight.shape != (size,):
                 return None
             record[(_NORMS | _HEAD_NORMS)[name]] = part.weight.data_ptr(), part.variance_epsilon
-        # The kernel trusts these sizes. A query that also holds a gate would break that trust.
+        # The kernel assumes these sizes, which a q_proj that also outputs a gate would not have.
         shape, widths = cache.shape, [parts[f"self_attn.{x}_proj"].out_features for x in "qkv"]
         if widths != [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]:
             return None
@@ -67,7 +67,7 @@ def layer_records(layers: list[Any], caches: list[PagedCache]) -> np.ndarray | N
 
 
 class FusedLayers:
-    """Stands in for a run of the model's layers."""
+    """Replaces consecutive layers of the model with one kernel call."""
 
     def __init__(self, records: np.ndarray, threads: int) -> None:
         self._records, self._threads = records, threads
@@ -76,11 +76,12 @@ class FusedLayers:
         self._records["cache"] = [cache.record for cache in caches]
 
     def run(self, layout: BatchLayout, hidden_states: torch.Tensor, *_: Any, **options: Any) -> Any:
-        """Takes the model's own (cos, sin), so every kind of RoPE scaling carries over."""
-        turns, size = options.get("position_embeddings"), self._records["cache"]["size"][0]
-        if not isinstance(turns, tuple) or turns[0].shape[2:] != (size,):
-            return hidden_states  # Heads are not turned whole. The trial sees this and declines.
-        cos, sin = (part[0].contiguous().numpy() for part in turns)
+        """Uses the model's own RoPE (cos, sin), so every kind of RoPE scaling works."""
+        cos_sin, size = options.get("position_embeddings"), self._records["cache"]["size"][0]
+        if not isinstance(cos_sin, tuple) or cos_sin[0].shape[2:] != (size,):
+            # RoPE does not cover the whole head. The trial then fails, and the layers stay unfused.
+            return hidden_states
+        cos, sin = (part[0].contiguous().numpy() for part in cos_sin)
         hidden = hidden_states.clone(memory_format=torch.contiguous_format)
         self.update(hidden[0].numpy(), cos, sin, layout)
         return hidden
@@ -90,7 +91,7 @@ class FusedLayers:
 
 
 class FusedHead:
-    """Stands in for a last RMS norm and the head."""
+    """Replaces the final RMSNorm and the LM head."""
 
     def __init__(self, norm: Any, product: PackedProduct) -> None:
         self._norm = np.array([(norm.weight.data_ptr(), norm.variance_epsilon)], fused.NORM)[0]
@@ -98,7 +99,7 @@ class FusedHead:
 
     @classmethod
     def of(cls, modules: list[Any]) -> "FusedHead | None":
-        """None if their parts are not the common ones. The caller compares the two on a trial."""
+        """None unless `modules` are those two. The caller checks the result on a trial batch."""
         match modules:
             case [norm, head] if isinstance(getattr(head, "product", None), PackedProduct):
                 fits = hasattr(norm, "variance_epsilon") and norm.weight.shape == (

@@ -72,7 +72,7 @@ class CudaBackend:
         cuda.select(self.device)
 
     def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:
-        """CUDA graphs are what takes Python out from between the layers here."""
+        """No fusion on a GPU, where CUDA graphs remove the Python between layers."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         packed = PackedLayout(chunks)

@@ -9,16 +9,21 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import LogitsEdits
 
 
-def steer(logits: torch.Tensor, row_edits: list[LogitsEdits]) -> torch.Tensor:
-    """A float32 copy, changed as `sampler` changes a row. The host never waits."""
+def apply_logits_edits(logits: torch.Tensor, row_edits: list[LogitsEdits]) -> torch.Tensor:
+    """Return a float32 copy, edited as `sampler` edits a row, without a host sync."""
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     _add(logits, [logits_edits.bias for logits_edits in row_edits])
     if any(logits_edits.seen for logits_edits in row_edits):
         ids = [np.frombuffer(logits_edits.seen, np.int32) for logits_edits in row_edits]
-        each = np.array([logits_edits.repetition_penalty for logits_edits in row_edits], np.float32)
-        places, penalty = _places(logits, ids), _upload(each.repeat(list(map(len, ids))), logits)
-        seen = logits.take(places)
-        logits.view(-1).scatter_(0, places, torch.where(seen < 0, seen * penalty, seen / penalty))
+        penalties = np.array(
+            [logits_edits.repetition_penalty for logits_edits in row_edits], np.float32
+        )
+        indices, penalty = (
+            _flat_indices(logits, ids),
+            _upload(penalties.repeat(list(map(len, ids))), logits),
+        )
+        seen = logits.take(indices)
+        logits.view(-1).scatter_(0, indices, torch.where(seen < 0, seen * penalty, seen / penalty))
     _add(logits, [logits_edits.shifts for logits_edits in row_edits])
     if any(logits_edits.mask is not None for logits_edits in row_edits):
         logits.masked_fill_(_forbidden(logits, [s.mask for s in row_edits]), -torch.inf)
@@ -27,13 +32,13 @@ def steer(logits: torch.Tensor, row_edits: list[LogitsEdits]) -> torch.Tensor:
 
 def _add(logits: torch.Tensor, amounts: list[Mapping[int, float]]) -> None:
     if any(amounts):
-        places = _places(logits, [np.fromiter(row, np.int64) for row in amounts])
+        indices = _flat_indices(logits, [np.fromiter(row, np.int64) for row in amounts])
         values = np.array([value for row in amounts for value in row.values()], np.float32)
-        logits.view(-1).scatter_add_(0, places, _upload(values, logits))
+        logits.view(-1).scatter_add_(0, indices, _upload(values, logits))
 
 
 def _forbidden(logits: torch.Tensor, masks: list[bytes | None]) -> torch.Tensor:
-    """Masks go up packed, an eighth of the size."""
+    """A mask of the forbidden tokens. It is uploaded as bits, an eighth of the size."""
     rows, vocab = logits.shape
     packed = np.full((rows, width := -(-vocab // 8)), 255, np.uint8)
     for row, mask in enumerate(masks):
@@ -43,11 +48,11 @@ def _forbidden(logits: torch.Tensor, masks: list[bytes | None]) -> torch.Tensor:
     return (_upload(packed, logits)[:, :, None] & bits).flatten(1)[:, :vocab] == 0
 
 
-def _places(logits: torch.Tensor, ids: list[np.ndarray]) -> torch.Tensor:
+def _flat_indices(logits: torch.Tensor, ids: list[np.ndarray]) -> torch.Tensor:
     """Each row's token ids as indices into the flattened logits."""
-    flat = [own.astype(np.int64) + row * logits.shape[1] for row, own in enumerate(ids)]
+    flat = [row_ids.astype(np.int64) + row * logits.shape[1] for row, row_ids in enumerate(ids)]
     return _upload(np.concatenate(flat), logits)
 
 
-def _upload(values: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
-    return cuda.upload(torch.from_numpy(values), beside.device)
+def _upload(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    return cuda.upload(torch.from_numpy(values), like.device)

@@ -4,22 +4,24 @@ import torch
 
 from cluster.kernels.gpu import cuda
 from cluster.messages import LogitsEdits, Sample, Sampling
-from cluster.model.backends.cuda_logits import steer
+from cluster.model.backends.cuda_logits import apply_logits_edits
 from cluster.model.sampler import LOWEST_LOGPROB, NONE_ALLOWED, NOT_FINITE, ranked, uniform
 
-_UNSTEERED = LogitsEdits()
+_NO_EDITS = LogitsEdits()
 
 
 def sample_batch(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-    """`wanted` has each row's settings and position. The answers come back in one read."""
+    """`wanted` has each row's settings and position. One device-to-host copy reads the results."""
     if not wanted:
         return []
     rows = choose(logits, wanted).cpu().tolist()
-    return [_unpack(row, how.logprobs) for row, (how, _) in zip(rows, wanted, strict=True)]
+    return [
+        _unpack(row, sampling.logprobs) for row, (sampling, _) in zip(rows, wanted, strict=True)
+    ]
 
 
 def score_batch(logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
-    """`wanted` has each row's token, and how many of the likeliest to list."""
+    """`wanted` has each row's token, and how many top logprobs to list."""
     peak, (tokens, counts) = logits.amax(dim=1, keepdim=True), zip(*wanted, strict=True)
     token = cuda.upload(torch.tensor(tokens), logits.device)[:, None]
     rows = _joined(peak, token, *_logprobs(_shift(logits, peak), token, max(counts))).cpu().tolist()
@@ -27,28 +29,30 @@ def score_batch(logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sam
 
 
 def choose(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> torch.Tensor:
-    """A row for each: its peak logit and token, then any logprob, top ids and top logprobs.
+    """Per request: the maximum logit, the token, then any logprob, top ids and top logprobs.
 
-    The token is -1 where steering has left none.
+    The token is -1 where the logits edits allow none.
     """
     peak, token = logits.max(dim=1, keepdim=True)  # NaN, if the row has one.
-    steered, steered_peak = logits, peak
-    if steers := any(sampling.logits_edits for sampling, _ in wanted):
-        steered = steer(logits, [sampling.logits_edits or _UNSTEERED for sampling, _ in wanted])
-        steered_peak, token = steered.max(dim=1, keepdim=True)
+    edited, edited_peak = logits, peak
+    if has_edits := any(sampling.logits_edits for sampling, _ in wanted):
+        edited = apply_logits_edits(
+            logits, [sampling.logits_edits or _NO_EDITS for sampling, _ in wanted]
+        )
+        edited_peak, token = edited.max(dim=1, keepdim=True)
     shifted, columns = None, list[torch.Tensor]()
     if any(sampling.temperature for sampling, _ in wanted):
-        token = _draw(shifted := _shift(steered, steered_peak), token, wanted)
+        token = _draw(shifted := _shift(edited, edited_peak), token, wanted)
     if counts := [sampling.logprobs for sampling, _ in wanted if sampling.logprobs is not None]:
-        own = _shift(logits, peak) if steers or shifted is None else shifted
-        columns += _logprobs(own, token, max(counts))
-    if steers:
-        token = torch.where(steered_peak.isfinite(), token, -1)
+        unedited = _shift(logits, peak) if has_edits or shifted is None else shifted
+        columns += _logprobs(unedited, token, max(counts))
+    if has_edits:
+        token = torch.where(edited_peak.isfinite(), token, -1)
     return _joined(peak, token, *columns)
 
 
 def _shift(logits: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
-    """A failed row goes on as zeros: an index made from NaN could stop the whole device."""
+    """Subtract the maximum. A non-finite row becomes zeros: a NaN index could halt the GPU."""
     return torch.where(peak.isfinite(), logits.float() - peak, 0)
 
 
@@ -68,21 +72,21 @@ def _draw(
     """In float64 as on a CPU, so that the same logits give the same token on both."""
     vocab = shifted.shape[1]
     settings = [
-        (how.temperature, how.top_p, min(how.top_k or vocab, vocab), uniform(how.seed, position))
-        for how, position in wanted
+        (s.temperature, s.top_p, min(s.top_k or vocab, vocab), uniform(s.seed, position))
+        for s, position in wanted
     ]
     uploaded = cuda.upload(torch.tensor(settings, dtype=torch.float64), shifted.device)
     temperature, top_p, top_k, draw = uploaded.split(1, dim=1)
     greedy = temperature == 0
     weights = (shifted / temperature.masked_fill(greedy, 1)).exp_()
-    if any(how.temperature and (how.top_k or how.top_p < 1) for how, _ in wanted):
+    if any(s.temperature and (s.top_k or s.top_p < 1) for s, _ in wanted):
         # Sorted by logit, which gives the same order from half the bytes.
-        falling = weights.gather(1, shifted.argsort(dim=1, descending=True))
-        mass, last = falling.cumsum(dim=1), top_k.long() - 1
-        edge = torch.searchsorted(mass, top_p * mass.gather(1, last)).minimum(last)
+        sorted_weights = weights.gather(1, shifted.argsort(dim=1, descending=True))
+        mass, last = sorted_weights.cumsum(dim=1), top_k.long() - 1
+        cutoff = torch.searchsorted(mass, top_p * mass.gather(1, last)).minimum(last)
         filters = (top_k < vocab) | (top_p < 1)
-        weights.masked_fill_(weights < falling.gather(1, edge) * filters, 0)
-    if any(floors := [how.logits_edits.min_p if how.logits_edits else 0.0 for how, _ in wanted]):
+        weights.masked_fill_(weights < sorted_weights.gather(1, cutoff) * filters, 0)
+    if any(floors := [s.logits_edits.min_p if s.logits_edits else 0.0 for s, _ in wanted]):
         floor = cuda.upload(torch.tensor(floors, dtype=torch.float64), shifted.device)
         weights.masked_fill_(weights < floor[:, None], 0)
     mass = weights.cumsum(dim=1)

@@ -1,1 +1,1 @@
-"""Transformers' definition of a model: built without weights, traced, and refused if need be."""
+"""The Transformers model: built without weights, traced, and rejected if unsupported."""

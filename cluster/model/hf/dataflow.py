@@ -1,4 +1,4 @@
-"""Follow every tensor through one pass, to see what each layer needs from outside itself."""
+"""Track every tensor through one forward pass, to find what each layer reads from outside."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,21 +21,22 @@ _SECOND_IS_A_TEMPLATE = {"to", "type_as", "expand_as", "view_as"}
 
 class Origin(NamedTuple):
     step: int = BEFORE
-    learned: bool = False  # It depends on weights, so only the stage that has them can make it.
-    counted: bool = False  # It depends on a token's row in the batch, which is not its position.
+    learned: bool = False  # It depends on weights, so only their stage can compute it.
+    row_dependent: bool = False  # It depends on a token's row in the batch, not its position.
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:
-    return getattr(tensor.untyped_storage(), "origin", Origin())  # So views share it.
+    # Kept on the storage, so that views share it.
+    return getattr(tensor.untyped_storage(), "origin", Origin())
 
 
 class Dataflow(TorchFunctionMode):
-    """The caller keeps `step` and `granted`, the tensors that a cut would hand to this step."""
+    """The caller sets `step` and `boundary`: the tensors that a cut would send to this step."""
 
     def __init__(self, model: nn.Module, tokens: int) -> None:
         super().__init__()
         self.step = BEFORE
-        self.granted: list[torch.Tensor] = []
+        self.boundary: list[torch.Tensor] = []
         self.illegal_cuts: set[int] = set()
         self.steps_using: dict[nn.Module, set[int]] = defaultdict(set)
         self.read_directly: set[tuple[nn.Module, str]] = set()
@@ -48,10 +49,10 @@ class Dataflow(TorchFunctionMode):
         }
 
     def made_by(self, module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
-        """For the modules whose stand-ins work out of our sight."""
+        """Record the output of a module whose placeholder runs in NumPy, unseen by this mode."""
         self.steps_using[module].add(self.step)
-        counted = [self._read(tensor).counted for tensor in _tensors((inputs, output))]
-        _mark(output, Origin(self.step, True, any(counted)))
+        row_dependent = [self._read(tensor).row_dependent for tensor in _tensors((inputs, output))]
+        _mark(output, Origin(self.step, True, any(row_dependent)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -75,22 +76,23 @@ class Dataflow(TorchFunctionMode):
         for weight in weights if outputs or made else ():
             self.steps_using[self._weights[id(weight)][0]].add(self.step)
             self.read_directly.add(self._weights[id(weight)])
-            _mark(weight, Origin(self.step, learned=True))  # For the views of it.
+            # So that views of the weight inherit it.
+            _mark(weight, Origin(self.step, learned=True))
         made += [t for t in outputs if not any(_shares_memory(t, other) for other in inputs)]
         if made:
             self.operations[self.step].add(name.strip("_"))
             origins = [self._read(tensor) for tensor in inputs]
-            counts = name == "arange" and result.numel() == self.tokens
-            learned, counted = (any(origin[i] for origin in origins) for i in (1, 2))
+            enumerates_rows = name == "arange" and result.numel() == self.tokens
+            learned, row_dependent = (any(origin[i] for origin in origins) for i in (1, 2))
             for tensor in made:
-                _mark(tensor, Origin(self.step, learned, counted or counts))
+                _mark(tensor, Origin(self.step, learned, row_dependent or enumerates_rows))
         return result
 
     def _read(self, tensor: torch.Tensor) -> Origin:
         origin = origin_of(tensor)
-        # Every stage runs the code before the layers, and gets right whatever needs no weights.
+        # Every stage runs the pre-layer code, so it has every result there that needs no weights.
         foreign = origin.step < self.step and (origin.learned or origin.step != BEFORE)
-        if foreign and not any(_shares_memory(tensor, other) for other in self.granted):
+        if foreign and not any(_shares_memory(tensor, other) for other in self.boundary):
             self.illegal_cuts.update(range(origin.step + 1, self.step + 1))
         return origin
 

@@ -1,4 +1,4 @@
-"""Read a config, and refuse what can be told from it alone."""
+"""Read a model's config, and reject models that the config alone shows to be unsupported."""
 
 import json
 from functools import cache
@@ -12,7 +12,7 @@ from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.quantized import read_layout
 from cluster.errors import ModelError, one_line
 
-PROVEN_FILE = Path(__file__).with_name("proven_types.txt")  # The sweep writes it.
+PROVEN_FILE = Path(__file__).with_name("proven_types.txt")  # Written by the parity sweep.
 _UNSTATED_POSITIONS = 1 << 17  # A recurrent model may name no limit.
 
 
@@ -29,7 +29,7 @@ class Family(NamedTuple):
 
     @property
     def has_plain_head(self) -> bool:
-        """A multimodal model has a head of its own, which seldom caps or scales."""
+        """A multimodal model has its own LM head, which seldom soft-caps or scales logits."""
         return self.is_multimodal and self.model_type not in ("gemma4", "gemma4_unified")
 
 
@@ -73,18 +73,18 @@ def refusal(model_type: str, reason: str) -> ModelError:
 
 
 def check_proven(family: Family) -> None:
-    """The trace finds the faults that we know of. The comparison finds the others."""
+    """The trace catches known problems. Only a comparison with Transformers catches the rest."""
     for model_type in (family.model_type, family.config.model_type):
         if model_type not in proven_types():
             raise refusal(model_type, "it has not been shown to match Transformers")
 
 
 def max_positions(config: Any) -> int:
-    """The longest sequence whose positions mean the same in any batch."""
+    """The longest sequence whose position encoding does not depend on the rest of the batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS]
     for parameters in (rope, *rope.values()):
-        # Past this length, LongRoPE turns every token of a batch by other frequencies.
+        # Past this length, LongRoPE switches frequencies for every token in the batch.
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
             limits.append(parameters["original_max_position_embeddings"])
     return min(limits)

@@ -17,7 +17,9 @@ from cluster.plan.description import Packing
 from cluster.quantization import Scheme
 
 _ROUTERS = {"gate", "router"}
-_NARROW = 32  # So few outputs for the inputs make a gate or a step size: small, and sensitive.
+# A layer with this many times more inputs than outputs is a gate or an SSM step size: small, and
+# sensitive to quantization.
+_GATE_RATIO = 32
 
 
 class _Matrix(NamedTuple):
@@ -28,7 +30,7 @@ class _Matrix(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`[columns, depth]`, after the number of experts."""
+        """`[columns, depth]`, preceded by the number of experts if they are stacked."""
         *experts, rows, columns = getattr(self.module, self.name).shape
         return (
             (*experts, columns, rows) if is_transposed(self.module) else (*experts, rows, columns)
@@ -36,7 +38,7 @@ class _Matrix(NamedTuple):
 
 
 def is_transposed(module: Any) -> bool:
-    """Whether it has its matrices as `[depth, columns]`."""
+    """Whether the module stores its matrices as `[depth, columns]`."""
     return getattr(module, "transposed", False) or getattr(module, "is_transposed", False)
 
 
@@ -58,21 +60,21 @@ class QuantSchemes:
         for matrix in _matrices(model, layers) if layout or quantize else ():
             scheme = None
             if layout:
-                scheme = _stated(layout, matrix)
+                scheme = _scheme_in_config(layout, matrix)
             elif quantize and (matrix.module, matrix.name) not in read_directly:
                 scheme = _rounding(quantize, matrix)
             if scheme:
                 self._chosen.setdefault(matrix.module, {})[matrix.name] = matrix, scheme
 
     def rounding(self, module: nn.Module, name: str) -> Scheme | None:
-        """What a float weight is rounded to as it loads."""
+        """The scheme that a float weight is quantized to while loading, if any."""
         chosen = None if self._layout else self._chosen.get(module, {}).get(name)
         return chosen[1] if chosen else None
 
     def packing(
         self, modules: Iterable[nn.Module], slices: Mapping[str, Slice] | None = None
     ) -> Packing:
-        """Of the modules' own matrices, or of one rank's `slices` of them."""
+        """The size of the modules' quantized matrices, or of one rank's `slices` of them."""
         parameters = nbytes = 0
         for module in modules:
             for matrix, scheme in self._chosen.get(module, {}).values():
@@ -89,7 +91,7 @@ class QuantSchemes:
 
     def _column_bytes(self, scheme: Scheme, depth: int, width: int) -> int:
         if self._layout and self._layout.reorders and width < depth and scheme.group < depth:
-            step = min(scheme.group, SCATTERED_GROUP)  # Each group is padded by half of it or so.
+            step = min(scheme.group, SCATTERED_GROUP)  # Padding adds about half a step per group.
             scheme, width = scheme._replace(group=step), width + scheme.groups(depth) * step // 2
         else:
             scheme = scheme_of_part(scheme, depth, width)
@@ -98,7 +100,7 @@ class QuantSchemes:
 
 
 def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
-    """Tables of positions, and projections around the layers, are too small to matter."""
+    """Skips position embeddings and projections outside the layers: too small to matter."""
     inside = {module for layer in layers for module in layer.modules()}
     head, ties = model.get_output_embeddings(), model.all_tied_weights_keys
     for path, module in model.named_modules():
@@ -114,17 +116,17 @@ def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
             yield _Matrix(module, path, "weight", "linear")
 
 
-def _stated(layout: Layout, matrix: _Matrix) -> Scheme | None:
-    # Checkpoints keep experts apart, under names that differ, so one stands for them all.
+def _scheme_in_config(layout: Layout, matrix: _Matrix) -> Scheme | None:
+    # Checkpoints store experts separately, under varying names, so one name represents them all.
     module = f"{matrix.path}.0.down_proj" if matrix.role == "expert" else matrix.path
     return layout.scheme(module, matrix.role, matrix.shape[-1])
 
 
 def _rounding(quantize: str, matrix: _Matrix) -> Scheme | None:
     if matrix.role in ("embedding", "head") or matrix.path.endswith(".v_proj"):
-        return SCHEMES["int8"]  # For each byte saved, four bits here cost the most accuracy.
+        return SCHEMES["int8"]  # Per byte saved, int4 costs the most accuracy here.
     columns, depth = matrix.shape[-2:]
-    is_gate = columns * _NARROW <= depth or _ROUTERS & set(matrix.path.split("."))
+    is_gate = columns * _GATE_RATIO <= depth or _ROUTERS & set(matrix.path.split("."))
     if matrix.role == "linear" and is_gate:
         return None
     # A Conv1D arrives in pieces along its depth, and a group must lie within one.

@@ -1,8 +1,9 @@
-"""Run a model that has no weights, to learn what runs where and to prove that it can be packed.
+"""Run a weightless model to learn what runs where, and to check that requests can be packed.
 
-We lay many requests end to end. That is sound only if, apart from attention and the recurrent
-modules, a token's result depends on nothing but its id and its position. So those two are
-replaced by functions of one token, and the tokens are run again in another order.
+A batch concatenates many requests. That is correct only if, apart from attention and the recurrent
+modules, a token's result depends on nothing but its id and its position. So the trace replaces
+those two with per-token functions, runs the tokens again in another order, and compares the
+results.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,23 +18,23 @@ from torch import nn
 from cluster.errors import ModelError
 from cluster.model.hf.dataflow import BEFORE, Dataflow, origin_of
 from cluster.model.layers.attention import Call
-from cluster.model.layers.linear import PackedEmbedding, PackedLinear, Stop, first_of
+from cluster.model.layers.linear import LayerProxy, PackedEmbedding, PackedLinear, first_of
 from cluster.model.layers.recurrent import Mixer, find_mixers
 
-_TOKENS = 13  # Unlike any size in a config, so that a count of the tokens can be recognised.
+_TOKENS = 13  # Unlike any size in a config, so that an arange over the tokens is recognisable.
 _SHUFFLED = [9, 2, 12, 0, 5, 6]
-_MIXES = "it mixes tokens outside attention, or ignores position_ids"
-_COUNTS = "it takes positions from the order of its input, not from position_ids"
+_MIXES_TOKENS = "it mixes tokens outside attention, or ignores position_ids"
+_USES_ROW_ORDER = "it takes positions from the order of its input, not from position_ids"
 
 
 @dataclass
 class LayerTrace:
     mixers: list[Mixer]
     calls: list[Call] = field(default_factory=list)
-    # Arguments made from weights before the first layer: the name of each on a boundary.
+    # Arguments computed from weights before the first layer, and their names on a boundary.
     carried: dict[int | str, str] = field(default_factory=dict)
-    rest: tuple[None, ...] | None = None  # What follows the hidden state, if it gives a tuple.
-    shape: tuple[int, ...] = ()  # Of one token's hidden state, after the layer.
+    rest: tuple[None, ...] | None = None  # What follows the hidden state, if the output is a tuple.
+    shape: tuple[int, ...] = ()  # The shape of one token's hidden state after the layer.
 
     def as_output(self, hidden: torch.Tensor) -> Any:
         return hidden if self.rest is None else (hidden, *self.rest)
@@ -50,11 +51,13 @@ class Trace:
         self.flow = Dataflow(model, tokens := min(_TOKENS, max_positions))
         self._names: dict[torch.Tensor, str] = {}
         self._order: list[int] = []
-        self._seen: list[torch.Tensor] = []  # In the first pass, with tokens on the first axis.
-        self._again: Iterator[torch.Tensor] | None = None  # The same rows, in a later pass.
-        self._mixed: dict[Any, tuple[Mixer, torch.Tensor, torch.Tensor]] = {}  # In and out.
+        self._recorded: list[torch.Tensor] = []  # Activations of the first pass, tokens first.
+        self._expected: Iterator[torch.Tensor] | None = None  # What a later pass must match.
+        self._mixer_runs: dict[
+            Any, tuple[Mixer, torch.Tensor, torch.Tensor]
+        ] = {}  # Input and output.
         self._last_product = torch.empty(1, 0)
-        route = [Stop(layer, self._layer, index, layer) for index, layer in enumerate(layers)]
+        route = [LayerProxy(layer, self._layer, index, layer) for index, layer in enumerate(layers)]
         positions = torch.arange(tokens)
         ids = (7 * positions + 3) % model.config.vocab_size
         rows = torch.tensor([row for row in _SHUFFLED if row < tokens])
@@ -68,44 +71,50 @@ class Trace:
                 raise ModelError("it cannot compute the logits of chosen tokens alone")
             return logits
 
-        with torch.no_grad(), self._stand_ins(model, layers):
+        with torch.no_grad(), self._placeholders(model, layers):
             with self.flow:  # Two rows of logits will do, and each is large.
                 logits = logits_of(rows[:2], input_ids=ids, position_ids=positions)
-            if origin_of(logits).counted:
-                raise ModelError(_COUNTS)
+            if origin_of(logits).row_dependent:
+                raise ModelError(_USES_ROW_ORDER)
             self.vocab_size = logits.shape[1]
             self.scales_logits = not torch.equal(logits, self._last_product[0])
 
-            self._fault, self._again = _MIXES, (seen[rows] for seen in self._seen)
-            # A far token comes too, since it must not change how its neighbours are placed.
+            self._mismatch_error, self._expected = (
+                _MIXES_TOKENS,
+                (recorded[rows] for recorded in self._recorded),
+            )
+            # Add a token at the last position, which must not change how the others are encoded.
             far = torch.cat([rows, torch.tensor([max_positions - 1])])
             again = logits_of(positions[:2], input_ids=ids[far % tokens], position_ids=far)
             self._compare(again, logits)
-            for mixer, hidden, output in self._mixed.values():
+            for mixer, hidden, output in self._mixer_runs.values():
                 mixer.check(hidden, output)
 
-            self._fault, self._again = "its positions do not start at 0", iter(self._seen)
+            self._mismatch_error, self._expected = (
+                "its positions do not start at 0",
+                iter(self._recorded),
+            )
             self._compare(logits_of(rows[:2], input_ids=ids), logits)
-        del self._last_product, self._again
-        self._seen, self._names, self._mixed, self.flow.granted = [], {}, {}, []
+        del self._last_product, self._expected
+        self._recorded, self._names, self._mixer_runs, self.flow.boundary = [], {}, {}, []
 
     def _observe(self, rows: torch.Tensor) -> torch.Tensor:
-        """Keep `rows` or, later, compare. Gives the kept ones, so that no rounding builds up."""
-        if self._again is None:
-            if origin_of(rows).counted:
-                raise ModelError(_COUNTS)
-            self._seen.append(rows.clone())
+        """Record `rows`, or later compare. Return the recorded rows, so rounding cannot grow."""
+        if self._expected is None:
+            if origin_of(rows).row_dependent:
+                raise ModelError(_USES_ROW_ORDER)
+            self._recorded.append(rows.clone())
             return rows
-        right = next(self._again)
-        self._compare(rows[: len(right)], right)
-        return torch.cat([right, rows[len(right) :]])
+        expected = next(self._expected)
+        self._compare(rows[: len(expected)], expected)
+        return torch.cat([expected, rows[len(expected) :]])
 
-    def _compare(self, found: torch.Tensor, right: torch.Tensor) -> None:
-        if not (found - right).abs().max() <= 1e-3 * right.abs().max():
-            raise ModelError(self._fault)
+    def _compare(self, found: torch.Tensor, expected: torch.Tensor) -> None:
+        if not (found - expected).abs().max() <= 1e-3 * expected.abs().max():
+            raise ModelError(self._mismatch_error)
 
     def _layer(self, index: int, layer: Any, *args: Any, **options: Any) -> Any:
-        if self._again is not None:
+        if self._expected is not None:
             output = layer(*args, **options)
             hidden = self._observe(first_of(output)[0])[None]
             return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
@@ -116,7 +125,7 @@ class Trace:
             if key not in (0, "hidden_states") and self._is_carried(value):
                 trace.carried[key] = name = self._names.setdefault(value, f"layer{index}.{key}")
                 self.carried_shapes[name] = tuple(value.shape[2:])
-                self.flow.granted.append(value)
+                self.flow.boundary.append(value)
         output = layer(*args, **options)
         hidden = first_of(output)
         if not self._is_by_token(hidden):
@@ -124,7 +133,7 @@ class Trace:
         trace.rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
         trace.shape = tuple(hidden.shape[2:])
         self._observe(hidden[0])
-        self.flow.step, self.flow.granted = index + 1, [hidden]
+        self.flow.step, self.flow.boundary = index + 1, [hidden]
         return output
 
     def _is_by_token(self, value: Any) -> bool:
@@ -135,7 +144,7 @@ class Trace:
         return self._is_by_token(value) and origin_of(value)[:2] == (BEFORE, True)
 
     def _attention(self, trace: LayerTrace, call: Call) -> None:
-        if self._again is None:
+        if self._expected is None:
             trace.calls.append(call)
         for part in call.query, call.key, call.value:
             self._observe(part[0].transpose(0, 1))
@@ -143,28 +152,33 @@ class Trace:
     def _mixer(self, trace: LayerTrace, mixer: Mixer, *args: Any, **options: Any) -> Any:
         hidden = args[0] if args else options["hidden_states"]
         kind = type(mixer.module), *(parameter.shape for parameter in mixer.module.parameters())
-        if self._again is None and kind in self._mixed:  # Running one is slow, at full size.
-            twin, read = self._mixed[kind][0], self.flow.read_directly
-            mixer.learn_from(twin)
-            own = dict(zip(twin.module.modules(), mixer.module.modules(), strict=True))
-            read |= {(own[module], name) for module, name in read if module in own}
-        elif self._again is None:
+        # Run one mixer of each kind, since they are slow at full size.
+        if self._expected is None and kind in self._mixer_runs:
+            same_kind, read = self._mixer_runs[kind][0], self.flow.read_directly
+            mixer.learn_from(same_kind)
+            counterparts = dict(
+                zip(same_kind.module.modules(), mixer.module.modules(), strict=True)
+            )
+            read |= {
+                (counterparts[module], name) for module, name in read if module in counterparts
+            }
+        elif self._expected is None:
             calls, output = len(trace.calls), mixer.own_forward(*args, **options)
             if len(trace.calls) > calls:
                 raise ModelError(f"{type(mixer.module).__name__} keeps a state inside attention")
             mixer.learn(hidden, output)
-            self._mixed[kind] = mixer, hidden.clone(), first_of(output).clone()
+            self._mixer_runs[kind] = mixer, hidden.clone(), first_of(output).clone()
         self._observe(hidden[0])
         return mixer.as_output(hidden.sin())
 
     @contextmanager
-    def _stand_ins(self, model: nn.Module, layers: list[Any]) -> Iterator[None]:
+    def _placeholders(self, model: nn.Module, layers: list[Any]) -> Iterator[None]:
         packed: list[Any] = [
             m for m in model.modules() if isinstance(m, PackedLinear | PackedEmbedding)
         ]
         hooks = [module.register_forward_hook(self._made_by) for module in packed]
         for module in packed:
-            module.pretend(True)
+            module.set_tracing(True)
         for layer, trace in zip(layers, self.layers, strict=True):
             for module in layer.modules():
                 vars(module)["on_attention"] = partial(self._attention, trace)
@@ -172,12 +186,12 @@ class Trace:
                 mixer.module.forward = partial(self._mixer, trace, mixer)
         yield
         for module, hook in zip(packed, hooks, strict=True):
-            module.pretend(False)
+            module.set_tracing(False)
             hook.remove()
         for module in model.modules():
             vars(module).pop("on_attention", None)
 
     def _made_by(self, module: nn.Module, inputs: Any, output: torch.Tensor) -> None:
-        if self._again is None:
+        if self._expected is None:
             self.flow.made_by(module, inputs, output)
             self._last_product = output.clone()

@@ -40,7 +40,8 @@ class TracedModel:
             self.model = weightless.build(self.config)
             self._find_layers()
             self.trace = Trace(self.model, self.layers, self.run, self.max_positions)
-            del vars(self._parent)[self._attribute]  # Names must lead to the layers again.
+            # Parameter names must resolve to the real layers again.
+            del vars(self._parent)[self._attribute]
             self.before, self.after = self._sort_modules()
             self._read_attention()
             self.max_positions = min([self.max_positions, *self._unmasked_windows()])
@@ -69,7 +70,7 @@ class TracedModel:
 
     @property
     def rotary(self) -> nn.Module | None:
-        """What makes RoPE's cosines and sines for all layers, if it has the usual name."""
+        """The module that computes RoPE's cos and sin for all layers, if it has the usual name."""
         return getattr(self._parent, "rotary_emb", None)
 
     def modules_of(self, start: int, end: int) -> Modules:
@@ -92,7 +93,7 @@ class TracedModel:
         return [forward for forward in forwards if isinstance(forward, PackedExperts)]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Move the model, before it is filled. Buffers keep their precision, as RoPE needs."""
+        """Move the model before loading. Buffers keep their dtype, since RoPE needs precision."""
         weightless.empty(self.model, device, dtype)
         for module in self.model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
@@ -154,13 +155,13 @@ class TracedModel:
         )
 
     def _find_layers(self) -> None:
-        """The heaviest list among those that are outermost."""
+        """Take as the layers the outermost `ModuleList` with the most parameters."""
         lists = {n: m for n, m in self.model.named_modules() if isinstance(m, nn.ModuleList)}
         outer = [name for name in lists if not any(name.startswith(f"{n}.") for n in lists)]
         if not outer:
             raise ModelError("it has no list of layers")
         self._path = max(outer, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
-        # Layers past the config's count predict further tokens, and are never run.
+        # Layers past the config's count are for multi-token prediction, and are never run.
         count = getattr(self.config, "num_hidden_layers", None)
         self.layers: list[Any] = list(lists[self._path])[:count]
         parent, _, self._attribute = self._path.rpartition(".")
@@ -168,10 +169,10 @@ class TracedModel:
 
     def _sort_modules(self) -> tuple[Modules, Modules]:
         before, after, end = {}, {}, len(self.layers)
-        homes = {m: index for index, layer in enumerate(self.layers) for m in layer.modules()}
+        layer_of = {m: index for index, layer in enumerate(self.layers) for m in layer.modules()}
         for name, module in self.model.named_modules():
             steps = self.trace.flow.steps_using.get(module, set())
-            if steps - ({homes[module]} if module in homes else {BEFORE, end}):
+            if steps - ({layer_of[module]} if module in layer_of else {BEFORE, end}):
                 raise ModelError(f"{name} is shared by layers, or runs between them")
             if BEFORE in steps:
                 before[name] = module
@@ -180,12 +181,12 @@ class TracedModel:
         return before, after
 
     def _unmasked_windows(self) -> list[int]:
-        """Past a window that its cache has and its mask lacks, Transformers has two answers."""
+        """Windows that the cache has but the mask lacks. Past one, Transformers is inconsistent."""
         layers = zip(DynamicCache(config=self.config).layers, self.shapes, strict=False)
         return [
-            kept.sliding_window
-            for kept, shape in layers
-            if shape and not shape.window and getattr(kept, "sliding_window", None)
+            cache_layer.sliding_window
+            for cache_layer, shape in layers
+            if shape and not shape.window and getattr(cache_layer, "sliding_window", None)
         ]
 
     def _read_attention(self) -> None:

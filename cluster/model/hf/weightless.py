@@ -1,4 +1,4 @@
-"""Build a model with real buffers, and parameters that are one value each whatever their shape."""
+"""Build a model with real buffers, whose parameters are each one scalar expanded to shape."""
 
 from typing import Any
 
@@ -21,7 +21,8 @@ def build(config: Any) -> Any:
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation=attention.TRACED
         )
-    empty(model, torch.device("cpu"), torch.float32, value=0.5)  # Zeros would hide faults.
+    # Zeros would hide bugs from the trace.
+    empty(model, torch.device("cpu"), torch.float32, value=0.5)
     swap_modules(model)
     for module in model.modules():
         if is_experts(module):
@@ -29,7 +30,7 @@ def build(config: Any) -> Any:
         elif any(p.dim() == 3 and min(p.shape) > 1 for p in module.parameters(recurse=False)):
             name = type(module).__name__
             raise ModelError(f"{name} stacks its matrices outside Transformers' experts interface")
-    _remove_reads(model)
+    _remove_host_syncs(model)
     return model.eval()
 
 
@@ -41,7 +42,7 @@ def empty(model: nn.Module, device: torch.device, dtype: torch.dtype, value: flo
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """What a checkpoint holds for the module itself. Some buffers are learned, as router biases."""
+    """The module's own checkpoint tensors, including persistent buffers such as router biases."""
     return dict(module.named_parameters(recurse=False)) | {
         name: buffer
         for name, buffer in module.named_buffers(recurse=False)
@@ -49,11 +50,11 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _remove_reads(model: Any) -> None:
-    """Turn off the code that looks at a tensor's values, since that makes a GPU wait."""
+def _remove_host_syncs(model: Any) -> None:
+    """Disable the code that reads a tensor's values, since that forces a GPU sync."""
 
     def fixed(kind: str) -> str:
-        # These look for a position past `max_positions`, and change nothing until there is one.
+        # These RoPE types check for a position past `max_positions`, and do nothing before it.
         return "default" if kind in ("dynamic", "longrope") else kind
 
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_, **__: None

@@ -1,4 +1,4 @@
-"""Where Transformers' attention calls reach us, through its `AttentionInterface`."""
+"""The attention functions that we register with Transformers' `AttentionInterface`."""
 
 import sys
 from collections.abc import Callable
@@ -15,16 +15,16 @@ from cluster.messages import AttentionShape
 PAGED, TRACED = "stagecoach_paged", "stagecoach_traced"
 OWN_ATTENTION = "it computes attention or its mask in its own code, outside AttentionInterface"
 
-_HONOURED = {"scaling", "softcap", "s_aux", "sliding_window"}
+_SUPPORTED = {"scaling", "softcap", "s_aux", "sliding_window"}
 # Arguments that do not change the result.
-_HARMLESS = {
+_IGNORED = {
     "dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states",
     "output_router_logits", "return_dict", "logits_to_keep", "is_causal", "deterministic",
 }  # fmt: skip
 
 
 class MaskRule:
-    """Travels in place of a mask during a trace, to show which rule each layer follows."""
+    """Passed in place of a mask during a trace, to reveal each layer's mask function."""
 
     def __init__(self, allows: Callable[..., torch.Tensor]) -> None:
         self.allows = allows
@@ -55,16 +55,16 @@ def _paged(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) ->
     parts = [t[0].transpose(0, 1) for t in (query, key, value)]
     if key.shape[3] == value.shape[3]:
         return module.attend(*parts)[None], None
-    # Latent attention has values of another size than its keys. Zeros change no sum.
+    # In latent attention (MLA), values and keys differ in size. Zero padding changes no sum.
     size = max(key.shape[3], value.shape[3])
-    mixed = module.attend(*(pad(t, (0, size - t.shape[2])) for t in parts))
-    return mixed[None, :, :, : value.shape[3]].contiguous(), None
+    attended = module.attend(*(pad(t, (0, size - t.shape[2])) for t in parts))
+    return attended[None, :, :, : value.shape[3]].contiguous(), None
 
 
 def _traced(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any
 ) -> tuple[Any, None]:
-    """Each token sees itself alone, so any mixing that remains is the model's own."""
+    """Each token attends only to itself, so any mixing that remains comes from other code."""
     if not hasattr(module, "on_attention"):
         raise ModelError(f"{type(module).__name__} attends outside the layers")
     module.on_attention(Call(module, query, key, value, attention_mask, options))
@@ -78,11 +78,11 @@ AttentionMaskInterface.register(TRACED, lambda mask_function, **_: MaskRule(mask
 
 
 def shape_of(call: Call, max_positions: int) -> AttentionShape:
-    """How a layer attends. Anything we would not honour is an error."""
+    """Describe a layer's attention. Raise `ModelError` for anything the kernels would ignore."""
     module, query, key, value, mask, options = call
     name = type(module).__name__
     if unknown := [
-        k for k, v in options.items() if k not in _HONOURED | _HARMLESS and v is not None
+        k for k, v in options.items() if k not in _SUPPORTED | _IGNORED and v is not None
     ]:
         raise ModelError(f"{name} passes {', '.join(unknown)} to attention")
     if not isinstance(mask, MaskRule):
@@ -109,7 +109,7 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
 
 
 def sinks_name(call: Call) -> str | None:
-    """The parameter that holds a score for each head, which joins every softmax."""
+    """The name of the attention-sink parameter: a score per head that enters every softmax."""
     sinks = call.options.get("s_aux")
     return next(
         (name for name, p in call.module.named_parameters(recurse=False) if p is sinks), None
@@ -117,17 +117,17 @@ def sinks_name(call: Call) -> str | None:
 
 
 def check_arithmetic(call: Call, shape: AttentionShape) -> None:
-    """A family's own attention may read settings from its module that no argument shows."""
+    """Compare with the family's eager attention, which may use settings that no argument shows."""
     name = type(call.module).__name__
-    own = getattr(sys.modules[type(call.module).__module__], "eager_attention_forward", None)
-    if own is None:
+    eager = getattr(sys.modules[type(call.module).__module__], "eager_attention_forward", None)
+    if eager is None:
         raise ModelError(f"{name} has no plain attention to compare ours with")
     random = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(t.shape, generator=random) for t in call[1:4])
-    # From scores near a sink's to scores that any cap would bend.
+    # Spread the scores from about a sink's size to where any soft cap would change them.
     query *= torch.logspace(-1, 1.5, query.shape[2])[:, None] / shape.scale / key.shape[3] ** 0.5
     mask = torch.full((query.shape[2],) * 2, -torch.inf).triu(1)[None, None]
-    theirs = own(call.module, query, key, value, mask, **call.options)[0][0]
+    theirs = eager(call.module, query, key, value, mask, **call.options)[0][0]
     query, key, value = (t[0].transpose(0, 1) for t in (query, key, value))
     sinks = call.options.get("s_aux")
     ours = reference.attention(query, key, value, shape.scale, 0, shape.soft_cap, sinks)

@@ -14,13 +14,13 @@ def is_experts(module: nn.Module) -> bool:
 
 
 class PackedExperts:
-    """Becomes the module's `forward`. The gate's arithmetic stays the module's own."""
+    """Replaces the module's `forward`. The gated activation is still the module's own code."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self.names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
         self.products: dict[str, list[Product]] = {}  # By name, then by expert.
-        self.chosen = 0  # By each token.
+        self.chosen = 0  # Experts per token.
 
     @property
     def parameters(self) -> int:
@@ -48,6 +48,6 @@ class PackedExperts:
         rows = multiply(downs, module._apply_gate(rows) if module.has_gate else module.act_fn(rows))
         if getattr(module, "has_post_expert_norm", False):
             rows = module._apply_post_expert_norm(rows, experts)
-        # Back in each token's own order, so that its sum does not depend on the batch.
+        # Restore each token's own expert order, so that its sum does not depend on the batch.
         rows = rows[order.argsort()].unflatten(0, (-1, self.chosen))
         return (rows * weights[..., None]).sum(1).to(hidden.dtype)

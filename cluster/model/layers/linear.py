@@ -1,7 +1,7 @@
-"""Stand-ins for torch's linear layers and embeddings, over a backend's weights.
+"""Replacements for torch's linear layers and embeddings, which use a backend's weights.
 
-Until one is filled it gives zeros. That lets a stage run the whole model's `forward` while
-holding only its own part.
+Until its weights are loaded, each returns zeros. That lets a stage run the whole model's `forward`
+while holding only its own part.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,9 @@ class PackedLinear(nn.Module):
             return x.new_zeros(*x.shape[:-1], self.out_features)
         return self.product(x)
 
-    def pretend(self, on: bool) -> None:
-        """For a trace: give lively values that depend on the row, without any weights."""
-        self.product = partial(_scramble, self.out_features) if on else None
+    def set_tracing(self, on: bool) -> None:
+        """While tracing, return varied values that depend on the input row, with no weights."""
+        self.product = partial(_fake_output, self.out_features) if on else None
 
 
 class PackedEmbedding(nn.Embedding):
@@ -43,29 +43,29 @@ class PackedEmbedding(nn.Embedding):
             return self.weight.new_zeros(*input.shape, self.embedding_dim)
         return self.lookup(input)
 
-    def pretend(self, on: bool) -> None:
-        self.lookup = (lambda ids: _scramble(self.embedding_dim, ids[..., None])) if on else None
+    def set_tracing(self, on: bool) -> None:
+        self.lookup = (lambda ids: _fake_output(self.embedding_dim, ids[..., None])) if on else None
 
 
-class Stop(partial[Any]):
+class LayerProxy(partial[Any]):
     """Runs `work` in a layer's place. The model may still read the layer's attributes."""
 
     def __new__(cls, layer: nn.Module, work: Callable[..., Any], *args: Any) -> Self:
-        stop = super().__new__(cls, work, *args)
-        vars(stop)["_layer"] = layer
-        return stop
+        proxy = super().__new__(cls, work, *args)
+        vars(proxy)["_layer"] = layer
+        return proxy
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
 
 
 def first_of(output: Any) -> torch.Tensor:
-    """The hidden state, which some modules give at the head of a tuple."""
+    """The hidden state, which some modules return as the first item of a tuple."""
     return output[0] if isinstance(output, tuple) else output
 
 
-def _scramble(width: int, x: torch.Tensor) -> torch.Tensor:
-    """In NumPy, which a trace does not spend time on following."""
+def _fake_output(width: int, x: torch.Tensor) -> torch.Tensor:
+    """A nonlinear function of each row. In NumPy, so the trace spends no time tracking it."""
     rows, columns = x.numpy().astype(np.float32), np.arange(width, dtype=np.int32)
     return torch.from_numpy(np.sin(rows.take(columns % x.shape[-1], -1) + np.float32(columns % 61)))
 

@@ -19,7 +19,7 @@ class ColumnParallelLinear(nn.Module):
     def __init__(
         self, local: nn.Module, *, group: ProcessGroup | None = None, gather_output: bool = False
     ) -> None:
-        """`local` gives this rank's output features, with its slice of the bias added."""
+        """`local` returns this rank's output features, with its slice of the bias added."""
         super().__init__()
         self.local, self.group, self.gather_output = local, _or_default(group), gather_output
 
@@ -50,7 +50,7 @@ class ColumnParallelLinear(nn.Module):
 
 
 class RowParallelLinear(nn.Module):
-    """Holds a slice of the input features and the whole bias, and gives a replicated output."""
+    """Holds a slice of the input features and the whole bias, and returns a replicated output."""
 
     def __init__(
         self,
@@ -124,14 +124,18 @@ def _exchange(
 
 
 class _Mirrored(torch.autograd.Function):
-    """One operation on the way forward, and its mirror image on the way back."""
+    """Runs one collective in the forward pass, and its conjugate in the backward pass."""
 
     @staticmethod
     def forward(
-        context: Any, x: torch.Tensor, group: ProcessGroup, there: _Operation, back: _Operation
+        context: Any,
+        x: torch.Tensor,
+        group: ProcessGroup,
+        forward_op: _Operation,
+        backward_op: _Operation,
     ) -> torch.Tensor:
-        context.mirror = group, back, there
-        return there(x, group)
+        context.mirror = group, backward_op, forward_op
+        return forward_op(x, group)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:

@@ -1,6 +1,6 @@
 """Modules that carry a state from token to token: short convolutions, SSMs, linear attention.
 
-Their code knows nothing of packed requests, so each request is a row of the batch axis.
+Their Transformers code cannot handle packed requests, so each request is a row of the batch axis.
 """
 
 import inspect
@@ -21,11 +21,11 @@ States = dict[tuple[str, int], torch.Tensor]
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _KINDS = ("conv", "recurrent")
-_MOST_STATES = 4  # Of one kind in one module.
+_MAX_STATES = 4  # Per kind, in one module.
 
 
 def find_mixers(layer: nn.Module) -> list["Mixer"]:
-    """A module with state that this misses is caught when the trace sees tokens mix."""
+    """Find the recurrent modules. If this misses one, the trace rejects it for mixing tokens."""
     return [
         Mixer(module, argument)
         for module in layer.modules()
@@ -49,19 +49,19 @@ class Mixer:
         return sum(4 * math.prod(shape) for shape in self._shapes.values())
 
     def learn(self, hidden: torch.Tensor, output: Any) -> None:
-        """Find the state's shapes. `output` is what the model's own call made of `hidden`."""
+        """Find the state's shapes. `output` is the module's own output for `hidden`."""
         self._rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
         states = self._advance(hidden[:, :2], {})[1]
         self._shapes = {key: state.shape[1:] for key, state in states.items()}
 
-    def learn_from(self, twin: "Mixer") -> None:
-        self._rest, self._shapes = twin._rest, twin._shapes
+    def learn_from(self, same_kind: "Mixer") -> None:
+        self._rest, self._shapes = same_kind._rest, same_kind._shapes
 
     def check(self, hidden: torch.Tensor, whole: torch.Tensor) -> None:
-        """Chunks and single tokens, through the state, must give what the whole sequence gave."""
+        """Check that running in chunks and single tokens matches running the whole sequence."""
         self.allocate(1, hidden.dtype, hidden.device)
         parts = [
-            self._run_alike(hidden[:, start:end], [Chunk([], start, [], None, 0)])
+            self._run_same_length(hidden[:, start:end], [Chunk([], start, [], None, 0)])
             for start, end in ((0, 3), (3, 4), (4, None))
         ]
         self._pool = {}
@@ -72,7 +72,8 @@ class Mixer:
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> None:
         self._pool = {}  # Free the old one first.
         for key, shape in self._shapes.items():
-            precision = dtype if key[0] == "conv" else torch.float32  # A long sum needs the bits.
+            # Recurrent state is a long sum, so it needs float32.
+            precision = dtype if key[0] == "conv" else torch.float32
             self._pool[key] = torch.empty(slots, *shape, dtype=precision, device=device)
 
     @property
@@ -85,15 +86,23 @@ class Mixer:
         lengths = [len(chunk.token_ids) for chunk in chunks]
         starts, out = list(accumulate(lengths, initial=0)), dict[int, torch.Tensor]()
         for length in dict.fromkeys(lengths):
-            alike = [index for index, own in enumerate(lengths) if own == length]
-            rows = torch.cat([hidden[:, starts[i] : starts[i + 1]] for i in alike])
-            out.update(zip(alike, self._run_alike(rows, [chunks[i] for i in alike]), strict=True))
+            same_length = [
+                index for index, chunk_length in enumerate(lengths) if chunk_length == length
+            ]
+            rows = torch.cat([hidden[:, starts[i] : starts[i + 1]] for i in same_length])
+            out.update(
+                zip(
+                    same_length,
+                    self._run_same_length(rows, [chunks[i] for i in same_length]),
+                    strict=True,
+                )
+            )
         return self.as_output(torch.cat([out[index] for index in range(len(chunks))])[None])
 
     def as_output(self, hidden: torch.Tensor) -> Any:
         return hidden if self._rest is None else (hidden, *self._rest)
 
-    def _run_alike(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
+    def _run_same_length(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
         slots = [chunk.slot for chunk in chunks if chunk.slot is not None]
         if len(slots) < len(chunks):
             raise ValueError("this model has recurrent state, so each chunk needs a state slot")
@@ -109,13 +118,13 @@ class Mixer:
         return output
 
     def _advance(self, rows: torch.Tensor, states: States) -> tuple[torch.Tensor, States]:
-        layer = LinearAttentionLayer(number_of_states=_MOST_STATES)
+        layer = LinearAttentionLayer(number_of_states=_MAX_STATES)
         for (kind, index), state in states.items():
             getattr(layer, f"{kind}_states")[index] = state
             getattr(layer, f"is_{kind}_states_initialized")[index] = True
             if kind == "conv":
                 layer.conv_kernel_size[index] = state.shape[-1]
-        layer.has_previous_state = dict.fromkeys(range(_MOST_STATES), bool(states))
+        layer.has_previous_state = dict.fromkeys(range(_MAX_STATES), bool(states))
         cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
         output = self.own_forward(rows, **{self._cache_argument: cache})
         return output if self._rest is None else output[0], {

@@ -1,4 +1,4 @@
-"""Fill a stage's modules from a checkpoint. A parameter with no tensor stops the load."""
+"""Load a stage's modules from a checkpoint. A parameter with no tensor is an error."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,7 +36,7 @@ class Loader:
         group: ProcessGroup | None,
         kept: LoadedWeights,
     ) -> None:
-        """What is in `kept` is used as it is, and not read again."""
+        """Weights in `kept` are reused, and not read again."""
         self.nbytes = 0
         self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
         self._traced_model, self._backend = traced_model, backend
@@ -78,7 +78,8 @@ class Loader:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
                 self._fill_experts(module, name, plain.pop(name)[0], biases)
         for name, (entry, part) in plain.items():
-            if name in module._buffers:  # It keeps its precision: a router's bias needs the bits.
+            # Buffers keep their dtype: a router's bias needs the precision.
+            if name in module._buffers:
                 setattr(module, name, entry.read(part).to(getattr(module, name)))
             else:
                 setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
@@ -87,7 +88,8 @@ class Loader:
         self, path: str, module: PackedLinear, matrix: Any, bias: torch.Tensor | None
     ) -> None:
         split, group = self._plan.linears.get(path), self._group
-        by_rows = split is not None and split.kind == "row"  # Its bias is added after the sum.
+        # Its bias is added after the all-reduce.
+        by_rows = split is not None and split.kind == "row"
         module.product = product_of(self._backend, matrix, None if by_rows else bias)
         if split:
             self._traced_model.model.set_submodule(

@@ -1,4 +1,4 @@
-"""Write a weight into a backend's matrix: as floats, rounded on the way, or as it was quantized."""
+"""Write a weight into a backend's matrix: as floats, quantized on load, or already quantized."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from cluster.quantization import QuantizedWeight, Scheme
 
 
 class Floats(NamedTuple):
-    """A weight as the model has it, in runs of rows that each come with their first row."""
+    """A float weight in the model's layout, as runs of rows, each with its first row's index."""
 
     name: str
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Floats(NamedTuple):
 
 
 class Reordered(NamedTuple):
-    """A matrix whose groups are together only once its input has been put in another order."""
+    """A matrix whose groups are contiguous only after its input is permuted (act-order)."""
 
     matrix: QuantizedMatrix
     inputs: torch.Tensor
@@ -83,14 +83,14 @@ def _rounded(
     backend: Backend, weight: Floats, scheme: Scheme
 ) -> Iterator[tuple[QuantizedWeight, int, int]]:
     for piece, column, depth in weight.pieces():
-        coded = rounded(piece.to(backend.device), scheme)
-        if not coded.scales.isfinite().all():
+        quantized = rounded(piece.to(backend.device), scheme)
+        if not quantized.scales.isfinite().all():
             raise ModelError(f"tensor {weight.name} cannot be quantized: it has a NaN or infinity")
-        yield coded, column, depth
+        yield quantized, column, depth
 
 
 def _rounded_inputs(backend: Backend, entry: Entry, part: Slice, whole: Scheme) -> Packed:
-    """A group that two ranks share is rounded whole by both, so the split changes no code."""
+    """Both ranks that share a group quantize all of it, so the split changes no code."""
     (columns, depth), group = entry.shape, whole.group
     read = Slice(1, part.start // group * group, min(depth, whole.groups(part.end) * group))
     own = slice(part.start - read.start, part.end - read.start)

@@ -64,7 +64,7 @@ def write_shards(
         forms = weights.forms()
         weight_map = WeightMap(traced_model, weights)
         shares = [_share(traced_model, weight_map, topology, stage, plan) for stage, plan in plans]
-        # What no stage uses is kept all the same, so that consolidation gives everything back.
+        # Keep tensors that no stage uses, so that consolidation restores the whole checkpoint.
         shares[0] |= dict.fromkeys(sorted(set(forms).difference(*shares)))
         total = sum(form.nbytes for share in shares for form in _forms(share, forms).values())
         advance = counter(on_progress, "writing shards", total)

@@ -1,7 +1,8 @@
 """How a model's layers are split over the ranks of one stage, by the model's own `tp_plan`.
 
-Everything here reads the skeleton's shapes, so ask before its modules are resized or wrapped.
-Whatever the plan does not name, the embedding and the head included, is whole on every rank.
+Everything here reads the `TracedModel`'s shapes, so call it before its modules are resized or
+wrapped. Whatever the plan does not name, the embedding and LM head included, is replicated on every
+rank.
 """
 
 import re
@@ -17,7 +18,7 @@ from cluster.plan.description import LayerDescription
 
 Kind = Literal["column", "row"]
 
-# A tp_plan says nothing of the code between its layers, so the tests run each of these on ranks.
+# A tp_plan says nothing of the code between its layers, so these types are tested on several ranks.
 SPLIT_TYPES = (
     "cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "gpt_neox", "granite", "llama",
     "mistral", "olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2",
@@ -92,17 +93,17 @@ def tensor_plan(traced_model: TracedModel, degree: int, rank: int) -> TensorPlan
 
 
 def legal_degrees(traced_model: TracedModel) -> list[int]:
-    """In rising order, from 1. No degree exceeds the number of attention heads."""
+    """In ascending order, from 1. No degree exceeds the number of attention heads."""
     try:
         linears = _linears(traced_model)
     except ConfigError:
         return [1]
-    most = min(shape.heads for shape in traced_model.shapes if shape)
-    return [n for n in range(1, most + 1) if all(linear.divides(n) for linear in linears)]
+    max_degree = min(shape.heads for shape in traced_model.shapes if shape)
+    return [n for n in range(1, max_degree + 1) if all(linear.divides(n) for linear in linears)]
 
 
 def rank_layers(traced_model: TracedModel, degree: int) -> tuple[LayerDescription, ...]:
-    """Each layer's parameters and attention on one rank. Every rank holds as much."""
+    """Each layer's parameters and attention shape on one rank. All ranks hold the same amount."""
     plan = tensor_plan(traced_model, degree, 0)
     return tuple(
         replace(traced_model.describe_layer(index, plan.slices), attention=shape)

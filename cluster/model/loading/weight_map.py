@@ -27,7 +27,7 @@ from cluster.model.hf.traced_model import TracedModel
 
 # Published names that Transformers has since changed.
 _FORMER_NAMES = {"lm_head.weight": "embed_out.weight"}
-# How a multimodal checkpoint begins the names of its language model.
+# The prefix of the language model's tensor names in a multimodal checkpoint.
 _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
 
 
@@ -130,12 +130,12 @@ class _Converted(Entry):
 
 
 class WeightMap:
-    """Made from names alone: a file is opened only when one of its tensors is asked for."""
+    """Built from names alone: a file is opened only when one of its tensors is requested."""
 
     def __init__(self, traced_model: TracedModel, weights: Weights) -> None:
         self._model, self._ties = traced_model.model, traced_model.ties
         self._weights = ModelWeights(weights, traced_model.family.quantization)
-        self._dtype = traced_model.stored_dtype  # For quantized weights that must be widened.
+        self._dtype = traced_model.stored_dtype  # For quantized weights that must be dequantized.
         self._plain: dict[str, str] = {}
         self._converted: dict[str, tuple[Any, dict[str, list[str]], str]] = {}
         rules = get_model_conversion_mapping(self._model)
