@@ -1,0 +1,3 @@
+model: ../model
+replicas: 2
+quantize: int8

@@ -1,0 +1,30 @@
+model: ../model
+layers: [1, 3]
+tp: [2, 1]
+nodes: [room=a]
+link: ray
+device: cpu
+dtype: float32
+draft: ngram
+address: auto
+host: 127.0.0.1
+port: 8123
+route_prefix: /llm
+api_key: sample-key-0123456789
+max_body_bytes: 1048576
+max_queued_requests: 16
+client_timeout: 7.5
+served_model_name: sample
+max_model_len: 96
+max_num_seqs: 4
+max_num_batched_tokens: 32
+kv_cache_tokens: 256
+prefix_cache_tokens: 64
+node_wait: 5
+stage_timeout: 10
+recovery_wait: 20
+spares: 0
+rebalance: never
+rebalance_after: 30
+shutdown_wait: 2
+tool_call_parser: hermes
