@@ -1,4 +1,4 @@
-"""The ids of rows, which say what was asked and of which model. Stored outputs depend on them."""
+"""Row ids, which hash the model and the request. Changing them breaks resuming older outputs."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def model_prefix(source: ModelSource) -> str:
-    """How its rows' ids begin. A folder goes by its content, since each job has it elsewhere."""
+    """The model's part of a row id. A folder is hashed by content, as its path varies by job."""
     digest = hashlib.sha256((source.commit or "").encode())
     for pattern in () if source.commit else _FILES:
         for path in sorted(source.folder().glob(pattern)):
@@ -23,7 +23,7 @@ def model_prefix(source: ModelSource) -> str:
 
 
 def line_key(content: str) -> str:
-    """How the id of a line's row ends."""
+    """The input line's part of a row id."""
     return hashlib.sha256(content.encode(errors="surrogatepass")).hexdigest()[:24]
 
 

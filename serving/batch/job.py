@@ -10,7 +10,7 @@ from cluster.errors import BatchError, PipelineError
 from serving.batch.lines import BadLine, Request, read_lines
 from serving.batch.output import ELSEWHERE, Output, opened
 
-# Given a URL and a body, it gives a status and a body.
+# Takes a URL and a request body, and returns a status and a response body.
 Reply = Callable[[str, dict[str, Any]], Awaitable[tuple[int, dict[str, Any]]]]
 
 
@@ -52,7 +52,7 @@ class Job:
         if isinstance(line, BadLine):
             return self.output.add_error(line)
         status, body = await reply(line.url, line.body)
-        if status == 503:  # No fault of the line's, so it stays unanswered.
+        if status == 503:  # The pipeline is down. Write no row, so that the next run retries.
             raise PipelineError(body["error"]["message"])
         try:
             return self.output.add_answer(line, status, body)
@@ -64,7 +64,7 @@ class Job:
 
 @contextlib.contextmanager
 def resumed(source: Path, target: Path, prefix: str) -> Iterator[Job]:
-    """`prefix` is the model's. Any reason not to touch `target` is raised before it changes."""
+    """`prefix` is from `model_prefix`. Every check on `target` runs before it is modified."""
     next(read_lines(source), None)  # An input that cannot be read should leave no output.
     with contextlib.suppress(OSError):  # Opening it will say what is wrong.
         if target.samefile(source):

@@ -11,7 +11,7 @@ from cluster.errors import BatchError
 from serving.api.guards.nesting import DEEPEST, nests_deeper
 from serving.batch.fingerprint import line_key
 
-# No decoder gives a lone surrogate, so it marks the one line that has bad bytes.
+# Valid input never decodes to a lone surrogate, so one can mark a line that has bad bytes.
 _UNDECODABLE = "\ud800"
 _FIELDS = {"custom_id": (str, "text"), "url": (str, "text"), "body": (dict, "an object")}
 
@@ -42,7 +42,7 @@ codecs.register_error("stagecoach.mark", _mark)
 
 
 def read_lines(path: Path) -> Iterator[Request | BadLine]:
-    """A key depends neither on where its line is nor on how the file was saved."""
+    """A line's key depends on neither its position nor the file's encoding or line endings."""
     seen: set[str] = set()
     repeats = Counter[str]()
     for number, text in _texts(path):
@@ -69,7 +69,7 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
             encoding = json.detect_encoding(start.read(4))
         with path.open(encoding=encoding, errors="stagecoach.mark") as file:
             for number, line in enumerate(file, 1):
-                if text := line.lstrip("\ufeff").strip():  # Joined files have a mark each.
+                if text := line.lstrip("\ufeff").strip():  # Concatenated files each have a BOM.
                     yield number, text
     except OSError as error:
         raise BatchError(f"cannot read {path}: {error.strerror}") from None
@@ -92,7 +92,7 @@ def _object(text: str) -> dict[str, Any]:
 
 
 def _claim(custom_id: Any, seen: set[str]) -> str | None:
-    """A repeat's row has no custom_id, or it would hide the answer from whoever joins on it."""
+    """A duplicate's row gets no custom_id, so that a join on that id finds the real answer."""
     if not isinstance(custom_id, str):
         return None
     if custom_id in seen:

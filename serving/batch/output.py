@@ -19,7 +19,7 @@ class Output:
     def __init__(self, path: Path, file: BinaryIO, prefix: str) -> None:
         """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`."""
         self.path, self._file, self._prefix = path, file, prefix
-        self.earlier: dict[str, int] = {}  # The line that each key is on.
+        self.earlier: dict[str, int] = {}  # Line numbers of earlier runs' rows, by key.
         self.failures, self.first_failure = 0, ""
         self._torn_bytes, self._ends_line = 0, True
         with open(file.fileno(), "rb", closefd=False) as reader:
@@ -28,7 +28,7 @@ class Output:
                 self._read(number, line)
 
     def mend(self) -> None:
-        """Drop the row that a kill cut short. Call it once the file is known to be this run's."""
+        """Drop a truncated last row. Call it only once the file is known to match the input."""
         if self._torn_bytes:
             with _writing(self.path):
                 self._file.truncate(self._file.seek(0, os.SEEK_END) - self._torn_bytes)
@@ -75,7 +75,7 @@ class Output:
     def _is_torn(self, line: bytes) -> bool:
         start = f'{{"id":"{self._prefix}'.encode()
         if self.earlier:
-            line = line.rstrip(b"\0")  # What a power cut can leave.
+            line = line.rstrip(b"\0")  # A power cut can leave trailing NUL bytes.
         return not self._ends_line and start.startswith(line[: len(start)])
 
     def _count(self, row: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""What every dialect shares: options, chat templates, grammars, text and generation."""
+"""What every API shares: options, chat templates, grammars, text and generation."""

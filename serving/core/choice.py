@@ -1,4 +1,4 @@
-"""One choice of a generation: the engine's tokens in, pieces of the answer out."""
+"""Turn the tokens sampled for one choice into pieces (deltas) of its answer."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class Piece(Parts):
     finish_reason: str | None = None
     # One for each prompt token after the first, in the choice's first piece, if asked for.
     prompt_samples: list[Sample] = field(default_factory=list)
-    # The text that each sample released, before a chat's reasoning and calls are set apart.
+    # The text that each sample released, before a chat's reasoning and calls are parsed out.
     # Half a character, or half a stop string, comes with a later sample.
     token_texts: list[str] = field(default_factory=list)
     stop_string: str | None = None  # A "stop" without one came from a token, such as EOS.
@@ -42,13 +42,13 @@ class Choice:
     def __init__(
         self, index: int, detokenizer: Detokenizer, reader: Reader | None, is_empty: bool
     ) -> None:
-        """The engine always draws a token. A choice that `is_empty` drops it."""
+        """`is_empty` means `max_tokens` is 0. One token is sampled anyway, and dropped."""
         self.index, self._detokenizer, self._is_empty = index, detokenizer, is_empty
         self._reader = reader
 
     def take(self, output: Output, piece: Piece) -> None:
         request, sample, finish = output
-        if request.scores:  # The first token comes after all of them.
+        if request.scores:  # The prompt's logprobs are complete once the first token arrives.
             piece.prompt_samples, request.scores = request.scores.samples, None
             if self._is_empty:
                 piece.finish_reason = "length"

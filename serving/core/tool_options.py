@@ -8,7 +8,7 @@ _FIELDS = {"description": str, "parameters": dict, "strict": bool}
 
 
 def checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Keys keep their order, since the model will read them."""
+    """Keys keep their order, since they are rendered into the prompt."""
     function = tool.get("function")
     if tool.get("type", "function") != "function" or not isinstance(function, dict):
         raise ValueError('a tool should be {"type": "function", "function": {"name": ...}}')

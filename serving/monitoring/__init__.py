@@ -9,7 +9,7 @@ from serving.monitoring.traffic import Traffic
 
 
 def attach(app: FastAPI, generator: Generator) -> None:
-    """Call it last, so that it sees every request first."""
+    """Call it last, so that its middleware is outermost and sees every request."""
     traffic = Traffic()
     generator.observers.append(traffic)
     app.include_router(metrics.router(generator.pipeline, traffic))

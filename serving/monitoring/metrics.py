@@ -42,7 +42,7 @@ class _Collector(Collector):
 
 
 class _Families:
-    """Makes metrics whose every sample has the same first labels."""
+    """Builds metrics, adding a common set of labels to every sample."""
 
     def __init__(self, labels: dict[str, str]) -> None:
         self._labels = labels

@@ -21,7 +21,7 @@ logger = logging.getLogger("stagecoach")
 _HEADER = b"x-request-id"
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _POLLED = {"/health", "/metrics", "/v1/pipeline"}
-_CLIENT_LEFT = 499  # As nginx and Serve have it.
+_CLIENT_LEFT = 499  # The status that nginx and Serve use for a disconnect.
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ current_exchange = ContextVar[Exchange | None]("exchange", default=None)
 
 
 class RequestLog:
-    """Plain ASGI, since Starlette's `BaseHTTPMiddleware` would hide that a client has left."""
+    """Plain ASGI, since Starlette's `BaseHTTPMiddleware` would hide client disconnects."""
 
     def __init__(self, app: ASGIApp, statuses: Counter[int]) -> None:
         self._app, self._statuses, self._in_serve = app, statuses, _in_serve()
@@ -58,7 +58,7 @@ class RequestLog:
             return await self._app(scope, receive, send)
         given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
         request_id = given if _SANE_ID.fullmatch(given) else str(uuid.uuid4()).encode()
-        echoed = self._in_serve and request_id == given  # Serve returns what we were given.
+        echoed = self._in_serve and request_id == given  # Serve echoes the client's id itself.
         status, exchange = 0, Exchange()
 
         async def send_with_id(message: Message) -> None:
@@ -84,7 +84,7 @@ class RequestLog:
         if method == "GET" and path_of(scope) in _POLLED:
             return
         self._statuses[status] += 1
-        path = quote(path[:200], errors="replace")  # So that it cannot forge a line.
+        path = quote(path[:200], errors="replace")  # So that a path cannot forge a log line.
         logger.info("%s %s %d id=%s %s", method, path, status, request_id, str(exchange))
 
 

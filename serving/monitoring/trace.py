@@ -12,7 +12,7 @@ from cluster.runtime.stats import BatchTrace
 from serving.api.encoding import JsonResponse
 
 Event = dict[str, Any]
-_ENGINE = 1  # Viewers group tracks by process id. The stages' follow this one.
+_ENGINE = 1  # Viewers group tracks by process id. Stages take the ids after this one.
 
 
 def router(pipeline: Pipeline) -> APIRouter:

@@ -9,7 +9,7 @@ from serving.core.choice import Piece
 from serving.core.generation import Generation
 from serving.monitoring.request_log import Exchange, current_exchange
 
-# From a step on a GPU to a long answer on CPUs.
+# Histogram buckets, from one step on a GPU to a long answer on CPUs.
 BOUNDS_S = (
     0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75,
     1.0, 1.5, 2.5, 5.0, 7.5, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1800.0,
@@ -17,7 +17,7 @@ BOUNDS_S = (
 
 
 class Durations:
-    """A histogram that, unlike prometheus-client's, takes many equal values in one step."""
+    """A histogram that, unlike prometheus-client's, records many equal values in one call."""
 
     def __init__(self) -> None:
         self.counts, self.total_s = [0] * (len(BOUNDS_S) + 1), 0.0
@@ -35,7 +35,7 @@ class _Progress:
 
 
 class Traffic:
-    """An observer of generations. Each choice counts as a request, as it does in the engine."""
+    """An observer of generations. Each choice counts as a request, as in the scheduler."""
 
     def __init__(self) -> None:
         self.prompt_tokens = self.generated_tokens = 0
@@ -59,7 +59,7 @@ class Traffic:
                 self.first_token.add(now_s - exchange.start_s)
                 exchange.first_token_s = exchange.first_token_s or now_s
                 gaps -= 1
-            if gaps > 0:  # Tokens that came together share the wait.
+            if gaps > 0:  # Tokens that arrived together divide the interval equally.
                 self.between_tokens.add(now_s - progress.heard_s.get(piece.index, now_s), gaps)
             progress.heard_s[piece.index] = now_s
             if piece.finish_reason:

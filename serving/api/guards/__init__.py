@@ -1,1 +1,1 @@
-"""Who may ask, and how much. Plain ASGI, since `BaseHTTPMiddleware` hides that a client left."""
+"""Access control and request limits. Plain ASGI, since `BaseHTTPMiddleware` hides disconnects."""

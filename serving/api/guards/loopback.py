@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """No name is looked up: whoever owns one can point it at 127.0.0.1."""
+    """Names are not resolved: whoever owns a domain can point it at 127.0.0.1."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -10,7 +10,7 @@ _THE_REST = bytes(set(range(256)) - set(b'"[{]}'))
 
 
 def nests_deeper(text: str, levels: int) -> bool:
-    """It parses nothing and loops in C, so a huge text holds up no one else."""
+    """Counts brackets in C without parsing, so a huge body does not stall the event loop."""
     plain = text.replace("\\\\", "").replace('\\"', "").encode("ascii", "ignore")
     outside_strings = plain.translate(_STEPS, _THE_REST).split(b'"')[::2]
     return levels + 1 in accumulate(array("b", b"".join(outside_strings)))

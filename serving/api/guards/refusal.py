@@ -1,4 +1,4 @@
-"""Turn a request away, in the dialect that it speaks."""
+"""Reject a request in the error format of the API that it called, OpenAI's or TGI's."""
 
 from abc import ABC, abstractmethod
 
@@ -14,7 +14,7 @@ _TGI_PATHS = {"", "/generate", "/generate_stream", "/info"}
 
 
 def path_of(scope: Scope) -> str:
-    """Without the route prefix. The router's own function, so that the two cannot disagree."""
+    """The path without the route prefix, from the router's own function so that both agree."""
     return get_route_path(scope)
 
 
@@ -33,7 +33,7 @@ def error_response(scope: Scope, error: Exception) -> JsonResponse:
 
 
 class Refusal(HTTPException):
-    """A guard's answer, given before the application has seen the request."""
+    """A guard's rejection, sent before the application has seen the request."""
 
 
 class Guard(ABC):

@@ -1,4 +1,4 @@
-"""The OpenAI dialect: a thin layer over `serving.core.generation`."""
+"""The OpenAI API: a thin layer over `serving.core.generation`."""
 
 from serving.api.openai.answers import whole_reply
 

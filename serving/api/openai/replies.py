@@ -32,7 +32,7 @@ class Reply(ABC):
             "model": model,
         }
         self._begun: set[int] = set()
-        self._characters = Counter[int]()  # Of each choice's text so far.
+        self._characters = Counter[int]()  # The length of each choice's text so far.
 
     async def whole(self) -> Json:
         choices = [self._choice(piece) for piece in await self._generation.whole()]
@@ -59,7 +59,7 @@ class Reply(ABC):
         return choice | {"finish_reason": piece.finish_reason}
 
     def _ranks(self, sample: Sample) -> Json:
-        """vLLM's form. A token that is not among the likeliest has no rank."""
+        """vLLM's `prompt_logprobs` format. A token that is not among the likeliest has no rank."""
         ranks = {token: rank for rank, (token, _) in enumerate(sample.top, 1)}
         text_of = self._tokenizer.token_text
         return {
@@ -75,7 +75,7 @@ class Reply(ABC):
 
     @abstractmethod
     def _content(self, piece: Piece) -> Json:
-        """What the choice says, with any logprobs."""
+        """The choice's text or message, with any logprobs."""
 
 
 class CompletionReply(Reply):
@@ -113,7 +113,7 @@ class CompletionReply(Reply):
             return None  # Nothing predicts a prompt's first token.
         top: Json = {}
         for token, logprob in (*sample.top, (sample.token_id, sample.logprob)):
-            top.setdefault(self._tokenizer.token_text(token), logprob)  # Two may read alike.
+            top.setdefault(self._tokenizer.token_text(token), logprob)  # Texts may collide.
         return top
 
     def _offsets(self, piece: Piece) -> list[int]:
@@ -130,7 +130,7 @@ class ChatReply(Reply):
 
     async def whole(self) -> Json:
         reply = await super().whole()
-        if self._body.prompt_logprobs is not None:  # There is one prompt, so vLLM says it once.
+        if self._body.prompt_logprobs is not None:  # vLLM puts it at the top level for chat.
             for choice in reply["choices"]:
                 reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
         return reply
@@ -139,7 +139,7 @@ class ChatReply(Reply):
         message: Json = {} if piece.index in self._begun else {"role": "assistant"}
         said_else = piece.reasoning or piece.tool_calls
         message["content"] = piece.text or (None if said_else else "")
-        if piece.reasoning:  # Clients know it by either name.
+        if piece.reasoning:  # Clients differ in which key they read.
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if piece.tool_calls:
             message["tool_calls"] = [call.as_json(self._body.stream) for call in piece.tool_calls]

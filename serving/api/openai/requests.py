@@ -10,7 +10,7 @@ from serving.api.openai.structure import structure_of
 from serving.core.generation import Chat, Prompt
 from serving.core.options import MOST_LOGPROBS, Options
 
-# Known fields that are not honoured, and the values at which they ask for nothing.
+# Unsupported fields, each with the no-op values that are accepted anyway.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
@@ -28,7 +28,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "audio": (),
 }
-# These steer Transformers itself, or would replace the model's template with a client's.
+# Refused in `chat_template_kwargs`: they control Transformers itself, or replace the template.
 _NOT_VARIABLES = {
     "chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "messages",
     "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs", "self",

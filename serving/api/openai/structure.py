@@ -1,4 +1,4 @@
-"""The many spellings of structured output, as the three options that they all mean."""
+"""Map every way to request structured output onto `json_schema`, `regex` or `choice`."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def structure_of(
             asked.append(("json_schema", _ANY_OBJECT))
         elif key in _OPTIONS:
             asked.append((_OPTIONS[key], _parsed(value) if key == "json" else value))
-        elif key not in ("disable_any_whitespace", "disable_fallback"):  # Both hold anyway.
+        elif key not in ("disable_any_whitespace", "disable_fallback"):  # Both are always on.
             message = f"structured_outputs.{key:.40} is not supported"
             raise RequestError(message, "structured_outputs")
     return asked

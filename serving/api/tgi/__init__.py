@@ -1,4 +1,4 @@
-"""The Text Generation Inference dialect: a thin layer over `serving.core.generation`."""
+"""The Text Generation Inference API: a thin layer over `serving.core.generation`."""
 
 from serving.api.tgi.routes import router
 

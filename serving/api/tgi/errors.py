@@ -24,7 +24,7 @@ def status_and_body(error: Exception) -> tuple[int, dict[str, str]]:
 
 
 class Route(APIRoute):
-    """Answers its own errors, a bad body included, before the application's handlers see them."""
+    """Returns errors in TGI's format, even for a bad body, before the app's handlers see them."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -32,7 +32,7 @@ class Reply:
         return reply
 
     async def events(self) -> AsyncGenerator[list[Json], None]:
-        """One for each token, in lists of those that were waiting together."""
+        """One event for each token. Tokens that arrived together are yielded in one list."""
         texts, count = [self._start], 0
         async with aclosing(self._generation.pieces()) as stream:
             async for [piece] in stream:

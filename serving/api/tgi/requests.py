@@ -21,7 +21,7 @@ class Grammar(Body):
             return {"regex": self.value}
         schema = as_object(self.value)
         if self.type == "json_schema" and schema:
-            schema = schema.get("schema", schema)  # It comes wrapped, with a name.
+            schema = schema.get("schema", schema)  # Clients wrap it as {"name", "schema"}.
         if not isinstance(schema, dict):
             raise RequestError("the grammar's value should be a JSON schema", "grammar")
         return {"json_schema": schema}
@@ -54,7 +54,7 @@ class Parameters(Body):
         return self.details or self.decoder_input_details
 
     def options(self, stream: bool) -> Options:
-        """What is left out is neutral. TGI takes no defaults from `generation_config.json`."""
+        """Omitted parameters get no-op values, since TGI ignores `generation_config.json`."""
         for name in ("best_of", "typical_p", "watermark", "adapter_id"):
             if getattr(self, name) != Parameters.model_fields[name].default:
                 raise RequestError(f"{name} is not supported", name)
@@ -63,7 +63,7 @@ class Parameters(Body):
         temperature = self.temperature
         if temperature is None:
             temperature = 1.0 if self.do_sample or self.top_k or self.top_p else 0.0
-        # Drawn here, so that the reply can say it. JavaScript reads 53 bits exactly.
+        # Chosen here so that the reply can report it. 53 bits fit a JavaScript number exactly.
         seed = secrets.randbits(53) if self.seed is None else self.seed
         return Options.checked(
             max_tokens=self.max_new_tokens,

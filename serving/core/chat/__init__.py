@@ -1,1 +1,1 @@
-"""A conversation into a prompt, and the answer into reasoning, text and tool calls."""
+"""Render a conversation as a prompt, and parse the answer into reasoning, text and tool calls."""

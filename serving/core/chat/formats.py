@@ -9,7 +9,7 @@ from cluster.errors import RequestError
 
 
 class CallFormat(NamedTuple):
-    """`body` and `more` are grammar rules: for what follows the opener, and for a further call."""
+    """`body` is the grammar rule for what follows the opener, and `more` for each further call."""
 
     opener: str
     body: str
@@ -17,9 +17,9 @@ class CallFormat(NamedTuple):
     closer: str = ""
     arguments_key: str = "arguments"
     bare: bool = False  # At the start of an answer, a call needs no opener.
-    name_end: str = ""  # With one, the name comes first and outside the JSON.
-    id_start: str = ""  # The model's own id for the call may follow such a name.
-    short_ids: bool = False  # The template wants nine letters or digits.
+    name_end: str = ""  # If set, the tool's name precedes the JSON and ends with this marker.
+    id_start: str = ""  # Marks the model's own call id, which may follow that name.
+    short_ids: bool = False  # The template requires call ids of nine letters or digits.
 
     @property
     def markers(self) -> list[str]:
@@ -29,7 +29,7 @@ class CallFormat(NamedTuple):
         return self.usable_id(f"call_{secrets.token_hex(12)}")
 
     def usable_id(self, given: str) -> str:
-        """A history may hold the ids of another model's calls."""
+        """Return an id that the template accepts. A history may hold another model's ids."""
         if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
@@ -41,7 +41,7 @@ HERMES = CallFormat(
     r'"\n" close "\n" open "\n" call',
     closer="</tool_call>",
 )
-# Llama's templates refuse a history with two calls in one message, so none is asked for.
+# Llama's templates refuse a history with two calls in one message, so the grammar allows one.
 LLAMA = CallFormat("<|python_tag|>", "call", arguments_key="parameters", bare=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", '" "? "[" call {more} "]"', '", " call', short_ids=True)
 MISTRAL_NAME_FIRST = MISTRAL._replace(
@@ -68,7 +68,7 @@ def unknown_format() -> RequestError:
 def _guess(template: str) -> str:
     if MISTRAL.opener in template:
         return "mistral"
-    if HERMES.opener in template:  # Some put XML between the same tags.
+    if HERMES.opener in template:  # Some templates put XML between the same tags.
         return "" if "<function=" in template or "<arg_key>" in template else "hermes"
     llama = "ipython" in template or LLAMA.opener in template
     return "llama" if llama and '"parameters"' in template else ""

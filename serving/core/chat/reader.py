@@ -9,26 +9,26 @@ from serving.core.chat.formats import CallFormat
 from serving.core.chat.scanner import Scanner, Waiting
 
 _NEWLINES, _WORD = re.compile(r"\n*"), re.compile(r"[\w.:-]*")
-_REST_OF_VALUE = re.compile(r"[\s\w.+-]*")  # Space, and any number or null.
+_REST_OF_VALUE = re.compile(r"[\s\w.+-]*")  # Whitespace, and any number or null.
 _ARGUMENT_KEYS, _OTHER_KEYS = ("arguments", "parameters"), ("name", "type", "id")
 
 
 class Thinking(NamedTuple):
     opener: str
     closer: str
-    is_open: bool = False  # The prompt has written the opener.
+    is_open: bool = False  # The prompt already ends with the opener.
 
 
 class Calling(NamedTuple):
     format: CallFormat
     names: frozenset[str]
     several: bool = True
-    after_text: bool = True  # Not in a structured answer, whose strings may hold anything.
+    after_text: bool = True  # False for structured output, whose strings may contain an opener.
 
 
 @dataclass
 class ToolCall:
-    """A call, or more of its `arguments`. Only its first part has an `id` and a `name`."""
+    """A tool call, or a streamed delta of one. Only the first delta has an `id` and a `name`."""
 
     index: int
     arguments: str = ""
@@ -36,7 +36,7 @@ class ToolCall:
     name: str | None = None
 
     def as_json(self, indexed: bool = False) -> dict[str, Any]:
-        """As OpenAI has it, in a reply and in a history."""
+        """OpenAI's format, for both replies and message histories."""
         index = {"index": self.index} if indexed else {}
         if not self.name:
             return index | {"function": {"arguments": self.arguments}}
@@ -60,7 +60,7 @@ class Parts:
 
 
 class Reader:
-    """Whatever looks like a call but is not one of an offered tool stays in the text."""
+    """An incremental parser. What looks like a call but names no offered tool stays in the text."""
 
     def __init__(self, thinking: Thinking | None, calling: Calling | None) -> None:
         self.calls = 0
@@ -69,7 +69,7 @@ class Reader:
         self._steps = self._read(thinking, calling)
 
     def read(self, text: str, parts: Parts, is_last: bool) -> None:
-        """Adds to `parts` all that is now certain."""
+        """Add to `parts` everything that later text can no longer change."""
         self._scanner.add(text)
         self._scanner.ended, self._parts = is_last, parts
         next(self._steps, None)
@@ -108,7 +108,7 @@ class Reader:
         scanner.take()
 
     def _calls_or_text(self, calling: Calling) -> Waiting[None]:
-        """Space is held back, since that around a call is no part of the text."""
+        """Whitespace is held back, because it is dropped if it turns out to surround a call."""
         scanner, form = self._scanner, calling.format
         yield from scanner.skip()
         char = yield from scanner.peek()
@@ -122,7 +122,7 @@ class Reader:
         self._say()
 
     def _calls(self, calling: Calling) -> Waiting[None]:
-        """Takes what belongs to calls. What it only passes is text."""
+        """Parse tool calls. Anything scanned but not taken here is later emitted as text."""
         scanner = self._scanner
         yield from scanner.skip()
         listed = yield from scanner.accept("[")
@@ -154,7 +154,7 @@ class Reader:
         return True
 
     def _object(self, calling: Calling) -> Waiting[bool]:
-        """The members of a call. Arguments that follow the name are streamed."""
+        """Parse a call's JSON object. Arguments are streamed if they come after the name."""
         scanner, name, arguments, begun = self._scanner, None, "{}", False
         while True:
             yield from scanner.skip()

@@ -1,7 +1,7 @@
 """Read text that is still arriving as if all of it were there.
 
 Each method is a generator that yields while it needs more text. A parser written with them
-therefore decides the same wherever the text was cut.
+therefore returns the same result however the text is chunked.
 """
 
 import re
@@ -23,7 +23,7 @@ class Scanner:
         self._text += text
 
     def take(self) -> str:
-        """All that has been passed since the last `take`."""
+        """Remove and return the text consumed since the last `take`."""
         taken, self._text, self._at = self._text[: self._at], self._text[self._at :], 0
         return taken
 
@@ -34,11 +34,11 @@ class Scanner:
         return self._text[self._at : self._at + 1]
 
     def advance(self) -> None:
-        """Pass the character that `peek` gave."""
+        """Consume the character that `peek` returned."""
         self._at += 1
 
     def accept(self, literal: str) -> Waiting[bool]:
-        """Pass `literal` if it comes next."""
+        """Consume `literal` if it comes next."""
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
             if self.ended or not literal.startswith(ahead):
                 return False
@@ -47,21 +47,21 @@ class Scanner:
         return True
 
     def skip(self, run: re.Pattern[str] = SPACE) -> Waiting[str]:
-        """Pass a run of characters of one class, and give it."""
+        """Consume and return a run of characters of one class."""
         start = self._at
         while (yield from self.peek()) and (match := run.match(self._text, self._at)) and match[0]:
             self._at = match.end()
         return self._text[start : self._at]
 
     def json_value(self, stream: Callable[[str], None] | None = None) -> Waiting[str]:
-        """Pass a string, an object or an array, going by its brackets, and give it.
+        """Consume and return a string, object or array, matching only quotes and brackets.
 
-        With `stream`, it is taken and handed over as it arrives.
+        With `stream`, the text goes to that callback as it arrives instead.
         """
         start, depth, quoted, escaped = self._at, 0, False, False
         while char := (yield from self.peek()):
             if not quoted and (char == "<" or not (depth or char in '"{[')):
-                break  # No JSON: perhaps a closing tag, after brackets that were left open.
+                break  # Not JSON: perhaps a closing tag, after brackets that were left open.
             self._at += 1
             if escaped or (quoted and char == "\\"):
                 escaped = not escaped

@@ -1,4 +1,4 @@
-"""What a model's chat template lets it do, and what that makes of one conversation."""
+"""Detect a chat template's support for tools and reasoning, and render conversations with it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class ChatTemplate:
 
     def turn(self, chat: Chat, options: Options) -> Turn:
         messages = [for_template(message, self._format) for message in chat.messages]
-        # A model that is not shown the tools is least likely to call them.
+        # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
         offered: dict[str, Any] = {"tools": options.tools} if options.functions else {}
         text = self._tokenizer.render_chat(messages, {**chat.template_variables, **offered})
         if not self._takes_calls and any("tool_calls" in message for message in messages):

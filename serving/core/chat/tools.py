@@ -1,4 +1,4 @@
-"""Put the messages about tools in the form that chat templates expect."""
+"""Put tool calls and tool results in the form that chat templates expect."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from serving.core.text.objects import as_object
 
 
 def for_template(message: Mapping[str, Any], form: CallFormat | None) -> dict[str, Any]:
-    """Templates want arguments as objects, and take the mere key `tool_calls` for a call."""
+    """Templates expect arguments as objects, and treat even an empty `tool_calls` as a call."""
     own = {"content": ""} | {key: value for key, value in message.items() if value is not None}
     if "reasoning" in own:
         own.setdefault("reasoning_content", own["reasoning"])

@@ -1,1 +1,1 @@
-"""Structured output: llguidance grammars, and the masks that hold the sampler to them."""
+"""Structured output: llguidance grammars, and the token masks that enforce them."""

@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: free reasoning first, then tool calls or structured text."""
+"""The grammar of a whole answer: unconstrained reasoning, then tool calls or structured text."""
 
 from serving.core.chat.reader import Calling, Thinking
 from serving.core.grammar.calls import tool_calls

@@ -10,13 +10,13 @@ from cluster.errors import RequestError
 _T = TypeVar("_T")
 
 MOST_VALUES = 10_000  # The compiler may recurse once for each, as along a chain of `$ref`.
-MOST_PROPERTIES = 400  # Of one object. The time to compile grows with their square.
-_STACK_BYTES = 256 << 20  # Only what is touched takes memory.
+MOST_PROPERTIES = 400  # Per object. Compile time is quadratic in their number.
+_STACK_BYTES = 256 << 20  # Only the pages that are touched use memory.
 _starting = threading.Lock()
 
 
 def count_values(schema: dict[str, Any], so_far: int) -> int:
-    """Adds the schema's JSON values to `so_far`. Plain ones in an `enum` are cheap, so free."""
+    """Add the schema's count of JSON values to `so_far`. Scalars in an `enum` are not counted."""
     unseen: list[Any] = [schema]
     while unseen:
         if (so_far := so_far + 1) > MOST_VALUES:
@@ -37,7 +37,7 @@ def count_values(schema: dict[str, Any], so_far: int) -> int:
 
 def on_deep_stack(work: Callable[[], _T]) -> _T:
     with ThreadPoolExecutor(1) as pool:
-        with _starting:  # The size is the whole process's setting.
+        with _starting:  # `threading.stack_size` is process-wide.
             usual = threading.stack_size(_STACK_BYTES)
             try:
                 result = pool.submit(work)

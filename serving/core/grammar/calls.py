@@ -26,13 +26,13 @@ def _call(form: CallFormat, rules: Rules, function: dict[str, Any]) -> str:
     arguments = rules.json(schema, strict=bool(function.get("strict")))
     if form.name_end:
         return f"{json.dumps(name)} {rules.marker(form.name_end)} {arguments}"
-    # Lexemes are greedy, so a longer one would shut out a JSON answer that begins alike.
+    # Lexemes are greedy, so one long literal would block a JSON answer with the same prefix.
     head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{form.arguments_key}"', ": "
     return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'
 
 
 def _arguments_schema(given: dict[str, Any]) -> dict[str, Any]:
-    """A function would refuse an argument that it does not list, though JSON Schema would not."""
+    """Forbid unlisted arguments: JSON Schema allows them, but the function would reject them."""
     listed, required = given.get("properties"), given.get("required", [])
     is_plain = isinstance(listed, dict) and isinstance(required, list) and given.keys() <= _PLAIN
     closed = not given or (is_plain and all(str(name) in given["properties"] for name in required))

@@ -1,4 +1,4 @@
-"""Compile a grammar, and follow one answer through it."""
+"""Compile a grammar, and track one answer's position in it."""
 
 import re
 import threading
@@ -19,7 +19,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the answe
 
 
 class Compiler:
-    """Slow, so call it on a thread. It reads the vocabulary when the first grammar comes."""
+    """Slow, so call it on a thread. The first grammar also indexes the vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._size = tokenizer, vocab_size
@@ -31,7 +31,7 @@ class Compiler:
     def for_answer(
         self, options: Options, thinking: Thinking | None, calling: Calling | None
     ) -> LLMatcher | None:
-        """None if the model may write what it likes."""
+        """None if the answer is unconstrained."""
         source = grammar_of(options, thinking, calling, Rules(self._control_id))
         fields = options.structure + ["tools"] * bool(calling)
         return None if source is None else self._compiled(source, *fields)
@@ -41,7 +41,7 @@ class Compiler:
         return token if token is not None and self._tokens().is_special_token(token) else None
 
     def _compile(self, source: str, *fields: str) -> LLMatcher:
-        """`fields` are those that the grammar was made from."""
+        """`fields` names the request fields behind the grammar, for the error message."""
         matcher = on_deep_stack(partial(_build, self._tokens(), source))
         if matcher.is_error():
             message = f"{' or '.join(fields)} cannot be enforced: {_reason(matcher)}"
@@ -63,7 +63,7 @@ class Compiler:
 
 
 class Matcher:
-    """The engine's `Constraint` for one choice."""
+    """The scheduler's `Constraint` for one choice."""
 
     def __init__(self, compiled: LLMatcher, eos_ids: frozenset[int]) -> None:
         self._compiled, self._eos_ids = compiled, eos_ids
@@ -99,7 +99,7 @@ class Matcher:
 
 def _build(tokens: LLTokenizer, source: str) -> LLMatcher:
     matcher = LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # Some faults show only now.
+    matcher.compute_bitmask()  # Some grammar errors appear only at the first mask.
     return matcher
 
 

@@ -11,17 +11,17 @@ from serving.core.grammar.bounds import count_values
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
-# Forcing would tokenize all the fixed text ahead at every step, on the event loop.
+# Token forcing would tokenize all the fixed text ahead at every step, on the event loop.
 _HEADER = '%llguidance {"no_forcing": true}'
 # Given free whitespace, a weak model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class Rules:
-    """Each method gives an expression to use in later rules."""
+    """Each method returns an expression to use in later rules."""
 
     def __init__(self, control_id: Callable[[str], int | None]) -> None:
-        """`control_id` finds the token of a marker that a grammar cannot spell as text."""
+        """`control_id` returns a marker's id if it is a special token, which text cannot match."""
         self._control_id, self._lines = control_id, list[str]()
         self._values = 0
 
@@ -45,13 +45,13 @@ class Rules:
         return name
 
     def json(self, schema: dict[str, Any], strict: bool = True) -> str:
-        """Unless `strict`, a keyword that cannot be enforced is passed over."""
+        """Unless `strict`, a keyword that cannot be enforced is ignored."""
         self._values = count_values(schema, self._values)
         how = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
         return self.define(self._fresh(), f"%json {json.dumps(schema | {'x-guidance': how})}")
 
     def answer(self, options: Options) -> str | None:
-        """What the options hold the answer to, if anything."""
+        """The expression for the structured output that `options` ask for, if any."""
         if options.json_schema is not None:
             return self.json(options.json_schema)
         if options.regex is not None:

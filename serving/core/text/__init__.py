@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenization and incremental detokenization."""

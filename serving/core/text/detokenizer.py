@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from serving.core.text.tokenizer import REPLACEMENT, Tokenizer
 
-_MOST_PENDING = 64  # Tokens that wait for a character to end. Past this, it never will.
+_MOST_PENDING = 64  # Tokens buffered for an incomplete character. Past this, they are flushed.
 
 
 class Detokenizer:
@@ -18,14 +18,14 @@ class Detokenizer:
         min_tokens: int = 0,
         hidden_ids: frozenset[int] | None = None,
     ) -> None:
-        """No string stops the first `min_tokens`. `hidden_ids` are the special ones by default."""
-        self.stopped: str | None = None  # The stop string that was met.
+        """Stops are ignored for the first `min_tokens`. `hidden_ids` defaults to special tokens."""
+        self.stopped: str | None = None  # The stop string that matched.
         self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
         self._hidden_ids = tokenizer.special_ids if hidden_ids is None else hidden_ids
         self._too_soon = min_tokens + 1  # Counts down to the first token that may stop.
         self._pending: list[int] = []
-        self._passed = 0  # Characters of the pending tokens that were whole, and have moved on.
-        self._held = ""  # With `keep_stop` it has been released, and is only remembered.
+        self._passed = 0  # Complete characters of the pending tokens that were already emitted.
+        self._held = ""  # A possible start of a stop string. With `keep_stop`, already emitted.
 
     def add(self, token_id: int) -> str:
         self._too_soon -= 1

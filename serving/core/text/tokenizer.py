@@ -13,7 +13,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def characters(raw: bytes) -> int:
-    """How many begin in these bytes. Each has one byte that does not continue another."""
+    """Count the UTF-8 characters that begin in `raw`, by skipping continuation bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
@@ -33,7 +33,7 @@ class Tokenizer:
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}
         self._known_ids = frozenset(self._inner.get_vocab().values())
-        # SentencePiece drops a leading space, so every decoding starts from this token.
+        # SentencePiece drops a leading space, so `decode` prepends this token and strips its text.
         self._anchor = self._inner.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self._decode(self._anchor))
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
@@ -72,7 +72,7 @@ class Tokenizer:
             return self._inner.apply_chat_template(
                 list(messages), tokenize=False, **{"add_generation_prompt": True, **variables}
             )
-        except Exception as error:  # Templates raise what they like.
+        except Exception as error:  # A template can raise any exception.
             reason = f"the model's chat template refused the messages: {one_line(error)}"
             raise RequestError(reason, "messages") from error
 
@@ -82,7 +82,7 @@ class Tokenizer:
         return self._decode(self._anchor + known)[self._anchor_length :]
 
     def decode_whole(self, token_ids: Sequence[int]) -> str:
-        """The text that begins with these tokens, special ones included."""
+        """Decode tokens that start a text, special tokens included."""
         return self._decode([token for token in token_ids if token in self._known_ids])
 
     def offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
@@ -91,14 +91,14 @@ class Tokenizer:
         for token in token_ids:
             offsets.append(passed)
             raw = self.token_bytes(token)
-            if not whole.startswith(raw, at):  # The tokenizer added it, or its leading space.
+            if not whole.startswith(raw, at):  # The tokenizer added this token or its space.
                 raw = b"" if token in self.special_ids else raw.removeprefix(b" ")
             passed += characters(whole[at : at + len(raw)])
             at += len(raw)
         return offsets
 
     def token_text(self, token_id: int) -> str:
-        """One token as logprobs show it. Parts of a character are spelt out, to tell them apart."""
+        """One token as logprobs show it. Partial characters appear as bytes, to stay distinct."""
         raw = self.token_bytes(token_id)
         try:
             return raw.decode() or f"token_id:{token_id}"
