@@ -1,4 +1,4 @@
-"""The plain data that crosses processes."""
+"""Batches and their results: the plain data that the scheduler and the stages exchange."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Tokens in a KV block. Every stage uses the same block ids, so all machines agree on it.
+# Tokens in a KV block. Block ids mean the same on every stage, so this must too.
 BLOCK_TOKENS = 32
+MOST_CHOICES = 128  # Of one prompt. Changing it changes what every seed samples.
 
 
 def blocks_for(tokens: int) -> int:
@@ -27,7 +28,7 @@ class AttentionShape:
 
     @property
     def value_width(self) -> int:
-        """Cached values are padded to whole panels."""
+        """On a CPU, cached values are padded to the matrix kernel's panel of 32 columns."""
         return self.head_size + -self.head_size % 32
 
     @property
@@ -55,6 +56,11 @@ class Sampling(NamedTuple):
     seed: int = 0
     logprobs: int | None = None
     logits_edits: LogitsEdits | None = None
+    choice: int = 0  # Which of a request's `n`. Apart from `seed`, so that each fits in 64 bits.
+
+    @property
+    def draw_seed(self) -> int:
+        return self.seed * MOST_CHOICES + self.choice
 
 
 class Scoring(NamedTuple):
@@ -92,7 +98,7 @@ class Batch(NamedTuple):
 
 
 class BatchLayout(NamedTuple):
-    """A batch as the attention kernels read it, with the chunks' tokens laid end to end."""
+    """A batch as the attention kernels read it, with the chunks' tokens concatenated."""
 
     starts: np.ndarray  # [chunks + 1]
     positions: np.ndarray  # [tokens]
@@ -123,7 +129,7 @@ class Span(NamedTuple):
 
     start_s: float
     end_s: float
-    received_bytes: int = 0  # Of the boundary that came in.
+    received_bytes: int = 0  # The size of the activations that it received.
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
+from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.ray_env.connect import connected
@@ -23,10 +24,10 @@ class LocalPipeline:
         self, model: ModelInfo, settings: Settings, on_state: Callable[[dict[str, Any]], None]
     ) -> None:
         """`on_state` follows start-up, and is given what `/v1/pipeline` would answer."""
-        self.pipeline = Pipeline(model, settings.model_copy(update={"replicas": 1}))
+        self.pipeline = Pipeline(model, settings.pipeline.updated(replicas=1), RayExecutor())
         self.generator = Generator(self.pipeline)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(connected(settings.address))
+            stack.enter_context(connected(settings.cluster.address))
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             self._thread.start()

@@ -108,13 +108,13 @@ class Scheduler:
                 outputs += [self._append(request, sample)] if sample else []
         return outputs
 
-    def lose(self, crash: str | None = None) -> list[Output]:
+    def lose_kv(self, crash: str | None = None) -> list[Output]:
         """The KV is gone, and every batch in flight. Requests wait to be replayed.
 
         `crash` says what went wrong, if one of them may be to blame.
         """
-        flights, self._in_flight = self._in_flight, {}
-        flying = dict.fromkeys(entry.request for entries in flights.values() for entry in entries)
+        in_flight, self._in_flight = self._in_flight, {}
+        flying = dict.fromkeys(entry.request for entries in in_flight.values() for entry in entries)
         outputs = []
         for request in [request for request in flying if crash and request in self.running]:
             request.crashed_at = max(request.sent, request.crashed_at * bool(request.crashes))
@@ -178,8 +178,8 @@ class Scheduler:
         """A suspect runs alone, so that the next crash has one culprit. It is the youngest."""
         if not _is_suspect(suspect := self.running[-1]):
             return False
-        flights = (entries, *self._in_flight.values())
-        others = any(entry.request is not suspect for flight in flights for entry in flight)
+        in_flight = (entries, *self._in_flight.values())
+        others = any(entry.request is not suspect for flight in in_flight for entry in flight)
         return request is not suspect or others
 
     def _note_progress(self, request: Request, position: int) -> None:

@@ -69,4 +69,6 @@ def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
     if sampling.logits_edits and sampling.logits_edits.min_p:
         weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest token's weight is 1.
     mass = weights.cumsum()
-    return int(np.searchsorted(mass, uniform(sampling.seed, position) * mass[-1], side="right"))
+    return int(
+        np.searchsorted(mass, uniform(sampling.draw_seed, position) * mass[-1], side="right")
+    )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.messages import Batch, Span
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription
@@ -35,8 +35,8 @@ class DecodeWindow:
 class NodeSlowdowns:
     """Predictions err, but alike on every node. So a node is slow only against the best seen."""
 
-    def __init__(self, model: ModelDescription, settings: Settings) -> None:
-        self._model, self._dtype = model, settings.dtype
+    def __init__(self, model: ModelDescription, settings: PipelineSettings) -> None:
+        self._model, self._dtype = model, settings.model.dtype
         self._best = float("inf")
         self._surveyed: dict[str, Node] = {}
         self._slowdowns: dict[str, tuple[float, float]] = {}  # Each with when it was seen.
@@ -71,10 +71,14 @@ class NodeSlowdowns:
 
 
 def gain(
-    model: ModelDescription, settings: Settings, current: Plan, other: Plan, nodes: Sequence[Node]
+    model: ModelDescription,
+    settings: PipelineSettings,
+    current: Plan,
+    other: Plan,
+    nodes: Sequence[Node],
 ) -> float:
     """How many times as fast the slowest stage would be. `other` was planned over `nodes`."""
-    loads = _loads(Costs(model, settings.dtype), current, nodes)
+    loads = _loads(Costs(model, settings.model.dtype), current, nodes)
     return max(load.step_s for load in loads) / other.slowest_s
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
@@ -14,7 +14,7 @@ from cluster.plan.split import LayerRange
 
 def fits_beside(
     model: ModelDescription,
-    settings: Settings,
+    settings: PipelineSettings,
     old: Plan,
     new: Plan,
     reused: Mapping[Place, int | None],
@@ -26,10 +26,10 @@ def fits_beside(
     On a CPU, the old pool takes memory only for `touched_blocks`, and the new for `used_blocks`.
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.
     """
-    weights = Costs(model, settings.dtype, max_running=0)
+    weights = Costs(model, settings.model.dtype, max_running=0)
     node_bytes, node_gpus = defaultdict[str, float](float), defaultdict[str, float](float)
     for node_id in old.spare_nodes:
-        node_bytes[node_id] += settings.spares * WORKER_BYTES
+        node_bytes[node_id] += settings.cluster.spares * WORKER_BYTES
     for stage, _ in old.places:
         device, load = old.stages[stage].device, old.stages[stage].load
         kv_bytes = touched_blocks * BLOCK_TOKENS * load.kv_bytes_per_token

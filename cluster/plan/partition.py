@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from cluster.config import Mark, Partitioning, Placement
+from cluster.config.split import Mark, Partitioning, Placement
 from cluster.errors import ConfigError
 
 Grid = list[list[int]]  # A number for each chunk, then each stage.

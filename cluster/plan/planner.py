@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
 from cluster.plan import search
@@ -23,105 +23,118 @@ _TIE = 1 + 1e-9
 _SLOWDOWN_FOR_LATENCY = 1.25
 
 
-def check_settings(model: ModelDescription, settings: Settings) -> None:
+def check_settings(model: ModelDescription, settings: PipelineSettings) -> None:
     """Refuse what no cluster could serve, before any is started or asked."""
     context_length(model, settings)
-    if settings.stage_count:
-        _legal_ranges(model, settings, settings.stage_count)
+    if settings.split.stage_count:
+        _legal_ranges(model, settings, settings.split.stage_count)
 
 
 def _legal_ranges(
-    model: ModelDescription, settings: Settings, stages: int
+    model: ModelDescription, settings: PipelineSettings, stages: int
 ) -> list[LayerRange] | None:
-    ranges = given_ranges(settings, len(model.layers), stages)
+    ranges = given_ranges(settings.split, len(model.layers), stages)
     check_cuts(model, (part.start for part in ranges or ()))
     if stages > len(model.cuts) + 1:
         raise ConfigError(f"the model cannot be cut into {stages} stages. {listed_cuts(model)}")
     return ranges
 
 
-def context_length(model: ModelDescription, settings: Settings) -> int:
-    if (length := settings.max_model_len or model.max_positions) > model.max_positions:
+def context_length(model: ModelDescription, settings: PipelineSettings) -> int:
+    if (length := settings.model.max_model_len or model.max_positions) > model.max_positions:
         raise ConfigError(f"max_model_len is {length}, but the model's is {model.max_positions}")
     return length
 
 
-def node_selectors(model: ModelDescription, settings: Settings) -> Sequence[str]:
-    if settings.schedule:
-        return list(PipelineSchedule(settings.schedule, len(model.layers)).assignments)
-    return settings.nodes
+def node_selectors(model: ModelDescription, settings: PipelineSettings) -> Sequence[str]:
+    if settings.split.schedule:
+        return list(PipelineSchedule(settings.split.schedule, len(model.layers)).assignments)
+    return settings.split.nodes
 
 
-def named_nodes(settings: Settings) -> tuple[str, ...]:
+def named_nodes(settings: PipelineSettings) -> tuple[str, ...]:
     """The selectors, in no order that matters."""
-    return settings.nodes or tuple(settings.schedule or ())
+    return settings.split.nodes or tuple(settings.split.schedule or ())
 
 
-def allowed(nodes: Sequence[Node], settings: Settings) -> list[Node]:
+def allowed(nodes: Sequence[Node], settings: PipelineSettings) -> list[Node]:
     selectors = named_nodes(settings)
     return [node for node in nodes if not selectors or any(map(node.matches, selectors))]
 
 
-def nodes_of_replica(nodes: Sequence[Node], settings: Settings, replica: int) -> list[Node]:
+def nodes_of_replica(nodes: Sequence[Node], settings: PipelineSettings, replica: int) -> list[Node]:
     """The nodes that the settings allow, or this replica's share of them."""
-    if settings.replicas == 1:
+    if settings.cluster.replicas == 1:
         return list(nodes)
     # Each replica needs every node that is named for a stage.
     whole_nodes = len(named_nodes(settings)) < 2
-    return share_of_replica(allowed(nodes, settings), replica, settings.replicas, whole_nodes)
+    return share_of_replica(
+        allowed(nodes, settings), replica, settings.cluster.replicas, whole_nodes
+    )
 
 
 def offer_of(
-    model: ModelDescription, nodes: Sequence[Node], settings: Settings, crowd: bool = True
+    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings, crowd: bool = True
 ) -> Candidates:
     """With `crowd`, a lone machine may hold more stages than it has cores."""
     selectors, crowd = node_selectors(model, settings), crowd and len(nodes) == 1
-    if settings.device == "cuda":
+    if settings.cluster.device == "cuda":
         if not any(node.gpus for node in nodes):
             raise CapacityError("device is cuda, but no node has a free GPU")
         nodes = [node for node in nodes if node.gpus]
-    return candidates(nodes, selectors, settings.stage_count, settings.degrees, crowd)
+    return candidates(nodes, selectors, settings.split.stage_count, settings.split.degrees, crowd)
 
 
-def plan_pipeline(model: ModelDescription, nodes: Sequence[Node], settings: Settings) -> Plan:
+def plan_pipeline(
+    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
+) -> Plan:
     check_settings(model, settings)
-    if settings.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
+    if settings.split.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
     return _Planner(model, settings, offer_of(model, nodes, settings)).plan()
 
 
 def propose_degree(
-    model: ModelDescription, nodes: Sequence[Node], settings: Settings
+    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
 ) -> Plan | None:
     """The plan with several GPUs a stage that answers soonest at little cost in throughput."""
     most_gpus, plans = max((node.gpus for node in nodes), default=0), []
     for degree in (1, *(degree for degree in model.split_layers if degree <= most_gpus)):
         changes = {"tp": (degree,)} | ({"device": "cuda"} if degree > 1 else {})
         with contextlib.suppress(CapacityError, ConfigError):
-            plans.append(plan_pipeline(model, nodes, settings.model_copy(update=changes)))
+            plans.append(plan_pipeline(model, nodes, settings.updated(**changes)))
     limit_s = _SLOWDOWN_FOR_LATENCY * min((plan.slowest_s for plan in plans), default=0)
     fast = [plan for plan in plans if plan.slowest_s <= limit_s]
     best = min(fast, key=lambda plan: plan.latency_s, default=None)
     return best if best and best.stages[0].device.ranks > 1 else None
 
 
-def ranges_for_equal_stages(model: ModelDescription, settings: Settings) -> tuple[LayerRange, ...]:
+def ranges_for_equal_stages(
+    model: ModelDescription, settings: PipelineSettings
+) -> tuple[LayerRange, ...]:
     """The cuts for when the machines are not known: equal ranks, with memory to spare."""
-    degrees = settings.degree_of_each_stage
+    degrees = settings.split.degree_of_each_stage
     machine = Node("any", "any", cores=sum(degrees), memory_bytes=2**60)
     offer = candidates([machine], (), len(degrees), degrees, crowd=False)
     return _Planner(model, settings, offer).plan().ranges
 
 
 class _Planner:
-    def __init__(self, model: ModelDescription, settings: Settings, offer: Candidates) -> None:
+    def __init__(
+        self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
+    ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
-        self._model, self._costs = model, Costs(model, settings.dtype, settings.max_num_seqs)
+        self._model, self._costs = (
+            model,
+            Costs(model, settings.model.dtype, settings.scheduler.max_num_seqs),
+        )
         self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is a must. More helps, up to a full house.
-        self._least = blocks_for(settings.kv_cache_tokens or length) * BLOCK_TOKENS
-        self._most = self._least * (1 if settings.kv_cache_tokens else settings.max_num_seqs)
+        self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
+        self._most = self._least * (
+            1 if settings.cache.kv_cache_tokens else settings.scheduler.max_num_seqs
+        )
 
     def plan(self) -> Plan:
         count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
@@ -138,7 +151,7 @@ class _Planner:
                                   capacities, self._least)
             )  # fmt: skip
         # A spare takes its memory from the KV pool, and is given up before the model is.
-        beside_spares = _capacities(devices, loads, self._settings.spares * WORKER_BYTES)
+        beside_spares = _capacities(devices, loads, self._settings.cluster.spares * WORKER_BYTES)
         spare_nodes = set()
         for stage, device in enumerate(devices):
             if not device.is_gpu and beside_spares[stage] >= self._least:

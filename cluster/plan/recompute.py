@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.config import Mark, Recompute, RecomputeRange
+from cluster.config.split import Mark, Recompute, RecomputeRange
 from cluster.errors import ConfigError
 from cluster.plan.partition import Grid, Partition, nested_grid
 

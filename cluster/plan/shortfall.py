@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription
@@ -18,7 +18,7 @@ def size(count: float) -> str:
 
 
 def explain_shortfall(
-    settings: Settings,
+    settings: PipelineSettings,
     costs: Costs,
     offered: Sequence[Device],
     devices: Sequence[Device],
@@ -30,7 +30,7 @@ def explain_shortfall(
     stages = list(zip(devices, loads, strict=True))
     weights = sum(device.ranks * load.weight_bytes for device, load in stages)
     kv = floor_tokens * sum(device.ranks * load.kv_bytes_per_token for device, load in stages)
-    usable = offered if settings.stage_count is None else devices
+    usable = offered if settings.split.stage_count is None else devices
     free = sum(device.ranks * max(0, device.memory_bytes) for device in usable)
     fixed = "weights and recurrent state" if costs.model.has_state else "weights"
     text = (
@@ -50,18 +50,18 @@ def explain_shortfall(
 
     remedies = []
     if (tokens := min(capacities) // BLOCK_TOKENS * BLOCK_TOKENS) > 0:
-        flag = "kv-cache-tokens" if settings.kv_cache_tokens else "max-model-len"
+        flag = "kv-cache-tokens" if settings.cache.kv_cache_tokens else "max-model-len"
         remedies.append(f"--{flag} {tokens}")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
     # If not even the weights fit, making them fit is a start.
     if kinds := _roundings(settings, costs.model, weights, short if tokens > 0 else weights - free):
         remedies.append(f"--quantize {' or '.join(kinds)}")
-    if costs.model.has_state and settings.max_num_seqs > 1:
+    if costs.model.has_state and settings.scheduler.max_num_seqs > 1:
         remedies.append("a lower --max-num-seqs")
-    if settings.has_cuts:
+    if settings.split.has_cuts:
         remedies.append("leaving the split to the planner")
-    if len(offered) > len(devices) and settings.stage_count:
+    if len(offered) > len(devices) and settings.split.stage_count:
         remedies.append("more stages")
     largest = max(offered, key=lambda device: device.ranks * device.memory_bytes)
     if largest.memory_bytes > 0:
@@ -73,15 +73,19 @@ def explain_shortfall(
     return f"{text}. What would help: {'; or '.join(remedies)}"
 
 
-def _roundings(settings: Settings, model: ModelDescription, held: int, short: int) -> list[str]:
+def _roundings(
+    settings: PipelineSettings, model: ModelDescription, held: int, short: int
+) -> list[str]:
     """The values of `--quantize` that would take `short` bytes off those `held`."""
-    if model.is_quantized and settings.quantize != "int8":
+    if model.is_quantized and settings.model.quantize != "int8":
         return []
     inner = sum(layer.parameters for layer in model.layers)
     outer = model.embedding_parameters + model.head_parameters - model.tied_parameters
-    rest = outer + settings.max_num_seqs * sum(layer.state_bytes for layer in model.layers)
+    rest = outer + settings.scheduler.max_num_seqs * sum(
+        layer.state_bytes for layer in model.layers
+    )
     return [
         kind
         for kind, bits in _ROUNDED_BITS.items()
-        if kind != settings.quantize and held - rest - inner * bits / 8 >= short
+        if kind != settings.model.quantize and held - rest - inner * bits / 8 >= short
     ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from cluster.config import LANGUAGE_MODULE, Module, Partitioning, Settings
+from cluster.config.split import LANGUAGE_MODULE, Module, Partitioning, SplitSettings
 from cluster.errors import ConfigError
 from cluster.plan.partition import Partition, chunk_sizes, fill, join, walk
 from cluster.plan.recompute import marked
@@ -27,20 +27,20 @@ def ranges_from_counts(counts: Sequence[int], layers: int) -> list[LayerRange]:
     return [LayerRange(stage, start, end) for stage, (start, end) in enumerate(cuts)]
 
 
-def given_ranges(settings: Settings, layers: int, stages: int) -> list[LayerRange] | None:
+def given_ranges(split: SplitSettings, layers: int, stages: int) -> list[LayerRange] | None:
     """The ranges in execution order, or None if the planner is to choose the cuts."""
     if stages > layers:
         raise ConfigError(f"cannot split {layers} layers over {stages} stages: each needs a layer")
-    if settings.layers:
-        return ranges_from_counts(settings.layers, layers)
-    if settings.schedule:
-        listed = PipelineSchedule(settings.schedule, layers).stages
+    if split.layers:
+        return ranges_from_counts(split.layers, layers)
+    if split.schedule:
+        listed = PipelineSchedule(split.schedule, layers).stages
         return [LayerRange(i, stage.start_layer, stage.end_layer) for i, stage in enumerate(listed)]
-    if not settings.is_partitioned:
+    if not split.is_partitioned:
         return None
-    partition = _dealt(LANGUAGE_MODULE, layers, settings, settings, stages)
+    partition = _partitioned(LANGUAGE_MODULE, layers, split, split, stages)
     ranges: list[LayerRange] = []
-    for stage, chunk in walk(stages, settings.chunk_count, settings.placement):
+    for stage, chunk in walk(stages, split.chunk_count, split.placement):
         if count := sum(entry.kind == "layer" for entry in partition[stage][chunk]):
             start = ranges[-1].end if ranges else 0
             ranges.append(LayerRange(stage, start, start + count))
@@ -63,21 +63,23 @@ def settings_for(ranges: Sequence[LayerRange]) -> dict[str, Any]:
     return {"offsets": tuple(tuple(size - base for size in chunk) for chunk in sizes)}
 
 
-def partition_of(settings: Settings, ranges: Sequence[LayerRange]) -> Partition:
+def partition_of(split: SplitSettings, ranges: Sequence[LayerRange]) -> Partition:
     """Every module's entries, with their recompute marks."""
     stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
     parts = []
-    for module in settings.modules or [Module(name=LANGUAGE_MODULE)]:
-        how = settings if module.name == LANGUAGE_MODULE else module
-        if how is settings and not settings.is_partitioned:
+    for module in split.modules or [Module(name=LANGUAGE_MODULE)]:
+        how = split if module.name == LANGUAGE_MODULE else module
+        if how is split and not split.is_partitioned:
             sizes = [[part.end - part.start for part in ranges]]
-            partition = fill(module.name, layers, how, sizes, settings.placement)
+            partition = fill(module.name, layers, how, sizes, split.placement)
         else:
-            partition = _dealt(module.name, module.layers or layers, how, settings, stages)
+            partition = _partitioned(module.name, module.layers or layers, how, split, stages)
         parts.append(marked(partition, how.recompute) if how.recompute else partition)
     return join(parts)
 
 
-def _dealt(name: str, layers: int, how: Partitioning, settings: Settings, stages: int) -> Partition:
-    sizes = chunk_sizes(layers, how, stages, settings.chunk_count, settings.placement)
-    return fill(name, layers, how, sizes, settings.placement)
+def _partitioned(
+    name: str, layers: int, how: Partitioning, split: SplitSettings, stages: int
+) -> Partition:
+    sizes = chunk_sizes(layers, how, stages, split.chunk_count, split.placement)
+    return fill(name, layers, how, sizes, split.placement)

@@ -1,1 +1,1 @@
-"""Everything that touches Ray: connecting, surveying nodes, placing actors and driving them."""
+"""A running pipeline: its workers on Ray, the links between them, and the control plane."""

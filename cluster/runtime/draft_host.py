@@ -1,189 +1,141 @@
 """Run a draft model in a worker of its own, beside the first stage. Streams never depend on it."""
 
 import asyncio
-import time
 from dataclasses import replace
-from typing import Any
 
-import ray
-
-from cluster.config import Settings
-from cluster.engine.scheduler import Scheduler
+from cluster.config.parts import ClusterSettings
 from cluster.engine.speculation.model import ModelDrafter
-from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
 from cluster.messages import Batch
-from cluster.runtime.control.status import Status, Tasks
 from cluster.runtime.control.supervisor import Supervisor
+from cluster.runtime.control.tasks import Tasks
 from cluster.runtime.draft_info import DraftInfo
-from cluster.runtime.engine_loop import EngineLoop
-from cluster.runtime.executor.chain import Chain, lays_wires
-from cluster.runtime.executor.worker_pool import WorkerHandle
-from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.ray_env.connect import failure
-from cluster.runtime.transport.engine_channel import EngineChannel
+from cluster.runtime.executor.base import Channel, LinkError, WorkerError
+from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.chain_config import uses_tcp
+from cluster.runtime.executor.worker_handle import WorkerHandle
 from cluster.runtime.transport.messages import SessionSpec
 
-_EPOCH = 1  # A draft's worker has one duty, for life.
-_LEAST_PATIENCE_S = 0.5
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 300  # Before a lost draft is replaced.
+_EPOCH = 1  # The draft's worker has one session for its whole life.
+_MIN_STALL_S = 0.5  # After a step this long, the scheduler stops waiting for draft tokens.
+_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 1, 300  # Before a lost draft is replaced.
 _THREADS_BESIDE_A_GPU = 8
 
 
-def scheduler_for(model: ModelInfo, settings: Settings) -> Scheduler:
-    """It has no pool until a chain is attached."""
-    most, target = settings.max_num_seqs, model.description
-    if draft := model.draft:
-        vocabularies = draft.description.vocab_size, target.vocab_size
-        drafter = ModelDrafter(draft.context, *vocabularies, settings.prefix_cache_tokens != 0)
-        return SpeculativeScheduler(drafter, 0, 1, 1, most)
-    if settings.draft:
-        return SpeculativeScheduler(NgramDrafter(), 0, 1, 1, most)
-    return Scheduler(0, 1, 1, most, most * target.has_state)
-
-
 class DraftHost:
-    """Without a draft model, it has nothing to do."""
-
-    def __init__(
-        self,
-        draft: DraftInfo | None,
-        settings: Settings,
-        engine_loop: EngineLoop,
-        status: Status,
-        tasks: Tasks,
-    ) -> None:
-        self._draft, self._settings, self._engine_loop = draft, settings, engine_loop
-        self._status, self._tasks = status, tasks
+    def __init__(self, draft: DraftInfo, supervisor: Supervisor, tasks: Tasks) -> None:
+        self._draft, self._supervisor, self._tasks = draft, supervisor, tasks
+        self._engine_loop, self._clock = supervisor.engine_loop, supervisor.clock
+        self._settings: ClusterSettings = supervisor.settings.cluster
+        scheduler = self._engine_loop.scheduler
+        assert isinstance(scheduler, SpeculativeScheduler)
+        assert isinstance(scheduler.drafter, ModelDrafter)
+        self._scheduler, self._drafter = scheduler, scheduler.drafter
         self._worker: WorkerHandle | None = None
-        self._ends: EngineChannel | None = None
+        self._channel: Channel | None = None
         self._stepping: asyncio.Task[None] | None = None
-        if draft:
-            engine_loop.on_fed = self._begin_step
+        self._engine_loop.after_scheduling = self._begin_step
 
     @property
-    def _scheduler(self) -> SpeculativeScheduler:
-        assert isinstance(self._engine_loop.scheduler, SpeculativeScheduler)
-        return self._engine_loop.scheduler
+    def is_ready(self) -> bool:
+        return self._drafter.is_answering
 
     @property
-    def _drafter(self) -> ModelDrafter:
-        assert isinstance(self._scheduler.drafter, ModelDrafter)
-        return self._scheduler.drafter
+    def pid(self) -> int | None:
+        return self._worker.pid if self._worker and not self._worker.loss else None
 
     async def start(self, chain: Chain) -> None:
-        if not (draft := self._draft):
-            return
-        host = _host(chain)
+        executor, host, draft = self._supervisor.executor, chain.first.worker, self._draft
         device = replace(host.device, node=replace(host.device.node, gpus=0))
-        threads = device.threads
+        threads, timeout_s = device.threads, self._settings.stage_timeout
         if host.device.is_gpu:
             threads = max(1, min(device.node.cores, _THREADS_BESIDE_A_GPU))
         name, layers = f"the draft on node {device.node.address}", len(draft.description.layers)
-        job = SessionSpec(
-            _EPOCH, name, draft.source, draft.settings, {0: (0, layers)}, "cpu", threads, 0, 0, 1
-        )
-        self._worker = worker = WorkerHandle(device, host.seat, self._settings)
-        self._ends = ends = EngineChannel(_EPOCH, worker.actor, worker.actor)
+        spec = SessionSpec(_EPOCH, name, draft.source, {0: (0, layers)}, 1, timeout_s)
+        self._worker = worker = WorkerHandle(executor, device, host.reservation, self._settings)
+        client = worker.client
+        self._channel = channel = executor.channel(_EPOCH, client, client)
         await asyncio.wait([worker.prepared])
         try:
-            await worker.actor.begin.remote(job, None)
-            await worker.actor.call.remote(_EPOCH, "load")
-            await worker.actor.call.remote(_EPOCH, "allocate", self._drafter.blocks)
-            if lays_wires(self._settings.link):
-                doors = await worker.actor.call.remote(_EPOCH, "open_doors", 1)
-                await ends.lay_wires(doors.get(0), doors.get(1), self._settings.stage_timeout)
-        except ray.exceptions.RayError as error:
-            worker.lose(failure(error))
+            await client.open_session(spec._replace(threads=threads, quantize=draft.quantize), None)
+            await client.load(_EPOCH)
+            await client.allocate(_EPOCH, self._drafter.blocks)
+            if uses_tcp(self._settings.link):
+                endpoints = await client.listen(_EPOCH)
+                await channel.connect(endpoints.get(0), endpoints.get(1), timeout_s)
+        except WorkerError as error:
+            worker.lose(str(error))
         if worker.loss:
             raise PipelineError(f"{name} did not start: {worker.loss}")
         self._drafter.is_answering = True
 
-    async def keep(self, supervisor: Supervisor) -> None:
-        """Replace it when it is lost, or when the first stage has gone elsewhere."""
-        pause_s = _FIRST_PAUSE_S
+    async def replace_forever(self) -> None:
+        """Start a new worker whenever this one is lost, or the first stage moves away."""
+        status, backoff_s = self._supervisor.status, _FIRST_BACKOFF_S
         while worker := self._worker:
-            began = time.monotonic()
-            await _until_lost(worker, supervisor)
+            began = self._clock.monotonic()
+            await self._until_lost(worker)
             if self._stepping:
                 self._stepping.cancel()
             self.close()
-            self._drafter.lose()
-            self._engine_loop.draft_worked()
-            self._status.record("draft_lost", f"{worker.loss}; going on without guesses")
-            if time.monotonic() - began > _LONGEST_PAUSE_S:
-                pause_s = _FIRST_PAUSE_S
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-            while self._status.state != "ready":
-                await self._status.changed()
+            self._drafter.lose_kv()
+            self._engine_loop.draft_changed()
+            status.record("draft_lost", f"{worker.loss}; going on without guesses")
+            if self._clock.monotonic() - began > _MAX_BACKOFF_S:
+                backoff_s = _FIRST_BACKOFF_S
+            await asyncio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+            while status.state != "ready":
+                await status.changed()
             try:
-                await self.start(supervisor.serving)
+                await self.start(chain := self._supervisor.serving)
             except PipelineError:
-                continue  # Its worker is lost, and says why.
-            self._status.record(
-                "draft_replaced", f"on node {_host(supervisor.serving).device.node.address}"
-            )
-
-    def describe(self) -> dict[str, Any] | None:
-        if not self._settings.draft:
-            return None
-        scheduler, worker = self._scheduler, self._worker
-        return {
-            "model": self._settings.draft,
-            "is_ready": self._drafter.is_answering if self._draft else True,
-            "pid": worker.facts.get("pid") if worker and not worker.loss else None,
-            "drafted_tokens": scheduler.drafted,
-            "accepted_tokens": scheduler.accepted,
-            "cancelled_batches": scheduler.cancelled,
-        }
+                continue  # The new worker is lost, and the next round records why.
+            status.record("draft_replaced", f"on node {chain.first.worker.device.node.address}")
 
     def close(self) -> None:
         if self._worker:
             self._worker.lose("the pipeline was closed")
-        if self._ends:
-            self._ends.close()
+        if self._channel:
+            self._channel.close()
+
+    async def _until_lost(self, worker: WorkerHandle) -> None:
+        changed = asyncio.Event()
+        worker.listeners.append(changed.set)
+        while not worker.loss:
+            await changed.wait()
+            changed.clear()
+            if worker.reservation is not self._supervisor.serving.first.worker.reservation:
+                worker.lose("the first stage has moved")
 
     def _begin_step(self) -> None:
-        worker, ends = self._worker, self._ends
-        if worker and ends and not worker.loss and (chunks := self._drafter.next_step()):
-            ends.send(Batch(0, chunks))  # One is in flight at a time, so it needs no id.
-            self._stepping = self._tasks.spawn(self._end_step(worker, ends, time.monotonic()))
+        worker, channel = self._worker, self._channel
+        if worker and channel and not worker.loss and (chunks := self._drafter.next_step()):
+            channel.send(Batch(0, chunks))  # One is in flight at a time, so it needs no id.
+            began = self._clock.monotonic()
+            self._stepping = self._tasks.spawn(self._end_step(worker, channel, began))
 
-    async def _end_step(self, worker: WorkerHandle, ends: EngineChannel, began: float) -> None:
-        def stop_waiting() -> None:
+    async def _end_step(self, worker: WorkerHandle, channel: Channel, began: float) -> None:
+        def on_stall() -> None:
             self._drafter.is_answering = False
-            self._engine_loop.draft_worked()
+            self._engine_loop.draft_changed()
 
-        patience_s = max(_LEAST_PATIENCE_S, self._scheduler.timings.trip_s)
-        timer = asyncio.get_running_loop().call_later(patience_s, stop_waiting)
+        stall_s = max(_MIN_STALL_S, self._scheduler.timings.trip_s)
+        timer = asyncio.get_running_loop().call_later(stall_s, on_stall)
         try:
-            async with asyncio.timeout(patience_s + self._settings.stage_timeout):
-                [result] = await ends.results()
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            return worker.lose(failure(error))
-        except (OSError, EOFError):
-            await worker.answers()  # If its process has died, that is the better reason.
-            return worker.lose("its link to the engine is cut")
+            async with asyncio.timeout(stall_s + self._settings.stage_timeout):
+                [result] = await channel.results()
+        except TimeoutError:
+            return worker.lose("it did not answer in time")
+        except WorkerError as error:
+            if isinstance(error, LinkError):
+                await worker.check()  # If its process has died, that is the better reason.
+            return worker.lose(str(error))
         finally:
             timer.cancel()
         if result.error:
             return worker.lose(result.error)
-        self._drafter.complete(result.samples, time.monotonic() - began)
+        self._drafter.complete(result.samples, self._clock.monotonic() - began)
         self._drafter.is_answering = True
-        return self._engine_loop.draft_worked()
-
-
-def _host(chain: Chain) -> WorkerHandle:
-    return chain.staff[chain.plan.ranges[0].stage, 0]
-
-
-async def _until_lost(worker: WorkerHandle, supervisor: Supervisor) -> None:
-    news = asyncio.Event()
-    worker.listeners.add(news.set)  # At every heartbeat, and at its loss.
-    while not worker.loss:
-        await news.wait()
-        news.clear()
-        if worker.seat is not _host(supervisor.serving).seat:
-            worker.lose("the first stage has moved")
+        return self._engine_loop.draft_changed()

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from cluster.checkpoint.source import ModelSource
-from cluster.config import NGRAM, Settings
+from cluster.config import PipelineSettings
+from cluster.config.parts import NGRAM
 from cluster.errors import ConfigError, ModelError, one_line
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
@@ -19,29 +20,29 @@ _ANY_CPU = Device(_ANY_NODE, 1, 1, 1.0, 0, _ANY_NODE.best_speed, ("any", 0))
 class DraftInfo(NamedTuple):
     source: ModelSource
     description: ModelDescription
-    settings: Settings
+    quantize: str | None
     context: int  # Tokens of KV. It guesses no further.
 
     @property
     def memory_bytes(self) -> int:
         everything = LayerRange(0, 0, len(self.description.layers))
-        load = Costs(self.description, self.settings.dtype).of_ranges(_ANY_CPU, [everything])
+        load = Costs(self.description, "auto").of_ranges(_ANY_CPU, [everything])
         return WORKER_BYTES + load.weight_bytes + self.context * load.kv_bytes_per_token
 
 
 def inspect_draft(
-    target: ModelSource, model: ModelDescription, settings: Settings
+    target: ModelSource, model: ModelDescription, settings: PipelineSettings
 ) -> DraftInfo | None:
     """None if the settings name no draft model."""
     from cluster.model.hf.families import read_family
     from cluster.model.hf.traced_model import TracedModel
 
-    if settings.draft and model.has_state:
-        raise ConfigError(_recurrent(settings.model))
-    if settings.draft is None or settings.draft == NGRAM:
+    if settings.model.draft and model.has_state:
+        raise ConfigError(_recurrent(settings.model.model))
+    if settings.model.draft is None or settings.model.draft == NGRAM:
         return None
     try:
-        source = ModelSource.find(settings.draft)
+        source = ModelSource.find(settings.model.draft)
         # Its time goes on reading weights, and a rounding error costs a guess at worst.
         quantize = None if read_family(source.folder()).quantization else "int8"
         description = TracedModel(source.folder(), quantize).describe("auto")
@@ -49,17 +50,20 @@ def inspect_draft(
     except ModelError as error:
         raise ModelError(f"the draft is neither '{NGRAM}' nor a usable model: {error}") from error
     if description.has_state:
-        raise ConfigError(_recurrent(settings.draft))
+        raise ConfigError(_recurrent(settings.model.draft))
     ours, theirs = _vocabulary(target), _vocabulary(source)
     if odd := ours.items() ^ theirs.items():
         token, index = min(odd, key=lambda entry: entry[::-1])
         raise ConfigError(
-            f"the draft {settings.draft} needs the tokenizer of {settings.model}, "
+            f"the draft {settings.model.draft} needs the tokenizer of {settings.model.model}, "
             f"but only one of them has {token!r} as token {index}"
         )
-    limits = context_length(model, settings), description.max_positions, settings.kv_cache_tokens
-    own = {"model": settings.draft, "quantize": quantize, "stage_timeout": settings.stage_timeout}
-    return DraftInfo(source, description, Settings.model_validate(own), min(filter(None, limits)))
+    limits = (
+        context_length(model, settings),
+        description.max_positions,
+        settings.cache.kv_cache_tokens,
+    )
+    return DraftInfo(source, description, quantize, min(filter(None, limits)))
 
 
 def _recurrent(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cluster.checkpoint.meta import Topology, read_topology
 from cluster.checkpoint.source import ModelSource
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
@@ -19,30 +19,37 @@ class ModelInfo(NamedTuple):
     shards: Topology | None = None
     draft: DraftInfo | None = None
 
-    def with_stored_split(self, settings: Settings) -> Settings:
+    @property
+    def has_local_shards(self) -> bool:
+        """Whether it is a shard folder, of which each node may have been given only a part."""
+        return bool(self.shards and not self.source.commit)
+
+    def with_stored_split(self, settings: PipelineSettings) -> PipelineSettings:
         """Shards are served as they were written, unless the settings ask for another split."""
-        if not self.shards or settings.has_cuts:
+        if not self.shards or settings.split.has_cuts:
             return settings
-        if settings.stage_count not in (None, len(self.shards.degrees)):
+        if settings.split.stage_count not in (None, len(self.shards.degrees)):
             return settings
-        degrees = self.shards.degrees if settings.tp in (None, "auto") else settings.tp
-        return settings.model_copy(update=settings_for(self.shards.ranges) | {"tp": degrees})
+        degrees = self.shards.degrees if settings.split.tp in (None, "auto") else settings.split.tp
+        return settings.updated(**settings_for(self.shards.ranges) | {"tp": degrees})
 
 
-def inspect_model(settings: Settings, report: Callable[[str], None] = lambda _: None) -> ModelInfo:
+def inspect_model(
+    settings: PipelineSettings, report: Callable[[str], None] = lambda _: None
+) -> ModelInfo:
     """Reads the config alone, and refuses settings that cannot work with it."""
-    source = ModelSource.find(settings.model, settings.revision)
-    report(f"reading the config of {settings.model}")
+    source = ModelSource.find(settings.model.model, settings.model.revision)
+    report(f"reading the config of {settings.model.model}")
     # Slow to import, and a wrong name needs neither.
     from cluster.model.hf.traced_model import TracedModel
     from cluster.model.loading import tensor_plan
 
-    traced_model = TracedModel(folder := source.folder(), settings.quantize)
-    degrees = {*tensor_plan.legal_degrees(traced_model), *settings.degrees} - {1}
+    traced_model = TracedModel(folder := source.folder(), settings.model.quantize)
+    degrees = {*tensor_plan.legal_degrees(traced_model), *settings.split.degrees} - {1}
     split_layers = {
         degree: tensor_plan.rank_layers(traced_model, degree) for degree in sorted(degrees)
     }
-    description = replace(traced_model.describe(settings.dtype), split_layers=split_layers)
+    description = replace(traced_model.describe(settings.model.dtype), split_layers=split_layers)
     check_settings(description, settings)
     if draft := inspect_draft(source, description, settings):
         description = replace(description, draft_bytes=draft.memory_bytes)

@@ -1,38 +1,45 @@
-"""A pipeline as its users see it: start, submit, look, move and close. Use it from one loop."""
+"""A pipeline as its users see it: start, submit, describe, move and close. Use it from one loop."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.engine.request import Request
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.speculation.model import ModelDrafter
+from cluster.engine.speculation.ngram import NgramDrafter
+from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.planner import context_length
 from cluster.runtime.control.rebalancer import Rebalancer
-from cluster.runtime.control.recovery import supervise
-from cluster.runtime.control.status import State, Status, Tasks
+from cluster.runtime.control.recovery import recover_forever
+from cluster.runtime.control.status import State, Status
 from cluster.runtime.control.supervisor import Supervisor
-from cluster.runtime.draft_host import DraftHost, scheduler_for
+from cluster.runtime.control.tasks import Tasks
+from cluster.runtime.draft_host import DraftHost
 from cluster.runtime.engine_loop import EngineLoop, OnOutput
+from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.nodes import startup_plan
-from cluster.runtime.nodes.registry import NodeRegistry
 
-_PASSING = "recovering", "moving"
+_TRANSIENT = "recovering", "moving"  # The states in which requests wait.
 
 
 class Pipeline:
-    def __init__(self, model: ModelInfo, settings: Settings, replica: int = 0) -> None:
+    def __init__(
+        self, model: ModelInfo, settings: PipelineSettings, executor: Executor, replica: int = 0
+    ) -> None:
         self.model, self.settings, self.replica = model, settings, replica
         self.max_model_len = context_length(model.description, settings)
-        self._status, self._tasks = Status(), Tasks(lambda why: self._end("failed", why))
-        self._engine_loop = EngineLoop(scheduler_for(model, settings), self._tasks)
-        self._draft = DraftHost(model.draft, settings, self._engine_loop, self._status, self._tasks)
-        self.scheduler, self.timeline = self._engine_loop.scheduler, self._engine_loop.timeline
+        self.scheduler = _scheduler_for(model, settings)
+        self._executor, self._clock = executor, executor.clock
+        self._status, self._tasks = Status(self._clock), Tasks(lambda why: self._end("failed", why))
+        self._engine_loop = EngineLoop(self.scheduler, self._clock, self._tasks.spawn)
+        self.timeline = self._engine_loop.stats.timeline
         self._supervisor: Supervisor | None = None
+        self._draft: DraftHost | None = None
         self._stopping: str | None = None
 
     @property
@@ -45,59 +52,63 @@ class Pipeline:
 
     @property
     def chain(self) -> Chain | None:
-        """The one that serves or last did or, at the start, the one that will."""
+        """The chain that serves or last did. During start-up, the one that is starting."""
         return (self._supervisor.chain or self._supervisor.next) if self._supervisor else None
 
     @property
     def has_given_up(self) -> bool:
-        """Whether it has failed, or has been unable to recover for as long as requests wait."""
+        """Whether it has failed, or has been unable to recover for `recovery_wait`."""
         since = self._supervisor.down_since if self._supervisor else None
-        is_overdue = bool(since and time.monotonic() - since >= self.settings.recovery_wait)
-        return self.state == "failed" or (self._status.is_stuck and is_overdue)
+        if since is None or not self._status.is_stuck:
+            return self.state == "failed"
+        return self._clock.monotonic() - since >= self.settings.cluster.recovery_wait
 
     async def start(self, also: Callable[[], None] = lambda: None) -> None:
         """`also` is other slow work to finish before being ready. It runs while stages load."""
-        status, engine_loop = self._status, self._engine_loop
+        executor, model = self._executor, self.model
         try:
-            plan, nodes, terms = await asyncio.to_thread(
-                startup_plan.find_plan, self.model, self.settings, self.replica, self._report
+            plan, nodes, settings = await executor.cluster.first_plan(
+                model, self.settings, self.replica, self._report
             )
-            terms = terms.model_copy(update={"nodes": self.settings.nodes})
+            # Stages are pinned to their shards only at the start. Later plans look afresh.
+            settings = settings.updated(nodes=self.settings.split.nodes)
             supervisor = Supervisor(
-                self.model, terms, NodeRegistry(terms, nodes), engine_loop, status
+                executor, model, settings, nodes, self._engine_loop, self._status
             )
             self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, self.replica)
-            starting = supervisor.start(plan, self._report, self._draft.start)
-            await asyncio.gather(starting, asyncio.to_thread(also))
+            self._draft = DraftHost(model.draft, supervisor, self._tasks) if model.draft else None
+            starting = supervisor.start(plan, self._report, self._start_draft)
+            await asyncio.gather(starting, executor.run_blocking(also))
             self._report("")
         except Exception as error:
             self._end("failed", one_line(error))
             if isinstance(error, StagecoachError):
                 raise
             raise PipelineError(self.detail) from error
-        status.set("ready")
-        self._tasks.spawn(supervise(supervisor))
-        self._tasks.spawn(self._draft.keep(supervisor))
+        self._status.set("ready")
+        self._tasks.spawn(recover_forever(supervisor))
         self._tasks.spawn(self._rebalancer.watch_nodes())
-        if self.settings.rebalance == "auto":
-            self._tasks.spawn(self._rebalancer.rebalance())
+        if self._draft:
+            self._tasks.spawn(self._draft.replace_forever())
+        if self.settings.cluster.rebalance == "auto":
+            self._tasks.spawn(self._rebalancer.rebalance_forever())
 
     def check_ready(self) -> None:
         if self.state != "ready":
             raise PipelineError(f"the pipeline is not ready ({self.state}): {self.detail}")
 
     async def available(self) -> None:
-        """Wait out a recovery or a move. One that is stuck is waited on for `recovery_wait`."""
-        deadline = time.monotonic() + self.settings.recovery_wait
-        while self.state in _PASSING:
-            if self._status.is_stuck and time.monotonic() >= deadline:
+        """Wait for a recovery or a move to end. Gives up on a stuck one after `recovery_wait`."""
+        deadline = self._clock.monotonic() + self.settings.cluster.recovery_wait
+        while self.state in _TRANSIENT:
+            if self._status.is_stuck and self._clock.monotonic() >= deadline:
                 break
             await self._status.changed()
         self.check_ready()
 
     def submit(self, request: Request, listener: OnOutput) -> None:
-        """For a request that found the pipeline `available`, whatever has happened since."""
-        if self._status.state not in ("ready", *_PASSING):
+        """Call `available` first. A recovery or a shutdown that began since does not refuse it."""
+        if self._status.state not in ("ready", *_TRANSIENT):
             self.check_ready()
         self._engine_loop.submit(request, listener)
 
@@ -107,12 +118,12 @@ class Pipeline:
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         self.check_ready()
-        await self._tasks.see_through(self._rebalancer.repartition(split))
+        await self._tasks.run_shielded(self._rebalancer.repartition(split))
 
     async def drain(self, node: str, undo: bool = False) -> None:
-        if not undo or self.state not in _PASSING:  # A drained node may be what recovery lacks.
+        if not undo or self.state not in _TRANSIENT:  # A recovery may be waiting for this node.
             self.check_ready()
-        await self._tasks.see_through(self._rebalancer.drain(node, undo))
+        await self._tasks.run_shielded(self._rebalancer.drain(node, undo))
 
     def stop_admitting(self, why: str) -> None:
         """Open requests go on, through a recovery if need be."""
@@ -125,27 +136,19 @@ class Pipeline:
 
     def describe(self) -> dict[str, Any]:
         """The answer to `GET /v1/pipeline`."""
-        scheduler, chain, status, supervisor = (
-            self.scheduler,
-            self.chain,
-            self._status,
-            self._supervisor,
-        )
-        idle = (
-            [w for w in supervisor.pool.workers if not w.layers]
-            if supervisor and supervisor.chain
-            else []
-        )
+        scheduler, chain, supervisor = self.scheduler, self.chain, self._supervisor
+        workers = supervisor.pool.workers if supervisor and supervisor.chain else []
         return {
             "state": self.state,
             "detail": self.detail,
-            "model": self.settings.model_name,
+            "model": self.settings.model.name,
             "replica": self.replica,
-            "replicas": self.settings.replicas,
+            "replicas": self.settings.cluster.replicas,
             "stages": self._describe_stages(chain) if chain else [],
             "spares": [
-                {"node_id": w.node_id, "address": w.device.node.address, "pid": w.facts.get("pid")}
-                for w in idle
+                {"node_id": w.node_id, "address": w.device.node.address, "pid": w.pid}
+                for w in workers
+                if not w.layers
             ],
             "drained": sorted(supervisor.registry.drained.values()) if supervisor else [],
             "max_model_len": self.max_model_len,
@@ -156,29 +159,44 @@ class Pipeline:
             "preemptions": scheduler.preemptions,
             "prefix_cache_queries": scheduler.prefix_queries,
             "prefix_cache_hits": scheduler.prefix_hits,
-            "draft": self._draft.describe(),
-            "steps": self._engine_loop.steps,
-            "recoveries": status.counts["recovered"],
-            "moves": status.counts["moved"],
-            "events": list(status.events),
+            "draft": self._describe_draft(),
+            "steps": self._engine_loop.stats.steps,
+            "recoveries": self._status.counts["recovered"],
+            "moves": self._status.counts["moved"],
+            "events": list(self._status.events),
         }
 
     def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
-        stages = chain.plan.describe()
+        stages, stats = chain.plan.describe(), self._engine_loop.stats
         for position, entry in enumerate(stages):
-            ranks = [member.worker for member in chain.ranks_of(entry["stage"])]
-            entry["pids"] = [worker.facts["pid"] for worker in ranks if worker.facts]
-            entry["interface"] = ranks[0].facts.get("interface")
+            workers = [rank.worker for rank in chain.ranks_of(entry["stage"])]
+            entry["pids"] = [worker.pid for worker in workers if worker.pid]
+            entry["interface"] = workers[0].info and workers[0].info.interface
             entry["link"] = chain.links[position - 1] if position else None
-            entry["link_bytes"] = self._engine_loop.link_bytes[position]
-            entry["busy_s"] = round(self._engine_loop.busy_s.get(position, 0.0), 6)
+            entry["link_bytes"] = stats.link_bytes[position]
+            entry["busy_s"] = round(stats.busy_s.get(position, 0.0), 6)
             if self.state == "starting":
-                progress = ranks[0].heartbeat.progress
-                entry["progress"] = dict(zip(("what", "done", "total"), progress, strict=True))
+                entry["progress"] = workers[0].heartbeat.progress._asdict()
         return stages
 
+    def _describe_draft(self) -> dict[str, Any] | None:
+        if not isinstance(scheduler := self.scheduler, SpeculativeScheduler):
+            return None
+        return {
+            "model": self.settings.model.draft,
+            "is_ready": self._draft.is_ready if self._draft else not self.model.draft,
+            "pid": self._draft and self._draft.pid,
+            "drafted_tokens": scheduler.drafted,
+            "accepted_tokens": scheduler.accepted,
+            "cancelled_batches": scheduler.cancelled,
+        }
+
+    async def _start_draft(self, chain: Chain) -> None:
+        if self._draft:
+            await self._draft.start(chain)
+
     def _report(self, detail: str) -> None:
-        """Start-up calls it between steps, from any thread, and so learns if it should stop."""
+        """Start-up calls this between its steps, from any thread. It raises to stop start-up."""
         if self._status.state != "starting":
             raise PipelineError(self.detail)
         self._status.detail = detail
@@ -189,6 +207,19 @@ class Pipeline:
             self._tasks.cancel()
             self._engine_loop.detach(None)
             self._engine_loop.fail_all(detail)
-        if self._supervisor:
+        if self._draft:
             self._draft.close()
+        if self._supervisor:
             self._supervisor.close()
+
+
+def _scheduler_for(model: ModelInfo, settings: PipelineSettings) -> Scheduler:
+    """It has no KV pool until a chain is attached."""
+    max_seqs, target = settings.scheduler.max_num_seqs, model.description
+    if draft := model.draft:
+        vocab_sizes = draft.description.vocab_size, target.vocab_size
+        drafter = ModelDrafter(draft.context, *vocab_sizes, settings.cache.prefix_cache_tokens != 0)
+        return SpeculativeScheduler(drafter, 0, 1, 1, max_seqs)
+    if settings.model.draft:
+        return SpeculativeScheduler(NgramDrafter(), 0, 1, 1, max_seqs)
+    return Scheduler(0, 1, 1, max_seqs, max_seqs * target.has_state)

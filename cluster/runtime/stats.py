@@ -1,5 +1,6 @@
-"""What is remembered of the latest batches."""
+"""What is recorded of finished batches, for metrics, the timeline and the rebalancer."""
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ class BatchTrace(NamedTuple):
     sent_s: float
     back_s: float
     spans: list[Span]
-    ranges: Sequence[LayerRange]  # Whose each span is, since the split may change.
+    ranges: Sequence[LayerRange]  # One for each span, since the split may change later.
 
     @classmethod
     def of(
@@ -30,8 +31,28 @@ class BatchTrace(NamedTuple):
         ranges: Sequence[LayerRange],
     ) -> "BatchTrace":
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
-        # A guess is a chunk that begins where another of its request's ends.
+        # A draft token's chunk begins where another chunk of the same request ends.
         ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
         starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
         requests = sum(start not in ends for start in starts)
         return cls(batch.id, tokens, requests, sent_s, back_s, spans, ranges)
+
+
+class StepStats:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.timeline = deque[BatchTrace](maxlen=KEPT_BATCHES)
+        # By position in the chain, since the split last changed.
+        self.busy_s = defaultdict[int, float](float)
+        self.link_bytes = Counter[int]()
+
+    def add(self, trace: BatchTrace) -> None:
+        self.steps += 1
+        self.timeline.append(trace)
+        for position, span in enumerate(trace.spans):
+            self.busy_s[position] += span.end_s - span.start_s
+            self.link_bytes[position] += span.received_bytes
+
+    def split_changed(self) -> None:
+        self.busy_s.clear()
+        self.link_bytes.clear()

@@ -1,1 +1,1 @@
-"""The HTTP application: its dialects, admin routes and guards."""
+"""The HTTP dialects, the admin routes and the guards."""

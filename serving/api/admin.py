@@ -5,8 +5,9 @@ from http import HTTPStatus
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
-from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, StrictBool, StrictInt, create_model
 
+from cluster.config.split import SPLIT_FLAGS
 from cluster.errors import ConfigError, RequestError, StagecoachError, one_line
 from cluster.runtime.pipeline import Pipeline
 from serving.api.encoding import JsonResponse
@@ -23,23 +24,16 @@ class Drain(_Change):
     undo: StrictBool = False
 
 
-class Repartition(_Change):
-    """Each is checked as the setting of that name."""
-
-    stages: Any = None
-    layers: Any = None
-    offsets: Any = None
-    chunks: Any = None
-    placement: Any = None
-    tp: Any = None
-    nodes: Any = None
+# Each value is checked later, as the setting of that name.
+_SPLIT_FIELDS: dict[str, Any] = dict.fromkeys(SPLIT_FLAGS, (Any, None))
+Repartition: Any = create_model("Repartition", __base__=_Change, **_SPLIT_FIELDS)
 
 
 def router(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(prefix="/v1/pipeline")
 
     async def answer(body: _Change, change: Callable[[], Coroutine[Any, Any, None]]) -> Response:
-        if body.replica not in (None, *range(pipeline.settings.replicas)):
+        if body.replica not in (None, *range(pipeline.settings.cluster.replicas)):
             raise RequestError(f"there is no replica {body.replica}", "replica")
         if body.replica not in (None, pipeline.replica):
             advice = f"this is replica {pipeline.replica}: ask again"

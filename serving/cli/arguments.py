@@ -9,17 +9,16 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from cluster.config import KEY_VARIABLE, Settings, load_settings
+from cluster.config import Settings, load_settings
+from cluster.config.parts import KEY_VARIABLE, ServerSettings
+from cluster.config.settings import FIELDS
+from cluster.config.split import SPLIT_FLAGS
 from cluster.validation import Secret
 from serving.api.guards.loopback import is_loopback
 
 _MODEL = "a Hub id, a folder, or a YAML file of settings"
-_HTTP_ONLY = {
-    "host", "port", "route_prefix", "shutdown_wait", "api_key", "max_body_bytes",
-    "max_queued_requests", "client_timeout",
-}  # fmt: skip
+_HTTP_ONLY = set(ServerSettings.model_fields)
 _API_ONLY = _HTTP_ONLY | {"served_model_name", "tool_call_parser"}  # Batch files use these too.
-_SPLIT = {"stages", "layers", "offsets", "chunks", "placement", "tp"}
 _URL = "http://127.0.0.1:8000"
 
 
@@ -76,7 +75,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     shard = command("shard", "write one folder for each rank, so a node needs only its own")
     shard.add_argument("model", metavar="MODEL", help=_MODEL)
     shard.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _add_settings(shard, set(Settings.model_fields) - _SPLIT - {"revision"})
+    _add_settings(shard, FIELDS.keys() - {*SPLIT_FLAGS, "revision"} | {"nodes"})
 
     consolidate = command("consolidate", "merge shards into a folder that Transformers loads")
     consolidate.add_argument("folder", metavar="FOLDER")
@@ -88,7 +87,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     drain.add_argument("node", metavar="NODE", help="an address, name, id or label=value")
     drain.add_argument("--undo", action="store_true", help="let the node be used again")
     repartition = command("repartition", "change the split while serving")
-    _add_settings(repartition, set(Settings.model_fields) - _SPLIT - {"nodes"})
+    _add_settings(repartition, FIELDS.keys() - set(SPLIT_FLAGS))
     repartition.add_argument("--replica", type=int, help="only this one (default: each in turn)")
     for client in (status, drain, repartition):
         client.add_argument("--url", default=_URL, help=f"default {_URL}")
@@ -103,7 +102,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     doctor = command("doctor", "check every node and link of the cluster")
     doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that nodes can read it")
-    doctor.add_argument("--address", help=Settings.model_fields["address"].description)
+    doctor.add_argument("--address", help=FIELDS["address"].description)
     doctor.add_argument("--timeout", type=float, default=20, help="seconds a node has to answer")
     doctor.add_argument("--json", action="store_true")
     return parser.parse_args(argv)
@@ -119,7 +118,7 @@ def _key(text: str) -> str:
 
 def _add_settings(parser: argparse.ArgumentParser, skipped: set[str] | None = None) -> None:
     group = parser.add_argument_group("settings (each is also a YAML key)")
-    for name, field in Settings.model_fields.items():
+    for name, field in FIELDS.items():
         if field.description and name not in (skipped or ()):
             default = "" if field.default in (None, ()) else f" (default {field.default})"
             kinds = field.annotation, *get_args(field.annotation)[:1]  # The second, if optional.
@@ -132,13 +131,12 @@ def _add_settings(parser: argparse.ArgumentParser, skipped: set[str] | None = No
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
-    given = {
-        name: value for name, value in vars(arguments).items() if name in Settings.model_fields
-    }
+    given = {name: value for name, value in vars(arguments).items() if name in FIELDS}
     settings = load_settings(**given)
-    if arguments.command == "serve" and not settings.api_key and not is_loopback(settings.host):
+    server = settings.server
+    if arguments.command == "serve" and not server.api_key and not is_loopback(server.host):
         warnings.warn(
-            f"anyone who can reach {settings.host} port {settings.port} can use this server: "
+            f"anyone who can reach {server.host} port {server.port} can use this server: "
             f"set {KEY_VARIABLE} or --api-key",
             stacklevel=1,
         )

@@ -19,7 +19,7 @@ _JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
     source, target = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
-    prefix = model_prefix(ModelSource.find(settings.model, settings.revision))
+    prefix = model_prefix(ModelSource.find(settings.model.model, settings.model.revision))
     if _JOB_COPIES in target.absolute().parts:
         warnings.warn(
             f"{target.absolute()} is in Ray's temporary copy of the working directory, which is "
@@ -40,7 +40,9 @@ def _answer(job: Job, settings: Settings) -> None:
     from serving.api.openai import whole_reply
     from serving.cli.starting import started
 
-    window = 2 * settings.max_num_seqs  # As each request ends, another is already waiting.
+    window = (
+        2 * settings.scheduler.max_num_seqs
+    )  # As each request ends, another is already waiting.
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:
         local.run(job.run(partial(whole_reply, local.generator), window, on_row))
 

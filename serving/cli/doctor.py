@@ -21,7 +21,10 @@ def run(arguments: Namespace) -> int:
     source, address = None, arguments.address
     if arguments.model:
         settings = load_settings(arguments.model, address=address)
-        source, address = ModelSource.find(settings.model, settings.revision), settings.address
+        source, address = (
+            ModelSource.find(settings.model.model, settings.model.revision),
+            settings.cluster.address,
+        )
     with Progress() as progress, connected(address):
         progress.step("checking nodes and links")
         report = examine(source, arguments.timeout)

@@ -12,8 +12,8 @@ from serving.core.options import Options
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    if "spares" not in settings.model_fields_set:  # One answer is over before a spare would pay.
-        settings = settings.model_copy(update={"spares": 0})
+    if "spares" not in settings.cluster.model_fields_set:  # One answer is too short to use one.
+        settings = settings.updated(spares=0)
     options = Options.checked(
         **{k: v for k, v in vars(arguments).items() if k in Options.model_fields}
     )

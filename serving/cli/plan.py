@@ -5,7 +5,8 @@ from argparse import Namespace
 from itertools import groupby
 from typing import Any
 
-from cluster.config import LANGUAGE_MODULE, Settings
+from cluster.config import PipelineSettings
+from cluster.config.split import LANGUAGE_MODULE
 from cluster.plan.costs import STEP_CONTEXT, STEP_PROMPT_TOKENS, STEP_REQUESTS
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node, read_nodes
@@ -23,15 +24,15 @@ Json = dict[str, Any]
 
 
 def run(arguments: Namespace) -> None:
-    settings = settings_of(arguments)
+    settings = settings_of(arguments).pipeline
     described = read_nodes(arguments.cluster) if arguments.cluster else None
     from cluster.runtime.model_info import inspect_model
 
-    replicas = range(settings.replicas)
+    replicas = range(settings.cluster.replicas)
     if described:
         model = inspect_model(settings)
         settings = model.with_stored_split(settings)
-        if settings.device == "cpu":
+        if settings.cluster.device == "cpu":
             described = [node for node in described if not node.gpus]
         shares = [nodes_of_replica(described, settings, replica) for replica in replicas]
         found = [
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> None:
 
         with Progress() as progress:
             model = inspect_model(settings, progress.step)
-            with connected(settings.address):
+            with connected(settings.cluster.address):
                 found = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
     reports = [_report(model.description, *placement) for placement in found]
     if arguments.json:
@@ -53,9 +54,11 @@ def run(arguments: Namespace) -> None:
         _draw(settings, report, f", replica {replica}" if len(reports) > 1 else "")
 
 
-def _report(model: ModelDescription, plan: Plan, nodes: list[Node], settings: Settings) -> Json:
-    proposal = None if settings.tp else propose_degree(model, nodes, settings)
-    partition, length = partition_of(settings, plan.ranges), context_length(model, settings)
+def _report(
+    model: ModelDescription, plan: Plan, nodes: list[Node], settings: PipelineSettings
+) -> Json:
+    proposal = None if settings.split.tp else propose_degree(model, nodes, settings)
+    partition, length = partition_of(settings.split, plan.ranges), context_length(model, settings)
     heads = next((layer.attention.heads for layer in model.layers if layer.attention), 0)
     sizes = model.hidden_size, heads, length
     kept = [
@@ -69,7 +72,7 @@ def _report(model: ModelDescription, plan: Plan, nodes: list[Node], settings: Se
     ]
     return {
         "state": "planned",
-        "model": settings.model_name,
+        "model": settings.model.name,
         "stages": plan.describe(),
         "max_model_len": length,
         "kv_cache_tokens": plan.kv_tokens,
@@ -86,7 +89,7 @@ def _times(plan: Plan) -> Json:
     return {name: round(1e3 * value, 3) for name, value in seconds.items()}
 
 
-def _draw(settings: Settings, report: Json, subtitle: str) -> None:
+def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
     out = drawing.console()
     out.print(f"{report['model']}{subtitle}\n")
     drawing.show_split(out, report["stages"])
@@ -104,12 +107,19 @@ def _draw(settings: Settings, report: Json, subtitle: str) -> None:
         )
     if report["left_out"]:
         out.print(f"Not used: {', '.join(report['left_out'])}.")
-    if settings.is_partitioned or settings.modules or settings.recompute or settings.mtp_layers:
+    if (
+        settings.split.is_partitioned
+        or settings.split.modules
+        or settings.split.recompute
+        or settings.split.mtp_layers
+    ):
         drawn = drawing.table("stage", "chunk", "entries", "kept for a backward pass")
         for stage, chunks in enumerate(report["partition"]):
             for chunk, entries in enumerate(chunks):
                 kept = "" if chunk else size(report["backward_activation_bytes"][stage])
-                listed = _listed([Entry(**entry) for entry in entries], bool(settings.modules))
+                listed = _listed(
+                    [Entry(**entry) for entry in entries], bool(settings.split.modules)
+                )
                 drawn.add_row("" if chunk else str(stage), str(chunk), listed, kept)
         out.print()
         out.print(drawn)

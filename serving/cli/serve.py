@@ -25,8 +25,8 @@ def run(arguments: Namespace) -> None:
     from serving.deploy.serve_instance import check_port_is_free
     from serving.deploy.server import serving
 
-    if will_be_private(settings.address):
-        check_port_is_free(settings)
+    if will_be_private(settings.cluster.address):
+        check_port_is_free(settings.server)
     with ExitStack() as stack:
         with Progress() as progress:
 
@@ -35,8 +35,8 @@ def run(arguments: Namespace) -> None:
                     progress.follow(state)
 
             model = inspect_model(settings, progress.step)
-            if not (settings.stage_count or settings.nodes or model.shards):
-                settings = settings.model_copy(update={"stages": arguments.default_stages})
+            if not (settings.split.stage_count or settings.split.nodes or model.shards):
+                settings = settings.updated(stages=arguments.default_stages)
             server = stack.enter_context(serving(model, settings, progress.step))
             stop_on_signals()  # Ray has put in a handler of its own.
             states = server.wait_until_ready(follow)
@@ -70,4 +70,4 @@ def _announce(settings: Settings, states: dict[int, dict], url: str) -> None:
         if len(states) > 1:
             out.print(f"Replica {replica}")
         drawing.show_split(out, state["stages"])
-    out.print(f"Serving {settings.model_name} at {url}/v1", soft_wrap=True)
+    out.print(f"Serving {settings.model.name} at {url}/v1", soft_wrap=True)

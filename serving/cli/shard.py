@@ -11,7 +11,7 @@ from serving.cli.progress import Progress
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    if not (stages := settings.stage_count) or settings.tp == "auto":
+    if not (stages := settings.split.stage_count) or settings.split.tp == "auto":
         raise ConfigError("shards need a number of stages (--stages or --layers) and a fixed --tp")
     from cluster.runtime.model_info import inspect_model
 
@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
         from cluster.model.loading.sharding import write_shards
 
         ranges = ranges_for_equal_stages(model.description, settings)
-        degrees = settings.degree_of_each_stage
+        degrees = settings.split.degree_of_each_stage
         write_shards(model.source, arguments.out, ranges, degrees, progress.step)
     for stage in range(stages):
         layers = " and ".join(f"{p.start}-{p.end - 1}" for p in ranges if p.stage == stage)

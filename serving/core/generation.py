@@ -17,7 +17,7 @@ from serving.core.chat.reader import Reader
 from serving.core.chat.template import Chat, ChatTemplate, Turn
 from serving.core.choice import Choice, Piece, failure_of
 from serving.core.grammar.matcher import Compiler, Matcher
-from serving.core.options import MOST_CHOICES, Defaults, Options
+from serving.core.options import Defaults, Options
 from serving.core.text.detokenizer import Detokenizer
 from serving.core.text.tokenizer import Tokenizer
 
@@ -122,7 +122,7 @@ class Generator:
         folder = self.pipeline.model.source.folder()
         self.tokenizer = Tokenizer(folder)
         self.defaults = Defaults.read(folder, self.tokenizer.eos_id)
-        self._template = ChatTemplate(self.tokenizer, self.pipeline.settings.tool_call_parser)
+        self._template = ChatTemplate(self.tokenizer, self.pipeline.settings.model.tool_call_parser)
         size = self.pipeline.model.description.vocab_size
         self._grammars = Compiler(self.tokenizer, size, self.defaults.eos_ids)
 
@@ -235,8 +235,9 @@ class Generator:
             defaults.temperature if options.temperature is None else options.temperature,
             options.top_p or defaults.top_p,
             max(0, defaults.top_k if options.top_k is None else options.top_k),
-            (secrets.randbits(62) if seed is None else seed) * MOST_CHOICES + choice,
+            secrets.randbits(62) if seed is None else seed,
             options.logprobs,
+            choice=choice,
         )
 
 

@@ -1,4 +1,4 @@
-"""What a caller may ask of a generation, and what the model asks for when they do not."""
+"""A request's generation options, and the model's defaults for them."""
 
 import json
 import re
@@ -9,9 +9,10 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.errors import ModelError, RequestError
+from cluster.messages import MOST_CHOICES
 from serving.core.tool_options import checked_choice, checked_tool
 
-MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 128, 20, 64, 1024
+MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 20, 64, 1024
 MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10
 _MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 STRUCTURES = "json_schema", "regex", "choice"
@@ -91,7 +92,7 @@ class Options(pydantic.BaseModel):
 
     @property
     def functions(self) -> list[dict[str, Any]]:
-        """Those that the model may call."""
+        """The functions that `tool_choice` lets the model call."""
         functions = [tool["function"] for tool in self.tools]
         if isinstance(self.tool_choice, dict):
             return [f for f in functions if f["name"] == self.tool_choice["function"]["name"]]
@@ -123,7 +124,7 @@ class Options(pydantic.BaseModel):
 
 
 def explain(problems: Any) -> RequestError:
-    """Pydantic's first complaint, without the input, which may be huge."""
+    """Pydantic's first error, without the input, which may be huge."""
     problem = problems[0]
     place = [str(part) for part in problem["loc"] if part != "body"]
     message = problem["msg"].removeprefix("Value error, ")
@@ -150,7 +151,7 @@ class Defaults(NamedTuple):
     @classmethod
     def read(cls, folder: Path, tokenizer_eos: int | None) -> "Defaults":
         stored, config = _read(folder / "generation_config.json"), _read(folder / "config.json")
-        if isinstance(text := config.get("text_config"), dict):  # A multimodal model's.
+        if isinstance(text := config.get("text_config"), dict):  # Multimodal models nest it.
             config = {key: value for key, value in text.items() if value is not None} | config
         eos = stored.get("eos_token_id", config.get("eos_token_id", tokenizer_eos))
         try:

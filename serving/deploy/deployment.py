@@ -13,10 +13,11 @@ from ray import serve
 
 from cluster.config import Settings, load_settings
 from cluster.errors import ConfigError, StagecoachError
+from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo, inspect_model
 from cluster.runtime.pipeline import Pipeline
-from cluster.runtime.ray_env.connect import ON_HEAD
-from serving.api.app import http_app
+from cluster.runtime.ray_env.calls import ON_HEAD
+from serving.app import http_app
 from serving.core.generation import Generator
 from serving.deploy.owner import LogLines, take_all
 from serving.deploy.serve_instance import ServeApp, check_address
@@ -30,30 +31,34 @@ class Replica:
         self, model: ModelInfo, settings: Settings, owner: Any, serve_app: ServeApp | None
     ) -> None:
         rank = serve.get_replica_context().rank.rank
-        self._generator = Generator(Pipeline(model, settings, rank))
-        self._shutdown = Shutdown(self._generator.pipeline)
+        self._generator = Generator(Pipeline(model, settings.pipeline, RayExecutor(), rank))
+        self._server = settings.server
+        self._shutdown = Shutdown(self._generator.pipeline, self._server.shutdown_wait)
         log = LogLines()
         _log_to(
-            log if serve_app else logging.StreamHandler(), rank if settings.replicas > 1 else None
+            log if serve_app else logging.StreamHandler(),
+            rank if settings.cluster.replicas > 1 else None,
         )
         if serve_app is None:  # Serve's own status is then the user's only view of start-up.
             await self._start()
             return
         self._tasks = [asyncio.create_task(self._follow(owner, serve_app, log))]
-        if settings.replicas > 1:  # Serve sends requests to any replica that has been built.
+        if (
+            settings.cluster.replicas > 1
+        ):  # Serve sends requests to any replica that has been built.
             await self._start_quietly()
         else:
             self._tasks.append(asyncio.create_task(self._start_quietly()))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = http_app(self._generator)
+        app = http_app(self._generator, self._server)
         app.add_middleware(self._shutdown.middleware)
         return app
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and sends its requests to the others."""
         pipeline = self._generator.pipeline
-        if pipeline.has_given_up and pipeline.settings.replicas > 1:
+        if pipeline.has_given_up and pipeline.settings.cluster.replicas > 1:
             pipeline.check_ready()
 
     async def __del__(self) -> None:
@@ -102,13 +107,13 @@ def application(
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Pipeline",
-        num_replicas=settings.replicas,
+        num_replicas=settings.cluster.replicas,
         # It holds every request's tokens, so it sits on the one node that Ray cannot lose.
         ray_actor_options={"num_cpus": 0, "resources": ON_HEAD},
         max_ongoing_requests=100_000,  # The engine does the queueing.
         graceful_shutdown_wait_loop_s=0.1,
         # With an owner, requests have had their time before Serve is told to stop.
-        graceful_shutdown_timeout_s=2 if owner else settings.shutdown_wait,
+        graceful_shutdown_timeout_s=2 if owner else settings.server.shutdown_wait,
         max_constructor_retry_count=3,
         health_check_period_s=2,
         health_check_timeout_s=120,
@@ -123,5 +128,5 @@ def build_app(args: Mapping[str, Any]) -> Any:
     if not isinstance(model := given.pop("model", None), str):
         raise ConfigError("the application needs a 'model': a Hub id, a folder or a YAML file")
     settings = load_settings(model, **given)
-    check_address(settings, only_if_given=True)
+    check_address(settings.server, only_if_given=True)
     return application(inspect_model(settings), settings)

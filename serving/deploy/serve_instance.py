@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from cluster.config import Settings
+from cluster.config.parts import ServerSettings
 from cluster.errors import ConfigError
-from cluster.runtime.ray_env.connect import ON_HEAD
+from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env.calls import ON_HEAD
 from cluster.runtime.transport import net
 
 _LOOPBACK = {"localhost": "127.0.0.1"}
@@ -34,14 +35,14 @@ class ServeApp(NamedTuple):
                 serve.delete(self.name)
 
 
-def check_port_is_free(settings: Settings, on_head: bool = False) -> None:
+def check_port_is_free(settings: ServerSettings, on_head: bool = False) -> None:
     check = ray.remote(net.why_not_listen).options(num_cpus=0, resources=ON_HEAD).remote
     place = settings.host, settings.port
     if reason := ray.get(check(*place)) if on_head else net.why_not_listen(*place):
         raise ConfigError(f"cannot listen on {settings.host} port {settings.port}: {reason}")
 
 
-def check_address(settings: Settings, only_if_given: bool = False) -> None:
+def check_address(settings: ServerSettings, only_if_given: bool = False) -> None:
     """A running Serve would ignore another host or port, with only a warning."""
     given = {"host", "port"} & settings.model_fields_set if only_if_given else {"host", "port"}
     if not given:
@@ -65,13 +66,13 @@ def private_variables(settings: Settings) -> dict[str, str]:
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     }
-    if settings.replicas > 1:
+    if settings.cluster.replicas > 1:
         return variables
     # A lone replica takes the port itself. The proxy would add a Ray hop to every chunk.
     return variables | {
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.port),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(settings.port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.server.port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(settings.server.port + 1),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
         "RAY_SERVE_PORT_QUARANTINE_S": "0",
     }
@@ -79,30 +80,32 @@ def private_variables(settings: Settings) -> dict[str, str]:
 
 def claim_route(settings: Settings, private: bool) -> ServeApp:
     """Start Serve, or check that the running one has room for us."""
-    name = "stagecoach" + settings.route_prefix.rstrip("/").replace("/", "-")
+    prefix = settings.server.route_prefix
+    name = "stagecoach" + prefix.rstrip("/").replace("/", "-")
     if not (client := _running()):
         if not private:
-            check_port_is_free(settings, on_head=True)
-        direct = private and settings.replicas == 1  # Serve still wants a proxy, on any port.
+            check_port_is_free(settings.server, on_head=True)
+        direct = (
+            private and settings.cluster.replicas == 1
+        )  # Serve still wants a proxy, on any port.
         serve.start(
             proxy_location="HeadOnly",
-            http_options={"host": settings.host, "port": 0 if direct else settings.port},
+            http_options={
+                "host": settings.server.host,
+                "port": 0 if direct else settings.server.port,
+            },
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         return ServeApp(name, started_serve=True)
-    check_address(settings)
+    check_address(settings.server)
     for other, details in client.get_serve_details()["applications"].items():
-        if other == name or details.get("route_prefix") == settings.route_prefix:
+        if other == name or details.get("route_prefix") == prefix:
             raise ConfigError(
-                f"the Serve application '{other}' already has the route {settings.route_prefix}: "
+                f"the Serve application '{other}' already has the route {prefix}: "
                 "stop it, or choose another with --route-prefix"
             )
     return ServeApp(name, started_serve=False)
 
 
 def _running() -> Any:
-    if not ray.is_initialized():
-        return None
-    with contextlib.suppress(RayServeException):
-        return _get_global_client(raise_if_no_controller_running=False)
-    return None
+    return compat.serve_client() if ray.is_initialized() else None

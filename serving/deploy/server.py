@@ -12,7 +12,8 @@ from ray import serve
 from cluster.config import Settings
 from cluster.errors import PipelineError
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.ray_env.connect import ON_HEAD, connected, failure, will_be_private
+from cluster.runtime.ray_env.calls import ON_HEAD, failure
+from cluster.runtime.ray_env.connect import connected, will_be_private
 from serving.deploy import serve_instance
 from serving.deploy.deployment import application
 from serving.deploy.owner import Owner, States
@@ -24,9 +25,9 @@ class Server:
     def __init__(self, settings: Settings, name: str, owner: Any) -> None:
         self.on_log: Callable[[str], None] = lambda _: None  # Hears the replicas' log lines.
         self._settings, self._name, self._owner = settings, name, owner
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.server.host, settings.server.host)
         host = f"[{host}]" if ":" in host else host
-        self.url = f"http://{host}:{settings.port}{settings.route_prefix.rstrip('/')}"
+        self.url = f"http://{host}:{settings.server.port}{settings.server.route_prefix.rstrip('/')}"
 
     def states(self) -> States:
         try:
@@ -40,7 +41,7 @@ class Server:
     def finish(self) -> None:
         """Admit no more requests, and give the open ones `shutdown_wait` seconds."""
         self._owner.stop.remote()
-        deadline = time.monotonic() + self._settings.shutdown_wait + _LAST_REPORT_S
+        deadline = time.monotonic() + self._settings.server.shutdown_wait + _LAST_REPORT_S
         while time.monotonic() < deadline:
             if all(state["has_stopped"] for state in self.states().values()):
                 return
@@ -65,7 +66,7 @@ class Server:
                 if state["state"] == "failed":
                     raise PipelineError(state["detail"])
             ready = sum(state["state"] == "ready" for state in states.values())
-            if self.status() == "RUNNING" and ready == self._settings.replicas:
+            if self.status() == "RUNNING" and ready == self._settings.cluster.replicas:
                 return states
             time.sleep(0.5)
 
@@ -76,9 +77,9 @@ def serving(
 ) -> Iterator[Server]:
     """The application is still starting when this yields."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    private = will_be_private(settings.address)
+    private = will_be_private(settings.cluster.address)
     report("starting Ray" if private else "joining Ray")
-    with connected(settings.address, serve_instance.private_variables(settings)):
+    with connected(settings.cluster.address, serve_instance.private_variables(settings)):
         report("starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
         serve_app = serve_instance.claim_route(settings, private)
@@ -86,7 +87,7 @@ def serving(
             target = serve.RunTarget(
                 application(model, settings, owner, serve_app),
                 serve_app.name,
-                settings.route_prefix,
+                settings.server.route_prefix,
             )
             serve.run_many([target], wait_for_applications_running=False)
             yield Server(settings, serve_app.name, owner)

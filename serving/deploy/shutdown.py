@@ -8,14 +8,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cluster.runtime.pipeline import Pipeline
 
 _POLL_S = 0.1
-_LAST_WORDS_S = 2  # For the error that ends a stream to reach its client.
+_FLUSH_S = 2  # For the error that ends a stream to reach its client.
 
 
 class Shutdown:
-    """It counts responses and not the engine's requests, since a client may be slow to read."""
+    """Counts open responses, not the scheduler's requests, since a client may be slow to read."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._open = pipeline, 0
+    def __init__(self, pipeline: Pipeline, wait_s: float) -> None:
+        self._pipeline, self._wait_s, self._open = pipeline, wait_s, 0
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,11 +29,11 @@ class Shutdown:
         return counted
 
     async def run(self) -> None:
-        wait_s = self._pipeline.settings.shutdown_wait
+        wait_s = self._wait_s
         self._pipeline.stop_admitting(f"open requests have {wait_s:g} s to finish")
         await self._until_idle(wait_s)
         self._pipeline.close(f"the server stopped, after giving requests {wait_s:g} s to finish")
-        await self._until_idle(_LAST_WORDS_S)
+        await self._until_idle(_FLUSH_S)
 
     async def _until_idle(self, most_s: float) -> None:
         deadline = time.monotonic() + most_s

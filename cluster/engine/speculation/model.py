@@ -37,7 +37,7 @@ class _Copy:
 
 
 class ModelDrafter:
-    """Call `next_step`, then `complete` or `lose`. One step runs at a time."""
+    """Call `next_step`, then `complete` or `lose_kv`. One step runs at a time."""
 
     def __init__(
         self, context: int, vocab_size: int, target_vocab_size: int, caches: bool = True
@@ -49,7 +49,7 @@ class ModelDrafter:
         self._asked: dict[Request, list[int]] = {}
         self._copies: dict[Request, _Copy] = {}
         self._running: list[tuple[Request, _Copy, Chunk]] = []
-        self.lose()
+        self.lose_kv()
 
     @property
     def guess_s(self) -> float:
@@ -102,7 +102,7 @@ class ModelDrafter:
                 )
             self.pool.batch_returned(copy.allocation)
 
-    def lose(self) -> None:
+    def lose_kv(self) -> None:
         """The draft's KV is gone. It is not asked again until `is_answering` is set."""
         self.is_answering = False
         self.pool = BlockPool(self.blocks, cached=self.blocks * self._caches)

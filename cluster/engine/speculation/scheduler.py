@@ -43,7 +43,7 @@ class SpeculativeScheduler(Scheduler):
         self.drafter, self.odds, self.timings = drafter, Odds(), Timings()
         self.drafted = self.accepted = self.cancelled = 0  # Guesses sent, and right; batches.
         self._ahead: dict[Request, _Lookahead] = {}
-        self._void: set[int] = set()
+        self._stale: set[int] = set()
         self._share = 0  # See `_rows_each`.
         self._unjudged = 0  # Tokens since the last that had a guess.
 
@@ -55,19 +55,19 @@ class SpeculativeScheduler(Scheduler):
             self._draft(request, self._lookahead(request))
         return super().next_batch() or self._follow_up()
 
-    def newly_void(self) -> list[int]:
+    def newly_stale(self) -> list[int]:
         """Batches in flight that nobody wants any more. They may come back with an error."""
         found = [
             batch_id
             for batch_id, entries in self._in_flight.items()
-            if batch_id not in self._void and all(e.attempt != e.request.attempt for e in entries)
+            if batch_id not in self._stale and all(e.attempt != e.request.attempt for e in entries)
         ]
-        self._void = (self._void & self._in_flight.keys()) | set(found)
+        self._stale = (self._stale & self._in_flight.keys()) | set(found)
         self.cancelled += len(found)
         return found
 
     def complete(self, result: BatchResult) -> list[Output]:
-        if result.batch_id not in self._void:
+        if result.batch_id not in self._stale:
             return super().complete(result)
         for entry in self._in_flight.pop(result.batch_id, ()):
             self.pool.batch_returned(entry.allocation)

@@ -72,7 +72,7 @@ def _draw(
     """In float64 as on a CPU, so that the same logits give the same token on both."""
     vocab = shifted.shape[1]
     settings = [
-        (s.temperature, s.top_p, min(s.top_k or vocab, vocab), uniform(s.seed, position))
+        (s.temperature, s.top_p, min(s.top_k or vocab, vocab), uniform(s.draw_seed, position))
         for s, position in wanted
     ]
     uploaded = cuda.upload(torch.tensor(settings, dtype=torch.float64), shifted.device)

@@ -1,12 +1,9 @@
-"""Decide where layers should go: when asked, when a node is draining, or for a lasting gain."""
+"""Decide when layers should move: when asked, when a node is draining, or for a lasting gain."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import ray
 
 from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
 from cluster.plan import replan
@@ -14,118 +11,116 @@ from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed, check_settings, nodes_of_replica
-from cluster.runtime.control.migration import move
+from cluster.runtime.control.migration import Proposal, move
 from cluster.runtime.control.supervisor import Supervisor
-from cluster.runtime.nodes import survey
 
 _WATCH_S, _RETRY_S = 2.0, 5.0
-_SETBACKS = StagecoachError, ray.exceptions.RayError
-_LARGE_GAIN = 1.3
-_LOOKS = 4  # A gain must be seen this many times more, over `rebalance_after`.
+_MIN_GAIN = 1.3
+_CONFIRMATIONS = 4  # A gain must be seen this many more times, spread over `rebalance_after`.
 
 
 class Rebalancer:
     def __init__(self, supervisor: Supervisor, replica: int) -> None:
         self._supervisor, self._status, self._replica = supervisor, supervisor.status, replica
+        self._registry, self._executor = supervisor.registry, supervisor.executor
         self._model = supervisor.model.description
-        self._slowdowns = NodeSlowdowns(self._model, supervisor.terms)
+        self._slowdowns = NodeSlowdowns(self._model, supervisor.settings)
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         """`split` has settings such as `layers`. They also bind later automatic moves."""
-        supervisor, terms = self._supervisor, None
+        supervisor, settings = self._supervisor, None
 
-        async def propose() -> tuple[Plan, str] | None:
-            nonlocal terms
+        async def propose() -> Proposal | None:
+            nonlocal settings
             current = supervisor.serving.plan
-            terms = replan.with_split(supervisor.terms, current, split)
-            check_settings(self._model, terms)
-            nodes = allowed(await supervisor.registry.usable(supervisor.pool.node_ids), terms)
-            nodes, keep = self._slowdowns.slowed(nodes), "nodes" not in split
-            plan = await asyncio.to_thread(replan.resplit, self._model, current, nodes, terms, keep)
-            return None if plan.is_like(current) else (plan, "repartition")
+            settings = replan.with_split(supervisor.settings, current, split)
+            check_settings(self._model, settings)
+            nodes = allowed(await self._registry.usable(supervisor.pool.node_ids), settings)
+            nodes, stay = self._slowdowns.slowed(nodes), "nodes" not in split
+            plan = await self._executor.run_blocking(
+                replan.resplit, self._model, current, nodes, settings, stay
+            )
+            return None if plan.is_like(current) else Proposal(plan, "repartition")
 
         await move(supervisor, propose)
-        supervisor.terms = terms or supervisor.terms
+        supervisor.settings = settings or supervisor.settings
 
     async def drain(self, selector: str, undo: bool = False) -> None:
-        registry = self._supervisor.registry
-        nodes = {node.id: node.address for node in await registry.find(selector)}
-        added = nodes.keys() - registry.drained.keys()
+        drained = self._registry.drained
+        nodes = {node.id: node.address for node in await self._registry.find(selector)}
+        to_forget = nodes.keys() if undo else nodes.keys() - drained.keys()
         try:
             if not undo:
-                registry.drained |= nodes
-                await move(self._supervisor, self._way_out)
-                added = set()
+                drained |= nodes
+                await move(self._supervisor, self._avoid_unavailable_nodes)
+                to_forget = set()
         finally:
-            for node_id in nodes if undo else added:
-                registry.drained.pop(node_id, None)
+            for node_id in to_forget:
+                drained.pop(node_id, None)
 
     async def watch_nodes(self) -> None:
-        """Leave a node that Ray is draining, and keep the spares up to strength."""
+        """Leave any node that the cluster is draining, and replace lost spares."""
         while True:
             await asyncio.sleep(_WATCH_S)
             self._supervisor.replace_lost_spares()
-            plan = self._supervisor.serving.plan
             try:
-                draining = await asyncio.to_thread(survey.draining)
-                if self._status.state == "ready" and plan.node_ids & draining:
-                    await move(self._supervisor, self._way_out)
-            except _SETBACKS as error:
+                draining = await self._executor.cluster.draining()
+                if (
+                    self._status.state == "ready"
+                    and self._supervisor.serving.plan.node_ids & draining
+                ):
+                    await move(self._supervisor, self._avoid_unavailable_nodes)
+            except StagecoachError as error:
                 self._status.record("move_failed", one_line(error))
                 await asyncio.sleep(_RETRY_S)
 
-    async def rebalance(self) -> None:
-        looks = 0
+    async def rebalance_forever(self) -> None:
+        supervisor, engine_loop, times_seen = self._supervisor, self._supervisor.engine_loop, 0
         while True:
-            chain = self._supervisor.serving
-            await asyncio.sleep(self._supervisor.terms.rebalance_after / _LOOKS)
-            window, self._supervisor.engine_loop.window = (
-                self._supervisor.engine_loop.window,
-                DecodeWindow(),
-            )
-            if chain is not self._supervisor.serving or self._status.state != "ready":
-                looks = 0
+            chain = supervisor.serving
+            await asyncio.sleep(supervisor.settings.cluster.rebalance_after / _CONFIRMATIONS)
+            window, engine_loop.window = engine_loop.window, DecodeWindow()
+            if chain is not supervisor.serving or self._status.state != "ready":
+                times_seen = 0
                 continue
-            self._slowdowns.observe(chain.plan, window, time.monotonic())
-            with contextlib.suppress(*_SETBACKS):  # A move that fails is in the journal.
-                looks = looks + 1 if await self._better_plan() else 0
-                if looks > _LOOKS:
-                    looks = 0
-                    await move(self._supervisor, self._better_plan)
+            self._slowdowns.observe(chain.plan, window, supervisor.clock.monotonic())
+            with contextlib.suppress(StagecoachError):  # A move records its own failure.
+                times_seen = times_seen + 1 if await self._better_plan() else 0
+                if times_seen > _CONFIRMATIONS:
+                    times_seen = 0
+                    await move(supervisor, self._better_plan)
 
-    async def _way_out(self) -> tuple[Plan, str] | None:
+    async def _avoid_unavailable_nodes(self) -> Proposal | None:
         current = self._supervisor.serving.plan
-        if not (why := ", ".join(await self._supervisor.registry.absent_from(current))):
+        if not (reason := ", ".join(await self._registry.unavailable_in(current))):
             return None
         try:
-            return (await self._supervisor.plans_around(current))[0], why
+            return Proposal((await self._supervisor.fallback_plans(current))[0], reason)
         except CapacityError as error:
-            raise CapacityError(f"{why}, but its layers have nowhere to go: {error}") from error
+            raise CapacityError(f"{reason}, but its layers have nowhere to go: {error}") from error
 
-    async def _better_plan(self) -> tuple[Plan, str] | None:
-        supervisor, current = self._supervisor, self._supervisor.serving.plan
-        everything = await asyncio.to_thread(survey.all_nodes, supervisor.terms.device != "cpu")
-        if len(everything) == 1:
+    async def _better_plan(self) -> Proposal | None:
+        supervisor, settings = self._supervisor, self._supervisor.settings
+        if len(everything := await self._registry.alive()) == 1:
             return None
-        ours = {node.id for node in nodes_of_replica(everything, supervisor.terms, self._replica)}
-        ours = (ours - set(supervisor.registry.shunned)) | current.node_ids
-        nodes = self._slowdowns.slowed(
-            [n for n in await supervisor.nodes(timed=True) if n.id in ours]
-        )
+        ours = {node.id for node in nodes_of_replica(everything, settings, self._replica)}
+        ours = (ours - set(self._registry.suspects)) | supervisor.serving.plan.node_ids
+        usable = await supervisor.usable_nodes(timed=True)
+        nodes = self._slowdowns.slowed([node for node in usable if node.id in ours])
         try:
-            plan = await asyncio.to_thread(replan.as_asked, self._model, nodes, supervisor.terms)
+            plan = await self._executor.run_blocking(replan.as_asked, self._model, nodes, settings)
         except (CapacityError, ConfigError):
             return None
-        if not (why := self._merit_of(plan, nodes)):
+        if not (reason := self._why_better(plan, nodes)):
             return None
         shard_map = await supervisor.shard_map(nodes)
-        return None if shard_map and not shard_map.can_load(plan) else (plan, why)
+        return None if shard_map and not shard_map.can_load(plan) else Proposal(plan, reason)
 
-    def _merit_of(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
-        current, terms = self._supervisor.serving.plan, self._supervisor.terms
-        if replan.falls_short(current, terms) and not replan.falls_short(plan, terms):
+    def _why_better(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
+        current, settings = self._supervisor.serving.plan, self._supervisor.settings
+        if replan.falls_short(current, settings) and not replan.falls_short(plan, settings):
             return "the split that was asked for fits again"
         if plan.is_like(current) or not current.node_ids <= {node.id for node in nodes}:
             return None
-        ratio = gain(self._model, terms, current, plan, nodes)
-        return f"steps should be {ratio:.1f} times as fast" if ratio >= _LARGE_GAIN else None
+        ratio = gain(self._model, settings, current, plan, nodes)
+        return f"steps should be {ratio:.1f} times as fast" if ratio >= _MIN_GAIN else None

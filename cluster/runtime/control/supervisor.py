@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
@@ -13,6 +13,7 @@ from cluster.plan.planner import allowed
 from cluster.plan.replan import replan
 from cluster.runtime.control.status import Status
 from cluster.runtime.engine_loop import EngineLoop
+from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.executor.worker_pool import WorkerPool
 from cluster.runtime.model_info import ModelInfo
@@ -21,18 +22,20 @@ from cluster.runtime.nodes.shard_map import ShardMap
 
 
 class Supervisor:
-    """`terms` are the settings that the split should meet."""
-
     def __init__(
         self,
+        executor: Executor,
         model: ModelInfo,
-        terms: Settings,
-        registry: NodeRegistry,
+        settings: PipelineSettings,
+        nodes: Sequence[Node],
         engine_loop: EngineLoop,
         status: Status,
     ) -> None:
-        self.model, self.terms, self.registry = model, terms, registry
-        self.engine_loop, self.status, self.pool = engine_loop, status, WorkerPool(terms)
+        self.executor, self.clock, self.model = executor, executor.clock, model
+        self.settings = settings  # A repartition changes their split.
+        self.engine_loop, self.status = engine_loop, status
+        self.registry = NodeRegistry(executor.cluster, self.clock, settings.cluster, nodes)
+        self.pool = WorkerPool(executor, settings.cluster)
         self.chain: Chain | None = None  # The one that serves, or last did.
         self.next: Chain | None = None  # The one that is starting.
         self.down_since: float | None = None
@@ -45,84 +48,89 @@ class Supervisor:
         return self.chain
 
     async def start(
-        self, plan: Plan, report: Callable[[str], None], beside: Callable[[Chain], Awaitable[None]]
+        self, plan: Plan, report: Callable[[str], None], also: Callable[[Chain], Awaitable[None]]
     ) -> None:
-        """`beside` is whatever else loads on the chain's nodes."""
+        """`also` loads whatever else runs on the chain's nodes, at the same time."""
         report("placing the stages")
-        chain = await self.hire(plan, alone=True)
-        self.pool.settle(plan, chain.staff)  # Spares get ready while the stages do.
+        chain = await self.new_chain(plan, exclusive=True)
+        self.pool.retain(plan, chain.workers)  # So that spares start while the stages do.
         report("loading the stages")
-        await asyncio.gather(chain.load(), beside(chain))
+        await asyncio.gather(chain.load(), also(chain))
         report("warming up")
         await chain.open()
-        self.adopt(chain)
+        self.activate(chain)
 
     async def rebuild(self, plan: Plan) -> None:
-        """With no chain serving."""
-        chain = await self.hire(plan, alone=True)
+        """Start a chain while none is serving."""
+        chain = await self.new_chain(plan, exclusive=True)
         await chain.load()
         await chain.open()
-        self.adopt(chain)
+        self.activate(chain)
 
-    async def hire(self, plan: Plan, alone: bool) -> Chain:
-        staff = await self.pool.hire(plan, alone)
+    async def new_chain(self, plan: Plan, exclusive: bool) -> Chain:
+        workers = await self.pool.assign(plan, exclusive)
         self._epoch += 1
-        self.next = Chain(self._epoch, self.model.source, plan, self.terms, staff)
+        source = self.model.source
+        self.next = Chain(self.executor, self._epoch, source, plan, self.settings, workers)
         return self.next
 
-    def adopt(self, chain: Chain, moved: Sequence[int] = ()) -> None:
+    def activate(self, chain: Chain, moved: Sequence[int] = ()) -> None:
         self.chain, self.next, self.down_since = chain, None, None
         self.engine_loop.attach(chain, moved)
-        self.clear_away()
+        self.clean_up()
 
-    def abandon(self) -> Chain | None:
-        """Give up on the chain that was starting, if there is one."""
+    def abandon_next(self) -> Chain | None:
+        """Halt and return the chain that was starting, if there is one."""
         chain, self.next = self.next, None
         if chain:
             chain.halt(PipelineError("its start was given up"))
         return chain
 
-    def clear_away(self) -> None:
-        """Leave nothing but the chain that serves, and spares."""
-        self.pool.settle(self.serving.plan, self.serving.staff)
+    def clean_up(self) -> None:
+        """End every worker and session, but for the serving chain's and the spares."""
+        self.pool.retain(self.serving.plan, self.serving.workers)
         for worker in self.pool.workers:
-            worker.actor.end.remote(self._epoch, self.serving.epoch)
+            worker.client.end_sessions(self._epoch, keep=self.serving.epoch)
 
     def replace_lost_spares(self) -> None:
         if not self.changing.locked() and not self.serving.fault.done():
-            self.pool.settle(self.serving.plan, self.serving.staff)
+            self.pool.retain(self.serving.plan, self.serving.workers)
 
-    async def nodes(self, timed: bool = False) -> list[Node]:
-        return allowed(await self.registry.usable(self.pool.node_ids, timed), self.terms)
+    async def usable_nodes(self, timed: bool = False) -> list[Node]:
+        return allowed(await self.registry.usable(self.pool.node_ids, timed), self.settings)
 
     async def shard_map(self, nodes: Sequence[Node]) -> ShardMap | None:
         """Looked up afresh each time, since someone may copy a missing folder to a node."""
-        patience_s = self.terms.stage_timeout
-        return await asyncio.to_thread(ShardMap.scattered, self.model, nodes, patience_s)
+        if not (self.model.has_local_shards and nodes):
+            return None
+        timeout_s = self.settings.cluster.stage_timeout
+        ranks = await self.executor.cluster.rank_folders(self.model.source, nodes, timeout_s)
+        return ShardMap.unless_complete(self.model, ranks)
 
-    async def plans_around(self, plan: Plan) -> list[Plan]:
-        """`plan`, or the least changes to it that avoid the nodes that cannot be used.
+    async def fallback_plans(self, plan: Plan) -> list[Plan]:
+        """`plan` itself, or the smallest changes to it that avoid the unavailable nodes.
 
-        Those that avoid shunned nodes too come first. With no plan at all, it raises.
+        Plans that avoid suspect nodes too come first. If there is no plan at all, it raises.
         """
-        shunned = self.registry.shunned
-        if not (plan.node_ids & set(shunned) or await self.registry.absences(plan.node_ids)):
+        suspects = self.registry.suspects
+        if not (plan.node_ids & set(suspects) or await self.registry.unavailable(plan.node_ids)):
             return [plan]
-        nodes = await self.nodes()
+        nodes = await self.usable_nodes()
         shard_map = await self.shard_map(nodes)
-        propose = partial(replan, self.model.description, plan, settings=self.terms)
+        propose = partial(replan, self.model.description, plan, settings=self.settings)
 
         def without(avoided: Sequence[str]) -> Plan:
             rest = [node for node in nodes if node.id not in avoided]
-            return shard_map.plan(propose, rest, self.terms) if shard_map else propose(rest)
+            return shard_map.plan(propose, rest, self.settings) if shard_map else propose(rest)
 
-        plans = [await asyncio.to_thread(without, ())]
-        for avoided in [shunned, *([node_id] for node_id in shunned)] if shunned else ():
+        plans = [await self.executor.run_blocking(without, ())]
+        for avoided in [suspects, *([node_id] for node_id in suspects)] if suspects else ():
             with contextlib.suppress(CapacityError):
-                plans.insert(-1, await asyncio.to_thread(without, avoided))
+                plans.insert(-1, await self.executor.run_blocking(without, avoided))
         return plans
 
     def close(self) -> None:
         for chain in filter(None, (self.chain, self.next)):
             chain.halt(PipelineError("the pipeline was closed"))
         self.pool.close()
+        self.registry.close()

@@ -2,148 +2,123 @@
 
 import asyncio
 import itertools
-import os
 from collections import ChainMap
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-import ray
-
 from cluster.checkpoint.source import ModelSource
-from cluster.config import Settings
+from cluster.config import PipelineSettings
 from cluster.engine.scheduler import KVManifest
 from cluster.errors import CapacityError, PipelineError
-from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling, blocks_for
-from cluster.plan.devices import GPU_STEP_BYTES, Device
+from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
+from cluster.plan.devices import GPU_STEP_BYTES
 from cluster.plan.plan import Place, Plan
-from cluster.runtime.executor.worker_pool import StageError, WorkerHandle
-from cluster.runtime.ray_env.connect import failure
-from cluster.runtime.transport.engine_channel import EngineChannel
-from cluster.runtime.transport.messages import Hop, LinkKind, SessionSpec
-from cluster.runtime.transport.tcp import Address
+from cluster.runtime.executor import chain_config
+from cluster.runtime.executor.base import Executor, StageError, Worker, WorkerError
+from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.transport.messages import Hop, SessionSpec
+from cluster.runtime.transport.tcp import Endpoint
 
 _T = TypeVar("_T")
-_CACHED_REQUESTS = 2  # Of full length.
-_TOKENS_A_THREAD, _MOST_TOKENS, _GPU_TOKENS = 48, 512, 2048
 
 
-class Member(NamedTuple):
-    job: SessionSpec
+class Rank(NamedTuple):
+    spec: SessionSpec
     worker: WorkerHandle
 
-
-def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
-    # NCCL refuses two ranks on one GPU.
-    own_gpus = all(device.is_gpu and device.share == 1 for device in (sender, receiver))
-    if setting == "ray" or (setting == "auto" and not own_gpus):
-        return "socket" if lays_wires(setting) else "ray"
-    return "nccl" if own_gpus else "gloo"
-
-
-def lays_wires(setting: str) -> bool:
-    """Where Ray encrypts its calls, prompts stay in them."""
-    return setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
+    @property
+    def client(self) -> Worker:
+        return self.worker.client
 
 
 class Chain:
-    """A chain is never mended. After its `fault`, the next epoch's takes its place."""
+    """A chain is never repaired. After its `fault`, one with a higher epoch takes its place."""
 
     def __init__(
         self,
+        executor: Executor,
         epoch: int,
         source: ModelSource,
         plan: Plan,
-        settings: Settings,
-        staff: Mapping[Place, WorkerHandle],
+        settings: PipelineSettings,
+        workers: Mapping[Place, WorkerHandle],
     ) -> None:
-        self.epoch, self.plan, self.staff, self._settings = epoch, plan, staff, settings
+        self.epoch, self.plan, self.workers, self._settings = epoch, plan, workers, settings
         self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
-        devices = [stage.device for stage in plan.stages]
-        # Small steps fill the pipe sooner, and large ones use a fast device better.
-        self.token_budget = settings.max_num_batched_tokens or min(
-            _GPU_TOKENS if d.is_gpu else min(_MOST_TOKENS, _TOKENS_A_THREAD * d.threads * d.ranks)
-            for d in devices
-        )
-        self.links: list[LinkKind] = [
-            "direct" if a == b else link_between(devices[a], devices[b], settings.link)
-            for a, b in itertools.pairwise(part.stage for part in plan.ranges)
+        self.token_budget = chain_config.token_budget(plan, settings.scheduler)
+        self.links = chain_config.links_of(plan, settings.cluster.link)
+        self.ranks = [
+            Rank(chain_config.session_spec(epoch, source, plan, settings, place), workers[place])
+            for place in plan.places
         ]
-        self.members = [Member(self._job(source, *place), staff[place]) for place in plan.places]
-        self._first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
-        self._ends = EngineChannel(epoch, self._first.worker.actor, self._last.worker.actor)
+        self.first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
+        self._channel = executor.channel(epoch, self.first.client, self._last.client)
         self._is_open = False
-        self._inquiry: asyncio.Task[None] | None = None
-        for worker in staff.values():
-            worker.listeners.add(self._check)
-        self._check()
+        self._diagnosis: asyncio.Task[None] | None = None
+        for worker in workers.values():
+            worker.listeners.append(self._on_heartbeat)
+        self._on_heartbeat()
 
     @property
     def cached_blocks(self) -> int:
-        """A GPU's pool is taken in any case. On a CPU, a cache is memory that could stay free."""
-        if (tokens := self._settings.prefix_cache_tokens) is not None:
-            return blocks_for(tokens)
-        on_gpus = all(stage.device.is_gpu for stage in self.plan.stages)
-        return self.plan.kv_blocks if on_gpus else _CACHED_REQUESTS * self.plan.least_blocks
+        return chain_config.cached_blocks(self.plan, self._settings.cache)
 
-    def ranks_of(self, stage: int) -> list[Member]:
-        return [member for member in self.members if member.job.stage == stage]
+    def ranks_of(self, stage: int) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.spec.stage == stage]
 
     async def load(self, beside: "Chain | None" = None) -> None:
-        """The slow part. The chain `beside` goes on serving meanwhile."""
-        members, serving = self.members, beside.epoch if beside else None
-        await self.unless_it_fails(asyncio.wait([worker.prepared for _, worker in members]))
-        for job, worker in members:
-            worker.layers = self.plan.layer_set(job.stage) | (worker.layers if beside else set())
-            worker.rank = job.rank
-        await self._all([(m, m.worker.actor.begin.remote(m.job, serving)) for m in members])
-        if len(members) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
-            await self._each("meet", *await self._all([self._call(self._first, "meet")]))
-        await self._each("load")
+        """The slow part of starting. The chain `beside` goes on serving meanwhile."""
+        epoch, keep = self.epoch, beside.epoch if beside else None
+        await self.unless_it_fails(asyncio.wait([worker.prepared for _, worker in self.ranks]))
+        for spec, worker in self.ranks:
+            worker.layers = self.plan.layer_set(spec.stage) | (worker.layers if beside else set())
+            worker.rank = spec.rank
+        await self._call(lambda rank: rank.client.open_session(rank.spec, keep))
+        if len(self.ranks) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
+            [store] = await self._call(lambda r: r.client.rendezvous(epoch, None), [self.first])
+            await self._call(lambda rank: rank.client.rendezvous(epoch, store))
+        await self._call(lambda rank: rank.client.load(epoch))
         await self._connect()
 
     async def open(self) -> None:
-        """No other chain may have a batch on these workers."""
-        await self._each("warm_up")
+        """The rest of starting. No other chain may have a batch in flight on these workers."""
+        await self._call(lambda rank: rank.client.warm_up(self.epoch))
         await self._size_pool()
-        await self._each("allocate", self.plan.kv_blocks)
+        await self._call(lambda rank: rank.client.allocate(self.epoch, self.plan.kv_blocks))
         self.send(Batch(0, [Chunk([0], 0, [0], Sampling(), slot=0)]))
         [result] = await self.unless_it_fails(self.results())
         if result.error:
             raise PipelineError(f"during warm-up, {result.error}")
         self._is_open = True
 
-    async def make_way(self, cargo: KVManifest) -> None:
-        """Leave any GPUs to the next chain, after which this one cannot serve again."""
-        await self._each("make_way", cargo)
+    async def offload_kv(self, manifest: KVManifest) -> None:
+        """A GPU has no room for two KV pools. A chain with one cannot serve again after this."""
+        await self._call(lambda rank: rank.client.offload_kv(self.epoch, manifest))
 
-    async def take_over(self, old: "Chain", cargo: KVManifest) -> None:
+    async def import_kv(self, old: "Chain", manifest: KVManifest) -> None:
         holders = [
-            [member.worker.actor for member in old.ranks_of(part.stage)]
+            [rank.client.peer for rank in old.ranks_of(part.stage)]
             for part in old.plan.ranges
             for _ in range(part.start, part.end)
         ]
-        terms = self.epoch, cargo, old.epoch, holders
-        await self._all([(m, m.worker.actor.take.remote(*terms)) for m in self.members])
+        await self._call(lambda r: r.client.import_kv(self.epoch, manifest, old.epoch, holders))
 
     def send(self, batch: Batch) -> None:
-        self._ends.send(batch)
+        self._channel.send(batch)
 
     def cancel(self, batch_ids: list[int]) -> None:
-        """Stages that have not begun these batches pass them on untouched."""
-        for job, worker in self.members:
-            if not job.rank:
-                worker.actor.cancel.remote(self.epoch, batch_ids)
+        for rank in self.ranks:
+            if not rank.spec.rank:
+                rank.client.cancel(self.epoch, batch_ids)
 
     async def results(self) -> list[BatchResult]:
-        """The next finished batches, or none once the chain has failed."""
+        """The next finished batches, or an empty list once the chain has failed."""
         try:
-            if results := await self._ends.results():
+            if results := await self._channel.results():
                 return results
-        except ray.exceptions.RayError as error:
-            self._complain(self._last, failure(error))
-        except (OSError, EOFError):
-            self._complain(self._last, "its link to the engine is cut")
+        except WorkerError as error:
+            self._diagnose(self._last, str(error))
         await asyncio.wait([self.fault])
         return []
 
@@ -152,20 +127,21 @@ class Chain:
         if self.fault.done():
             return
         self.fault.set_result(why)
-        self._ends.close()
-        for worker in self.staff.values():
-            worker.listeners.discard(self._check)
-            if not worker.loss and ray.is_initialized():
-                worker.actor.halt.remote(self.epoch)
+        self._channel.close()
+        for worker in self.workers.values():
+            worker.listeners.remove(self._on_heartbeat)
+            if not worker.loss:
+                worker.client.halt(self.epoch)
 
-    async def roll_call(self) -> None:
-        """By its end, a worker that is dead or frozen has halted the chain."""
-        await asyncio.gather(*(worker.answers() for worker in self.staff.values()))
+    async def check_workers(self) -> None:
+        """By the time that this returns, any dead or frozen worker has halted the chain."""
+        await asyncio.gather(*(worker.check() for worker in self.workers.values()))
 
     def losses(self) -> list[StageError]:
-        return [self._blame(m, m.worker.loss) for m in self.members if m.worker.loss]
+        return [self._error(rank, rank.worker.loss) for rank in self.ranks if rank.worker.loss]
 
     async def unless_it_fails(self, work: Awaitable[_T]) -> _T:
+        """Await `work`. If the chain fails first, cancel `work` and raise the fault."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task, self.fault], return_when=asyncio.FIRST_COMPLETED)
@@ -174,102 +150,91 @@ class Chain:
             return task.result()
         finally:
             if not task.cancel() and not task.cancelled():
-                task.exception()  # Or asyncio logs that nobody looked.
-
-    def _job(self, source: ModelSource, stage: int, rank: int) -> SessionSpec:
-        plan, device = self.plan, self.plan.stages[stage].device
-        ranges = {i: (p.start, p.end) for i, p in enumerate(plan.ranges) if p.stage == stage}
-        return SessionSpec(
-            self.epoch, f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
-            source, self._settings, ranges,
-            "cuda:0" if device.is_gpu else "cpu",  # Ray shows each actor only its own GPU.
-            device.threads, stage, rank, device.ranks,
-        )  # fmt: skip
+                task.exception()  # Otherwise asyncio logs it as never retrieved.
 
     async def _connect(self) -> None:
-        end, doors = len(self.plan.ranges), dict[int, Address]()
-        if lays_wires(self._settings.link):
-            doors = dict(ChainMap(*await self._each("open_doors", end)))
-        timeout_s = self._settings.stage_timeout
-        await self.unless_it_fails(self._ends.lay_wires(doors.get(0), doors.get(end), timeout_s))
-        calls = [self._call(m, "connect", *self._neighbours(m.job, doors)) for m in self.members]
-        for position in itertools.chain(*await self._all(calls)):
+        endpoints = dict[int, Endpoint]()
+        if chain_config.uses_tcp(self._settings.cluster.link):
+            endpoints = dict(ChainMap(*await self._call(lambda r: r.client.listen(self.epoch))))
+        ends = endpoints.get(0), endpoints.get(len(self.plan.ranges))
+        timeout_s = self._settings.cluster.stage_timeout
+        await self.unless_it_fails(self._channel.connect(*ends, timeout_s))
+        by_ray = await self._call(lambda rank: self._connect_rank(rank, endpoints))
+        for position in itertools.chain(*by_ray):
             if self.links[position - 1] == "socket":
                 self.links[position - 1] = "ray"
 
-    def _neighbours(
-        self, job: SessionSpec, doors: dict[int, Address]
-    ) -> tuple[list[Hop], list[Any]]:
-        if job.rank:
-            return [], []
+    async def _connect_rank(self, rank: Rank, endpoints: dict[int, Endpoint]) -> list[int]:
+        if rank.spec.rank:
+            return []  # Only rank 0 of a stage has links.
         hops = [
-            Hop(at, kind, self.staff[self.plan.ranges[at].stage, 0].actor, doors.get(at))
+            Hop(
+                at, kind, self.workers[self.plan.ranges[at].stage, 0].client.peer, endpoints.get(at)
+            )
             for at, kind in enumerate(self.links, start=1)
-            if job.ranges.keys() & {at - 1, at}
+            if rank.spec.ranges.keys() & {at - 1, at}
         ]
-        return hops, [other.worker.actor for other in self.ranks_of(job.stage)[1:]]
+        followers = [other.client.peer for other in self.ranks_of(rank.spec.stage)[1:]]
+        return await rank.client.connect(self.epoch, hops, followers)
 
     async def _size_pool(self) -> None:
-        """The plan guessed what a step takes of a GPU's memory. A trial step measures it."""
-        plan, trials, limits = self.plan, [], [self.plan.most_blocks]
-        for member in self.members:
-            stage = plan.stages[member.job.stage]
-            if member.job.device == "cpu":
-                limits.append(stage.kv_capacity_tokens // BLOCK_TOKENS)
-                continue
+        """The plan estimated a step's memory on each GPU. Measure it, and size the pool to fit."""
+        plan = self.plan
+
+        async def blocks_that_fit(rank: Rank) -> int:
+            stage = plan.stages[rank.spec.stage]
+            if rank.spec.device == "cpu":
+                return stage.kv_capacity_tokens // BLOCK_TOKENS
             kv_bytes = stage.kv_capacity_tokens * stage.load.kv_bytes_per_token
             budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
-            trials.append(self._call(member, "blocks_that_fit", budget, self.token_budget))
-        for (member, _), blocks in zip(trials, await self._all(trials), strict=True):
+            return await rank.client.profile_kv_blocks(self.epoch, budget, self.token_budget)
+
+        limits = await self._call(blocks_that_fit)
+        for rank, blocks in zip(self.ranks, limits, strict=True):
             if blocks < plan.least_blocks:
                 raise CapacityError(
-                    f"after a trial step, {member.job.name} has room for only "
+                    f"after a trial step, {rank.spec.name} has room for only "
                     f"{blocks * BLOCK_TOKENS} tokens of KV: "
                     "lower --max-num-batched-tokens or --max-model-len"
                 )
-            limits.append(blocks)
-        self.plan = replace(plan, kv_blocks=min(limits))
+        self.plan = replace(plan, kv_blocks=min(plan.most_blocks, *limits))
 
-    def _check(self) -> None:
-        for member in self.members:
-            if member.worker.loss:
-                self.halt(self._blame(member, member.worker.loss))
-            elif problem := member.worker.heartbeat.problems.get(self.epoch):
-                self._complain(member, problem)
+    def _on_heartbeat(self) -> None:
+        for rank in self.ranks:
+            if rank.worker.loss:
+                self.halt(self._error(rank, rank.worker.loss))
+            elif problem := rank.worker.heartbeat.problems.get(self.epoch):
+                self._diagnose(rank, problem)
 
-    def _complain(self, member: Member, problem: str) -> None:
-        """A neighbour may be the first to notice a death, which is the better thing to report."""
+    def _diagnose(self, rank: Rank, problem: str) -> None:
+        """Halt, but check every worker first: the cause may be a death that `rank` only noticed."""
 
-        async def after_a_roll_call(why: StageError) -> None:
-            await self.roll_call()
+        async def check_then_halt(why: StageError) -> None:
+            await self.check_workers()
             self.halt(why)
 
-        if not (self._inquiry or self.fault.done()):
-            self._inquiry = asyncio.create_task(after_a_roll_call(self._blame(member, problem)))
+        if not (self._diagnosis or self.fault.done()):
+            self._diagnosis = asyncio.create_task(check_then_halt(self._error(rank, problem)))
 
-    def _blame(self, member: Member, problem: str) -> StageError:
-        verdict = "is lost" if self._is_open else "did not start"
-        if self._is_open and not member.worker.loss:
-            verdict = "failed"
-        return StageError(f"{member.job.name} {verdict}: {problem}", member.worker.node_id)
+    def _error(self, rank: Rank, problem: str) -> StageError:
+        verdict = "did not start"
+        if self._is_open:
+            verdict = "is lost" if rank.worker.loss else "failed"
+        return StageError(f"{rank.spec.name} {verdict}: {problem}", rank.worker.node_id)
 
-    def _call(self, member: Member, method: str, *args: Any) -> tuple[Member, Any]:
-        return member, member.worker.actor.call.remote(self.epoch, method, *args)
+    async def _call(
+        self, call: Callable[[Rank], Awaitable[_T]], ranks: Sequence[Rank] = ()
+    ) -> list[_T]:
+        """Call these ranks, or all, at once. Heartbeats, and no timeout, end a call that hangs."""
 
-    async def _each(self, method: str, *args: Any) -> list[Any]:
-        return await self._all([self._call(member, method, *args) for member in self.members])
-
-    async def _all(self, calls: list[tuple[Member, Any]]) -> list[Any]:
-        """Wait on some calls for as long as every worker has a pulse."""
-
-        async def answer(member: Member, call: Any) -> Any:
+        async def answer(rank: Rank) -> Any:
             try:
-                return await call
-            except ray.exceptions.RayError as error:
-                self._complain(member, failure(error))
+                return await call(rank)
+            except WorkerError as error:
+                self._diagnose(rank, str(error))
                 return await asyncio.wait([self.fault])
 
-        async def answers() -> list[Any]:
-            return await asyncio.gather(*itertools.starmap(answer, calls))
+        async def answers() -> list[_T]:
+            return await asyncio.gather(*map(answer, ranks or self.ranks))
 
         return await self.unless_it_fails(answers())

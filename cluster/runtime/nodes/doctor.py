@@ -12,7 +12,7 @@ import ray
 from cluster.checkpoint.source import ModelSource
 from cluster.plan.nodes import Node
 from cluster.runtime.nodes import survey
-from cluster.runtime.ray_env.connect import failure
+from cluster.runtime.ray_env.calls import failure
 
 Json = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -23,12 +23,12 @@ _RAY_PORTS = {"Ray node manager": "NodeManagerPort", "Ray object manager": "Obje
 
 
 def examine(source: ModelSource | None, timeout_s: float) -> Json:
-    """Gives `nodes`, `links` and `problems`. Each of its four rounds takes `timeout_s` at most."""
+    """Returns `nodes`, `links` and `problems`. It takes four times `timeout_s` at most."""
     nodes = survey.all_nodes(use_gpus=True)
     problems: list[str] = []
     with survey.probes(survey.free_part(nodes)) as actors:
-        reports = _look(nodes, actors, source, timeout_s, problems)
-        links = _reach(nodes, actors, reports, timeout_s, problems)
+        reports = _node_reports(nodes, actors, source, timeout_s, problems)
+        links = _link_reports(nodes, actors, reports, timeout_s, problems)
     return {"nodes": reports, "links": links, "problems": problems + _mismatches(reports)}
 
 
@@ -43,7 +43,7 @@ def _gather(calls: Mapping[_Key, Any], timeout_s: float) -> dict[_Key, Any]:
     return answers
 
 
-def _look(
+def _node_reports(
     nodes: list[Node],
     actors: list[Any],
     source: ModelSource | None,
@@ -90,7 +90,7 @@ def _look(
     return reports
 
 
-def _reach(
+def _link_reports(
     nodes: list[Node], actors: list[Any], reports: list[Json], timeout_s: float, problems: list[str]
 ) -> list[Json]:
     pairs = [

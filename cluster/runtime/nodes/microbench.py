@@ -9,8 +9,8 @@ from cluster.plan.costs import STEP_REQUESTS
 from cluster.plan.nodes import Speed
 
 _SIDE = 1024
-_MATRICES = 96  # 200 MB in all, so that caches do not flatter the memory.
-# A window is long enough to feel a CPU quota or a busy neighbour. The best leaves out a hiccup.
+_MATRICES = 96  # 200 MB in all, far more than the CPU caches hold.
+# A window is long enough to show a CPU quota or a busy neighbour. Taking the best drops noise.
 _WINDOWS, _WINDOW_S = 5, 0.25
 
 
@@ -26,7 +26,7 @@ def _seconds(work: Callable[[], None]) -> float:
 
 
 def cpu_trial(threads: int) -> Callable[[], Speed]:
-    """Gets ready, and gives the timing to run once other nodes are ready too."""
+    """Compiles and allocates. Returns the timing itself, to run once every node is ready."""
     from cluster.kernels.cpu import jit, matmul, precompile
     from cluster.kernels.cpu.memory import Arena
 

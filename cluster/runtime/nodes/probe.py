@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
 
 from cluster.plan.nodes import Link, Speed
+from cluster.runtime.ray_env import compat
 from cluster.runtime.transport import net
 
 _PACKAGES = ("stagecoach-serve", "ray", "torch", "transformers", "numba", "numpy")
@@ -22,7 +21,7 @@ _BULK_BYTES, _BULK_CALLS = 90_000, 24  # Small enough for Ray to carry inside th
 
 
 class Resources(NamedTuple):
-    """With GPUs, `memory_bytes` is what the fullest has free."""
+    """With GPUs, `memory_bytes` is what the fullest GPU has free."""
 
     cores: int
     memory_bytes: int
@@ -31,7 +30,7 @@ class Resources(NamedTuple):
 
 def cpu_resources() -> Resources:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    in_container = get_system_memory() - get_used_memory()
+    in_container = compat.free_container_memory()
     return Resources(cores or 1, min(psutil.virtual_memory().available, in_container))
 
 
@@ -63,7 +62,7 @@ class Probe:
             return self._trial()
         return min(map(microbench.gpu_trial, self._gpus), key=lambda result: result.bytes_per_s)
 
-    def take(self, payload: bytes) -> None:
+    def receive(self, payload: bytes) -> None:
         """The far end of `link`."""
 
     def link(self, other: Any, timeout_s: float) -> Link:
@@ -71,7 +70,7 @@ class Probe:
 
         def seconds(size: int, calls: int) -> float:
             start = time.perf_counter()
-            ray.get([other.take.remote(bytes(size)) for _ in range(calls)], timeout=timeout_s)
+            ray.get([other.receive.remote(bytes(size)) for _ in range(calls)], timeout=timeout_s)
             return time.perf_counter() - start
 
         seconds(0, 1)  # Opens the connection.

@@ -7,13 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node, state
 
-from cluster.config import Settings
-from cluster.errors import PipelineError
+from cluster.checkpoint.meta import present_ranks
+from cluster.checkpoint.source import ModelSource
+from cluster.config.parts import ClusterSettings
+from cluster.errors import ModelError, PipelineError
 from cluster.plan.nodes import Link, Node
 from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources
-from cluster.runtime.ray_env.connect import failure, on_node
+from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env.calls import failure, on_node
 from cluster.runtime.ray_env.local import PRIVATE_LABEL
 
 _COMPILE_S = 300  # The first survey of a node compiles a kernel.
@@ -26,7 +28,7 @@ def is_private(nodes: Sequence[Node]) -> bool:
 def all_nodes(use_gpus: bool) -> list[Node]:
     """Live nodes and all that they have, by Ray's account. The head comes first."""
     entries = [entry for entry in ray.nodes() if entry["Alive"]]
-    entries.sort(key=lambda e: ("node:__internal_head__" not in e["Resources"], e["NodeName"]))
+    entries.sort(key=lambda e: (compat.HEAD_RESOURCE not in e["Resources"], e["NodeName"]))
     return [
         Node(
             entry["NodeID"],
@@ -41,13 +43,8 @@ def all_nodes(use_gpus: bool) -> list[Node]:
     ]
 
 
-def draining() -> set[str]:
-    """The nodes that Ray is about to take away, as when a spot instance has been given notice."""
-    return set(state.get_draining_nodes())
-
-
 def free_part(nodes: Sequence[Node]) -> list[Node]:
-    available = available_resources_per_node()
+    available = compat.free_resources_by_node()
     free = []
     for node in nodes:
         cores, gpus = (available.get(node.id, {}).get(name, 0) for name in ("CPU", "GPU"))
@@ -73,7 +70,7 @@ def probes(nodes: Sequence[Node]) -> Iterator[list[Any]]:
             ray.kill(actor)
 
 
-def surveyed(nodes: Sequence[Node], settings: Settings, timed: bool) -> list[Node]:
+def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> list[Node]:
     """`nodes` with their real free memory and, if `timed`, their speeds and links."""
     usable = [node for node in nodes if node.slots]
     here = ray.get_runtime_context().get_node_id()
@@ -81,15 +78,38 @@ def surveyed(nodes: Sequence[Node], settings: Settings, timed: bool) -> list[Nod
         found = [_limited(node, cpu_resources(), settings) for node in usable]
     else:
         with probes(usable) as actors:
-            patience = settings.node_wait + settings.stage_timeout
-            resources = _ask(usable, [actor.resources.remote() for actor in actors], patience)
+            timeout_s = settings.node_wait + settings.stage_timeout
+            resources = _ask(usable, [actor.resources.remote() for actor in actors], timeout_s)
             found = [_limited(*pair, settings) for pair in zip(usable, resources, strict=True)]
             if timed:
                 found = _timed(found, actors, settings.stage_timeout)
     return found + [node for node in nodes if not node.slots]
 
 
-def _limited(node: Node, real: Resources, settings: Settings) -> Node:
+def rank_folders(
+    source: ModelSource, nodes: Sequence[Node], timeout_s: float
+) -> dict[str, set[int]]:
+    """The rank folders that each node has, by its id. A node that does not answer has none."""
+    look = ray.remote(_own_rank_folders).options
+    calls = {node.id: look(num_cpus=0, **on_node(node.id)).remote(source) for node in nodes}
+    done, late = ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout_s)
+    for call in late:
+        ray.cancel(call)
+    found = {node_id: set[int]() for node_id in calls}
+    for node_id, call in calls.items():
+        with contextlib.suppress(ray.exceptions.RayError):
+            found[node_id].update(ray.get(call) if call in done else ())
+    return found
+
+
+def _own_rank_folders(source: ModelSource) -> list[int]:
+    try:
+        return present_ranks(source.folder())
+    except ModelError:
+        return []
+
+
+def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
     if node.gpus:
         return replace(node, memory_bytes=real.memory_bytes, gpu_name=real.gpu_name)
     memory = real.memory_bytes
@@ -104,7 +124,7 @@ def _timed(nodes: list[Node], actors: list[Any], timeout_s: float) -> list[Node]
     pairs = list(zip(nodes, actors, strict=True))
     _ask(nodes, [actor.prepare.remote(node.cores) for node, actor in pairs], _COMPILE_S)
     speeds = _ask(nodes, [actor.speed.remote() for actor in actors], _COMPILE_S)
-    # Round a ring. A slow node slows both its hops, and a good one has at least one good hop.
+    # Each node calls its neighbour in a ring, and is credited with the better of its two hops.
     calls = [a.link.remote(actors[i - 1], timeout_s) for i, a in enumerate(actors)]
     hops = _ask(nodes, calls, 2 * timeout_s, "reach its neighbour")
     links = [

@@ -13,13 +13,15 @@ from pathlib import Path
 import platformdirs
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
-from cluster.runtime.ray_env.compat import ANSWER_WAIT, agent_ports, agents_on
+from cluster.runtime.ray_env import compat
+from cluster.runtime.transport.net import reserved_port
 
 PRIVATE_LABEL = "stagecoach/private"
+# How long a raylet waits for its agents to register. Ray's default is 30 s.
+AGENT_WAIT = {"RAY_agent_register_timeout_ms": "300000"}
 _OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
 # No dashboard reads these, and they take cores from the stages.
 _LESS_BOOKKEEPING = {
@@ -52,24 +54,35 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
+def agent_ports() -> Iterator[dict[str, int]]:
+    """Ports for a node's agents, reserved for as long as the agents may still be starting.
+
+    The raylet dies if an agent that picks its own port takes over 15 s to report it, and a busy
+    machine can take that long to import Ray. No setting changes the limit, so we pick the ports.
+    """
+    with contextlib.ExitStack() as held:
+        yield {name: held.enter_context(reserved_port()) for name in compat.AGENT_PORTS}
+
+
+@contextlib.contextmanager
 def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
     home = Path(tempfile.mkdtemp(prefix="stagecoach-"))
     variables = quiet_environment(home) | {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
-        **ANSWER_WAIT,
+        KEY_VARIABLE: "",  # Workers would inherit it.
+        **AGENT_WAIT,
         **more_variables,
     }
     me = psutil.Process()
     others, ours = set(me.children()), set[psutil.Process]()
-    multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    AuthenticationTokenLoader.instance().reset_cache()
     held = contextlib.ExitStack()
     try:
         try:
+            held.enter_context(compat.loopback_with_new_token())
             ports = held.enter_context(agent_ports())
-            with _environment(variables), _deaf_to_sigterm(), agents_on(ports):
+            with _environment(variables), _sigterm_blocked(), compat.agents_on(ports):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -83,23 +96,14 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
             raise PipelineError(f"cannot start a private Ray: {one_line(error)}") from error
         finally:
             ours = set(me.children()) - others
-        _dismiss_bystanders()
+        compat.stop_monitors()  # Nothing here needs them, and they poll all the time.
         yield
     finally:
-        family = _with_descendants(ours)
+        processes = _with_descendants(ours)
         ray.shutdown()
-        _end(family)
+        _end(processes)
         held.close()
-        ray_constants.ENABLE_RAY_CLUSTER = multi_node
-        AuthenticationTokenLoader.instance().reset_cache()
         shutil.rmtree(home, ignore_errors=True)
-
-
-def _dismiss_bystanders() -> None:
-    """Nothing here is scaled, shown or forwarded, and these poll all the time."""
-    node = ray._private.worker._global_node
-    for end in (node.kill_log_monitor, node.kill_monitor, node.kill_dashboard):
-        end(check_alive=False)
 
 
 @contextlib.contextmanager
@@ -117,8 +121,8 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deaf_to_sigterm() -> Iterator[None]:
-    """Children inherit this. A service manager signals them all, while streams need them still."""
+def _sigterm_blocked() -> Iterator[None]:
+    """Ray's processes inherit this, so that open streams outlive a SIGTERM to the whole group."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
@@ -127,11 +131,11 @@ def _deaf_to_sigterm() -> Iterator[None]:
 
 
 def _with_descendants(parents: set[psutil.Process]) -> list[psutil.Process]:
-    family = list(parents)
+    processes = list(parents)
     for parent in parents:
         with contextlib.suppress(psutil.Error):
-            family += parent.children(recursive=True)
-    return family
+            processes += parent.children(recursive=True)
+    return processes
 
 
 def _end(processes: list[psutil.Process]) -> None:

@@ -1,11 +1,12 @@
-"""How a boundary gets from one worker to another.
+"""How activations get from one layer range to the next.
 
-A batch travels as a parcel. A link adds its `cargo` to the parcel: the tensors
-themselves, or just their names and shapes while the tensors take another road.
+A link describes the tensors in the batch's message. It either puts their values there too, or
+sends the values by torch.distributed.
 """
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -14,50 +15,44 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-Tensors = Mapping[str, Any]  # NumPy arrays or torch tensors.
-Forms = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's type and shape.
-Announce = Callable[[Any], None]
+from cluster.runtime.transport.messages import Activations, TensorMessage
 
-_BEAT_S, _BEAT_TAG = 1.0, 1
+Tensors = Mapping[str, Any]  # NumPy arrays or torch tensors.
+Announce = Callable[[Activations], None]
+
+_HEARTBEAT_S, _HEARTBEAT_TAG = 1.0, 1
 
 
 class Link(Protocol):
     def send(self, boundary: Tensors, announce: Announce) -> None:
-        """Calls `announce` with the cargo, and does not wait for the far end."""
+        """Calls `announce` with what goes in the message. It does not wait for the receiver."""
 
-    def receive(self, cargo: Any) -> Callable[[], Tensors]:
-        """Begins the transfer, in the order sent. The result waits for it to end."""
+    def receive(self, activations: Activations) -> Callable[[], Tensors]:
+        """Starts receiving, in the order sent. Returns a function that waits for the tensors."""
 
 
 class DirectLink:
     """Between two ranges on one worker."""
 
-    def send(self, boundary: Tensors, announce: Announce) -> None:
-        announce(boundary)
+    def __init__(self) -> None:
+        self._boundaries = deque[Tensors]()
 
-    def receive(self, cargo: Any) -> Callable[[], Tensors]:
-        return lambda: cargo
+    def send(self, boundary: Tensors, announce: Announce) -> None:
+        self._boundaries.append(boundary)
+        announce({})
+
+    def receive(self, activations: Activations) -> Callable[[], Tensors]:
+        return self._boundaries.popleft
 
 
 class InlineLink:
-    """Tensors ride in the parcel as NumPy arrays, which pickle faster than tensors."""
+    """The values travel inside the message. Received arrays are read-only views of it."""
 
     def send(self, boundary: Tensors, announce: Announce) -> None:
-        announce({name: self._packed(value) for name, value in boundary.items()})
+        announce({name: _serialized(value) for name, value in boundary.items()})
 
-    def receive(self, cargo: Any) -> Callable[[], Tensors]:
-        return lambda: {name: self._unpacked(*packed) for name, packed in cargo.items()}
-
-    @staticmethod
-    def _packed(value: Any) -> tuple[np.ndarray, bool]:
-        if isinstance(value, np.ndarray):
-            return value, False
-        disguised = value.dtype == torch.bfloat16  # NumPy has no such type.
-        return (value.view(torch.int16) if disguised else value).cpu().numpy(), disguised
-
-    @staticmethod
-    def _unpacked(array: np.ndarray, disguised: bool) -> Any:
-        return torch.tensor(array).view(torch.bfloat16) if disguised else array
+    def receive(self, activations: Activations) -> Callable[[], Tensors]:
+        return lambda: {name: _deserialized(tensor) for name, tensor in activations.items()}
 
 
 class CollectiveLink:
@@ -73,19 +68,19 @@ class CollectiveLink:
     ) -> None:
         self._group, self._device, self._on_error = group, device, on_error
         self._sends = ThreadPoolExecutor(1, "sends")
-        # On the stream that computes, a receive would wait for the step before it.
+        # On the compute stream, a receive would wait for the previous step.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def send(self, boundary: Tensors, announce: Announce) -> None:
         tensors = on_device(boundary, self._device)
-        announce(forms_of(tensors))  # First, since NCCL's first send waits for the receiver.
+        announce(describe(tensors))  # First, since NCCL's first send waits for the receiver.
         works = [self._group.send([t], 1, 0) for t in tensors.values() if t.numel()]
         if self._stream is None:  # NCCL keeps a tensor alive itself.
             self._sends.submit(self._finish, works)
 
-    def receive(self, cargo: Forms) -> Callable[[], Tensors]:
+    def receive(self, activations: Activations) -> Callable[[], Tensors]:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            tensors = empty_like(cargo, self._device)
+            tensors = empty_like(activations, self._device)
             works = [self._group.recv([t], 0, 0) for t in tensors.values() if t.numel()]
 
         def wait() -> Tensors:
@@ -97,12 +92,12 @@ class CollectiveLink:
 
         return wait
 
-    def beat(self, timeout_s: float, stop: threading.Event) -> None:
-        """Raises once the link is cut, busy or idle. Both ends call it. NCCL has no tags for it."""
-        rank, limit = self._group.rank(), timedelta(seconds=timeout_s + _BEAT_S)
+    def heartbeat(self, timeout_s: float, stop: threading.Event) -> None:
+        """Both ends run this, and it raises if the link is cut. It needs tags, so not NCCL."""
+        rank, limit = self._group.rank(), timedelta(seconds=timeout_s + _HEARTBEAT_S)
         exchange = self._group.recv if rank else self._group.send
-        while not stop.wait(0 if rank else _BEAT_S):
-            exchange([torch.zeros(1)], 1 - rank, _BEAT_TAG).wait(limit)
+        while not stop.wait(0 if rank else _HEARTBEAT_S):
+            exchange([torch.zeros(1)], 1 - rank, _HEARTBEAT_TAG).wait(limit)
 
     def _finish(self, works: list[Any]) -> None:
         try:
@@ -121,12 +116,30 @@ def on_device(boundary: Tensors, device: torch.device) -> dict[str, torch.Tensor
     }
 
 
-def forms_of(tensors: Mapping[str, torch.Tensor]) -> Forms:
-    return {n: (str(t.dtype).removeprefix("torch."), tuple(t.shape)) for n, t in tensors.items()}
-
-
-def empty_like(forms: Forms, device: torch.device) -> dict[str, torch.Tensor]:
+def describe(tensors: Mapping[str, torch.Tensor]) -> Activations:
     return {
-        name: torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        for name, (dtype, shape) in forms.items()
+        name: TensorMessage(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        for name, tensor in tensors.items()
     }
+
+
+def empty_like(activations: Activations, device: torch.device) -> dict[str, torch.Tensor]:
+    return {
+        name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=device)
+        for name, tensor in activations.items()
+    }
+
+
+def _serialized(value: Any) -> TensorMessage:
+    is_bfloat16 = value.dtype is torch.bfloat16  # NumPy lacks it, so it goes as its bits.
+    if not isinstance(value, np.ndarray):
+        value = (value.view(torch.int16) if is_bfloat16 else value).cpu().numpy()
+    dtype = "bfloat16" if is_bfloat16 else value.dtype.str
+    return TensorMessage(dtype, value.shape, value.ravel().data)
+
+
+def _deserialized(tensor: TensorMessage) -> Any:
+    assert tensor.data is not None
+    if tensor.dtype != "bfloat16":
+        return np.ndarray(tensor.shape, tensor.dtype, tensor.data)
+    return torch.tensor(np.ndarray(tensor.shape, np.int16, tensor.data)).view(torch.bfloat16)

@@ -1,91 +1,97 @@
-"""How parcels reach one rank and leave it: by wire where there is one, else by Ray call."""
+"""How messages reach one rank and leave it: by TCP where it can connect, else by Ray call."""
 
 import contextlib
-import pickle
 import queue
 import socket
 import threading
 from collections.abc import Callable
 from functools import partial
 
-import ray
-
 from cluster.errors import PipelineError
 from cluster.messages import BatchResult
-from cluster.runtime.transport import tcp
-from cluster.runtime.transport.messages import BatchMessage, Hop, SessionSpec
+from cluster.runtime.transport import messages, tcp
+from cluster.runtime.transport.messages import BatchMessage, EditsMessage, Hop, SessionSpec
+from cluster.runtime.transport.ordering import Mailbox
 
 
 class WorkerChannel:
     def __init__(
-        self, job: SessionSpec, halted: threading.Event, on_error: Callable[[BaseException], None]
+        self, spec: SessionSpec, halted: threading.Event, on_error: Callable[[BaseException], None]
     ) -> None:
-        self._job, self._halted, self._on_error = job, halted, on_error
-        self._held: list[tcp.Listener | tcp.Connection] = []
-        self._ways: dict[int, Callable[[bytes], object]] = {}  # By the position that each leads to.
-        self._way_out: tcp.Connection | None = None
+        self._spec, self._halted, self._on_error = spec, halted, on_error
+        self._sockets: list[tcp.Listener | tcp.Connection] = []
+        self._senders: dict[int, Callable[[bytes], None]] = {}  # By the position that they feed.
+        self._to_engine: tcp.Connection | None = None
         self._results: queue.SimpleQueue[BatchResult | None] = queue.SimpleQueue()
+        self.edits = Mailbox[EditsMessage]()
 
-    def open_doors(
-        self, end: int, on_parcel: Callable[[int, BatchMessage], None]
-    ) -> dict[int, tcp.Address]:
-        """One before each range that others feed, and one at position `end` for the results."""
+    def listen(self, host: str, on_batch: Callable[[int, bytes], None]) -> dict[int, tcp.Endpoint]:
+        """Returns endpoints by position: one for each range that another process feeds.
 
-        def way_in(position: int, line: socket.socket) -> None:
-            wire = self._wire(line, "the previous stage" if position else "the engine")
-            wire.listen(lambda packed: on_parcel(position, pickle.loads(packed)))
+        The last range has one more, at `range_count`. There results go out and edits come in.
+        """
 
-        def way_out(line: socket.socket) -> None:
-            self._way_out = self._wire(line, "the engine")
+        def accept_batches(position: int, sock: socket.socket) -> None:
+            sender = "the previous stage" if position else "the engine"
+            self._connection(sock, sender).listen(partial(on_batch, position))
 
-        ranges, addresses = self._job.ranges, {}
+        def accept_engine(sock: socket.socket) -> None:
+            self._to_engine = self._connection(sock, "the engine")
+            self._to_engine.listen(self.receive_edits)
+
+        ranges, end, endpoints = self._spec.ranges, self._spec.range_count, {}
         wanted: dict[int, Callable[[socket.socket], None]] = {
-            position: partial(way_in, position) for position in ranges if position - 1 not in ranges
+            at: partial(accept_batches, at) for at in ranges if at - 1 not in ranges
         }
-        for position, on_caller in (wanted | ({end: way_out} if end - 1 in ranges else {})).items():
-            with contextlib.suppress(OSError):  # Behind address translation.
-                host, timeout_s = ray.util.get_node_ip_address(), self._job.settings.stage_timeout
-                self._hold(door := tcp.Listener(host, timeout_s, on_caller))
-                addresses[position] = door.address
-        return addresses
+        if end - 1 in ranges:
+            wanted[end] = accept_engine
+        for position, on_accept in wanted.items():
+            with contextlib.suppress(OSError):  # Behind NAT, the node's address cannot be bound.
+                self._track(listener := tcp.Listener(host, self._spec.timeout_s, on_accept))
+                endpoints[position] = listener.endpoint
+        return endpoints
 
     def connect(self, hop: Hop) -> bool:
-        """Find the way to the next range. True if it is a wire."""
-        if line := tcp.connect(hop.door, self._job.settings.stage_timeout):
-            self._ways[hop.position] = self._wire(line, "the next stage").send
+        """Prepare to send to the next range. Returns whether that will be by TCP."""
+        if sock := tcp.connect(hop.endpoint, self._spec.timeout_s):
+            send = self._connection(sock, "the next stage").send
         else:
-            self._ways[hop.position] = partial(
-                hop.receiver.receive.remote, self._job.epoch, hop.position
-            )
-        return line is not None
+            send = partial(hop.receiver.send_batch, self._spec.epoch, hop.position)
+        self._senders[hop.position] = send
+        return sock is not None
 
-    def forward(self, position: int, message: BatchMessage) -> None:
-        self._ways[position](message.packed())
+    def receive_edits(self, encoded: bytes) -> None:
+        message = messages.decode_edits(encoded)
+        self.edits.put(message.number, message)
 
-    def finish(self, result: BatchResult) -> None:
-        if self._way_out:
-            self._way_out.send(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
+    def send_batch(self, position: int, message: BatchMessage) -> None:
+        self._senders[position](messages.encode(message))
+
+    def send_result(self, result: BatchResult) -> None:
+        if self._to_engine:
+            self._to_engine.send(messages.encode([result]))
         else:
             self._results.put(result)
 
     def results(self) -> bytes:
-        """Waits for the next finished batches, if they have no wire to leave by."""
+        """Waits for the next results. The engine calls this when it has no TCP connection."""
         results = [] if self._halted.is_set() else [self._results.get()]
         while not self._results.empty():
             results.append(self._results.get())
-        return pickle.dumps(list(filter(None, results)), pickle.HIGHEST_PROTOCOL)
+        return messages.encode(list(filter(None, results)))
 
     def close(self) -> None:
         self._results.put(None)
-        for held in list(self._held):
-            held.close()
+        self.edits.close()
+        for sock in list(self._sockets):
+            sock.close()
 
-    def _wire(self, line: socket.socket, far_end: str) -> tcp.Connection:
+    def _connection(self, sock: socket.socket, far_end: str) -> tcp.Connection:
         cut = PipelineError(f"its link to {far_end} is cut")
-        self._hold(wire := tcp.Connection(line, partial(self._on_error, cut)))
-        return wire
+        self._track(connection := tcp.Connection(sock, partial(self._on_error, cut)))
+        return connection
 
-    def _hold(self, held: tcp.Listener | tcp.Connection) -> None:
-        self._held.append(held)
+    def _track(self, sock: tcp.Listener | tcp.Connection) -> None:
+        self._sockets.append(sock)
         if self._halted.is_set():
-            held.close()
+            sock.close()

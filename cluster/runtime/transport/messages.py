@@ -1,57 +1,124 @@
-"""What workers are sent, and what they answer."""
+"""What workers are sent, and what they answer.
 
-import pickle
+Batches and results are MessagePack, checked against these types as they are decoded. The named
+tuples are arguments and answers of Ray calls.
+"""
+
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from cluster.checkpoint.source import ModelSource
-from cluster.config import Settings
-from cluster.messages import Batch, Span
-from cluster.runtime.transport.tcp import Address
+from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
+from cluster.runtime.transport.tcp import Endpoint
 
 LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
-CANCELLED = "cancelled"  # The error of a batch that a stage skipped, since nobody wants it.
+CANCELLED = "cancelled"  # The error of a batch that a stage skipped at the scheduler's request.
 
 
 class SessionSpec(NamedTuple):
-    """One rank's part in one chain. Each chain of a pipeline has a higher `epoch` than the last."""
+    """One rank's part in one chain. It is all that a worker learns of the settings."""
 
     epoch: int
-    name: str
+    name: str  # For error messages.
     source: ModelSource
-    settings: Settings
-    ranges: dict[int, tuple[int, int]]  # By position in the order of execution.
-    device: str
-    threads: int
-    stage: int
-    rank: int
-    ranks: int
+    ranges: dict[int, tuple[int, int]]  # This stage's layer ranges, by position in the chain.
+    range_count: int  # In the whole chain.
+    timeout_s: float
+    device: str = "cpu"
+    threads: int = 1
+    dtype: str = "auto"
+    quantize: str | None = None
+    max_num_seqs: int = 1
+    stage: int = 0
+    rank: int = 0
+    ranks: int = 1
 
 
 class Hop(NamedTuple):
-    """The way into the range at `position`, which the actor `receiver` holds."""
+    """The link into the range at `position`."""
 
     position: int
     kind: LinkKind
-    receiver: Any
-    door: Address | None
+    receiver: Any  # The `peer` of the worker that holds that range.
+    endpoint: Endpoint | None
 
 
-class BatchMessage(NamedTuple):
-    """A batch on its way. One that has failed still travels on, so results keep their order."""
+class WorkerInfo(NamedTuple):
+    pid: int
+    interface: str | None  # The one that Gloo and NCCL use.
 
-    number: int  # Counts from 0 in each chain.
-    batch: Batch
-    cargo: Any
-    spans: list[Span]
-    error: str | None = None
 
-    def packed(self) -> bytes:
-        # Ray passes bytes as they are, without its slower serialiser.
-        return pickle.dumps(self, pickle.HIGHEST_PROTOCOL)
+class Progress(NamedTuple):
+    what: str = "starting"
+    done: int = 0
+    total: int = 0  # 0 if unknown.
 
 
 class Heartbeat(NamedTuple):
-    """`progress` is what is being done, how much is done, and how much there is (0: unknown)."""
+    progress: Progress
+    problems: dict[int, str]  # By epoch: why a session cannot go on.
 
-    progress: tuple[str, int, int]
-    problems: dict[int, str]  # By epoch.
+
+class TensorMessage(msgspec.Struct, array_like=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview | None = None  # None if the values travel by Gloo or NCCL.
+
+
+Activations = dict[str, TensorMessage]
+
+
+class BatchMessage(msgspec.Struct, array_like=True):
+    """A batch on its way to the next range. A failed one travels on, to keep results in order."""
+
+    number: int  # Counts from 0 in each chain.
+    batch: Batch  # Without its logits edits.
+    has_edits: bool = False  # If so, the last range waits for the `EditsMessage` of this number.
+    activations: Activations = {}
+    spans: list[Span] = []
+    error: str | None = None
+
+
+class EditsMessage(msgspec.Struct, array_like=True):
+    """A batch's grammar masks, penalties and biases, by chunk.
+
+    A mask has a bit for each token of the vocabulary, so these go only to the stage that samples.
+    """
+
+    number: int
+    edits: list[LogitsEdits | None]
+
+
+class FollowMessage(msgspec.Struct, array_like=True):
+    """Rank 0 of a stage tells the other ranks which step to run next."""
+
+    number: int
+    position: int
+    chunks: list[Chunk]
+    activations: Activations
+
+
+encode = msgspec.msgpack.encode
+decode_batch = msgspec.msgpack.Decoder(BatchMessage).decode
+decode_edits = msgspec.msgpack.Decoder(EditsMessage).decode
+decode_follow = msgspec.msgpack.Decoder(FollowMessage).decode
+decode_results = msgspec.msgpack.Decoder(list[BatchResult]).decode
+
+
+def split_edits(number: int, batch: Batch) -> tuple[BatchMessage, EditsMessage | None]:
+    """The message for the first range and, if any chunk has edits, the one for the last."""
+    edits = [chunk.sampling.logits_edits if chunk.sampling else None for chunk in batch.chunks]
+    if not any(edits):
+        return BatchMessage(number, batch), None
+    plain = Batch(batch.id, with_edits(batch.chunks, [None] * len(edits)))
+    return BatchMessage(number, plain, has_edits=True), EditsMessage(number, edits)
+
+
+def with_edits(chunks: list[Chunk], edits: list[LogitsEdits | None]) -> list[Chunk]:
+    return [
+        chunk._replace(sampling=chunk.sampling._replace(logits_edits=own))
+        if chunk.sampling
+        else chunk
+        for chunk, own in zip(chunks, edits, strict=True)
+    ]

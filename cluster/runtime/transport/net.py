@@ -27,9 +27,9 @@ def use_interface_of(address: str) -> str | None:
     """Point Gloo and NCCL at it, unless the user has chosen for them."""
     try:
         interface = interface_of(address)
-    except (PipelineError, OSError):  # Behind address translation. Only the `ray` link can work.
+    except (PipelineError, OSError):  # Behind NAT, where only the `ray` link can work.
         return os.environ.get("GLOO_SOCKET_IFNAME")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # Without "=", a prefix.
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # "=" asks for an exact match.
     return os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
@@ -42,7 +42,7 @@ def listen(host: str) -> socket.socket:
 
 @contextlib.contextmanager
 def reserved_port() -> Iterator[int]:
-    """A server may listen on it, but the system gives it to nobody who asks for any free port."""
+    """A port that a server may still bind by number, but that the kernel will not hand out."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("", 0))  # It never listens. BSD shares a port only between unequal addresses.

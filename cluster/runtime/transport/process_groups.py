@@ -12,8 +12,8 @@ import torch.distributed as dist
 from cluster.errors import PipelineError, one_line
 from cluster.runtime.transport import net
 
-# A rank may wait hours for another's download. Heartbeats, not this, find a lost one.
-_PATIENCE = timedelta(days=7)
+# A rank may wait hours for another's download. Heartbeats detect a lost rank, not this timeout.
+_OPERATION_TIMEOUT = timedelta(days=7)
 _POLL_S = 0.02
 _UNUSED_TAG = 99
 
@@ -49,7 +49,7 @@ class Rendezvous:
             raise PipelineError(
                 f"{name} did not form in {self._timeout.total_seconds():g} s: {one_line(error)}"
             ) from error
-        group._set_default_timeout(_PATIENCE)
+        group._set_default_timeout(_OPERATION_TIMEOUT)
         self._groups.append(group)
         if self._closed.is_set():
             self.close()

@@ -1,145 +1,154 @@
-"""The actor that holds one rank of one stage, or waits as a spare."""
+"""The Ray actor that holds one rank of one stage, or waits as a spare."""
 
 import contextlib
 import ctypes
 import gc
 import os
-import pickle
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
 from cluster.engine.scheduler import KVManifest
-from cluster.errors import PipelineError
 from cluster.runtime.transport import net
-from cluster.runtime.transport.messages import Heartbeat, SessionSpec
+from cluster.runtime.transport.messages import Heartbeat, Hop, Progress, SessionSpec, WorkerInfo
+from cluster.runtime.transport.peer import Peer
+from cluster.runtime.transport.tcp import Endpoint
+from cluster.runtime.worker.session_table import SessionTable
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
+    from cluster.model.kv_transfer import KVData, KVQuery
     from cluster.runtime.worker.session import Session
 
-# These calls do no harm twice, so a connection that breaks and mends loses nothing.
-_repeatable = ray.method(max_task_retries=-1)
-_SWITCH_S = 0.0005  # A step must not wait long for the GIL while the next stage is being built.
+# Ray retries these calls, so a connection that breaks and comes back loses nothing.
+_idempotent = ray.method(max_task_retries=-1)
+_GIL_SWITCH_S = 0.0005  # A step must not wait long for the GIL while a move builds another stage.
 
 
 class StageWorker:
-    """Ray calls it on several threads. All model work is on two more, so it always answers.
+    """Ray calls it on several threads. Model work runs on two others, so it always answers.
 
-    Every order names its chain's epoch, so nothing from an old chain reaches a new one.
+    `executor.base.Worker` and `Peer` are its clients, and the first describes the calls.
     """
 
     def __init__(self, is_gpu: bool) -> None:
         self._is_gpu = is_gpu
         self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
-        self._progress = "starting", 0, 0
-        self._sessions: dict[int, Session] = {}
-        self._newest, self._lock, self._news = 0, threading.Lock(), threading.Event()
+        self._progress, self._has_problem = Progress(), threading.Event()
+        self._sessions: SessionTable[Session] = SessionTable()
 
-    def prepare(self) -> dict[str, Any]:
-        """The slow part of starting that needs no assignment."""
+    def prepare(self) -> WorkerInfo:
         interface = net.use_interface_of(ray.util.get_node_ip_address())
         self._compute.submit(self._import).result()
-        return {"pid": os.getpid(), "interface": interface}
+        return WorkerInfo(os.getpid(), interface)
 
-    def begin(self, job: SessionSpec, beside: int | None) -> None:
-        """Every other duty ends, but for the one of epoch `beside`. Useful weights are kept."""
-        from cluster.runtime.worker.session import Session, Workshop
+    @_idempotent
+    def heartbeat(self, wait_s: float) -> Heartbeat:
+        if wait_s and self._has_problem.wait(wait_s):
+            self._has_problem.clear()
+        problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
+        return Heartbeat(self._progress, problems)
 
-        shop = Workshop(self._compute, self._loading, self._on_progress, self._news.set)
-        with self._lock:
-            if job.epoch <= self._newest:
-                return
-            kept = {
-                k: v
-                for session in self._sessions.values()
-                for k, v in session.loaded_weights(job).items()
-            }
-            others = self._sessions.keys() - {beside}
-            self._newest, self._sessions[job.epoch] = job.epoch, Session(job, shop, kept)
-        self._drop(others)
+    def open_session(self, spec: SessionSpec, keep: int | None) -> None:
+        from cluster.runtime.worker.session import Session, WorkerContext
 
-    def call(self, epoch: int, method: str, *args: Any) -> Any:
-        """Any step of a duty's start."""
-        return getattr(self._session(epoch), method)(*args)
+        def make(others: list[Session]) -> Session:
+            threads = self._compute, self._loading
+            context = WorkerContext(*threads, self._on_progress, self._has_problem.set)
+            reused = {k: v for other in others for k, v in other.weights_for(spec).items()}
+            return Session(spec, context, reused)
 
-    def take(self, epoch: int, cargo: KVManifest, old: int, holders: list[list[Any]]) -> None:
-        """Copy KV and state from the chain of epoch `old`, which had `holders` for each layer."""
-        me = ray.get_runtime_context().current_actor
-        timeout_s = self._session(epoch).job.settings.stage_timeout
+        self._shut_down(self._sessions.open(spec.epoch, keep, make))
 
-        def fetch(query: Any) -> list[Any]:
+    def rendezvous(self, epoch: int, address: tuple[str, int] | None) -> tuple[str, int]:
+        return self._sessions[epoch].rendezvous(address)
+
+    def load(self, epoch: int) -> None:
+        self._sessions[epoch].load()
+
+    def listen(self, epoch: int) -> dict[int, Endpoint]:
+        return self._sessions[epoch].listen()
+
+    def connect(self, epoch: int, hops: list[Hop], followers: list[Peer]) -> list[int]:
+        return self._sessions[epoch].connect(hops, followers)
+
+    def warm_up(self, epoch: int) -> None:
+        self._sessions[epoch].warm_up()
+
+    def profile_kv_blocks(self, epoch: int, budget_bytes: int, max_tokens: int) -> int:
+        return self._sessions[epoch].profile_kv_blocks(budget_bytes, max_tokens)
+
+    def allocate(self, epoch: int, blocks: int) -> None:
+        self._sessions[epoch].allocate(blocks)
+
+    def offload_kv(self, epoch: int, manifest: KVManifest) -> None:
+        self._sessions[epoch].offload_kv(manifest)
+
+    def import_kv(
+        self, epoch: int, manifest: KVManifest, old_epoch: int, holders: list[list[Peer]]
+    ) -> None:
+        me, session = Peer(ray.get_runtime_context().current_actor), self._sessions[epoch]
+
+        def fetch(query: "KVQuery") -> "list[KVData]":
             ranks = holders[query.layer]
-            calls = [actor.call.remote(old, "read_kv", query) for actor in ranks if actor != me]
-            own = [self._session(old).read_kv(query)] if me in ranks else []
-            return own + ray.get(calls, timeout=timeout_s)
+            calls = [peer.read_kv(old_epoch, query) for peer in ranks if peer != me]
+            own = [self.read_kv(old_epoch, query)] if me in ranks else []
+            return own + ray.get(calls, timeout=session.spec.timeout_s)
 
-        self._session(epoch).take(cargo, fetch)
+        session.import_kv(manifest, fetch)
 
-    @_repeatable
-    def receive(self, epoch: int, position: int, message: bytes) -> None:
-        if session := self._sessions.get(epoch):
-            session.receive(position, pickle.loads(message))
-
-    @_repeatable
-    def follow(self, epoch: int, order: bytes) -> None:
-        if (session := self._sessions.get(epoch)) and session.step_loop:
-            session.step_loop.follow(*pickle.loads(order))
-
-    @_repeatable
+    @_idempotent
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
         if (session := self._sessions.get(epoch)) and session.step_loop:
             session.step_loop.cancelled.extend(batch_ids)
 
-    def results(self, epoch: int) -> bytes:
-        return self._session(epoch).post.results()
-
-    @_repeatable
+    @_idempotent
     def halt(self, epoch: int) -> None:
         if session := self._sessions.get(epoch):
             session.halt()
 
-    @_repeatable
-    def end(self, newest: int, but: int | None) -> None:
-        """End every duty up to epoch `newest`, but for one."""
-        with self._lock:
-            self._newest = max(self._newest, newest)
-            epochs = {epoch for epoch in self._sessions if epoch <= newest} - {but}
-        self._drop(epochs)
+    @_idempotent
+    def end_sessions(self, newest: int, keep: int | None) -> None:
+        self._shut_down(self._sessions.end(newest, keep))
 
-    @_repeatable
-    def heartbeat(self, wait_s: float = 0) -> Heartbeat:
-        """Held open for `wait_s`, so that the caller learns at once of a death or a problem."""
-        if wait_s and self._news.wait(wait_s):
-            self._news.clear()
-        sessions = list(self._sessions.items())
-        return Heartbeat(self._progress, {epoch: d.problem for epoch, d in sessions if d.problem})
+    @_idempotent
+    def receive_batch(self, epoch: int, position: int, message: bytes) -> None:
+        if session := self._sessions.get(epoch):
+            session.receive_batch(position, message)
 
-    @_repeatable
-    def hold(self, wait_s: float) -> None:
-        """A pulse for the stage before this one."""
+    @_idempotent
+    def receive_edits(self, epoch: int, message: bytes) -> None:
+        if session := self._sessions.get(epoch):
+            session.channel.receive_edits(message)
+
+    @_idempotent
+    def follow(self, epoch: int, message: bytes) -> None:
+        if (session := self._sessions.get(epoch)) and session.step_loop:
+            session.step_loop.follow(message)
+
+    def results(self, epoch: int) -> bytes:
+        return self._sessions[epoch].channel.results()
+
+    def read_kv(self, epoch: int, query: "KVQuery") -> "KVData":
+        return self._sessions[epoch].read_kv(query)
+
+    @_idempotent
+    def ping(self, wait_s: float) -> None:
+        """The previous stage keeps one of these open, to learn that it can still reach this one."""
         time.sleep(wait_s)
 
-    def _session(self, epoch: int) -> "Session":
-        if not (session := self._sessions.get(epoch)):
-            raise PipelineError("its chain was given up")
-        return session
-
-    def _drop(self, epochs: set[int]) -> None:
-        for epoch in epochs:
-            self.halt(epoch)
-            if session := self._sessions.pop(epoch, None):
-                session.step_loop = (
-                    None  # Its threads take a moment to end, and must not hold weights.
-                )
-        if epochs:  # Behind any step that still holds the old stage.
+    def _shut_down(self, sessions: "list[Session]") -> None:
+        for session in sessions:
+            session.halt()
+            session.step_loop = None  # Its threads take a moment to end, and must not hold weights.
+        if sessions:  # On the compute thread, so after any step that still uses the old stage.
             self._compute.submit(_free_memory).result()
 
     def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
-        self._progress = what, done, total
+        self._progress = Progress(what, done, total)
 
     def _import(self) -> None:
         gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
@@ -154,7 +163,7 @@ class StageWorker:
             precompile.load_kernels()
         gc.freeze()
         gc.enable()
-        sys.setswitchinterval(_SWITCH_S)
+        sys.setswitchinterval(_GIL_SWITCH_S)
 
 
 def _free_memory() -> None:

@@ -1,6 +1,6 @@
-"""One rank's part in one chain: its stage, its links, and what it hands to the next chain.
+"""One rank's part in one chain: its stage, its links, and the KV that it hands to the next chain.
 
-During a move a worker has two, which share their weights and their compute thread.
+During a move a worker has two sessions, which share their weights and their compute thread.
 """
 
 import gc
@@ -14,23 +14,24 @@ import torch
 
 from cluster.engine.scheduler import KVManifest
 from cluster.errors import PipelineError, one_line
-from cluster.model.kv_transfer import KVData, KVQuery
+from cluster.model.kv_transfer import Fetch, KVData, KVQuery
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.stage import OnProgress, Stage
-from cluster.runtime.ray_env.connect import failure
+from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.transport.activations import CollectiveLink, DirectLink, InlineLink, Link
 from cluster.runtime.transport.channel import WorkerChannel
-from cluster.runtime.transport.messages import BatchMessage, Hop, SessionSpec
+from cluster.runtime.transport.messages import Hop, SessionSpec, decode_batch
+from cluster.runtime.transport.peer import Peer
 from cluster.runtime.transport.process_groups import Rendezvous
-from cluster.runtime.transport.tcp import Address
+from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.step_loop import StepLoop
 
-_LINK_CHECK_S = 2
+_PING_S = 2
 _CPU = torch.device("cpu")
 
 
-class Workshop(NamedTuple):
-    """What a worker lends to each of its duties."""
+class WorkerContext(NamedTuple):
+    """What a worker's sessions share."""
 
     compute: Executor
     loading: Executor
@@ -39,17 +40,15 @@ class Workshop(NamedTuple):
 
 
 class Session:
-    """The chain calls these in the order in which they stand here."""
-
-    def __init__(self, job: SessionSpec, shop: Workshop, kept: LoadedWeights) -> None:
-        self.job, self._shop, self._kept = job, shop, kept
+    def __init__(self, spec: SessionSpec, context: WorkerContext, reused: LoadedWeights) -> None:
+        """`reused` are weights that earlier sessions have already loaded."""
+        self.spec, self._context, self._reused = spec, context, reused
         self.step_loop: StepLoop | None = None
         self.problem: str | None = None
-        self._timeout_s = job.settings.stage_timeout
-        self._meeting: Rendezvous | None = None
+        self._rendezvous: Rendezvous | None = None
         self._halted = threading.Event()
-        self.post = WorkerChannel(job, self._halted, self._on_error)
-        self._stash: Callable[[KVQuery], KVData] | None = None
+        self.channel = WorkerChannel(spec, self._halted, self._on_error)
+        self._read_offloaded: Callable[[KVQuery], KVData] | None = None
         self._is_warm = False
 
     @property
@@ -57,116 +56,111 @@ class Session:
         assert self.step_loop
         return self.step_loop.stage
 
-    def meet(self, address: tuple[str, int] | None = None) -> tuple[str, int]:
-        """Join the chain's rendezvous, or host it."""
+    def rendezvous(self, address: tuple[str, int] | None) -> tuple[str, int]:
         host, port = address or (ray.util.get_node_ip_address(), 0)
-        self._meeting = self._meeting or Rendezvous(host, port, self._timeout_s)
+        self._rendezvous = self._rendezvous or Rendezvous(host, port, self.spec.timeout_s)
         if self._halted.is_set():
-            self._meeting.close()
-        return self._meeting.address
+            self._rendezvous.close()
+        return self._rendezvous.address
 
     def load(self) -> None:
-        job, group = self.job, None
-        if self._meeting and job.ranks > 1:
-            device = torch.device(job.device) if job.device.startswith("cuda") else _CPU
-            name = f"the ranks of stage {job.stage}"
-            group = self._meeting.join(name, job.rank, job.ranks, device)
-        stage = self._shop.loading.submit(self._build, group).result()
-        compute = self._shop.compute
+        spec, group = self.spec, None
+        if self._rendezvous and spec.ranks > 1:
+            device = torch.device(spec.device) if spec.device.startswith("cuda") else _CPU
+            name = f"the ranks of stage {spec.stage}"
+            group = self._rendezvous.join(name, spec.rank, spec.ranks, device)
+        stage = self._context.loading.submit(self._build, group).result()
         self.step_loop = StepLoop(
-            job, stage, group, compute, self._halted, self.post, self._on_error
+            spec, stage, group, self._context.compute, self._halted, self.channel, self._on_error
         )
-        self._kept = {}
-        if not group:  # Ranks that served two chains at once would wait for each other.
+        self._reused = {}
+        # Warming up runs collectives. With the old chain still serving, ranks could deadlock.
+        if not group:
             self.warm_up()
 
-    def open_doors(self, end: int) -> dict[int, Address]:
-        return {} if self.job.rank else self.post.open_doors(end, self.receive)
+    def listen(self) -> dict[int, Endpoint]:
+        if self.spec.rank:
+            return {}
+        return self.channel.listen(ray.util.get_node_ip_address(), self.receive_batch)
 
-    def connect(self, hops: list[Hop], followers: list[Any]) -> list[int]:
-        """Every worker takes its hops in the order of execution, so all can form.
-
-        Gives the positions to which it has no wire, and so will send by Ray call.
-        """
+    def connect(self, hops: list[Hop], followers: list[Peer]) -> list[int]:
         assert self.step_loop
-        self.step_loop.lead(followers)
-        for hop in hops:
-            self.step_loop.connect(hop.position, self._link(hop))
-        if onward := [hop for hop in hops if hop.position not in self.job.ranges]:
+        # Every worker joins its hops' groups in chain order, so no two wait for each other.
+        self.step_loop.connect({hop.position: self._link(hop) for hop in hops}, followers)
+        if onward := [hop for hop in hops if hop.position not in self.spec.ranges]:
             self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
-        return [hop.position for hop in onward if not self.post.connect(hop)]
-
-    def make_way(self, cargo: KVManifest) -> bool:
-        """A GPU has no room for two pools. True if this duty left it, and can serve no more."""
-        if self.job.device != "cpu":
-            self._stash = self._shop.compute.submit(self.stage.kv_transfer.offload, *cargo).result()
-            self.step_loop = None
-            gc.collect()
-        return self.step_loop is None
+        return [hop.position for hop in onward if not self.channel.connect(hop)]
 
     def warm_up(self) -> None:
         if not self._is_warm:
             self._on_progress("preparing kernels (slow only the first time)", 0, 0)
-            self._shop.compute.submit(self.stage.warm_up).result()
+            self._compute(self.stage.warm_up)
             self._is_warm = True
         self._on_progress("loaded", 1, 1)
 
-    def blocks_that_fit(self, budget_bytes: int, max_tokens: int) -> int:
-        terms = budget_bytes, max_tokens, self.job.settings.max_num_seqs
-        return self._shop.compute.submit(self.stage.blocks_that_fit, *terms).result()
+    def profile_kv_blocks(self, budget_bytes: int, max_tokens: int) -> int:
+        max_seqs = self.spec.max_num_seqs
+        return self._compute(self.stage.blocks_that_fit, budget_bytes, max_tokens, max_seqs)
 
     def allocate(self, blocks: int) -> None:
-        slots = self.job.settings.max_num_seqs
-        self._shop.compute.submit(self.stage.allocate, blocks, slots).result()
+        self._compute(self.stage.allocate, blocks, self.spec.max_num_seqs)
+
+    def offload_kv(self, manifest: KVManifest) -> None:
+        if self.spec.device != "cpu":
+            self._read_offloaded = self._compute(self.stage.kv_transfer.offload, *manifest)
+            self.step_loop = None
+            gc.collect()
 
     def read_kv(self, query: KVQuery) -> KVData:
-        """Not on the compute thread, which may be busy taking."""
-        return (self._stash or self.stage.kv_transfer.read_kv)(query)
+        """Not on the compute thread, which may be busy in `import_kv`."""
+        return (self._read_offloaded or self.stage.kv_transfer.read_kv)(query)
 
-    def take(self, cargo: KVManifest, fetch: Callable[[KVQuery], list[KVData]]) -> None:
-        self._shop.compute.submit(self.stage.kv_transfer.take, *cargo, fetch).result()
+    def import_kv(self, manifest: KVManifest, fetch: Fetch) -> None:
+        self._compute(self.stage.kv_transfer.take, *manifest, fetch)
 
-    def receive(self, position: int, message: BatchMessage) -> None:
+    def receive_batch(self, position: int, encoded: bytes) -> None:
         if step_loop := self.step_loop:
-            step_loop.receive(position, message)
+            step_loop.receive(position, decode_batch(encoded))
 
     def halt(self) -> None:
-        """Drop the work in hand and break the links. The weights stay."""
         self._halted.set()
-        self.post.close()
-        if self._meeting:
-            self._meeting.close()
+        self.channel.close()
+        if self._rendezvous:
+            self._rendezvous.close()
 
-    def loaded_weights(self, job: SessionSpec) -> LoadedWeights:
-        """The weights here that `job` can use."""
-        return (
-            self.stage.loaded_weights(list(job.ranges.values())) if self.step_loop else self._kept
-        )
+    def weights_for(self, spec: SessionSpec) -> LoadedWeights:
+        """The weights here that a session with `spec` can reuse."""
+        if not self.step_loop:
+            return self._reused
+        return self.stage.loaded_weights(list(spec.ranges.values()))
+
+    def _compute(self, work: Callable[..., Any], *args: Any) -> Any:
+        return self._context.compute.submit(work, *args).result()
 
     def _build(self, group: Any) -> Stage:
-        job = self.job
+        spec = self.spec
         self._on_progress("building the model", 0, 0)
         return Stage(
-            job.source,
-            list(job.ranges.values()),
-            job.threads,
-            job.settings.dtype,
+            spec.source,
+            list(spec.ranges.values()),
+            spec.threads,
+            spec.dtype,
             self._on_progress,
-            device=job.device,
+            device=spec.device,
             group=group,
-            max_graph_seqs=job.settings.max_num_seqs,
-            kept=self._kept,
+            max_graph_seqs=spec.max_num_seqs,
+            kept=self._reused,
             warm=False,
-            quantize=job.settings.quantize,
+            quantize=spec.quantize,
         )
 
     def _link(self, hop: Hop) -> Link:
         if hop.kind in ("direct", "socket", "ray"):
             return DirectLink() if hop.kind == "direct" else InlineLink()
-        assert self._meeting
+        assert self._rendezvous
         device = self.stage.device if hop.kind == "nccl" else _CPU
-        receives = hop.position in self.job.ranges
-        group = self._meeting.join(f"link {hop.position}", int(receives), 2, device)
+        receives = hop.position in self.spec.ranges
+        group = self._rendezvous.join(f"link {hop.position}", int(receives), 2, device)
         link = CollectiveLink(group, device, self._on_error)
         if hop.kind == "gloo":
             self._in_background(self._watch_gloo, link, "previous" if receives else "next")
@@ -177,25 +171,25 @@ class Session:
 
     def _watch_gloo(self, link: CollectiveLink, neighbour: str) -> None:
         try:
-            link.beat(self._timeout_s, self._halted)
+            link.heartbeat(self.spec.timeout_s, self._halted)
         except RuntimeError:
             self._on_error(PipelineError(f"its link to the {neighbour} stage is cut"))
 
-    def _watch_receivers(self, others: list[Any]) -> None:
-        """The engine may reach two stages that cannot reach each other."""
+    def _watch_receivers(self, receivers: list[Peer]) -> None:
+        """The engine's heartbeats may reach two stages that cannot reach each other."""
         try:
             while not self._halted.is_set():
-                calls = [other.hold.remote(_LINK_CHECK_S) for other in others]
-                ray.get(calls, timeout=self._timeout_s + _LINK_CHECK_S)
+                calls = [receiver.ping(_PING_S) for receiver in receivers]
+                ray.get(calls, timeout=self.spec.timeout_s + _PING_S)
         except ray.exceptions.RayError as error:
             self._on_error(PipelineError(f"it cannot reach the next stage ({failure(error)})"))
 
     def _on_progress(self, what: str, done: int, total: int) -> None:
-        if self._halted.is_set():  # This is how a load or a download is called off.
+        if self._halted.is_set():  # Raising here is how a load or a download is cancelled.
             raise PipelineError("its chain was given up")
-        self._shop.on_progress(what, done, total)
+        self._context.on_progress(what, done, total)
 
     def _on_error(self, error: BaseException) -> None:
         if not (self.problem or self._halted.is_set()):
             self.problem = one_line(error)
-            self._shop.on_problem()
+            self._context.on_problem()

@@ -1,11 +1,10 @@
-"""One rank at work: take a batch in, run a layer range on it, and pass it on."""
+"""One rank at work: receive a batch, run a layer range on it, and send it on."""
 
 import contextlib
-import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -13,125 +12,127 @@ from typing import Any
 from cluster.errors import one_line
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
-from cluster.runtime.transport import activations
+from cluster.runtime.transport import activations, messages
 from cluster.runtime.transport.activations import InlineLink, Link, Tensors
 from cluster.runtime.transport.channel import WorkerChannel
-from cluster.runtime.transport.messages import CANCELLED, BatchMessage, SessionSpec
-
-
-class ReorderBuffer:
-    """Ray keeps no order among calls to a threaded actor, so numbered items wait their turn."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._early: dict[int, Any] = {}
-        self._turn = 0
-
-    def admit(self, number: int, item: Any) -> Iterator[Any]:
-        if number >= self._turn:  # Ray repeats a call whose connection broke.
-            self._early[number] = item
-        while self._turn in self._early:
-            self._turn += 1
-            yield self._early.pop(self._turn - 1)
+from cluster.runtime.transport.messages import (
+    CANCELLED,
+    Activations,
+    BatchMessage,
+    FollowMessage,
+    SessionSpec,
+)
+from cluster.runtime.transport.ordering import ReorderBuffer
+from cluster.runtime.transport.peer import Peer
 
 
 class StepLoop:
-    """Rank 0 of a stage holds its links. The other ranks follow it, step by step."""
+    """Rank 0 of a stage holds its links, and tells the other ranks, its followers, what to run."""
 
     def __init__(
         self,
-        assignment: SessionSpec,
+        spec: SessionSpec,
         stage: Stage,
         group: Any,
         compute: Executor,
         halted: threading.Event,
-        post: WorkerChannel,
+        channel: WorkerChannel,
         on_error: Callable[[BaseException], None],
     ) -> None:
-        self._assignment, self.stage, self._group = assignment, stage, group
-        self._compute, self._post, self._on_error = compute, post, on_error
+        self._spec, self.stage, self._group = spec, stage, group
+        self._compute, self._channel, self._on_error = compute, channel, on_error
         self._halted = halted
-        self._links: dict[int, Link] = {0: InlineLink()}  # By the position that each leads to.
-        self._reorder_buffers = {position: ReorderBuffer() for position in assignment.ranges}
-        self._followers: list[Any] = []
-        self._steps_led, self._orders = 0, ReorderBuffer()
-        self.cancelled: deque[int] = deque(maxlen=256)  # Batch ids. Some come too late.
+        self._links: dict[int, Link] = {0: InlineLink()}  # By the position that they feed.
+        self._inboxes = {position: ReorderBuffer[BatchMessage]() for position in spec.ranges}
+        self._followers: list[Peer] = []
+        self._steps_led, self._follow_inbox = 0, ReorderBuffer[FollowMessage]()
+        # Batch ids. Bounded, since an id that arrives after its batch is never looked up.
+        self.cancelled: deque[int] = deque(maxlen=256)
 
-    def connect(self, position: int, link: Link) -> None:
-        self._links[position] = link
-
-    def lead(self, followers: list[Any]) -> None:
+    def connect(self, links: Mapping[int, Link], followers: list[Peer]) -> None:
+        self._links |= links
         self._followers = followers
 
     def receive(self, position: int, message: BatchMessage) -> None:
-        reorder_buffer = self._reorder_buffers[position]
-        with self._guarded(), reorder_buffer.lock:
-            for ready in reorder_buffer.admit(message.number, message):
-                boundary = self._links[position].receive(ready.cargo)
-                self._submit(self._lead, position, ready, boundary)
+        inbox = self._inboxes[position]
+        with self._reporting_errors(), inbox.lock:
+            for ready in inbox.admit(message.number, message):
+                wait_for_input = self._links[position].receive(ready.activations)
+                self._submit(self._run, position, ready, wait_for_input)
 
-    def follow(
-        self, number: int, position: int, chunks: list[Chunk], forms: activations.Forms
-    ) -> None:
-        with self._orders.lock:
-            for order in self._orders.admit(number, (position, chunks, forms)):
-                self._submit(self._follow, *order)
+    def follow(self, encoded: bytes) -> None:
+        message = messages.decode_follow(encoded)
+        with self._follow_inbox.lock:
+            for ready in self._follow_inbox.admit(message.number, message):
+                self._submit(self._run_as_follower, ready)
 
     def _submit(self, work: Callable[..., None], *args: Any) -> None:
         def unless_halted() -> None:
             if not self._halted.is_set():
-                with self._guarded():
+                with self._reporting_errors():
                     work(*args)
 
         self._compute.submit(unless_halted)
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:  # The batch is lost, and nobody waits on this call.
+        except BaseException as error:  # No caller waits for this, so the heartbeat reports it.
             self._on_error(error)
 
-    def _lead(self, position: int, message: BatchMessage, wait: Callable[[], Tensors]) -> None:
-        _, batch, _, spans, error = message
-        boundary, start_s = wait(), time.time()
+    def _run(
+        self, position: int, message: BatchMessage, wait_for_input: Callable[[], Tensors]
+    ) -> None:
+        boundary, chunks = wait_for_input(), message.batch.chunks
+        is_last = position + 1 == self._spec.range_count
+        if is_last and message.has_edits:
+            if not (edits := self._channel.edits.take(message.number)):
+                return  # Halted.
+            chunks = messages.with_edits(chunks, edits.edits)
+        start_s, began = time.time(), time.monotonic()
         output: Any = {}
-        error = CANCELLED if batch.id in self.cancelled else error
-        if not error:
+        if message.batch.id in self.cancelled:
+            message.error = CANCELLED
+        if not message.error:
             try:
-                output = self._step(position, batch.chunks, boundary)
-            except Exception as cause:
-                if self._followers:  # They are left in the middle of a sum, for good.
+                boundary = self._lead(position, message.batch.chunks, boundary)
+                output = self.stage.step(self._spec.ranges[position], chunks, boundary)
+            except Exception as error:
+                if self._followers:  # They are stuck in an all-reduce, so the stage is lost.
                     raise
-                error = f"{self._assignment.name} failed: {one_line(cause)}"
-        spans.append(Span(start_s, time.time(), sum(part.nbytes for part in boundary.values())))
-        if link := self._links.get(position + 1):
-            link.send(output, partial(self._announce, position + 1, message._replace(error=error)))
+                message.error = f"{self._spec.name} failed: {one_line(error)}"
+        end_s = start_s + time.monotonic() - began
+        message.spans.append(Span(start_s, end_s, sum(part.nbytes for part in boundary.values())))
+        if is_last:
+            result = BatchResult(message.batch.id, output or [], message.error, message.spans)
+            self._channel.send_result(result)
         else:
-            self._post.finish(BatchResult(batch.id, output or [], error, spans))
+            self._links[position + 1].send(output, partial(self._send, position + 1, message))
 
-    def _announce(self, position: int, message: BatchMessage, cargo: Any) -> None:
-        message = message._replace(cargo=cargo)
-        if position in self._assignment.ranges:
+    def _send(self, position: int, message: BatchMessage, output: Activations) -> None:
+        message.activations = output
+        if position in self._spec.ranges:
             self.receive(position, message)
         else:
-            self._post.forward(position, message)
+            self._channel.send_batch(position, message)
 
-    def _step(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Any:
-        if self._followers:
-            boundary = activations.on_device(boundary, self.stage.device)
-            order = pickle.dumps(
-                (self._steps_led, position, chunks, activations.forms_of(boundary))
-            )
-            self._steps_led += 1
-            for follower in self._followers:
-                follower.follow.remote(self._assignment.epoch, order)
-            self._broadcast(boundary)
-        return self.stage.step(self._assignment.ranges[position], chunks, boundary)
+    def _lead(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Tensors:
+        """Start the same step on any followers. Returns the input as they have it."""
+        if not self._followers:
+            return boundary
+        boundary = activations.on_device(boundary, self.stage.device)
+        message = FollowMessage(self._steps_led, position, chunks, activations.describe(boundary))
+        self._steps_led += 1
+        encoded = messages.encode(message)
+        for follower in self._followers:
+            follower.send_follow(self._spec.epoch, encoded)
+        self._broadcast(boundary)
+        return boundary
 
-    def _follow(self, position: int, chunks: list[Chunk], forms: activations.Forms) -> None:
-        self._broadcast(boundary := activations.empty_like(forms, self.stage.device))
-        self.stage.forward(self._assignment.ranges[position], chunks, boundary)
+    def _run_as_follower(self, message: FollowMessage) -> None:
+        self._broadcast(boundary := activations.empty_like(message.activations, self.stage.device))
+        self.stage.forward(self._spec.ranges[message.position], message.chunks, boundary)
 
     def _broadcast(self, boundary: Tensors) -> None:
         for tensor in boundary.values():

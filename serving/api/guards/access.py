@@ -8,7 +8,7 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.config import KEY_VARIABLE
+from cluster.config.parts import KEY_VARIABLE
 from serving.api.guards.loopback import is_loopback
 from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads, path_of
 
@@ -35,10 +35,10 @@ class Access(Guard):
 
     def _check_without_key(self, scope: Scope, headers: Headers) -> None:
         local = _is_local(scope, headers)
-        if not local and not self._warned:  # Under `serve deploy`, we never learn what was bound.
+        if not local and not self._warned:  # Under `serve deploy`, the bind address is unknown.
             self._warned = True
             logger.warning("Other machines reach this server, and %s is not set.", KEY_VARIABLE)
-        # A page can have its own name resolve to 127.0.0.1, but that name is then its Host.
+        # DNS rebinding can point a site's name at 127.0.0.1, but Host then still has that name.
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
         if changes_pipeline(scope) and not (local and is_loopback(host)):
             raise Refusal(

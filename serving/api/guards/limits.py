@@ -17,17 +17,17 @@ _SLICE_BYTES = 1 << 16
 
 
 class QueueLimit(Guard):
-    def __init__(self, app: ASGIApp, pipeline: Pipeline) -> None:
+    def __init__(self, app: ASGIApp, pipeline: Pipeline, max_queued: int) -> None:
         super().__init__(app)
-        self._pipeline, self._open = pipeline, 0
+        self._pipeline, self._max_queued, self._open = pipeline, max_queued, 0
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if only_reads(scope) or changes_pipeline(scope):  # These matter most under overload.
             return await self.app(scope, receive, send)
-        settings = self._pipeline.settings
-        # The engine knows each choice of a request, but none that waits for a recovery.
-        queued = max(self._open - settings.max_num_seqs, len(self._pipeline.scheduler.waiting))
-        if queued >= settings.max_queued_requests:
+        max_running = self._pipeline.settings.scheduler.max_num_seqs
+        # The scheduler counts each of `n` choices, but no request that waits for a recovery.
+        queued = max(self._open - max_running, len(self._pipeline.scheduler.waiting))
+        if queued >= self._max_queued:
             problem = f"the queue is full, with {queued} waiting: try again shortly"
             raise Refusal(429, problem, {"Retry-After": "1"})
         self._open += 1

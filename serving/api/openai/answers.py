@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 from starlette.exceptions import HTTPException
 
-from cluster.config import Settings
+from cluster.config.parts import ModelSettings
 from cluster.errors import RequestError
 from serving.api.openai.errors import UnknownModelError, status_and_body
 from serving.api.openai.replies import ChatReply, CompletionReply, Reply
@@ -20,19 +20,19 @@ BODIES: dict[str, type[GenerationBody]] = {
 _NO_NAME = "tgi", "dummy"  # What clients of Text Generation Inference send when given no model.
 
 
-def check_model(settings: Settings, name: str | None) -> None:
-    if name and name not in (settings.model_name, settings.model, *_NO_NAME):
-        message = f"the model '{name:.200}' is not served here; '{settings.model_name}' is"
+def check_model(settings: ModelSettings, name: str | None) -> None:
+    if name and name not in (settings.name, settings.model, *_NO_NAME):
+        message = f"the model '{name:.200}' is not served here; '{settings.name}' is"
         raise UnknownModelError(message, "model")
 
 
 async def prepare_reply(generator: Generator, body: GenerationBody) -> Reply:
     """Every refusal comes from here. Nothing runs until the reply is read."""
-    settings = generator.pipeline.settings
+    settings = generator.pipeline.settings.model
     check_model(settings, body.model)
     generation = await generator.prepare(body.prompts(), body.options())
     kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
-    return kind(body, generation, generator.tokenizer, settings.model_name)
+    return kind(body, generation, generator.tokenizer, settings.name)
 
 
 async def whole_reply(

@@ -17,11 +17,11 @@ from serving.core.generation import Generator
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, settings, created = APIRouter(), generator.pipeline.settings, time.time()
+    routes, settings, created = APIRouter(), generator.pipeline.settings.model, time.time()
 
     def card() -> dict[str, Any]:
         return {
-            "id": settings.model_name,
+            "id": settings.name,
             "object": "model",
             "created": int(created),
             "owned_by": "stagecoach",

@@ -48,13 +48,13 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
-        check_model(pipeline.settings, body.model)
+        check_model(pipeline.settings.model, body.model)
         await pipeline.available()
         return JsonResponse(await asyncio.to_thread(tokens_of, body))
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
-        check_model(pipeline.settings, body.model)
+        check_model(pipeline.settings.model, body.model)
         await pipeline.available()
         return JsonResponse(await asyncio.to_thread(text_of, body))
 

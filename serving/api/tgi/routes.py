@@ -46,10 +46,10 @@ def router(generator: Generator) -> APIRouter:
         total = min(pipeline.max_model_len, pool or pipeline.max_model_len)
         return JsonResponse(
             {
-                "model_id": pipeline.settings.model,
+                "model_id": pipeline.settings.model.model,
                 "model_sha": None,
                 "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": pipeline.settings.max_num_seqs,
+                "max_concurrent_requests": pipeline.settings.scheduler.max_num_seqs,
                 "max_best_of": 1,
                 "max_stop_sequences": MOST_STOPS,
                 "max_input_tokens": total - 1,

@@ -4,6 +4,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from cluster.config.parts import ServerSettings
 from cluster.errors import StagecoachError
 from serving import monitoring
 from serving.api import admin, tgi
@@ -15,7 +16,7 @@ from serving.api.openai import routes
 from serving.core.generation import Generator
 
 
-def http_app(generator: Generator) -> FastAPI:
+def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
     # The documentation pages would load scripts from other sites.
     app, pipeline = FastAPI(title="Stagecoach", docs_url=None, redoc_url=None), generator.pipeline
     app.include_router(routes.router(generator))
@@ -36,10 +37,10 @@ def http_app(generator: Generator) -> FastAPI:
 
     for kind in (StagecoachError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
-    settings = pipeline.settings  # A request meets the guards from the last to the first.
+    # A request passes through these from the last to the first.
     app.add_middleware(StallLimit, settings.client_timeout)
     app.add_middleware(BodyLimit, settings.max_body_bytes, settings.client_timeout)
-    app.add_middleware(QueueLimit, pipeline)
+    app.add_middleware(QueueLimit, pipeline, settings.max_queued_requests)
     app.add_middleware(Access, settings.api_key)
     monitoring.attach(app, generator)
     return app

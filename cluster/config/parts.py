@@ -1,0 +1,107 @@
+"""The parts of the settings, other than the split.
+
+Each field is a YAML key and a keyword argument. Those with a description are flags too.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict
+
+KEY_VARIABLE = "STAGECOACH_API_KEY"
+NGRAM = "ngram"  # The `draft` that needs no model.
+
+
+class ModelSettings(Strict):
+    model: str = Field(min_length=1)
+    revision: str | None = Field(None, description="a branch, tag or commit on the Hub")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="precision of the weights in memory (auto: the checkpoint's)"
+    )
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, description="round the weights to this as they load (default: leave them)"
+    )
+    draft: str | None = Field(
+        None, min_length=1, description="guess tokens ahead: ngram, or a small model's id or folder"
+    )
+    max_model_len: Count | None = Field(
+        None, description="most tokens in a prompt and its answer (default: the model's)"
+    )
+    served_model_name: str | None = Field(None, description="the model's name in the API")
+    tool_call_parser: Literal["auto", "hermes", "llama", "mistral"] = Field(
+        "auto", description="how the model writes tool calls (auto: by its chat template)"
+    )
+
+    @property
+    def name(self) -> str:
+        """The model's name in the API."""
+        return self.served_model_name or self.model
+
+
+class CacheSettings(Strict):
+    kv_cache_tokens: Count | None = Field(
+        None, description="size of the KV pool (default: what memory allows)"
+    )
+    prefix_cache_tokens: Natural | None = Field(
+        None, description="KV kept for later requests with the same prefix (default: by device)"
+    )
+
+
+class SchedulerSettings(Strict):
+    max_num_seqs: Count = Field(64, description="most requests running at once")
+    max_num_batched_tokens: Count | None = Field(
+        None, description="most tokens in one step (default: by device)"
+    )
+
+
+class ClusterSettings(Strict):
+    """Which Ray and devices to use, and what to do when nodes come, go or turn slow."""
+
+    address: str | None = Field(None, description="Ray cluster to join (default: a private one)")
+    replicas: Count = Field(1, description="pipelines behind the one endpoint")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="where stages compute (auto: on GPUs where a node has them)"
+    )
+    link: Literal["auto", "ray", "collective"] = Field(
+        "auto", description="how activations travel (auto: collective between GPUs, else sockets)"
+    )
+    node_wait: Amount = Field(30, description="seconds to wait for a cluster to have room")
+    stage_timeout: Positive = Field(
+        30, description="seconds without a heartbeat after which a stage counts as lost"
+    )
+    recovery_wait: Amount = Field(
+        120, description="seconds that a request waits for a pipeline that cannot recover"
+    )
+    spares: Natural = Field(
+        1, description="idle workers kept ready on each CPU node, to replace a stage sooner"
+    )
+    rebalance: Literal["auto", "never"] = Field(
+        "auto", description="whether layers move by themselves when a node joins or turns slow"
+    )
+    rebalance_after: Positive = Field(
+        60, description="seconds that a predicted gain must last before layers move"
+    )
+
+
+class ServerSettings(Strict):
+    """The HTTP server's. No pipeline or worker is given these."""
+
+    host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
+    port: Annotated[Count, Field(le=65535)] = Field(8000, description="port to listen on")
+    route_prefix: str = Field(
+        "/", pattern=r"^/([\w.-]+(/[\w.-]+)*)?$", description="path under which to serve"
+    )
+    api_key: Secret | None = Field(
+        None, description=f"the key that clients must send (default: ${KEY_VARIABLE}, else none)"
+    )
+    max_body_bytes: Count = Field(8 << 20, description="size of the largest request")
+    max_queued_requests: Count = Field(
+        1024, description="most requests waiting to run; more are refused with 429"
+    )
+    client_timeout: Positive = Field(
+        60, description="seconds that a client may stall while it sends or reads"
+    )
+    shutdown_wait: Amount = Field(
+        25, description="seconds that open requests have to finish after SIGTERM"
+    )

@@ -1,0 +1,86 @@
+"""Read flat keys from flags, keyword arguments or a YAML file, and group them into parts."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from cluster.config.parts import (
+    KEY_VARIABLE,
+    NGRAM,
+    CacheSettings,
+    ClusterSettings,
+    ModelSettings,
+    SchedulerSettings,
+    ServerSettings,
+)
+from cluster.config.split import SplitSettings, replaced_by
+from cluster.validation import read_yaml, validated
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineSettings:
+    model: ModelSettings
+    split: SplitSettings
+    cache: CacheSettings
+    scheduler: SchedulerSettings
+    cluster: ClusterSettings
+
+    def updated(self, **changes: Any) -> Self:
+        """A copy with these flat keys changed. The values are not validated."""
+        parts: dict[str, Any] = {}
+        for key, value in changes.items():
+            name = _PART_OF[key]
+            parts[name] = parts.get(name, getattr(self, name)).model_copy(update={key: value})
+        return dataclasses.replace(self, **parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(PipelineSettings):
+    server: ServerSettings
+
+    @property
+    def pipeline(self) -> PipelineSettings:
+        """Everything but the server's part, which has the API key."""
+        return PipelineSettings(self.model, self.split, self.cache, self.scheduler, self.cluster)
+
+
+class _AllKeys(
+    ServerSettings, ClusterSettings, SchedulerSettings, CacheSettings, SplitSettings, ModelSettings
+):
+    """Validates all parts at once, so that one error names every bad key."""
+
+
+FIELDS = _AllKeys.model_fields
+_PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Settings)}
+_PART_OF = {key: name for name, kind in _PARTS.items() for key in kind.model_fields}
+
+
+def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
+    """`model` is a Hub id, a folder or a YAML file. Overrides that are None are ignored."""
+    model = os.fspath(model)
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if key := os.environ.get(KEY_VARIABLE):  # Read here, since a replica may not inherit it.
+        given.setdefault("api_key", key)
+    if not model.lower().endswith((".yaml", ".yml")) or os.path.isdir(model):
+        return _grouped({"model": model, **given})
+    replaced = replaced_by(given)
+    stored = {k: v for k, v in read_yaml(model).items() if v is not None and k not in replaced}
+    for key in ("model", "draft"):
+        if isinstance(name := stored.get(key), str) and not os.path.isdir(name):
+            beside = Path(model).parent / name
+            if name and name != NGRAM and beside.is_dir():
+                stored[key] = str(beside)
+    return _grouped(stored | given, origin=model)
+
+
+def _grouped(values: Mapping[str, Any], origin: str | None = None) -> Settings:
+    checked = validated(_AllKeys, values, origin)
+    parts = {
+        name: kind.model_construct(
+            **{k: getattr(checked, k) for k in values if _PART_OF[k] == name}
+        )
+        for name, kind in _PARTS.items()
+    }
+    return Settings(**parts)

@@ -1,0 +1,75 @@
+"""What a plan and the settings imply for a chain: its links, its budgets and each rank's spec."""
+
+import itertools
+import os
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import PipelineSettings
+from cluster.config.parts import CacheSettings, SchedulerSettings
+from cluster.messages import blocks_for
+from cluster.plan.devices import Device
+from cluster.plan.plan import Place, Plan
+from cluster.runtime.transport.messages import LinkKind, SessionSpec
+
+_CACHED_REQUESTS = 2  # Of full length.
+_TOKENS_PER_THREAD, _MAX_CPU_TOKENS, _GPU_TOKENS = 48, 512, 2048
+
+
+def uses_tcp(link_setting: str) -> bool:
+    """Our sockets are not encrypted, so under Ray's TLS the prompts stay in Ray calls."""
+    return link_setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
+
+
+def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
+    # NCCL refuses two ranks on one GPU.
+    own_gpus = all(device.is_gpu and device.share == 1 for device in (sender, receiver))
+    if setting == "ray" or (setting == "auto" and not own_gpus):
+        return "socket" if uses_tcp(setting) else "ray"
+    return "nccl" if own_gpus else "gloo"
+
+
+def links_of(plan: Plan, setting: str) -> list[LinkKind]:
+    """The link into each range after the first."""
+    return [
+        "direct" if a == b else link_between(plan.stages[a].device, plan.stages[b].device, setting)
+        for a, b in itertools.pairwise(part.stage for part in plan.ranges)
+    ]
+
+
+def token_budget(plan: Plan, settings: SchedulerSettings) -> int:
+    """Small steps fill the pipeline sooner, and large ones use a fast device better."""
+    return settings.max_num_batched_tokens or min(
+        _GPU_TOKENS if d.is_gpu else min(_MAX_CPU_TOKENS, _TOKENS_PER_THREAD * d.threads * d.ranks)
+        for d in (stage.device for stage in plan.stages)
+    )
+
+
+def cached_blocks(plan: Plan, settings: CacheSettings) -> int:
+    """The prefix cache's size. A GPU's pool is allocated anyway, but a CPU's only when used."""
+    if settings.prefix_cache_tokens is not None:
+        return blocks_for(settings.prefix_cache_tokens)
+    on_gpus = all(stage.device.is_gpu for stage in plan.stages)
+    return plan.kv_blocks if on_gpus else _CACHED_REQUESTS * plan.least_blocks
+
+
+def session_spec(
+    epoch: int, source: ModelSource, plan: Plan, settings: PipelineSettings, place: Place
+) -> SessionSpec:
+    stage, rank = place
+    device = plan.stages[stage].device
+    return SessionSpec(
+        epoch,
+        f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
+        source,
+        {at: (part.start, part.end) for at, part in enumerate(plan.ranges) if part.stage == stage},
+        len(plan.ranges),
+        settings.cluster.stage_timeout,
+        "cuda:0" if device.is_gpu else "cpu",  # Ray shows each actor only its own GPU.
+        device.threads,
+        settings.model.dtype,
+        settings.model.quantize,
+        settings.scheduler.max_num_seqs,
+        stage,
+        rank,
+        device.ranks,
+    )

@@ -1,0 +1,109 @@
+"""The control plane's record of one worker, kept current by heartbeats."""
+
+import asyncio
+from collections.abc import Callable
+
+from cluster.config.parts import ClusterSettings
+from cluster.plan.devices import Device
+from cluster.plan.plan import Place
+from cluster.runtime.executor.base import Executor, Reservation, WorkerError
+from cluster.runtime.transport.messages import Heartbeat, Progress, WorkerInfo
+
+_HEARTBEAT_S = 1.0
+_TICK_S = 0.25
+
+
+class WorkerHandle:
+    """Making one starts the worker."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        device: Device,
+        reservation: Reservation,
+        settings: ClusterSettings,
+    ) -> None:
+        self.device, self.reservation, self._settings = device, reservation, settings
+        self.layers: set[int] = set()  # It holds these layers' weights, as this `rank`.
+        self.rank = 0
+        self.place: Place | None = None  # In the chain that serves, or last did.
+        self.info: WorkerInfo | None = None  # None until it is prepared.
+        self.heartbeat = Heartbeat(Progress(), {})
+        self.loss: str | None = None  # Why it is gone, if it is.
+        self.listeners: list[Callable[[], None]] = []  # Called at each heartbeat, and at its loss.
+        self.client = executor.start_worker(device, reservation)
+        self.prepared = asyncio.create_task(self._prepare())
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def node_id(self) -> str:
+        return self.device.node.id
+
+    @property
+    def pid(self) -> int | None:
+        return self.info.pid if self.info else None
+
+    @property
+    def _timeout_s(self) -> float:
+        """Longer while the process is starting, which a busy node can be slow to do."""
+        return self._settings.stage_timeout + (0 if self.info else self._settings.node_wait)
+
+    def can_run_on(self, device: Device) -> bool:
+        same_share = not device.is_gpu or device.share == self.device.share
+        return not self.loss and self.node_id == device.node.id and same_share
+
+    async def check(self) -> None:
+        """Waits until it answers a new heartbeat, or is found to be lost."""
+        call = asyncio.create_task(self._ask(0))
+        try:
+            await asyncio.wait([call, self._watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            call.cancel()
+
+    def lose(self, why: str) -> None:
+        """Kills it too, so that a frozen worker cannot wake up later."""
+        if self.loss:
+            return
+        self.loss = why
+        self.prepared.cancel()
+        self._watching.cancel()
+        self.client.kill()
+        self._notify()
+
+    async def _prepare(self) -> None:
+        try:
+            self.info = await self.client.prepare()
+        except WorkerError as error:
+            self.lose(str(error))
+
+    async def _ask(self, wait_s: float) -> Heartbeat | None:
+        try:
+            return await self.client.heartbeat(wait_s)
+        except WorkerError as error:
+            self.lose(str(error))
+            return None
+
+    async def _watch(self) -> None:
+        while heartbeat := await self._next_heartbeat():
+            self.heartbeat = heartbeat
+            self._notify()
+
+    async def _next_heartbeat(self) -> Heartbeat | None:
+        call = asyncio.create_task(self._ask(_HEARTBEAT_S))
+        try:
+            # Ticks are counted, not seconds, so that a stall here is not blamed on the worker.
+            await asyncio.wait([call], timeout=_HEARTBEAT_S + _TICK_S)
+            late_s = 0.0
+            while not call.done() and late_s < self._timeout_s:
+                await asyncio.wait([call], timeout=_TICK_S)
+                late_s += _TICK_S
+            if call.done():
+                return call.result()
+            self.lose(f"it has not answered for {self._timeout_s:g} s")
+            return None
+        finally:
+            call.cancel()
+
+    def _notify(self) -> None:
+        for listener in list(self.listeners):
+            listener()

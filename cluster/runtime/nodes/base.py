@@ -1,0 +1,50 @@
+"""What the control plane may ask about a cluster's nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import PipelineSettings
+from cluster.config.parts import ClusterSettings
+from cluster.plan.nodes import Node
+from cluster.plan.plan import Plan
+from cluster.runtime.model_info import ModelInfo
+
+
+class StartupPlan(NamedTuple):
+    plan: Plan
+    nodes: list[Node]  # As surveyed.
+    settings: PipelineSettings  # With the split that a shard folder implies.
+
+
+class Cluster(Protocol):
+    """Any of these may raise `PipelineError`."""
+
+    async def first_plan(
+        self,
+        model: ModelInfo,
+        settings: PipelineSettings,
+        replica: int,
+        report: Callable[[str], None],
+    ) -> StartupPlan:
+        """Waits up to `node_wait` for enough nodes, and `report`s what it is doing."""
+
+    async def nodes(self, use_gpus: bool) -> list[Node]:
+        """The nodes not yet declared dead, with all their resources."""
+
+    async def free_nodes(self, use_gpus: bool) -> list[Node]:
+        """The same nodes, with only the cores and GPUs that nobody has reserved."""
+
+    async def draining(self) -> set[str]:
+        """The ids of the nodes that are about to be taken away."""
+
+    async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
+        """`node` with its real free memory and, if `timed`, its speed."""
+
+    async def ping(self, node_id: str) -> None:
+        """Returns once the node has run a trivial task, which may be never."""
+
+    async def rank_folders(
+        self, source: ModelSource, nodes: Sequence[Node], timeout_s: float
+    ) -> dict[str, set[int]]:
+        """The shards that each node has, by its id. A node that does not answer has none."""

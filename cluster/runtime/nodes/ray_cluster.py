@@ -1,0 +1,68 @@
+"""The `Cluster` interface, answered by Ray."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import ray
+
+from cluster.checkpoint.source import ModelSource
+from cluster.config import PipelineSettings
+from cluster.config.parts import ClusterSettings
+from cluster.errors import PipelineError
+from cluster.plan.nodes import Node
+from cluster.runtime.model_info import ModelInfo
+from cluster.runtime.nodes import survey
+from cluster.runtime.nodes.base import StartupPlan
+from cluster.runtime.nodes.startup_plan import find_plan
+from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env.calls import on_node, ray_errors_as
+from cluster.runtime.threads import in_thread
+
+_T = TypeVar("_T")
+
+
+class RayCluster:
+    async def first_plan(
+        self,
+        model: ModelInfo,
+        settings: PipelineSettings,
+        replica: int,
+        report: Callable[[str], None],
+    ) -> StartupPlan:
+        return await _ask(find_plan, model, settings, replica, report)
+
+    async def nodes(self, use_gpus: bool) -> list[Node]:
+        return await _ask(survey.all_nodes, use_gpus)
+
+    async def free_nodes(self, use_gpus: bool) -> list[Node]:
+        return await _ask(lambda: survey.free_part(survey.all_nodes(use_gpus)))
+
+    async def draining(self) -> set[str]:
+        return await _ask(compat.draining_nodes)
+
+    async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
+        return (await _ask(survey.surveyed, [node], settings, timed))[0]
+
+    async def ping(self, node_id: str) -> None:
+        call = ray.remote(_nothing).options(num_cpus=0, max_retries=-1, **on_node(node_id)).remote()
+        try:
+            with contextlib.suppress(ray.exceptions.RayError):
+                await call
+        finally:
+            if ray.is_initialized():
+                ray.cancel(call)
+
+    async def rank_folders(
+        self, source: ModelSource, nodes: Sequence[Node], timeout_s: float
+    ) -> dict[str, set[int]]:
+        return await _ask(survey.rank_folders, source, nodes, timeout_s)
+
+
+async def _ask(question: Callable[..., _T], *args: Any) -> _T:
+    with ray_errors_as(PipelineError):
+        return await in_thread(question, *args)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,32 @@
+"""The Ray calls that carry data to a worker, from the engine or from another worker."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cluster.model.kv_transfer import KVQuery
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Methods that return something return a Ray object reference."""
+
+    actor: Any
+
+    def send_batch(self, epoch: int, position: int, message: bytes) -> None:
+        self.actor.receive_batch.remote(epoch, position, message)
+
+    def send_edits(self, epoch: int, message: bytes) -> None:
+        self.actor.receive_edits.remote(epoch, message)
+
+    def send_follow(self, epoch: int, message: bytes) -> None:
+        self.actor.follow.remote(epoch, message)
+
+    def results(self, epoch: int) -> Any:
+        return self.actor.results.remote(epoch)
+
+    def read_kv(self, epoch: int, query: "KVQuery") -> Any:
+        return self.actor.read_kv.remote(epoch, query)
+
+    def ping(self, wait_s: float) -> Any:
+        return self.actor.ping.remote(wait_s)
