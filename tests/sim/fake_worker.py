@@ -1,0 +1,363 @@
+"""The `Worker` and `Channel` interfaces over the toy model.
+
+A fake worker keeps its sessions in the real `SessionTable` and `ReorderBuffer`. Where the control
+plane breaks a rule that a real worker relies on, it fails an assertion.
+"""
+
+import asyncio
+import itertools
+from functools import partial
+
+from cluster.errors import PipelineError
+from cluster.messages import BatchResult, Sample, Span
+from cluster.runtime.executor.base import LinkError, WorkerError
+from cluster.runtime.transport.messages import CANCELLED, Heartbeat, Progress, WorkerInfo
+from cluster.runtime.transport.ordering import ReorderBuffer
+from cluster.runtime.worker.session_table import SessionTable
+from tests.sim.network import Connection, Gate
+from tests.sim.toy_model import empty_memory
+
+DRAFT = "draft"  # The draft model's `source`.
+_LAYER_S, _LOAD_LAYER_S = 0.05, 0.2
+
+
+class FakeWorker:
+    def __init__(self, world, machine, reservation, pid):
+        self.world, self.machine, self.reservation, self.pid = world, machine, reservation, pid
+        self.peer, self.sessions = self, SessionTable()
+        self.gate, self.is_alive = Gate(), True  # The gate is closed while it is frozen.
+        self.busy_until = 0.0
+        self._network, self._unanswered, self._heartbeats = world.network, {}, []
+
+    def die(self, why="its process died"):
+        if self.is_alive:
+            self.is_alive, self._why_dead = False, why
+            for _, session in self.sessions.items():
+                session.halt()
+            for answer in list(self._unanswered):
+                self._reply(answer, WorkerError(why))
+            self.world.links_changed()
+
+    def run(self, work, *args):
+        """Now, or when it thaws, or never."""
+        self.gate.run(lambda: self.is_alive and work(*args))
+
+    def after(self, seconds, work, *args):
+        self._network.loop.call_later(seconds, self.run, work, *args)
+
+    def reaches(self, other):
+        is_running = other.is_alive and other.gate.is_open
+        return is_running and self._network.reaches(self.machine, other.machine)
+
+    def on_problem(self):
+        for answer in self._heartbeats[:]:
+            self._answer_heartbeat(answer)
+
+    async def prepare(self):
+        return await self._call("prepare", lambda: WorkerInfo(self.pid, "eth0"), 1.5)
+
+    async def heartbeat(self, wait_s):
+        def hold():
+            self._heartbeats.append(answer)
+            self.after(wait_s, self._answer_heartbeat, answer)
+
+        return await (answer := self._request(hold))
+
+    async def open_session(self, spec, keep):
+        def make(others):
+            usable = (s.layers for s in others if s.is_loaded and s.spec.rank == spec.rank)
+            return FakeSession(self, spec, set().union(*usable))
+
+        def open_it():
+            self._end(self.sessions.open(spec.epoch, keep, make))
+
+        await self._call("open_session", open_it)
+
+    async def rendezvous(self, epoch, address):
+        return await self._call("rendezvous", lambda: self.sessions[epoch] and ("store", 1))
+
+    async def load(self, epoch):
+        session = self.sessions.get(epoch)
+        seconds = _LOAD_LAYER_S * len(session.layers - session.reused) if session else 0
+        await self._call("load", lambda: self.sessions[epoch].load(), seconds)
+
+    async def listen(self, epoch):
+        return await self._call("listen", lambda: self.sessions[epoch].listen())
+
+    async def connect(self, epoch, hops, followers):
+        return await self._call("connect", lambda: self.sessions[epoch].connect(hops, followers))
+
+    async def warm_up(self, epoch):
+        await self._call("warm_up", lambda: self.sessions[epoch], 0.1)
+
+    async def profile_kv_blocks(self, epoch, budget_bytes, max_tokens):
+        return await self._call("profile", lambda: self.sessions[epoch].profile(), 0.1)
+
+    async def allocate(self, epoch, blocks):
+        await self._call("allocate", lambda: self.sessions[epoch].allocate(blocks))
+
+    async def offload_kv(self, epoch, manifest):
+        await self._call("offload_kv", lambda: self.sessions[epoch].offload_kv(manifest))
+
+    async def import_kv(self, epoch, manifest, old_epoch, holders):
+        terms = manifest, old_epoch, holders
+        await self._call("import_kv", lambda: self.sessions[epoch].import_kv(*terms), 0.2)
+
+    def cancel(self, epoch, batch_ids):
+        self.tell(None, epoch, lambda session: session.cancelled.update(batch_ids))
+
+    def halt(self, epoch):
+        self.tell(None, epoch, FakeSession.halt)
+
+    def end_sessions(self, newest, keep):
+        def end():
+            self._end(self.sessions.end(newest, keep))
+
+        self._network.send(None, self.machine, self.run, end, may_repeat=True)
+
+    def kill(self):
+        self._network.send(None, self.machine, self.die)
+
+    def tell(self, sender, epoch, action):
+        """A Ray call to a session, with no answer."""
+
+        def deliver():
+            if session := self.sessions.get(epoch):
+                action(session)
+
+        self._network.send(sender, self.machine, self.run, deliver, may_repeat=True)
+
+    def _end(self, sessions):
+        for session in sessions:
+            session.halt()
+
+    def _request(self, on_arrival):
+        self._unanswered[answer := self._network.loop.create_future()] = None
+        if self.is_alive:
+            self._network.send(None, self.machine, self.run, on_arrival)
+        else:
+            self._reply(answer, WorkerError(self._why_dead))
+        return answer
+
+    async def _call(self, name, work, seconds=0.0):
+        def finish():
+            try:
+                self._reply(answer, work())
+            except PipelineError as error:
+                self._reply(answer, WorkerError(str(error)))
+
+        self.world.on_call(name)
+        return await (answer := self._request(lambda: self.after(seconds, finish)))
+
+    def _reply(self, answer, outcome):
+        def deliver():
+            self._unanswered.pop(answer, None)
+            if not answer.done():
+                is_error = isinstance(outcome, Exception)
+                (answer.set_exception if is_error else answer.set_result)(outcome)
+
+        # Once Ray has declared a node dead, it is Ray's head that answers for the node's actors.
+        self._network.send(None if self.machine.is_declared_dead else self.machine, None, deliver)
+
+    def fail_unanswered(self):
+        for answer in list(self._unanswered):
+            self._reply(answer, WorkerError("its node died"))
+
+    def _answer_heartbeat(self, answer):
+        if answer in self._heartbeats:
+            self._heartbeats.remove(answer)
+            problems = {epoch: s.problem for epoch, s in self.sessions.items() if s.problem}
+            self._reply(answer, Heartbeat(Progress(), problems))
+
+
+class FakeSession:
+    def __init__(self, worker, spec, reused):
+        self.worker, self.spec, self.reused = worker, spec, reused
+        self.layers = {layer for start, end in spec.ranges.values() for layer in range(start, end)}
+        self.is_loaded = self.is_halted = self.is_offloaded = False
+        self.problem = self.memory = self.on_result = None
+        self.cancelled, self.connections, self.peers = set(), [], []
+        self._world, self._machine, self._followers = worker.world, worker.machine, []
+        self._inboxes = {position: ReorderBuffer() for position in spec.ranges}
+        self._senders = {position: partial(self.receive, position) for position in spec.ranges}
+
+    def load(self):
+        if self._machine.loads_fail and self.layers - self.reused:
+            raise PipelineError("the weights cannot be read")
+        self.is_loaded = True
+
+    def listen(self):
+        if self.spec.rank or self._machine.has_firewall:
+            return {}
+        ranges, end = self.spec.ranges, self.spec.range_count
+        return dict.fromkeys([*ranges, *[end] * (end - 1 in ranges)], self)
+
+    def connect(self, hops, followers):
+        onward = [hop for hop in hops if hop.position not in self.spec.ranges]
+        for hop in onward:
+            if hop.kind in ("gloo", "nccl") and not self.worker.reaches(hop.receiver):
+                raise PipelineError(f"link {hop.position} did not form")
+            self._senders[hop.position] = self._sender(hop)
+        self._followers, self.peers = followers, [hop.receiver for hop in onward]
+        self._world.links_changed()
+        return [hop.position for hop in onward if not hop.endpoint]
+
+    def profile(self):
+        self._check_gpu_is_free()
+        return self._world.random.choice([4, 100]) if self._world.has_small_pools else 100
+
+    def allocate(self, blocks):
+        assert self.is_loaded
+        self._check_gpu_is_free()
+        self.memory, self._blocks = empty_memory(), blocks
+
+    def offload_kv(self, manifest):
+        if self.spec.device != "cpu":
+            self.is_offloaded, kept, self.memory = True, self.memory, empty_memory()
+            for layer in self.layers:
+                recurrent = layer in self._world.model.recurrent
+                for index in manifest.slots if recurrent else manifest.blocks:
+                    self.memory[layer][index] = kept[layer][index]
+
+    def import_kv(self, manifest, old_epoch, holders):
+        for layer in sorted(self.layers):
+            if not all(peer is self.worker or self.worker.reaches(peer) for peer in holders[layer]):
+                raise PipelineError("it did not answer in time")
+            old = holders[layer][0].sessions[old_epoch].memory[layer]
+            pairs = enumerate(manifest.blocks)
+            if layer in self._world.model.recurrent:
+                pairs = zip(manifest.slots, manifest.slots, strict=True)
+            self.memory[layer].update((new, old[index][:]) for new, index in pairs)
+
+    def halt(self):
+        self.is_halted = True
+        for connection in self.connections:
+            connection.cut()
+
+    def report(self, problem):
+        if not (self.problem or self.is_halted):
+            self.problem = problem
+            self.worker.on_problem()
+
+    def on_link_cut(self):
+        self.worker.run(self.report, "one of its links is cut")
+
+    def check_peers(self):
+        if not all(map(self.worker.reaches, self.peers)):
+            self.report("it cannot reach the next stage")
+
+    def receive(self, position, message):
+        for ready in self._inboxes[position].admit(message[0], message):
+            worker, (start, end) = self.worker, self.spec.ranges[position]
+            seconds = _LAYER_S * (end - start) * self._machine.slowdown / self._machine.speed
+            seconds /= 20 if self.spec.source == DRAFT else 1
+            now = self._world.clock.monotonic()
+            worker.busy_until = max(worker.busy_until, now) + seconds
+            worker.after(worker.busy_until - now, self._step, position, ready, seconds)
+
+    def _step(self, position, message, seconds):
+        if self.is_halted or not all(follower.is_alive for follower in self._followers):
+            return
+        if frozen := [follower for follower in self._followers if not follower.gate.is_open]:
+            self.worker.gate.close()  # It is stuck in an all-reduce.
+            frozen[0].gate.run(self.worker.gate.open)
+            self.worker.run(self._step, position, message, seconds)
+            return
+        number, batch, hidden, spans, error = message
+        assert not self.is_offloaded, "a step on a GPU whose KV pool was freed"
+        assert all(max(chunk.blocks) < self._blocks for chunk in batch.chunks)
+        tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
+        if batch.id in self.cancelled:
+            error = CANCELLED
+        elif self._machine.is_short_of_memory and tokens > 3:
+            error = error or "out of memory"
+        model, layers = self._world.model, range(*self.spec.ranges[position])
+        if not error:
+            inputs = zip(batch.chunks, hidden or [c.token_ids for c in batch.chunks], strict=True)
+            hidden = [model.forward(self.memory, layers, *pair) for pair in inputs]
+        end_s = self._world.clock.time()
+        spans = [*spans, Span(end_s - seconds, end_s)]
+        if position + 1 < self.spec.range_count:
+            self._senders[position + 1]((number, batch, hidden, spans, error))
+        else:
+            samples = [] if error else self._samples(batch, hidden)
+            self.on_result(BatchResult(batch.id, samples, error, spans))
+
+    def _samples(self, batch, hidden):
+        rows = zip(batch.chunks, hidden, strict=True)
+        tokens = [self._world.model.sample(row, c.sampling.seed) for c, row in rows if c.sampling]
+        if self.spec.source == DRAFT:  # It is wrong about a quarter of the time.
+            tokens = [token + (token % 4 == 0) for token in tokens]
+        return [Sample(token, -0.1) for token in tokens]
+
+    def _sender(self, hop):
+        if not (far := hop.endpoint):
+
+            def by_ray(message):
+                hop.receiver.tell(
+                    self._machine, self.spec.epoch, lambda far: far.receive(hop.position, message)
+                )
+
+            return by_ray
+        return connection(self, far, partial(far.worker.run, far.receive, hop.position)).send
+
+    def _check_gpu_is_free(self):
+        others = [s for _, s in self.worker.sessions.items() if s is not self and s.memory]
+        assert self.spec.device == "cpu" or all(s.is_offloaded for s in others), "two KV pools"
+
+
+def connection(sender, receiver, on_message):
+    """Each end is a session or the engine's channel."""
+    ends = sender, receiver
+    network = next(end.worker.world.network for end in ends if end.worker)
+    machines = (end.worker and end.worker.machine for end in ends)
+    made = Connection(network, *machines, on_message, *(end.on_link_cut for end in ends))
+    for end in ends:
+        end.connections.append(made)
+        if end.is_halted:
+            made.cut()
+    return made
+
+
+class FakeChannel:
+    worker = None
+
+    def __init__(self, epoch, first, last):
+        self._epoch, self._first, self._last = epoch, first, last
+        self._numbers, self._results = itertools.count(), asyncio.Queue()
+        self.connections, self.is_halted = [], False
+        self._to_first = self._from_last = None
+
+    async def connect(self, first, last, timeout_s):
+        if first:
+            self._to_first = connection(self, first, partial(first.worker.run, first.receive, 0))
+        if last:
+            self._from_last = connection(last, self, self._results.put_nowait)
+            last.on_result = self._from_last.send
+
+    def send(self, batch):
+        message = next(self._numbers), batch, None, [], None
+        if not self._from_last and (last := self._last.sessions.get(self._epoch)):
+            self._from_last = Connection(
+                last.worker.world.network, last.worker.machine, None, self._results.put_nowait
+            )  # Ray's long poll, which is in order and is not cut by itself.
+            last.on_result = self._from_last.send
+        if self._to_first:
+            self._to_first.send(message)
+        else:
+            self._first.tell(None, self._epoch, lambda session: session.receive(0, message))
+
+    async def results(self):
+        results = [await self._results.get()]
+        results += (self._results.get_nowait() for _ in range(self._results.qsize()))
+        if None in results:
+            raise LinkError
+        return results
+
+    def on_link_cut(self):
+        self._results.put_nowait(None)
+
+    def close(self):
+        self.is_halted = True
+        for made in self.connections:
+            made.cut()

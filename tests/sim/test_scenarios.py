@@ -1,0 +1,97 @@
+"""Single faults and their timing, in virtual time."""
+
+import asyncio
+import functools
+import random
+
+import pytest
+
+from cluster.config import load_settings
+from cluster.errors import PipelineError
+from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.model_info import ModelInfo
+from cluster.runtime.pipeline import Pipeline
+from tests.sim.clients import Clients
+from tests.sim.toy_model import ToyModel
+from tests.sim.virtual_time import VirtualTimeLoop
+from tests.sim.world import World
+
+TIMEOUT_S = 3
+
+
+def in_virtual_time(test):
+    @functools.wraps(test)
+    def run(**arguments):
+        with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+            runner.run(test(**arguments))
+
+    return run
+
+
+async def started(**given):
+    world = World(random.Random(0), ToyModel(1000, False), TIMEOUT_S)
+    for _ in range(2):
+        world.add(memory_gb=8)
+    settings = load_settings("toy", stage_timeout=TIMEOUT_S, rebalance_after=10, **given).pipeline
+    await (pipeline := Pipeline(ModelInfo("toy", world.model.description), settings, world)).start()
+    return world, pipeline
+
+
+def events(pipeline):
+    return [event["kind"] for event in pipeline.describe()["events"]]
+
+
+@in_virtual_time
+async def test_a_stage_that_freezes_while_idle_is_replaced_after_its_timeout():
+    world, pipeline = await started()
+    (frozen := pipeline.chain.first.client).gate.close()
+    await asyncio.sleep(TIMEOUT_S)
+    assert pipeline.state == "ready"
+    await asyncio.sleep(TIMEOUT_S + 5)
+    assert events(pipeline) == ["lost", "recovered"] and not frozen.is_alive
+    assert await Clients(world, pipeline).ask()
+
+
+@in_virtual_time
+async def test_the_longer_wait_for_a_start_ends_as_soon_as_the_worker_is_prepared():
+    world, pipeline = await started(node_wait=30)
+    beside = pipeline.chain.first.worker
+    starting, prepared = (
+        WorkerHandle(world, beside.device, beside.reservation, pipeline.settings.cluster)
+        for _ in range(2)
+    )
+    starting.client.gate.close()
+    await prepared.prepared
+    prepared.client.gate.close()
+    await asyncio.sleep(TIMEOUT_S + 2)
+    assert (starting.loss, prepared.loss) == (None, "it has not answered for 3 s")
+    await asyncio.sleep(30)
+    assert starting.loss == "it has not answered for 33 s"
+
+
+@pytest.mark.parametrize("rebalance", ["auto", "never"])
+@in_virtual_time
+async def test_a_node_that_turns_slow_loses_layers_unless_that_is_turned_off(rebalance):
+    world, pipeline = await started(rebalance=rebalance)
+    streams = [asyncio.create_task(Clients(world, pipeline).run()) for _ in range(3)]
+    await asyncio.sleep(60)
+    assert events(pipeline) == []
+    world.machines["node-1"].slowdown = 4
+    await asyncio.sleep(60)
+    layers = {
+        s["address"]: s["end_layer"] - s["start_layer"] for s in pipeline.describe()["stages"]
+    }
+    assert (layers["node-1"], events(pipeline)) == (
+        (1, ["moving", "moved"]) if rebalance == "auto" else (3, [])
+    )
+    assert not any(stream.done() for stream in streams)
+
+
+@in_virtual_time
+async def test_a_bug_in_scheduling_fails_the_pipeline_and_hangs_no_request():
+    world, pipeline = await started()
+    pipeline.scheduler.next_batch = lambda: 1 / 0
+    with pytest.raises(AssertionError, match="the engine failed: ZeroDivisionError"):
+        await Clients(world, pipeline).ask()
+    with pytest.raises(PipelineError, match="failed"):
+        await pipeline.available()

@@ -1,0 +1,103 @@
+"""Seeded faults against the real scheduler and control plane. `simulation.py` has the checks."""
+
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from cluster.engine.block_pool import BlockPool
+from cluster.runtime.control import migration
+from cluster.runtime.control.supervisor import Supervisor
+from cluster.runtime.engine_loop import EngineLoop
+from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.transport.ordering import ReorderBuffer
+from tests.sim.faults import KINDS
+from tests.sim.simulation import SimulationError, simulate
+
+SEEDS = range(64)
+CHANGES = "join_node", "drain_node", "repartition"  # Events that are no fault of anything's.
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "stagecoach")
+
+
+def test_a_thousand_faults_lose_no_token_and_leak_nothing():
+    counts = sum(map(simulate, SEEDS), Counter())
+    assert sum(counts[kind] for kind in KINDS if kind not in CHANGES) >= 1000
+    reached = (
+        *KINDS, "faults during a recovery", "faults during a move", "recoveries", "moves",
+        "failed moves", "preemptions", "prefix cache hits", "draft tokens accepted",
+    )  # fmt: skip
+    assert [name for name in reached if counts[name] < 10] == []
+    assert counts["streams finished"] > 1000
+
+
+def test_a_seed_replays_exactly_in_any_process():
+    def replay(hash_seed):
+        command = [sys.executable, "-m", "benchmarks.simulate", "--seed=3"]
+        options = {"env": os.environ | {"PYTHONHASHSEED": hash_seed}, "text": True}
+        root = Path(__file__).parents[2]
+        return subprocess.check_output(command, cwd=root, stderr=subprocess.STDOUT, **options)
+
+    log = replay("1")
+    assert log == replay("2") and log.count("FAULT") == 25 and "recovered: " in log
+
+
+async def nothing(*_):
+    pass
+
+
+def attach_with_blocks_misnumbered(engine_loop, chain, moved=(), attach=EngineLoop.attach):
+    attach(engine_loop, chain, sorted(moved))
+
+
+def roll_back_and_stay_paused(supervisor, old, error, roll_back=migration._roll_back):
+    roll_back(supervisor, old, error)
+    supervisor.engine_loop._is_paused = True
+
+
+async def wait_for_ever(worker):
+    return await worker._ask(1)
+
+
+def admit_everything(buffer, number, item):
+    yield item
+
+
+def release_without_reclaiming(pool, allocation):
+    allocation.released = True
+
+
+# Each with the check that must catch it.
+BUGS = {
+    "a move copies no KV": (Chain, "import_kv", nothing, "has changed"),
+    "a move does not wait for batches in flight": (
+        EngineLoop, "pause", nothing, "pool was freed|has changed|has leaked",
+    ),
+    "a move misnumbers the blocks": (
+        EngineLoop, "attach", attach_with_blocks_misnumbered, "has changed",
+    ),
+    "a failed move does not resume": (
+        migration, "_roll_back", roll_back_and_stay_paused, "does not serve",
+    ),
+    "a heartbeat never times out": (WorkerHandle, "_next_heartbeat", wait_for_ever, "does not serve"),
+    "old sessions are not ended": (Supervisor, "clean_up", lambda _: None, "has leaked"),
+    "late and repeated batches are run": (ReorderBuffer, "admit", admit_everything, "has changed"),
+    "blocks are not freed": (BlockPool, "release", release_without_reclaiming, "block has leaked"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    *patch, check = BUGS[bug]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(SimulationError, match=rf"(?s)^seed \d+: .*({check}).*--seed \d+"):
+        for seed in SEEDS:
+            simulate(seed)

@@ -1,0 +1,66 @@
+"""A model whose next token is a hash of all the KV that it reads, so any wrong KV changes it."""
+
+from collections import defaultdict
+
+from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for
+from cluster.plan.description import LayerDescription, ModelDescription
+
+LAYERS, CONTEXT = 6, 128
+_PARAMETERS = 250_000_000  # Of a layer. The planner then predicts about 50 ms for it.
+_SHAPE = AttentionShape(8, 2, 64, 0.125)
+
+
+class ToyModel:
+    """With `is_recurrent`, every other layer keeps a state for each request, and no KV."""
+
+    def __init__(self, vocab_size, is_recurrent):
+        self.vocab_size = vocab_size
+        self.recurrent = set(range(1, LAYERS, 2)) if is_recurrent else set()
+        whole, half = (
+            tuple(
+                LayerDescription(size, None, state_bytes=64)
+                if layer in self.recurrent
+                else LayerDescription(size, _SHAPE)
+                for layer in range(LAYERS)
+            )
+            for size in (_PARAMETERS, _PARAMETERS // 2)
+        )
+        self.description = ModelDescription(whole, 1, 1, 0, 2, 512, vocab_size, CONTEXT, {2: half})
+
+    def forward(self, memory, layers, chunk, hidden):
+        """`hidden` has a number for each token. `memory` is what `empty_memory` returns."""
+        full, rest = divmod(chunk.start, BLOCK_TOKENS)
+        for layer in layers:
+            own, output = memory[layer], []
+            if layer in self.recurrent:
+                seen = own[chunk.slot][0] if chunk.start else 0
+            else:
+                seen = sum(sum(own[block]) for block in chunk.blocks[:full])
+                seen += sum(own[chunk.blocks[full]][:rest])
+            for position, value in enumerate(hidden, chunk.start):
+                output.append(value := hash((value, seen, layer, position)) % 1_000_003)
+                seen += value
+                if layer not in self.recurrent:
+                    own[chunk.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = value
+            if layer in self.recurrent:
+                own[chunk.slot][0] = seen
+            hidden = output
+        return hidden
+
+    def sample(self, hidden, seed):
+        return hash((hidden[-1], seed)) % self.vocab_size
+
+    def answer(self, prompt, count, seed):
+        """What one undisturbed machine generates."""
+        memory, blocks = empty_memory(), list(range(blocks_for(CONTEXT)))
+        tokens, start = list(prompt), 0
+        for _ in range(count):
+            chunk, start = Chunk(tokens[start:], start, blocks, None, 0), len(tokens)
+            hidden = self.forward(memory, range(LAYERS), chunk, chunk.token_ids)
+            tokens.append(self.sample(hidden, seed))
+        return tokens[len(prompt) :]
+
+
+def empty_memory():
+    """By layer, and then by KV block or state slot."""
+    return [defaultdict(lambda: [-1] * BLOCK_TOKENS) for _ in range(LAYERS)]

@@ -1,0 +1,161 @@
+"""The `Executor` and `Cluster` interfaces over fake machines."""
+
+import asyncio
+import itertools
+from dataclasses import replace
+
+from cluster.errors import PipelineError
+from cluster.plan.nodes import GB, Node, Speed
+from cluster.plan.planner import plan_pipeline
+from cluster.runtime.executor.base import StageError
+from cluster.runtime.nodes.base import StartupPlan
+from tests.sim.fake_worker import FakeChannel, FakeWorker
+from tests.sim.network import Gate, Network
+from tests.sim.virtual_time import VirtualClock
+
+
+class Machine:
+    def __init__(self, name, memory_gb, speed=1.0, gpus=0, has_firewall=False):
+        own_speed = Speed(1e10, 1e12).scaled(speed)
+        self.node = Node(name, name, 2, int(memory_gb * GB), own_speed, gpus)
+        self.speed, self.has_firewall = speed, has_firewall
+        self.gate = Gate()  # Closed while it is cut off, and for good once it has lost power.
+        self.has_power, self.is_declared_dead, self.is_draining = True, False, False
+        self.slowdown, self.loads_fail, self.is_short_of_memory = 1.0, 0, 0
+        self.reservations = []
+
+    def __repr__(self):
+        return self.node.id
+
+    @property
+    def free(self):
+        taken = sum(reservation.amount for reservation in self.reservations)
+        return self.node.slots - taken
+
+
+class FakeReservation:
+    def __init__(self, world, machine, device):
+        self._world, self._machine = world, machine
+        self.amount = device.share if device.is_gpu else device.node.cores
+
+    async def granted(self, timeout_s):
+        machine = self._machine
+        for _ in range(round(timeout_s / 0.5)):
+            await asyncio.sleep(self._world.network.delay_s())
+            if machine.gate.is_open and machine.free >= self.amount:
+                return machine.reservations.append(self)
+            await asyncio.sleep(0.5)
+        raise StageError("something else took the planned devices", machine.node.id)
+
+    def release(self):
+        if self in self._machine.reservations:
+            self._machine.reservations.remove(self)
+        for worker in self._world.workers:
+            if worker.reservation is self:
+                worker.kill()
+
+
+class World:
+    """It is both the executor and the cluster."""
+
+    def __init__(self, random, model, timeout_s):
+        self.random, self.model, self.timeout_s = random, model, timeout_s
+        self.clock, self.cluster, self.network = VirtualClock(), self, Network(random)
+        self.machines, self._workers, self._pids = {}, [], itertools.count(1)
+        self.head_errors = 0  # While this is above 0, some questions to the cluster fail.
+        self.has_small_pools = False
+        self.on_call = lambda name: None  # Called as each call to a worker leaves.
+
+    @property
+    def workers(self):
+        self._workers = [worker for worker in self._workers if worker.is_alive]
+        return self._workers
+
+    @property
+    def powered(self):
+        return [machine for machine in self.machines.values() if machine.has_power]
+
+    def add(self, **traits):
+        name = f"node-{len(self.machines)}"
+        self.machines[name] = Machine(name, **traits)
+        return self.machines[name]
+
+    def power_off(self, machine, declared_after_s):
+        machine.has_power = False
+        machine.gate.close()
+        doomed = [worker for worker in self.workers if worker.machine is machine]
+        for worker in doomed:
+            worker.gate.close()
+
+        def declare_dead():
+            machine.is_declared_dead, machine.reservations = True, []
+            for worker in dict.fromkeys(doomed + self.workers):
+                if worker.machine is machine:
+                    worker.die("its node died")
+                    worker.fail_unanswered()
+
+        self.network.loop.call_later(declared_after_s, declare_dead)
+        self.links_changed()
+
+    def links_changed(self):
+        """Each stage pings the next, and so finds out within a timeout if it cannot reach it."""
+
+        def check():
+            for worker in self.workers:
+                for _, session in worker.sessions.items():
+                    worker.run(session.check_peers)
+
+        self.network.loop.call_later(self.timeout_s + 1, check)
+
+    def reserve(self, device):
+        return FakeReservation(self, self.machines[device.node.id], device)
+
+    def start_worker(self, device, reservation):
+        machine = self.machines[device.node.id]
+        self._workers.append(worker := FakeWorker(self, machine, reservation, next(self._pids)))
+        if reservation not in machine.reservations:
+            worker.die("its placement group was removed")
+        return worker
+
+    def channel(self, epoch, first, last):
+        return FakeChannel(epoch, first, last)
+
+    async def run_blocking(self, work, *args):
+        await asyncio.sleep(self.random.uniform(0, 0.1))
+        return work(*args)
+
+    async def first_plan(self, model, settings, replica, report):
+        nodes = await self.free_nodes(True)
+        return StartupPlan(plan_pipeline(model.description, nodes, settings), nodes, settings)
+
+    async def nodes(self, use_gpus):
+        return [machine.node for machine in await self._listed()]
+
+    async def free_nodes(self, use_gpus):
+        return [
+            replace(m.node, gpus=int(m.free), cores=m.node.cores * (m.free >= 1))
+            if m.node.gpus
+            else replace(m.node, cores=int(m.free))
+            for m in await self._listed()
+        ]
+
+    async def draining(self):
+        return {machine.node.id for machine in await self._listed() if machine.is_draining}
+
+    async def survey(self, node, settings, timed):
+        await asyncio.sleep(0.5)
+        if self.machines[node.id].gate.is_open:
+            return node
+        await asyncio.sleep(self.timeout_s)
+        raise PipelineError(f"node {node.id} could not be surveyed")
+
+    async def ping(self, node_id):
+        answered = asyncio.Event()
+        self.network.send(None, self.machines[node_id], answered.set)
+        await answered.wait()
+
+    async def _listed(self):
+        await asyncio.sleep(self.random.uniform(0, 0.01))
+        if self.head_errors and self.random.random() < 0.3:
+            raise PipelineError("Ray's head did not answer")
+        return [machine for machine in self.machines.values() if not machine.is_declared_dead]
