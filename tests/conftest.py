@@ -11,19 +11,13 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Or those would starve R
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
 # Longest first, so that the workers end together.
-LONG_GROUPS = [
-    "test_cluster",
-    "test_splits",
-    "test_faults",
-    "clients",
-    "test_commands",
-    "test_http",
-]
+LONG_GROUPS = ["cluster", "test_splits", "test_faults", "clients", "test_commands", "test_http"]
 
 
 def _group(item):
     """Tests that share a server must share a worker."""
-    return "clients" if item.path.parent.name == "clients" else item.path.stem
+    folder = item.path.parent.name
+    return folder if folder in ("clients", "cluster") else item.path.stem
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""Use a cluster of `hosts.py` from its head, as a user would, and see what is left."""
+"""Use the test hosts' cluster from its head, as a user would, and see what is left running."""
 
 import contextlib
 import time
@@ -29,6 +29,31 @@ def submit(head, name, *arguments):
     options = "--address=http://127.0.0.1:8265", f"--submission-id={name}", "--no-wait"
     command = "python", "-m", "serving", *arguments
     head.run("ray", "job", "submit", *options, "--working-dir", ".", "--", *command, cwd=PROJECT)
+
+
+def submit_server(head):
+    """Returns the job's name. The job notices faults and moves its layers quickly."""
+    name = f"server-{len(ray_api(head, 'jobs/'))}"
+    flags = "--stages=2", "--link=collective", "--node-wait=200", "--spares=0"
+    hurry = "--stage-timeout=6", "--recovery-wait=3", "--rebalance-after=1"
+    submit(head, name, "serve", "model", *flags, *hurry)
+    return name
+
+
+def running_jobs(head):
+    jobs = ray_api(head, "jobs/")
+    return [j["submission_id"] for j in jobs if j["submission_id"] and j["status"] == "RUNNING"]
+
+
+def stop_job(head, name):
+    head.run("ray", "job", "stop", "--address=http://127.0.0.1:8265", "--no-wait", name)
+    wait_until(lambda: name not in running_jobs(head))
+
+
+def homes(head):
+    """The addresses of the stages, or False unless the pipeline is ready."""
+    state = ask(head, "/v1/pipeline").json()
+    return state["state"] == "ready" and sorted(stage["address"] for stage in state["stages"])
 
 
 def log_with(head, name, words):

@@ -100,7 +100,7 @@ def test_the_kuberay_example_holds_valid_settings():
 
     [application] = ServeDeploySchema(**yaml.safe_load(service["serveConfigV2"])).applications
     [workers] = service["rayClusterConfig"]["workerGroupSpecs"]
-    assert load_settings(**application.args).stages == workers["replicas"]
+    assert load_settings(**application.args).split.stages == workers["replicas"]
 
 
 def install(folder, what):

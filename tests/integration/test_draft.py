@@ -16,11 +16,12 @@ from cluster.messages import Sampling
 from cluster.plan.nodes import GB, Node
 from cluster.plan.planner import plan_pipeline
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.ray_env import compat
 from serving import LLM
 from serving.monitoring.metrics import _Collector
 from serving.monitoring.traffic import Traffic as Counts
 from tests.support import tiny
-from tests.support.faults import REQUESTS, Traffic, altered, repartition
+from tests.support.faults import REQUESTS, Traffic, actors_of, altered, repartition
 from tests.support.inline import inline_pipeline, post
 from tests.support.live import is_running, wait_until
 
@@ -121,7 +122,7 @@ def test_a_grammar_and_a_scored_prompt_come_out_as_without_a_draft(llm, tiny_mod
 
 def test_a_stage_skips_a_cancelled_batch(llm, tmp_path):
     pipeline, request, ran = llm._local.pipeline, Request([1, 2], 3, Sampling()), tmp_path / "ran"
-    last = pipeline.chain.members[1].worker.actor
+    [last] = actors_of(llm, [1])
 
     def held(real, chunks):
         import time
@@ -132,7 +133,9 @@ def test_a_stage_skips_a_cancelled_batch(llm, tmp_path):
 
     def cancelled(worker):
         return [
-            batch for session in worker._sessions.values() for batch in session.step_loop.cancelled
+            batch
+            for _, session in worker._sessions.items()
+            for batch in session.step_loop.cancelled
         ]
 
     async def send_and_abort():
@@ -144,7 +147,7 @@ def test_a_stage_skips_a_cancelled_batch(llm, tmp_path):
 
     with altered(llm, [1], lambda real, _: ran.touch() or real()), altered(llm, [0], held):
         batch = llm._local.run(send_and_abort())
-        wait_until(lambda: batch in ray.get(last.__ray_call__.remote(cancelled)))
+        wait_until(lambda: batch in ray.get(compat.call_in_actor(last, cancelled)))
         (tmp_path / "go").touch()
         wait_until(lambda: pipeline.timeline and pipeline.timeline[-1].batch_id == batch)
     assert not ran.exists()
@@ -152,13 +155,13 @@ def test_a_stage_skips_a_cancelled_batch(llm, tmp_path):
 
 def test_streams_go_on_through_a_frozen_draft_and_then_a_killed_one_is_replaced(llm):
     traffic, pid = Traffic.through(llm, ONE_STREAM), counts(llm)["pid"]
-    with traffic.expecting("draft_replaced") as news:
+    with traffic.expecting("draft_replaced") as new_events:
         os.kill(pid, signal.SIGSTOP)
         wait_until(lambda: not counts(llm)["is_ready"])
         steps = llm.describe()["steps"]
         wait_until(lambda: llm.describe()["steps"] > steps + 12)
         os.kill(pid, signal.SIGKILL)
-    assert [event["kind"] for event in news] == ["draft_lost", "draft_replaced"]
+    assert [event["kind"] for event in new_events] == ["draft_lost", "draft_replaced"]
     assert counts(llm)["pid"] != pid and not is_running(pid)
     assert_guesses_are_accepted(llm)
 
@@ -232,4 +235,4 @@ def test_a_draft_that_cannot_work_is_refused(tiny_model, tmp_path):
 def test_a_yaml_file_finds_a_draft_beside_it(tmp_path):
     (tmp_path / "small").mkdir()
     (path := tmp_path / "config.yaml").write_text("model: large\ndraft: small\n")
-    assert load_settings(path).draft == str(tmp_path / "small")
+    assert load_settings(path).model.draft == str(tmp_path / "small")

@@ -1,6 +1,8 @@
 """Three real stages, with faults put into their steps, their processes and their moves."""
 
 import os
+import pickle
+import re
 import shutil
 import signal
 import socket
@@ -15,22 +17,57 @@ import ray
 from cluster import ConfigError, GenerationError, PipelineError
 from cluster.runtime.control import migration
 from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.ray_executor import RayWorker
+from cluster.runtime.ray_env import compat
 from serving import LLM
 from tests.support import tiny
-from tests.support.faults import Traffic, altered, repartition
+from tests.support.faults import Traffic, actors_of, altered, repartition
 from tests.support.live import is_running, wait_until
 
 PROMPTS = [[index + 1] * 20 for index in range(8)]
 NEVER_FITS = 299
+LAYERS = [2, 1, 1]
+KEY = "a-secret-key"
+LINK_SETTINGS = {"socket": "auto", "ray": "ray", "gloo": "collective"}
 OPTIONS = {"max_tokens": 6, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def llm(tiny_model, shared_ray, tmp_path_factory):
     model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("faults") / "model")
-    given = {"max_num_batched_tokens": 32, "stage_timeout": 5, "spares": 0}
-    with LLM(model, layers=[2, 1, 1], **given) as running:
+    given = {"max_num_batched_tokens": 32, "stage_timeout": 5, "spares": 0, "api_key": KEY}
+    with LLM(model, layers=LAYERS, **given) as running:
         yield running
+
+
+@pytest.fixture
+def link():
+    return "socket"
+
+
+def links(llm):
+    return [stage["link"] for stage in llm.describe()["stages"][1:]]
+
+
+def living_actors():
+    return {actor["Pid"] for actor in compat.actor_table() if actor["State"] != "DEAD"}
+
+
+@pytest.fixture(autouse=True)
+def from_the_same_start(llm, link):
+    """Every test begins on `LAYERS` and its `link`, and must leave no actor but the stages."""
+    wait_until(lambda: llm.describe()["state"] == "ready")
+    pipeline = llm._local.pipeline
+    supervisor = pipeline._supervisor
+    supervisor.settings = supervisor.settings.updated(link=LINK_SETTINGS[link])
+    if links(llm) != [link, link]:  # Links change only with a new chain.
+        repartition(llm, layers=[1, 2, 1])
+    repartition(llm, layers=LAYERS)
+    assert links(llm) == [link, link]
+    pipeline.scheduler._budget = pipeline.chain.token_budget  # A failed step cuts it for a while.
+    yield
+    stages = llm.describe()["stages"]
+    wait_until(lambda: living_actors() == {pid for stage in stages for pid in stage["pids"]})
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +117,10 @@ def test_a_step_of_15_seconds_is_slow_and_not_dead(llm, expected):
         time.sleep(15 if chunks[0].start == 22 else 0)
         return real()
 
+    events = llm.describe()["events"]
     with altered(llm, [0], slow):
         assert tokens(llm.generate(PROMPTS[0], **OPTIONS)) == expected[:1]
-    assert llm.describe()["events"] == []
+    assert llm.describe()["events"] == events
 
 
 @pytest.mark.parametrize("stage", [0, 2])
@@ -104,36 +142,57 @@ def traffic(llm):
     return Traffic.through(llm)
 
 
-def use_link(llm, link):
-    """From the next chain on."""
-    supervisor = llm._local.pipeline._supervisor
-    supervisor.terms = supervisor.terms.model_copy(update={"link": link})
-
-
-def test_streams_outlive_a_wire_that_breaks_while_every_worker_answers(llm, traffic):
-    pids, (_, way_in) = traffic.pids(), llm._local.pipeline.chain._ends._in
-    with traffic.expecting("recovered") as news:
-        way_in.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
-    assert news[0]["detail"].endswith("failed: its link to the engine is cut")
+def test_streams_outlive_a_connection_that_breaks_while_every_worker_answers(llm, traffic):
+    pids, stream = traffic.pids(), llm._local.pipeline.chain._channel._to_first
+    with traffic.expecting("recovered") as new_events:
+        stream.writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+    assert new_events[0]["detail"].endswith("failed: its link to the engine is cut")
     assert traffic.pids() == pids
 
 
 @pytest.mark.slow
-def test_batches_go_by_ray_where_no_wire_can_be_laid(llm, traffic, monkeypatch):
-    each = Chain._each
+def test_batches_go_by_ray_where_no_connection_can_be_made(llm, traffic, monkeypatch):
+    listen = RayWorker.listen
 
-    async def with_wrong_keys(chain, method, *args):
-        answers = await each(chain, method, *args)
-        if method != "open_doors":
-            return answers
-        return [{at: d._replace(key=b"?") for at, d in doors.items()} for doors in answers]
+    async def with_wrong_keys(worker, epoch):
+        return {at: end._replace(key=b"?") for at, end in (await listen(worker, epoch)).items()}
 
-    monkeypatch.setattr(Chain, "_each", with_wrong_keys)
+    monkeypatch.setattr(RayWorker, "listen", with_wrong_keys)
     traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
-    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "ray", "ray"]
+    assert links(llm) == ["ray", "ray"]
     monkeypatch.undo()
     assert traffic.survives(2).endswith("is lost: its process died")
-    assert [stage["link"] for stage in llm.describe()["stages"]] == [None, "socket", "socket"]
+    assert links(llm) == ["socket", "socket"]
+
+
+@pytest.mark.parametrize("link", ["socket", "ray"])
+def test_a_grammars_mask_reaches_only_the_stage_that_samples(llm):
+    def without_edits(real, chunks):
+        assert not any(chunk.sampling and chunk.sampling.logits_edits for chunk in chunks)
+        return real()
+
+    options = {"temperature": 1.0, "seed": 2**64 - 1, "n": 3, "repetition_penalty": 1.5}
+    with altered(llm, [0, 1], without_edits):
+        answers = llm.generate(PROMPTS[:2], regex="[a-f]{9}", **options)
+    assert all(re.fullmatch("[a-f]{9}", answer.text) for answer in answers)
+    assert len({answer.text for answer in answers}) == 6
+
+
+def test_no_worker_holds_the_api_key(llm):
+    def secrets(_):
+        import gc
+
+        return [repr(held) for held in gc.get_objects() if type(held).__name__ == "SecretStr"]
+
+    actors = actors_of(llm, range(3))
+    assert ray.get([compat.call_in_actor(actor, secrets) for actor in actors]) == [[]] * 3
+    assert KEY.encode() not in pickle.dumps([rank.spec for rank in llm._local.pipeline.chain.ranks])
+
+
+def test_a_fault_is_taken_out_again_when_its_test_fails(llm, expected):
+    with pytest.raises(GenerationError), altered(llm, [1], lambda *_: 1 / 0):
+        llm.generate([1], **OPTIONS)
+    assert tokens(llm.generate(PROMPTS, **OPTIONS)) == expected
 
 
 @pytest.mark.parametrize(
@@ -148,10 +207,6 @@ def test_batches_go_by_ray_where_no_wire_can_be_laid(llm, traffic, monkeypatch):
     ],
 )
 def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, link):
-    if llm.describe()["stages"][1]["link"] != link:
-        use_link(llm, "collective")
-        traffic.survives_move(lambda: repartition(llm, layers=[1, 2, 1]))
-    assert llm.describe()["stages"][1]["link"] == link
     victim = traffic.pids()[stage]
     said = traffic.survives(stage, number)
     cause = "its process died" if number == signal.SIGKILL else "it has not answered for 5 s"
@@ -159,16 +214,18 @@ def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, l
     wait_until(lambda: not is_running(victim))
 
 
+@pytest.mark.parametrize("link", ["gloo"])
 def test_a_second_death_during_recovery(llm, traffic):
     first, second, third = traffic.pids()
-    with traffic.expecting("recovered") as news:
+    with traffic.expecting("recovered") as new_events:
         os.kill(first, signal.SIGKILL)
         wait_until(lambda: "loading" in llm.describe()["detail"])
         os.kill(third, signal.SIGKILL)
-    assert [event["kind"] for event in news] == ["lost", "waiting", "recovered"]
-    assert "stage 2" in news[1]["detail"] and traffic.pids()[1] == second
+    assert [event["kind"] for event in new_events] == ["lost", "waiting", "recovered"]
+    assert "stage 2" in new_events[1]["detail"] and traffic.pids()[1] == second
 
 
+@pytest.mark.parametrize("link", ["gloo", "socket"])
 def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
     pids = traffic.pids()
     split = traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
@@ -179,51 +236,54 @@ def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
 
 def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
     monkeypatch.setattr(migration, "fits_beside", lambda *_: False)
-    with traffic.expecting("moved") as news:
-        repartition(llm, layers=[2, 1, 1])
-    assert news[-1]["detail"].endswith("pausing to reload and replay")
-    assert [stage["end_layer"] for stage in llm.describe()["stages"]] == [2, 3, 4]
+    with traffic.expecting("moved") as new_events:
+        repartition(llm, layers=[1, 1, 2])
+    assert new_events[-1]["detail"].endswith("pausing to reload and replay")
+    assert [stage["end_layer"] for stage in llm.describe()["stages"]] == [1, 2, 4]
 
 
 @pytest.mark.parametrize("room", [True, False])
 def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, room):
     monkeypatch.setattr(migration, "fits_beside", lambda *_: room)
     weights, before = Path(llm.describe()["model"], "model.safetensors"), llm.describe()["stages"]
-    with traffic.expecting("move_failed" if room else "recovered") as news:
+    with traffic.expecting("move_failed" if room else "recovered") as new_events:
         hidden = weights.rename(weights.with_suffix(".hidden"))
         try:
             with pytest.raises(PipelineError, match=r"did not start: .* no .*safetensors"):
                 repartition(llm, layers=[1, 2, 1])
         finally:
             hidden.rename(weights)
-    assert [event["kind"] for event in news][:3] == ["moving", "move_failed", "lost"][: 3 - room]
+    assert [event["kind"] for event in new_events][:3] == ["moving", "move_failed", "lost"][
+        : 3 - room
+    ]
     for old, new in zip(before, llm.describe()["stages"], strict=True):
         assert (old["pids"], old["end_layer"]) == (new["pids"], new["end_layer"])
 
 
 def test_a_stage_dies_just_as_its_kv_is_to_be_handed_over(llm, traffic, monkeypatch):
-    victim, take_over = traffic.pids()[1], Chain.take_over
+    victim, import_kv = traffic.pids()[1], Chain.import_kv
 
     async def too_late(*args):
         monkeypatch.undo()
         os.kill(victim, signal.SIGKILL)
-        await take_over(*args)
+        await import_kv(*args)
 
-    monkeypatch.setattr(Chain, "take_over", too_late)
+    monkeypatch.setattr(Chain, "import_kv", too_late)
     failure = pytest.raises(PipelineError, match=r"stage 1 .* its process died")
-    with traffic.expecting("recovered") as news, failure:
+    with traffic.expecting("recovered") as new_events, failure:
         repartition(llm, layers=[3, 1])
-    assert [event["kind"] for event in news] == ["moving", "move_failed", "lost", "recovered"]
+    assert [event["kind"] for event in new_events] == ["moving", "move_failed", "lost", "recovered"]
     assert traffic.survives_move(lambda: repartition(llm, layers=[3, 1])) == [(0, 0, 3), (1, 3, 4)]
 
 
-def test_after_all_that_nothing_is_left_over_or_spinning(llm, traffic):
-    def alive():
-        actors = ray._private.state.actors().values()
-        return {actor["Pid"] for actor in actors if actor["State"] != "DEAD"}
-
-    wait_until(lambda: alive() == set(traffic.pids()))
+@pytest.mark.parametrize("link", ["gloo"])
+def test_nothing_spins_after_a_recovery_and_a_move(llm, traffic):
+    with traffic.expecting("recovered"):
+        stream = llm._local.pipeline.chain._channel._to_last
+        stream.writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+    traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
     processes = [psutil.Process(), *map(psutil.Process, traffic.pids())]
+    time.sleep(2)  # The old chain's memory is being freed.
     before = [sum(process.cpu_times()[:2]) for process in processes]
     time.sleep(3)
     assert all(sum(p.cpu_times()[:2]) - b < 0.5 for p, b in zip(processes, before, strict=True))

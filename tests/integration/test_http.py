@@ -1,9 +1,7 @@
-"""Four stages with a tiny token budget and a tiny KV pool, behind Serve's proxy.
-
-The last test ends the pipeline.
-"""
+"""Four stages with a tiny token budget and a tiny KV pool, behind Serve's proxy."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import random
@@ -18,6 +16,7 @@ from transformers import AutoTokenizer
 from benchmarks.launch import free_port
 from cluster.config import load_settings
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.ray_env.connect import connected
 from serving.deploy.server import serving
 from tests.support import tiny
 from tests.support.faults import Traffic
@@ -38,21 +37,44 @@ def model(tiny_model, tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(scope="module")
-def server(model, shared_ray):
+@contextlib.contextmanager
+def started(model):
     given = {"max_num_batched_tokens": 7, "kv_cache_tokens": 256, "served_model_name": "tiny"}
     settings = load_settings(model, stages=4, port=free_port(), shutdown_wait=1, **given)
-    with serving(inspect_model(settings), settings, print) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def http(server):
-    with httpx.Client(base_url=server.url, timeout=200, trust_env=False) as client:
+    with (
+        connected("local"),
+        serving(inspect_model(settings), settings, print) as server,
+        httpx.Client(base_url=server.url, timeout=200, trust_env=False) as client,
+    ):
         wait_until(lambda: client.get("/health").status_code == 503)
         assert client.post("/v1/completions", json=body([1])).status_code == 503
         server.wait_until_ready(lambda _: None)
-        yield client
+        yield server, client
+
+
+@pytest.fixture(scope="module")
+def running(model):
+    """Returns the server and its client. It starts a new server if a test has stopped the last."""
+    with contextlib.ExitStack() as stack:
+        latest = []
+
+        def current():
+            if not latest or state(latest[1])["state"] != "ready":
+                stack.close()
+                latest[:] = stack.enter_context(started(model))
+            return latest
+
+        yield current
+
+
+@pytest.fixture
+def server(running):
+    return running()[0]
+
+
+@pytest.fixture
+def http(running):
+    return running()[1]
 
 
 @pytest.fixture(autouse=True)

@@ -29,12 +29,36 @@ try:
 except PipelineError as error:
     print(error)
 """
+FIND_THE_KEY = """
+import os, ray
+from cluster.plan.devices import candidates
+from cluster.runtime.executor.ray_executor import RayExecutor
+from cluster.runtime.nodes import survey
+from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env.connect import connected
+
+def key(_=None):
+    return os.environ.get("STAGECOACH_API_KEY", "")
+
+def in_a_job_that_has_the_key():
+    nodes, executor = survey.all_nodes(use_gpus=False), RayExecutor()
+    [device] = candidates(nodes, (), 1, [1], crowd=False).devices
+    worker = executor.start_worker(device, executor.reserve(device))
+    with survey.probes(nodes) as [probe]:
+        return key(), *ray.get([compat.call_in_actor(a, key) for a in (worker.peer.actor, probe)])
+
+with connected("local"):
+    job = {"env_vars": {"STAGECOACH_API_KEY": "the job's"}}
+    inherited = ray.get(ray.remote(key).remote())
+    in_a_job = ray.get(ray.remote(in_a_job_that_has_the_key).options(runtime_env=job).remote())
+    print((key(), inherited), in_a_job)
+"""
 
 
-def use_ray(**variables):
+def use_ray(program=USE_RAY, **variables):
     """What the program printed. It must leave no process behind."""
     with subprocess.Popen(
-        [sys.executable, "-c", USE_RAY],
+        [sys.executable, "-c", program],
         env=os.environ | variables,
         stdout=subprocess.PIPE,
         text=True,
@@ -63,3 +87,8 @@ def test_a_failure_to_start_is_one_line_with_its_cause(tmp_path):
     (tmp_path / "file").touch()
     said = use_ray(RAY_TMPDIR=str(tmp_path / "file"))
     assert said.startswith("cannot start a private Ray: ") and "Not a directory" in said
+
+
+def test_workers_inherit_the_api_key_neither_from_the_command_nor_from_a_job():
+    printed = use_ray(FIND_THE_KEY, STAGECOACH_API_KEY="the command's")
+    assert printed == """("the command's", '') ("the job's", '', '')"""

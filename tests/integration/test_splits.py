@@ -11,9 +11,12 @@ from transformers import AutoModelForCausalLM
 import serving
 from cluster import ConfigError, GenerationError, PipelineError, PipelineSchedule, RequestError
 from cluster.checkpoint.source import ModelSource
+from cluster.messages import Sampling
 from cluster.model.loading.sharding import write_shards
+from cluster.model.sampler import sample
 from cluster.plan.split import LayerRange
-from cluster.runtime.executor import worker_pool
+from cluster.runtime.executor import ray_executor
+from cluster.runtime.ray_env import compat
 from cluster.runtime.worker.actor import StageWorker
 from serving.cli import main
 from tests.parity.quantized.models import rounded_twin
@@ -39,6 +42,15 @@ def check(llm, model, prompts):
     return llm.describe()["stages"]
 
 
+def check_sampling(llm):
+    """A seed must draw what it draws from Transformers' logits, and so the same on every split."""
+    [answer] = llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12, ignore_eos=True)
+    prompt, tokens = answer.prompt_token_ids, answer.token_ids
+    logits = tiny.oracle_logits(tiny.SMOLLM2, prompt + tokens[:-1])[-12:].numpy()
+    draws = [sample(row, Sampling(1.0, seed=3), at) for at, row in enumerate(logits, len(prompt))]
+    assert tokens == [draw.token_id for draw in draws] != logits.argmax(axis=1).tolist()
+
+
 def ranges(stages):
     return [(stage["stage"], stage["start_layer"], stage["end_layer"]) for stage in stages]
 
@@ -49,33 +61,25 @@ def command(*arguments):
     assert exited.value.code == 0
 
 
-@pytest.fixture(scope="module")
-def sampled():
-    """What one seed gave on each split so far."""
-    return []
-
-
 @pytest.mark.slow
-def test_smollm2_on_three_stages_then_on_four_then_on_two_of_three_ranks(sampled):
+def test_smollm2_on_three_stages_then_on_four_then_on_two_of_three_ranks():
     """Two stages are tested over HTTP, on the installed package."""
     with LLM(tiny.SMOLLM2, layers=[9, 1, 20]) as llm:
         for count, following in ((3, {"stages": 4}), (4, {"stages": 2, "tp": 3})):
             stages = check(llm, tiny.SMOLLM2, TEXTS)
-            sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
+            check_sampling(llm)
             assert len({pid for stage in stages for pid in stage["pids"]}) == len(stages) == count
             repartition(llm, **following)
         stages = check(llm, tiny.SMOLLM2, TEXTS[:1])
-    assert sampled[0] == sampled[-1]
     assert [len(set(stage["pids"])) for stage in stages] == [3, 3]
     wait_until(lambda: not any(is_running(pid) for stage in stages for pid in stage["pids"]))
 
 
-def test_smollm2_on_one_stage_by_schedule_and_the_python_interface(sampled):
+def test_smollm2_on_one_stage_by_schedule_and_the_python_interface():
     with LLM(tiny.SMOLLM2, schedule=PipelineSchedule({"127.0.0.1": (0, 30)}, 30)) as llm:
         [stage] = check(llm, tiny.SMOLLM2, TEXTS)
         assert stage["threads"] == ray.cluster_resources()["CPU"]
-        sampled += llm.generate(TEXTS[0], temperature=1.0, seed=3, max_tokens=12)
-        assert sampled[0] == sampled[-1]
+        check_sampling(llm)
         question = [{"role": "user", "content": "What is the capital of France?"}]
         [alone], both = llm.chat(question), llm.chat([question, question])
         assert "Paris" in alone.text and alone.finish_reason == "stop" and both == [alone] * 2
@@ -180,10 +184,10 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
             os.environ["TRITON_INTERPRET"] = "1"
             super().__init__(is_gpu)
 
-        def begin(self, job, beside):
-            super().begin(job._replace(device="interpreter" if job.stage else "cpu"), beside)
+        def open_session(self, spec, keep):
+            super().open_session(spec._replace(device="interpreter" if spec.stage else "cpu"), keep)
 
-    monkeypatch.setattr(worker_pool, "StageWorker", Interpreted)
+    monkeypatch.setattr(ray_executor, "StageWorker", Interpreted)
     given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
     with LLM(tiny_model, stages=2, chunks=2, link="collective", **given) as llm:
         stages = check(llm, tiny_model, PROMPTS[2:4])
@@ -203,7 +207,7 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
     ],
 )
 def test_what_is_impossible_is_refused_before_any_actor_starts(tiny_model, given, words):
-    actors = len(ray._private.state.actors())
+    actors = len(compat.actor_table())
     with pytest.raises(ConfigError, match=words):
         LLM(tiny_model, **given)
-    assert len(ray._private.state.actors()) == actors
+    assert len(compat.actor_table()) == actors

@@ -72,34 +72,44 @@ def test_scaled_rotary_positions(tmp_path, rope):
     assert_same(Chain(model, (0, 2, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
 
 
-@pytest.mark.parametrize(
-    ("model", "precision", "splits"),
-    [
-        (tiny.SMOLLM2, torch.float32, [(0, 30), (0, 17, 30), (0, 1, 17, 30), (0, 1, 17, 29, 30)]),
-        # On the second prompt, Transformers' own float32 logits are 4e-3 from its float64 ones.
-        pytest.param(
-            tiny.GPT2,
-            torch.float64,
-            [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)],
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_real_models_on_one_to_four_stages(model, precision, splits):
+def real_model_on(model, splits):
+    """The results on each split, and a function from a precision to Transformers' logits."""
     texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
     prompts, stages = AutoTokenizer.from_pretrained(model)(texts)["input_ids"], {}
-    chains = (Chain(model, cuts, built=stages) for cuts in splits)
-    first, *others = (chain.greedy(prompts, 16, budget=48) for chain in chains)
-    oracle = AutoModelForCausalLM.from_pretrained(
-        model, dtype=precision, attn_implementation="eager"
-    )
-    oracle.requires_grad_(False)
-    rows = [
-        oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=16).logits[0].numpy()
-        for prompt, (tokens, _) in zip(prompts, first, strict=True)
-    ]
-    for results in (first, *others):
-        assert_same(results, [(logits.argmax(axis=1).tolist(), logits) for logits in rows])
+    results = [Chain(model, cuts, built=stages).greedy(prompts, 16, budget=48) for cuts in splits]
+
+    def logits_in(dtype):
+        oracle = AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, attn_implementation="eager"
+        )
+        oracle.requires_grad_(False)
+        return [
+            oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=16).logits[0].numpy()
+            for prompt, (tokens, _) in zip(prompts, results[0], strict=True)
+        ]
+
+    return results, logits_in
+
+
+def test_smollm2_on_one_to_four_stages():
+    splits = [(0, 30), (0, 17, 30), (0, 1, 17, 30), (0, 1, 17, 29, 30)]
+    on_each_split, logits_in = real_model_on(tiny.SMOLLM2, splits)
+    expected = [(logits.argmax(axis=1).tolist(), logits) for logits in logits_in(torch.float32)]
+    for results in on_each_split:
+        assert_same(results, expected)
+
+
+@pytest.mark.slow
+def test_gpt2_is_as_close_to_float64_as_transformers_own_float32():
+    """GPT-2 magnifies rounding at some positions, by an amount that depends on the processor."""
+    splits = [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)]
+    on_each_split, logits_in = real_model_on(tiny.GPT2, splits)
+    exact = np.concatenate(logits_in(torch.float64))
+    bound = np.abs(np.concatenate(logits_in(torch.float32)) - exact).max()
+    for results in on_each_split:
+        tokens, logits = map(np.concatenate, zip(*results, strict=True))
+        assert tokens.tolist() == exact.argmax(axis=1).tolist()
+        assert np.abs(logits - exact).max() <= bound
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])

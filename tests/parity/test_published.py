@@ -1,7 +1,6 @@
 """Checkpoints in the forms in which they are published."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,24 +15,8 @@ from cluster.errors import ModelError
 from cluster.model.loading.sharding import write_shards
 from cluster.plan.split import LayerRange
 from tests.support import tiny
+from tests.support.checkpoints import FILE, UP, edit_config, variant
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
-
-FILE, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
-
-
-def edit_config(folder, **changes):
-    path = Path(folder, "config.json")
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
-
-
-def variant(model, tensors=None, **config):
-    """A copy of the model with these tensors in place of its own."""
-    folder = shutil.copytree(model, f"{model}-variant")
-    if tensors:
-        save_file({k: v.contiguous() for k, v in tensors.items()}, Path(folder, FILE))
-    edit_config(folder, **config)
-    return folder
 
 
 def assert_serves_as(folder, model, **options):

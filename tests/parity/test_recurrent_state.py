@@ -42,26 +42,26 @@ class Folding:
 
 @pytest.mark.parametrize("seed", range(100))
 def test_state_is_right_whatever_happens_in_flight(seed):
-    dice, model, flights = random.Random(seed), Folding(), deque()
+    dice, model, in_flight = random.Random(seed), Folding(), deque()
     scheduler = Scheduler(5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, state_slots=3)
     prompts = [[dice.randrange(99) for _ in range(dice.randint(1, 70))] for _ in range(6)]
     requests = [Request(prompt, len(prompt) + 9, Sampling()) for prompt in prompts]
     for request in requests:
         scheduler.add(request)
     failures, holders = 2, {}
-    while scheduler.running or scheduler.waiting or flights:
+    while scheduler.running or scheduler.waiting or in_flight:
         for batch in iter(scheduler.next_batch, None):
-            busy = {chunk.slot for earlier in flights for chunk in earlier.chunks}
+            busy = {chunk.slot for earlier in in_flight for chunk in earlier.chunks}
             for request in scheduler.running:  # A slot changes hands only when no batch has it.
                 assert (
                     holders.get(request.allocation.slot) is request.allocation
                     or request.allocation.slot not in busy
                 )
                 holders[request.allocation.slot] = request.allocation
-            flights.append(batch)
+            in_flight.append(batch)
         fails = failures > 0 and dice.random() < 0.1
         failures -= fails
-        for request, sample, _ in scheduler.complete(model.run(flights.popleft(), fails)):
+        for request, sample, _ in scheduler.complete(model.run(in_flight.popleft(), fails)):
             assert sample.token_id == 2 * fold(0, request.tokens[:-1])
         if dice.random() < 0.03:
             scheduler.abort(dice.choice(requests))

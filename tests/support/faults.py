@@ -1,14 +1,15 @@
 """Keep streams open while something goes wrong, and compare them with an undisturbed run."""
 
 import contextlib
-import os
 import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import ray
 
+from cluster.runtime.ray_env import compat
 from tests.support.live import events, wait_until
 
 # Two are greedy and two are sampled. Their lengths differ, so they never all end at once.
@@ -51,7 +52,7 @@ class Traffic:
     @contextlib.contextmanager
     def expecting(self, kind):
         """Streams flow until an event of this `kind`. Then the list has the events since."""
-        stop, before, news = threading.Event(), self.describe(), []
+        stop, before, new_events = threading.Event(), self.describe(), []
         since = max((event["time"] for event in before["events"]), default=0)
 
         def flow(request, undisturbed):
@@ -59,8 +60,10 @@ class Traffic:
                 assert self._ask(request) == undisturbed
 
         def has_come():
-            news[:] = [event for event in self.describe()["events"] if event["time"] > since]
-            return any(event["kind"] == kind for event in news) or any(f.done() for f in flows)
+            new_events[:] = [event for event in self.describe()["events"] if event["time"] > since]
+            return any(event["kind"] == kind for event in new_events) or any(
+                f.done() for f in flows
+            )
 
         with ThreadPoolExecutor(len(self._requests)) as pool:
             flows = [
@@ -68,7 +71,7 @@ class Traffic:
             ]
             try:
                 wait_until(lambda: self.describe()["steps"] > before["steps"] + 12)
-                yield news
+                yield new_events
                 wait_until(has_come, 200)
             finally:
                 stop.set()
@@ -81,28 +84,34 @@ class Traffic:
         return [pid for stage in sorted(stages) for pid in stages[stage]]
 
     def survives(self, victim, number=signal.SIGKILL):
-        """Signal one rank mid-stream. It alone is replaced. Gives what the journal said of it."""
+        """Signal one rank mid-stream. It alone is replaced. Returns the reported cause."""
         before = self.pids()
-        with self.expecting("recovered") as news:
-            os.kill(before[victim], number)
-        assert [event["kind"] for event in news] == ["lost", "recovered"], news
-        assert re.search("with [1-9] open requests", news[1]["detail"])
+        process = psutil.Process(before[victim])
+        try:
+            with self.expecting("recovered") as new_events:
+                process.send_signal(number)
+        except BaseException:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+            raise
+        assert [event["kind"] for event in new_events] == ["lost", "recovered"], new_events
+        assert re.search("with [1-9] open requests", new_events[1]["detail"])
         changed = [old != new for old, new in zip(before, self.pids(), strict=True)]
         assert changed == [index == victim for index in range(len(before))]
-        return news[0]["detail"]
+        return new_events[0]["detail"]
 
     def survives_move(self, move):
         """KV must be handed over, and not replayed."""
-        with self.expecting("moved") as news:
+        with self.expecting("moved") as new_events:
             move()
-        assert [event["kind"] for event in news] == ["moving", "moved"], news
-        assert re.search("hand over [1-9][0-9]* blocks", news[1]["detail"]), news
+        assert [event["kind"] for event in new_events] == ["moving", "moved"], new_events
+        assert re.search("hand over [1-9][0-9]* blocks", new_events[1]["detail"]), new_events
         return [(s["stage"], s["start_layer"], s["end_layer"]) for s in self.describe()["stages"]]
 
 
 @contextlib.contextmanager
 def altered(llm, ranks, forward):
-    """In these actors, `forward(real, chunks)` stands in for that of every stage they hold."""
+    """In these actors, `forward(real, chunks)` replaces that of every stage they hold."""
 
     def install(_):
         from cluster.model.stage import Stage
@@ -115,11 +124,19 @@ def altered(llm, ranks, forward):
 
         Stage.forward = Stage.unaltered
 
-    actors = [llm._local.pipeline.chain.members[rank].worker.actor for rank in ranks]
-    ray.get([actor.__ray_call__.remote(install) for actor in actors])
-    yield
-    ray.get([actor.__ray_call__.remote(remove) for actor in actors])
+    actors = actors_of(llm, ranks)
+    try:
+        ray.get([compat.call_in_actor(actor, install) for actor in actors])
+        yield
+    finally:
+        for actor in actors:
+            with contextlib.suppress(ray.exceptions.RayActorError):  # Its fault died with it.
+                ray.get(compat.call_in_actor(actor, remove))
     wait_until(lambda: llm.describe()["kv_used_tokens"] == 0)
+
+
+def actors_of(llm, ranks):
+    return [llm._local.pipeline.chain.ranks[rank].client.peer.actor for rank in ranks]
 
 
 def repartition(llm, **split):

@@ -112,6 +112,22 @@ class Host:
             f"|| {{ cat {DISK}/ray.log; false; }}"
         )
 
+    @contextlib.contextmanager
+    def unplugged(self):
+        self.shell("ip link set wire down")
+        try:
+            yield
+        finally:
+            self.shell("ip link set wire up")
+
+    @contextlib.contextmanager
+    def routing_rules(self, *rules):
+        self.shell(" && ".join(f"ip rule add {rule}" for rule in rules))
+        try:
+            yield
+        finally:
+            self.shell(" && ".join(f"ip rule del {rule}" for rule in rules))
+
     def lose_power(self):
         """Every process of Ray's dies at once. The host's network and disk stay."""
         doomed = [process for process in self.processes() if process.name() != "sleep"]

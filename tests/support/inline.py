@@ -45,7 +45,7 @@ class InlinePipeline:
     def generator(self, folder=None):
         """`folder` has another tokenizer or generation config for the same weights."""
         self.model = self.model._replace(
-            source=ModelSource.find(str(folder or self.settings.model))
+            source=ModelSource.find(str(folder or self.settings.model.model))
         )
         generator = Generator(self)
         generator.load_tokenizer()
@@ -72,7 +72,7 @@ class InlinePipeline:
         for batch in batches:
             if self._upset():
                 self.losses += 1
-                self.scheduler.lose()
+                self.scheduler.lose_kv()
                 self._wipe()
                 break
             for output in self.scheduler.complete(

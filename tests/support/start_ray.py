@@ -7,7 +7,8 @@ import time
 import psutil
 from ray.scripts.scripts import start
 
-from cluster.runtime.ray_env.compat import ANSWER_WAIT, agent_ports, agents_on
+from cluster.runtime.ray_env.compat import agents_on
+from cluster.runtime.ray_env.local import AGENT_WAIT, agent_ports
 
 
 def listening():
@@ -15,7 +16,7 @@ def listening():
 
 
 if __name__ == "__main__":
-    os.environ.update(ANSWER_WAIT)
+    os.environ.update(AGENT_WAIT)
     with agent_ports() as ports, agents_on(ports):
         start.main(sys.argv[1:], standalone_mode=False)
         while not listening().issuperset(ports.values()):

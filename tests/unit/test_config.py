@@ -1,10 +1,12 @@
 """Settings from files and arguments."""
 
+import pickle
 from pathlib import Path
 
 import pytest
 
 from cluster.config import load_settings
+from cluster.config.settings import FIELDS
 from cluster.errors import ConfigError
 from cluster.plan.nodes import read_nodes
 from serving.cli.arguments import parse, settings_of
@@ -31,20 +33,28 @@ def load(tmp_path, content, **overrides):
 def test_files_as_people_save_them(tmp_path, saved):
     settings = load(tmp_path, saved)
     assert settings == load(tmp_path, TEXT)
-    assert (settings.layers, settings.max_model_len, settings.model_name) == ((3, 4), 99, "Ünï")
+    assert (settings.split.layers, settings.model.max_model_len, settings.model.name) == (
+        (3, 4),
+        99,
+        "Ünï",
+    )
 
 
 def test_flags_override_the_file_and_replace_its_whole_split(tmp_path):
     settings = load(tmp_path, TEXT, stages="3", port="9000", dtype=None)
-    assert (settings.stage_count, settings.layers, settings.port) == (3, None, 9000)
-    assert settings.max_model_len == 99
+    assert (settings.split.stage_count, settings.split.layers, settings.server.port) == (
+        3,
+        None,
+        9000,
+    )
+    assert settings.model.max_model_len == 99
 
 
 def test_the_key_comes_from_the_flag_then_the_variable_then_the_file(tmp_path, monkeypatch):
     def key(**flags):
         settings = load(tmp_path, "model: m\napi-key: in-file", **flags)
-        secret = settings.api_key.get_secret_value()
-        assert secret not in repr(settings) + settings.model_dump_json()
+        secret = settings.server.api_key.get_secret_value()
+        assert secret not in repr(settings) + settings.server.model_dump_json()
         return secret
 
     monkeypatch.setenv("STAGECOACH_API_KEY", "")
@@ -83,7 +93,7 @@ def test_listening_beyond_loopback_without_a_key_warns(monkeypatch, recwarn):
 
 def test_a_folder_is_found_beside_the_file(tmp_path):
     (tmp_path / "weights").mkdir()
-    assert load(tmp_path, "model: weights").model == str(tmp_path / "weights")
+    assert load(tmp_path, "model: weights").model.model == str(tmp_path / "weights")
 
 
 @pytest.mark.parametrize(
@@ -122,7 +132,7 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, content, words)
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path):
-    assert load_settings(path).model
+    assert load_settings(path).model.model
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("clusters/*.yaml")), ids=lambda p: p.name)
@@ -143,3 +153,24 @@ def test_a_bad_cluster_file_is_explained(tmp_path, content, words):
     (path := tmp_path / "nodes.yaml").write_text(content)
     with pytest.raises(ConfigError, match=words):
         read_nodes(str(path))
+
+
+def test_a_flag_that_gives_the_layers_replaces_every_cut_in_the_file():
+    split = load_settings(CONFIGS / "v-placement.yaml", layers="15,15").split
+    assert (split.layers, split.chunk_count, split.offsets) == ((15, 15), 1, None)
+    split = load_settings(CONFIGS / "v-placement.yaml", stages=3).split
+    assert (split.stage_count, split.placement, split.offsets) == (3, "v", None)
+
+
+def test_each_key_is_in_exactly_one_part_and_the_pipelines_lack_the_api_key():
+    settings = load_settings("m", api_key="s3cret", port=9000, stages=2)
+    keys = [key for part in vars(settings).values() for key in type(part).model_fields]
+    assert sorted(keys) == sorted(FIELDS)
+    assert (settings.server.model_fields_set, settings.cache.model_fields_set) == (
+        {"api_key", "port"},
+        set(),
+    )
+    assert b"s3cret" in pickle.dumps(settings) and b"s3cret" not in pickle.dumps(settings.pipeline)
+    changed = settings.updated(stages=3, tp=(2,), spares=0)
+    assert (changed.split.stages, changed.split.tp, changed.cluster.spares) == (3, (2,), 0)
+    assert (settings.split.stages, changed.server) == (2, settings.server)

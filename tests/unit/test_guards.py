@@ -12,12 +12,13 @@ import pytest
 import uvicorn
 from fastapi import Request, Response
 
-from cluster.config import Settings
+from cluster.config import load_settings
+from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
-from serving.api.app import http_app
 from serving.api.encoding import EventStream
 from serving.api.guards.nesting import DEEPEST, nests_deeper
+from serving.app import http_app
 from serving.core.generation import Generator
 
 KEY = {"Authorization": "Bearer s3cret"}
@@ -39,10 +40,11 @@ class Recovering(Pipeline):
         await asyncio.Event().wait()
 
 
-def application(**settings):
+def application(**given):
     description = SimpleNamespace(vocab_size=300, max_positions=64, has_state=False)
-    pipeline = Recovering(ModelInfo(None, description), Settings(model="m", **settings))
-    app = http_app(Generator(pipeline))
+    settings = load_settings("m", **given)
+    pipeline = Recovering(ModelInfo(None, description), settings.pipeline, RayExecutor())
+    app = http_app(Generator(pipeline), settings.server)
     app.state.pipeline = pipeline
 
     @app.post(CHANGE)

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from cluster.errors import PipelineError
+from cluster.messages import Batch
 from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
-from cluster.runtime.executor.chain import link_between
+from cluster.runtime.executor.chain_config import link_between
 from cluster.runtime.transport.activations import CollectiveLink, InlineLink
+from cluster.runtime.transport.messages import BatchMessage, decode_batch, encode
 from cluster.runtime.transport.process_groups import Rendezvous
-from cluster.runtime.worker.step_loop import ReorderBuffer
 
 CPU = torch.device("cpu")
 BOUNDARY = {
@@ -28,6 +29,11 @@ def on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
+def over_a_socket(activations):
+    message = BatchMessage(0, Batch(0, []), activations=activations)
+    return decode_batch(encode(message)).activations
+
+
 def collective_ends():
     host = Rendezvous("127.0.0.1", 0, 30)
     with ThreadPoolExecutor(2) as pool:
@@ -39,12 +45,15 @@ def collective_ends():
 @pytest.mark.parametrize("ends", [lambda: (InlineLink(), InlineLink()), collective_ends])
 def test_named_tensors_arrive_in_order_and_a_send_does_not_wait(ends):
     sender, receiver = ends()
-    cargoes, boundaries = [], [BOUNDARY, {}, {"hidden": torch.randn(2048, 2048)}, BOUNDARY]
+    announced, boundaries = [], [BOUNDARY, {}, {"hidden": torch.randn(2048, 2048)}, BOUNDARY]
     for boundary in boundaries:
-        sender.send(boundary, cargoes.append)
-    waits = [receiver.receive(cargo) for cargo in cargoes]
+        sender.send(boundary, lambda sent: announced.append(over_a_socket(sent)))
+    waits = [receiver.receive(activations) for activations in announced]
     for boundary, wait in zip(boundaries, waits, strict=True):
-        arrived = {name: torch.as_tensor(value) for name, value in wait().items()}
+        arrived = {
+            name: torch.tensor(value) if isinstance(value, np.ndarray) else value
+            for name, value in wait().items()
+        }
         sent = {name: torch.as_tensor(value) for name, value in boundary.items()}
         torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
 
@@ -78,9 +87,3 @@ def test_the_collective_link_is_the_default_between_gpus(monkeypatch):
     assert link_between(gpu, gpu, "ray") == "ray"
     monkeypatch.setenv("RAY_USE_TLS", "1")
     assert link_between(cpu, cpu, "auto") == "ray"
-
-
-def test_batches_that_overtake_wait_their_turn():
-    reorder_buffer = ReorderBuffer()
-    assert [list(reorder_buffer.admit(n, n)) for n in (2, 0, 3, 1)] == [[], [0], [], [1, 2, 3]]
-    assert list(reorder_buffer.admit(2, "sent again")) == [] and not reorder_buffer._early

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.config import Settings
+from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError, RequestError
 from cluster.messages import AttentionShape
 from cluster.model.hf.traced_model import TracedModel
@@ -27,7 +27,7 @@ def model_of(*layers):
 
 def plan(layers, machines=2, **settings):
     nodes = [Node(f"n{i}", f"10.0.0.{i}", cores=1, memory_bytes=8 * GB) for i in range(machines)]
-    return plan_pipeline(model_of(*layers), nodes, Settings(model="m", **settings))
+    return plan_pipeline(model_of(*layers), nodes, load_settings("m", **settings))
 
 
 def load(layers, **settings):
@@ -50,7 +50,7 @@ def test_the_planner_cuts_only_where_it_may(machines, stages):
 )
 def test_an_illegal_split_is_refused_with_the_legal_cuts(settings, message):
     with pytest.raises(ConfigError, match=f"{message}.*before layers: 1, 2$"):
-        check_settings(model_of(*[DENSE] * 3, *[SHARING] * 5), Settings(model="m", **settings))
+        check_settings(model_of(*[DENSE] * 3, *[SHARING] * 5), load_settings("m", **settings))
 
 
 def test_shared_kv_is_counted_once():

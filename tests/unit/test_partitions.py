@@ -12,8 +12,8 @@ from cluster.plan.split import given_ranges, partition_of, ranges_from_counts, s
 
 def partition(layers, /, **given):
     settings = load_settings("m", **given)
-    ranges = given_ranges(settings, layers, settings.stage_count)
-    return partition_of(settings, ranges)
+    ranges = given_ranges(settings.split, layers, settings.split.stage_count)
+    return partition_of(settings.split, ranges)
 
 
 def drawn(layers, /, **given):
@@ -151,9 +151,11 @@ def test_any_partition_holds_each_layer_once_and_can_be_stored():
         settings = load_settings(
             "m", stages=stages, chunks=chunks, placement=placement, mtp_layers=1, **flags
         )
-        ranges = given_ranges(settings, layers, stages)
+        ranges = given_ranges(settings.split, layers, stages)
         assert [layer for r in ranges for layer in range(r.start, r.end)] == list(range(layers))
-        entries = [e for stage in partition_of(settings, ranges) for chunk in stage for e in chunk]
+        entries = [
+            e for stage in partition_of(settings.split, ranges) for chunk in stage for e in chunk
+        ]
         assert len(set(entries)) == len(entries) == layers + 3
         assert given_ranges(load_settings("m", **settings_for(ranges)), layers, stages) == ranges
     assert settings_for(ranges_from_counts([2, 3], 5)) == {"layers": (2, 3)}

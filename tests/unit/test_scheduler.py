@@ -180,7 +180,7 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
         spared = any(request.crashes == 3 for request in scheduler.running)
         if pipeline.is_dead or (turn < upsets and draw.random() < 0.03 and not spared):
             late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
-            hear(scheduler.lose("it died"))
+            hear(scheduler.lose_kv("it died"))
             counts["deaths"] += 1
             counts["deaths in a move"] += bool(target)
             pipeline, target, kv_manifest = replacement(), None, None

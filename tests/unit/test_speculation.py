@@ -42,7 +42,7 @@ class Guesser:
         """True if the engine may have something new to send."""
         draw, drafter = self._draw, self.drafter
         scheduler.timings.trip_s = 1.0
-        pipeline.cancelled |= {batch for batch in scheduler.newly_void() if draw.random() < 0.8}
+        pipeline.cancelled |= {batch for batch in scheduler.newly_stale() if draw.random() < 0.8}
         self._counts["skipped"] += pipeline.skipped
         pipeline.skipped = 0
         self._step = self._step or drafter.next_step()
@@ -50,7 +50,7 @@ class Guesser:
             drafter.is_answering = True
             return False
         if draw.random() < 0.01:
-            drafter.lose()
+            drafter.lose_kv()
             self._kv, self._step = {}, []
             self._counts["lost drafts"] += 1
         elif draw.random() < self._speed:
@@ -144,10 +144,10 @@ def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
         [5, 6, -7, -6],
         [-5, -4, -3, -2],
     ]
-    assert (answer(scheduler, first), scheduler.newly_void()) == ([2, 3, 4, 5], [])
+    assert (answer(scheduler, first), scheduler.newly_stale()) == ([2, 3, 4, 5], [])
     fourth = scheduler.next_batch()
     assert answer(scheduler, second) == [6, 7]
-    assert (scheduler.newly_void(), scheduler.newly_void()) == ([third.id, fourth.id], [])
+    assert (scheduler.newly_stale(), scheduler.newly_stale()) == ([third.id, fourth.id], [])
     assert rows(corrected := scheduler.next_batch()) == [7, 8, 9, 10]  # It does not wait for those.
     assert (
         scheduler.complete(BatchResult(third.id, error="cancelled"))

@@ -1,4 +1,4 @@
-"""Wires over loopback, with the two ends on two threads."""
+"""TCP connections over loopback, with the two ends on two threads."""
 
 import queue
 import random
@@ -16,30 +16,30 @@ def callers():
 
 
 @pytest.fixture
-def door(callers):
+def listener(callers):
     opened = Listener("127.0.0.1", 5, callers.put)
     yield opened
     opened.close()
 
 
-def test_a_door_opens_once_and_only_to_its_key(door, callers):
-    assert connect(door.address._replace(key=bytes(32)), 5) is None
-    with socket.create_connection(door.address[:2]), connect(door.address, 5) as line:
+def test_a_listener_opens_once_and_only_to_its_key(listener, callers):
+    assert connect(listener.endpoint._replace(key=bytes(32)), 5) is None
+    with socket.create_connection(listener.endpoint[:2]), connect(listener.endpoint, 5) as sock:
         with callers.get(timeout=5) as far_end:
-            assert far_end.getpeername() == line.getsockname()
-        assert connect(door.address, 5) is None and callers.empty()
+            assert far_end.getpeername() == sock.getsockname()
+        assert connect(listener.endpoint, 5) is None and callers.empty()
 
 
-def test_a_closed_door_lets_nobody_in(door):
-    door.close()
-    assert connect(door.address, 5) is None
+def test_a_closed_listener_lets_nobody_in(listener):
+    listener.close()
+    assert connect(listener.endpoint, 5) is None
 
 
-def test_messages_arrive_whole_and_in_order_though_nobody_read_at_first(door, callers):
+def test_messages_arrive_whole_and_in_order_though_nobody_read_at_first(listener, callers):
     draw, arrivals, broke = random.Random(0), queue.SimpleQueue(), threading.Event()
     messages = [draw.randbytes(draw.choice([0, 1, 900, 70_000, 3_000_000])) for _ in range(60)]
     near, far = (
-        Connection(connect(door.address, 60), broke.set),
+        Connection(connect(listener.endpoint, 60), broke.set),
         Connection(callers.get(timeout=5), broke.set),
     )
     for index, message in enumerate(messages):

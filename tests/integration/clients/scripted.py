@@ -11,9 +11,10 @@ from cluster.engine.request import Output
 from cluster.engine.scheduler import Scheduler
 from cluster.errors import GenerationError
 from cluster.messages import Sample
+from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.pipeline import Pipeline
-from serving.api.app import http_app
+from serving.app import http_app
 from serving.core.generation import Generator
 
 
@@ -48,11 +49,12 @@ def _inspected(model):
 
 class Scripted:
     def __init__(self, model):
-        self.pipeline = ScriptedPipeline(*_inspected(model), replica=3)
+        info, settings = _inspected(model)
+        self.pipeline = ScriptedPipeline(info, settings.pipeline, RayExecutor(), replica=3)
         self.pipeline.scheduler = Scheduler(128, 1, 64, 8)
         self.generator = Generator(self.pipeline)
         self.generator.load_tokenizer()
-        self.app = http_app(self.generator)
+        self.app = http_app(self.generator, settings.server)
 
     def says(self, text, *more):
         self.pipeline.script = [*self.generator.tokenizer.encode(text, False), *more]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.integration.clients.conftest import KEY
 from tests.integration.clients.scripted import Scripted
+from tests.support.needs import unavailable
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 FLAGS = [
@@ -25,7 +26,7 @@ PATIENCE_MS = 90_000
 def tab(url):
     """One for every test, since each new one costs a process."""
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
+        unavailable("there is no chromium on PATH")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)

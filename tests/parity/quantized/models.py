@@ -14,8 +14,8 @@ from cluster.checkpoint.weights import Weights
 from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import TracedModel
 from tests.parity.quantized.make_samples import FOLDER
-from tests.parity.test_published import FILE, variant
 from tests.support import tiny
+from tests.support.checkpoints import FILE, variant
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _OWN_SIZES = {"gpt2": {"n_inner": 96}, "mixtral": {"head_dim": 16, "num_local_experts": 3}}

@@ -14,7 +14,7 @@ def planned_bytes(folder, ranges, **settings):
     settings = load_settings(folder, stages=1, **settings)
     model = inspect_model(settings).description
     plan = plan_pipeline(model, [Node("n", "10.0.0.1", cores=2, memory_bytes=8 * GB)], settings)
-    costs, device = Costs(model, settings.dtype, max_running=0), plan.stages[0].device
+    costs, device = Costs(model, settings.model.dtype, max_running=0), plan.stages[0].device
     return [costs.of_ranges(device, [LayerRange(0, *layers)]).weight_bytes for layers in ranges]
 
 

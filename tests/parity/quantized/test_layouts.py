@@ -17,7 +17,7 @@ from cluster.runtime.model_info import inspect_model
 from tests.parity.quantized.make_samples import MAKERS, digest
 from tests.parity.quantized.models import from_sample, notes_of, open_sample
 from tests.parity.quantized.sizes import assert_planned_bytes
-from tests.parity.test_published import FILE
+from tests.support.checkpoints import FILE
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
 
 DOWN = "model.layers.1.mlp.down_proj"

@@ -16,8 +16,8 @@ from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
 from tests.parity.quantized.models import SIZES, rounded_twin
 from tests.parity.quantized.sizes import assert_planned_bytes
-from tests.parity.test_published import FILE, UP
 from tests.support import tiny
+from tests.support.checkpoints import FILE, UP
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
 
 
