@@ -1,6 +1,7 @@
 """The control plane through 100,000 simulated faults: `python -m benchmarks.simulate`."""
 
 import argparse
+import gc
 import logging
 import sys
 import time
@@ -29,6 +30,7 @@ def main() -> None:
         log_in_virtual_time()
         print(dict(sorted(simulate(given.seed).items())))
         return
+    gc.freeze()  # Collections then skip all that was imported.
     seeds = range(given.first_seed, given.first_seed - (-given.faults // FAULTS_PER_SEED))
     totals, failures, began = Counter[str](), 0, time.monotonic()
     with ProcessPoolExecutor(given.processes) as pool:

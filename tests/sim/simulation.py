@@ -20,7 +20,7 @@ from tests.sim.toy_model import CONTEXT, ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
 from tests.sim.world import World
 
-FAULTS_PER_SEED = 25
+FAULTS_PER_SEED = 40
 _SETTLE_S = 300  # Of virtual time. It is far more than the longest back-off, and a start.
 _CALLS = (
     "prepare", "open_session", "load", "listen", "connect", "warm_up", "allocate", "offload_kv",
@@ -95,7 +95,7 @@ class Simulation:
             watching = group.create_task(self._watch(clients))
             streams = [group.create_task(clients.run()) for _ in range(self.random.randint(1, 5))]
             for _ in range(FAULTS_PER_SEED):
-                if self.random.random() < 0.15:  # The next recovery would hide a stall.
+                if self.random.random() < 0.1:  # The next recovery would hide a stall.
                     async with self._without_new_faults():
                         await clients.ask()
                 await self._next_moment()
@@ -148,11 +148,11 @@ class Simulation:
         """After a pause, or just as a recovery or a move makes a certain call."""
         draw = self.random
         if draw.random() < 0.6:
-            await asyncio.sleep(draw.expovariate(1 / 3))
+            await asyncio.sleep(draw.expovariate(1 / 2.5))
             return
         wanted, made = draw.sample(_CALLS, 2), asyncio.get_running_loop().create_future()
         self.world.on_call = lambda name: name in wanted and not made.done() and made.set_result(1)
-        await asyncio.wait([made], timeout=4)
+        await asyncio.wait([made], timeout=3)
         await asyncio.sleep(draw.uniform(0, 0.01))
 
     def _activity(self):

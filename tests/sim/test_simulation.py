@@ -19,7 +19,7 @@ from cluster.runtime.transport.ordering import ReorderBuffer
 from tests.sim.faults import KINDS
 from tests.sim.simulation import SimulationError, simulate
 
-SEEDS = range(64)
+SEEDS = range(40)
 CHANGES = "join_node", "drain_node", "repartition"  # Events that are no fault of anything's.
 
 
@@ -47,7 +47,7 @@ def test_a_seed_replays_exactly_in_any_process():
         return subprocess.check_output(command, cwd=root, stderr=subprocess.STDOUT, **options)
 
     log = replay("1")
-    assert log == replay("2") and log.count("FAULT") == 25 and "recovered: " in log
+    assert log == replay("2") and log.count("FAULT") == 40 and "recovered: " in log
 
 
 async def nothing(*_):
