@@ -22,7 +22,7 @@ from benchmarks.workloads import get, post, prompt
 
 MODEL, LAYERS, HOME = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, [12, 12, 6]
 NEW_TOKENS = 96
-SETTLING = 10  # Upsets before the first census, by which time every code path has been loaded.
+SETTLING = 10  # Events before the first census, by which time every code path has been loaded.
 ODDS = {
     "kill": 25,
     "freeze": 10,
@@ -82,7 +82,7 @@ class Chaos:
     def state(self) -> dict:
         return get(self._port, "/v1/pipeline")
 
-    def upset(self, kind: str) -> None:
+    def inject(self, kind: str) -> None:
         if kind != "move":
             until(self._spare)
         time.sleep(self._draw.random())
@@ -166,13 +166,10 @@ def report(chaos: Chaos, cold_s: float, censuses: list[dict[str, float]]) -> boo
     changed = sum(answer not in (None, first) for first, answer in answers)
     print(f"\n{len(answers)} streams: {failed} failed, {changed} changed")
     print(f"Cold start: {cold_s:.1f} s\n")
-    print("| Upset | Times | Median gap | Longest gap | Of a cold start |\n" + "|---" * 5 + "|")
+    print("| Event | Times | Median gap | Longest gap |\n" + "|---" * 4 + "|")
     for kind in filter(chaos.gaps.get, ODDS):
         gaps = chaos.gaps[kind]
-        print(
-            f"| {kind} | {len(gaps)} | {statistics.median(gaps):.2f} s | {max(gaps):.2f} s "
-            f"| {max(gaps) / cold_s:.3f} |"
-        )
+        print(f"| {kind} | {len(gaps)} | {statistics.median(gaps):.2f} s | {max(gaps):.2f} s |")
     if chaos.notices:
         print(
             f"\nA frozen stage was noticed in {min(chaos.notices):.1f}-{max(chaos.notices):.1f} s"
@@ -185,21 +182,21 @@ def report(chaos: Chaos, cold_s: float, censuses: list[dict[str, float]]) -> boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--upsets", type=int, default=100)
+    parser.add_argument("--events", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--stage-timeout", default="3")
-    parser.add_argument("--only", choices=ODDS, help="one kind of upset")
+    parser.add_argument("--only", choices=ODDS, help="one kind of event")
     given = parser.parse_args()
     random.seed(given.seed)
-    kinds = random.choices(list(ODDS), list(ODDS.values()), k=given.upsets)
+    kinds = random.choices(list(ODDS), list(ODDS.values()), k=given.events)
     with timed_start():  # Warms the caches.
         pass
     with timed_start(f"--stage-timeout={given.stage_timeout}") as (port, cold_s):
         chaos, censuses = Chaos(port, given.seed), []
         for count, kind in enumerate([given.only or kind for kind in kinds], start=1):
-            chaos.upset(kind)
+            chaos.inject(kind)
             print(f"{count}. {kind}: {chaos.gaps[kind][-1]:.2f} s", flush=True)
-            if count in (SETTLING, given.upsets // 2, given.upsets):
+            if count in (SETTLING, given.events // 2, given.events):
                 censuses.append(chaos.census())
         for stream in chaos.streams:
             stream.stopping = True

@@ -8,17 +8,17 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from benchmarks.speed_report import FIGURES, Figures, label, ratios
 
-_INK, _FAINT, _BAR, _TARGET = "#1f2328", "#6e7781", "#9cc7f0", "#bc4c00"
+_INK, _FAINT, _BAR = "#1f2328", "#6e7781", "#9cc7f0"
 _WIDTH, _MARGIN, _PITCH = 760, 16, 36
 _LEFT, _RIGHT, _TOP = 160, 560, 60  # Of the bars.
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def draw(figures: Figures) -> Element:
-    """It has paper of its own, so that it reads the same on a light page and on a dark one."""
+    """It has a white background, so that it reads the same on a light page and on a dark one."""
     rows = list(figures["rows"].values())
     bottom = _TOP + _PITCH * len(rows)
-    scale = (_RIGHT - _LEFT) / max(1, *(x for row in rows for x in [row["target"], *ratios(row)]))
+    scale = (_RIGHT - _LEFT) / max(1, *(x for row in rows for x in ratios(row)))
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {bottom + 44}")
     _set(svg, width=_WIDTH, font_family="sans-serif", font_size=13, fill=_INK, role="img")
     model = Path(figures["model"]).name
@@ -33,7 +33,6 @@ def draw(figures: Figures) -> Element:
         _add(svg, "text", label(row), x=_LEFT - 10, y=y + 4, text_anchor="end")
         _add(svg, "rect", x=_LEFT, y=y - 11, width=scale * ratio, height=22, fill=_BAR)
         _add(svg, "text", f"{ratio:.2f}{_TIMES}", x=_LEFT + 8, y=y + 4, font_weight="bold")
-        _target(svg, _LEFT + scale * row["target"], y, 14)
         for one in ratios(row):
             _add(svg, "circle", cx=_LEFT + scale * one, cy=y, r=2.5)
         ours, theirs = (median(turns[key] for turns in row["rounds"]) for key in ("ours", "theirs"))
@@ -48,16 +47,11 @@ def draw(figures: Figures) -> Element:
 
 
 def _legend(svg: Element, y: float) -> None:
-    median_x, round_x, target_x = _LEFT + 7, _LEFT + 107, _LEFT + 227
+    median_x, round_x = _LEFT + 7, _LEFT + 107
     _add(svg, "rect", x=median_x - 7, y=y - 6, width=14, height=12, fill=_BAR)
     _add(svg, "circle", cx=round_x, cy=y, r=2.5)
-    _target(svg, target_x, y, 7)
-    for x, words in ((median_x, "Median"), (round_x, "Each round"), (target_x, "Target")):
+    for x, words in ((median_x, "Median"), (round_x, "Each round")):
         _add(svg, "text", words, x=x + 12, y=y + 4, **_note("start"))
-
-
-def _target(svg: Element, x: float, y: float, reach: float) -> None:
-    _add(svg, "line", x1=x, x2=x, y1=y - reach, y2=y + reach, stroke=_TARGET, stroke_width=3)
 
 
 def _note(anchor: str) -> dict[str, str | float]:

@@ -99,7 +99,7 @@ def main() -> None:
         slow, fast = (statistics.median(r[side][column] for r in rounds) for side in (0, 1))
         print(f"| {name} | {slow:.2f} | {fast:.2f} | {fast / slow:.2f} |")
     right, sent = draft["accepted_tokens"], draft["drafted_tokens"]
-    print(f"\nThe texts were equal. Of {sent} guesses sent, {right} were right.")
+    print(f"\nThe texts were equal. Of {sent} draft tokens sent, {right} were accepted.")
 
 
 if __name__ == "__main__":

@@ -16,14 +16,17 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def served(
-    *arguments: str, environment: Mapping[str, str] | None = None, port: int = 0
+    *arguments: str,
+    environment: Mapping[str, str] | None = None,
+    port: int = 0,
+    cwd: str | None = None,
 ) -> Iterator[int]:
     """Yields the port once the server is ready."""
     port = port or free_port()
     command = [sys.executable, "-m", "serving", "serve", *arguments, "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment, cwd=cwd
         )
         try:
             if not any(line.startswith("Serving") for line in process.stdout or ()):

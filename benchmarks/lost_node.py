@@ -6,7 +6,7 @@ It needs root, since the nodes are in network namespaces.
 import argparse
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing import Process
 
 from benchmarks import processes
@@ -18,11 +18,8 @@ from tests.support.hosts import Host, two_hosts
 LOAD = Workload(clients=4, waves=1, sentences=1, new_tokens=64)
 
 
-@contextlib.contextmanager
-def cut_off(host: Host) -> Iterator[None]:
-    host.shell("ip link set wire down")
-    yield
-    host.shell("ip link set wire up")
+def cut_off(host: Host) -> contextlib.AbstractContextManager[None]:
+    return host.unplugged()
 
 
 def frozen(host: Host) -> contextlib.AbstractContextManager[None]:
@@ -31,15 +28,15 @@ def frozen(host: Host) -> contextlib.AbstractContextManager[None]:
 
 def seconds_to_unload(head: Host, worker: Host, state: Callable[[], dict]) -> float:
     """From when the worker drops to half speed under load, until layers have moved off it."""
-    moves, brake = state()["moves"], Process(target=halve, args=(worker, 0))
+    moves, throttle = state()["moves"], Process(target=halve, args=(worker, 0))
     head.call(tokens_per_second, PORT, LOAD)
-    brake.start()
+    throttle.start()
     struck = time.time()
     try:
         while state()["moves"] == moves and time.time() - struck < 120:
             head.call(tokens_per_second, PORT, LOAD)
     finally:
-        brake.kill()
+        throttle.kill()
     return state()["events"][-1]["time"] - struck if state()["moves"] > moves else float("nan")
 
 

@@ -12,8 +12,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from transformers import AutoTokenizer
 
+from benchmarks.peer import KINDS, add_arguments, llama_cpp_peer
 from benchmarks.speed_report import table
-from benchmarks.yardstick import KINDS, add_arguments, yardstick
 from cluster.checkpoint.source import ModelSource
 from cluster.runtime.ray_env.connect import connected
 from serving import LLM
@@ -60,7 +60,7 @@ def main() -> None:
     texts, forms = windows(given.model, given.windows), [None, *given.quantize]
     with connected("local"):
         ours = {form: our_logprobs(given.model, form, texts) for form in forms}
-    with yardstick(given) as peer:
+    with llama_cpp_peer(given) as peer:
         theirs = {form: peer.ask("score", KINDS[form], texts) for form in forms}
 
     print(f"{len(ours[None]):,} scored tokens of Python {platform.python_version()}'s reference")

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from benchmarks import limits, overhead
 from benchmarks.launch import served
+from benchmarks.peer import KINDS, LlamaCpp, add_arguments, llama_cpp_peer
 from benchmarks.processes import Usage, descendants, frozen, peak_bytes, titles
 from benchmarks.speed_report import FIGURES, Figures, label, report, save
 from benchmarks.workloads import WARM_UP, WORKLOADS, get, run
-from benchmarks.yardstick import KINDS, Yardstick, add_arguments, yardstick
 from cluster.config import load_settings
 from cluster.runtime.model_info import inspect_model
 
-_FLAGS = (
+FLAGS = (
     "--kv-cache-tokens=2048",  # Just what the crowd needs, so that an unused pool hides no waste.
     "--stage-timeout=600",  # It must not take llama.cpp's turn for a lost stage.
     "--spares=0",
@@ -26,30 +26,29 @@ _FLAGS = (
     "--address=local",
 )
 _BITS = {None: 16, "int8": 8, "int4": 4}
-_THAW_S = 0.5  # For every timer that came due while the server was frozen.
+THAW_S = 0.5  # For every timer that came due while the server was frozen.
 
 
 class Row(NamedTuple):
     stages: int
     quantize: str | None
     workload: str
-    target: float
 
 
 ROWS = {
-    "solo": Row(2, None, "solo", 0.85),
-    "long": Row(2, None, "long", 1.6),
-    "crowd": Row(2, None, "crowd", 1.8),
-    "single": Row(1, None, "solo", 1.15),
-    "int8": Row(1, "int8", "solo", 1.1),
-    "int4": Row(1, "int4", "solo", 1.0),
+    "solo": Row(2, None, "solo"),
+    "long": Row(2, None, "long"),
+    "crowd": Row(2, None, "crowd"),
+    "single": Row(1, None, "solo"),
+    "int8": Row(1, "int8", "solo"),
+    "int4": Row(1, "int4", "solo"),
 }
 
 
-class Contest:
+class Comparison:
     """Rows that share a server are run on one, which is frozen for each of llama.cpp's turns."""
 
-    def __init__(self, peer: Yardstick, rounds: int, output: Path, trace: Path | None) -> None:
+    def __init__(self, peer: LlamaCpp, rounds: int, output: Path, trace: Path | None) -> None:
         self._peer, self._rounds, self._output, self._trace = peer, rounds, output, trace
         self._model = inspect_model(load_settings(peer.model)).description
         self._cores = len(os.sched_getaffinity(0))
@@ -58,7 +57,7 @@ class Contest:
 
     def serve(self, names: list[str], with_usage: bool) -> None:
         stages, quantize, *_ = ROWS[names[0]]
-        flags = [f"--stages={stages}", *_FLAGS] + ([f"--quantize={quantize}"] if quantize else [])
+        flags = [f"--stages={stages}", *FLAGS] + ([f"--quantize={quantize}"] if quantize else [])
         self._peer.file(KINDS[quantize])
         with served(self._peer.model, *flags) as port:
             run(port, WARM_UP)
@@ -108,7 +107,7 @@ class Contest:
         with frozen(descendants()):
             rate = self._peer.ask("time", KINDS[row.quantize], WORKLOADS[row.workload])
             self._measure_machine()
-        time.sleep(_THAW_S)
+        time.sleep(THAW_S)
         return {"theirs": rate}
 
     def _ours(self, port: int, row: Row) -> Figures:
@@ -149,8 +148,8 @@ def main() -> None:
         parser.error("--rounds should be at least 1")
 
     chosen = [name for name in ROWS if name in given.rows]
-    with yardstick(given) as peer:
-        contest = Contest(peer, given.rounds, given.json, given.trace)
+    with llama_cpp_peer(given) as peer:
+        contest = Comparison(peer, given.rounds, given.json, given.trace)
         for (stages, _), names in groupby(chosen, lambda name: ROWS[name][:2]):
             contest.serve(list(names), with_usage=stages > 1 and not given.no_idle)
     report(contest.figures)

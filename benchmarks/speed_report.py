@@ -39,7 +39,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def report(figures: Figures) -> None:
     rows = figures["rows"]
-    heads = ["Row", "Stagecoach", "llama.cpp", "Ratio", "Target", "Round by round"]
+    heads = ["Row", "Stagecoach", "llama.cpp", "Ratio", "Round by round"]
     table(heads, map(_speed, rows.values()))
     _limits(figures)
     if solo := rows.get("solo"):
@@ -64,7 +64,7 @@ def _median(row: Figures, key: str) -> float:
 def _speed(row: Figures) -> list[object]:
     rounds = (f"{turns['ours']:.1f} / {turns['theirs']:.1f}" for turns in row["rounds"])
     rates = f"{_median(row, 'ours'):.1f}", f"{_median(row, 'theirs'):.1f} ({row['peer']})"
-    return [label(row), *rates, f"{median(ratios(row)):.2f}", row["target"], ", ".join(rounds)]
+    return [label(row), *rates, f"{median(ratios(row)):.2f}", ", ".join(rounds)]
 
 
 def _limits(figures: Figures) -> None:

@@ -74,8 +74,8 @@ def main() -> None:
         beside = "--labels=speed=full --dashboard-agent-listen-port=0"
         head.start_ray(beside, before=f"taskset -c {fast}", join=True)
         worker.start_ray(before=f"taskset -c {slow}")
-        stack.callback((brake := Process(target=halve, args=(worker, slow))).kill)
-        brake.start()
+        stack.callback((throttle := Process(target=halve, args=(worker, slow))).kill)
+        throttle.start()
         for name, flags in SPLITS.items():
             with served(head, MODEL, [*flags, "--spares=0", "--rebalance=never"]):
                 runs = [head.call(crowd) for _ in range(rounds)]

@@ -23,7 +23,9 @@ class ModelSettings(Strict):
         None, description="round the weights to this as they load (default: leave them)"
     )
     draft: str | None = Field(
-        None, min_length=1, description="guess tokens ahead: ngram, or a small model's id or folder"
+        None,
+        min_length=1,
+        description="speculative decoding: ngram, or a small model's id or folder",
     )
     max_model_len: Count | None = Field(
         None, description="most tokens in a prompt and its answer (default: the model's)"

@@ -9,11 +9,11 @@ from cluster.engine.prefix_cache import PrefixCache
 
 @dataclass(eq=False)
 class Allocation:
-    """A request's blocks and state slot. They outlive it until every batch with them is back."""
+    """A request's blocks and state slot. They are freed once no batch in flight uses them."""
 
     blocks: list[int] = field(default_factory=list)
     slot: int | None = None
-    offered: int = 0  # Leading blocks that the prefix cache has been told of.
+    offered: int = 0  # How many leading blocks have been added to the prefix cache.
     batches: int = 0
     released: bool = False
 
@@ -29,34 +29,34 @@ class BlockPool:
         taken_slots = {allocation.slot for allocation in allocations}
         self.total, self.prefixes = total, PrefixCache(cached)
         self.touched = len(self._holders)  # The most ever in use. On a CPU, only these take memory.
-        self.returning = 0  # Released, but still under a batch in flight.
+        self.returning = 0  # Blocks that are released, but that a batch in flight still uses.
         # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
-        self._blank = [block for block in reversed(range(total)) if block not in self._holders]
+        self._unused = [block for block in reversed(range(total)) if block not in self._holders]
         self.free_slots = [slot for slot in reversed(range(slots)) if slot not in taken_slots]
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self.prefixes.idle)
+        return len(self._unused) + len(self.prefixes.idle)
 
     def grow(self, allocation: Allocation, blocks: int) -> bool:
-        """Bring the lease up to `blocks`, or change nothing and say no."""
+        """Grow the allocation to `blocks`. If too few are free, return False and change nothing."""
         missing = blocks - len(allocation.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
-            allocation.blocks.append(self._blank.pop() if self._blank else self.prefixes.evict())
+            allocation.blocks.append(self._unused.pop() if self._unused else self.prefixes.evict())
             self._holders[allocation.blocks[-1]] = 1
-            self.touched = max(self.touched, self.total - len(self._blank))
+            self.touched = max(self.touched, self.total - len(self._unused))
         return True
 
     def share(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
-        """Begin an empty lease with the blocks that are cached."""
+        """Start an empty allocation with the longest prefix that is cached."""
         allocation.blocks = self.prefixes.claim(block_hashes)
         allocation.offered = len(allocation.blocks)
         self._holders.update(allocation.blocks)
 
     def offer(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
-        """Every stage has written the lease's leading blocks, which have these digests."""
+        """Add the allocation's leading blocks to the prefix cache. Every stage has written them."""
         for index in range(allocation.offered, len(block_hashes)):
             self.prefixes.add(block_hashes[index], allocation.blocks[index])
         allocation.offered = len(block_hashes)
@@ -87,8 +87,8 @@ class BlockPool:
 
     def _put_back(self, block: int) -> None:
         if block not in self.prefixes:
-            self._blank.append(block)
+            self._unused.append(block)
             return
         self.prefixes.idle[block] = None
         if len(self.prefixes.idle) > self.prefixes.most_idle:
-            self._blank.append(self.prefixes.evict())
+            self._unused.append(self.prefixes.evict())

@@ -1,4 +1,4 @@
-"""What a request's tokens so far mean for its next one: penalties, bans and a grammar's mask."""
+"""Work out a request's logits edits from its tokens so far: penalties, bans and a grammar mask."""
 
 from array import array
 from collections import Counter
@@ -11,12 +11,12 @@ from cluster.messages import LogitsEdits
 
 
 class Constraint(Protocol):
-    """A language that the answer must stay within."""
+    """A grammar that the answer must match."""
 
     def advance(self, token_id: int) -> None: ...
 
     def mask(self, may_end: bool) -> bytes:
-        """The tokens that may come next. An answer that cannot go on may always end."""
+        """The tokens that may come next. EOS is allowed if nothing else is, or `may_end`."""
 
     @property
     def problem(self) -> str | None:
@@ -25,7 +25,7 @@ class Constraint(Protocol):
 
 @dataclass(eq=False)
 class LogitsProcessor:
-    """It reads the token log, which only grows, so a replay needs nothing undone."""
+    """Its state follows the request's tokens, which only grow, so a replay does not affect it."""
 
     prompt_length: int
     min_p: float = 0.0
@@ -48,15 +48,15 @@ class LogitsProcessor:
         penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
         return not (penalties or self.min_p or self.bias or self.min_tokens or self.constraint)
 
-    def logits_edits(self, tokens: list[int], guesses: Sequence[int] = ()) -> LogitsEdits:
-        """`guesses` follow `tokens` and leave no trace. A constraint can take none."""
+    def logits_edits(self, tokens: list[int], draft_tokens: Sequence[int] = ()) -> LogitsEdits:
+        """`draft_tokens` follow `tokens` and change no state. A grammar allows none."""
         self._catch_up(tokens)
-        may_end = len(tokens) + len(guesses) - self.prompt_length >= self.min_tokens
+        may_end = len(tokens) + len(draft_tokens) - self.prompt_length >= self.min_tokens
         counts, seen = self._counts, self._seen_ids.tobytes()
-        if guesses and (self.frequency_penalty or self.presence_penalty):
-            counts = counts + Counter(guesses)
-        if guesses and self.repetition_penalty != 1:
-            seen += array("i", set(guesses) - self._seen).tobytes()
+        if draft_tokens and (self.frequency_penalty or self.presence_penalty):
+            counts = counts + Counter(draft_tokens)
+        if draft_tokens and self.repetition_penalty != 1:
+            seen += array("i", set(draft_tokens) - self._seen).tobytes()
         shifts = {
             token: -self.presence_penalty - self.frequency_penalty * count
             for token, count in counts.items()

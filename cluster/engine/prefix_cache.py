@@ -10,14 +10,14 @@ from cluster.messages import BLOCK_TOKENS
 
 
 class BlockHashes:
-    """A name for each full block of one request. It stands for every token up to its end."""
+    """A hash for each full block of one request. It covers every token up to the block's end."""
 
     def __init__(self, salt: str = "") -> None:
         """Requests with different salts share nothing."""
         self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]
 
     def within(self, tokens: Sequence[int], position: int) -> list[bytes]:
-        """Of the blocks that end by `position`."""
+        """The hashes of the blocks that end by `position`."""
         count = position // BLOCK_TOKENS
         for index in range(len(self._chain) - 1, count):
             block = array("q", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
@@ -30,7 +30,7 @@ class PrefixCache:
 
     def __init__(self, most_idle: int) -> None:
         self.most_idle = most_idle
-        self.idle: OrderedDict[int, None] = OrderedDict()  # The longest unused first.
+        self.idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._blocks: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
@@ -43,7 +43,7 @@ class PrefixCache:
             self._blocks[block_hash], self._hashes[block] = block, block_hash
 
     def claim(self, block_hashes: Sequence[bytes]) -> list[int]:
-        """The blocks for as many leading digests as it has."""
+        """The blocks for the leading hashes, up to the first that is not cached."""
         blocks = [
             self._blocks[block_hash]
             for block_hash in takewhile(self._blocks.__contains__, block_hashes)

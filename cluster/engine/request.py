@@ -1,4 +1,4 @@
-"""A request as the engine sees it, and what the engine says about it."""
+"""A request as the scheduler sees it, and the scheduler's outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class PromptScores:
 
 @dataclass(eq=False)
 class Request:
-    """`tokens` is the truth: the prompt, then everything generated. KV can be rebuilt from it."""
+    """`tokens` is the prompt, then everything generated. All KV can be rebuilt from it."""
 
     tokens: list[int]
     max_length: int
@@ -38,13 +38,13 @@ class Request:
     scores: PromptScores | None = None
     block_hashes: BlockHashes = field(default_factory=BlockHashes)
 
-    cached_tokens: int | None = None  # Of its prompt, when it was first admitted.
+    cached_tokens: int | None = None  # Prompt tokens found in the prefix cache at first admission.
     sent: int = 0  # Tokens handed to the pipeline so far.
     attempt: int = 0  # Results from an earlier attempt are ignored.
     lone_failures: int = 0
     failed_at: int = 0  # The end of a failed chunk that a replay from 0 has yet to get past.
-    crashes: int = 0  # Pipelines lost with it in flight, since it last got further.
-    crashed_at: int = 0  # How far it had been sent by then.
+    crashes: int = 0  # Chains that failed with it in flight, since it last made progress.
+    crashed_at: int = 0  # The furthest that it had been sent at any of those crashes.
     allocation: Allocation = field(default_factory=Allocation)
 
     @property
@@ -52,16 +52,16 @@ class Request:
         return len(self.tokens) - self.sent
 
     def reusable(self) -> list[bytes]:
-        """The blocks that it need not run. It needs logits for its last token, and for scoring."""
+        """Hashes of the blocks that may come from the cache: not those whose logits it needs."""
         needed_from = len(self.scores.samples) if self.scores else len(self.tokens)
         return self.block_hashes.within(self.tokens, min(needed_from, len(self.tokens) - 1))
 
-    def next_sampling(self, guesses: Sequence[int] = ()) -> Sampling:
-        """For the token after `tokens` and `guesses`."""
+    def next_sampling(self, draft_tokens: Sequence[int] = ()) -> Sampling:
+        """For the token after `tokens` and `draft_tokens`."""
         if not self.logits_processor:
             return self.sampling
         return self.sampling._replace(
-            logits_edits=self.logits_processor.logits_edits(self.tokens, guesses)
+            logits_edits=self.logits_processor.logits_edits(self.tokens, draft_tokens)
         )
 
     def rewind(self, position: int) -> None:

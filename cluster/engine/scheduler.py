@@ -13,21 +13,21 @@ from cluster.engine.request import Finish, Output, Request, ScheduledChunk
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
 
-_STEPS_TO_REGROW = 64  # Good steps before a budget that a failure cut is doubled.
+_STEPS_TO_REGROW = 64  # After a failure halves the token budget, this many steps double it.
 _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its request.
 # A request that was in flight for this many crashes in a row runs alone, and then is failed.
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
 
 
 class KVManifest(NamedTuple):
-    """The memory to copy to another pipeline. `blocks` become 0, 1, 2 and so on there."""
+    """The KV and state to copy to another chain. `blocks` become 0, 1, 2 and so on there."""
 
     blocks: list[int]
     slots: list[int]
 
 
 class Scheduler:
-    """Call `next_batch` until it gives None, and `complete` with results in the order sent."""
+    """Call `next_batch` until it returns None, and `complete` with results in the order sent."""
 
     def __init__(
         self, blocks: int, depth: int, max_tokens: int, max_running: int, state_slots: int = 0
@@ -70,7 +70,8 @@ class Scheduler:
             self.waiting.remove(request)
 
     def next_batch(self) -> Batch | None:
-        # A spare batch hides the hops. Among decodes it would only read the weights once more.
+        # One extra batch in flight hides link latency for prompts. For decodes it would only
+        # split the same rows over more steps, each of which reads all the weights.
         prompts = any(request.unsent > 1 for request in self.running) or self._can_admit()
         if self.in_flight >= self._depth + prompts:
             return None
@@ -92,7 +93,7 @@ class Scheduler:
 
     def complete(self, result: BatchResult) -> list[Output]:
         if (entries := self._in_flight.pop(result.batch_id, None)) is None:
-            return []  # It comes late, from a pipeline that was lost.
+            return []  # A late result from a chain that has failed.
         for entry in entries:
             self.pool.batch_returned(entry.allocation)
         if result.error:
@@ -103,7 +104,7 @@ class Scheduler:
         outputs, samples = [], iter(result.samples)
         for request, attempt, _, chunk in entries:
             sample = next(samples) if chunk.sampling else None
-            if attempt == request.attempt:  # The token before it may have ended the attempt.
+            if attempt == request.attempt:  # A rewind makes the later results stale.
                 self._note_progress(request, chunk.end)
                 outputs += [self._append(request, sample)] if sample else []
         return outputs
@@ -111,7 +112,7 @@ class Scheduler:
     def lose_kv(self, crash: str | None = None) -> list[Output]:
         """The KV is gone, and every batch in flight. Requests wait to be replayed.
 
-        `crash` says what went wrong, if one of them may be to blame.
+        `crash` says what went wrong, if a request in flight may have caused it.
         """
         in_flight, self._in_flight = self._in_flight, {}
         flying = dict.fromkeys(entry.request for entries in in_flight.values() for entry in entries)
@@ -142,7 +143,7 @@ class Scheduler:
     def switch(
         self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = (), cached: int = 0
     ) -> None:
-        """Go on with another pipeline, which has the `moved` blocks of a `kv_manifest`.
+        """Continue on another chain, to which the `moved` blocks of a `KVManifest` were copied.
 
         No batch may be in flight, and the new pool must hold any request that the old one took.
         The prefix cache starts empty, and may keep `cached` blocks.
@@ -175,7 +176,7 @@ class Scheduler:
         return Batch(self._batches, [entry.chunk for entry in entries])
 
     def _holds_back(self, request: Request, entries: list[ScheduledChunk]) -> bool:
-        """A suspect runs alone, so that the next crash has one culprit. It is the youngest."""
+        """A request suspected of crashes, always the youngest, runs alone to confirm that."""
         if not _is_suspect(suspect := self.running[-1]):
             return False
         in_flight = (entries, *self._in_flight.values())

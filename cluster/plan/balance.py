@@ -33,7 +33,7 @@ class DecodeWindow:
 
 
 class NodeSlowdowns:
-    """Predictions err, but alike on every node. So a node is slow only against the best seen."""
+    """Predictions are off by a factor that nodes share, so each is compared with the best seen."""
 
     def __init__(self, model: ModelDescription, settings: PipelineSettings) -> None:
         self._model, self._dtype = model, settings.model.dtype

@@ -9,19 +9,19 @@ from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
 
-# Plans are timed for one step of this many requests, each decoding after this many tokens.
+# A plan's times are for one step of this many requests, each decoding after this many tokens.
 STEP_REQUESTS, STEP_CONTEXT = 8, 128
 STEP_PROMPT_TOKENS = 8  # In the same step. They skip the head, and so move the best cut.
-_SAMPLER_PASSES = 4  # Over a row of float32 logits.
+_SAMPLER_PASSES = 4  # How often the sampler reads a row of float32 logits.
 # The fixed cost of one sum across a stage's ranks, and the speed of the path between them.
 _REDUCE_S = {True: 30e-6, False: 1.6e-3}
 _REDUCE_BYTES_PER_S = 10e9
 
 
 class Load(NamedTuple):
-    """One rank's burden. Each field is a number, or an array of them."""
+    """One rank's memory and time. Each field is a number, or an array of them."""
 
-    weight_bytes: Any  # With the recurrent state of a full house, which is as fixed.
+    weight_bytes: Any  # With the recurrent state of `max_running` requests, which is fixed too.
     kv_bytes_per_token: Any
     compute_s: Any
     link_s: Any

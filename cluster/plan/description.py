@@ -9,13 +9,13 @@ from cluster.messages import AttentionShape
 
 
 class Packing(NamedTuple):
-    """Those of some parameters that are held quantized, and their bytes with the scales."""
+    """How many of a module's parameters are quantized, and their bytes, scales included."""
 
     parameters: int = 0
     nbytes: int = 0
 
     def bytes_of(self, parameters: int, size: int) -> int:
-        """Of `parameters` that include these, where each of the others takes `size`."""
+        """The bytes of `parameters` in all, of which each unquantized one takes `size`."""
         return (parameters - self.parameters) * size + self.nbytes
 
 

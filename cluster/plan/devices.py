@@ -1,4 +1,4 @@
-"""Carve nodes into devices: the cores or GPUs, and the memory, that one stage would get."""
+"""Divide nodes into devices: the cores or GPUs, and the memory, that one stage would get."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,9 +50,9 @@ def candidates(
     selectors: Sequence[str],
     stages: int | None,
     degrees: Sequence[int],
-    crowd: bool,
+    oversubscribe: bool,
 ) -> Candidates:
-    """`degrees` has one value, or one a stage. With `crowd`, workers may share a core or GPU."""
+    """`degrees` has one value, or one a stage. `oversubscribe` lets workers share a device."""
     choices = [selected(nodes, selector) for selector in selectors]
     if choices:
         nodes = list({node.id: node for choice in choices for node in choice}.values())
@@ -62,22 +62,26 @@ def candidates(
     if (pinned := stages == len(choices)) or mixed:
         assert stages
         each = degrees if mixed else [degrees[0]] * stages
-        return Candidates(_deal(choices if pinned else [nodes] * stages, each, crowd), stages, True)
+        return Candidates(
+            _assign(choices if pinned else [nodes] * stages, each, oversubscribe), stages, True
+        )
     degree = degrees[0]
     natural = [
         device
         for node in nodes
         if node.slots >= degree
-        for device in _carve(node, [degree] * (node.gpus // degree or 1))
+        for device in _devices_of(node, [degree] * (node.gpus // degree or 1))
     ]
     if len(natural) >= (stages or 1):
         return Candidates(natural, stages)
     stages = stages or 1
-    return Candidates(_deal([nodes] * stages, [degree] * stages, crowd), stages)
+    return Candidates(_assign([nodes] * stages, [degree] * stages, oversubscribe), stages)
 
 
-def _deal(choices: Sequence[Sequence[Node]], degrees: Sequence[int], crowd: bool) -> list[Device]:
-    """A device for each stage. Stages spread over their `choices` of node before they double up."""
+def _assign(
+    choices: Sequence[Sequence[Node]], degrees: Sequence[int], oversubscribe: bool
+) -> list[Device]:
+    """A device for each stage. Stages share a node only once all their `choices` are used."""
     nodes = {node.id: node for choice in choices for node in choice}
     held: dict[str, list[int]] = {name: [] for name in nodes}
 
@@ -89,7 +93,7 @@ def _deal(choices: Sequence[Sequence[Node]], degrees: Sequence[int], crowd: bool
 
     for stage in sorted(range(len(degrees)), key=lambda s: (len(choices[s]), -degrees[s])):
         room = [node for node in choices[stage] if node.slots - taken(node) >= degrees[stage]]
-        if not room and crowd:  # NCCL cannot put two ranks on one GPU.
+        if not room and oversubscribe:  # NCCL cannot put two ranks on one GPU.
             room = [n for n in choices[stage] if n.slots and (max(degrees) == 1 or not n.gpus)]
         if not room:
             raise CapacityError(_shortage(list(nodes.values()), degrees))
@@ -98,7 +102,7 @@ def _deal(choices: Sequence[Sequence[Node]], degrees: Sequence[int], crowd: bool
     for name, stages in held.items():
         if stages := sorted(stages):
             devices.update(
-                zip(stages, _carve(nodes[name], [degrees[s] for s in stages]), strict=True)
+                zip(stages, _devices_of(nodes[name], [degrees[s] for s in stages]), strict=True)
             )
     return [devices[stage] for stage in range(len(degrees))]
 
@@ -114,7 +118,7 @@ def _shortage(nodes: Sequence[Node], degrees: Sequence[int]) -> str:
     )
 
 
-def _carve(node: Node, degrees: Sequence[int]) -> list[Device]:
+def _devices_of(node: Node, degrees: Sequence[int]) -> list[Device]:
     workers, usable = sum(degrees), USABLE_MEMORY * node.memory_bytes
     devices, spare = [], node.cores % workers if node.cores > workers else 0
     for index, ranks in enumerate(degrees):

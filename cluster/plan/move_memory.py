@@ -21,7 +21,7 @@ def fits_beside(
     touched_blocks: int,
     used_blocks: int,
 ) -> bool:
-    """`reused` are the new places that an existing worker takes, each with its old stage if any.
+    """`reused` has the new places that an existing worker takes, with that worker's old stage.
 
     On a CPU, the old pool takes memory only for `touched_blocks`, and the new for `used_blocks`.
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.

@@ -1,4 +1,4 @@
-"""Deal a module's embedding, layers and output to the chunks of the stages."""
+"""Divide a module's embedding, layers and output among the chunks of the stages."""
 
 from collections.abc import Sequence
 from itertools import islice

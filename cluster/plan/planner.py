@@ -73,16 +73,21 @@ def nodes_of_replica(nodes: Sequence[Node], settings: PipelineSettings, replica:
     )
 
 
-def offer_of(
-    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings, crowd: bool = True
+def candidate_devices(
+    model: ModelDescription,
+    nodes: Sequence[Node],
+    settings: PipelineSettings,
+    oversubscribe: bool = True,
 ) -> Candidates:
-    """With `crowd`, a lone machine may hold more stages than it has cores."""
-    selectors, crowd = node_selectors(model, settings), crowd and len(nodes) == 1
+    """With `oversubscribe`, a lone machine may hold more stages than it has cores."""
+    selectors, oversubscribe = node_selectors(model, settings), oversubscribe and len(nodes) == 1
     if settings.cluster.device == "cuda":
         if not any(node.gpus for node in nodes):
             raise CapacityError("device is cuda, but no node has a free GPU")
         nodes = [node for node in nodes if node.gpus]
-    return candidates(nodes, selectors, settings.split.stage_count, settings.split.degrees, crowd)
+    return candidates(
+        nodes, selectors, settings.split.stage_count, settings.split.degrees, oversubscribe
+    )
 
 
 def plan_pipeline(
@@ -91,7 +96,7 @@ def plan_pipeline(
     check_settings(model, settings)
     if settings.split.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
-    return _Planner(model, settings, offer_of(model, nodes, settings)).plan()
+    return _Planner(model, settings, candidate_devices(model, nodes, settings)).plan()
 
 
 def propose_degree(
@@ -115,7 +120,7 @@ def ranges_for_equal_stages(
     """The cuts for when the machines are not known: equal ranks, with memory to spare."""
     degrees = settings.split.degree_of_each_stage
     machine = Node("any", "any", cores=sum(degrees), memory_bytes=2**60)
-    offer = candidates([machine], (), len(degrees), degrees, crowd=False)
+    offer = candidates([machine], (), len(degrees), degrees, oversubscribe=False)
     return _Planner(model, settings, offer).plan().ranges
 
 
@@ -130,7 +135,7 @@ class _Planner:
         )
         self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
-        # KV for one request of full length is a must. More helps, up to a full house.
+        # KV for one request of full length is required. More helps, up to `max_num_seqs` of them.
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
         self._most = self._least * (
             1 if settings.cache.kv_cache_tokens else settings.scheduler.max_num_seqs
@@ -150,7 +155,7 @@ class _Planner:
                 explain_shortfall(self._settings, self._costs, self._devices, devices, loads,
                                   capacities, self._least)
             )  # fmt: skip
-        # A spare takes its memory from the KV pool, and is given up before the model is.
+        # A spare takes its memory from the KV pool. A node too small for both gets no spare.
         beside_spares = _capacities(devices, loads, self._settings.cluster.spares * WORKER_BYTES)
         spare_nodes = set()
         for stage, device in enumerate(devices):

@@ -10,7 +10,7 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import named_nodes, offer_of, plan_pipeline
+from cluster.plan.planner import candidate_devices, named_nodes, plan_pipeline
 from cluster.plan.split import settings_for
 from cluster.validation import validated
 
@@ -23,17 +23,21 @@ def replan(
         return current
     for changes in _smallest_changes(current, nodes):
         with contextlib.suppress(CapacityError, ConfigError):
-            return _uncrowded(model, nodes, settings.updated(**NO_CUTS | changes))
+            return _plan_without_oversubscribing(
+                model, nodes, settings.updated(**NO_CUTS | changes)
+            )
     anything = NO_CUTS | {"nodes": (), "tp": None}
-    return _uncrowded(model, nodes, settings.updated(**anything))
+    return _plan_without_oversubscribing(model, nodes, settings.updated(**anything))
 
 
 def as_asked(model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings) -> Plan:
     """The plan that a fresh start would make or, if there is none, the best of any shape."""
     with contextlib.suppress(CapacityError):
-        return _uncrowded(model, nodes, settings)
+        return _plan_without_oversubscribing(model, nodes, settings)
     tp = settings.split.tp if len(settings.split.degrees) == 1 else None
-    return _uncrowded(model, nodes, settings.updated(**NO_CUTS | {"nodes": (), "tp": tp}))
+    return _plan_without_oversubscribing(
+        model, nodes, settings.updated(**NO_CUTS | {"nodes": (), "tp": tp})
+    )
 
 
 def falls_short(plan: Plan, settings: PipelineSettings) -> bool:
@@ -76,9 +80,11 @@ def resplit(
     return plan_pipeline(model, nodes, settings)
 
 
-def _uncrowded(model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings) -> Plan:
+def _plan_without_oversubscribing(
+    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
+) -> Plan:
     """Never puts several stages on one core: fewer stages would be faster."""
-    offer_of(model, nodes, settings, crowd=False)
+    candidate_devices(model, nodes, settings, oversubscribe=False)
     return plan_pipeline(model, nodes, settings)
 
 

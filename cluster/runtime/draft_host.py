@@ -81,7 +81,7 @@ class DraftHost:
             self.close()
             self._drafter.lose_kv()
             self._engine_loop.draft_changed()
-            status.record("draft_lost", f"{worker.loss}; going on without guesses")
+            status.record("draft_lost", f"{worker.loss}; going on without draft tokens")
             if self._clock.monotonic() - began > _MAX_BACKOFF_S:
                 backoff_s = _FIRST_BACKOFF_S
             await asyncio.sleep(backoff_s)

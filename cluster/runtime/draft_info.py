@@ -21,7 +21,7 @@ class DraftInfo(NamedTuple):
     source: ModelSource
     description: ModelDescription
     quantize: str | None
-    context: int  # Tokens of KV. It guesses no further.
+    context: int  # Tokens of KV. It proposes nothing past that.
 
     @property
     def memory_bytes(self) -> int:
@@ -43,7 +43,7 @@ def inspect_draft(
         return None
     try:
         source = ModelSource.find(settings.model.draft)
-        # Its time goes on reading weights, and a rounding error costs a guess at worst.
+        # Its time goes on reading weights, and a rounding error only costs a draft token.
         quantize = None if read_family(source.folder()).quantization else "int8"
         description = TracedModel(source.folder(), quantize).describe("auto")
         source.check_access()
@@ -67,7 +67,7 @@ def inspect_draft(
 
 
 def _recurrent(name: str) -> str:
-    return f"a draft cannot work with {name}: its recurrent state cannot take back a wrong guess"
+    return f"a draft cannot work with {name}: its recurrent state cannot undo a rejected token"
 
 
 def _vocabulary(source: ModelSource) -> dict[str, int]:

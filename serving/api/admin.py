@@ -16,7 +16,7 @@ from serving.api.encoding import JsonResponse
 class _Change(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    replica: StrictInt | None = None  # Serve picks one at random, so a client asks until it is hit.
+    replica: StrictInt | None = None  # Serve picks one at random, so clients retry on a 421.
 
 
 class Drain(_Change):

@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\d")  # As in `--offsets -1,1`.
 
     def error(self, message: str) -> NoReturn:
-        message = re.sub(r"(--api.?key[= ])\S+", r"\1...", message)  # Given where it has no use.
+        message = re.sub(r"(--api.?key[= ])\S+", r"\1...", message)  # Never echo a key.
         self.exit(2, f"stagecoach: error: {message} (see {self.prog} --help)\n")
 
 

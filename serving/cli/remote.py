@@ -14,7 +14,7 @@ from serving.cli import drawing
 
 State = dict[str, Any]  # One replica's answer to /v1/pipeline.
 
-_ASKS_A_REPLICA = 30  # Serve picks a replica at random, so it takes several asks to meet each.
+_TRIES_PER_REPLICA = 30  # Serve picks a replica at random, so it takes several tries to reach each.
 _EVENTS_SHOWN = 3
 
 
@@ -30,7 +30,7 @@ class Remote:
         first = self._ask("")
         assert first
         states = {first["replica"]: first}
-        for _ in range(_ASKS_A_REPLICA * first["replicas"]):
+        for _ in range(_TRIES_PER_REPLICA * first["replicas"]):
             if len(states) < first["replicas"] and (state := self._ask("")):
                 states[state["replica"]] = state
         return [states[replica] for replica in sorted(states)]
@@ -39,7 +39,7 @@ class Remote:
         """Each replica in turn, so that the others serve at full speed meanwhile."""
         count, states = self.states()[0]["replicas"], []
         for replica in range(count) if only is None else [only]:
-            asks = range(_ASKS_A_REPLICA * count)
+            asks = range(_TRIES_PER_REPLICA * count)
             answers = (self._ask(f"/{what}", body | {"replica": replica}) for _ in asks)
             if not (state := next(filter(None, answers), None)):
                 raise PipelineError(f"replica {replica} does not answer at {self._url}")
@@ -47,7 +47,7 @@ class Remote:
         return states
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> State | None:
-        """None if another replica took the request. A change takes as long as it takes."""
+        """None if another replica took the request. A change has no timeout."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         data = json.dumps(body).encode() if body else None
         try:

@@ -13,8 +13,8 @@ from serving.cli import drawing, stop_on_signals
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress
 
-_TICK_S, _TICKS_A_LOOK = 0.25, 6
-_TICKS_TO_ASK_SERVE = 18  # Its answer is a long one, which takes time from the stages.
+_TICK_S, _TICKS_PER_POLL = 0.25, 6
+_TICKS_PER_SERVE_STATUS = 18  # Serve's status is slow to compute, and takes CPU from the stages.
 
 
 def run(arguments: Namespace) -> None:
@@ -49,9 +49,9 @@ def run(arguments: Namespace) -> None:
                 time.sleep(_TICK_S)
                 if asked_to_stop:
                     return server.finish()
-                if tick % _TICKS_TO_ASK_SERVE == 0:
+                if tick % _TICKS_PER_SERVE_STATUS == 0:
                     server.status()
-                if tick % _TICKS_A_LOOK == 0:
+                if tick % _TICKS_PER_POLL == 0:
                     _check(server.states())
         except KeyboardInterrupt:
             print("stopping", file=sys.stderr, flush=True)

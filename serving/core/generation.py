@@ -145,7 +145,7 @@ class Generator:
         tokens = [turn.token_ids for turn in turns]
         _check_scores(tokens, options)
         choices: dict[Request, Choice] = {}
-        grammar_for = cache(partial(self._grammars.for_answer, options))  # Prompts share theirs.
+        grammar_for = cache(partial(self._grammars.for_answer, options))  # Compiled once.
         for turn in turns:
             grammar = grammar_for(turn.thinking, turn.calling)
             for number in range(options.n):
@@ -180,7 +180,9 @@ class Generator:
             options.presence_penalty,
             options.logit_bias,
             options.min_tokens,
-            frozenset(token for token in stop_ids if 0 <= token < size),  # As a config may not be.
+            frozenset(
+                token for token in stop_ids if 0 <= token < size
+            ),  # A config's ids may not be.
             constraint,
         )
         length = self._length(prompt, options)

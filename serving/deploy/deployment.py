@@ -73,7 +73,7 @@ class Replica:
             gc.enable()
 
     async def _start_quietly(self) -> None:
-        with contextlib.suppress(StagecoachError):  # The pipeline's state carries it to the owner.
+        with contextlib.suppress(StagecoachError):  # The owner reads it from the pipeline's state.
             await self._start()
 
     async def _follow(self, owner: Any, serve_app: ServeApp, log: LogLines) -> None:
@@ -110,9 +110,9 @@ def application(
         num_replicas=settings.cluster.replicas,
         # It holds every request's tokens, so it sits on the one node that Ray cannot lose.
         ray_actor_options={"num_cpus": 0, "resources": ON_HEAD},
-        max_ongoing_requests=100_000,  # The engine does the queueing.
+        max_ongoing_requests=100_000,  # The scheduler does the queueing.
         graceful_shutdown_wait_loop_s=0.1,
-        # With an owner, requests have had their time before Serve is told to stop.
+        # With an owner, open requests have already had `shutdown_wait` by then.
         graceful_shutdown_timeout_s=2 if owner else settings.server.shutdown_wait,
         max_constructor_retry_count=3,
         health_check_period_s=2,

@@ -1,4 +1,4 @@
-"""The line between the command that is serving and its replicas."""
+"""How the `serve` command and its replicas exchange state, logs and the order to stop."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class Owner:
             await asyncio.wait_for(self._stopping.wait(), wait_s)
         return self._stopping.is_set()
 
-    async def news(self) -> tuple[States, list[str]]:
+    async def poll(self) -> tuple[States, list[str]]:
         return self._states, take_all(self._lines)
 
     async def stop(self) -> None:

@@ -25,7 +25,7 @@ class ServeApp(NamedTuple):
     started_serve: bool
 
     def leave(self) -> None:
-        """Remove our application. Serve goes too if we started it and no one else has come."""
+        """Remove our application. Serve goes too if we started it and it has no other."""
         if not _running():
             return
         with contextlib.suppress(ray.exceptions.RayError, RayServeException):
@@ -79,7 +79,7 @@ def private_variables(settings: Settings) -> dict[str, str]:
 
 
 def claim_route(settings: Settings, private: bool) -> ServeApp:
-    """Start Serve, or check that the running one has room for us."""
+    """Start Serve, or check that the running one has our address and a free route."""
     prefix = settings.server.route_prefix
     name = "stagecoach" + prefix.rstrip("/").replace("/", "-")
     if not (client := _running()):

@@ -23,7 +23,7 @@ _LAST_REPORT_S = 10
 
 class Server:
     def __init__(self, settings: Settings, name: str, owner: Any) -> None:
-        self.on_log: Callable[[str], None] = lambda _: None  # Hears the replicas' log lines.
+        self.on_log: Callable[[str], None] = lambda _: None  # Called with the replicas' log lines.
         self._settings, self._name, self._owner = settings, name, owner
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.server.host, settings.server.host)
         host = f"[{host}]" if ":" in host else host
@@ -31,7 +31,7 @@ class Server:
 
     def states(self) -> States:
         try:
-            states, lines = ray.get(self._owner.news.remote(), timeout=60)
+            states, lines = ray.get(self._owner.poll.remote(), timeout=60)
         except ray.exceptions.RayError as error:
             raise PipelineError(f"lost contact with Ray's head: {failure(error)}") from error
         for line in lines:

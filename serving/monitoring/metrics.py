@@ -83,7 +83,7 @@ def _of_engine(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
     for key, meaning in (("queries", "Prompt tokens looked up."), ("hits", "Those found.")):
         yield make.counter(f"vllm:prefix_cache_{key}_total", state[f"prefix_cache_{key}"], meaning)
     for name, key, meaning in (
-        ("stagecoach:draft_tokens_total", "drafted_tokens", "Guesses sent down the pipeline."),
+        ("stagecoach:draft_tokens_total", "drafted_tokens", "Draft tokens sent down the pipeline."),
         ("stagecoach:draft_tokens_accepted_total", "accepted_tokens", "Those that were right."),
     ):
         yield make.counter(name, state["draft"][key] if state["draft"] else 0, meaning)

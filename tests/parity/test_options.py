@@ -156,7 +156,7 @@ def test_preemption_and_lost_stages_change_no_token_and_no_prompt_logprob(genera
         random.Random(0),
         generator.pipeline,
     )
-    pipeline.reset(blocks=4, budget=24, upset=lambda: draw.random() < 0.15)
+    pipeline.reset(blocks=4, budget=24, fault=lambda: draw.random() < 0.15)
     assert complete(generator, PROMPTS, **asked) == calm
     assert pipeline.losses > 3 and pipeline.scheduler.preemptions > 0
 

@@ -32,8 +32,8 @@ def test_a_hit_changes_no_bit_and_is_reported(tiny_model):
 
     scored, cached = ask(generator, PREFIX, echo=True)
     assert cached == 0 and len(scored["logprobs"]["token_logprobs"]) == 130
-    upsets = iter([False, False, True])
-    pipeline._upset = lambda: next(upsets, False)
+    faults = iter([False, False, True])
+    pipeline._fault = lambda: next(faults, False)
     assert ask(generator, PREFIX) == (first, 96) and pipeline.losses == 1
 
 

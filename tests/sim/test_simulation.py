@@ -87,7 +87,9 @@ BUGS = {
     "a failed move does not resume": (
         migration, "_roll_back", roll_back_and_stay_paused, "does not serve",
     ),
-    "a heartbeat never times out": (WorkerHandle, "_next_heartbeat", wait_for_ever, "does not serve"),
+    "a heartbeat never times out": (
+        WorkerHandle, "_next_heartbeat", wait_for_ever, "does not serve",
+    ),
     "old sessions are not ended": (Supervisor, "clean_up", lambda _: None, "has leaked"),
     "late and repeated batches are run": (ReorderBuffer, "admit", admit_everything, "has changed"),
     "blocks are not freed": (BlockPool, "release", release_without_reclaiming, "block has leaked"),

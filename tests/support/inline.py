@@ -35,9 +35,9 @@ class InlinePipeline:
         self.max_model_len = self.model.description.max_positions
         self.reset()
 
-    def reset(self, blocks=64, budget=100, upset=lambda: False, cached=0):
-        """`upset` is asked before each step whether the stages are lost, with all their KV."""
-        self.scheduler, self._upset = Scheduler(blocks, 2, budget, 8), upset
+    def reset(self, blocks=64, budget=100, fault=lambda: False, cached=0):
+        """`fault` is asked before each step whether the stages are lost, with all their KV."""
+        self.scheduler, self._fault = Scheduler(blocks, 2, budget, 8), fault
         self.scheduler.switch(blocks, 2, budget, cached=cached)
         self._listeners, self.losses = {}, 0
         self._wipe()
@@ -70,7 +70,7 @@ class InlinePipeline:
     def _work(self):
         batches = list(iter(self.scheduler.next_batch, None))
         for batch in batches:
-            if self._upset():
+            if self._fault():
                 self.losses += 1
                 self.scheduler.lose_kv()
                 self._wipe()

@@ -13,7 +13,7 @@ from cluster.messages import AttentionShape
 from cluster.plan.costs import Costs
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Link, Node, Speed
-from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline, propose_degree
+from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline, propose_degree
 from cluster.plan.split import LayerRange
 
 SHAPE = AttentionShape(8, 2, 64, 0.125)
@@ -67,7 +67,7 @@ def test_the_plan_is_the_best_there_is(freedom):
             for name in "abcd"[: draw.randint(2, 4 if freedom == "cuts" else 3)]
         ]
         given = {"cuts": {"nodes": [n.id for n in nodes]}, "order": {"stages": 2}, "devices": {}}
-        devices = offer_of(model, nodes, load_settings("m")).devices
+        devices = candidate_devices(model, nodes, load_settings("m")).devices
         orders = {
             "cuts": [devices],
             "order": permutations(devices, 2),

@@ -33,7 +33,7 @@ class Echo:
         return bytes(self.told)
 
 
-def steered(tokens, logits_edits):
+def edited(tokens, logits_edits):
     if not logits_edits:
         return next_token(tokens)
     return next_token([*tokens, *(logits_edits.mask or b""), len(logits_edits.seen) // 4])
@@ -91,7 +91,7 @@ class FakePipeline:
         if error:
             return BatchResult(batch.id, error=error)
         pairs = list(zip(batch.chunks, seen, strict=True))
-        samples = [Sample(steered(s, c.sampling.logits_edits)) for c, s in pairs if c.sampling]
+        samples = [Sample(edited(s, c.sampling.logits_edits)) for c, s in pairs if c.sampling]
         for chunk, read in pairs:
             start, targets, _ = chunk.scoring or (chunk.start, [], 0)
             assert chunk.start <= start <= chunk.end - len(targets)
@@ -113,35 +113,35 @@ class FakePipeline:
         return seen if kv[key] == seen else [-1]
 
 
-def simulate(seed, upsets=0, sharing=False, guesser=None):
-    """For its first `upsets` turns, the pipeline may die or be replaced at any point.
+def simulate(seed, faults=0, sharing=False, draft_host=None):
+    """For its first `faults` turns, the pipeline may die or be replaced at any point.
 
-    `guesser` makes a stand-in for a draft and for its driver, as in `test_speculation.py`.
+    `draft_host` makes a fake draft model and its host, as in `test_speculation.py`.
     """
     draw = random.Random(seed)
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
     blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
     scheduler = Scheduler(blocks, stages, budget, running, running * (draw.random() < 0.2))
-    if guesser := guesser and guesser(draw):
-        scheduler = SpeculativeScheduler(guesser.drafter, blocks, stages, budget, running)
+    if draft_host := draft_host and draft_host(draw):
+        scheduler = SpeculativeScheduler(draft_host.drafter, blocks, stages, budget, running)
     cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
     scheduler.switch(blocks, stages, budget, cached=cached)
     pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
     unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
-    for _ in range(draw.randint(1, 5 if upsets and not sharing else 12)):
-        length = draw.randint(2, min(45 if upsets else 80, blocks * BLOCK_TOKENS))
+    for _ in range(draw.randint(1, 5 if faults and not sharing else 12)):
+        length = draw.randint(2, min(45 if faults else 80, blocks * BLOCK_TOKENS))
         prompt = [draw.randrange(VOCAB) for _ in range(draw.randint(1, length - 1))]
         if sharing:
             prompt = common[: draw.choice([31, 32, 33, 64, 70])] + prompt[: draw.randint(0, 2)]
             length = len(prompt) + draw.randint(1, 24)
         if draw.random() < 0.04:
             prompt[draw.randrange(len(prompt))] = (
-                draw.choice([POISON, DEADLY]) if upsets else POISON
+                draw.choice([POISON, DEADLY]) if faults else POISON
             )
         request = Request(list(prompt), length, Sampling(), frozenset({draw.randrange(VOCAB)}))
         if draw.random() < 0.3:
-            constraint = None if guesser and draw.random() < 0.7 else Echo()
+            constraint = None if draft_host and draw.random() < 0.7 else Echo()
             request.logits_processor = LogitsProcessor(
                 len(prompt), repetition_penalty=2.0, constraint=constraint
             )
@@ -178,7 +178,7 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
             scheduler.abort(victim)
         # Four deaths in a row with no progress are, by design, blamed on the request.
         spared = any(request.crashes == 3 for request in scheduler.running)
-        if pipeline.is_dead or (turn < upsets and draw.random() < 0.03 and not spared):
+        if pipeline.is_dead or (turn < faults and draw.random() < 0.03 and not spared):
             late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
             hear(scheduler.lose_kv("it died"))
             counts["deaths"] += 1
@@ -206,13 +206,15 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
             target = kv_manifest = None
         elif target and not kv_manifest and not scheduler.in_flight:
             target.take_over(pipeline, kv_manifest := scheduler.kv_manifest(target.blocks), draw)
-        elif not target and turn < upsets and draw.random() < 0.03:
+        elif not target and turn < faults and draw.random() < 0.03:
             target = replacement()
         stages, blocks = pipeline.stages, pipeline.blocks
         while not target and (batch := scheduler.next_batch()):
             assert sum(len(chunk.token_ids) for chunk in batch.chunks) <= budget
             pipeline.send(batch)
-        is_busy = (guesser and guesser.turn(scheduler, pipeline)) or target or scheduler.in_flight
+        is_busy = (
+            (draft_host and draft_host.turn(scheduler, pipeline)) or target or scheduler.in_flight
+        )
         assert is_busy or not (scheduler.running or scheduler.waiting), "stuck"
         assert all(block < blocks for block in pipeline.blocks_in_flight())
         assert len(scheduler.pool.prefixes.idle) <= cached
@@ -234,7 +236,7 @@ def simulate(seed, upsets=0, sharing=False, guesser=None):
             assert got[request] == tokens
             assert finishes[request] == ("stop" if tokens[-1] in request.stop_ids else "length")
     errors = [request for request, finish in finishes.items() if finish == "error"]
-    counts += guesser.finish(scheduler) if guesser else Counter()
+    counts += draft_host.finish(scheduler) if draft_host else Counter()
     return counts + Counter(
         preemptions=scheduler.preemptions,
         hits=sum(bool(request.cached_tokens) for request in expected),
@@ -260,13 +262,13 @@ def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
 
 
 def test_deaths_and_moves_at_any_point_change_no_token():
-    counts = simulate_all(range(2000), upsets=200)
+    counts = simulate_all(range(2000), faults=200)
     rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
     assert min(counts[kind] for kind in (*rare, "replayed scores")) > 30, counts
 
 
 def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():
-    counts = simulate_all(range(200), upsets=400, sharing=True)
+    counts = simulate_all(range(200), faults=400, sharing=True)
     assert min(counts[kind] for kind in ("hits", "moves with shared KV", "preemptions")) > 5, counts
 
 

@@ -7,13 +7,13 @@ import pytest
 
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import Guess
+from cluster.engine.speculation.drafter import DraftToken
 from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.policy import Timings
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.messages import BatchResult, Sample, Sampling
-from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, simulate_all, steered
+from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, edited, simulate_all
 
 DOUBT = -0.01  # The logprob that marks a guess as spoilt on purpose.
 
@@ -21,15 +21,15 @@ DOUBT = -0.01  # The logprob that marks a guess as spoilt on purpose.
 class CheckedDrafter(ModelDrafter):
     """Its model is the target itself, so a guess that is wrong by accident shows bad KV."""
 
-    def guess(self, request, guesses):
-        answer = super().guess(request, guesses)
-        if isinstance(answer, Guess) and answer.confidence == 1:
-            logits_edits = request.next_sampling(guesses).logits_edits
-            assert answer.token_id == steered([*request.tokens, *guesses], logits_edits)
+    def propose(self, request, draft_tokens):
+        answer = super().propose(request, draft_tokens)
+        if isinstance(answer, DraftToken) and answer.confidence == 1:
+            logits_edits = request.next_sampling(draft_tokens).logits_edits
+            assert answer.token_id == edited([*request.tokens, *draft_tokens], logits_edits)
         return answer
 
 
-class Guesser:
+class FakeDraftHost:
     """A draft that answers late, errs, stalls and dies. It passes cancellations on, some late."""
 
     def __init__(self, draw):
@@ -74,33 +74,33 @@ class Guesser:
             if chunk.sampling and draw.random() < self._errs:
                 samples.append(Sample(draw.choice([*range(VOCAB), POISON, DEADLY]), DOUBT))
             elif chunk.sampling:
-                samples.append(Sample(steered(seen, chunk.sampling.logits_edits), 0.0))
+                samples.append(Sample(edited(seen, chunk.sampling.logits_edits), 0.0))
         self.drafter.complete(samples, self._guess_s)
         self._step = []
 
 
 def test_right_wrong_and_late_guesses_change_no_token_through_deaths_and_moves():
-    counts = simulate_all(range(300), upsets=200, guesser=Guesser)
+    counts = simulate_all(range(300), faults=200, draft_host=FakeDraftHost)
     kinds = "right", "wrong", "skipped", "lost drafts", "deaths", "moves with KV", "aborts"
     assert min(counts[kind] for kind in kinds) > 10, counts
 
 
 def test_no_guess_reaches_the_prefix_cache_or_outlasts_a_preemption():
-    counts = simulate_all(range(150), upsets=400, sharing=True, guesser=Guesser)
-    counts += simulate_all(range(60), guesser=Guesser)
+    counts = simulate_all(range(150), faults=400, sharing=True, draft_host=FakeDraftHost)
+    counts += simulate_all(range(60), draft_host=FakeDraftHost)
     assert min(counts[kind] for kind in ("right", "wrong", "hits", "preemptions")) > 5, counts
 
 
 class Counting:
     """The model counts upwards. So does this draft, but for the tokens in `misses`."""
 
-    def __init__(self, guess_s=0.0, misses=()):
-        self.guess_s, self.misses, self.calls = guess_s, misses, 0
+    def __init__(self, propose_s=0.0, misses=()):
+        self.propose_s, self.misses, self.calls = propose_s, misses, 0
 
-    def guess(self, request, guesses):
+    def propose(self, request, draft_tokens):
         self.calls += 1
-        token = [*request.tokens, *guesses][-1] + 1
-        return Guess(-token if token in self.misses else token, 0.95)
+        token = [*request.tokens, *draft_tokens][-1] + 1
+        return DraftToken(-token if token in self.misses else token, 0.95)
 
     def forget(self, request):
         pass
@@ -162,33 +162,33 @@ def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
     ("guess_s", "requests", "guesses"),
     [(0, 4, True), (0, 6, False), (0.01, 2, True), (0.01, 3, False)],
 )
-def test_guessing_stops_under_load_and_returns_after_it(guess_s, requests, guesses):
-    scheduler = started(drafter := Counting(guess_s), depth=2, requests=requests)
-    assert (run(scheduler, 10) > 0, drafter.calls > 0) == (guesses, guesses)
+def test_guessing_stops_under_load_and_returns_after_it(propose_s, requests, draft_tokens):
+    scheduler = started(drafter := Counting(propose_s), depth=2, requests=requests)
+    assert (run(scheduler, 10) > 0, drafter.calls > 0) == (draft_tokens, draft_tokens)
     for request in scheduler.running[1:]:
         scheduler.abort(request)
     assert run(scheduler, 10) > 20
 
 
 @pytest.mark.parametrize("guess_s", [0, 0.1])
-def test_guessing_stops_while_guesses_miss_and_returns_when_they_hit(guess_s):
-    scheduler = started(drafter := Counting(guess_s, misses=range(300)), depth=2)
+def test_guessing_stops_while_guesses_miss_and_returns_when_they_hit(propose_s):
+    scheduler = started(drafter := Counting(propose_s, misses=range(300)), depth=2)
     assert run(scheduler, 10) > 10
     run(scheduler, 140)
     drafter.calls = 0
     assert run(scheduler, 64) == 0
-    assert not guess_s or drafter.calls <= 8  # A draft that costs time is only probed.
+    assert not propose_s or drafter.calls <= 8  # A draft that costs time is only probed.
     drafter.misses = ()
     run(scheduler, 80)
     assert run(scheduler, 10) > 20
 
 
 @pytest.mark.parametrize(("guess_s", "waits"), [(0.05, True), (0.9, False)])
-def test_a_token_waits_only_for_a_draft_that_is_quick_enough(guess_s, waits):
-    scheduler = started(drafter := Counting(guess_s), depth=2)
-    drafter.guess = lambda *_: "soon"
+def test_a_token_waits_only_for_a_draft_that_is_quick_enough(propose_s, waits):
+    scheduler = started(drafter := Counting(propose_s), depth=2)
+    drafter.draft_token = lambda *_: "soon"
     assert (scheduler.next_batch() is None) == waits
-    drafter.guess = lambda *_: None
+    drafter.draft_token = lambda *_: None
     assert (scheduler.next_batch() is None) != waits
 
 
@@ -213,7 +213,7 @@ def test_one_late_step_does_not_keep_batches_narrow():
 @pytest.mark.parametrize(("width", "sent"), [(2, [1]), (8, [1, 2])])
 def test_a_doubtful_guess_rides_only_where_rows_are_cheap(width, sent):
     scheduler = started(drafter := Counting(), depth=1, width=width)
-    drafter.guess = lambda *_: Guess(2, 0.2)
+    drafter.draft_token = lambda *_: DraftToken(2, 0.2)
     assert rows(scheduler.next_batch()) == sent
 
 
@@ -221,14 +221,16 @@ def test_guesses_steer_as_the_same_tokens_would_and_leave_no_trace():
     def logits_processor():
         return LogitsProcessor(2, 0, 1.5, 0.5, 0.25, min_tokens=3, stop_ids=frozenset({9}))
 
-    tokens, guesses, used = [1, 2, 3], [3, 7], logits_processor()
-    assert used.logits_edits(tokens, guesses) == logits_processor().logits_edits(tokens + guesses)
+    tokens, draft_tokens, used = [1, 2, 3], [3, 7], logits_processor()
+    assert used.logits_edits(tokens, draft_tokens) == logits_processor().logits_edits(
+        tokens + draft_tokens
+    )
     assert used.logits_edits(tokens) == logits_processor().logits_edits(tokens)
     assert used.logits_edits(tokens).shifts[9] == -math.inf
 
 
 def test_ngram_continues_the_longest_match_and_then_its_own_guesses():
     drafter, request = NgramDrafter(), Request([1, 2, 3, 70_000, 9, 3, 5, 8], 99, Sampling())
-    assert drafter.guess(request, []) is None
+    assert drafter.propose(request, []) is None
     request.tokens += [1, 2]
-    assert [drafter.guess(request, past).token_id for past in ([], [3], [4, 3])] == [3, 70_000, 5]
+    assert [drafter.propose(request, past).token_id for past in ([], [3], [4, 3])] == [3, 70_000, 5]

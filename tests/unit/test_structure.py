@@ -170,7 +170,7 @@ def test_preemption_and_lost_stages_change_no_object_and_no_call(plain, tmp_path
         return [c["message"]["content"] or calls_of(c)[0][1] for c in choices]
 
     calm, pipeline = answers(), caller.pipeline
-    pipeline.reset(blocks=12, upset=lambda: draw.random() < 0.03)
+    pipeline.reset(blocks=12, fault=lambda: draw.random() < 0.03)
     assert answers() == calm and len(set(calm)) > 1
     assert pipeline.losses > 1 and pipeline.scheduler.preemptions > 0
     for answer in calm:

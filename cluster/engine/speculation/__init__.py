@@ -1,5 +1,5 @@
-"""Guess tokens ahead, and send them down the pipe behind the true one.
+"""Speculative decoding: draft tokens go down the chain right behind the last real token.
 
-`engine.py` sends and judges guesses, `policy.py` says how many are worth it, and `ngram.py` and
-`model.py` each make them, behind the interface in `drafter.py`.
+`scheduler.py` sends and verifies them, `policy.py` says how many are worth it, and `ngram.py` and
+`model.py` each propose them, behind the interface in `drafter.py`.
 """

@@ -1,4 +1,4 @@
-"""What the engine needs of anything that guesses."""
+"""The interface of whatever proposes draft tokens."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -6,21 +6,21 @@ from typing import Literal, NamedTuple, Protocol
 from cluster.engine.request import Request
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token_id: int
     confidence: float  # From 0 to 1, by the drafter's own account.
 
 
-# "soon" is worth waiting for. None is not, though there may be a guess later.
-Answer = Guess | Literal["soon"] | None
+# "soon" means that a token is coming and is worth waiting for. None means do not wait.
+Proposal = DraftToken | Literal["soon"] | None
 
 
 class Drafter(Protocol):
     @property
-    def guess_s(self) -> float:
-        """How long one guess takes."""
+    def propose_s(self) -> float:
+        """How long it takes to propose one token."""
 
-    def guess(self, request: Request, guesses: Sequence[int]) -> Answer:
-        """The token after the request's tokens and `guesses`. It never blocks: ask again."""
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
+        """The token after the request's tokens and `draft_tokens`. It never blocks."""
 
     def forget(self, request: Request) -> None: ...

@@ -1,4 +1,4 @@
-"""Guess with a small model. This makes its batches and keeps its KV; the runtime runs them."""
+"""Propose tokens with a draft model. This schedules its steps, and `DraftHost` runs them."""
 
 import math
 from collections import deque
@@ -7,25 +7,25 @@ from dataclasses import dataclass, field
 
 from cluster.engine.block_pool import Allocation, BlockPool
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import Answer, Guess
+from cluster.engine.speculation.drafter import DraftToken, Proposal
 from cluster.messages import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
-_STEP_TOKENS = 64  # A long prompt is read in steps of this many, and nobody waits for those.
+_STEP_TOKENS = 64  # A long prompt is prefilled in chunks of this size, in the background.
 _TIMED_STEPS = 16
 
 
 @dataclass(eq=False)
-class _Copy:
+class _DraftKV:
     """What the draft's KV holds of one request: `known` of its tokens, and then `tail`."""
 
     allocation: Allocation
     known: int
     tail: list[int] = field(default_factory=list)
-    answer: Guess | None = None  # For the token after all that.
+    answer: DraftToken | None = None  # The token proposed to follow `tail`.
 
-    def align(self, tokens: list[int], guesses: Sequence[int]) -> list[int]:
-        """Drop what has turned out wrong. Gives the tokens that the KV lacks."""
-        wanted = [*tokens[self.known :], *guesses]
+    def align(self, tokens: list[int], draft_tokens: Sequence[int]) -> list[int]:
+        """Drop what has turned out wrong. Returns the tokens that the KV lacks."""
+        wanted = [*tokens[self.known :], *draft_tokens]
         pairs = enumerate(zip(self.tail, wanted, strict=False))
         agreed = next((i for i, (a, b) in pairs if a != b), min(len(self.tail), len(wanted)))
         if agreed < len(self.tail):
@@ -47,27 +47,27 @@ class ModelDrafter:
         self._vocab_size, self._target_vocab_size = vocab_size, target_vocab_size
         self._step_s: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._asked: dict[Request, list[int]] = {}
-        self._copies: dict[Request, _Copy] = {}
-        self._running: list[tuple[Request, _Copy, Chunk]] = []
+        self._copies: dict[Request, _DraftKV] = {}
+        self._running: list[tuple[Request, _DraftKV, Chunk]] = []
         self.lose_kv()
 
     @property
-    def guess_s(self) -> float:
+    def propose_s(self) -> float:
         return min(self._step_s, default=0.0)
 
-    def guess(self, request: Request, guesses: Sequence[int]) -> Answer:
-        if len(request.tokens) + len(guesses) > self._context:
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
+        if len(request.tokens) + len(draft_tokens) > self._context:
             self.forget(request)
             return None
         if not self.is_answering:
             return None
         copy = self._copies.get(request) or self._begin(request)
-        lacking = copy.align(request.tokens, guesses)
+        lacking = copy.align(request.tokens, draft_tokens)
         if not lacking and copy.answer:
             return copy.answer if 0 <= copy.answer.token_id < self._target_vocab_size else None
-        if not self.pool.grow(copy.allocation, blocks_for(len(request.tokens) + len(guesses))):
+        if not self.pool.grow(copy.allocation, blocks_for(len(request.tokens) + len(draft_tokens))):
             return None
-        self._asked[request] = list(guesses)
+        self._asked[request] = list(draft_tokens)
         return "soon" if len(lacking) <= _STEP_TOKENS else None
 
     def forget(self, request: Request) -> None:
@@ -80,21 +80,21 @@ class ModelDrafter:
         if self._running:
             return []
         asked, self._asked = self._asked, {}
-        for request, guesses in asked.items():
-            chunk = self._chunk(request, copy := self._copies[request], guesses)
+        for request, draft_tokens in asked.items():
+            chunk = self._chunk(request, copy := self._copies[request], draft_tokens)
             self.pool.batch_sent(copy.allocation)
             self._running.append((request, copy, chunk))
         return [chunk for *_, chunk in self._running]
 
     def complete(self, samples: list[Sample], took_s: float) -> None:
         running, self._running, rest = self._running, [], iter(samples)
-        self._asked.clear()  # Those who still want a guess ask again.
+        self._asked.clear()  # The scheduler asks again for the tokens that it still wants.
         if all(len(chunk.token_ids) <= 2 for *_, chunk in running):
             self._step_s.append(took_s)
         for request, copy, chunk in running:
             if chunk.sampling:
                 sample = next(rest)
-                answer = Guess(sample.token_id, math.exp(sample.logprob or 0))
+                answer = DraftToken(sample.token_id, math.exp(sample.logprob or 0))
                 copy.answer = answer if chunk.end == copy.known + len(copy.tail) else None
             if self._caches and not copy.allocation.released:
                 self.pool.offer(
@@ -108,21 +108,21 @@ class ModelDrafter:
         self.pool = BlockPool(self.blocks, cached=self.blocks * self._caches)
         self._copies, self._running, self._asked = {}, [], {}
 
-    def _begin(self, request: Request) -> _Copy:
+    def _begin(self, request: Request) -> _DraftKV:
         tokens, allocation = request.tokens, Allocation()
         self.pool.share(allocation, request.block_hashes.within(tokens, len(tokens) - 1))
-        self._copies[request] = _Copy(allocation, len(allocation.blocks) * BLOCK_TOKENS)
+        self._copies[request] = _DraftKV(allocation, len(allocation.blocks) * BLOCK_TOKENS)
         return self._copies[request]
 
-    def _chunk(self, request: Request, copy: _Copy, guesses: list[int]) -> Chunk:
-        lacking = copy.align(request.tokens, guesses) or [copy.tail.pop()]  # For its logits.
+    def _chunk(self, request: Request, copy: _DraftKV, draft_tokens: list[int]) -> Chunk:
+        lacking = copy.align(request.tokens, draft_tokens) or [copy.tail.pop()]  # For its logits.
         start, tokens = copy.known + len(copy.tail), lacking[:_STEP_TOKENS]
         copy.tail, copy.answer = copy.tail + tokens, None
         sampling = None
         if len(tokens) == len(lacking):
             # With the target's seed it makes the same draw, and so more often the same choice.
-            sampling = request.next_sampling(guesses)._replace(logprobs=0)
-        # A vocabulary may be padded further than the draft's. Any token serves for a guess.
+            sampling = request.next_sampling(draft_tokens)._replace(logprobs=0)
+        # The target's vocabulary may be padded further. A wrong id only costs a draft token.
         known = [token if token < self._vocab_size else 0 for token in tokens]
         return Chunk(
             known, start, copy.allocation.blocks[: blocks_for(start + len(tokens))], sampling

@@ -1,29 +1,29 @@
-"""Guess that the text goes on as it did the last time that it ended like this."""
+"""Propose the token that followed the last time that the text ended with the same n-gram."""
 
 from collections.abc import Sequence
 
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import Guess
+from cluster.engine.speculation.drafter import DraftToken
 
-_CONFIDENCE = {8: 0.9, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.1}  # By the tokens that match.
-_REACH = 16384  # Tokens to search, so that a long context holds up nobody.
+_CONFIDENCE = {8: 0.9, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.1}  # By the length of the match.
+_SEARCHED_TOKENS = 16384  # Bounded, so that a long context does not stall the event loop.
 
 
 class NgramDrafter:
-    guess_s = 0.0
+    propose_s = 0.0
 
     def __init__(self) -> None:
         # One character for each token: searching a string is fast, and needs no index.
         self._texts: dict[Request, tuple[str, int]] = {}
 
-    def guess(self, request: Request, guesses: Sequence[int]) -> Guess | None:
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> DraftToken | None:
         text, read = self._texts.get(request, ("", 0))
-        text = (text + _as_text(request.tokens[read:][-_REACH:]))[-_REACH:]
+        text = (text + _as_text(request.tokens[read:][-_SEARCHED_TOKENS:]))[-_SEARCHED_TOKENS:]
         self._texts[request] = text, len(request.tokens)
-        text += _as_text(guesses)
+        text += _as_text(draft_tokens)
         for length, confidence in _CONFIDENCE.items():
             if (at := text.rfind(text[-length:], 0, -1)) >= 0:
-                return Guess(ord(text[at + length]), confidence)
+                return DraftToken(ord(text[at + length]), confidence)
         return None
 
     def forget(self, request: Request) -> None:

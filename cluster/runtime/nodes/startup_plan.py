@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cluster.config import PipelineSettings
 from cluster.errors import CapacityError
 from cluster.plan.nodes import Node
-from cluster.plan.planner import nodes_of_replica, offer_of, plan_pipeline
+from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline
 from cluster.plan.split import given_ranges
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
@@ -33,7 +33,7 @@ def find_plan(
             tried = nodes
             try:
                 nodes, pinned = _pinned_to_shards(nodes, model, settings)
-                offer = offer_of(model.description, nodes, pinned, crowd=last_try)
+                offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 report("surveying the nodes")
                 found = survey.surveyed(nodes, settings.cluster, timed or len(wanted) > 1)

@@ -55,7 +55,7 @@ class BodyLimit(Guard):
         return await self.app(scope, replay, send)
 
     async def _read(self, receive: Receive) -> Message:
-        """The whole body as one message, or the news that the client left."""
+        """The whole body as one message, or the message that the client left."""
         body, more = bytearray(), True
         while more:
             try:

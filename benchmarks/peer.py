@@ -1,4 +1,4 @@
-"""llama.cpp as the benchmarks meet it: another Python, and a GGUF file for each precision."""
+"""Run llama.cpp for comparison, in another process, with a GGUF file for each precision."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from benchmarks.workloads import MODEL
 KINDS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}  # Its match for each `--quantize`.
 
 
-class Yardstick(NamedTuple):
+class LlamaCpp(NamedTuple):
     python: str
     model: str
     folder: Path
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def yardstick(given: argparse.Namespace) -> Iterator[Yardstick]:
+def llama_cpp_peer(given: argparse.Namespace) -> Iterator[LlamaCpp]:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := given.folder or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        yield Yardstick(given.peer_python, given.model, folder)
+        yield LlamaCpp(given.peer_python, given.model, folder)
