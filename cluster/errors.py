@@ -25,6 +25,18 @@ class RequestError(StagecoachError, ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """Agents shorten their history when they recognise this, so it has OpenAI's wording."""
+
+    @classmethod
+    def of(cls, limit: int, requested: str, param: str) -> "ContextLengthError":
+        return cls(
+            f"This model's maximum context length is {limit} tokens. However, you requested "
+            f"{requested}. Please reduce the length of the messages or completion.",
+            param,
+        )
+
+
 class GenerationError(StagecoachError):
     """One request failed while it ran. Others are unharmed."""
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -86,6 +87,16 @@ def _keys(kind: type[pydantic.BaseModel]) -> set[str]:
 
 class _Loader(yaml.SafeLoader):
     """Reads dashes in top-level keys as underscores, and refuses a key that comes twice."""
+
+    def scan_plain(self) -> Any:
+        """YAML takes only a plain space for one, so any other joins a key to its value."""
+        token = super().scan_plain()
+        if odd := re.search(r"(^|:)([^\S \t\r\n]|\u200b)|([^\S \t\r\n]|\u200b)$", token.value):
+            character = odd[2] or odd[3]
+            name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+            problem = f"it has the character {name}: type a plain space"
+            raise yaml.MarkedYAMLError(None, None, problem, token.start_mark)
+        return token
 
     def construct_document(self, node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):

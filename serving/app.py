@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from cluster.config.parts import ServerSettings
 from cluster.errors import StagecoachError
@@ -42,5 +43,13 @@ def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
     app.add_middleware(BodyLimit, settings.max_body_bytes, settings.client_timeout)
     app.add_middleware(QueueLimit, pipeline, settings.max_queued_requests)
     app.add_middleware(Access, settings.api_key)
+    if settings.cors_origins:  # Outside `Access`, since a preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
     monitoring.attach(app, generator)
     return app

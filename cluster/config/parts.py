@@ -3,14 +3,25 @@
 Each field is a YAML key and a keyword argument. Those with a description are flags too.
 """
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict
+from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict, listed
 
 KEY_VARIABLE = "STAGECOACH_API_KEY"
 NGRAM = "ngram"  # The `draft` that needs no model.
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it, which is in lower case and has no path."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := text.lower().rstrip("/")):
+        raise ValueError("should be a scheme and a host, such as https://chat.example, or *")
+    return origin
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
 
 
 class ModelSettings(Strict):
@@ -31,6 +42,9 @@ class ModelSettings(Strict):
         None, description="most tokens in a prompt and its answer (default: the model's)"
     )
     served_model_name: str | None = Field(None, description="the model's name in the API")
+    chat_template: str | None = Field(
+        None, min_length=1, description="a Jinja file to use in place of the model's chat template"
+    )
     tool_call_parser: Literal["auto", "hermes", "llama", "mistral"] = Field(
         "auto", description="how the model writes tool calls (auto: by its chat template)"
     )
@@ -96,6 +110,9 @@ class ServerSettings(Strict):
     )
     api_key: Secret | None = Field(
         None, description=f"the key that clients must send (default: ${KEY_VARIABLE}, else none)"
+    )
+    cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(listed)] = Field(
+        (), description="sites whose pages may call the API, such as https://chat.example, or *"
     )
     max_body_bytes: Count = Field(8 << 20, description="size of the largest request")
     max_queued_requests: Count = Field(

@@ -72,6 +72,9 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
             beside = Path(model).parent / name
             if name and name != NGRAM and beside.is_dir():
                 stored[key] = str(beside)
+    if isinstance(name := stored.get("chat_template"), str) and not os.path.isfile(name):
+        beside = Path(model).parent / name
+        stored["chat_template"] = str(beside) if os.path.isfile(beside) else name
     return _grouped(stored | given, origin=model)
 
 

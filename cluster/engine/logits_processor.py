@@ -64,6 +64,8 @@ class LogitsProcessor:
         if not (may_end or self.constraint):
             shifts |= dict.fromkeys(self.stop_ids, -inf)
         mask = self.constraint.mask(may_end) if self.constraint else None
+        if mask and not may_end:
+            mask = _without(mask, self.stop_ids)
         return LogitsEdits(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
 
     def _catch_up(self, tokens: list[int]) -> None:
@@ -77,3 +79,11 @@ class LogitsProcessor:
             if self.constraint:
                 self.constraint.advance(token)
         self._read = len(tokens)
+
+
+def _without(mask: bytes, tokens: frozenset[int]) -> bytes:
+    """`mask` with these tokens forbidden, unless it allows no others."""
+    bits = bytearray(mask)
+    for token in tokens:
+        bits[token // 8] &= ~(1 << token % 8)
+    return bytes(bits) if bits.count(0) < len(bits) else mask

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from cluster.checkpoint.meta import Topology, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
+from cluster.errors import ConfigError
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
+
+_MOST_TEMPLATE_CHARACTERS = 1 << 20
 
 
 class ModelInfo(NamedTuple):
@@ -18,6 +22,7 @@ class ModelInfo(NamedTuple):
     description: ModelDescription
     shards: Topology | None = None
     draft: DraftInfo | None = None
+    chat_template: str | None = None  # The text of the `chat_template` setting's file.
 
     @property
     def has_local_shards(self) -> bool:
@@ -38,6 +43,7 @@ def inspect_model(
     settings: PipelineSettings, report: Callable[[str], None] = lambda _: None
 ) -> ModelInfo:
     """Reads the config alone, and refuses settings that cannot work with it."""
+    chat_template = _read_template(path) if (path := settings.model.chat_template) else None
     source = ModelSource.find(settings.model.model, settings.model.revision)
     report(f"reading the config of {settings.model.model}")
     # Slow to import, and a wrong name needs neither.
@@ -53,4 +59,20 @@ def inspect_model(
     check_settings(description, settings)
     if draft := inspect_draft(source, description, settings):
         description = replace(description, draft_bytes=draft.memory_bytes)
-    return ModelInfo(source, description, read_topology(folder), draft)
+    return ModelInfo(source, description, read_topology(folder), draft, chat_template)
+
+
+def _read_template(path: str) -> str:
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_TEMPLATE_CHARACTERS + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the chat template {path:.200}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"the chat template {path} is not UTF-8 text") from None
+    if "messages" not in text or len(text) > _MOST_TEMPLATE_CHARACTERS:
+        raise ConfigError(
+            f"{path} should be a Jinja template that reads `messages`, "
+            f"of at most {_MOST_TEMPLATE_CHARACTERS} characters"
+        )
+    return text

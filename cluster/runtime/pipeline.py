@@ -98,13 +98,20 @@ class Pipeline:
             raise PipelineError(f"the pipeline is not ready ({self.state}): {self.detail}")
 
     async def available(self) -> None:
-        """Wait for a recovery or a move to end. Gives up on a stuck one after `recovery_wait`."""
+        """Wait for a recovery or a move to end. Gives up on a stuck one after `recovery_wait`.
+
+        A request that is already waiting when a shutdown begins counts as open, and goes on.
+        """
+        status = self._status
         deadline = self._clock.monotonic() + self.settings.cluster.recovery_wait
-        while self.state in _TRANSIENT:
-            if self._status.is_stuck and self._clock.monotonic() >= deadline:
+        if self._stopping:
+            self.check_ready()
+        while status.state in _TRANSIENT:
+            if status.is_stuck and self._clock.monotonic() >= deadline:
                 break
-            await self._status.changed()
-        self.check_ready()
+            await status.changed()
+        if status.state != "ready":
+            self.check_ready()
 
     def submit(self, request: Request, listener: OnOutput) -> None:
         """Call `available` first. A recovery or a shutdown that began since does not refuse it."""

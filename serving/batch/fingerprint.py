@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 
 from cluster.checkpoint.source import ModelSource
+from cluster.config.parts import ModelSettings
 from cluster.errors import ModelError
 
 ID_START = "batch_req_"
+AS_STORED = "the stored weights"
 
 _FILES = "config.json", "generation_config.json", "*.safetensors", "rank_*/*.safetensors"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -20,6 +22,12 @@ def model_prefix(source: ModelSource) -> str:
         for path in sorted(source.folder().glob(pattern)):
             digest.update(_sample(path))
     return ID_START + digest.hexdigest()[:8]
+
+
+def precision_of(settings: ModelSettings) -> str:
+    """The flags that round the weights. Rows hold this as text, so their ids do not change."""
+    flags = {"dtype": settings.dtype, "quantize": settings.quantize or "auto"}
+    return " ".join(f"--{k} {v}" for k, v in flags.items() if v != "auto") or AS_STORED
 
 
 def line_key(content: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.errors import BatchError, PipelineError
+from serving.batch.fingerprint import AS_STORED
 from serving.batch.lines import BadLine, Request, read_lines
 from serving.batch.output import ELSEWHERE, Output, opened
 
@@ -63,11 +64,11 @@ class Job:
 
 
 @contextlib.contextmanager
-def resumed(source: Path, target: Path, prefix: str) -> Iterator[Job]:
+def resumed(source: Path, target: Path, prefix: str, precision: str = AS_STORED) -> Iterator[Job]:
     """`prefix` is from `model_prefix`. Every check on `target` runs before it is modified."""
     next(read_lines(source), None)  # An input that cannot be read should leave no output.
     with contextlib.suppress(OSError):  # Opening it will say what is wrong.
         if target.samefile(source):
             raise BatchError(f"{target} is the input. {ELSEWHERE}")
-    with opened(target, prefix) as output:
+    with opened(target, prefix, precision) as output:
         yield Job(source, output)

@@ -16,9 +16,10 @@ ELSEWHERE = "It was left as it is: choose another output file"
 
 
 class Output:
-    def __init__(self, path: Path, file: BinaryIO, prefix: str) -> None:
+    def __init__(self, path: Path, file: BinaryIO, prefix: str, precision: str) -> None:
         """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`."""
         self.path, self._file, self._prefix = path, file, prefix
+        self._precision = precision
         self.earlier: dict[str, int] = {}  # Line numbers of earlier runs' rows, by key.
         self.failures, self.first_failure = 0, ""
         self._torn_bytes, self._ends_line = 0, True
@@ -44,7 +45,7 @@ class Output:
 
     def _add(self, line: Request | BadLine, response: Any, error: Any) -> None:
         row = {"id": self._prefix + line.key, "custom_id": line.custom_id}
-        row |= {"response": response, "error": error}
+        row |= {"response": response, "error": error, "precision": self._precision}
         self._append(json.dumps(row, separators=(",", ":"), allow_nan=False).encode() + b"\n")
         self._count(row)
 
@@ -64,6 +65,11 @@ class Output:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             is_row = False
         if is_row and row["id"].startswith(self._prefix):
+            if (precision := row.get("precision", self._precision)) != self._precision:
+                raise BatchError(
+                    f"{self.path} holds answers made with {precision!s:.80}, "
+                    f"but this run has {self._precision}. {ELSEWHERE}"
+                )
             self.earlier[row["id"].removeprefix(self._prefix)] = number
         elif is_row:
             raise BatchError(f"{self.path} holds answers from another model. {ELSEWHERE}")
@@ -85,7 +91,7 @@ class Output:
 
 
 @contextlib.contextmanager
-def opened(path: Path, prefix: str) -> Iterator[Output]:
+def opened(path: Path, prefix: str, precision: str) -> Iterator[Output]:
     with contextlib.ExitStack() as stack:
         with _writing(path):
             if path.exists() and not path.is_file():
@@ -97,7 +103,7 @@ def opened(path: Path, prefix: str) -> Iterator[Output]:
                 raise BatchError(f"another run is writing {path}") from None
             except OSError:
                 pass  # Not every file system has locks.
-            output = Output(path, file, prefix)
+            output = Output(path, file, prefix, precision)
         yield output
         with _writing(path):
             os.fsync(file.fileno())

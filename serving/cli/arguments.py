@@ -70,7 +70,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     plan.add_argument("model", metavar="MODEL", help=_MODEL)
     plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")
     plan.add_argument("--json", action="store_true")
-    _add_settings(plan, _API_ONLY)
+    _add_settings(plan, _API_ONLY | {"chat_template"})
 
     shard = command("shard", "write one folder for each rank, so a node needs only its own")
     shard.add_argument("model", metavar="MODEL", help=_MODEL)

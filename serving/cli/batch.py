@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
-from serving.batch.fingerprint import model_prefix
+from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import Job, resumed
 from serving.cli.arguments import settings_of
 from serving.cli.progress import counting
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> None:
             "not sent back and which Ray may delete: give an absolute path to keep the output",
             stacklevel=1,
         )
-    with resumed(source, target, prefix) as job:
+    with resumed(source, target, prefix, precision_of(settings.model)) as job:
         try:
             if job.done < job.total:
                 _answer(job, settings)

@@ -10,7 +10,7 @@ from typing import Protocol
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import Output, PromptScores, Request
-from cluster.errors import PipelineError, RequestError
+from cluster.errors import ContextLengthError, PipelineError, RequestError
 from cluster.messages import Sampling
 from cluster.runtime.pipeline import Pipeline
 from serving.core.chat.reader import Reader
@@ -120,7 +120,7 @@ class Generator:
 
     def load_tokenizer(self) -> None:
         folder = self.pipeline.model.source.folder()
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(folder, self.pipeline.model.chat_template)
         self.defaults = Defaults.read(folder, self.tokenizer.eos_id)
         self._template = ChatTemplate(self.tokenizer, self.pipeline.settings.model.tool_call_parser)
         size = self.pipeline.model.description.vocab_size
@@ -141,7 +141,10 @@ class Generator:
     def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         self.check_ids(options.logit_bias, "logit_bias")
-        turns = [self.encode(prompt, options) for prompt in prompts]
+        turns = []
+        for prompt in prompts:  # The first that is too long spares the work on the rest.
+            turns.append(self.encode(prompt, options, self._context))
+            self._length(turns[-1].token_ids, options)
         tokens = [turn.token_ids for turn in turns]
         _check_scores(tokens, options)
         choices: dict[Request, Choice] = {}
@@ -196,13 +199,13 @@ class Generator:
             BlockHashes(options.cache_salt),
         )
 
-    def encode(self, prompt: Prompt, options: Options) -> Turn:
+    def encode(self, prompt: Prompt, options: Options, context: int | None = None) -> Turn:
         if isinstance(prompt, Chat):
-            turn = self._template.turn(prompt, options)
+            turn = self._template.turn(prompt, options, context)
         elif options.functions:
             raise RequestError("tools need a chat, not a plain prompt", "tools")
         elif isinstance(prompt, str):
-            turn = Turn(self.tokenizer.encode(prompt) if prompt else [])
+            turn = Turn(self.tokenizer.encode(prompt, context=context) if prompt else [])
         else:
             turn = Turn(list(prompt))
         if not turn.token_ids:
@@ -218,18 +221,21 @@ class Generator:
                     f"{name} has token id {token!r}; ids run from 0 to {size - 1}", name
                 )
 
+    @property
+    def _context(self) -> int:
+        """The most tokens in one request. A small KV pool lowers it."""
+        return min(self.pipeline.max_model_len, self.pipeline.scheduler.capacity_tokens)
+
     def _length(self, prompt: list[int], options: Options) -> int:
-        context, pool = self.pipeline.max_model_len, self.pipeline.scheduler.capacity_tokens
+        context = self._context
         answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
-        needed = len(prompt) + answer
-        for limit, name in ((context, "the model's maximum context length"), (pool, "the KV pool")):
-            if needed > limit:
-                raise RequestError(
-                    f"{name} is {limit} tokens, but the request needs {needed}: {len(prompt)} "
-                    f"for its prompt and {answer} for its answer",
-                    "max_tokens" if len(prompt) < limit else "prompt",
-                )
-        return min(context, pool) if options.max_tokens is None else needed
+        if (needed := len(prompt) + answer) > context:
+            requested = f"{needed} tokens ({len(prompt)} in the prompt, {answer} in the completion)"
+            if context < self.pipeline.max_model_len:
+                requested += ", which is more than the KV pool holds"
+            param = "max_tokens" if len(prompt) < context else "prompt"
+            raise ContextLengthError.of(context, requested, param)
+        return context if options.max_tokens is None else needed
 
     def _sampling(self, options: Options, choice: int) -> Sampling:
         defaults, seed = self.defaults, options.seed

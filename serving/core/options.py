@@ -153,13 +153,15 @@ class Defaults(NamedTuple):
         stored, config = _read(folder / "generation_config.json"), _read(folder / "config.json")
         if isinstance(text := config.get("text_config"), dict):  # Multimodal models nest it.
             config = {key: value for key, value in text.items() if value is not None} | config
-        eos = stored.get("eos_token_id", config.get("eos_token_id", tokenizer_eos))
+        eos = stored.get("eos_token_id", config.get("eos_token_id", []))
+        # A config may name only the end of a document, where the tokenizer names that of a turn.
+        eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer_eos]
         try:
             given = Options.checked(**{k: stored.get(k) for k in _MODELS_OWN})
         except RequestError as error:
             raise ModelError(f"{folder / 'generation_config.json'}: {error}") from None
         return cls(
-            frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos]),
+            frozenset(token for token in eos_ids if token is not None),
             bool(stored.get("do_sample")),
             1.0 if given.temperature is None else given.temperature,
             given.top_p or 1.0,

@@ -213,6 +213,15 @@ REFUSED = [
     ({"guided_json": {}, "guided_regex": "a"}, "one way only"),
     ({"structured_outputs": {"grammar": "a"}}, "grammar is not supported"),
     ({"response_format": {"type": "xml"}}, "type should be"),
+    ({"response_format": {"type": "text", "schema": {"const": 1}}}, "since there is a schema"),
+    ({"response_format": {"type": "json_object", "json_schema": {"const": 1}}}, "a JSON schema"),
+    ({"response_format": {"type": "json_object", "regex": "a"}}, "regex is not supported"),
+    (
+        {"response_format": {"type": "json_object", "schema": {}, "value": {"const": 1}}},
+        "different",
+    ),
+    ({"grammar": 'root ::= "a"'}, "grammar is not supported"),
+    ({"max_tokens": 4.5}, "max_tokens"),
     ({"response_format": {"type": "json_schema"}}, "should be a JSON schema"),
     ({"tools": [{"function": {"name": "f"}}]}, "need a chat"),
     ({"tools": [{"function": {"name": "f"}}] * 2}, "the same name"),
@@ -232,3 +241,46 @@ def test_what_is_wrong_or_too_large_is_refused_before_it_is_scheduled(generator,
         assert status == 400 and words in reply["error"]["message"], (words, reply)
     assert post(generator, "/v1/embeddings", input="a")[0] == 404
     assert post(generator, prompt="a", model="other")[0] == 404
+
+
+def test_a_whole_number_may_be_written_with_a_decimal_point(generator):
+    def answers(number):
+        fields = {"max_tokens": number(4), "n": number(2), "seed": number(3), "top_k": number(5)}
+        prompts = [[number(7), number(8)]]
+        return complete(generator, prompts, temperature=1, stop_token_ids=[number(9)], **fields)
+
+    assert answers(float) == answers(int)
+
+
+def test_the_final_message_can_be_continued(generator):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Well, I"}]
+    asked = {"messages": messages, "max_tokens": 1, "continue_final_message": True}
+    status, reply = post(generator, "/v1/chat/completions", return_token_ids=True, **asked)
+    assert status == 200, reply
+    assert generator.tokenizer.decode_whole(reply["choices"][0]["prompt_token_ids"]).endswith(
+        "Well, I"
+    )
+    status, reply = post(generator, "/v1/chat/completions", add_generation_prompt=True, **asked)
+    assert status == 400 and "cannot both be true" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("characters", [600, 4_000_000])
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_text_that_is_too_long_gets_openais_code_after_little_work(
+    generator, monkeypatch, characters, as_chat
+):
+    inner, read, text = generator.tokenizer._inner, [], "a" * characters
+    encode = inner.encode
+    monkeypatch.setattr(
+        inner, "encode", lambda text, **how: read.append(len(text)) or encode(text, **how)
+    )
+    if as_chat:
+        messages = [{"role": "user", "content": text}]
+        status, reply = post(generator, "/v1/chat/completions", messages=messages)
+    else:
+        status, reply = post(generator, prompt=[text] * 2)
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+    assert reply["error"]["message"].startswith(
+        "This model's maximum context length is 512 tokens."
+    )
+    assert len(read) == 1 and read[0] <= 32_768

@@ -95,3 +95,17 @@ async def test_a_bug_in_scheduling_fails_the_pipeline_and_hangs_no_request():
         await Clients(world, pipeline).ask()
     with pytest.raises(PipelineError, match="failed"):
         await pipeline.available()
+
+
+@in_virtual_time
+async def test_a_request_that_waits_on_a_recovery_is_answered_though_a_shutdown_begins():
+    world, pipeline = await started(spares=0)
+    pipeline.chain.first.client.die()
+    await asyncio.sleep(0.1)
+    waiting = asyncio.create_task(Clients(world, pipeline).ask())
+    await asyncio.sleep(0.1)
+    assert pipeline.state == "recovering"
+    pipeline.stop_admitting("SIGTERM")
+    with pytest.raises(PipelineError, match="stopping"):
+        await pipeline.available()
+    assert await waiting

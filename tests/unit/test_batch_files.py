@@ -10,8 +10,9 @@ import signal
 import pytest
 
 from cluster.checkpoint.source import ModelSource
+from cluster.config import load_settings
 from cluster.errors import BatchError, PipelineError
-from serving.batch.fingerprint import model_prefix
+from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import resumed
 from serving.cli import batch
 from serving.cli.arguments import parse
@@ -36,9 +37,10 @@ class Files:
         self.asked.append(body)
         return 200, body
 
-    def run(self, reply=None, prefix=PREFIX, window=1):
+    def run(self, reply=None, prefix=PREFIX, window=1, **settings):
         self.asked.clear()
-        with resumed(self.source, self.target, prefix) as job:
+        precision = precision_of(load_settings("m", **settings).model)
+        with resumed(self.source, self.target, prefix, precision) as job:
             asyncio.run(job.run(reply or self.echo, window, lambda _: None))
         assert job.done == job.total
         return self.rows()
@@ -254,3 +256,21 @@ def test_a_finished_job_starts_no_pipeline_and_says_where_its_output_is(
         batch.run(parse(["batch", "model", "-i", "in.jsonl", "-o", "out.jsonl"]))
     said = capsys.readouterr().err
     assert f"6 of 6 lines have a row in {copy}/out.jsonl\n3 with an error, first: line 3" in said
+
+
+def test_a_run_is_not_resumed_with_weights_that_are_rounded_differently(files):
+    rows = files.run(quantize="int8")
+    files.assert_refused(
+        "made with --quantize int8, but this run has --quantize int4", quantize="int4"
+    )
+    files.assert_refused("this run has the stored weights")
+    files.assert_refused(
+        "this run has --dtype float16 --quantize int8", quantize="int8", dtype="float16"
+    )
+    assert files.run(quantize="int8", stages=3) == rows
+
+
+def test_rows_that_do_not_say_their_precision_resume_with_any(files):
+    rows = [{k: v for k, v in row.items() if k != "precision"} for row in files.run()]
+    files.target.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert files.run(quantize="int4") == rows

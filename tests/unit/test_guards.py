@@ -11,13 +11,16 @@ import httpx
 import pytest
 import uvicorn
 from fastapi import Request, Response
+from pydantic import ValidationError
 
 from cluster.config import load_settings
 from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from serving.api.encoding import EventStream
-from serving.api.guards.nesting import DEEPEST, nests_deeper
+from serving.api.guards.json_shape import DEEPEST, JsonShape
+from serving.api.openai.requests import MOST_MESSAGES, ChatBody
+from serving.api.openai.tokens import DetokenizeBody, TokenizeBody
 from serving.app import http_app
 from serving.core.generation import Generator
 
@@ -154,7 +157,16 @@ async def test_deep_nesting_is_refused(encoding):
         assert (await http.post("/length", content=text.encode(encoding))).status_code == status
 
 
-def test_nesting_is_measured_as_a_parser_would():
+def counts(value):
+    """The values that hold no others, and the objects, arrays and strings."""
+    if not isinstance(value, dict | list):
+        return 1, isinstance(value, str)
+    keys = len(value) if isinstance(value, dict) else 0
+    values, objects = zip(*map(counts, value.values() if keys else value), strict=True)
+    return sum(values), sum(objects) + keys + 1
+
+
+def test_json_is_measured_as_a_parser_would():
     rng = random.Random(0)
 
     def text():
@@ -170,7 +182,9 @@ def test_nesting_is_measured_as_a_parser_would():
     for _ in range(300):
         depth = rng.randrange(1, 8)
         written = json.dumps(value(depth), ensure_ascii=rng.random() < 0.5)
-        assert nests_deeper(written, depth - 1) and not nests_deeper(written, depth), written
+        shape = JsonShape(written)
+        assert shape.nests_deeper(depth - 1) and not shape.nests_deeper(depth), written
+        assert (shape.values, shape.objects) == counts(json.loads(written)), written
 
 
 @pytest.mark.parametrize(
@@ -252,3 +266,75 @@ async def test_a_client_that_stops_sending_gives_up_its_place():
         writer.write(b"POST /length HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert (await reader.read()).startswith(b"HTTP/1.1 408")
         writer.close()
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "words"),
+    [
+        ("{}", 400_000, "400000 JSON objects"),
+        ("[]", 400_000, "400000 JSON objects"),
+        ('""', 400_000, "400000 JSON objects"),
+        ("1", 2_000_001, "2000000 JSON values"),
+    ],
+)
+async def test_too_many_values_are_refused_unparsed_unless_the_limit_is_raised(item, count, words):
+    body = f"[{','.join([item] * count)}]"
+    refusal = await client(application()).post("/length", content=body)
+    assert refusal.status_code == 400 and words in refusal.text
+    roomy = client(application(max_body_bytes=16 << 20))
+    assert (await roomy.post("/length", content=body)).json() == len(body)
+
+
+def test_every_list_in_a_request_has_a_limit():
+    def lists(schema):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            if isinstance(part, dict) and part.get("type") == "array":
+                yield part
+            if isinstance(part, dict | list):
+                yield from lists(part)
+
+    schemas = application().openapi()["components"]["schemas"]
+    found = list(lists({k: v for k, v in schemas.items() if "ValidationError" not in k}))
+    assert len(found) > 10 and [one for one in found if "maxItems" not in one] == []
+
+
+@pytest.mark.parametrize(
+    ("body", "fields"),
+    [
+        (ChatBody, {"messages": [{}] * MOST_MESSAGES}),
+        (TokenizeBody, {"messages": [{}] * MOST_MESSAGES}),
+        (DetokenizeBody, {"tokens": ["a"] * 100_000}),
+    ],
+)
+def test_validation_of_a_long_list_stops_at_its_first_error(body, fields):
+    with pytest.raises(ValidationError) as caught:
+        body.model_validate(fields)
+    assert caught.value.error_count() == 1
+
+
+async def test_a_change_to_the_pipeline_has_a_small_limit_of_its_own():
+    assert (await client(application()).post(CHANGE, content=b" " * 65_537)).status_code == 413
+
+
+async def test_a_compressed_body_is_refused_by_name():
+    headers = {"Content-Encoding": "gzip"}
+    reply = await client(application()).post("/length", content=b"\x1f\x8b", headers=headers)
+    assert reply.status_code == 415 and "'gzip'" in reply.json()["error"]["message"]
+
+
+async def test_only_the_listed_sites_may_call_from_a_browser_and_none_may_change_the_pipeline():
+    site, allow = "https://chat.example", "access-control-allow-origin"
+    http = client(application(cors_origins="https://Chat.example/, http://b:1", api_key="s3cret"))
+    asking = {"Access-Control-Request-Method": "POST"}
+    asking["Access-Control-Request-Headers"] = "authorization, content-type, x-stainless-os"
+    preflight = await http.options("/length", headers=asking | {"Origin": site})
+    assert (preflight.status_code, preflight.headers[allow]) == (200, site)
+    for key, status in ((KEY, 200), ({}, 401)):
+        reply = await http.post("/length", headers=key | {"Origin": site})
+        assert (reply.status_code, reply.headers[allow]) == (status, site)
+    assert (await http.post(CHANGE, headers=KEY | {"Origin": site})).status_code == 403
+    for other, origin in ((http, "https://else.example"), (client(application()), site)):
+        assert (
+            allow
+            not in (await other.options("/length", headers=asking | {"Origin": origin})).headers
+        )

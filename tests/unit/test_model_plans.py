@@ -89,7 +89,7 @@ def test_the_description_follows_the_config(tmp_path):
     assert (attending.expert_parameters, attending.chosen_share) == (8 * 3 * 48 * 40, 2 / 8)
 
 
-@pytest.mark.parametrize(("outer", "right"), [(None, {5}), ([1, 106], {1, 106})])
+@pytest.mark.parametrize(("outer", "right"), [(None, {5, 9}), ([1, 106], {1, 106, 9})])
 def test_eos_ids_of_a_multimodal_config(tmp_path, outer, right):
     config = {"eos_token_id": outer, "text_config": {"eos_token_id": 5}}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -94,6 +94,10 @@ def calls_of(choice):
     "asked",
     [
         {"response_format": FORMAT},
+        {"response_format": FORMAT | {"type": "json_object"}},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}},
+        {"response_format": {"type": "json_object", "value": json.dumps(SCHEMA)}},
+        {"response_format": {"type": "json_schema", "schema": SCHEMA, "strict": True}},
         {"guided_json": json.dumps(SCHEMA), "ignore_eos": True},
         {"structured_outputs": {"json": SCHEMA, "regex": None}, "min_tokens": 99},
     ],
@@ -237,11 +241,9 @@ def test_reasoning_is_free_and_comes_apart(thinker, written, start):
 
 def test_a_template_that_cannot_take_tools_says_so(plain):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": ""}}]}
-    broken = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": "{"}}]}
     for fields, words in [
         ({"messages": HI, "tools": TOOLS}, "cannot take tools"),
         ({"messages": [*HI, call]}, "cannot show tool calls"),
-        ({"messages": [*HI, broken]}, "should be a JSON object"),
     ]:
         status, reply = post(plain, CHAT, **fields)
         assert status == 400 and words in reply["error"]["message"]
@@ -259,3 +261,29 @@ def test_from_python(plain, tmp_path):
     [again] = llm.chat(history, choice=["yes", "no"], prompt_logprobs=1)
     assert again.text in ("yes", "no") and again.logprobs is None
     assert len(again.prompt_logprobs) == len(again.prompt_token_ids) - 1
+
+
+@pytest.mark.parametrize("written", ['{"city": "Le', "[1, 2]", "Leiden", '"Le"'])
+def test_a_history_may_hold_a_call_that_is_not_json_and_the_model_sees_it(caller, written):
+    call = {"id": "c", "function": {"name": "weather", "arguments": written}}
+    history = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "?"}]
+    [choice] = chat(caller, messages=history, tools=TOOLS, max_tokens=1, return_token_ids=True)
+    assert json.dumps(written) in caller.tokenizer.decode_whole(choice["prompt_token_ids"])
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"guided_regex": "[ab]{1,30}"}, {"guided_json": {"type": "string", "pattern": "^[ab]+$"}}],
+)
+def test_min_tokens_holds_off_stop_tokens_under_a_grammar(plain, asked):
+    [stop] = plain.tokenizer.encode("a", False)
+    fields = {"stop_token_ids": [stop], "logit_bias": {str(stop): 100}, "min_tokens": 10}
+    fields["logit_bias"] |= {str(plain.tokenizer.encode("b", False)[0]): 50}
+    [choice] = chat(plain, return_token_ids=True, temperature=0, **fields, **asked)
+    assert choice["token_ids"].index(stop) == len(choice["token_ids"]) - 1 == 10
+
+
+def test_a_stop_token_that_the_grammar_forces_is_not_held_off(plain):
+    stop = plain.tokenizer.encode("a", False)
+    [choice] = chat(plain, guided_regex="ba", stop_token_ids=stop, min_tokens=10)
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("b", "stop")

@@ -8,7 +8,9 @@ import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from cluster.checkpoint.source import ModelSource
-from cluster.errors import ModelError, RequestError
+from cluster.config import load_settings
+from cluster.errors import ConfigError, ModelError, RequestError
+from cluster.runtime.model_info import inspect_model
 from serving.core.chat.template import Chat, ChatTemplate
 from serving.core.grammar.matcher import Compiler, Matcher
 from serving.core.options import Defaults, Options
@@ -137,4 +139,36 @@ def test_defaults_come_from_the_generation_config(tmp_path):
         "repetition_penalty": 1.05,
     }
     (tmp_path / "generation_config.json").write_text(json.dumps(stored))
-    assert Defaults.read(tmp_path, 7) == ({1, 2}, True, 0.6, 0.9, 5, 0.1, 1.05)
+    assert Defaults.read(tmp_path, 7) == ({1, 2, 7}, True, 0.6, 0.9, 5, 0.1, 1.05)
+
+
+def test_a_long_text_that_just_fits_is_never_refused_early(real):
+    draw = random.Random(0)
+    words = ["the", " " * 90, "<|im_start|>", "é😀", "\n" * 40, "=" * 70, " internationalization"]
+    text = "".join(draw.choices(words, k=4000))
+    tokens = real.encode(text)
+    assert len(text) > 100_000 and real.encode(text, context=len(tokens)) == tokens
+    with pytest.raises(RequestError, match="maximum context length"):
+        real.encode(text, context=len(tokens) // 2)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_template_file_replaces_the_models_own(tiny_model, tmp_path, encoding, newline):
+    template = "É{% for m in messages %}{{ m.content }}\n!{% endfor %}"
+    (tmp_path / "own.jinja").write_text(template, encoding, newline=newline)
+    (tmp_path / "own.yaml").write_text(f"model: {tiny_model}\nchat_template: own.jinja")
+    model = inspect_model(load_settings(tmp_path / "own.yaml"))
+    tokenizer = Tokenizer(model.source.folder(), model.chat_template)
+    tokens = ChatTemplate(tokenizer, "auto").turn(HI, Options()).token_ids
+    assert tokenizer.decode_whole(tokens) == "Éhi\n!"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "cannot read"), (b"", "reads `messages`"), ("messages".encode("utf-16"), "not UTF-8")],
+)
+def test_a_bad_template_file_is_named(tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "own.jinja").write_bytes(content)
+    with pytest.raises(ConfigError, match=words):
+        inspect_model(load_settings("m", chat_template=str(tmp_path / "own.jinja")))

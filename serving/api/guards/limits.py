@@ -8,12 +8,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.runtime.pipeline import Pipeline
-from serving.api.guards.nesting import DEEPEST, nests_deeper
+from serving.api.guards.json_shape import DEEPEST, JsonShape
 from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads
 
 logger = logging.getLogger("stagecoach")
 
 _SLICE_BYTES = 1 << 16
+_ADMIN_BODY_BYTES = 1 << 16
+# JSON's counts have limits in proportion to the limit on a body's size, but never lower than these.
+_BASE_BYTES, _MOST_VALUES, _MOST_OBJECTS = 8 << 20, 2_000_000, 400_000
 
 
 class QueueLimit(Guard):
@@ -45,16 +48,22 @@ class BodyLimit(Guard):
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if only_reads(scope):
             return await self.app(scope, receive, send)
-        if (declared := Headers(scope=scope).get("content-length", "")).isdecimal():
-            self._check_size(int(declared))
-        unread = [await self._read(receive)]
+        headers, most_bytes = Headers(scope=scope), self._most_bytes
+        if (encoding := headers.get("content-encoding", "").lower()) not in ("", "identity"):
+            problem = f"the body has the Content-Encoding {encoding!r:.40}: send it uncompressed"
+            raise Refusal(415, problem, {"Accept-Encoding": "identity"})
+        if changes_pipeline(scope):
+            most_bytes = min(most_bytes, _ADMIN_BODY_BYTES)
+        if (declared := headers.get("content-length", "")).isdecimal():
+            _check_size(int(declared), most_bytes)
+        unread = [await self._read(receive, most_bytes)]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
         return await self.app(scope, replay, send)
 
-    async def _read(self, receive: Receive) -> Message:
+    async def _read(self, receive: Receive, most_bytes: int) -> Message:
         """The whole body as one message, or the message that the client left."""
         body, more = bytearray(), True
         while more:
@@ -67,15 +76,25 @@ class BodyLimit(Guard):
             if message["type"] != "http.request":
                 return message
             body += message.get("body", b"")
-            self._check_size(len(body))
+            _check_size(len(body), most_bytes)
             more = message.get("more_body", False)
-        if nests_deeper(body.decode(json.detect_encoding(body), "replace"), DEEPEST):
-            raise Refusal(400, f"the body nests more than {DEEPEST} levels deep")
+        self._check_shape(JsonShape(body.decode(json.detect_encoding(body), "replace")))
         return {"type": "http.request", "body": bytes(body)}
 
-    def _check_size(self, size: int) -> None:
-        if size > self._most_bytes:
-            raise Refusal(413, f"the body is larger than {self._most_bytes} bytes")
+    def _check_shape(self, shape: JsonShape) -> None:
+        for count, base, what in (
+            (shape.objects, _MOST_OBJECTS, "objects, arrays and strings"),
+            (shape.values, _MOST_VALUES, "values"),
+        ):
+            if count > (most := max(base, base * self._most_bytes // _BASE_BYTES)):
+                raise Refusal(400, f"the body has more than {most} JSON {what}")
+        if shape.nests_deeper(DEEPEST):
+            raise Refusal(400, f"the body nests more than {DEEPEST} levels deep")
+
+
+def _check_size(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise Refusal(413, f"the body is larger than {most_bytes} bytes")
 
 
 class StallLimit(Guard):

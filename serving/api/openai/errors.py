@@ -6,7 +6,13 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from cluster.errors import PipelineError, RequestError, StagecoachError, one_line
+from cluster.errors import (
+    ContextLengthError,
+    PipelineError,
+    RequestError,
+    StagecoachError,
+    one_line,
+)
 from serving.core.options import explain
 
 logger = logging.getLogger("stagecoach")
@@ -24,6 +30,8 @@ def status_and_body(error: Exception) -> tuple[int, dict[str, Any]]:
     status, message, code = 500, one_line(error), None
     if isinstance(error, UnknownModelError):
         status, code = 404, "model_not_found"
+    elif isinstance(error, ContextLengthError):
+        status, code = 400, "context_length_exceeded"
     elif isinstance(error, RequestError):
         status = 400
     elif isinstance(error, PipelineError):

@@ -8,7 +8,9 @@ from pydantic import Field
 from cluster.errors import RequestError
 from serving.api.openai.structure import structure_of
 from serving.core.generation import Chat, Prompt
-from serving.core.options import MOST_LOGPROBS, Options
+from serving.core.options import MOST_BRANCHES, MOST_LOGPROBS, Options
+
+MOST_MESSAGES = 16_384
 
 # Unsupported fields, each with the no-op values that are accepted anyway.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -16,10 +18,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "use_beam_search": (False,),
-    "continue_final_message": (False,),
     "truncate_prompt_tokens": (),
     "chat_template": (),
     "guided_grammar": (),
+    "grammar": ("",),
+    "ebnf": (),
+    "structural_tag": (),
     "guided_whitespace_pattern": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -40,10 +44,18 @@ class Body(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
+    def _normalized(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {name: value for name, value in body.items() if value is not None}
+        return {name: _with_integers(value) for name, value in body.items() if value is not None}
+
+
+def _with_integers(value: Any) -> Any:
+    """JSON has one kind of number, so a client may write the integer 4 as 4.0."""
+    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
+        return list(map(_with_integers, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 class StreamOptions(Body):
@@ -62,7 +74,7 @@ class GenerationBody(Body, Options):
     structured_outputs: dict[str, Any] = {}
     guided_json: Any = Field(None, description="A JSON schema, or the text of one.")
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: list[str] | None = Field(None, max_length=MOST_BRANCHES)
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -130,14 +142,20 @@ def _text_of(part: Any) -> str:
 
 
 class Conversation(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = Field(None, description="True, unless continuing.")
+    continue_final_message: bool = False
 
     def chat(self) -> Chat:
         if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
             raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
-        variables = {"add_generation_prompt": self.add_generation_prompt}
+        variables = {"add_generation_prompt": self.add_generation_prompt is not False}
+        if self.continue_final_message:
+            if self.add_generation_prompt:
+                problem = "continue_final_message and add_generation_prompt cannot both be true"
+                raise RequestError(problem, "continue_final_message")
+            variables = {"add_generation_prompt": False, "continue_final_message": True}
         messages = [message.for_template() for message in self.messages]
         return Chat(messages, variables | self.chat_template_kwargs)
 

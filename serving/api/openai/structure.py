@@ -7,6 +7,7 @@ from serving.core.text.objects import as_object
 
 _OPTIONS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 _ANY_OBJECT = {"type": "object"}
+_FORMAT_KEYS = {"type", "json_schema", "schema", "value", "name", "description", "strict"}
 
 
 def structure_of(
@@ -28,17 +29,25 @@ def structure_of(
 
 
 def _from_format(response_format: dict[str, Any]) -> list[tuple[str, Any]]:
+    """OpenAI puts the schema in `json_schema`, huggingface_hub in `value`, others in `schema`."""
     kind, wrapper = response_format.get("type"), response_format.get("json_schema")
-    if kind == "text":
-        return []
-    if kind == "json_object":  # huggingface_hub sends a schema in this form.
-        return [("json_schema", _parsed(response_format.get("value") or _ANY_OBJECT))]
-    if kind != "json_schema":
+    inner = wrapper.get("schema") if isinstance(wrapper, dict) else None
+    places = inner, response_format.get("schema"), response_format.get("value")
+    schemas = [_parsed(schema) for schema in places if schema is not None]
+    if kind not in ("text", "json_object", "json_schema"):
         problem = "type should be text, json_object or json_schema"
-    elif not isinstance(wrapper, dict) or not isinstance(wrapper.get("schema"), dict):
+    elif unknown := {k for k, v in response_format.items() if v is not None} - _FORMAT_KEYS:
+        problem = f"{min(unknown):.40} is not supported"
+    elif (wrapper and inner is None) or (kind == "json_schema" and not schemas):
         problem = "json_schema.schema should be a JSON schema"
+    elif kind == "text" and any(schemas):
+        problem = "type should be json_schema, since there is a schema"
+    elif any(schema != schemas[0] for schema in schemas):
+        problem = "json_schema, schema and value should not give different schemas"
+    elif kind == "json_object" and not any(schemas):
+        return [("json_schema", _ANY_OBJECT)]
     else:
-        return [("json_schema", wrapper["schema"])]
+        return [] if kind == "text" else [("json_schema", schemas[0])]
     raise RequestError(f"response_format.{problem}", "response_format")
 
 

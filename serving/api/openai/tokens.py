@@ -9,23 +9,25 @@ from pydantic import Field
 from cluster.errors import RequestError
 from serving.api.encoding import JsonResponse
 from serving.api.openai.answers import check_model
-from serving.api.openai.requests import Body, Conversation, Message
+from serving.api.openai.requests import MOST_MESSAGES, Body, Conversation, Message
 from serving.core.generation import Generator
-from serving.core.options import Options
+from serving.core.options import MOST_TOOLS, Options
+
+MOST_DETOKENIZED = 2_000_000
 
 
 class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] = Field([])
-    tools: list[dict[str, Any]] | None = None
+    messages: list[Message] = Field([], max_length=MOST_MESSAGES, fail_fast=True)
+    tools: list[dict[str, Any]] | None = Field(None, max_length=MOST_TOOLS)
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[int]
+    tokens: list[int] = Field(max_length=MOST_DETOKENIZED, fail_fast=True)
 
 
 def router(generator: Generator) -> APIRouter:

@@ -41,14 +41,15 @@ class ChatTemplate:
         known = (t for t in _THINKING if t.closer in source or t.closer in tokenizer.added_ids)
         self._thinking = next(known, None)
 
-    def turn(self, chat: Chat, options: Options) -> Turn:
+    def turn(self, chat: Chat, options: Options, context: int | None = None) -> Turn:
         messages = [for_template(message, self._format) for message in chat.messages]
         # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
         offered: dict[str, Any] = {"tools": options.tools} if options.functions else {}
         text = self._tokenizer.render_chat(messages, {**chat.template_variables, **offered})
         if not self._takes_calls and any("tool_calls" in message for message in messages):
             raise RequestError("this model's chat template cannot show tool calls", "messages")
-        ids = self._tokenizer.encode(text, add_special_tokens=False)  # Templates write their BOS.
+        # Templates write their BOS.
+        ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
         return Turn(ids, self._thinking_after(text.rstrip()), self._calling(text, options))
 
     def _thinking_after(self, prompt: str) -> Thinking | None:

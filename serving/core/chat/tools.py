@@ -24,8 +24,9 @@ def _call(call: Any, form: CallFormat | None) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError("each of tool_calls should have a function with a name", "messages")
-    if (arguments := as_object(function.get("arguments") or {})) is None:
-        raise RequestError("the arguments of a tool call should be a JSON object", "messages")
+    if (arguments := as_object(written := function.get("arguments") or {})) is None:
+        # A call that `max_tokens` cut short is not JSON, but must not end the conversation.
+        arguments = {"unparsed_arguments": written}
     function = {"name": function["name"], "arguments": arguments}
     return _with_usable_id({**call, "type": "function", "function": function}, form, "id")
 

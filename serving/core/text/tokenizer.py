@@ -6,9 +6,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cluster.errors import ModelError, RequestError, one_line
+from cluster.errors import ContextLengthError, ModelError, RequestError, one_line
 
 REPLACEMENT = "\ufffd"  # What half a character decodes to.
+_PIECE_CHARACTERS = 32_768
+_TOKENS_PER_CUT = 128  # More than cutting a text in two can add to its count.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -18,7 +20,8 @@ def characters(raw: bytes) -> int:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` replaces the model's own."""
         from transformers import AutoTokenizer
 
         try:
@@ -28,6 +31,7 @@ class Tokenizer:
         # Given no files, Transformers makes an empty tokenizer and says nothing.
         if len(self._inner) <= len(self._inner.added_tokens_decoder):
             raise ModelError(f"{folder} has no tokenizer files")
+        self._inner.chat_template = chat_template or self._inner.chat_template
         self.eos_id: int | None = self._inner.eos_token_id
         added = self._inner.added_tokens_decoder
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
@@ -52,14 +56,28 @@ class Tokenizer:
         source = self._inner.chat_template or ""
         return "\n".join(source.values()) if isinstance(source, dict) else source
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        """With `context`, a text that is far too long for it is refused after little work."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError(
                 "the text holds half of a surrogate pair, so is not Unicode"
             ) from None
+        if context and len(text) > _PIECE_CHARACTERS:
+            self._check_fits(text, context)
         return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _check_fits(self, text: str, context: int) -> None:
+        """A tokenizer takes over 200 bytes of memory for each character, so count in pieces."""
+        least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            least += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if least > context:
+                raise ContextLengthError.of(context, f"at least {least} tokens", "prompt")
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
