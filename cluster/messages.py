@@ -57,6 +57,7 @@ class Sampling(NamedTuple):
     logprobs: int | None = None
     logits_edits: LogitsEdits | None = None
     choice: int = 0  # Which of a request's `n`. Apart from `seed`, so that each fits in 64 bits.
+    typical_p: float = 1.0
 
     @property
     def draw_seed(self) -> int:

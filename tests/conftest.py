@@ -11,7 +11,15 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Or those would starve R
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
 
 # Longest first, so that the workers end together.
-LONG_GROUPS = ["cluster", "test_splits", "test_faults", "clients", "test_commands", "test_http"]
+LONG_GROUPS = [
+    "cluster",
+    "test_splits",
+    "test_faults",
+    "clients",
+    "test_commands",
+    "test_http",
+    "test_lifecycle",
+]
 
 
 def _group(item):

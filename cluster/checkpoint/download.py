@@ -1,25 +1,46 @@
 """Download one file into the Hub's cache, resuming any earlier process's partial download.
 
-The Hub client alone would start over, since it uses a new temporary file for each attempt.
+The Hub client alone would start over, since it uses a new temporary file for each attempt. Files
+that it can get by Xet are left to it, since that is several times as fast.
 """
 
+import contextlib
 import hashlib
 import io
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from filelock import FileLock
+import tenacity
 from huggingface_hub import constants
-from huggingface_hub.file_download import http_get, repo_folder_name
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.file_download import http_get, is_xet_available, repo_folder_name
+from huggingface_hub.utils import WeakFileLock, build_hf_headers
 from tqdm import tqdm
 
 from cluster.errors import ModelError
 
+_PASSING = 408, 429, 500, 502, 503, 504
 
+
+def _is_passing(error: BaseException) -> bool:
+    cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    return isinstance(cause, HfHubHTTPError) and cause.response.status_code in _PASSING
+
+
+# The client retries a broken connection, but not every server error.
+with_retries = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_passing),
+    wait=tenacity.wait_exponential(max=30),
+    stop=tenacity.stop_after_attempt(7),
+    reraise=True,
+)
+
+
+@with_retries
 def download(
     name: str, commit: str, filename: str, on_progress: Callable[[int, int], None]
 ) -> Path:
@@ -44,28 +65,31 @@ def _fill_blob(
     # A large file's ETag is its SHA-256. Without one, a resumed download could not be verified.
     if not remote.size or not re.fullmatch(r"[0-9a-f]{64}", remote.etag or ""):
         return
-    if remote.size > constants.MAX_HTTP_DOWNLOAD_SIZE:  # Only the client's Xet path can get it.
+    by_xet = remote.xet_file_data and is_xet_available()
+    if by_xet or remote.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
         return
     blobs = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "blobs")
     blobs.mkdir(parents=True, exist_ok=True)
     blob, partial = blobs / f"{remote.etag}", blobs / f"{remote.etag}.partial.incomplete"
     locks = Path(constants.HF_HUB_CACHE, ".locks", blobs.parent.name)
     locks.mkdir(parents=True, exist_ok=True)
-    with FileLock(locks / f"{remote.etag}.lock"):  # Stages on one node may need the same file.
+    with WeakFileLock(locks / f"{remote.etag}.lock"):  # Several stages may need the same file.
         if blob.exists():
             return
-        with partial.open("ab") as file:
-            if file.tell() < remote.size:
+        # Over NFS the lock may not hold. Without O_APPEND, two writers put each byte in one place.
+        with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            if (done := file.seek(0, os.SEEK_END)) < remote.size:
                 http_get(
-                    url, file, resume_size=file.tell(), headers=build_hf_headers(),
+                    url, file, resume_size=done, headers=build_hf_headers(),
                     expected_size=remote.size, tqdm_class=reporter(on_progress),
                 )  # fmt: skip
-        with partial.open("rb") as written:
-            digest = hashlib.file_digest(written, "sha256").hexdigest()
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         if digest != remote.etag:
-            partial.unlink()
+            partial.unlink(missing_ok=True)
             raise ModelError("it arrived damaged and was deleted, so try again")
-        partial.rename(blob)
+        with contextlib.suppress(FileNotFoundError):  # The other writer has finished.
+            partial.rename(blob)
         on_progress(remote.size, remote.size)
 
 

@@ -1,20 +1,23 @@
 """Where a model's files are: a folder, or one commit of a Hub repository."""
 
+import errno
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from cluster.checkpoint.download import download, reporter
+from cluster.checkpoint.download import download, reporter, with_retries
 from cluster.errors import ModelError, one_line
 
 # Called with the bytes done and the total bytes.
 OnProgress = Callable[[int, int], None]
 
+INDEX_FILE, _SHARD = "model.safetensors.index.json", "model*-of-*.safetensors"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _PICKLE = "pickle files, which can run code and are never loaded"
 _OTHER_FORMATS = {
@@ -49,6 +52,8 @@ class ModelSource:
             source = cls(model, path.name)
         if not (path / "config.json").is_file():
             raise ModelError(f"{model} has no config.json, so it is not a Transformers model")
+        if not source.commit and _lacks_index(os.listdir(path)):
+            raise source.no_weights()
         return source
 
     def folder(self) -> Path:
@@ -81,10 +86,9 @@ class ModelSource:
         if not self.commit:
             raise self.no_weights()
         try:
-            files = huggingface_hub.snapshot_download(
-                self.name, revision=self.commit, allow_patterns=["*.safetensors"], dry_run=True,
-                tqdm_class=reporter(lambda *_: None),
-            )  # fmt: skip
+            files = _snapshot(
+                self.name, self.commit, allow_patterns=["*.safetensors"], dry_run=True
+            )
         except Exception as error:
             raise ModelError(f"cannot get the weights of {self.name}: {_reason(error)}") from error
         if not files:
@@ -99,6 +103,8 @@ class ModelSource:
                 names = huggingface_hub.HfApi().list_repo_files(self.name, revision=self.commit)
             except Exception:  # The list would only have made the message more exact.
                 names = []
+        if _lacks_index(names):
+            return ModelError(f"{self.name} has its weights in several files, but no {INDEX_FILE}")
         for name in sorted(names):
             for pattern, kind in _OTHER_FORMATS.items():
                 if fnmatch(name, pattern):
@@ -109,19 +115,24 @@ class ModelSource:
         return ModelError(f"{self.name} has no safetensors weights{where} (no model.safetensors)")
 
 
+def _lacks_index(names: list[str]) -> bool:
+    in_shards = any(fnmatch(name, _SHARD) for name in names)
+    return in_shards and not {INDEX_FILE, "model.safetensors"} & set(names)
+
+
 def _download_small_files(name: str, revision: str | None) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=_SMALL_FILES,
-                ignore_patterns=["*/*"],
-                tqdm_class=reporter(lambda *_: None),
-            )
-        )
+        # Of what is in folders, only further chat templates are wanted.
+        nested = [f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja"]
+        return Path(_snapshot(name, revision, allow_patterns=_SMALL_FILES, ignore_patterns=nested))
     except Exception as error:
         raise ModelError(f"model '{name}' is not a folder, and {_reason(error)}") from error
+
+
+@with_retries
+def _snapshot(name: str, revision: str | None, **options: Any) -> Any:
+    options |= {"revision": revision, "tqdm_class": reporter(lambda *_: None)}
+    return huggingface_hub.snapshot_download(name, **options)
 
 
 def _reason(error: BaseException) -> str:
@@ -141,6 +152,9 @@ def _reason(error: BaseException) -> str:
                 "check the spelling, or set HF_TOKEN if it is private"
             )
         return f"the Hub answered HTTP {status}"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        cache = huggingface_hub.constants.HF_HUB_CACHE
+        return f"the Hub's cache, {cache}, cannot be written: set HF_HOME to a folder that can"
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         return "it is not in the local cache while HF_HUB_OFFLINE is set"
     return f"the download from the Hub failed ({one_line(error)})"

@@ -12,11 +12,10 @@ import torch
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
 from cluster.checkpoint.meta import MODEL_FILE, PipelineMeta, find_meta
 from cluster.checkpoint.shards import Shards
-from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.source import INDEX_FILE, ModelSource
 from cluster.checkpoint.tensor_file import DTYPES, Form, StoredTensor, read_header
 from cluster.errors import ModelError, one_line
 
-_INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
 _ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
@@ -44,7 +43,7 @@ class Weights:
         meta = find_meta(folder)
         if isinstance(meta, PipelineMeta):
             self._shards = Shards(folder, meta, on_verify, self._fetch)
-        elif (index := folder / _INDEX_FILE).is_file():
+        elif (index := folder / INDEX_FILE).is_file():
             try:
                 self._files = dict(json.loads(index.read_bytes())["weight_map"])
             except (ValueError, KeyError, TypeError) as error:

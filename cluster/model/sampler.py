@@ -59,7 +59,7 @@ def _apply_logits_edits(logits: np.ndarray, logits_edits: LogitsEdits) -> np.nda
 
 
 def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
-    """Temperature, top-k, top-p, then min-p: the order in which Transformers applies them."""
+    """Temperature, top-k, top-p, min-p, then typical-p, which is Transformers' order."""
     with np.errstate(over="ignore"):
         weights = np.exp(shifted / np.float64(sampling.temperature))
     if sampling.top_k or sampling.top_p < 1:
@@ -68,7 +68,17 @@ def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
         weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
     if sampling.logits_edits and sampling.logits_edits.min_p:
         weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest token's weight is 1.
+    if sampling.typical_p < 1:
+        weights[_atypical(weights / weights.sum(), sampling.typical_p)] = 0
     mass = weights.cumsum()
     return int(
         np.searchsorted(mass, uniform(sampling.draw_seed, position) * mass[-1], side="right")
     )
+
+
+def _atypical(chances: np.ndarray, typical_p: float) -> np.ndarray:
+    """All but the tokens whose surprise is nearest the entropy, up to a mass of `typical_p`."""
+    surprise = -np.log(chances, out=np.full_like(chances, -np.inf), where=chances > 0)
+    distance = np.abs(surprise - chances[chances > 0] @ surprise[chances > 0])
+    mass = chances[order := distance.argsort()].cumsum()
+    return distance > distance[order[np.searchsorted(mass, typical_p * mass[-1])]]

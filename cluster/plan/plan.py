@@ -24,7 +24,7 @@ class Plan:
     ranges: tuple[LayerRange, ...]  # In execution order.
     kv_blocks: int
     least_blocks: int  # For one request of full length.
-    most_blocks: int  # For as many of those as may run at once.
+    most_blocks: int  # The largest pool that would be of use.
     left_out: tuple[Device, ...] = ()
     spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
 

@@ -21,6 +21,7 @@ from cluster.plan.split import LayerRange, given_ranges
 _UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
 _TIE = 1 + 1e-9
 _SLOWDOWN_FOR_LATENCY = 1.25
+_KV_TO_WEIGHTS, _FULL_REQUESTS, _SHORT_REQUEST = 8, 4, 1024
 
 
 def check_settings(model: ModelDescription, settings: PipelineSettings) -> None:
@@ -162,15 +163,26 @@ class _Planner:
             if not device.is_gpu and beside_spares[stage] >= self._least:
                 capacities[stage] = beside_spares[stage]
                 spare_nodes.add(device.node.id)
+        most = self._most if any(d.is_gpu for d in devices) else self._useful_on_cpus(loads)
         return Plan(
             tuple(map(PlannedStage, devices, loads, capacities)),
             tuple(ranges),
-            min(*capacities, self._most) // BLOCK_TOKENS,
+            min(*capacities, most) // BLOCK_TOKENS,
             self._least // BLOCK_TOKENS,
-            self._most // BLOCK_TOKENS,
+            most // BLOCK_TOKENS,
             tuple(device for index, device in enumerate(self._devices) if index not in order),
             frozenset(spare_nodes),
         )
+
+    def _useful_on_cpus(self, loads: Sequence[Load]) -> int:
+        """Once a step reads far more KV than weights, more requests at once add no throughput."""
+        token_bytes = max(1, sum(load.kv_bytes_per_token for load in loads))
+        useful = max(
+            _KV_TO_WEIGHTS * sum(load.weight_bytes for load in loads) // token_bytes,
+            _FULL_REQUESTS * self._least,
+            _SHORT_REQUEST * self._settings.scheduler.max_num_seqs,
+        )
+        return min(self._most, useful)
 
     def _load(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> Load:
         return self._costs.of_ranges(device, [part for part in ranges if part.stage == stage])

@@ -88,6 +88,7 @@ class Pipeline:
         self._status.set("ready")
         self._tasks.spawn(recover_forever(supervisor))
         self._tasks.spawn(self._rebalancer.watch_nodes())
+        self._tasks.spawn(self._fail_with_the_cluster())
         if self._draft:
             self._tasks.spawn(self._draft.replace_forever())
         if self.settings.cluster.rebalance == "auto":
@@ -134,9 +135,16 @@ class Pipeline:
 
     def stop_admitting(self, why: str) -> None:
         """Open requests go on, through a recovery if need be."""
-        if not self._stopping:
+        if self._stopping != why:
             self._stopping = why
             self._status.record("stopping", why)
+
+    def succeed(self, events: list[dict[str, Any]]) -> None:
+        """Carry on the `events` of the replica that this one replaces."""
+        self._status.events.extend(events)
+
+    def record_replacement(self) -> None:
+        self._status.record("recovered", "a new replica has taken the lost one's place")
 
     def close(self, why: str = "the pipeline was closed") -> None:
         self._end("closed", why)
@@ -157,6 +165,12 @@ class Pipeline:
                 for w in workers
                 if not w.layers
             ],
+            "idle_nodes": [
+                {"node_id": n.id, "address": n.address, "cpus": n.cores, "gpus": n.gpus}
+                for n in (supervisor.registry.idle if supervisor else ())
+                if not chain or n.id not in chain.plan.node_ids
+            ],
+            "resident_bytes": sum(worker.heartbeat.resident_bytes for worker in workers),
             "drained": sorted(supervisor.registry.drained.values()) if supervisor else [],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
@@ -178,6 +192,7 @@ class Pipeline:
         for position, entry in enumerate(stages):
             workers = [rank.worker for rank in chain.ranks_of(entry["stage"])]
             entry["pids"] = [worker.pid for worker in workers if worker.pid]
+            entry["is_lost"] = any(worker.loss for worker in workers)
             entry["interface"] = workers[0].info and workers[0].info.interface
             entry["link"] = chain.links[position - 1] if position else None
             entry["link_bytes"] = stats.link_bytes[position]
@@ -197,6 +212,9 @@ class Pipeline:
             "accepted_tokens": scheduler.accepted,
             "cancelled_batches": scheduler.cancelled,
         }
+
+    async def _fail_with_the_cluster(self) -> None:
+        self._end("failed", await self._executor.cluster.loss())
 
     async def _start_draft(self, chain: Chain) -> None:
         if self._draft:

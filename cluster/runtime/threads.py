@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
-# Not asyncio's default pool: long prompts are tokenized there, and a recovery must not wait.
 _THREADS = ThreadPoolExecutor(32, "runtime")
 
 

@@ -46,9 +46,7 @@ spec:
             containers:
               - name: ray-worker
                 image: stagecoach:latest
-                # The default probe asks for a Serve proxy, which only the head has.
-                readinessProbe:
-                  exec:
-                    command: [wget, -q, -O-, "http://localhost:52365/api/local_raylet_healthz"]
+                # Only the head has a Serve proxy. KubeRay's own readiness probe asks for one, so
+                # workers show as not ready and get no traffic. They still run their stages.
                 resources:
                   limits: {cpu: "4", memory: 8Gi}

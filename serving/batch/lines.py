@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cluster.errors import BatchError
-from serving.api.guards.json_shape import DEEPEST, JsonShape
 from serving.batch.fingerprint import line_key
+from serving.core.text.json_shape import DEEPEST, JsonShape
 
 # Valid input never decodes to a lone surrogate, so one can mark a line that has bad bytes.
 _UNDECODABLE = "\ud800"
@@ -78,7 +78,7 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
 def _object(text: str) -> dict[str, Any]:
     if _UNDECODABLE in text:
         raise _Fault("invalid_json", "it is not UTF-8 or UTF-16 text")
-    if JsonShape(text).nests_deeper(DEEPEST + 1):
+    if JsonShape(text.encode(errors="replace")).nests_deeper(DEEPEST + 1):
         raise _Fault("invalid_json", f"its body nests more than {DEEPEST} levels deep")
     try:
         line = json.loads(text)

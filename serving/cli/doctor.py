@@ -36,7 +36,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _draw(report: dict[str, Any]) -> None:
-    out = drawing.console()
+    from cluster.runtime.nodes.doctor import UNCHECKED
+
+    out, access = drawing.console(), {None: "not given", "ok": "readable", UNCHECKED: "?"}
     nodes = drawing.table("node", "devices", "free memory", "interface", "model", "versions")
     for node in report["nodes"]:
         gpus = f", {node['gpus']} x {node['gpu_name'] or 'GPU'}" if node["gpus"] else ""
@@ -45,7 +47,7 @@ def _draw(report: dict[str, Any]) -> None:
             f"{node['cpus']} CPU{gpus}",
             size(node["free_memory_bytes"]) if node["free_memory_bytes"] else "?",
             node["interface"] or "?",
-            {None: "not given", "ok": "readable"}.get(node["model"], "unreadable"),
+            access.get(node["model"], "unreadable"),
             ", ".join(map(" ".join, node["versions"].items())) or "?",
         )
     out.print(nodes, "")
@@ -55,6 +57,8 @@ def _draw(report: dict[str, Any]) -> None:
             figures = f"{1e3 * link['latency_s']:.2f} ms", f"{size(link['bytes_per_s'])}/s"
             links.add_row(link["from"], link["to"], *figures)
         out.print(links, "")
+    for warning in report["warnings"]:
+        out.print(f"Warning: {warning}", soft_wrap=True)
     for problem in report["problems"]:
         out.print(f"Problem: {problem}", soft_wrap=True)
     if not report["problems"]:

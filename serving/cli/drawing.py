@@ -56,6 +56,13 @@ def show_split(out: Console, stages: Sequence[Mapping[str, Any]]) -> None:
     out.print(split_table(stages, out.options.ascii_only))
 
 
+def show_memory(out: Console, state: Mapping[str, Any]) -> None:
+    """`state` is an answer to `/v1/pipeline`."""
+    if state.get("resident_bytes") and any(stage["device"] == "cpu" for stage in state["stages"]):
+        resident = size(state["resident_bytes"])
+        out.print(f"Workers hold {resident} now. On CPUs, KV takes memory only as it is used.")
+
+
 def _layers(entry: Mapping[str, Any]) -> str:
     first, last = entry["start_layer"], entry["end_layer"] - 1
     span = f"{first}-{last}" if last > first else str(first)

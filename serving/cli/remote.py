@@ -89,8 +89,16 @@ def show(states: Sequence[State], as_json: bool) -> None:
                 f"{state['requests_running']} running, {state['requests_waiting']} waiting; "
                 f"{state['kv_used_tokens']:,} of {state['kv_cache_tokens']:,} KV tokens in use"
             )
+            drawing.show_memory(out, state)
+        if idle := state.get("idle_nodes"):
+            out.print(f"Idle nodes: {', '.join(map(_node, idle))}")
         if state["drained"]:
             out.print(f"Drained: {', '.join(state['drained'])}")
         for event in state["events"][-_EVENTS_SHOWN:]:
             when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
             out.print(f"{when} {event['kind'].replace('_', ' ')}: {event['detail']}")
+
+
+def _node(node: dict[str, Any]) -> str:
+    free = f"{node['gpus']} GPU" if node["gpus"] else f"{node['cpus']} CPU"
+    return f"{node['address']} ({free})"

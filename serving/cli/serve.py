@@ -47,6 +47,7 @@ def run(arguments: Namespace) -> None:
             _announce(settings, states, server.url)
             for tick in itertools.count(1):
                 time.sleep(_TICK_S)
+                server.check_ray()
                 if asked_to_stop:
                     return server.finish()
                 if tick % _TICKS_PER_SERVE_STATUS == 0:
@@ -54,7 +55,7 @@ def run(arguments: Namespace) -> None:
                 if tick % _TICKS_PER_POLL == 0:
                     _check(server.states())
         except KeyboardInterrupt:
-            print("stopping", file=sys.stderr, flush=True)
+            server.finish(wait_s=0)
 
 
 def _check(states: dict[int, dict]) -> None:
@@ -70,4 +71,5 @@ def _announce(settings: Settings, states: dict[int, dict], url: str) -> None:
         if len(states) > 1:
             out.print(f"Replica {replica}")
         drawing.show_split(out, state["stages"])
+        drawing.show_memory(out, state)
     out.print(f"Serving {settings.model.name} at {url}/v1", soft_wrap=True)

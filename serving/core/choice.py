@@ -27,6 +27,12 @@ class Piece(Parts):
     def token_ids(self) -> list[int]:
         return [sample.token_id for sample in self.samples]
 
+    @property
+    def size(self) -> int:
+        """How many tokens it names, those in top logprobs included."""
+        lists = filter(None, (self.samples, self.prompt_samples))
+        return sum(len(samples) * (1 + len(samples[0].top)) for samples in lists)
+
     def extend(self, later: "Piece") -> None:
         self.text += later.text
         self.reasoning += later.reasoning

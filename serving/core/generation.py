@@ -1,6 +1,7 @@
 """The one path of a request: check it, run it, and turn its tokens into text."""
 
 import asyncio
+import reprlib
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
@@ -17,11 +18,13 @@ from serving.core.chat.reader import Reader
 from serving.core.chat.template import Chat, ChatTemplate, Turn
 from serving.core.choice import Choice, Piece, failure_of
 from serving.core.grammar.matcher import Compiler, Matcher
-from serving.core.options import Defaults, Options
+from serving.core.options import Defaults, Options, as_integer
 from serving.core.text.detokenizer import Detokenizer
 from serving.core.text.tokenizer import Tokenizer
+from serving.core.threads import in_thread
 
 MOST_SEQUENCES = 2048  # Prompts times `n`.
+MOST_PROMPT_TOKENS = 1 << 23  # Times `n`, since each choice has a copy.
 MOST_PROMPT_LOGPROBS = 1 << 21  # All are held until the reply is sent.
 
 
@@ -135,8 +138,8 @@ class Generator:
             message = f"a request may ask for {MOST_SEQUENCES} choices at most: prompts times n"
             raise RequestError(message, "prompt")
         await self.pipeline.available()
-        # On a thread, so that a huge prompt holds up no one else.
-        return await asyncio.to_thread(self._prepare, prompts, options)
+        size = options.n * sum(p.size if isinstance(p, Chat) else len(p) for p in prompts)
+        return await in_thread(size, self._prepare, prompts, options)
 
     def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         self.check_ids(options.stop_token_ids, "stop_token_ids")
@@ -146,7 +149,7 @@ class Generator:
             turns.append(self.encode(prompt, options, self._context))
             self._length(turns[-1].token_ids, options)
         tokens = [turn.token_ids for turn in turns]
-        _check_scores(tokens, options)
+        _check_size(tokens, options)
         choices: dict[Request, Choice] = {}
         grammar_for = cache(partial(self._grammars.for_answer, options))  # Compiled once.
         for turn in turns:
@@ -183,9 +186,7 @@ class Generator:
             options.presence_penalty,
             options.logit_bias,
             options.min_tokens,
-            frozenset(
-                token for token in stop_ids if 0 <= token < size
-            ),  # A config's ids may not be.
+            frozenset(token for token in stop_ids if 0 <= token < size),  # A config's may not be.
             constraint,
         )
         length = self._length(prompt, options)
@@ -207,7 +208,7 @@ class Generator:
         elif isinstance(prompt, str):
             turn = Turn(self.tokenizer.encode(prompt, context=context) if prompt else [])
         else:
-            turn = Turn(list(prompt))
+            turn = Turn(list(map(as_integer, prompt)))
         if not turn.token_ids:
             raise RequestError("the prompt is empty", "prompt")
         self.check_ids(turn.token_ids, "prompt")
@@ -218,7 +219,7 @@ class Generator:
         for token in ids:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(
-                    f"{name} has token id {token!r}; ids run from 0 to {size - 1}", name
+                    f"{name} has token id {reprlib.repr(token)}; ids run from 0 to {size - 1}", name
                 )
 
     @property
@@ -246,13 +247,15 @@ class Generator:
             secrets.randbits(62) if seed is None else seed,
             options.logprobs,
             choice=choice,
+            typical_p=options.typical_p,
         )
 
 
-def _check_scores(prompts: list[list[int]], options: Options) -> None:
-    if options.prompt_logprobs is None:
-        return
-    count = sum(map(len, prompts)) * options.n * (1 + options.prompt_logprobs)
+def _check_size(prompts: list[list[int]], options: Options) -> None:
+    if (count := sum(map(len, prompts)) * options.n) > MOST_PROMPT_TOKENS:
+        message = f"prompt tokens times n may be {MOST_PROMPT_TOKENS} at most, not {count}"
+        raise RequestError(message, "prompt")
+    count *= 0 if options.prompt_logprobs is None else 1 + options.prompt_logprobs
     if count > MOST_PROMPT_LOGPROBS:
         message = f"a request may ask for {MOST_PROMPT_LOGPROBS} prompt logprobs, not {count}"
         raise RequestError(message, "prompt")

@@ -20,6 +20,12 @@ STRUCTURES = "json_schema", "regex", "choice"
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
+def as_integer(value: Any) -> Any:
+    """JSON has one kind of number, so a client may write the integer 4 as 4.0."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
@@ -35,13 +41,25 @@ def _with_int_keys(value: Any) -> Any:
     return {int(key): bias for key, bias in value.items()}
 
 
+def _has_more_items(value: Any, most: int) -> bool:
+    """Encoding a huge value only to measure it would hold up every stream."""
+    level = [value]
+    while level := [one for one in level if type(one) in (dict, list) and one]:
+        if (most := most - sum(map(len, level))) < 0:
+            return True
+        level = [item for one in level for item in (one.values() if type(one) is dict else one)]
+    return False
+
+
 def _small(value: Any) -> Any:
     try:
-        size = len(json.dumps(value, allow_nan=False, separators=(",", ":")))
+        is_large = _has_more_items(value, MOST_JSON_BYTES // 2) or (
+            len(json.dumps(value, allow_nan=False, separators=(",", ":"))) > MOST_JSON_BYTES
+        )
     except (ValueError, TypeError, RecursionError):
         raise ValueError("should be plain JSON") from None
-    if size > MOST_JSON_BYTES:
-        raise ValueError(f"should be at most {MOST_JSON_BYTES} bytes of JSON, not {size}")
+    if is_large:
+        raise ValueError(f"should be at most {MOST_JSON_BYTES} bytes of JSON")
     return value
 
 
@@ -70,6 +88,7 @@ class Options(pydantic.BaseModel):
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     prompt_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     min_p: float | None = Field(None, ge=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
     min_tokens: int = Field(0, ge=0)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)

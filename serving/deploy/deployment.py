@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,39 +18,45 @@ from cluster.errors import ConfigError, StagecoachError
 from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo, inspect_model
 from cluster.runtime.pipeline import Pipeline
+from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import ON_HEAD
 from serving.app import http_app
 from serving.core.generation import Generator
-from serving.deploy.owner import LogLines, take_all
+from serving.deploy.owner import LOG_TIME, LogLines, take_all
 from serving.deploy.serve_instance import ServeApp, check_address
 from serving.deploy.shutdown import Shutdown
 
-_REPORT_S = 0.5
+_REPORT_S, _PROXIES_S = 0.5, 10
+_GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a large request.
 
 
 class Replica:
     async def __init__(  # type: ignore[misc]
         self, model: ModelInfo, settings: Settings, owner: Any, serve_app: ServeApp | None
     ) -> None:
-        rank = serve.get_replica_context().rank.rank
+        rank, replicas = serve.get_replica_context().rank.rank, settings.cluster.replicas
         self._generator = Generator(Pipeline(model, settings.pipeline, RayExecutor(), rank))
-        self._server = settings.server
-        self._shutdown = Shutdown(self._generator.pipeline, self._server.shutdown_wait)
+        self._server, self._shutdown = settings.server, Shutdown(self._generator.pipeline)
+        self._is_alone = serve_app is not None and replicas == 1
+        self._is_successor = False
         log = LogLines()
-        _log_to(
-            log if serve_app else logging.StreamHandler(),
-            rank if settings.cluster.replicas > 1 else None,
-        )
+        _log_to(log if serve_app else logging.StreamHandler(), rank if replicas > 1 else None)
+        sys.setswitchinterval(_GIL_SWITCH_S)
+        compat.fix_direct_ingress()
+        controller = await asyncio.to_thread(compat.serve_controller)
+        await _fix_proxies(controller)
+        self._tasks = [asyncio.create_task(_keep_proxies_fixed(controller))]
         if serve_app is None:  # Serve's own status is then the user's only view of start-up.
             await self._start()
             return
-        self._tasks = [asyncio.create_task(self._follow(owner, serve_app, log))]
-        if (
-            settings.cluster.replicas > 1
-        ):  # Serve sends requests to any replica that has been built.
-            await self._start_quietly()
-        else:
+        if events := await owner.join.remote(rank, os.getpid()):
+            self._generator.pipeline.succeed(events)
+            self._is_successor = True
+        self._tasks.append(asyncio.create_task(self._follow(owner, serve_app, log)))
+        if self._is_alone:
             self._tasks.append(asyncio.create_task(self._start_quietly()))
+        else:  # Serve sends requests to any replica that has been built.
+            await self._start_quietly()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = http_app(self._generator, self._server)
@@ -56,9 +64,12 @@ class Replica:
         return app
 
     async def check_health(self) -> None:
-        """Serve replaces a replica that fails this, and sends its requests to the others."""
+        """Serve replaces a replica that fails this, and sends its requests to the others.
+
+        The command's only replica stays, to say why it is down and to recover when it can.
+        """
         pipeline = self._generator.pipeline
-        if pipeline.has_given_up and pipeline.settings.cluster.replicas > 1:
+        if pipeline.has_given_up and not self._is_alone:
             pipeline.check_ready()
 
     async def __del__(self) -> None:
@@ -71,31 +82,47 @@ class Replica:
         finally:
             gc.freeze()
             gc.enable()
+        if self._is_successor:
+            self._generator.pipeline.record_replacement()
 
     async def _start_quietly(self) -> None:
         with contextlib.suppress(StagecoachError):  # The owner reads it from the pipeline's state.
             await self._start()
 
     async def _follow(self, owner: Any, serve_app: ServeApp, log: LogLines) -> None:
-        pipeline, stopping = self._generator.pipeline, None
+        pipeline, report = self._generator.pipeline, owner.report.remote
         while True:
-            state = pipeline.describe() | {"has_stopped": bool(stopping and stopping.done())}
+            state = pipeline.describe() | {"has_stopped": self._shutdown.is_done}
             wait_s = _REPORT_S if pipeline.state == "starting" else 2 * _REPORT_S
             try:
-                if await owner.report.remote(pipeline.replica, state, take_all(log.lines), wait_s):
-                    stopping = stopping or asyncio.create_task(self._shutdown.run())
-                    await asyncio.sleep(_REPORT_S)
+                lines = take_all(log.lines)
+                grace_s = await report(pipeline.replica, os.getpid(), state, lines, wait_s)
+                if grace_s is not None:
+                    await asyncio.wait([self._shutdown.begin(grace_s)], timeout=_REPORT_S)
+                    await asyncio.sleep(_REPORT_S / 10)
             except ray.exceptions.ActorDiedError:
                 break
             except ray.exceptions.RayError:
                 await asyncio.sleep(wait_s)
-        await (stopping or self._shutdown.run())
+        await self._shutdown.begin(self._server.shutdown_wait)
         await asyncio.to_thread(serve_app.leave)
+
+
+async def _fix_proxies(controller: Any) -> None:
+    with contextlib.suppress(ray.exceptions.RayError, TimeoutError):  # One may be starting.
+        await asyncio.wait_for(compat.fix_proxies(controller), _PROXIES_S)
+
+
+async def _keep_proxies_fixed(controller: Any) -> None:
+    """Serve replaces a proxy that dies."""
+    while True:
+        await asyncio.sleep(_PROXIES_S)
+        await _fix_proxies(controller)
 
 
 def _log_to(handler: logging.Handler, replica: int | None) -> None:
     who = "" if replica is None else f"replica {replica}: "
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {who}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {who}%(message)s", LOG_TIME))
     logger = logging.getLogger("stagecoach")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -3,40 +3,69 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import deque
 from typing import Any
 
+import psutil
+
+from cluster.runtime.ray_env.liveness import is_running
+
+Event = dict[str, Any]
 States = dict[int, dict[str, Any]]  # Each replica's answer to /v1/pipeline.
 
+LOG_TIME = "%Y-%m-%d %H:%M:%S"
 _MOST_LINES = 10_000
 
 
 class Owner:
-    """An actor that lives exactly as long as the command.
+    """An actor that lives exactly as long as the command, on the replicas' node.
 
     Serve's replicas outlive the job that made them. They report to this, and leave when it dies.
     """
 
     def __init__(self) -> None:
         self._states: States = {}
+        self._processes: dict[int, psutil.Process] = {}
+        self._histories: dict[int, list[Event]] = {}  # Of lost replicas, for their successors.
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
+        self._stop_within_s: float | None = None
         self._stopping = asyncio.Event()
 
+    async def join(self, replica: int, pid: int) -> list[Event]:
+        """Returns the events of the replica whose place this one takes, if any."""
+        if replica in self._processes:
+            self._lose(replica)
+        self._processes[replica] = psutil.Process(pid)
+        return self._histories.pop(replica, [])
+
     async def report(
-        self, replica: int, state: dict[str, Any], lines: list[str], wait_s: float
-    ) -> bool:
-        """Whether the replica should stop."""
-        self._states[replica] = state
+        self, replica: int, pid: int, state: dict[str, Any], lines: list[str], wait_s: float
+    ) -> float | None:
+        """Once the replica should stop, the seconds that its open requests may have."""
+        if (process := self._processes.get(replica)) and process.pid == pid:
+            self._states[replica] = state
         self._lines += lines
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), wait_s)
-        return self._stopping.is_set()
+        return self._stop_within_s
 
     async def poll(self) -> tuple[States, list[str]]:
+        for replica, process in list(self._processes.items()):
+            if not is_running(process):
+                self._lose(replica)
         return self._states, take_all(self._lines)
 
-    async def stop(self) -> None:
+    async def stop(self, within_s: float) -> None:
+        self._stop_within_s = within_s
         self._stopping.set()
+
+    def _lose(self, replica: int) -> None:
+        pid, state = self._processes.pop(replica).pid, self._states.pop(replica, {})
+        detail = f"replica {replica} (pid {pid}) ended with its streams; Serve is starting another"
+        event = {"time": time.time(), "kind": "lost", "detail": detail}
+        self._histories[replica] = [*state.get("events", ()), event]
+        self._lines.append(f"{time.strftime(LOG_TIME)} lost: {detail}")
 
 
 class LogLines(logging.Handler):

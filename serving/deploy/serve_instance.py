@@ -1,7 +1,7 @@
 """Share a cluster's one Ray Serve with whatever else runs on it."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
 from ray import serve
@@ -26,7 +26,7 @@ class ServeApp(NamedTuple):
 
     def leave(self) -> None:
         """Remove our application. Serve goes too if we started it and it has no other."""
-        if not _running():
+        if not compat.serve_address():
             return
         with contextlib.suppress(ray.exceptions.RayError, RayServeException):
             if self.started_serve and serve.status().applications.keys() <= {self.name}:
@@ -47,8 +47,7 @@ def check_address(settings: ServerSettings, only_if_given: bool = False) -> None
     given = {"host", "port"} & settings.model_fields_set if only_if_given else {"host", "port"}
     if not given:
         return
-    client = _running()
-    host, port = (client.http_config.host, client.http_config.port) if client else _DEFAULT_ADDRESS
+    host, port = compat.serve_address() or _DEFAULT_ADDRESS
     wrong_host = _LOOPBACK.get(host, host) != _LOOPBACK.get(settings.host, settings.host)
     if ("port" in given and port != settings.port) or ("host" in given and wrong_host):
         change = "set http_options in the Serve config" if only_if_given else "shut Serve down"
@@ -59,35 +58,20 @@ def check_address(settings: ServerSettings, only_if_given: bool = False) -> None
 
 
 def private_variables(settings: Settings) -> dict[str, str]:
-    """How to set up a Serve that is ours alone."""
-    variables = {
-        # It otherwise hands every streamed chunk across two more threads.
-        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
-    }
-    if settings.cluster.replicas > 1:
-        return variables
-    # A lone replica takes the port itself. The proxy would add a Ray hop to every chunk.
-    return variables | {
-        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(settings.server.port),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(settings.server.port + 1),
-        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
-        "RAY_SERVE_PORT_QUARANTINE_S": "0",
-    }
+    """A lone replica takes the port itself. The proxy would add a Ray hop to every chunk."""
+    is_alone = settings.cluster.replicas == 1
+    return compat.private_serve_variables(settings.server.port if is_alone else None)
 
 
 def claim_route(settings: Settings, private: bool) -> ServeApp:
     """Start Serve, or check that the running one has our address and a free route."""
     prefix = settings.server.route_prefix
     name = "stagecoach" + prefix.rstrip("/").replace("/", "-")
-    if not (client := _running()):
+    if not compat.serve_address():
         if not private:
             check_port_is_free(settings.server, on_head=True)
-        direct = (
-            private and settings.cluster.replicas == 1
-        )  # Serve still wants a proxy, on any port.
+        # Serve wants a proxy even where the replica listens itself. It then takes any port.
+        direct = private and settings.cluster.replicas == 1
         serve.start(
             proxy_location="HeadOnly",
             http_options={
@@ -98,14 +82,10 @@ def claim_route(settings: Settings, private: bool) -> ServeApp:
         )
         return ServeApp(name, started_serve=True)
     check_address(settings.server)
-    for other, details in client.get_serve_details()["applications"].items():
-        if other == name or details.get("route_prefix") == prefix:
+    for other, route in compat.serve_routes().items():
+        if other == name or route == prefix:
             raise ConfigError(
                 f"the Serve application '{other}' already has the route {prefix}: "
                 "stop it, or choose another with --route-prefix"
             )
     return ServeApp(name, started_serve=False)
-
-
-def _running() -> Any:
-    return compat.serve_client() if ray.is_initialized() else None

@@ -14,11 +14,12 @@ from cluster.errors import PipelineError
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env.calls import ON_HEAD, failure
 from cluster.runtime.ray_env.connect import connected, will_be_private
+from cluster.runtime.ray_env.liveness import ray_loss
 from serving.deploy import serve_instance
 from serving.deploy.deployment import application
 from serving.deploy.owner import Owner, States
 
-_LAST_REPORT_S = 10
+_LAST_REPORT_S, _FLUSH_S = 10, 1
 
 
 class Server:
@@ -29,26 +30,35 @@ class Server:
         host = f"[{host}]" if ":" in host else host
         self.url = f"http://{host}:{settings.server.port}{settings.server.route_prefix.rstrip('/')}"
 
+    def check_ray(self) -> None:
+        if why := ray_loss():
+            time.sleep(_FLUSH_S)  # The replica has seen it too, and is telling its clients.
+            raise PipelineError(why)
+
     def states(self) -> States:
+        self.check_ray()
         try:
             states, lines = ray.get(self._owner.poll.remote(), timeout=60)
         except ray.exceptions.RayError as error:
+            self.check_ray()
             raise PipelineError(f"lost contact with Ray's head: {failure(error)}") from error
         for line in lines:
             self.on_log(line)
         return states
 
-    def finish(self) -> None:
-        """Admit no more requests, and give the open ones `shutdown_wait` seconds."""
-        self._owner.stop.remote()
-        deadline = time.monotonic() + self._settings.server.shutdown_wait + _LAST_REPORT_S
+    def finish(self, wait_s: float | None = None) -> None:
+        """Admit no more requests, and give the open ones `wait_s`, or `shutdown_wait`, seconds."""
+        wait_s = self._settings.server.shutdown_wait if wait_s is None else wait_s
+        self._owner.stop.remote(wait_s)
+        deadline = time.monotonic() + wait_s + _LAST_REPORT_S
         while time.monotonic() < deadline:
             if all(state["has_stopped"] for state in self.states().values()):
                 return
-            time.sleep(0.2)
+            time.sleep(0.1)
 
     def status(self) -> str:
         """Serve's view of the application."""
+        self.check_ray()
         overview = serve.status().applications.get(self._name)
         if overview is None:
             raise PipelineError(f"the Serve application '{self._name}' was deleted")

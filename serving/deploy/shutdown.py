@@ -1,6 +1,7 @@
 """Stop without cutting a stream short."""
 
 import asyncio
+import math
 import time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -14,8 +15,10 @@ _FLUSH_S = 2  # For the error that ends a stream to reach its client.
 class Shutdown:
     """Counts open responses, not the scheduler's requests, since a client may be slow to read."""
 
-    def __init__(self, pipeline: Pipeline, wait_s: float) -> None:
-        self._pipeline, self._wait_s, self._open = pipeline, wait_s, 0
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._open = pipeline, 0
+        self._wait_s = math.inf
+        self._task: asyncio.Task[None] | None = None
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,11 +31,24 @@ class Shutdown:
 
         return counted
 
-    async def run(self) -> None:
-        wait_s = self._wait_s
-        self._pipeline.stop_admitting(f"open requests have {wait_s:g} s to finish")
+    @property
+    def is_done(self) -> bool:
+        return bool(self._task and self._task.done())
+
+    def begin(self, wait_s: float) -> asyncio.Task[None]:
+        """Calling it again changes nothing, unless `wait_s` is shorter."""
+        if not self._task or wait_s < self._wait_s:
+            if self._task:
+                self._task.cancel()
+            self._task, self._wait_s = asyncio.create_task(self._run(wait_s)), wait_s
+        return self._task
+
+    async def _run(self, wait_s: float) -> None:
+        grace = f"have {wait_s:g} s to finish" if wait_s else "are ended now"
+        self._pipeline.stop_admitting(f"open requests {grace}")
         await self._until_idle(wait_s)
-        self._pipeline.close(f"the server stopped, after giving requests {wait_s:g} s to finish")
+        after = f", after giving requests {wait_s:g} s to finish" if wait_s else ""
+        self._pipeline.close(f"the server stopped{after}")
         await self._until_idle(_FLUSH_S)
 
     async def _until_idle(self, most_s: float) -> None:

@@ -29,6 +29,7 @@ from tests.support import tiny
 from tests.support.faults import Traffic
 from tests.support.hosts import DISK, HEAD, RAY_ADDRESS, WORKER
 from tests.support.live import wait_until
+from tests.support.raw_http import assert_an_offer_of_http2_is_passed_over
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("idle")]
 
@@ -193,3 +194,38 @@ def test_doctor_reports_nodes_and_links_and_names_what_is_wrong(head, worker, re
     assert f"2.0.1 on {WORKER}" in said
     assert f"{HEAD} cannot reach port {port} (Ray object manager) of {WORKER}" in said
     assert f"node {WORKER}: there is no model in {DISK}/model" in said
+
+
+@pytest.mark.usefixtures("model_on_both")
+def test_a_worker_without_the_model_is_named_before_any_stage_loads(head, worker):
+    shutil.rmtree(worker.disk / "model")
+    flags = "--prompt=a", "--stages=2", f"--address={RAY_ADDRESS}"
+    said = stagecoach(head, "generate", f"{DISK}/model", *flags, code=1).stderr
+    assert f"error: node {WORKER} cannot load the model" in said and "loading" not in said
+
+
+@pytest.mark.usefixtures("model_on_both")
+def test_serve_replaces_its_only_replica_once_that_has_given_up(head, worker, tiny_model):
+    config = yaml.safe_load((ROOT / "configs/ray/serve.yaml").read_text())
+    patience = {"stage_timeout": 6, "recovery_wait": 1, "node_wait": 200, "spares": 0}
+    config["applications"][0]["args"] = {"model": f"{DISK}/model", "nodes": "rack=far"} | patience
+    (head.disk / "serve.yaml").write_text(yaml.safe_dump(config))
+    head.run("serve", "deploy", "--address=http://127.0.0.1:8265", "serve.yaml")
+
+    def replicas(state):
+        application = ray_api(head, "serve/applications/")["applications"]["stagecoach"]
+        listed = application["deployments"].get("Pipeline", {}).get("replicas", [])
+        return {replica["replica_id"] for replica in listed if replica["state"] == state}
+
+    try:
+        first = wait_until(lambda: replicas("RUNNING"), 300, every_s=1)
+        head.call(assert_an_offer_of_http2_is_passed_over, "http://127.0.0.1:8000")
+        wait_until(lambda: ask(head, "/v1/pipeline").json()["idle_nodes"])
+        assert f"Idle nodes: {HEAD} (1 CPU)" in stagecoach(head, "status").stdout
+        worker.lose_power()
+        wait_until(lambda: replicas("STARTING"), 200, every_s=1)
+        worker.start_ray("--labels=rack=far")
+        assert wait_until(lambda: replicas("RUNNING"), 300, every_s=1) != first
+        assert_serves(head, "", tiny_model)
+    finally:
+        head.run("serve", "shutdown", "--address=http://127.0.0.1:8265", "--yes")

@@ -14,7 +14,7 @@ from tests.gpu import TORCH_DEVICE
 
 VOCAB = 97
 SETTINGS = [
-    Sampling(temperature, top_p, top_k, seed, logprobs)
+    Sampling(temperature, top_p, top_k, seed, logprobs, typical_p=(1.0, 0.9, 0.2)[seed % 3])
     for seed, (temperature, top_p, top_k, logprobs) in enumerate(
         itertools.product(
             [0.0, 1e-300, 0.7, 5.0], [1e-9, 0.6, 1.0], [0, 1, 7, 10**30], [None, 0, 3, 200]

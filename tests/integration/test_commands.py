@@ -101,6 +101,19 @@ def test_the_kuberay_example_holds_valid_settings():
     [application] = ServeDeploySchema(**yaml.safe_load(service["serveConfigV2"])).applications
     [workers] = service["rayClusterConfig"]["workerGroupSpecs"]
     assert load_settings(**application.args).split.stages == workers["replicas"]
+    # A worker that is ready gets traffic, and has no proxy to answer it.
+    assert "readinessProbe" not in workers["template"]["spec"]["containers"][0]
+
+
+def test_a_default_pool_on_cpus_is_no_larger_than_is_useful(stagecoach, tmp_path):
+    (roomy := tmp_path / "roomy.yaml").write_text("nodes: [{name: a, cores: 2, memory_gb: 500}]")
+
+    def kv_bytes(*flags):
+        plan = stagecoach("plan", tiny.SMOLLM2, "--cluster", roomy, "--stages=1", "--json", *flags)
+        return json.loads(plan)["stages"][0]["kv_bytes"]
+
+    assert kv_bytes() == kv_bytes("--kv-cache-tokens=65536") < 3.1e9
+    assert kv_bytes("--kv-cache-tokens=524288") == 8 * kv_bytes()
 
 
 def install(folder, what):
@@ -209,3 +222,10 @@ def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
         peers = {c.raddr.ip.removeprefix("::ffff:") for c in connections if c.raddr}
         assert peers and peers <= {"127.0.0.1", "::1"}
         os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+
+
+def test_the_readme_shows_the_plan_that_its_command_prints(stagecoach, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    command, *shown = (ROOT / "README.md").read_text().split("```")[1].splitlines()[1:]
+    printed = stagecoach(*command.split()[2:]).splitlines()
+    assert len(shown) > 4 and set(shown) <= {line.rstrip() for line in printed}

@@ -21,6 +21,7 @@ from serving.deploy.server import serving
 from tests.support import tiny
 from tests.support.faults import Traffic
 from tests.support.live import assert_like_transformers, events, wait_until
+from tests.support.raw_http import assert_an_offer_of_http2_is_passed_over
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -167,11 +168,15 @@ def test_clients_that_leave_harm_no_other_and_free_their_blocks(http, tiny_model
 
 def test_health_answers_while_a_huge_prompt_is_tokenized(http):
     with ThreadPoolExecutor() as pool:
-        huge = pool.submit(http.post, "/v1/completions", json=body("lorem ipsum " * 150_000))
+        huge = pool.submit(http.post, "/tokenize", json={"prompt": "lorem ipsum " * 150_000})
         answers = 0
         while not huge.done():
             answers += http.get("/health").status_code == 200
-    assert huge.result().status_code == 400 and answers >= 5
+    assert huge.result().json()["count"] == 1_800_001 and answers >= 5
+
+
+def test_the_proxy_keeps_a_body_that_comes_with_an_offer_of_http2(http):
+    assert_an_offer_of_http2_is_passed_over(http.base_url)
 
 
 def test_a_stream_joins_to_the_whole_text_wherever_it_is_cut(http, tiny_model):

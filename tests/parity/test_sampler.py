@@ -10,6 +10,7 @@ from transformers import (
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
 )
 
 from cluster.messages import LogitsEdits, Sampling
@@ -22,18 +23,22 @@ LOGITS = np.random.default_rng(0).standard_normal(12).astype(np.float32)
     ("temperature", "top_p", "top_k", "min_p"),
     [(1.0, 1.0, 0, 0), (0.5, 0.8, 0, 0), (2.0, 1.0, 3, 0), (1.5, 0.6, 6, 0), (0.8, 0.95, 9, 0.3)],
 )
-def test_draws_follow_the_distribution(temperature, top_p, top_k, min_p):
+@pytest.mark.parametrize("typical_p", [1.0, 0.9, 0.4])
+def test_draws_follow_the_distribution(temperature, top_p, top_k, min_p, typical_p):
     scores = torch.tensor(LOGITS)[None]
     filters = (
         TemperatureLogitsWarper(temperature),
         TopKLogitsWarper(top_k or 99),
         TopPLogitsWarper(top_p),
         MinPLogitsWarper(min_p),
+        *([TypicalLogitsWarper(typical_p)] if typical_p < 1 else []),
     )
     for step in filters:
         scores = step(None, scores)
     expected, how = scores.softmax(-1)[0].numpy(), Sampling(temperature, top_p, top_k, seed=5)
-    how = how._replace(logits_edits=LogitsEdits(min_p=min_p) if min_p else None)
+    how = how._replace(
+        logits_edits=LogitsEdits(min_p=min_p) if min_p else None, typical_p=typical_p
+    )
     counts = Counter(sample(LOGITS, how, position).token_id for position in range(4000))
     assert set(counts) == set(np.flatnonzero(expected))
     assert max(abs(counts[token] / 4000 - expected[token]) for token in counts) < 0.025

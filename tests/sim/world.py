@@ -128,6 +128,9 @@ class World:
         nodes = await self.free_nodes(True)
         return StartupPlan(plan_pipeline(model.description, nodes, settings), nodes, settings)
 
+    async def loss(self):
+        await asyncio.Event().wait()
+
     async def nodes(self, use_gpus):
         return [machine.node for machine in await self._listed()]
 

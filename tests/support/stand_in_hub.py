@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.folders = {self.commits[name]: Path(folder) for name, folder in revisions.items()}
         self.token = None  # With one, the repository is gated.
         self.requests = 0
+        self.outages = []  # Each is a method and the end of a path, to be answered once with 503.
         self.sent = []  # Each file's name, and the byte from which it was sent.
 
 
@@ -25,6 +26,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests += 1
+        for method, end in hub.outages:
+            if self.command == method and path.endswith(end):
+                hub.outages.remove((method, end))
+                return self._reply(503)
         route = re.fullmatch(
             rf"(?:/api/models)?/{REPO}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         )
@@ -34,7 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = hub.commits.get(revision or "main", revision)
         if commit not in hub.folders:
             return self._reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-        files = {path.name: path.read_bytes() for path in hub.folders[commit].iterdir()}
+        paths = filter(Path.is_file, (folder := hub.folders[commit]).rglob("*"))
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         if kind == "resolve":
             return self._send_file(commit, name, files.get(name))
         listing = [

@@ -18,11 +18,11 @@ from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from serving.api.encoding import EventStream
-from serving.api.guards.json_shape import DEEPEST, JsonShape
 from serving.api.openai.requests import MOST_MESSAGES, ChatBody
-from serving.api.openai.tokens import DetokenizeBody, TokenizeBody
+from serving.api.openai.tokens import TokenizeBody
 from serving.app import http_app
 from serving.core.generation import Generator
+from serving.core.text.json_shape import DEEPEST, JsonShape
 
 KEY = {"Authorization": "Bearer s3cret"}
 CHANGE = "/v1/pipeline/probe"
@@ -182,7 +182,7 @@ def test_json_is_measured_as_a_parser_would():
     for _ in range(300):
         depth = rng.randrange(1, 8)
         written = json.dumps(value(depth), ensure_ascii=rng.random() < 0.5)
-        shape = JsonShape(written)
+        shape = JsonShape(written.encode())
         assert shape.nests_deeper(depth - 1) and not shape.nests_deeper(depth), written
         assert (shape.values, shape.objects) == counts(json.loads(written)), written
 
@@ -271,8 +271,8 @@ async def test_a_client_that_stops_sending_gives_up_its_place():
 @pytest.mark.parametrize(
     ("item", "count", "words"),
     [
-        ("{}", 400_000, "400000 JSON objects"),
-        ("[]", 400_000, "400000 JSON objects"),
+        ("{" + " " * 14 + "}", 400_000, "400000 JSON objects"),
+        ("[" + " " * 14 + "]", 400_000, "400000 JSON objects"),
         ('""', 400_000, "400000 JSON objects"),
         ("1", 2_000_001, "2000000 JSON values"),
     ],
@@ -283,6 +283,11 @@ async def test_too_many_values_are_refused_unparsed_unless_the_limit_is_raised(i
     assert refusal.status_code == 400 and words in refusal.text
     roomy = client(application(max_body_bytes=16 << 20))
     assert (await roomy.post("/length", content=body)).json() == len(body)
+
+
+async def test_a_body_of_little_but_empty_objects_is_refused_sooner():
+    refusal = await client(application()).post("/length", content=f"[{'{},' * 200_000}1]")
+    assert refusal.status_code == 400 and "45692 JSON objects" in refusal.text
 
 
 def test_every_list_in_a_request_has_a_limit():
@@ -303,7 +308,7 @@ def test_every_list_in_a_request_has_a_limit():
     [
         (ChatBody, {"messages": [{}] * MOST_MESSAGES}),
         (TokenizeBody, {"messages": [{}] * MOST_MESSAGES}),
-        (DetokenizeBody, {"tokens": ["a"] * 100_000}),
+        (ChatBody, {"messages": [{"role": "user"}], "stop_token_ids": ["a"] * 100_000}),
     ],
 )
 def test_validation_of_a_long_list_stops_at_its_first_error(body, fields):

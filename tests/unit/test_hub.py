@@ -1,7 +1,10 @@
 """Downloads, against a local stand-in for the Hub."""
 
+import contextlib
 import json
+import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -131,3 +134,57 @@ def test_pickled_weights_are_refused_without_being_fetched(hub):
     with pytest.raises(ModelError, match="only pickle files"):
         ModelSource.find(REPO, "pickled").check_access()
     assert hub.sent == [("config.json", 0)]
+
+
+@pytest.mark.parametrize("outage", [("GET", FILE), ("GET", "config.json"), ("GET", "/single")])
+def test_a_passing_error_of_the_hub_is_retried(hub, revisions, outage):
+    hub.outages.append(outage)
+    fetched = ModelSource.find(REPO, "single").fetch(FILE)
+    assert fetched.read_bytes() == Path(revisions["single"], FILE).read_bytes() and not hub.outages
+
+
+def test_a_file_that_has_xet_is_left_to_the_hubs_client(hub, monkeypatch):
+    source, usual = ModelSource.find(REPO, "single"), download.huggingface_hub.get_hf_file_metadata
+
+    def with_xet(*args, **options):
+        return replace(usual(*args, **options), xet_file_data="some")
+
+    monkeypatch.setattr(download.huggingface_hub, "get_hf_file_metadata", with_xet)
+    monkeypatch.setattr(download, "is_xet_available", lambda: True)
+    monkeypatch.setattr(download, "http_get", lambda *_, **__: pytest.fail("it used plain HTTP"))
+    assert source.fetch(FILE).is_file()
+
+
+def test_two_nodes_share_a_cache_whose_locks_do_not_hold(hub, revisions, monkeypatch):
+    source, whole = ModelSource.find(REPO, "single"), Path(revisions["single"], FILE).read_bytes()
+    usual = download.http_get
+
+    def overtaken(url, file, **_):
+        file.write(whole[:1000])
+        file.flush()
+        monkeypatch.setattr(download, "http_get", usual)
+        assert source.fetch(FILE).read_bytes() == whole
+        file.write(whole[1000:])
+
+    monkeypatch.setattr(download, "WeakFileLock", contextlib.nullcontext)
+    monkeypatch.setattr(download, "http_get", overtaken)
+    assert source.fetch(FILE).read_bytes() == whole
+
+
+def test_further_chat_templates_are_fetched_and_other_folders_are_not(hub, revisions, tmp_path):
+    hub.folders[hub.commits["single"]] = copy = shutil.copytree(revisions["single"], tmp_path / "m")
+    names = "additional_chat_templates/tool_use.jinja", "onnx/config.json"
+    for name in names:
+        (copy / name).parent.mkdir()
+        (copy / name).write_text(name)
+    folder = ModelSource.find(REPO, "single").folder()
+    assert [(folder / name).exists() for name in names] == [True, False]
+
+
+def test_weights_in_several_files_need_their_index(hub, revisions, tmp_path):
+    hub.folders[hub.commits["main"]] = copy = shutil.copytree(revisions["main"], tmp_path / "m")
+    (copy / f"{FILE}.index.json").unlink()
+    with pytest.raises(ModelError, match=f"but no {FILE}.index.json"):
+        ModelSource.find(str(copy))
+    with pytest.raises(ModelError, match=f"but no {FILE}.index.json"):
+        Stage(ModelSource.find(REPO), [(0, 1)])

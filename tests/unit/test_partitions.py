@@ -157,5 +157,7 @@ def test_any_partition_holds_each_layer_once_and_can_be_stored():
             e for stage in partition_of(settings.split, ranges) for chunk in stage for e in chunk
         ]
         assert len(set(entries)) == len(entries) == layers + 3
-        assert given_ranges(load_settings("m", **settings_for(ranges)), layers, stages) == ranges
+        assert (
+            given_ranges(load_settings("m", **settings_for(ranges)).split, layers, stages) == ranges
+        )
     assert settings_for(ranges_from_counts([2, 3], 5)) == {"layers": (2, 3)}

@@ -240,13 +240,8 @@ def test_reasoning_is_free_and_comes_apart(thinker, written, start):
 
 
 def test_a_template_that_cannot_take_tools_says_so(plain):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": ""}}]}
-    for fields, words in [
-        ({"messages": HI, "tools": TOOLS}, "cannot take tools"),
-        ({"messages": [*HI, call]}, "cannot show tool calls"),
-    ]:
-        status, reply = post(plain, CHAT, **fields)
-        assert status == 400 and words in reply["error"]["message"]
+    status, reply = post(plain, CHAT, messages=HI, tools=TOOLS)
+    assert status == 400 and "cannot take tools" in reply["error"]["message"]
     assert chat(plain, tools=TOOLS, tool_choice="none", max_tokens=1)
 
 
@@ -287,3 +282,23 @@ def test_a_stop_token_that_the_grammar_forces_is_not_held_off(plain):
     stop = plain.tokenizer.encode("a", False)
     [choice] = chat(plain, guided_regex="ba", stop_token_ids=stop, min_tokens=10)
     assert (choice["message"]["content"], choice["finish_reason"]) == ("b", "stop")
+
+
+@pytest.mark.parametrize(
+    "city",
+    [
+        {"pattern": "^(?!x)"}, {"pattern": r"(a)\1"}, {"pattern": "("}, {"pattern": r"\bRom"},
+        {"patternProperties": {"a": {}, "b": {}}}, {"$ref": "#/$defs/none"}, {"type": "str"},
+        {"$ref": "other.json"}, {"multipleOf": 1e-30}, {"not": {"type": "null"}},
+    ],
+)  # fmt: skip
+def test_what_cannot_be_enforced_is_passed_over_unless_the_tool_is_strict(plain, tmp_path, city):
+    caller = with_template(plain, tmp_path, "llama")
+    parameters = SCHEMA | {"properties": SCHEMA["properties"] | {"city": city}}
+    function = {"name": "weather", "parameters": parameters}
+    asked = {"tools": [{"function": function}], "tool_choice": "required"}
+    assert calls_of(scripted(caller, caller.call(), **asked)) == [("weather", GOOD)]
+    assert not scripted(caller, caller.call(GOOD.replace("2", "0")), **asked)
+    function["strict"] = True
+    status, reply = post(caller, CHAT, messages=HI, **asked)
+    assert status == 400 and "cannot be enforced" in reply["error"]["message"]

@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from cluster.runtime.transport import tcp
 from cluster.runtime.transport.tcp import Connection, Listener, connect
 
 
@@ -51,3 +52,21 @@ def test_messages_arrive_whole_and_in_order_though_nobody_read_at_first(listener
     near.close()
     assert broke.wait(30) and arrivals.empty()
     far.close()
+
+
+def test_a_caller_that_gave_up_on_a_slow_listener_is_not_let_in(listener, callers, monkeypatch):
+    gave_up, greeted, compare = threading.Event(), threading.Event(), tcp.hmac.compare_digest
+
+    def late(*keys):
+        gave_up.wait()
+        greeted.set()
+        return compare(*keys)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tcp, "_HANDSHAKE_S", 0.2)
+        patch.setattr(tcp.hmac, "compare_digest", late)
+        assert connect(listener.endpoint, 5) is None
+        gave_up.set()
+        assert greeted.wait(30)
+    with connect(listener.endpoint, 30) as sock, callers.get(timeout=5) as far_end:
+        assert far_end.getpeername() == sock.getsockname() and callers.empty()

@@ -5,7 +5,8 @@ import random
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer, LlamaTokenizer
+import tokenizers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
@@ -14,6 +15,7 @@ from cluster.runtime.model_info import inspect_model
 from serving.core.chat.template import Chat, ChatTemplate
 from serving.core.grammar.matcher import Compiler, Matcher
 from serving.core.options import Defaults, Options
+from serving.core.text import windows
 from serving.core.text.detokenizer import Detokenizer
 from serving.core.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -31,8 +33,9 @@ def bytewise(tiny_model):
 def sentencepiece(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += ["▁", "a", "b", "t", "h", "e", "▁a", "▁t", "he", "▁the"]
-    merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
+    pieces += ["▁", "a", "b", "t", "h", "e", "▁a", "▁t", "he", "▁the", "bb", "bbbb", "▁b"]
+    merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "b")]
+    merges += [("b", "b"), ("bb", "bb")]
     vocab = {piece: index for index, piece in enumerate(pieces)}
     LlamaTokenizer(vocab=vocab, merges=merges).save_pretrained(folder)
     return Tokenizer(folder)
@@ -172,3 +175,75 @@ def test_a_bad_template_file_is_named(tmp_path, content, words):
         (tmp_path / "own.jinja").write_bytes(content)
     with pytest.raises(ConfigError, match=words):
         inspect_model(load_settings("m", chat_template=str(tmp_path / "own.jinja")))
+
+
+@pytest.mark.parametrize("kind", ["bytewise", "sentencepiece", "real"])
+def test_a_long_text_gets_the_ids_of_the_whole_from_small_windows(kind, request, monkeypatch):
+    tokenizer, draw, lengths = request.getfixturevalue(kind), random.Random(0), []
+    whole, plain = tokenizer._inner.encode, tokenizer._plain
+    monkeypatch.setattr(tokenizer, "_plain", lambda text: lengths.append(len(text)) or plain(text))
+    words = [*ALPHABET, "</s>", "<|im_start|>", "1234567", "  ", "\r\n"]
+    texts = ["".join(draw.choices(words, k=45_000)) for _ in range(2)]
+    texts += ["x" + mark * 70_001 + "y" for mark in ("b", " ", "\n", "7", "😀", "ab", "=")]
+    for text in texts:
+        assert tokenizer.encode(text) == whole(text), text[:9]
+    assert max(lengths) == windows.WINDOW
+    ids = tokenizer.encode(texts[0], add_special_tokens=False)
+    assert len(ids) > 20_000 and tokenizer.decode_whole(ids) == tokenizer._decode(ids)
+
+
+def test_windows_grow_where_tokens_depend_on_distant_text():
+    def encode(text):
+        return list(range(len(text)))
+
+    parts = windows.encode_in_windows("a" * 100_000, encode)
+    assert [token for part in parts for token in part] == list(range(100_000))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"), [("mistral", ["'The", "'"]), ("llama", ["'T", "he", "'"])]
+)
+def test_a_mistral_tokenizer_published_with_the_wrong_regex_is_corrected(
+    tmp_path, model_type, expected
+):
+    words = ["?", "a", "'", "'T", "he", "'The", *map(str, range(100_000))]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
+    )
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"(?i:'t)|\p{L}+|'"), "isolated")
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split])
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+    config = {"model_type": model_type, "transformers_version": "4.50.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert [words[token] for token in Tokenizer(tmp_path).encode("'The'")] == expected
+
+
+@pytest.mark.parametrize("default_file", ["chat_template.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("with_tool_template", [False, True])
+def test_a_template_is_found_wherever_it_is_kept(tmp_path, default_file, with_tool_template):
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    stored = json.loads(path.read_text()) if (path := tmp_path / default_file).exists() else {}
+    path.write_text(json.dumps(stored | {"chat_template": "plain {{ messages[0].content }}"}))
+    if with_tool_template:
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].a }}")
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.render_chat(HI.messages, {}) == "plain hi"
+    shown = tokenizer.render_chat(HI.messages, {"tools": [{"a": "tools"}]})
+    assert shown == ("tools" if with_tool_template else "plain hi")
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("tokenizer.model", "sentencepiece"),
+        ("tiktoken.model", "tiktoken"),
+        ("tekken.json", "mistral-common"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_read_says_what_to_install(tmp_path, name, package):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral"}))
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ModelError, match=f"{name}: run `pip install {package}"):
+        Tokenizer(tmp_path)

@@ -2,18 +2,21 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 import platformdirs
+from filelock import FileLock
 from numba.core.caching import UserProvidedCacheLocator
 
 from cluster import messages
+from cluster.scratch import scratch_folder
 
 
 @cache
@@ -26,9 +29,21 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:  # With a read-only home directory, compile again at each start.
-        return Path(tempfile.mkdtemp(prefix="stagecoach-kernels-"))
+    except OSError:
+        return _writable_copy(folder)
     return folder
+
+
+def _writable_copy(folder: Path) -> Path:
+    """One for all of this user's processes, with whatever the read-only cache has."""
+    copy = scratch_folder() / f"kernels-{folder.name}"
+    with FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            copy.mkdir()
+            with suppress(OSError):
+                for path in sorted(folder.iterdir(), key=lambda p: p.name.startswith("done")):
+                    shutil.copyfile(path, copy / path.name)
+    return copy
 
 
 class Locator(UserProvidedCacheLocator):

@@ -89,9 +89,21 @@ def _draw(
     if any(floors := [s.logits_edits.min_p if s.logits_edits else 0.0 for s, _ in wanted]):
         floor = cuda.upload(torch.tensor(floors, dtype=torch.float64), shifted.device)
         weights.masked_fill_(weights < floor[:, None], 0)
+    if min(shares := [s.typical_p for s, _ in wanted]) < 1:
+        typical_p = cuda.upload(torch.tensor(shares, dtype=torch.float64), shifted.device)
+        weights.masked_fill_(_atypical(weights, typical_p[:, None]), 0)
     mass = weights.cumsum(dim=1)
     drawn = torch.searchsorted(mass, draw * mass[:, -1:], right=True).clamp_(max=vocab - 1)
     return torch.where(greedy, best, drawn)
+
+
+def _atypical(weights: torch.Tensor, typical_p: torch.Tensor) -> torch.Tensor:
+    chances = weights / weights.sum(dim=1, keepdim=True)
+    distance = (chances.log() + torch.special.entr(chances).sum(dim=1, keepdim=True)).abs()
+    ordered, order = distance.sort(dim=1)
+    mass = chances.gather(1, order).cumsum(dim=1)
+    cutoff = torch.searchsorted(mass, typical_p * mass[:, -1:]).clamp_(max=mass.shape[1] - 1)
+    return (distance > ordered.gather(1, cutoff)) & (typical_p < 1)
 
 
 def _unpack(row: list[float], count: int | None) -> Sample:

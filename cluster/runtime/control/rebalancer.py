@@ -59,10 +59,11 @@ class Rebalancer:
                 drained.pop(node_id, None)
 
     async def watch_nodes(self) -> None:
-        """Leave any node that the cluster is draining, and replace lost spares."""
+        """Leave any node that the cluster is draining, replace lost spares, and list idle nodes."""
         while True:
             await asyncio.sleep(_WATCH_S)
             self._supervisor.replace_lost_spares()
+            await self._registry.find_idle()
             try:
                 draining = await self._executor.cluster.draining()
                 if (

@@ -57,7 +57,8 @@ class _Recovery:
                 # Finding no plan costs nothing, so only failed starts back off.
                 await self._wait(obstacle, 1 if starts == self._starts else 2**starts - 1)
         scheduler = supervisor.engine_loop.scheduler
-        requests = f"{len(scheduler.running) + len(scheduler.waiting)} open requests"
+        count = len(scheduler.running) + len(scheduler.waiting)
+        requests = f"{count} open request{'s' * (count != 1)}"
         status.record("recovered", f"{plan.summary()} in {self._elapsed_s:.1f} s, with {requests}")
         status.set("ready")
 

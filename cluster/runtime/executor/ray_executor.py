@@ -17,6 +17,7 @@ from cluster.runtime.executor.ray_channel import RayChannel
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.ray_cluster import RayCluster
 from cluster.runtime.ray_env.calls import ray_errors_as, without_api_key
+from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
 from cluster.runtime.transport.messages import Heartbeat, Hop, SessionSpec, WorkerInfo
 from cluster.runtime.transport.peer import Peer
@@ -71,7 +72,7 @@ class RayReservation:
         )
 
     def release(self) -> None:
-        if ray.is_initialized():
+        if ray_is_usable():
             with contextlib.suppress(ray.exceptions.RayError):
                 remove_placement_group(self.group)
 
@@ -122,14 +123,14 @@ class RayWorker:
         await _answer(self._actor.offload_kv.remote(epoch, manifest))
 
     def halt(self, epoch: int) -> None:
-        if ray.is_initialized():  # A pipeline may be closed after its Ray has gone.
+        if ray_is_usable():  # A pipeline may be closed after its Ray has gone.
             self._actor.halt.remote(epoch)
 
     def end_sessions(self, newest: int, keep: int | None) -> None:
         self._actor.end_sessions.remote(newest, keep)
 
     def kill(self) -> None:
-        if ray.is_initialized():
+        if ray_is_usable():
             ray.kill(self._actor)
 
 

@@ -29,6 +29,9 @@ class Cluster(Protocol):
     ) -> StartupPlan:
         """Waits up to `node_wait` for enough nodes, and `report`s what it is doing."""
 
+    async def loss(self) -> str:
+        """Returns only if the cluster as a whole dies, with the reason."""
+
     async def nodes(self, use_gpus: bool) -> list[Node]:
         """The nodes not yet declared dead, with all their resources."""
 

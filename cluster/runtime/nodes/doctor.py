@@ -13,23 +13,32 @@ from cluster.checkpoint.source import ModelSource
 from cluster.plan.nodes import Node
 from cluster.runtime.nodes import survey
 from cluster.runtime.ray_env.calls import failure
+from cluster.runtime.ray_env.compat import NICENESS_VARIABLE
 
 Json = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
 
+UNCHECKED = "not checked in time"
 _CONNECT_S = 3
 _ALL_PAIRS_UP_TO = 8  # Nodes. In a larger cluster each is checked with the head and its neighbour.
 _RAY_PORTS = {"Ray node manager": "NodeManagerPort", "Ray object manager": "ObjectManagerPort"}
 
 
 def examine(source: ModelSource | None, timeout_s: float) -> Json:
-    """Returns `nodes`, `links` and `problems`. It takes four times `timeout_s` at most."""
+    """Returns `nodes`, `links`, `problems` and `warnings`, in four times `timeout_s` at most."""
     nodes = survey.all_nodes(use_gpus=True)
     problems: list[str] = []
     with survey.probes(survey.free_part(nodes)) as actors:
         reports = _node_reports(nodes, actors, source, timeout_s, problems)
         links = _link_reports(nodes, actors, reports, timeout_s, problems)
-    return {"nodes": reports, "links": links, "problems": problems + _mismatches(reports)}
+    warnings = [
+        f"node {report['address']} runs its workers at nice {report['niceness']}, so any other "
+        f"busy process starves them: start Ray there with {NICENESS_VARIABLE}=0"
+        for report in reports
+        if (report["niceness"] or 0) > 0
+    ]
+    problems += _mismatches(reports)
+    return {"nodes": reports, "links": links, "problems": problems, "warnings": warnings}
 
 
 def _gather(calls: Mapping[_Key, Any], timeout_s: float) -> dict[_Key, Any]:
@@ -43,6 +52,14 @@ def _gather(calls: Mapping[_Key, Any], timeout_s: float) -> dict[_Key, Any]:
     return answers
 
 
+def _is_late(answer: Any) -> bool:
+    return isinstance(getattr(answer, "cause", answer), ray.exceptions.GetTimeoutError)
+
+
+def _why(error: Exception) -> str:
+    return failure(error) + " (if it is busy, try a longer --timeout)" * _is_late(error)
+
+
 def _node_reports(
     nodes: list[Node],
     actors: list[Any],
@@ -50,7 +67,8 @@ def _node_reports(
     timeout_s: float,
     problems: list[str],
 ) -> list[Json]:
-    questions: dict[str, Any] = dict.fromkeys(("versions", "resources", "interface", "ports"), ())
+    names = "versions", "resources", "interface", "ports", "niceness"
+    questions: dict[str, Any] = dict.fromkeys(names, ())
     questions |= {"check_model": (source,)} if source else {}
     calls = {
         (index, name): getattr(actor, name).remote(*args)
@@ -62,15 +80,25 @@ def _node_reports(
     for index, node in enumerate(nodes):
         found = {name: answers[index, name] for name in questions}
         failed = {n: failure(a) for n, a in found.items() if isinstance(a, Exception)}
+        late = {name for name in failed if _is_late(found[name])}
         found |= dict.fromkeys(failed)
-        if "versions" in failed:
+        if late:
+            problems.append(
+                f"node {node.address} did not answer in {timeout_s:g} s. If it is busy, try a "
+                "longer --timeout. If not, a firewall may be dropping packets to its worker ports"
+            )
+        if "versions" in failed.keys() - late:
             problems.append(
                 f"node {node.address} runs no worker that we can reach: {failed['versions']}. "
                 "Check that Stagecoach is installed there and that its Ray worker ports are open"
             )
         else:
-            problems += (f"node {node.address}: {reason}" for reason in failed.values())
-        resources = found["resources"]
+            problems += (
+                f"node {node.address}: {reason}"
+                for name, reason in failed.items()
+                if name not in late
+            )
+        resources, model = found["resources"], failed.get("check_model", "ok")
         ports = {name: entries[node.id][key] for name, key in _RAY_PORTS.items()}
         reports.append(
             {
@@ -84,7 +112,8 @@ def _node_reports(
                 "interface": found["interface"],
                 "versions": found["versions"] or {},
                 "ports": ports | (found["ports"] or {}),
-                "model": failed.get("check_model", "ok") if source else None,
+                "niceness": found["niceness"],
+                "model": (UNCHECKED if "check_model" in late else model) if source else None,
             }
         )
     return reports
@@ -111,7 +140,7 @@ def _link_reports(
             blocked |= {(a, b)} if kind == "Ray worker" else set()
             problems.append(
                 f"{nodes[a].address} cannot reach port {reports[b]['ports'][kind]} ({kind}) of "
-                f"{nodes[b].address}: {reason if isinstance(reason, str) else failure(reason)}"
+                f"{nodes[b].address}: {reason if isinstance(reason, str) else _why(reason)}"
             )
     links, deadline = [], time.monotonic() + 2 * timeout_s
     for a, b in pairs:  # One at a time, or they would slow each other.
@@ -121,7 +150,7 @@ def _link_reports(
         [link] = _gather({0: actors[a].link.remote(actors[b], timeout_s)}, left_s).values()
         ends = {"from": nodes[a].address, "to": nodes[b].address}
         if isinstance(link, Exception):
-            problems.append(f"{ends['from']} could not call {ends['to']}: {failure(link)}")
+            problems.append(f"{ends['from']} could not call {ends['to']}: {_why(link)}")
         else:
             links.append(ends | asdict(link))
     return links

@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from cluster.plan.nodes import Link, Speed
-from cluster.runtime.ray_env import compat
+from cluster.runtime.nodes import cgroups
 from cluster.runtime.transport import net
 
 _PACKAGES = ("stagecoach-serve", "ray", "torch", "transformers", "numba", "numpy")
@@ -30,8 +30,8 @@ class Resources(NamedTuple):
 
 def cpu_resources() -> Resources:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    in_container = compat.free_container_memory()
-    return Resources(cores or 1, min(psutil.virtual_memory().available, in_container))
+    memory = min(psutil.virtual_memory().available, cgroups.free_memory())
+    return Resources(int(min(cores or 1, cgroups.cores())), int(memory))
 
 
 class Probe:
@@ -86,6 +86,10 @@ class Probe:
             except metadata.PackageNotFoundError:
                 found[package] = "none"
         return found
+
+    def niceness(self) -> int:
+        """How far below Ray's own priority it runs its workers."""
+        return psutil.Process().nice() - psutil.Process(os.getppid()).nice()
 
     def interface(self) -> str:
         chosen = os.environ.get("GLOO_SOCKET_IFNAME")

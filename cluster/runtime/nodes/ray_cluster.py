@@ -1,5 +1,6 @@
 """The `Cluster` interface, answered by Ray."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,11 +16,12 @@ from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.base import StartupPlan
 from cluster.runtime.nodes.startup_plan import find_plan
-from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env import compat, liveness
 from cluster.runtime.ray_env.calls import on_node, ray_errors_as
 from cluster.runtime.threads import in_thread
 
 _T = TypeVar("_T")
+_WATCH_S = 0.1
 
 
 class RayCluster:
@@ -30,7 +32,20 @@ class RayCluster:
         replica: int,
         report: Callable[[str], None],
     ) -> StartupPlan:
-        return await _ask(find_plan, model, settings, replica, report)
+        if not liveness.is_watching():
+            liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
+        found = await _ask(find_plan, model, settings, replica, report)
+        if not model.has_local_shards:  # The plan has already put those where their folders are.
+            nodes = [node for node in found.nodes if node.id in found.plan.node_ids]
+            await _ask(survey.check_access, model.source, nodes, settings.cluster)
+        return found
+
+    async def loss(self) -> str:
+        if not liveness.is_watching():
+            await asyncio.Event().wait()  # Someone else's cluster may restart its head.
+        while not (why := liveness.ray_loss()):
+            await asyncio.sleep(_WATCH_S)
+        return why
 
     async def nodes(self, use_gpus: bool) -> list[Node]:
         return await _ask(survey.all_nodes, use_gpus)
@@ -50,7 +65,7 @@ class RayCluster:
             with contextlib.suppress(ray.exceptions.RayError):
                 await call
         finally:
-            if ray.is_initialized():
+            if liveness.ray_is_usable():
                 ray.cancel(call)
 
     async def rank_folders(

@@ -28,6 +28,7 @@ class NodeRegistry:
         self._use_gpus = settings.device != "cpu"
         self._known = {node.id: node for node in nodes if node.slots}
         self.drained: dict[str, str] = {}  # The user's `drain`s: addresses, by id.
+        self.idle: list[Node] = []  # Those that had something free at the last `find_idle`.
         self._pings: dict[str, asyncio.Task[None]] = {}
         self._suspect_until: dict[str, float] = {}
 
@@ -42,6 +43,11 @@ class NodeRegistry:
 
     async def alive(self) -> list[Node]:
         return await self._cluster.nodes(self._use_gpus)
+
+    async def find_idle(self) -> None:
+        with contextlib.suppress(PipelineError):
+            free = await self._cluster.free_nodes(self._use_gpus)
+            self.idle = [node for node in free if node.slots and node.id not in self._pings]
 
     async def find(self, selector: str) -> list[Node]:
         nodes = await self.alive()

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 
 from cluster.config import PipelineSettings
-from cluster.errors import CapacityError
+from cluster.config.parts import ClusterSettings
+from cluster.errors import CapacityError, PipelineError
 from cluster.plan.nodes import Node
 from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline
 from cluster.plan.split import given_ranges
@@ -35,8 +36,7 @@ def find_plan(
                 nodes, pinned = _pinned_to_shards(nodes, model, settings)
                 offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
-                report("surveying the nodes")
-                found = survey.surveyed(nodes, settings.cluster, timed or len(wanted) > 1)
+                found = _surveyed(nodes, settings.cluster, timed or len(wanted) > 1, report)
                 return StartupPlan(plan_pipeline(model.description, found, pinned), found, pinned)
             except CapacityError as error:
                 if last_try:
@@ -44,6 +44,25 @@ def find_plan(
                 problem = error
         report(f"waiting up to {settings.cluster.node_wait:g} s for nodes: {problem}")
         time.sleep(0.5)
+
+
+def _surveyed(
+    nodes: list[Node], settings: ClusterSettings, timed: bool, report: Callable[[str], None]
+) -> list[Node]:
+    """A busy node may be slow to answer, so it is asked again for `node_wait` more seconds."""
+    report("surveying the nodes")
+    deadline = None
+    while True:
+        try:
+            return survey.surveyed(nodes, settings, timed)
+        except survey.SurveyError as error:
+            deadline = deadline or time.monotonic() + settings.node_wait
+            if time.monotonic() >= deadline:
+                raise PipelineError(f"{error}, and --node-wait gives a busy node longer") from error
+            report(f"trying again for up to {settings.node_wait:g} s: {error}")
+        time.sleep(0.5)
+        alive = {node.id for node in survey.all_nodes(use_gpus=False)}
+        nodes = [node for node in nodes if node.id in alive]
 
 
 def _pinned_to_shards(

@@ -21,8 +21,17 @@ from cluster.runtime.ray_env.local import PRIVATE_LABEL
 _COMPILE_S = 300  # The first survey of a node compiles a kernel.
 
 
+class SurveyError(PipelineError):
+    """A node was too slow to answer, or its probe was lost. Another try may succeed."""
+
+
 def is_private(nodes: Sequence[Node]) -> bool:
     return any(PRIVATE_LABEL in node.labels for node in nodes)
+
+
+def starter(nodes: Sequence[Node]) -> int | None:
+    """The id of the process that started this Ray, if it is a private one."""
+    return int(nodes[0].labels[PRIVATE_LABEL]) if is_private(nodes) else None
 
 
 def all_nodes(use_gpus: bool) -> list[Node]:
@@ -86,6 +95,31 @@ def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> l
     return found + [node for node in nodes if not node.slots]
 
 
+def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSettings) -> None:
+    """Raises if a node cannot get the model. One that is slow to say finds out as it loads."""
+    here, check = ray.get_runtime_context().get_node_id(), ray.remote(_why_no_access).options
+    calls = {
+        node.id: check(num_cpus=0, **on_node(node.id)).remote(source)
+        for node in nodes
+        if node.id != here
+    }
+    deadline = time.monotonic() + settings.stage_timeout
+    for node in nodes:
+        with contextlib.suppress(ray.exceptions.RayError):
+            left_s = max(0.1, deadline - time.monotonic())
+            call = calls.get(node.id)
+            if why := ray.get(call, timeout=left_s) if call else _why_no_access(source):
+                raise ModelError(f"node {node.address} cannot load the model: {why}")
+
+
+def _why_no_access(source: ModelSource) -> str | None:
+    try:
+        source.check_access()
+    except ModelError as error:
+        return str(error)
+    return None
+
+
 def rank_folders(
     source: ModelSource, nodes: Sequence[Node], timeout_s: float
 ) -> dict[str, set[int]]:
@@ -142,7 +176,10 @@ def _ask(
         try:
             answers.append(ray.get(call, timeout=max(0.1, deadline - time.monotonic())))
         except ray.exceptions.RayError as error:
-            raise PipelineError(
+            is_lasting = isinstance(error, ray.exceptions.RayTaskError) and not isinstance(
+                error.cause, ray.exceptions.RayError
+            )
+            raise (PipelineError if is_lasting else SurveyError)(
                 f"node {node.address} could not {task}: {failure(error)}. "
                 "`stagecoach doctor` may say more"
             ) from error

@@ -1,13 +1,13 @@
 """Every private name of Ray's that we use. Check each when Ray's minor version changes."""
 
 import contextlib
+import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray._common.utils import get_system_memory
 from ray._private import parameter, ray_constants, services, state
-from ray._private.utils import get_used_memory
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 HEAD_RESOURCE = "node:__internal_head__"  # Only the head node has it.
@@ -15,6 +15,42 @@ _AGENT_HTTP_PORT = "dashboard_agent_listen_port"
 AGENT_PORTS = (
     _AGENT_HTTP_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port",
 )  # fmt: skip
+# How long a raylet waits for its agents to register. Ray's default is 30 s.
+AGENT_WAIT = {"RAY_agent_register_timeout_ms": "300000"}
+# Ray's default is 15, at which any other busy process starves the stages.
+NICENESS_VARIABLE = "RAY_worker_niceness"
+_PRIVATE_CONFIG = {
+    # No dashboard reads these three, and they take cores from the stages.
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 500,
+    # Actors exit when they find the raylet dead. The replica must first tell its clients.
+    "raylet_death_check_interval_milliseconds": 10_000,
+}
+
+
+def private_init_options(folder: Path) -> dict[str, Any]:
+    """Arguments of `ray.init`, for a Ray that keeps its files in `folder`."""
+    return {"_system_config": _PRIVATE_CONFIG, "_temp_dir": str(folder)}
+
+
+def private_serve_variables(direct_port: int | None) -> dict[str, str]:
+    """For a Serve that is ours alone. With `direct_port`, the one replica listens there itself."""
+    variables = {
+        # It otherwise hands every streamed chunk across two more threads.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    }
+    if direct_port is None:
+        return variables
+    return variables | {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(direct_port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(direct_port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+        "RAY_SERVE_PORT_QUARANTINE_S": "0",
+    }
 
 
 def draining_nodes() -> set[str]:
@@ -36,13 +72,59 @@ def call_in_actor(actor: Any, function: Any) -> Any:
     return actor.__ray_call__.remote(function)
 
 
-def free_container_memory() -> int:
-    """Bytes, within any cgroup limit."""
-    return get_system_memory() - get_used_memory()
+def serve_address() -> tuple[str, int] | None:
+    """Where the cluster's Serve listens, or None if it is not running."""
+    client = _serve_client()
+    return (client.http_config.host, client.http_config.port) if client else None
 
 
-def serve_client() -> Any:
-    """The client of the cluster's Ray Serve, or None if Serve is not running."""
+def serve_routes() -> dict[str, str | None]:
+    """The route prefix of each application of a running Serve."""
+    applications = _serve_client().get_serve_details()["applications"]
+    return {name: details.get("route_prefix") for name, details in applications.items()}
+
+
+def fix_direct_ingress() -> None:
+    """Call it in a replica, before Serve opens the replica's own port. Serve has no such settings.
+
+    Without SO_REUSEADDR, the port cannot be bound again for a minute after its last connection.
+    uvicorn's default parser drops the body of a request that offers an upgrade to HTTP/2, as
+    Java's client does, and has no limit on headers. h11 has neither fault.
+    """
+    import uvicorn.config
+    from ray.serve._private import http_util, replica
+
+    async def start(*args: Any, **options: Any) -> Any:
+        return await http_util.start_asgi_http_server(*args, **options | {"enable_so_reuseport": 1})
+
+    # Not SO_REUSEPORT too, which would let a second server share the port unnoticed.
+    http_util.set_socket_reuse_port = lambda s: s.setsockopt(
+        socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+    )
+    replica.start_asgi_http_server = start
+    uvicorn.config.HTTP_PROTOCOLS["auto"] = uvicorn.config.HTTP_PROTOCOLS["h11"]
+
+
+async def fix_proxies(controller: Any) -> None:
+    """Have Serve's proxies parse new connections with h11, for the same reasons."""
+
+    def use_h11(proxy: Any) -> None:  # Nested, since a proxy may be unable to import us.
+        from uvicorn.protocols.http.h11_impl import H11Protocol
+
+        server = proxy._running_http_server_task.get_coro().cr_frame.f_locals["self"]
+        server.config.http_protocol_class = H11Protocol
+
+    for proxy in (await controller.get_proxies.remote()).values():
+        await call_in_actor(proxy, use_h11)
+
+
+def serve_controller() -> Any:
+    return _serve_client()._controller
+
+
+def _serve_client() -> Any:
+    if not ray.is_initialized():
+        return None
     from ray.serve.context import _get_global_client  # Slow to import, and workers need no Serve.
     from ray.serve.exceptions import RayServeException
 
@@ -81,12 +163,17 @@ def stop_monitors() -> None:
 
 
 @contextlib.contextmanager
-def agents_on(ports: dict[str, int]) -> Iterator[None]:
-    """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given."""
+def agents_on(ports: dict[str, int], sockets: Path | None = None) -> Iterator[None]:
+    """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given.
+
+    Its sockets go in the folder `sockets`, since Ray's own paths can be too long for one.
+    """
+    names = {"raylet_socket_name": "raylet", "plasma_store_socket_name": "plasma"}
+    paths = {key: str(sockets / name) for key, name in names.items()} if sockets else {}
     usual_parameters, usual_start = parameter.RayParams, services.start_ray_process
 
     def parameters(**given: Any) -> Any:
-        return usual_parameters(**{**given, **ports})
+        return usual_parameters(**{**given, **ports, **paths})
 
     def start(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:

@@ -4,9 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import signal
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -16,19 +14,12 @@ import ray
 
 from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
-from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env import compat, liveness
+from cluster.runtime.ray_env.run_folder import LOG_ROTATION, run_folder
 from cluster.runtime.transport.net import reserved_port
 
-PRIVATE_LABEL = "stagecoach/private"
-# How long a raylet waits for its agents to register. Ray's default is 30 s.
-AGENT_WAIT = {"RAY_agent_register_timeout_ms": "300000"}
+PRIVATE_LABEL = "stagecoach/private"  # Its value is the id of the process that started this Ray.
 _OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
-# No dashboard reads these, and they take cores from the stages.
-_LESS_BOOKKEEPING = {
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-    "raylet_report_resources_period_milliseconds": 500,
-}
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -66,13 +57,14 @@ def agent_ports() -> Iterator[dict[str, int]]:
 
 @contextlib.contextmanager
 def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
-    home = Path(tempfile.mkdtemp(prefix="stagecoach-"))
-    variables = quiet_environment(home) | {
+    variables = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
         KEY_VARIABLE: "",  # Workers would inherit it.
-        **AGENT_WAIT,
+        compat.NICENESS_VARIABLE: os.environ.get(compat.NICENESS_VARIABLE, "0"),
+        **compat.AGENT_WAIT,
+        **LOG_ROTATION,
         **more_variables,
     }
     me = psutil.Process()
@@ -80,30 +72,32 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
     held = contextlib.ExitStack()
     try:
         try:
+            variables |= quiet_environment(home := held.enter_context(run_folder()))
             held.enter_context(compat.loopback_with_new_token())
             ports = held.enter_context(agent_ports())
-            with _environment(variables), _sigterm_blocked(), compat.agents_on(ports):
+            with _environment(variables), _sigterm_blocked(), compat.agents_on(ports, home):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
-                    labels={PRIVATE_LABEL: "true"},
+                    labels={PRIVATE_LABEL: str(me.pid)},
                     log_to_driver=False,
-                    _system_config=_LESS_BOOKKEEPING,
                     logging_level=logging.ERROR,
+                    **compat.private_init_options(home),
                 )
         except Exception as error:  # Ray raises no narrower kind.
             raise PipelineError(f"cannot start a private Ray: {one_line(error)}") from error
         finally:
             ours = set(me.children()) - others
         compat.stop_monitors()  # Nothing here needs them, and they poll all the time.
+        liveness.watch(me.pid)
         yield
     finally:
-        processes = _with_descendants(ours)
+        processes = _with_descendants(ours) + (_orphans(home) if liveness.ray_loss() else [])
         ray.shutdown()
         _end(processes)
         held.close()
-        shutil.rmtree(home, ignore_errors=True)
+        liveness.watch(None)
 
 
 @contextlib.contextmanager
@@ -136,6 +130,16 @@ def _with_descendants(parents: set[psutil.Process]) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             processes += parent.children(recursive=True)
     return processes
+
+
+def _orphans(folder: Path) -> list[psutil.Process]:
+    """Workers that outlived their raylet. Each still has its log open, in this Ray's folder."""
+    return [
+        process
+        for process in psutil.process_iter(["name", "open_files"])
+        if str(process.info["name"]).startswith("ray::")
+        and any(folder.resolve() in Path(f.path).parents for f in process.info["open_files"] or ())
+    ]
 
 
 def _end(processes: list[psutil.Process]) -> None:

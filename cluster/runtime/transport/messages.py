@@ -58,6 +58,7 @@ class Progress(NamedTuple):
 class Heartbeat(NamedTuple):
     progress: Progress
     problems: dict[int, str]  # By epoch: why a session cannot go on.
+    resident_bytes: int = 0
 
 
 class TensorMessage(msgspec.Struct, array_like=True, gc=False):

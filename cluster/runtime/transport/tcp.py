@@ -1,7 +1,8 @@
 """Plain TCP connections for batches and results. A Ray call takes several times as long.
 
 A listener accepts one caller, which must first send a random key that it was given through Ray.
-Nothing else that a stranger sends is read.
+Nothing else that a stranger sends is read. A caller that gives up uses Ray calls instead, so
+neither end takes the connection until the caller has confirmed that it is still there.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from cluster.runtime.transport import net
 
 HEADER = struct.Struct("!Q")  # The length of the message that follows.
-_KEY_BYTES, _ACCEPTED = 32, b"\1"
+_KEY_BYTES, _ACCEPTED, _CONFIRMED, _READY = 32, b"\1", b"\2", b"\3"
 _HANDSHAKE_S = 2.0  # A firewall may drop packets without an answer.
 # Heartbeats can tell a lost node from a cut link, so TCP's own timeout comes after theirs.
 _AFTER_HEARTBEATS_S = 3
@@ -45,18 +46,22 @@ class Listener:
 
     def _accept(self, on_accept: Callable[[socket.socket], None]) -> None:
         with contextlib.suppress(OSError), self._socket:
-            while not self._sends_key(caller := self._socket.accept()[0]):
-                caller.close()
-            self._socket.close()
-            on_accept(_configured(caller, self._timeout_s))
-            caller.sendall(_ACCEPTED)
+            while True:  # On threads, so that a silent stranger holds up no one.
+                args = self._socket.accept()[0], on_accept
+                threading.Thread(target=self._greet, args=args, daemon=True).start()
 
-    def _sends_key(self, caller: socket.socket) -> bool:
-        caller.settimeout(_HANDSHAKE_S / 4)
-        try:
-            return hmac.compare_digest(caller.recv(_KEY_BYTES), self.endpoint.key)
-        except OSError:
-            return False
+    def _greet(self, caller: socket.socket, on_accept: Callable[[socket.socket], None]) -> None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.enter_context(caller).settimeout(_HANDSHAKE_S)
+            if not hmac.compare_digest(caller.recv(_KEY_BYTES), self.endpoint.key):
+                return
+            caller.sendall(_ACCEPTED)
+            caller.settimeout(self._timeout_s)
+            if caller.recv(1) == _CONFIRMED:
+                self.close()
+                stack.pop_all()
+                on_accept(_configured(caller, self._timeout_s))
+                caller.sendall(_READY)
 
 
 def connect(endpoint: Endpoint | None, timeout_s: float) -> socket.socket | None:
@@ -67,7 +72,15 @@ def connect(endpoint: Endpoint | None, timeout_s: float) -> socket.socket | None
         sock = stack.enter_context(socket.create_connection(endpoint[:2], _HANDSHAKE_S))
         sock.sendall(endpoint.key)
         if sock.recv(1) == _ACCEPTED:
+            sock.sendall(_CONFIRMED)
             stack.pop_all()
+            sock.settimeout(timeout_s)
+            # It is too late to give up. If this fails, the first use reports a cut link.
+            with contextlib.suppress(OSError):
+                if sock.recv(1) == _READY:
+                    return _configured(sock, timeout_s)
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
             return _configured(sock, timeout_s)
     return None
 

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+import psutil
 import ray
 
 from cluster.engine.scheduler import KVManifest
@@ -35,7 +36,7 @@ class StageWorker:
     """
 
     def __init__(self, is_gpu: bool) -> None:
-        self._is_gpu = is_gpu
+        self._is_gpu, self._process = is_gpu, psutil.Process()
         self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
         self._progress, self._has_problem = Progress(), threading.Event()
         self._sessions: SessionTable[Session] = SessionTable()
@@ -50,7 +51,7 @@ class StageWorker:
         if wait_s and self._has_problem.wait(wait_s):
             self._has_problem.clear()
         problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
-        return Heartbeat(self._progress, problems)
+        return Heartbeat(self._progress, problems, self._process.memory_info().rss)
 
     def open_session(self, spec: SessionSpec, keep: int | None) -> None:
         from cluster.runtime.worker.session import Session, WorkerContext

@@ -8,15 +8,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.runtime.pipeline import Pipeline
-from serving.api.guards.json_shape import DEEPEST, JsonShape
 from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads
+from serving.core.text.json_shape import MOST_OBJECTS, MOST_VALUES, JsonShape, most_containers
+from serving.core.threads import in_thread_if_large
 
 logger = logging.getLogger("stagecoach")
 
 _SLICE_BYTES = 1 << 16
 _ADMIN_BODY_BYTES = 1 << 16
-# JSON's counts have limits in proportion to the limit on a body's size, but never lower than these.
-_BASE_BYTES, _MOST_VALUES, _MOST_OBJECTS = 8 << 20, 2_000_000, 400_000
+_BASE_BYTES = 8 << 20  # A higher limit on a body's size raises those on its counts in proportion.
 
 
 class QueueLimit(Guard):
@@ -78,18 +78,15 @@ class BodyLimit(Guard):
             body += message.get("body", b"")
             _check_size(len(body), most_bytes)
             more = message.get("more_body", False)
-        self._check_shape(JsonShape(body.decode(json.detect_encoding(body), "replace")))
+        await in_thread_if_large(len(body), self._check_shape, body)
         return {"type": "http.request", "body": bytes(body)}
 
-    def _check_shape(self, shape: JsonShape) -> None:
-        for count, base, what in (
-            (shape.objects, _MOST_OBJECTS, "objects, arrays and strings"),
-            (shape.values, _MOST_VALUES, "values"),
-        ):
-            if count > (most := max(base, base * self._most_bytes // _BASE_BYTES)):
-                raise Refusal(400, f"the body has more than {most} JSON {what}")
-        if shape.nests_deeper(DEEPEST):
-            raise Refusal(400, f"the body nests more than {DEEPEST} levels deep")
+    def _check_shape(self, body: bytearray) -> None:
+        shape = JsonShape(body.decode(json.detect_encoding(body), "replace").encode())
+        scale = max(1.0, self._most_bytes / _BASE_BYTES)
+        limits = int(scale * MOST_OBJECTS), int(scale * MOST_VALUES), most_containers(len(body))
+        if excess := shape.excess(*limits):
+            raise Refusal(400, f"the body {excess}")
 
 
 def _check_size(size: int, most_bytes: int) -> None:

@@ -13,6 +13,7 @@ from cluster.messages import Sample
 from serving.api.openai.requests import CompletionBody, GenerationBody
 from serving.core.generation import Generation, Piece, Prompt
 from serving.core.text.tokenizer import Tokenizer, characters
+from serving.core.threads import in_thread_if_large
 
 Json = dict[str, Any]
 
@@ -33,9 +34,10 @@ class Reply(ABC):
         }
         self._begun: set[int] = set()
         self._characters = Counter[int]()  # The length of each choice's text so far.
+        self.size = 0  # Of what `whole` or `chunks` last gave: about its count of tokens.
 
     async def whole(self) -> Json:
-        choices = [self._choice(piece) for piece in await self._generation.whole()]
+        choices = await self._choices(await self._generation.whole())
         return self._head | {"object": self.whole_object, "choices": choices} | self._usage()
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
@@ -43,9 +45,18 @@ class Reply(ABC):
         async with aclosing(self._generation.pieces()) as stream:
             async for pieces in stream:
                 usage = self._usage() if wanted.continuous_usage_stats else {}
-                yield [head | {"choices": [self._choice(piece)]} | usage for piece in pieces]
+                yield [
+                    head | {"choices": [choice]} | usage for choice in await self._choices(pieces)
+                ]
         if wanted.include_usage:
             yield [head | {"choices": []} | self._usage()]
+
+    async def _choices(self, pieces: list[Piece]) -> list[Json]:
+        self.size = sum(piece.size for piece in pieces)
+        if self._body.return_token_ids or getattr(self._body, "echo", False):
+            firsts = (piece.index for piece in pieces if piece.index not in self._begun)
+            self.size += sum(len(self._generation.prompt_of(index)) for index in firsts)
+        return await in_thread_if_large(self.size, list, map(self._choice, pieces))
 
     def _choice(self, piece: Piece) -> Json:
         choice = {"index": piece.index, "logprobs": None, **self._content(piece)}

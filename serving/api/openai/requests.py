@@ -8,7 +8,7 @@ from pydantic import Field
 from cluster.errors import RequestError
 from serving.api.openai.structure import structure_of
 from serving.core.generation import Chat, Prompt
-from serving.core.options import MOST_BRANCHES, MOST_LOGPROBS, Options
+from serving.core.options import MOST_BRANCHES, MOST_LOGPROBS, MOST_TOKEN_IDS, Options, as_integer
 
 MOST_MESSAGES = 16_384
 
@@ -51,11 +51,9 @@ class Body(pydantic.BaseModel):
 
 
 def _with_integers(value: Any) -> Any:
-    """JSON has one kind of number, so a client may write the integer 4 as 4.0."""
-    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
-        return list(map(_with_integers, value))
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
+    """Long lists of token ids are converted later, off the event loop."""
+    is_short_list = isinstance(value, list) and len(value) <= MOST_TOKEN_IDS
+    return list(map(as_integer, value)) if is_short_list else as_integer(value)
 
 
 class StreamOptions(Body):
@@ -107,7 +105,7 @@ class CompletionBody(GenerationBody):
         prompt = self.prompt
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if several else [prompt]
-        if not all(isinstance(one, str | list) for one in prompts):
+        if not {str, list}.issuperset(map(type, prompts)):
             raise RequestError("prompt should be text or token ids, or a list of either", "prompt")
         return prompts
 
@@ -121,24 +119,11 @@ class CompletionBody(GenerationBody):
 class Message(Body):
     model_config = pydantic.ConfigDict(extra="allow")
 
-    role: str = Field(pattern="^(system|developer|user|assistant|tool)$")
+    role: str = Field(pattern="^(system|developer|user|assistant|tool|function)$")
     content: Any = Field("", description="Text, or a list of text parts.")
 
-    def for_template(self) -> dict[str, Any]:
-        content = self.content
-        if isinstance(content, list):
-            content = "\n".join(map(_text_of, content))
-        if not isinstance(content, str):
-            raise RequestError("a message's content should be text or a list of parts", "messages")
-        role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": content}
-
-
-def _text_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind != "text" or not isinstance(part.get("text"), str):
-        raise RequestError(f"only text can be sent, not a part of type {kind!r:.40}", "messages")
-    return part["text"]
+    def as_dict(self) -> dict[str, Any]:
+        return {**(self.model_extra or {}), "role": self.role, "content": self.content}
 
 
 class Conversation(Body):
@@ -156,7 +141,7 @@ class Conversation(Body):
                 problem = "continue_final_message and add_generation_prompt cannot both be true"
                 raise RequestError(problem, "continue_final_message")
             variables = {"add_generation_prompt": False, "continue_final_message": True}
-        messages = [message.for_template() for message in self.messages]
+        messages = [message.as_dict() for message in self.messages]
         return Chat(messages, variables | self.chat_template_kwargs)
 
 

@@ -7,17 +7,19 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from serving.api.encoding import EventStream, JsonResponse, event
+from serving.api.encoding import EventStream, JsonResponse, event, events, json_response
 from serving.api.openai import tokens
 from serving.api.openai.answers import check_model, prepare_reply
 from serving.api.openai.errors import status_and_body
 from serving.api.openai.replies import Reply
 from serving.api.openai.requests import ChatBody, CompletionBody, GenerationBody
+from serving.api.parsing import JsonRoute
 from serving.core.generation import Generator
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, settings, created = APIRouter(), generator.pipeline.settings.model, time.time()
+    routes = APIRouter(route_class=JsonRoute)
+    settings, created = generator.pipeline.settings.model, time.time()
 
     def card() -> dict[str, Any]:
         return {
@@ -31,7 +33,9 @@ def router(generator: Generator) -> APIRouter:
 
     async def answer(body: GenerationBody) -> Response:
         reply = await prepare_reply(generator, body)
-        return EventStream(_events(reply)) if body.stream else JsonResponse(await reply.whole())
+        if body.stream:
+            return EventStream(_events(reply))
+        return await json_response(await reply.whole(), reply.size)
 
     @routes.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
@@ -58,7 +62,7 @@ async def _events(reply: Reply) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(reply.chunks()) as stream:
             async for chunks in stream:
-                yield b"".join(map(event, chunks))
+                yield await events(chunks, reply.size)
     except Exception as error:  # The status has been sent, so the error goes in the stream.
         yield event(status_and_body(error)[1])
     yield b"data: [DONE]\n\n"

@@ -1,19 +1,20 @@
 """`/tokenize` and `/detokenize`, as vLLM has them."""
 
-import asyncio
+from functools import cache
 from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from cluster.errors import RequestError
-from serving.api.encoding import JsonResponse
+from serving.api.encoding import json_response
 from serving.api.openai.answers import check_model
 from serving.api.openai.requests import MOST_MESSAGES, Body, Conversation, Message
+from serving.api.parsing import JsonRoute
 from serving.core.generation import Generator
-from serving.core.options import MOST_TOOLS, Options
-
-MOST_DETOKENIZED = 2_000_000
+from serving.core.options import MOST_TOOLS, Options, as_integer
+from serving.core.text.tokenizer import MOST_TOKENS
+from serving.core.threads import in_thread
 
 
 class TokenizeBody(Conversation):
@@ -27,11 +28,11 @@ class TokenizeBody(Conversation):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[int] = Field(max_length=MOST_DETOKENIZED, fail_fast=True)
+    tokens: list[Any] = Field(max_length=MOST_TOKENS, description="Token ids.")
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, pipeline = APIRouter(), generator.pipeline
+    routes, pipeline = APIRouter(route_class=JsonRoute), generator.pipeline
 
     def tokens_of(body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (not body.messages):
@@ -40,24 +41,27 @@ def router(generator: Generator) -> APIRouter:
             ids = generator.encode(body.chat(), Options.checked(tools=body.tools)).token_ids
         else:
             ids = generator.tokenizer.encode(body.prompt, body.add_special_tokens)
-        names = list(map(generator.tokenizer.token_text, ids)) if body.return_token_strs else None
+        name_of = cache(generator.tokenizer.token_text)
+        names = list(map(name_of, ids)) if body.return_token_strs else None
         sizes = {"count": len(ids), "max_model_len": pipeline.max_model_len}
         return sizes | {"tokens": ids, "token_strs": names}
 
     def text_of(body: DetokenizeBody) -> dict[str, Any]:
-        generator.check_ids(body.tokens, "tokens")
-        return {"prompt": generator.tokenizer.decode_whole(body.tokens)}
+        generator.check_ids(ids := list(map(as_integer, body.tokens)), "tokens")
+        return {"prompt": generator.tokenizer.decode_whole(ids)}
 
     @routes.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
         check_model(pipeline.settings.model, body.model)
         await pipeline.available()
-        return JsonResponse(await asyncio.to_thread(tokens_of, body))
+        size = body.chat().size + len(body.prompt or "")
+        return await json_response(await in_thread(size, tokens_of, body), size)
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
         check_model(pipeline.settings.model, body.model)
         await pipeline.available()
-        return JsonResponse(await asyncio.to_thread(text_of, body))
+        size = len(body.tokens)
+        return await json_response(await in_thread(size, text_of, body), size)
 
     return routes

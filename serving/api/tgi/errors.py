@@ -4,10 +4,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.routing import APIRoute
 
 from serving.api.encoding import JsonResponse
 from serving.api.openai import errors
+from serving.api.parsing import JsonRoute
 
 _TYPES = {
     401: "unauthorized", 404: "not_found", 424: "generation", 429: "overloaded", 503: "overloaded"
@@ -23,7 +23,7 @@ def status_and_body(error: Exception) -> tuple[int, dict[str, str]]:
     }
 
 
-class Route(APIRoute):
+class Route(JsonRoute):
     """Returns errors in TGI's format, even for a bad body, before the app's handlers see them."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:

@@ -9,6 +9,7 @@ from serving.api.tgi.requests import GenerateBody
 from serving.core.choice import Piece
 from serving.core.generation import Generation
 from serving.core.text.tokenizer import Tokenizer
+from serving.core.threads import in_thread_if_large
 
 Json = dict[str, Any]
 
@@ -19,10 +20,15 @@ class Reply:
     ) -> None:
         self._wanted, self._generation, self._tokenizer = body.parameters, generation, tokenizer
         self._seed = seed
+        self.size = 0  # Of what `whole` gave: about its count of tokens.
         self._start = body.inputs if body.parameters.return_full_text else ""
 
     async def whole(self) -> Json:
         [piece] = await self._generation.whole()
+        self.size = piece.size
+        return await in_thread_if_large(self.size, self._whole, piece)
+
+    def _whole(self, piece: Piece) -> Json:
         reply: Json = {"generated_text": self._start + piece.text}
         if self._wanted.wants_details:
             tokens = {"prefill": self._prefill(piece), "tokens": self._tokens(piece)}

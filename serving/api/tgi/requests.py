@@ -33,6 +33,7 @@ class Parameters(Body):
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=0)
     top_p: float | None = Field(None, gt=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
     seed: int | None = Field(None, ge=0, lt=2**64)
     repetition_penalty: float = Field(1.0, gt=0)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -45,7 +46,6 @@ class Parameters(Body):
     top_n_tokens: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
     best_of: int = Field(1, description="Only 1 is supported.")
-    typical_p: float = Field(1.0, description="Only 1 is supported.")
     watermark: bool = Field(False, description="Not supported.")
     adapter_id: str = Field("", description="Not supported.")
 
@@ -55,14 +55,14 @@ class Parameters(Body):
 
     def options(self, stream: bool) -> Options:
         """Omitted parameters get no-op values, since TGI ignores `generation_config.json`."""
-        for name in ("best_of", "typical_p", "watermark", "adapter_id"):
+        for name in ("best_of", "watermark", "adapter_id"):
             if getattr(self, name) != Parameters.model_fields[name].default:
                 raise RequestError(f"{name} is not supported", name)
         if stream and self.decoder_input_details:
             raise RequestError("decoder_input_details cannot be streamed", "decoder_input_details")
         temperature = self.temperature
         if temperature is None:
-            temperature = 1.0 if self.do_sample or self.top_k or self.top_p else 0.0
+            temperature = float(any((self.do_sample, self.top_k, self.top_p, self.typical_p < 1)))
         # Chosen here so that the reply can report it. 53 bits fit a JavaScript number exactly.
         seed = secrets.randbits(53) if self.seed is None else self.seed
         return Options.checked(
@@ -71,6 +71,7 @@ class Parameters(Body):
             top_k=self.top_k or 0,
             top_p=self.top_p or 1.0,
             min_p=0.0,
+            typical_p=self.typical_p,
             seed=seed if temperature else None,
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,

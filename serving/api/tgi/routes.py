@@ -1,18 +1,18 @@
 """The routes that TGI's clients call."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from importlib import metadata
 
 from fastapi import APIRouter, Response
 
-from serving.api.encoding import EventStream, JsonResponse, event
+from serving.api.encoding import EventStream, JsonResponse, event, json_response
 from serving.api.tgi.errors import Route, status_and_body
 from serving.api.tgi.replies import Reply
 from serving.api.tgi.requests import GenerateBody, RootBody
 from serving.core.generation import Generator, Prompt
 from serving.core.options import MOST_STOPS
+from serving.core.threads import in_thread
 
 
 def router(generator: Generator) -> APIRouter:
@@ -23,18 +23,21 @@ def router(generator: Generator) -> APIRouter:
         prompt: Prompt = body.inputs
         if length := body.parameters.truncate:
             await pipeline.available()  # The tokenizer loads with it.
-            prompt = await asyncio.to_thread(body.truncated, generator.tokenizer, length)
+            prompt = await in_thread(len(body.inputs), body.truncated, generator.tokenizer, length)
         generation = await generator.prepare([prompt], options)
         return Reply(body, generation, generator.tokenizer, options.seed)
 
     @routes.post("/")
     async def generate_or_stream(body: RootBody) -> Response:
         reply = await prepare(body, body.stream)
-        return EventStream(_events(reply)) if body.stream else JsonResponse([await reply.whole()])
+        if body.stream:
+            return EventStream(_events(reply))
+        return await json_response([await reply.whole()], reply.size)
 
     @routes.post("/generate")
     async def generate(body: GenerateBody) -> Response:
-        return JsonResponse(await (await prepare(body, stream=False)).whole())
+        reply = await prepare(body, stream=False)
+        return await json_response(await reply.whole(), reply.size)
 
     @routes.post("/generate_stream")
     async def generate_stream(body: GenerateBody) -> Response:

@@ -1,6 +1,7 @@
 """The ways in which models write tool calls."""
 
 import hashlib
+import json
 import re
 import secrets
 from typing import NamedTuple
@@ -15,6 +16,7 @@ class CallFormat(NamedTuple):
     body: str
     more: str = ""
     closer: str = ""
+    layout: str = "{}"  # Around the JSON of one call, as the model writes it.
     arguments_key: str = "arguments"
     bare: bool = False  # At the start of an answer, a call needs no opener.
     name_end: str = ""  # If set, the tool's name precedes the JSON and ends with this marker.
@@ -24,6 +26,12 @@ class CallFormat(NamedTuple):
     @property
     def markers(self) -> list[str]:
         return [text for text in (self.opener, self.closer, self.name_end, self.id_start) if text]
+
+    def written(self, name: str, arguments: str) -> str:
+        if self.name_end:
+            return f"{self.opener}{name}{self.name_end}{arguments}"
+        call = f'{{"name": {json.dumps(name)}, "{self.arguments_key}": {arguments}}}'
+        return self.layout.format(call)
 
     def new_id(self) -> str:
         return self.usable_id(f"call_{secrets.token_hex(12)}")
@@ -40,10 +48,17 @@ HERMES = CallFormat(
     r'"\n" call {more} "\n" close',
     r'"\n" close "\n" open "\n" call',
     closer="</tool_call>",
+    layout="<tool_call>\n{}\n</tool_call>",
 )
 # Llama's templates refuse a history with two calls in one message, so the grammar allows one.
 LLAMA = CallFormat("<|python_tag|>", "call", arguments_key="parameters", bare=True)
-MISTRAL = CallFormat("[TOOL_CALLS]", '" "? "[" call {more} "]"', '", " call', short_ids=True)
+MISTRAL = CallFormat(
+    "[TOOL_CALLS]",
+    '" "? "[" call {more} "]"',
+    '", " call',
+    layout="[TOOL_CALLS][{}]",
+    short_ids=True,
+)
 MISTRAL_NAME_FIRST = MISTRAL._replace(
     body="call {more}", more="open call", name_end="[ARGS]", id_start="[CALL_ID]"
 )

@@ -20,7 +20,7 @@ def count_values(schema: dict[str, Any], so_far: int) -> int:
     unseen: list[Any] = [schema]
     while unseen:
         if (so_far := so_far + 1) > MOST_VALUES:
-            raise RequestError(f"a request's schemas may hold {MOST_VALUES} JSON values at most")
+            raise too_many_values()
         if isinstance(value := unseen.pop(), list | tuple):
             unseen += value
         for key, item in value.items() if isinstance(value, dict) else ():
@@ -33,6 +33,10 @@ def count_values(schema: dict[str, Any], so_far: int) -> int:
                 item = [one for one in item if isinstance(one, dict | list)]
             unseen.append(item)
     return so_far
+
+
+def too_many_values() -> RequestError:
+    return RequestError(f"a request's schemas may hold {MOST_VALUES} JSON values at most")
 
 
 def on_deep_stack(work: Callable[[], _T]) -> _T:

@@ -8,6 +8,7 @@ from llguidance import regex_to_lark
 
 from cluster.errors import RequestError
 from serving.core.grammar.bounds import count_values
+from serving.core.grammar.schema import enforceable
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
@@ -46,7 +47,7 @@ class Rules:
 
     def json(self, schema: dict[str, Any], strict: bool = True) -> str:
         """Unless `strict`, a keyword that cannot be enforced is ignored."""
-        self._values = count_values(schema, self._values)
+        self._values = count_values(schema := enforceable(schema, strict), self._values)
         how = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
         return self.define(self._fresh(), f"%json {json.dumps(schema | {'x-guidance': how})}")
 

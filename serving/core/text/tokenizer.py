@@ -1,16 +1,20 @@
 """A model's own tokenizer and chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cluster.errors import ContextLengthError, ModelError, RequestError, one_line
+from cluster.errors import ContextLengthError, RequestError, one_line
+from serving.core.text.loading import load_tokenizer
+from serving.core.text.windows import WINDOW, encode_in_windows
 
 REPLACEMENT = "\ufffd"  # What half a character decodes to.
-_PIECE_CHARACTERS = 32_768
-_TOKENS_PER_CUT = 128  # More than cutting a text in two can add to its count.
+MOST_TOKENS = 2_000_000  # In a text that need not fit the context.
+_MOST_DECODED = 1 << 23  # Characters.
+_DECODED_AT_ONCE = 16_384
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -22,23 +26,14 @@ def characters(raw: bytes) -> int:
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` replaces the model's own."""
-        from transformers import AutoTokenizer
-
-        try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise ModelError(f"cannot load a tokenizer from {folder}: {one_line(error)}") from error
-        # Given no files, Transformers makes an empty tokenizer and says nothing.
-        if len(self._inner) <= len(self._inner.added_tokens_decoder):
-            raise ModelError(f"{folder} has no tokenizer files")
-        self._inner.chat_template = chat_template or self._inner.chat_template
+        self._inner = load_tokenizer(folder, chat_template)
         self.eos_id: int | None = self._inner.eos_token_id
         added = self._inner.added_tokens_decoder
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}
         self._known_ids = frozenset(self._inner.get_vocab().values())
         # SentencePiece drops a leading space, so `decode` prepends this token and strips its text.
-        self._anchor = self._inner.encode("a", add_special_tokens=False)[-1:]
+        self._anchor = self._plain("a")[-1:]
         self._anchor_length = len(self._decode(self._anchor))
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
 
@@ -59,39 +54,39 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
-        """With `context`, a text that is far too long for it is refused after little work."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(
-                "the text holds half of a surrogate pair, so is not Unicode"
-            ) from None
-        if context and len(text) > _PIECE_CHARACTERS:
-            self._check_fits(text, context)
-        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        """A text that is far too long, for `context` or for any use, is refused early."""
+        if not text.isascii() and _SURROGATE.search(text):
+            raise RequestError("the text holds half of a surrogate pair, so is not Unicode")
+        if len(text) <= WINDOW:
+            return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        ids, ending = self._added_around() if add_special_tokens else ([], [])
+        for part in encode_in_windows(text, self._plain):
+            ids += part
+            if context and len(ids) > context:
+                raise ContextLengthError.of(context, f"at least {len(ids)} tokens", "prompt")
+            if not context and len(ids) > MOST_TOKENS:
+                raise RequestError(f"the text has more than {MOST_TOKENS} tokens", "prompt")
+        ids += ending
+        return ids
 
-    def _check_fits(self, text: str, context: int) -> None:
-        """A tokenizer takes over 200 bytes of memory for each character, so count in pieces."""
-        least = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            piece = text[start : start + _PIECE_CHARACTERS]
-            least += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
-            if least > context:
-                raise ContextLengthError.of(context, f"at least {least} tokens", "prompt")
+    def _plain(self, text: str) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+
+    def _added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        plain, whole = self._plain("a"), self._inner.encode("a")
+        at = whole.index(plain[0])
+        return whole[:at], whole[at + len(plain) :]
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> str:
-        if not self._inner.chat_template:
-            raise RequestError(
-                "this model has no chat template: send it a plain prompt", "messages"
-            )
         try:
             return self._inner.apply_chat_template(
                 list(messages), tokenize=False, **{"add_generation_prompt": True, **variables}
             )
         except Exception as error:  # A template can raise any exception.
-            reason = f"the model's chat template refused the messages: {one_line(error)}"
+            reason = f"the model's chat template refused the messages: {one_line(error):.500}"
             raise RequestError(reason, "messages") from error
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -101,7 +96,18 @@ class Tokenizer:
 
     def decode_whole(self, token_ids: Sequence[int]) -> str:
         """Decode tokens that start a text, special tokens included."""
-        return self._decode([token for token in token_ids if token in self._known_ids])
+        known = [token for token in token_ids if token in self._known_ids]
+        parts, start, length = list[str](), 0, 0
+        while start < len(known):  # In parts, since the tokenizer holds the GIL as it decodes.
+            decode: Callable[[list[int]], str] = self.decode if start else self._decode
+            for end in range(start + _DECODED_AT_ONCE, start + _DECODED_AT_ONCE + 8):
+                if not (part := decode(known[start:end])).endswith(REPLACEMENT):
+                    break
+            parts.append(part)
+            start, length = end, length + len(part)
+            if length > _MOST_DECODED:
+                raise RequestError(f"the tokens make more than {_MOST_DECODED} characters")
+        return "".join(parts)
 
     def offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
         """Where in `text` each of its tokens begins, in characters."""

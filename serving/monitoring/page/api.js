@@ -3,9 +3,9 @@
 const STORED_KEY = "stagecoach-api-key";
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, { message = `the server answered ${status}`, code, param } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code, param });
   }
 }
 
@@ -24,8 +24,13 @@ export async function call(path, signal, body) {
   const response = await fetch(path, options);
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  const message = answer?.error?.message ?? `the server answered ${response.status}`;
-  throw new Refusal(response.status, message);
+  throw new Refusal(response.status, answer?.error ?? undefined);
+}
+
+// Browsers report a network failure as a TypeError, each in its own words.
+export function explain(error) {
+  if (error.name === "TimeoutError") return "the server did not answer in time";
+  return error instanceof TypeError ? "the server cannot be reached" : error.message;
 }
 
 // The JSON of each server-sent event.

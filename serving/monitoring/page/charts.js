@@ -7,9 +7,9 @@ import { KEPT_S, mean, now, rate } from "./history.js";
 const SIZE = 100; // Of the drawing, which is stretched to fit.
 const MEAN = () => "latest mean";
 
-// A latency is known only when tokens come, so its line joins those moments.
+// A latency is known only when tokens come, so its line joins those moments, but no gap in polls.
 const latencies = (name) => ({ metrics }) =>
-  metrics.points(mean(name)).filter(([, value]) => Number.isFinite(value));
+  metrics.points(mean(name)).filter(([, value]) => value === null || Number.isFinite(value));
 
 const CHARTS = [
   {
@@ -89,18 +89,20 @@ function stretches(points, wanted) {
   return found.filter((stretch) => stretch.length);
 }
 
-export function drawCharts(history) {
+export function drawCharts(history, isCurrent) {
   if (!byId("charts").firstChild) byId("charts").append(...CHARTS.map(frame));
   const end = now();
   const readiness = history.pipeline.points((sample) => sample.ready);
   const span = Math.min(KEPT_S, Math.max(30, 10 * Math.ceil((end - readiness[0][0]) / 10)));
   const x = (time) => Math.max(0, SIZE * (1 - (end - time) / span)).toFixed(2);
-  const outages = stretches(readiness, (ready) => !ready)
+  const outages = stretches(readiness, (ready) => ready === false)
     .map((down) => `M${x(down[0][0] - 1)} 0H${x(down.at(-1)[0])}V${SIZE}H${x(down[0][0] - 1)}Z`);
 
   for (const chart of CHARTS) {
     const part = (name) => byId(chart.id).querySelector(`.${name}`);
-    const known = stretches(chart.points(history), Number.isFinite);
+    const points = chart.points(history);
+    const known = stretches(points, Number.isFinite);
+    const latest = isCurrent ? points.at(-1)?.[1] : null;
     const values = known.flat().map(([, value]) => value);
     const top = ceiling(Math.max(0, ...values));
     const place = ([time, value]) => `${x(time)} ${(SIZE * (1 - value / top)).toFixed(2)}`;
@@ -109,8 +111,8 @@ export function drawCharts(history) {
     part("outages").setAttribute("d", outages.join(""));
     part("curve").setAttribute("d", curves.join(""));
     part("area").setAttribute("d", areas.join(""));
-    setText(part("value"), values.length ? chart.format(values.at(-1)) : "–");
-    setText(part("note"), chart.note(history));
+    setText(part("value"), Number.isFinite(latest) ? chart.format(latest) : "–");
+    setText(part("note"), isCurrent ? chart.note(history) : "no data");
     setText(part("top"), chart.format(top));
     setText(part("since"), span % 60 ? `${span} s ago` : `${span / 60} min ago`);
   }

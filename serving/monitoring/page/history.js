@@ -2,6 +2,7 @@
 
 export const KEPT_S = 300;
 const WINDOW_S = 4; // Counters jump once a step, so rates are taken over several polls.
+const SILENT_S = 6; // With no answer for this long, nothing is known.
 
 export const now = () => Date.now() / 1000;
 
@@ -22,13 +23,23 @@ class Series {
     this.samples = this.samples.filter((sample) => time - sample.time <= KEPT_S);
   }
 
-  // [time, value] pairs. A value that is not known is NaN.
+  // [time, value] pairs. A value that is not known is NaN, and null marks a time with no answers.
   points(read) {
-    return this.samples.map((sample) => [sample.time, read(sample)]);
+    return this.samples.flatMap((sample, index) => {
+      const next = this.samples[index + 1]?.time ?? now();
+      const point = [sample.time, read(sample)];
+      return next - sample.time > SILENT_S ? [point, [sample.time, null]] : [point];
+    });
+  }
+
+  // Seconds since the last answer, if that was too long ago. Otherwise 0.
+  get silence() {
+    const seconds = now() - (this.samples.at(-1)?.time ?? 0);
+    return seconds > SILENT_S ? seconds : 0;
   }
 
   latest(read) {
-    return this.samples.length ? read(this.samples.at(-1)) : NaN;
+    return this.silence ? NaN : read(this.samples.at(-1));
   }
 }
 

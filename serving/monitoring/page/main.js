@@ -1,8 +1,8 @@
 // Polls the server and keeps the page in step with it.
 
-import { call, hasKey, parseCounters, setKey } from "./api.js";
+import { call, explain, hasKey, parseCounters, setKey } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { startChat } from "./chat.js";
+import { focusChat, startChat } from "./chat.js";
 import { byId, element, fill, setText } from "./dom.js";
 import { count, number } from "./format.js";
 import { History } from "./history.js";
@@ -10,8 +10,9 @@ import { drawStages } from "./stages.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
+const TRIES_PER_REPLICA = 3;
 const GOOD = ["ready", "recovered", "moved"];
-const BAD = ["failed", "closed", "unreachable", "lost", "move_failed", "draft_lost"];
+const BAD = ["failed", "closed", "unreachable", "silent", "lost", "move_failed", "draft_lost"];
 
 // Each poll reaches any one replica, so every replica has a history of its own.
 const histories = [];
@@ -19,19 +20,36 @@ const historyOf = (replica) => (histories[replica] ??= new History());
 const toneOf = (word) => (GOOD.includes(word) ? "good" : BAD.includes(word) ? "bad" : "warn");
 const main = document.querySelector("main");
 
+let problem = ""; // Why the last poll failed, if it did.
+let wantsFocus = false;
+
+// `read` records one answer, and returns the replica that gave it.
+async function untilChosenAnswers(path, read) {
+  for (let tries = 1; ; tries++) {
+    const replica = await read(await call(path, AbortSignal.timeout(TIMEOUT_MS)));
+    const { state } = chosenHistory();
+    if (replica === state.replica || tries >= TRIES_PER_REPLICA * state.replicas) return;
+  }
+}
+
 async function poll() {
   try {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
-    const state = await (await call("v1/pipeline", signal)).json();
-    historyOf(state.replica).addState(state);
-    const { replica, values } = parseCounters(await (await call("metrics", signal)).text());
-    historyOf(replica).metrics.add(values);
-    draw();
+    await untilChosenAnswers("v1/pipeline", async (response) => {
+      const state = await response.json();
+      historyOf(state.replica).addState(state);
+      return state.replica;
+    });
+    await untilChosenAnswers("metrics", async (response) => {
+      const { replica, values } = parseCounters(await response.text());
+      historyOf(replica).metrics.add(values);
+      return replica;
+    });
+    problem = "";
   } catch (error) {
     if (error.status === 401) return askForKey();
-    showState("unreachable", `No news from the server: ${error.message}`);
-    main.classList.add("stale");
+    problem = `No news: ${explain(error)}.`;
   }
+  draw();
   setTimeout(poll, POLL_MS);
 }
 
@@ -55,28 +73,41 @@ function chosenHistory() {
   const select = byId("replica");
   const states = histories.map((history) => history.state).filter(Boolean);
   const chosen = select.value || states[0].replica;
-  const labels = states.map(({ replica, state }) => [`Replica ${replica}: ${state}`, replica]);
+  const labels = states.map(({ replica, state }) =>
+    [`Replica ${replica}: ${histories[replica].pipeline.silence ? "silent" : state}`, replica]);
   fill(select, labels, () => labels.map((label) => new Option(...label)));
   select.value = chosen;
   select.hidden = states[0].replicas === 1;
   return histories[chosen];
 }
 
+function showHealth({ state, pipeline }) {
+  const silence = `has not answered for ${Math.round(pipeline.silence)} s`;
+  const busy = " It is lost, or busy: Serve hands each poll to the replica with the least work.";
+  if (problem) showState("unreachable", problem);
+  else if (!pipeline.silence) showState(state.state, state.detail);
+  else showState("silent", `Replica ${state.replica} ${silence}.${state.replicas > 1 ? busy : ""}`);
+}
+
 function draw() {
+  if (!byId("unlock").hidden) return;
+  if (!histories.some((history) => history.state)) return problem && showState("unreachable", problem);
   const history = chosenHistory();
   const { state } = history;
+  const isCurrent = !problem && !history.pipeline.silence;
   main.hidden = false;
-  main.classList.remove("stale");
+  if (wantsFocus) focusChat();
+  wantsFocus = false;
   document.title = `${state.model} · Stagecoach`;
-  showState(state.state, state.detail);
+  showHealth(history);
   setText(byId("model"), state.model);
   const load = `${count(state.requests_running, "request")} running, ${number(state.requests_waiting)} waiting`;
   setText(byId("load"), `${load}, ${count(state.preemptions, "preemption")} so far`);
   const recoveries = count(state.recoveries, "recovery", "recoveries");
   setText(byId("counts"), `${recoveries}, ${count(state.moves, "move")}`);
   fill(byId("events"), state.events, (events) => events.map(eventRow).reverse());
-  drawStages(history);
-  drawCharts(history);
+  drawStages(history, isCurrent);
+  drawCharts(history, isCurrent);
 }
 
 function eventRow({ time, kind, detail }) {
@@ -98,8 +129,10 @@ byId("unlock").addEventListener("submit", (event) => {
   setKey(byId("key").value.trim());
   byId("key").value = "";
   byId("unlock").hidden = true;
+  wantsFocus = true;
   poll();
 });
 byId("replica").addEventListener("change", draw);
 startChat();
 poll();
+setInterval(draw, 2 * POLL_MS); // Time passes on the charts while a poll hangs, too.

@@ -4,24 +4,32 @@ import { byId, element, fill, setText } from "./dom.js";
 import { bytes, count } from "./format.js";
 import { rate } from "./history.js";
 
-export function drawStages({ state, pipeline }) {
+// Unless `isCurrent`, the replica is not answering, and nothing is known of its stages.
+export function drawStages({ state, pipeline }, isCurrent) {
   const list = byId("stages");
-  const fixed = state.stages.map(({ busy_s, link_bytes, progress, ...rest }) => rest);
+  const fixed = state.stages.map(({ busy_s, link_bytes, progress, is_lost, ...rest }) => rest);
   const layers = Math.max(...fixed.map((stage) => stage.end_layer));
   fill(list, fixed, () =>
     fixed.flatMap((stage, position) => [...(position ? [link(stage)] : []), card(stage, layers)]),
   );
   list.querySelectorAll(".busy").forEach(({ children: [bar, label] }, position) => {
-    const { progress } = state.stages[position];
+    const { progress, is_lost } = state.stages[position];
+    const trouble = !isCurrent ? "no answer" : is_lost ? "lost" : "";
     const busy = Math.min(1, pipeline.latest(rate(`busy${position}`)));
     const share = progress ? progress.done / progress.total : busy;
-    bar.firstChild.style.width = `${100 * (share || 0)}%`;
-    setText(label, progress ? "loading" : isNaN(busy) ? "–" : `${Math.round(100 * busy)}% busy`);
+    bar.closest(".stage").classList.toggle("lost", Boolean(trouble));
+    bar.firstChild.style.width = `${trouble ? 0 : 100 * (share || 0)}%`;
+    const use = isNaN(busy) ? "–" : `${Math.round(100 * busy)}% busy`;
+    setText(label, trouble || (progress ? "loading" : use));
   });
   list.querySelectorAll(".flow").forEach((label, before) => {
     const flow = pipeline.latest(rate(`link${before + 1}`));
-    setText(label, isNaN(flow) ? "–" : `${bytes(flow)}/s`);
+    setText(label, isNaN(flow) || !isCurrent ? "–" : `${bytes(flow)}/s`);
   });
+  const idle = state.idle_nodes.map(({ address, cpus, gpus }) =>
+    `${address} (${gpus ? count(gpus, "GPU") : count(cpus, "CPU")})`);
+  setText(byId("idle"), `Idle nodes: ${idle.join(", ")}`);
+  byId("idle").hidden = !idle.length;
 }
 
 function link(stage) {

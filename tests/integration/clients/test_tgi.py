@@ -137,7 +137,7 @@ def test_a_grammar_is_enforced(client, grammar):
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
         ({"best_of": 2}, "best_of is not supported"),
-        ({"typical_p": 0.9}, "typical_p is not supported"),
+        ({"typical_p": 1.5}, "typical_p"),
         ({"watermark": True}, "watermark is not supported"),
         ({"adapter_id": "lora"}, "adapter_id is not supported"),
         ({"grammar": {"type": "json", "value": "{"}}, "JSON schema"),
@@ -213,3 +213,10 @@ def test_a_fault_is_a_status_or_the_last_event(model, fault, status, kind):
     assert (response.status_code, response.json()) == (status, error)
     first, last = events(local.post("/generate_stream", json={"inputs": "x"}))
     assert (first["token"]["text"], last) == ("a", error)
+
+
+def test_typical_p_turns_sampling_on_and_narrows_it(client):
+    def drawn(**parameters):
+        return client.text_generation(PROMPT, max_new_tokens=30, seed=3, **parameters)
+
+    assert drawn(typical_p=0.2) == drawn(typical_p=0.2, do_sample=True) != drawn(do_sample=True)

@@ -1,0 +1,72 @@
+"""Surveys and `doctor`, on a real Ray whose node is slow or lacks the model."""
+
+import shutil
+
+import psutil
+import pytest
+import ray
+
+from cluster.config import load_settings
+from cluster.errors import ModelError, PipelineError
+from cluster.runtime.model_info import inspect_model
+from cluster.runtime.nodes import doctor, survey
+from cluster.runtime.nodes.probe import Probe
+from cluster.runtime.nodes.startup_plan import find_plan
+from serving import LLM
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+
+def probe_with(monkeypatch, **methods):
+    monkeypatch.setattr(survey, "Probe", type("Probe", (Probe,), methods))
+
+
+def test_a_survey_that_times_out_is_tried_again_within_node_wait(tiny_model, monkeypatch):
+    settings = load_settings(tiny_model, node_wait=100).pipeline
+    model, usual, said, failures = inspect_model(settings), survey.surveyed, [], iter("ab")
+    never = ray.remote(num_cpus=0, resources={"none has this": 1})(lambda: None).remote()
+
+    def slow_at_first(nodes, *rest):
+        return survey._ask(nodes, [never], 0) if next(failures, None) else usual(nodes, *rest)
+
+    monkeypatch.setattr(survey, "surveyed", slow_at_first)
+    assert find_plan(model, settings, 0, said.append).plan.stages
+    assert "trying again for up to 100 s: node 127.0.0.1 could not be surveyed" in said[-1]
+    failures = iter("ab")
+    with pytest.raises(PipelineError, match=r"did not answer in time.*--node-wait"):
+        find_plan(model, settings.updated(node_wait=0), 0, said.append)
+    ray.cancel(never)
+
+
+def test_doctor_tells_a_slow_node_from_a_broken_one(tiny_model, monkeypatch):
+    source = inspect_model(load_settings(tiny_model)).source
+    report = doctor.examine(source, 0.01)
+    [problem] = report["problems"]
+    assert "longer --timeout" in problem and "installed" not in problem
+    assert report["nodes"][0]["model"] == doctor.UNCHECKED
+
+    probe_with(monkeypatch, versions=lambda _: __import__("no_such_package"))
+    [problem] = doctor.examine(None, 200)["problems"]
+    assert "Check that Stagecoach is installed" in problem and "--timeout" not in problem
+
+
+@pytest.mark.parametrize("niceness", [0, 15])
+def test_doctor_warns_of_workers_with_a_low_priority(monkeypatch, niceness):
+    def lowered(probe):
+        psutil.Process().nice(psutil.Process().nice() + niceness)
+        return Probe.niceness(probe)
+
+    probe_with(monkeypatch, niceness=lowered)
+    report = doctor.examine(None, 200)
+    assert report["problems"] == [] and len(report["warnings"]) == bool(niceness)
+    assert all("RAY_worker_niceness=0" in warning for warning in report["warnings"])
+
+
+def test_a_node_without_the_weights_is_named_before_any_stage_starts(tiny_model, tmp_path):
+    copy = shutil.copytree(
+        tiny_model, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    with pytest.raises(
+        ModelError, match=r"node 127.0.0.1 cannot load the model: .* no safetensors"
+    ):
+        LLM(str(copy), stages=2)
