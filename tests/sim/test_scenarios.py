@@ -109,3 +109,15 @@ async def test_a_request_that_waits_on_a_recovery_is_answered_though_a_shutdown_
     with pytest.raises(PipelineError, match="stopping"):
         await pipeline.available()
     assert await waiting
+
+
+@in_virtual_time
+async def test_a_lost_stage_and_a_node_that_joins_show_in_the_state():
+    world, pipeline = await started(rebalance="never", stages=2)
+    joined = world.add(memory_gb=8).node.id
+    await asyncio.sleep(3)
+    assert [node["node_id"] for node in pipeline.describe()["idle_nodes"]] == [joined]
+    pipeline.chain.first.worker.lose("its process died")
+    assert [stage["is_lost"] for stage in pipeline.describe()["stages"]] == [True, False]
+    await asyncio.sleep(20)
+    assert not any(stage["is_lost"] for stage in pipeline.describe()["stages"])
