@@ -1,4 +1,4 @@
-"""Threads for a request's blocking work. Large jobs queue apart, and delay no small one."""
+"""Threads for a request's blocking work. Jobs queue by size, so none delays a far smaller one."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-LARGE = 1 << 16  # In characters or tokens.
+LARGE, HUGE = 1 << 16, 1 << 20  # In characters or tokens. An agent's history is between the two.
 # Few, since each job competes with every stream for the GIL, and with the stages for cores.
-_FOR_SMALL, _FOR_LARGE = ThreadPoolExecutor(4, "small-job"), ThreadPoolExecutor(2, "large-job")
+_POOLS = [ThreadPoolExecutor(count, "request") for count in (4, 2, 1)]
 
 
 async def in_thread(size: int, work: Callable[..., _T], *args: Any) -> _T:
     """`size` is roughly how many characters or tokens `work` handles."""
-    pool = _FOR_LARGE if size >= LARGE else _FOR_SMALL
+    pool = _POOLS[(size >= LARGE) + (size >= HUGE)]
     return await asyncio.get_running_loop().run_in_executor(pool, work, *args)
 
 

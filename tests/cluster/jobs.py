@@ -106,4 +106,5 @@ def open_streams(head, worker):
                 time.sleep(0.5)
             yield
         for reply in replies:
-            assert sum(len(c["choices"][0]["token_ids"]) for c in events(reply.result())) == 100
+            assert "error" not in (chunks := events(reply.result()))[-1], chunks[-1]
+            assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 100

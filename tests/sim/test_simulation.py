@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -100,6 +101,12 @@ BUGS = {
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *patch, check = BUGS[bug]
     monkeypatch.setattr(*patch)
-    with pytest.raises(SimulationError, match=rf"(?s)^seed \d+: .*({check}).*--seed \d+"):
-        for seed in SEEDS:
+    failures = []
+    for seed in SEEDS:  # Another check may catch it in an earlier seed.
+        try:
             simulate(seed)
+        except SimulationError as error:
+            if re.search(rf"(?s)^seed {seed}: .*({check}).*--seed {seed}", str(error)):
+                return
+            failures.append(error)
+    pytest.fail(f"no seed failed that check, and {len(failures)} failed others: {failures[:3]}")

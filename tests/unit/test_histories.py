@@ -176,3 +176,10 @@ def test_smollm3_sees_its_call_as_it_wrote_it():
     prompt = prompts_of(Tokenizer(ModelSource.find(SMOLLM3).folder()))
     shown = prompt(LOOP, tools=TOOLS)
     assert f"{WRITTEN}<|im_end|>" in shown and "S\n\nD" in shown and "\nG<|im_end|>" in shown
+
+
+def test_a_template_that_runs_too_long_is_stopped(using, monkeypatch):
+    monkeypatch.setattr("serving.core.chat.template._MOST_RENDER_S", 0.1)
+    loops = "{% for m in messages %}" * 5 + "{{ m.other }}" + "{% endfor %}" * 5
+    with pytest.raises(RequestError, match=r"takes over 0\.1 s on these messages"):
+        using(loops)([say("user", "U")] * 1000)

@@ -13,6 +13,7 @@ from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Node
 from cluster.plan.planner import check_settings, plan_pipeline
 from serving.api.openai.requests import ChatBody
+from serving.core.chat.history import normalized
 from serving.core.options import Defaults
 from tests.support.tiny_configs import tiny_config
 
@@ -99,4 +100,4 @@ def test_eos_ids_of_a_multimodal_config(tmp_path, outer, right):
 def test_an_image_in_a_request_is_refused():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with pytest.raises(RequestError, match=r"only text .* 'image_url'"):
-        ChatBody(messages=[{"role": "user", "content": [image]}]).prompts()
+        normalized(ChatBody(messages=[{"role": "user", "content": [image]}]).chat().messages, None)

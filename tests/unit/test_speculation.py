@@ -15,11 +15,11 @@ from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.messages import BatchResult, Sample, Sampling
 from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, edited, simulate_all
 
-DOUBT = -0.01  # The logprob that marks a guess as spoilt on purpose.
+DOUBT = -0.01  # The logprob that marks a draft token as spoilt on purpose.
 
 
 class CheckedDrafter(ModelDrafter):
-    """Its model is the target itself, so a guess that is wrong by accident shows bad KV."""
+    """Its model is the target itself, so a draft token that is wrong by accident shows bad KV."""
 
     def propose(self, request, draft_tokens):
         answer = super().propose(request, draft_tokens)
@@ -36,7 +36,7 @@ class FakeDraftHost:
         self.drafter = CheckedDrafter(draw.choice([40, 96, 400]), 2000, 2000, draw.random() < 0.8)
         self._draw, self._kv, self._step, self._counts = draw, {}, [], Counter()
         self._errs, self._speed = draw.choice([0, 0.2, 0.7]), draw.choice([0.1, 0.9, 1])
-        self._guess_s = draw.choice([0, 0.01, 0.1])
+        self._propose_s = draw.choice([0, 0.01, 0.1])
 
     def turn(self, scheduler, pipeline):
         """True if the engine may have something new to send."""
@@ -75,17 +75,17 @@ class FakeDraftHost:
                 samples.append(Sample(draw.choice([*range(VOCAB), POISON, DEADLY]), DOUBT))
             elif chunk.sampling:
                 samples.append(Sample(edited(seen, chunk.sampling.logits_edits), 0.0))
-        self.drafter.complete(samples, self._guess_s)
+        self.drafter.complete(samples, self._propose_s)
         self._step = []
 
 
-def test_right_wrong_and_late_guesses_change_no_token_through_deaths_and_moves():
+def test_right_wrong_and_late_draft_tokens_change_no_token_through_deaths_and_moves():
     counts = simulate_all(range(300), faults=200, draft_host=FakeDraftHost)
     kinds = "right", "wrong", "skipped", "lost drafts", "deaths", "moves with KV", "aborts"
     assert min(counts[kind] for kind in kinds) > 10, counts
 
 
-def test_no_guess_reaches_the_prefix_cache_or_outlasts_a_preemption():
+def test_no_draft_token_reaches_the_prefix_cache_or_outlasts_a_preemption():
     counts = simulate_all(range(150), faults=400, sharing=True, draft_host=FakeDraftHost)
     counts += simulate_all(range(60), draft_host=FakeDraftHost)
     assert min(counts[kind] for kind in ("right", "wrong", "hits", "preemptions")) > 5, counts
@@ -126,7 +126,7 @@ def rows(batch):
 
 
 def run(scheduler, steps):
-    """The guesses that were sent in so many steps."""
+    """The draft tokens that were sent in so many steps."""
     flying, before = deque(), scheduler.drafted
     for _ in range(steps):
         flying += iter(scheduler.next_batch, None)
@@ -136,7 +136,7 @@ def run(scheduler, steps):
     return scheduler.drafted - before
 
 
-def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
+def test_draft_tokens_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
     scheduler = started(Counting(misses={7}), depth=3)
     first, second, third = iter(scheduler.next_batch, None)
     assert [rows(first), rows(second), rows(third)] == [
@@ -159,10 +159,10 @@ def test_guesses_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
 
 
 @pytest.mark.parametrize(
-    ("guess_s", "requests", "guesses"),
+    ("propose_s", "requests", "draft_tokens"),
     [(0, 4, True), (0, 6, False), (0.01, 2, True), (0.01, 3, False)],
 )
-def test_guessing_stops_under_load_and_returns_after_it(propose_s, requests, draft_tokens):
+def test_drafting_stops_under_load_and_returns_after_it(propose_s, requests, draft_tokens):
     scheduler = started(drafter := Counting(propose_s), depth=2, requests=requests)
     assert (run(scheduler, 10) > 0, drafter.calls > 0) == (draft_tokens, draft_tokens)
     for request in scheduler.running[1:]:
@@ -170,8 +170,8 @@ def test_guessing_stops_under_load_and_returns_after_it(propose_s, requests, dra
     assert run(scheduler, 10) > 20
 
 
-@pytest.mark.parametrize("guess_s", [0, 0.1])
-def test_guessing_stops_while_guesses_miss_and_returns_when_they_hit(propose_s):
+@pytest.mark.parametrize("propose_s", [0, 0.1])
+def test_drafting_stops_while_draft_tokens_miss_and_returns_when_they_hit(propose_s):
     scheduler = started(drafter := Counting(propose_s, misses=range(300)), depth=2)
     assert run(scheduler, 10) > 10
     run(scheduler, 140)
@@ -183,12 +183,12 @@ def test_guessing_stops_while_guesses_miss_and_returns_when_they_hit(propose_s):
     assert run(scheduler, 10) > 20
 
 
-@pytest.mark.parametrize(("guess_s", "waits"), [(0.05, True), (0.9, False)])
+@pytest.mark.parametrize(("propose_s", "waits"), [(0.05, True), (0.9, False)])
 def test_a_token_waits_only_for_a_draft_that_is_quick_enough(propose_s, waits):
     scheduler = started(drafter := Counting(propose_s), depth=2)
-    drafter.draft_token = lambda *_: "soon"
+    drafter.propose = lambda *_: "soon"
     assert (scheduler.next_batch() is None) == waits
-    drafter.draft_token = lambda *_: None
+    drafter.propose = lambda *_: None
     assert (scheduler.next_batch() is None) != waits
 
 
@@ -211,13 +211,13 @@ def test_one_late_step_does_not_keep_batches_narrow():
 
 
 @pytest.mark.parametrize(("width", "sent"), [(2, [1]), (8, [1, 2])])
-def test_a_doubtful_guess_rides_only_where_rows_are_cheap(width, sent):
+def test_a_doubtful_draft_token_rides_only_where_rows_are_cheap(width, sent):
     scheduler = started(drafter := Counting(), depth=1, width=width)
-    drafter.draft_token = lambda *_: DraftToken(2, 0.2)
+    drafter.propose = lambda *_: DraftToken(2, 0.2)
     assert rows(scheduler.next_batch()) == sent
 
 
-def test_guesses_steer_as_the_same_tokens_would_and_leave_no_trace():
+def test_draft_tokens_steer_as_the_same_tokens_would_and_leave_no_trace():
     def logits_processor():
         return LogitsProcessor(2, 0, 1.5, 0.5, 0.25, min_tokens=3, stop_ids=frozenset({9}))
 
@@ -229,7 +229,7 @@ def test_guesses_steer_as_the_same_tokens_would_and_leave_no_trace():
     assert used.logits_edits(tokens).shifts[9] == -math.inf
 
 
-def test_ngram_continues_the_longest_match_and_then_its_own_guesses():
+def test_ngram_continues_the_longest_match_and_then_its_own_draft_tokens():
     drafter, request = NgramDrafter(), Request([1, 2, 3, 70_000, 9, 3, 5, 8], 99, Sampling())
     assert drafter.propose(request, []) is None
     request.tokens += [1, 2]

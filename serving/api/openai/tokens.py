@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from cluster.errors import RequestError
@@ -51,10 +51,10 @@ def router(generator: Generator) -> APIRouter:
         return {"prompt": generator.tokenizer.decode_whole(ids)}
 
     @routes.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Response:
+    async def tokenize(body: TokenizeBody, request: Request) -> Response:
         check_model(pipeline.settings.model, body.model)
         await pipeline.available()
-        size = body.chat().size + len(body.prompt or "")
+        size = len(await request.body())
         return await json_response(await in_thread(size, tokens_of, body), size)
 
     @routes.post("/detokenize")

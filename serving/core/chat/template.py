@@ -11,9 +11,11 @@ from serving.core.chat.formats import HERMES, format_for, unknown_format
 from serving.core.chat.history import normalized
 from serving.core.chat.reader import Calling, Thinking
 from serving.core.options import Options
+from serving.core.text.deadline import TemplateTimeout, time_limit
 from serving.core.text.tokenizer import Tokenizer
 from serving.core.threads import LARGE
 
+_MOST_RENDER_S = 60
 _THINKING = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
 
 
@@ -23,7 +25,7 @@ class Chat(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About how many characters it has. The count stops at `LARGE`."""
+        """About how much work it is, in characters. The count of those stops at `LARGE`."""
         values = chain.from_iterable(m.values() for m in self.messages if isinstance(m, Mapping))
         size, unseen = 0, list(islice(values, LARGE))
         while unseen and size < LARGE:
@@ -31,7 +33,7 @@ class Chat(NamedTuple):
             size += 16 + (len(value) if isinstance(value, str | list | dict) else 0)
             if isinstance(value, list | dict) and size < LARGE:
                 unseen += value.values() if isinstance(value, dict) else value
-        return size
+        return max(size, len(self.messages) ** 2 // 4)  # Some templates look at every pair.
 
 
 class Turn(NamedTuple):
@@ -64,7 +66,12 @@ class ChatTemplate:
         calling = self._calling(options)
         # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
         variables = {**chat.template_variables, **({"tools": options.tools} if calling else {})}
-        text = self._render(history, variables, calling.names if calling else frozenset())
+        try:
+            with time_limit(_MOST_RENDER_S):
+                text = self._render(history, variables, calling.names if calling else frozenset())
+        except TemplateTimeout:
+            problem = f"the model's chat template takes over {_MOST_RENDER_S} s on these messages"
+            raise RequestError(f"{problem}: send fewer", "messages") from None
         # Templates write their BOS.
         ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
         return Turn(ids, self._thinking_after(text.rstrip()), calling)

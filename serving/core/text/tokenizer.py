@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from cluster.errors import ContextLengthError, RequestError, one_line
+from serving.core.text.deadline import obey_time_limit
 from serving.core.text.loading import load_tokenizer
 from serving.core.text.windows import WINDOW, encode_in_windows
 
 REPLACEMENT = "\ufffd"  # What half a character decodes to.
 MOST_TOKENS = 2_000_000  # In a text that need not fit the context.
 _MOST_DECODED = 1 << 23  # Characters.
+_TOKENS_PER_CUT = 128  # More than cutting a text out of a longer one can add to its count.
 _DECODED_AT_ONCE = 16_384
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -59,14 +61,24 @@ class Tokenizer:
             raise RequestError("the text holds half of a surrogate pair, so is not Unicode")
         if len(text) <= WINDOW:
             return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        ids, ending = self._added_around() if add_special_tokens else ([], [])
-        for part in encode_in_windows(text, self._plain):
-            ids += part
-            if context and len(ids) > context:
-                raise ContextLengthError.of(context, f"at least {len(ids)} tokens", "prompt")
-            if not context and len(ids) > MOST_TOKENS:
+
+        def check_fits(least: int) -> None:
+            if context and least > context:
+                raise ContextLengthError.of(context, f"at least {least} tokens", "prompt")
+            if not context and least > MOST_TOKENS:
                 raise RequestError(f"the text has more than {MOST_TOKENS} tokens", "prompt")
-        ids += ending
+
+        def encode_window(window: str) -> list[int]:
+            check_fits(len(ids := self._plain(window)) - _TOKENS_PER_CUT)
+            return ids
+
+        ids = list[int]()
+        for part in encode_in_windows(text, encode_window):
+            ids += part
+            check_fits(len(ids))
+        if add_special_tokens:
+            ids[:0], ending = self._added_around()
+            ids += ending
         return ids
 
     def _plain(self, text: str) -> list[int]:
@@ -82,6 +94,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> str:
         try:
+            obey_time_limit(self._inner.get_chat_template(tools=variables.get("tools")))
             return self._inner.apply_chat_template(
                 list(messages), tokenize=False, **{"add_generation_prompt": True, **variables}
             )

@@ -1,0 +1,41 @@
+"""Limit the time that a chat template may run. Some take time in the square of their messages."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class TemplateTimeout(BaseException):
+    """Not an `Exception`, so that no handler of a template's errors takes it for one."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    token = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def obey_time_limit(source: str) -> None:
+    """Jinja has no timeout, but its sandbox sees each look-up that a template makes."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    sandbox = _compile_jinja_template(source).environment  # Transformers caches it.
+    for name in {"getattr", "getitem"} - vars(sandbox).keys():
+        setattr(sandbox, name, _checked(getattr(sandbox, name)))
+
+
+def _checked(look_up: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def checked(value: Any, key: Any) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise TemplateTimeout
+        return look_up(value, key)
+
+    return checked
