@@ -5,7 +5,6 @@ from pathlib import Path
 from cluster.checkpoint.joined import JoinedTensor
 from cluster.checkpoint.merge import merge, optimizer_split_dims
 from cluster.checkpoint.meta import (
-    MODEL_FILE,
     OPTIMIZER_FILE,
     STATE_FILE,
     Folder,
@@ -19,6 +18,7 @@ from cluster.checkpoint.meta import (
 )
 from cluster.checkpoint.output import OnProgress, copy_companions, counter, new_folder, write_json
 from cluster.checkpoint.shards import Shards
+from cluster.checkpoint.source import MODEL_FILE
 from cluster.checkpoint.tensor_file import read_header, write_tensors
 from cluster.errors import ModelError
 

@@ -11,8 +11,6 @@ import torch
 
 from cluster.checkpoint.joined import JoinedTensor
 from cluster.checkpoint.meta import (
-    META_FILE,
-    MODEL_FILE,
     OPTIMIZER_FILE,
     STATE_FILE,
     Folder,
@@ -28,6 +26,7 @@ from cluster.checkpoint.meta import (
 )
 from cluster.checkpoint.output import scratch_folder, write_json, writing
 from cluster.checkpoint.shards import Shards
+from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.checkpoint.tensor_file import DTYPES, Form, read_header, write_tensors
 from cluster.checkpoint.weights import tensor_from
 from cluster.errors import ConfigError, ModelError

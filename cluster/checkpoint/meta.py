@@ -10,13 +10,12 @@ import pydantic
 from pydantic import Field
 
 from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.checkpoint.tensor_file import Form
 from cluster.errors import ModelError
 from cluster.plan.split import LayerRange
 
-META_FILE = "sharding_meta.json"
-MODEL_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
-STATE_FILE = "training_state.json"
+OPTIMIZER_FILE, STATE_FILE = "optimizer.safetensors", "training_state.json"
 TRAINING_VERSION, PIPELINE_VERSION = 2, 3
 
 Folder = str | os.PathLike[str]

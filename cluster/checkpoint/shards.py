@@ -6,13 +6,12 @@ from pathlib import Path
 
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
 from cluster.checkpoint.meta import (
-    META_FILE,
-    MODEL_FILE,
     PipelineMeta,
     present_ranks,
     rank_name,
     rank_names,
 )
+from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.checkpoint.tensor_file import Checksum, StoredTensor, read_header, verify
 from cluster.errors import ModelError
 

@@ -11,12 +11,12 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from cluster.checkpoint.download import download, reporter, with_retries
 from cluster.errors import ModelError, one_line
 
 # Called with the bytes done and the total bytes.
 OnProgress = Callable[[int, int], None]
 
+MODEL_FILE, META_FILE = "model.safetensors", "sharding_meta.json"
 INDEX_FILE, _SHARD = "model.safetensors.index.json", "model*-of-*.safetensors"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 _PICKLE = "pickle files, which can run code and are never loaded"
@@ -71,6 +71,8 @@ class ModelSource:
         if not self.commit:
             path = self.folder() / filename
             return path if path.is_file() else None
+        from cluster.checkpoint.download import download  # A folder needs none of its libraries.
+
         try:
             return download(self.name, self.commit, filename, on_progress or (lambda *_: None))
         except hub_errors.RemoteEntryNotFoundError:
@@ -129,10 +131,11 @@ def _download_small_files(name: str, revision: str | None) -> Path:
         raise ModelError(f"model '{name}' is not a folder, and {_reason(error)}") from error
 
 
-@with_retries
 def _snapshot(name: str, revision: str | None, **options: Any) -> Any:
+    from cluster.checkpoint.download import reporter, with_retries
+
     options |= {"revision": revision, "tqdm_class": reporter(lambda *_: None)}
-    return huggingface_hub.snapshot_download(name, **options)
+    return with_retries(huggingface_hub.snapshot_download)(name, **options)
 
 
 def _reason(error: BaseException) -> str:

@@ -2,19 +2,21 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
-from cluster.checkpoint.meta import MODEL_FILE, PipelineMeta, find_meta
-from cluster.checkpoint.shards import Shards
-from cluster.checkpoint.source import INDEX_FILE, ModelSource
+from cluster.checkpoint.source import INDEX_FILE, META_FILE, MODEL_FILE, ModelSource
 from cluster.checkpoint.tensor_file import DTYPES, Form, StoredTensor, read_header
 from cluster.errors import ModelError, one_line
+
+if TYPE_CHECKING:
+    from cluster.checkpoint.shards import Shards
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
@@ -40,15 +42,19 @@ class Weights:
         self._files: dict[str, str] = {}
         self._shards: Shards | None = None
         folder = source.folder()
-        meta = find_meta(folder)
-        if isinstance(meta, PipelineMeta):
-            self._shards = Shards(folder, meta, on_verify, self._fetch)
-        elif (index := folder / INDEX_FILE).is_file():
+        if has_meta := os.path.lexists(folder / META_FILE):
+            # Imported here, so that an ordinary model loads on a machine without pydantic.
+            from cluster.checkpoint import meta, shards
+
+            if isinstance(found := meta.read_meta(folder), meta.PipelineMeta):
+                self._shards = shards.Shards(folder, found, on_verify, self._fetch)
+                return
+        if (index := folder / INDEX_FILE).is_file():
             try:
                 self._files = dict(json.loads(index.read_bytes())["weight_map"])
             except (ValueError, KeyError, TypeError) as error:
                 raise ModelError(f"{index} is malformed: {one_line(error)}") from error
-        elif meta and not self._fetch(MODEL_FILE):
+        elif has_meta and not self._fetch(MODEL_FILE):
             raise ModelError(
                 f"{source.name} is a training checkpoint: merge it with `stagecoach consolidate`"
             )

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from cluster.checkpoint.joined import Slice, form_of
 from cluster.checkpoint.meta import (
-    META_FILE,
-    MODEL_FILE,
     STATE_FILE,
     FileRecord,
     Folder,
@@ -17,7 +15,7 @@ from cluster.checkpoint.meta import (
     rank_name,
 )
 from cluster.checkpoint.output import OnProgress, copy_companions, counter, new_folder, write_json
-from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.source import META_FILE, MODEL_FILE, ModelSource
 from cluster.checkpoint.tensor_file import Form, write_tensors
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
