@@ -11,7 +11,7 @@ from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import Chunk, Sampling
 from cluster.model.backends.base import Inputs
-from cluster.model.runner import Layers, Runner
+from cluster.model.runner import Layers, Runner, Tensors
 
 _log = logging.getLogger(__name__)
 
@@ -25,25 +25,26 @@ def bucket_sizes(largest: int) -> list[int]:
 class DecodeGraphs:
     """The graphs hold the addresses of one KV pool, so a new pool needs a new instance.
 
-    The pool has `blocks` for requests and one more, to which padding rows write.
+    The pool has `blocks` and `state_slots` for requests, and one more of each for padding rows.
     """
 
-    def __init__(self, runner: Runner, blocks: int, max_rows: int) -> None:
+    def __init__(self, runner: Runner, blocks: int, state_slots: int, max_rows: int) -> None:
         self._runner, self._sizes = runner, bucket_sizes(max_rows)
-        self._padding = Chunk([0], 0, [blocks], Sampling())
+        self._padding = Chunk([0], 0, [blocks], Sampling(), state_slots)
         self._replays: dict[tuple[Layers, int], cuda.Work] = {}
         # A graph reads and writes fixed addresses, so every graph uses a prefix of these buffers.
-        device, trace = runner.backend.device, runner.traced_model.trace
+        device, model = runner.backend.device, runner.traced_model
         longest = self._padding._replace(blocks=[0] * min(blocks, runner.max_blocks_per_seq))
         self._layout = torch.zeros_like(PackedLayout([longest] * max_rows).values, device=device)
         rows = partial(torch.zeros, max_rows, dtype=runner.backend.dtype, device=device)
-        self._hidden = rows(*trace.layers[0].shape)
-        self._outputs = {
-            layers: rows(trace.vocab_size)
-            if runner.is_last(layers)
-            else rows(*trace.layers[0].shape)
-            for layers in runner.ranges
-        }
+
+        def boundary(cut: int) -> Tensors:
+            if cut == len(model.layers):
+                return {"logits": rows(model.trace.vocab_size)}
+            return {name: rows(*shape) for name, shape in model.boundary(cut).items()}
+
+        self._inputs = {layers: boundary(layers[0]) for layers in runner.ranges}
+        self._outputs = {layers: boundary(layers[1]) for layers in runner.ranges}
 
     def capture(self, on_all_ranks: Callable[[bool], bool]) -> bool:
         """False if steps must stay eager. `on_all_ranks` ANDs a flag across the ranks."""
@@ -67,20 +68,22 @@ class DecodeGraphs:
 
     def covers(self, layers: Layers, chunks: list[Chunk]) -> bool:
         must_sample = self._runner.is_last(layers)
+        if self._runner.mixers and any(chunk.slot is None for chunk in chunks):
+            return False  # An eager step says what is wrong.
         return len(chunks) <= self._sizes[-1] and all(
             len(chunk.token_ids) == 1 and (chunk.sampling or not must_sample) for chunk in chunks
         )
 
-    def replay(
-        self, layers: Layers, chunks: list[Chunk], hidden: torch.Tensor | None
-    ) -> torch.Tensor:
-        size = next(size for size in self._sizes if size >= len(chunks))
+    def replay(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> Tensors:
+        count = len(chunks)
+        size = next(size for size in self._sizes if size >= count)
         # Every row must count as sampling, or the layout's fields would move.
-        self._load([Chunk(*chunk[:3], self._padding.sampling) for chunk in chunks], size)
-        if hidden is not None:
-            cuda.copy_in(self._hidden[: len(chunks)], hidden)
+        self._load([chunk._replace(sampling=self._padding.sampling) for chunk in chunks], size)
+        for name, buffer in self._inputs[layers].items():
+            cuda.copy_in(buffer[:count], boundary[name])
         self._replays[layers, size]()
-        return self._outputs[layers][: len(chunks)].clone()  # The next replay overwrites it.
+        # Copies, since the next replay overwrites the buffers.
+        return {name: buffer[:count].clone() for name, buffer in self._outputs[layers].items()}
 
     def _load(self, chunks: list[Chunk], size: int) -> PackedLayout:
         packed = PackedLayout(chunks + [self._padding] * (size - len(chunks)))
@@ -89,9 +92,10 @@ class DecodeGraphs:
 
     def _run(self, layers: Layers, inputs: Inputs, size: int) -> None:
         # A copy, in case a layer works in place on the padding rows that no batch overwrites.
-        boundary = {"hidden": self._hidden[:size].clone()} if layers[0] else {}
+        boundary = {name: buffer[:size].clone() for name, buffer in self._inputs[layers].items()}
         output = self._runner.run(layers, inputs, boundary, head=self._runner.is_last(layers))
-        self._outputs[layers][:size] = output.popitem()[1]
+        for name, buffer in self._outputs[layers].items():
+            buffer[:size] = output[name]
 
     def close(self) -> None:
         """Free the graphs now. On a CPU they form a reference cycle with this object."""

@@ -19,6 +19,7 @@ from cluster.model.layers.recurrent import Mixer
 
 if TYPE_CHECKING:
     from cluster.model.backends.cpu_fusion import FusedLayers
+    from cluster.model.fused_block import FusedBlock
 
 Layers = tuple[int, int]
 Tensors = dict[str, torch.Tensor]
@@ -62,8 +63,8 @@ class Runner:
         self.fused: dict[Layers, FusedLayers] = {}
         self.fused_steps: dict[Layers, FusedStep] = {}
         self._carries = any(trace.carried for trace in traces)
-        # A CUDA graph cannot capture host-side choices, and has a buffer only for the hidden state.
-        self.is_static = not (self.mixers or self._carries or any(map(traced_model.experts, held)))
+        self.fused_blocks: dict[int, FusedBlock] = {}  # On a GPU, by layer.
+        self._layers = list(traced_model.layers)  # What runs for each, unless its range is fused.
         self._skips = [
             LayerProxy(layer, _skip) if trace.rest is None else LayerProxy(layer, _skip_as, trace)
             for layer, trace in zip(traced_model.layers, traces, strict=True)
@@ -101,7 +102,7 @@ class Runner:
         if layers in self.fused:
             route[start] = LayerProxy(modules[start], self.fused[layers].run, inputs.layout)
         else:
-            route[start:end] = modules[start:end]
+            route[start:end] = self._layers[start:end]
         last = end - 1
         if self._carries:
             last = self._route_carried(layers, route, boundary, outgoing)
@@ -142,19 +143,12 @@ class Runner:
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Fuse the range if the result matches Transformers' layers on this trial batch."""
         operations, end = self.traced_model.trace.flow.operations, len(self.traced_model.layers)
-        if not self.is_static or any(
-            i not in self.caches
-            or self._traces[i].rest is not None
-            or operations[i] & _THRESHOLD_OPS
-            for i in range(*layers)
-        ):
+        if not all(self._may_fuse(i) and not self.traced_model.experts(i) for i in range(*layers)):
             return
         caches = [self.caches[index] for index in range(*layers)]
         if not (fused := self.backend.fuse(self.traced_model.layers[slice(*layers)], caches)):
             return
-        # Some layers scale their queries, but only at large positions.
-        far = torch.linspace(0, self.traced_model.max_positions - 1, len(inputs.positions)).long()
-        inputs = inputs._replace(positions=far)
+        inputs = self._at_far_positions(inputs)
         expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
         if not _agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
@@ -163,6 +157,44 @@ class Runner:
             operations[BEFORE] | operations[end]
         ):
             self._try_fused_step(layers, inputs, boundary)
+
+    def try_fusing_blocks(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
+        """On a GPU, fuse each layer that passes its own trial on this batch."""
+        from cluster.model.fused_block import FusedBlock
+        from cluster.model.fused_trial import passes_trial, try_fusing_gate
+
+        def trial(index: int, block: FusedBlock, *args: Any, **options: Any) -> torch.Tensor:
+            if passes_trial(block, self.caches[index], inputs.layout, *args, **options):
+                self.fused_blocks[index] = block
+            return args[0] if args else options["hidden_states"]
+
+        for experts in (one for i in range(*layers) for one in self.traced_model.experts(i)):
+            try_fusing_gate(experts, self.backend.device)
+        modules, blocks = self.traced_model.layers, dict[int, FusedBlock]()
+        if self.traced_model.trace.flow.illegal_cuts - {0}:  # Layers share more than `hidden`.
+            return
+        for i in filter(self._may_fuse, range(*layers)):
+            if block := FusedBlock.of(modules[i], self.shapes[i]):
+                blocks[i], self._layers[i] = block, LayerProxy(modules[i], trial, i, block)
+        if blocks:
+            self.run(layers, self._at_far_positions(inputs), boundary, head=False)
+        for i in blocks:
+            fused = LayerProxy(modules[i], self._run_block, i)
+            self._layers[i] = fused if i in self.fused_blocks else modules[i]
+
+    def _may_fuse(self, index: int) -> bool:
+        trace, operations = self._traces[index], self.traced_model.trace.flow.operations[index]
+        is_plain = not (self._carries or trace.mixers or operations & _THRESHOLD_OPS)
+        return is_plain and index in self.caches and trace.rest is None
+
+    def _at_far_positions(self, inputs: Inputs) -> Inputs:
+        """Some layers scale their queries, but only at large positions."""
+        far = torch.linspace(0, self.traced_model.max_positions - 1, len(inputs.positions))
+        return inputs._replace(positions=far.to(inputs.positions))
+
+    def _run_block(self, index: int, hidden: torch.Tensor, *_: Any, **options: Any) -> torch.Tensor:
+        block, cos_sin = self.fused_blocks[index], options["position_embeddings"]
+        return block.run(self.caches[index], self._inputs.layout, hidden, cos_sin)
 
     def _try_fused_step(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
@@ -210,7 +242,9 @@ class Runner:
         return self.backend.attend(self.caches[index], self._inputs.layout, *query_key_value)
 
     def _mix(self, mixer: Mixer, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
-        return mixer.run(self._inputs.chunks, hidden_states)
+        if chunks := self._inputs.chunks:
+            return mixer.run(chunks, hidden_states)
+        return mixer.decode(self._inputs.layout.state_slots, self._inputs.positions, hidden_states)
 
 
 def _agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -55,11 +55,13 @@ class Stage:
         kept: LoadedWeights | None = None,
         warm: bool = True,
         quantize: str | None = None,
+        weights: Weights | None = None,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
         `kept` is an earlier stage's `loaded_weights`. Without `warm`, no kernel or collective
-        runs, so another stage may be serving meanwhile, and `warm_up` must follow.
+        runs, so another stage may be serving meanwhile, and `warm_up` must follow. `weights` are
+        read in place of the source's own.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self._traced_model = traced_model = TracedModel(source.folder(), quantize)
@@ -73,7 +75,7 @@ class Stage:
         plan = tensor_plan(traced_model, ranks, rank)
 
         traced_model.place(backend.device, backend.dtype)
-        weights = Weights(
+        weights = weights or Weights(
             source,
             on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
@@ -84,12 +86,13 @@ class Stage:
         self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
         self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
         self.fused, self.fused_steps = runner.fused, runner.fused_steps
+        self.fused_blocks = runner.fused_blocks
         self.kv_transfer = KVTransfer(runner, rank, ranks)
         self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
-        self._max_graph_seqs = max_graph_seqs if backend.is_gpu and runner.is_static else 0
-        # The fused kernel has no all-reduce.
-        self._fuses = fuse and not self._group and not backend.is_gpu
+        self._max_graph_seqs = max_graph_seqs if backend.is_gpu else 0
+        # The CPU's fused kernel has no all-reduce.
+        self._fuses = fuse and (backend.is_gpu or not self._group)
         if warm:
             on_progress("preparing kernels (slow only the first time)", 0, 0)
             self.warm_up()
@@ -103,12 +106,12 @@ class Stage:
 
     def allocate(self, blocks: int, state_slots: int = 1) -> None:
         """Replace the KV pool, and any recurrent state, with empty ones."""
-        self._release()
+        self.release()
         if not self._max_graph_seqs:
             self._runner.allocate(blocks, state_slots)
             return
-        self._runner.allocate(blocks + 1)
-        self.graphs = DecodeGraphs(self._runner, blocks, self._max_graph_seqs)
+        self._runner.allocate(blocks + 1, state_slots + 1)
+        self.graphs = DecodeGraphs(self._runner, blocks, state_slots, self._max_graph_seqs)
         if not self.graphs.capture(self._on_all_ranks):
             self._drop_graphs()
             self._max_graph_seqs = 0
@@ -120,7 +123,7 @@ class Stage:
         """
         free = budget_bytes - self.weight_bytes - max_seqs * self.state_bytes_per_request
         if self._backend.is_gpu:
-            self._release()
+            self.release()
             # The trial's one-block pool is counted too, which reserves the padding rows' block.
             free -= cuda.peak_bytes(partial(self._largest_step, max_tokens, max_seqs), self.device)
         if not self.kv_bytes_per_token:  # None of these layers attends.
@@ -155,8 +158,7 @@ class Stage:
             logits, scores = run_and_score(self._runner, layers, inputs, incoming)
             return {"logits": self._backend.export(logits), "scores": scores}
         if self.graphs and self.graphs.covers(layers, chunks):
-            rows = self.graphs.replay(layers, chunks, incoming.get("hidden"))
-            output = {"logits" if is_last else "hidden": rows}
+            output = self.graphs.replay(layers, chunks, incoming)
         else:
             output = self._runner.run(layers, self._backend.inputs(chunks), incoming, head)
         if is_last and not head:
@@ -187,10 +189,12 @@ class Stage:
             self.graphs.close()
         self.graphs = None
 
-    def _release(self) -> None:
-        """Free the KV pool, since a GPU has no room for the old one beside the new."""
+    def release(self) -> None:
+        """Free the graphs, the KV and the state. A GPU has no room for two pools."""
         self._drop_graphs()
         self._runner.caches.clear()
+        for mixer in self._runner.mixers:
+            mixer.allocate(0, self.dtype, self.device)
         cuda.release_memory(self.device)
 
     def _largest_step(self, max_tokens: int, max_seqs: int) -> None:
@@ -221,13 +225,15 @@ class Stage:
         trial = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)]
         torch.set_num_threads(1)
         self._runner.allocate(1)
+        runner = self._runner
+        try_fusing = runner.try_fusing_blocks if self._backend.is_gpu else runner.try_fusing
         with self._backend.compiling():
             self._backend.compile()
             for layers in self._runner.ranges if self._fuses else ():
                 boundary = {
                     k: self._receive(v) for k, v in self._random_boundary(layers, count).items()
                 }
-                self._runner.try_fusing(layers, self._backend.inputs(trial), boundary)
+                try_fusing(layers, self._backend.inputs(trial), boundary)
         # Outside the lock, since here a rank waits for others that may still be waiting for the
         # lock.
         for layers in self._runner.ranges:

@@ -8,17 +8,21 @@ from cluster.checkpoint.source import ModelSource
 from cluster.model.stage import Stage
 from tests.gpu import DEVICE
 from tests.support import tiny
+from tests.support.tiny_configs import settings_for
 
 WHOLE = (0, 2)
 
 
 def save_two_layers(folder, family="llama", dtype=torch.float32, **overrides):
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2}
-    usual = tiny.FAMILIES[family]
-    if "num_key_value_heads" in usual:
+    sizes = {"num_hidden_layers": 2}
+    usual = tiny.FAMILIES[family] if family in tiny.FAMILIES else settings_for(family)
+    if family in tiny.FAMILIES:
+        sizes["num_attention_heads"] = 2
+    if "num_key_value_heads" in usual and family in tiny.FAMILIES:
         sizes["num_key_value_heads"] = 1
-    if "layer_types" in usual:
-        sizes["layer_types"] = usual["layer_types"][:2]
+    sizes |= {name: usual[name][:2] for name in ("layer_types", "mlp_layer_types") if name in usual}
+    if family == "bamba":
+        sizes["attn_layer_indices"] = [1]
     if family == "smollm3":
         sizes["no_rope_layers"] = [1, 0]
     return tiny.save_model(folder, family, dtype, **sizes | overrides)
@@ -26,7 +30,7 @@ def save_two_layers(folder, family="llama", dtype=torch.float32, **overrides):
 
 def open_stage(model, ranges=(WHOLE,), blocks=8, **options):
     stage = Stage(ModelSource.find(model), ranges, **{"device": DEVICE} | options)
-    stage.allocate(blocks)
+    stage.allocate(blocks, 2)
     return stage
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cluster.kernels import reference
+from cluster.kernels.gpu import attention
 from cluster.kernels.gpu.attention import DeviceCache
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import AttentionShape, Chunk, blocks_for
@@ -20,14 +21,15 @@ def assert_matches_reference(shape, dtype, sinks=False, steps=STEPS):
     torch.manual_seed(0)
     lengths = [sum(counts) for counts in zip(*steps, strict=True)]
     free = list(range(sum(map(blocks_for, lengths)) + 2))
-    cache = DeviceCache(shape, len(free), dtype, TORCH_DEVICE)
+    scores = (2 * torch.randn(shape.heads)).to(dtype) if sinks else None
+    on_device = scores.to(TORCH_DEVICE) if sinks else None
+    cache = DeviceCache(shape, len(free), dtype, TORCH_DEVICE, on_device)
     cache.keys.fill_(torch.nan)  # Stale values that an earlier request may have left.
     cache.values.fill_(torch.nan)
     random.Random(0).shuffle(free)
     blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
     heads = shape.heads, shape.kv_heads, shape.kv_heads
     tensors = [[torch.randn(n, h, shape.head_size).to(dtype) for h in heads] for n in lengths]
-    scores = (2 * torch.randn(shape.heads)).to(dtype) if sinks else None
     options = shape.scale, shape.window, shape.soft_cap, scores.float() if sinks else None
     expected = [reference.attention(*(t.float() for t in qkv), *options) for qkv in tensors]
 
@@ -46,7 +48,7 @@ def assert_matches_reference(shape, dtype, sinks=False, steps=STEPS):
             for part in (*zip(*tensors, strict=True), expected)
         )
         layout = packed.over(packed.values.to(TORCH_DEVICE))
-        out = cache.attend(query, key, value, layout, scores.to(TORCH_DEVICE) if sinks else None)
+        out = cache.attend(query, key, value, layout)
         assert out.dtype == dtype
         assert (out.float() - right).abs().max() < TOLERANCES[dtype]
 
@@ -65,6 +67,7 @@ def test_each_feature(shape, sinks):
     assert_matches_reference(shape, torch.float32, sinks)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_all_features_together_in_16_bits(dtype):
     assert_matches_reference(AttentionShape(2, 1, 20, 0.3, 37, 3.0), dtype, sinks=True)
@@ -73,6 +76,25 @@ def test_all_features_together_in_16_bits(dtype):
 def test_a_group_wider_than_one_program():
     shape = AttentionShape(19, 1, 8, 0.3)
     assert_matches_reference(shape, torch.float32, sinks=True, steps=[(5, 1), (1, 1)])
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("window", [0, 700])
+def test_decodes_split_along_the_context(window, monkeypatch):
+    """The longest has more tokens than its splits' least length covers. The shortest needs one."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(attention, "_PROGRAMS", 1)
+    monkeypatch.setattr(attention, "_LEAST_SPLITS", 3)
+    shape, lengths = AttentionShape(2, 1, 8, 0.5, window), (900, 257, 1, 256)
+    sinks = torch.randn(2)
+    cache = DeviceCache(shape, 29, torch.float32, TORCH_DEVICE, sinks.to(TORCH_DEVICE))
+    keys, values, query = torch.randn(928, 1, 8), torch.randn(928, 1, 8), torch.randn(928, 2, 8)
+    cache.keys[:], cache.values[:] = keys, values
+    packed = PackedLayout([Chunk([0], n - 1, list(range(blocks_for(n))), None) for n in lengths])
+    last = query[[n - 1 for n in lengths]].to(TORCH_DEVICE)
+    out = cache.attend_stored(packed.over(packed.values.to(TORCH_DEVICE)), last)
+    right = reference.attention(query, keys, values, shape.scale, window, 0.0, sinks)
+    assert (out.cpu() - right[[n - 1 for n in lengths]]).abs().max() < TOLERANCES[torch.float32]
 
 
 def test_a_sink_takes_its_share_in_the_reference():
@@ -88,3 +110,10 @@ def test_a_sink_takes_its_share_in_the_reference():
 def test_published_head_sizes_over_long_contexts(dtype, size, window):
     shape = AttentionShape(8, 2, size, size**-0.5, window)
     assert_matches_reference(shape, dtype, steps=[(1500, 1, 700), (1, 513, 64), (1, 1, 1)])
+
+
+@needs_gpu
+@pytest.mark.smoke
+def test_the_most_common_shape():
+    shape = AttentionShape(32, 8, 128, 128**-0.5)
+    assert_matches_reference(shape, torch.bfloat16, steps=[(1500, 1, 70), (1, 1, 1)])

@@ -1,35 +1,37 @@
-"""The kernels compile for real GPUs. Compiling needs no GPU."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The kernels compile for real GPUs, fit them and spill no register. Compiling needs no GPU."""
 
 import pytest
 
+from benchmarks.gpu.audit import compiled
+from benchmarks.gpu.spills import ARCHITECTURES, CASES, EXTRAS
 
-def compiled(name):
-    script = Path(__file__).with_name("compile_kernel.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[2])}
-    result = subprocess.run([sys.executable, script, name], env=environment, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    return json.loads(result.stdout)
+PRODUCTS = ".multiply", ".paged_attention"
 
 
-@pytest.mark.parametrize("name", ["usual", pytest.param("products", marks=pytest.mark.slow)])
-def test_attention_and_products_suit_ampere_and_hopper(name):
-    kernels = compiled(name)
-    assert {kernel["architecture"] for kernel in kernels} == {80, 90}
-    for kernel in kernels:
-        assert kernel["binary_bytes"] and kernel["tensor_cores"] and kernel["overlapped_loads"]
-        assert kernel["shared_bytes"] <= 99 << 10  # The limit on a consumer GPU.
+def assert_suit_their_gpus(kernels):
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
+    assert all(kernel["shared_bytes"] <= 99 << 10 for kernel in kernels)  # A consumer GPU's limit.
+    products = [kernel for kernel in kernels if kernel["kernel"].endswith(PRODUCTS)]
+    assert products and all(k["tensor_cores"] and k["overlapped_loads"] for k in products)
+
+
+def test_the_usual_kernels_on_the_oldest_architecture():
+    assert_suit_their_gpus(compiled("--architectures=80"))
 
 
 @pytest.mark.slow
-def test_lookups_sums_float32_and_turing():
-    kernels = compiled("others")
-    assert {kernel["architecture"] for kernel in kernels} == {75, 80, 90}
-    for kernel in kernels:
-        limit = 64 << 10 if kernel["architecture"] == 75 else 99 << 10
-        assert kernel["binary_bytes"] and kernel["shared_bytes"] <= limit
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel(architecture):
+    kernels = compiled("all", f"--architectures={architecture}")
+    assert {kernel["case"] for kernel in kernels} == set(CASES)
+    assert_suit_their_gpus(kernels)
+
+
+@pytest.mark.slow
+def test_float32_and_turing_fit_in_shared_memory():
+    assert all(
+        k["shared_bytes"] <= 99 << 10 for k in compiled(*EXTRAS, "--architectures", "80", "90")
+    )
+    turing = compiled("matmul, AWQ", "experts, float16", "--architectures=75")
+    assert all(kernel["shared_bytes"] <= 64 << 10 for kernel in turing)

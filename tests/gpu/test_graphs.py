@@ -1,19 +1,24 @@
 """Decode batches through CUDA graphs or, without a GPU, through a recording that mimics one."""
 
+from functools import partial
+
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.gpu.launches import intercepted
+from cluster.checkpoint.source import ModelSource
 from cluster.kernels.gpu import cuda
-from cluster.kernels.gpu.attention import DeviceCache
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
 from cluster.model.cuda_graphs import bucket_sizes
 from cluster.model.runner import Runner
-from tests.gpu import ON_GPU, needs_gpu
+from cluster.model.stage import Stage
+from tests.gpu import DEVICE, ON_GPU
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 
 FIRST, LAST = (0, 1), (1, 2)
+EXACT = {"device": DEVICE, "dtype": "float32"}
 
 
 class Tape(TorchDispatchMode):
@@ -24,6 +29,8 @@ class Tape(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operation, types, args=(), options=None):
+        if operation.overloadpacket in (torch.ops.aten.item, torch.ops.aten._local_scalar_dense):
+            raise RuntimeError("a value cannot be read while a graph is captured")
         result = operation(*args, **options or {})
         self.calls.append((operation, args, options or {}, result))
         return result
@@ -39,17 +46,11 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def taped(monkeypatch):
-    attend = DeviceCache.attend
-
     def capture(_, work):
-        def record_attention(*args):
-            with _disable_current_modes():
-                result = torch.zeros_like(args[1])
-            tape.calls.append((attend, args, {}, result))
-            return result
+        def record(launch):
+            tape.calls.append((lambda: launch.run() and None, (), {}, None))
 
-        with monkeypatch.context() as patch, Tape() as tape:
-            patch.setattr(DeviceCache, "attend", record_attention)
+        with intercepted(record), Tape() as tape:
             work()
         return tape.replay
 
@@ -72,23 +73,32 @@ def test_bucket_sizes():
     assert bucket_sizes(128)[-4:] == [56, 64, 96, 128]
 
 
-def test_replays_equal_eager_steps_and_outlive_later_ones(model, taped, monkeypatch):
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("llama", marks=pytest.mark.smoke),
+        pytest.param("qwen3_moe", marks=pytest.mark.smoke),
+        pytest.param("lfm2", marks=pytest.mark.smoke),
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt_oss", "qwen3_next", "bamba")),
+    ],
+)
+def test_replays_equal_eager_steps_and_outlive_later_ones(tmp_path, family, taped, monkeypatch):
+    model = save_two_layers(tmp_path, family)
     eager, graphed = (
-        open_stage(model, [FIRST, LAST], blocks=1, dtype="float32", max_graph_seqs=most)
+        Stage(ModelSource.find(model), [FIRST, LAST], max_graph_seqs=most, **EXACT)
         for most in (0, 4)
     )
-    tables, sampling = [[0], [3, 1], [2]], Sampling()
-    prompts = random_prompts(3, 31, 1)
-    prefill = [
-        Chunk(ids, 0, table[:1], sampling) for ids, table in zip(prompts, tables, strict=True)
-    ]
+    chunk = partial(Chunk, sampling=Sampling())
+    prompts = zip(random_prompts(3, 31, 2), (0, 3, 2), strict=True)
+    prefill = [chunk(ids, 0, [block], slot=slot) for slot, (ids, block) in enumerate(prompts)]
     # Three rows are padded to four. Then the batch shrinks, and a request enters a new block.
     steps = [
-        [Chunk([7], 3, [0], sampling), Chunk([8], 31, [3], sampling), Chunk([9], 1, [2], sampling)],
-        [Chunk([5], 32, [3, 1], sampling), Chunk([6], 4, [0], sampling)],
+        [chunk([7], 3, [0], slot=0), chunk([8], 31, [3], slot=1), chunk([9], 2, [2], slot=2)],
+        [chunk([5], 32, [3, 1], slot=1), chunk([6], 4, [0], slot=0)],
     ]
     for stage in (eager, graphed):
-        stage.allocate(4)  # This invalidates the first pool's graphs.
+        stage.allocate(1)
+        stage.allocate(4, 3)  # This invalidates the first pool's graphs.
         through_both_ranges(stage, prefill)
     expected = [through_both_ranges(eager, chunks) for chunks in steps]
     monkeypatch.delattr(Runner, "run")
@@ -132,13 +142,13 @@ def test_a_failed_capture_is_logged_once_and_steps_go_on(model, monkeypatch, cap
     assert_falls_back(model, caplog, "out of graph memory")
 
 
-@needs_gpu
-def test_a_capture_that_cuda_itself_refuses(model, monkeypatch, caplog):
+@pytest.mark.smoke
+def test_a_capture_that_cuda_itself_refuses(model, taped, monkeypatch, caplog):
     run = Runner.run
 
     def run_and_read(*args, **options):
         output = run(*args, **options)
-        output.sum().item()
+        next(iter(output.values())).sum().item()
         return output
 
     monkeypatch.setattr(Runner, "run", run_and_read)

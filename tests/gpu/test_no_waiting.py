@@ -1,14 +1,14 @@
 """Inside a step, the host never waits for the device."""
 
-from collections import defaultdict
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from cluster.kernels.gpu import attention_kernel, cuda
+from benchmarks.gpu.launches import intercepted
+from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk, LogitsEdits, Sampling
+from cluster.model import fused_trial
 from cluster.model.backends import cuda_sampler
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
@@ -16,11 +16,12 @@ from tests.support import tiny
 
 FIRST, LAST = (0, 1), (1, 2)
 SAMPLING = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
-MIXED = [Chunk([1, 2, 3], 0, [0], None), Chunk([4], 0, [1], SAMPLING)]
-DECODES = [Chunk([4], 3, [0], SAMPLING)]
+MIXED = [Chunk([1, 2, 3], 0, [0], None, 0), Chunk([4], 0, [1], SAMPLING, 1)]
+DECODES = [Chunk([4], 3, [0], SAMPLING, 0)]
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1000.0}
+MECHANISMS = "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "bamba"
 MODELS = [
-    *(pytest.param(family, {}, id=family) for family in tiny.FAMILIES),
+    *(pytest.param(family, {}, id=family) for family in (*tiny.FAMILIES, *MECHANISMS)),
     pytest.param("gpt2", {"pad_token_id": 0}, id="padding check"),
     pytest.param("llama", {"rope_parameters": DYNAMIC}, id="dynamic rope"),
     pytest.param(
@@ -58,19 +59,24 @@ def on_meta(monkeypatch):
         reads.append(tensor)
         return torch.zeros(tensor.shape)
 
-    monkeypatch.setattr("cluster.model.backends.cuda._find_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(
-        attention_kernel, "paged_attention", defaultdict(lambda: lambda *_, **__: 0)
-    )
+    def passes_trial(block, cache, /, *_, **__):
+        block.rotary_columns = cache.shape.head_size
+        return True
+
+    monkeypatch.setattr(cuda, "find_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(fused_trial, "passes_trial", passes_trial)  # Trials need values.
+    monkeypatch.setattr(fused_trial, "try_fusing_gate", lambda *_: None)
     monkeypatch.setattr(cuda, "upload", upload)
     monkeypatch.setattr(cuda, "copy_in", lambda to, source: copy_in(to, upload(source, to.device)))
     monkeypatch.setattr(torch.Tensor, "cpu", read)
-    return reads
+    with intercepted(lambda _: None):
+        yield reads
 
 
 def assert_only_samples_are_read(model, chunks, request):
     reads = request.getfixturevalue("on_meta")  # Patch only after the model is saved.
     stage = open_stage(model, [FIRST, LAST], max_graph_seqs=1)
+    assert stage.graphs
     reads.clear()
     with DeviceOnly():
         boundary = stage.step(FIRST, chunks, {})
@@ -83,8 +89,9 @@ def test_an_eager_step_reads_back_only_its_samples(tmp_path, request, family, op
     assert_only_samples_are_read(save_two_layers(tmp_path, family, **options), MIXED, request)
 
 
-def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request):
-    assert_only_samples_are_read(save_two_layers(tmp_path), DECODES, request)
+@pytest.mark.parametrize("family", ["llama", *MECHANISMS])
+def test_a_replayed_step_reads_back_only_its_samples(tmp_path, request, family):
+    assert_only_samples_are_read(save_two_layers(tmp_path, family), DECODES, request)
 
 
 def test_a_step_with_logits_edits_reads_back_only_its_samples(tmp_path, request):
@@ -95,7 +102,9 @@ def test_a_step_with_logits_edits_reads_back_only_its_samples(tmp_path, request)
 
 
 @needs_gpu
-@pytest.mark.parametrize(("family", "options"), MODELS)
+@pytest.mark.parametrize(
+    ("family", "options"), [pytest.param("qwen3_moe", {}, marks=pytest.mark.smoke), *MODELS]
+)
 def test_cuda_sees_no_synchronisation(tmp_path, family, options):
     stage = open_stage(
         save_two_layers(tmp_path, family, **options), [FIRST, LAST], max_graph_seqs=1

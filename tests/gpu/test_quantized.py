@@ -12,15 +12,20 @@ from tests.support.in_process import Chain, assert_as_transformers
 
 def assert_serves_as(folder, twin, **options):
     chain, prompts = (
-        Chain(folder, WHOLE, device=DEVICE, dtype="float32", **options),
+        Chain(folder, WHOLE, device=DEVICE, dtype="float32", max_graph_seqs=1, **options),
         random_prompts(3),
     )
     assert_as_transformers(twin, prompts, chain.greedy(prompts, 2))
     return chain.stages[0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *(pytest.param(family, marks=pytest.mark.smoke) for family in ("llama", "qwen3_moe")),
+        pytest.param("gpt2", marks=pytest.mark.slow),
+    ],
+)
 def test_rounded_while_loading(tmp_path, family):
     model = save_two_layers(tmp_path / "model", family, tie_word_embeddings=True)
     assert assert_serves_as(model, rounded_twin(model, "int4"), quantize="int4").graphs

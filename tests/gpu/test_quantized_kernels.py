@@ -8,41 +8,23 @@ import pytest
 import torch
 import triton.language as tl
 
-from cluster.kernels.gpu import cuda, dequantize, quantized_kernel
-from cluster.model.backends.cuda import CudaBackend
+from benchmarks.gpu.launches import intercepted
+from cluster.kernels.gpu import cuda, dequantize, quantized
 from cluster.quantization import QuantizedWeight, Scheme
-from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
+from tests.gpu import ON_GPU, TORCH_DEVICE, needs_gpu
+from tests.gpu.matrices import (
+    BF16,
+    DTYPES,
+    FP16,
+    FP32,
+    assert_close,
+    backend_for,
+    matrix_of,
+    random_piece,
+)
 
-BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
 KINDS = "int8", "int4", "e4m3", "e5m2", "e2m1"
-# Relative to the largest result. The interpreter truncates to bfloat16, where a GPU rounds.
-TOLERANCES = {FP32: 1e-5, FP16: 2e-3, BF16: 1.2e-2}
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NaN, in NumPy.
-
-
-def backend_for(dtype):
-    return CudaBackend(DEVICE, str(dtype).removeprefix("torch."), dtype)
-
-
-def random_piece(columns, depth, scheme):
-    torch.manual_seed(0)
-    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
-    if scheme.kind in ("e4m3", "e5m2"):
-        codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
-    size = columns, scheme.groups(depth)
-    zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None
-    return QuantizedWeight(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
-
-
-def matrix_of(piece, scheme, dtype):
-    matrix = backend_for(dtype).quantized_matrix(*piece.codes.shape, scheme)
-    matrix.write(piece)
-    return matrix
-
-
-def assert_close(out, right, dtype):
-    assert out.dtype == dtype and out.shape == right.shape
-    assert (out.cpu() - right).abs().max() <= TOLERANCES[dtype] * right.abs().max()
 
 
 def assert_multiplies(scheme, dtype, rows, columns, depth, biased=True):
@@ -67,6 +49,7 @@ def assert_every_code_is_exact(kind, dtype):
     )
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_code_is_exact(kind):
     assert_every_code_is_exact(kind, BF16)
@@ -110,9 +93,11 @@ CASES = [
     pytest.param(Scheme("e5m2", 1, FP16), FP16, 2, 3, 33, id="groups of one"),
     pytest.param(Scheme("int4", 7, BF16, True), FP32, 5, 9, 40, id="groups across spans"),
     pytest.param(Scheme("int4", 48, FP32), FP16, 130, 259, 50, id="many rows"),
+    pytest.param(Scheme("int4", 32, FP16, True), BF16, 257, 19, 150, id="widened"),
 ]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(("scheme", "dtype", "rows", "columns", "depth"), CASES)
 def test_each_way_through_the_product(scheme, dtype, rows, columns, depth):
     assert_multiplies(scheme, dtype, rows, columns, depth)
@@ -157,25 +142,31 @@ def test_activations_and_biases_of_any_shape_and_stride():
         multiply(x[..., :8])
 
 
-def test_nothing_is_read_back_and_row_counts_share_three_kernels(monkeypatch):
-    forms, launched = set(), []
+def test_a_large_batch_widens_a_bounded_part_at_a_time(monkeypatch):
+    monkeypatch.setattr(quantized, "_WIDENED_WEIGHTS", 7 * 40)
+    assert_multiplies(Scheme("int4", 8, FP16, True), FP32, 300, 20, 40)
 
-    class Kernel:
-        def __getitem__(self, grid):
-            launched.append(grid)
-            return lambda *_, **constants: forms.add(tuple(constants.items()))
 
-    for name in "multiply", "add_partials", "look_up":
-        monkeypatch.setattr(quantized_kernel, name, Kernel())
-    backend = backend_for(BF16)
+def test_a_split_product_can_be_repeated_and_its_parts_used_after_a_join():
+    scheme, x = Scheme("int4", 64, BF16, True), torch.randn(2, 512)
+    pieces = [random_piece(columns, 512, scheme, seed=columns) for columns in (6, 4)]
+    parts = [matrix_of(piece, scheme, FP32) for piece in pieces]
+    right = [x @ piece.widened(scheme).T for piece in pieces]
+    whole = type(parts[0]).join(parts)
+    for matrix, expected in [(whole, torch.cat(right, 1)), *zip(parts, right, strict=True)]:
+        assert_close(matrix.multiply(x.to(TORCH_DEVICE)), expected, FP32)
+
+
+def test_nothing_is_read_back_and_row_counts_share_three_kernels():
+    backend, launches = backend_for(BF16), []
     backend.device = torch.device("meta")  # Its tensors have no values to read.
     matrix = backend.quantized_matrix(4096, 4096, Scheme("int4", 128, FP16, True))
-    for rows in *range(1, 200, 7), 2048:
-        launched.clear()
-        matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
-        assert np.prod(launched[0]) >= 128  # About one program per SM of a large GPU.
-    assert len(forms - {()}) == 3  # `add_partials` takes no keyword constants.
-    assert matrix.lookup(torch.empty(3, dtype=torch.long, device="meta")).shape == (3, 4096)
+    with intercepted(launches.append):
+        for rows in *range(1, 300, 7), 2048:
+            matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
+        assert all(np.prod(launch.grid) >= 128 for launch in launches)  # About one for each SM.
+        assert len({(launch.name, *launch.options.items()) for launch in launches}) == 3
+        assert matrix.lookup(torch.empty(3, dtype=torch.long, device="meta")).shape == (3, 4096)
 
 
 @pytest.mark.slow
@@ -201,6 +192,7 @@ def test_published_sizes(scheme, rows):
 
 
 @needs_gpu
+@pytest.mark.smoke
 def test_a_graph_repeats_a_lookup_and_a_split_product_bit_for_bit():
     scheme = Scheme("e2m1", 32, BF16)
     matrix = matrix_of(random_piece(512, 4096, scheme), scheme, FP16)

@@ -48,6 +48,7 @@ def random_logits_edits(draw):
     )
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("with_edits", [False, True])
 def test_every_setting_in_one_batch(with_edits):
     logits, draw = random_logits(len(SETTINGS)), random.Random(0)

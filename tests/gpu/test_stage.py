@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
 from cluster.model.backends.cuda import CudaBackend
+from cluster.model.layers import recurrent
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 from tests.support import tiny
@@ -27,7 +29,13 @@ def skip_without_cpu_kernels():
         pytest.importorskip(package, reason=f"a CPU stage needs {package}")
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        *(pytest.param(family, marks=pytest.mark.smoke) for family in ("llama", "qwen3_moe")),
+        *(family for family in tiny.FAMILIES if family != "llama"),
+    ],
+)
 def test_every_family(tmp_path, family):
     model, prompts = save_two_layers(tmp_path, family), random_prompts(39)
     chain = Chain(model, (0, 1, 2), max_graph_seqs=1, **EXACT)
@@ -36,12 +44,14 @@ def test_every_family(tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "gemma4_text"])
-def test_experts_sinks_latents_state_and_shared_kv_run_without_graphs(tmp_path, family):
+@pytest.mark.parametrize("family", [name for name in tiny.MECHANISMS if name != "qwen3_moe"])
+def test_experts_sinks_latents_state_and_shared_kv(tmp_path, family):
     model, prompts = tiny.save_model(tmp_path, family), random_prompts(12, 2)
-    chain = Chain(model, (0, 1, tiny.oracle(model).config.num_hidden_layers), **EXACT)
+    chain = Chain(
+        model, (0, 1, tiny.oracle(model).config.num_hidden_layers), max_graph_seqs=2, **EXACT
+    )
     assert_as_transformers(model, prompts, chain.greedy(prompts, 2, budget=10))
-    assert not chain.stages[-1].graphs
+    assert all(stage.graphs for stage in chain.stages)
 
 
 @pytest.mark.slow
@@ -50,7 +60,9 @@ def test_experts_and_state_in_16_bits(tmp_path, family):
     # Every expert is chosen, or rounding could change the choice.
     model = tiny.save_model(tmp_path, family, torch.float16, num_experts_per_tok=8)
     prompts = random_prompts(5)
-    [(tokens, logits)] = Chain(model, (0, 4), device=DEVICE).greedy(prompts, 2, budget=3)
+    [(tokens, logits)] = Chain(model, (0, 4), device=DEVICE, max_graph_seqs=1).greedy(
+        prompts, 2, budget=3
+    )
     right = tiny.oracle_logits(model, prompts[0] + tokens[:-1])[-2:].log_softmax(1)
     error = torch.from_numpy(logits).log_softmax(1) - right
     assert error.gather(1, right.topk(5).indices).abs().max() < LOGPROB_TOLERANCES[torch.float16]
@@ -69,11 +81,13 @@ def test_longrope_keeps_its_short_factors(tmp_path):
     assert_as_transformers(model, prompts, Chain(model, WHOLE, **EXACT).greedy(prompts, 1, 64))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("llama", marks=pytest.mark.smoke), "gpt2", "gemma2"]
+)
 @pytest.mark.parametrize("dtype", LOGPROB_TOLERANCES)
 def test_logprobs_in_16_bits(tmp_path, family, dtype):
     model, prompts = save_two_layers(tmp_path, family, dtype), random_prompts(20)
-    chain = Chain(model, (0, 1, 2), device=DEVICE)
+    chain = Chain(model, (0, 1, 2), device=DEVICE, max_graph_seqs=2)
     assert {stage.dtype for stage in chain.stages} == {dtype}
     [(tokens, logits)] = chain.greedy(prompts, 2, budget=64)
     right = tiny.oracle_logits(model, prompts[0] + tokens[:-1])[-2:].log_softmax(1)
@@ -133,6 +147,34 @@ def test_blocks_that_fit_leave_room_for_the_trial_step(model, monkeypatch):
     assert stage.blocks_that_fit(stage.weight_bytes, 1, 3) == 0
 
 
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), options=None):
+        result = operation(*args, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.nbytes = max(self.nbytes, result.untyped_storage().nbytes())
+        return result
+
+
+def test_mamba_2_takes_no_more_memory_for_many_requests_or_a_long_prompt(tmp_path):
+    """Transformers pads each request to a chunk of the scan, and squares that."""
+    model = save_two_layers(tmp_path, "bamba", mamba_chunk_size=256, max_position_embeddings=1024)
+    stage, peaks = open_stage(model, [(0, 1)], max_graph_seqs=0, dtype="float32"), []
+    for count, length in (1, 8), (16, 8), (1, 1024):
+        with LargestTensor() as largest:
+            stage.step((0, 1), [Chunk([1] * length, 0, [0] * 32, None, 0)] * count, {})
+        peaks.append(largest.nbytes)
+    assert len(set(peaks)) == 1
+
+
+def test_mamba_2_is_right_across_the_pieces_of_its_scan(tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrent, "_SCAN_TOKENS", 8)
+    model, prompts = save_two_layers(tmp_path, "bamba", mamba_chunk_size=4), random_prompts(19, 19)
+    chain = Chain(model, WHOLE, max_graph_seqs=2, **EXACT)
+    assert_as_transformers(model, prompts, chain.greedy(prompts, 2, budget=64))
+
+
 def test_blocks_that_fit_on_a_cpu(model):
     skip_without_cpu_kernels()
     stage = open_stage(model, device="cpu")
@@ -141,6 +183,7 @@ def test_blocks_that_fit_on_a_cpu(model):
 
 
 @needs_gpu
+@pytest.mark.smoke
 def test_a_full_pool_and_the_largest_step_stay_within_the_budget(tmp_path):
     model, budget = save_two_layers(tmp_path, hidden_size=256, vocab_size=50_000), 1 << 30
     torch.cuda.empty_cache()

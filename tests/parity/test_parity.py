@@ -45,8 +45,8 @@ def test_per_layer_inputs_pass_through_a_middle_stage(tmp_path):
 def test_only_the_chosen_experts_are_multiplied(tmp_path):
     chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4)), []
     [experts] = chain.stages[0]._traced_model.experts(0)
-    for products in experts.products.values():
-        products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in products]
+    for matrix in experts.matrices.values():
+        matrix.products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in matrix.products]
     chain.greedy([[5]], 1)
     assert used == [1] * 4  # Two of the eight, each with two matrices.
 

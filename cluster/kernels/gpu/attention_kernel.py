@@ -1,4 +1,4 @@
-"""The Triton kernel for causal attention over a paged KV cache, and its compile-time sizes."""
+"""The Triton kernels for causal attention over a paged KV cache, and their compile-time sizes."""
 
 # Triton has no type stubs, and interprets a kernel's annotations itself.
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
@@ -14,37 +14,56 @@ from cluster.messages import BLOCK_TOKENS, AttentionShape
 
 _MIN_SIDE = 16  # The smallest side of a tensor-core matmul.
 _OPERAND_BYTES = 16 << 10  # Several of these must fit in 99 KiB of shared memory.
+LEAST_SPLIT = 256  # Tokens. A shorter split would move more partial sums than keys and values.
+MOST_SPLITS = 64
 
 
 @cache
 def constants(shape: AttentionShape, itemsize: int, decoding: bool) -> dict[str, Any]:
-    """A layer compiles twice: once for decode-only batches, and once for all others."""
+    """A layer compiles twice: once for decodes, and once for prompts."""
     width = max(_MIN_SIDE, triton.next_power_of_2(shape.head_size))
     side = max(_MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
+    group = shape.heads // shape.kv_heads
+    # For prompts, a square tile on four warps would spill registers.
+    rows, keys, warps = side, max(_MIN_SIDE, side // 2), 4
+    if decoding:
+        rows, keys = _MIN_SIDE, side
+    elif group > 1 and itemsize == 2:
+        rows, keys, warps = 2 * side, side, 8
     return {
-        "GROUP": shape.heads // shape.kv_heads,
+        "GROUP": group,
         "KV_HEADS": shape.kv_heads,
         "SIZE": shape.head_size,
         "WIDTH": width,
         "WINDOW": shape.window,
         "SOFT_CAP": float(shape.soft_cap),
         "BLOCK": BLOCK_TOKENS,
-        "ROWS": _MIN_SIDE if decoding else side,
-        "KEYS": side,
+        "ROWS": rows,
+        "KEYS": keys,
+        "LEAST": LEAST_SPLIT,
+        "num_warps": warps,
     }
 
 
 @triton.jit
+def _split_length(context, splits, LEAST: tl.constexpr):
+    """A multiple of 64, and so of the keys that are loaded at once."""
+    return tl.maximum((context + 64 * splits - 1) // (64 * splits) * 64, LEAST)
+
+
+@triton.jit(do_not_specialize=["splits"])
 def paged_attention(
     query,  # [tokens, heads, SIZE]
     keys,  # [slots, KV_HEADS, SIZE]
     values,  # [slots, KV_HEADS, SIZE]
     sinks,  # [heads], or None
-    out,  # [tokens, heads, SIZE]
+    out,  # [tokens, heads, SIZE]. For decodes, float32 [tiles, heads, splits, SIZE].
+    log_totals,  # For decodes, float32 [tiles, heads, splits]. Otherwise None.
     positions,
     tiles,
     blocks,
     scale,
+    splits,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -54,18 +73,30 @@ def paged_attention(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    LEAST: tl.constexpr,
     WIDEN: tl.constexpr,
 ):
     """One program handles `ROWS` rows of a tile for one KV head. A row is one head of one token.
 
-    So the query heads of a GQA group share one pass over their keys and values.
+    So the query heads of a GQA group share one pass over their keys and values. A decode has too
+    few rows to fill a GPU, so its context is split among programs, and `merge_splits` follows.
     """
-    tile, kv_head, top = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * ROWS
+    tile, kv_head = tiles + 3 * tl.program_id(0), tl.program_id(1)
+    top, split = tl.program_id(2) // splits * ROWS, tl.program_id(2) % splits
     rows = tl.load(tile + 1).to(tl.int32) * GROUP
-    if top >= rows:
-        return
     first_token, table = tl.load(tile), blocks + tl.load(tile + 2)
     first_position = tl.load(positions + first_token).to(tl.int32)
+
+    begin = first_position * 0
+    if WINDOW > 0:
+        begin = tl.maximum(first_position + top // GROUP + 1 - WINDOW, 0)
+    end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
+    if log_totals is not None:
+        length = _split_length(end - begin, splits, LEAST)
+        begin += split * length
+        end = tl.minimum(end, begin + length)
+    if (top >= rows) | (begin >= end):
+        return
 
     unclamped_row = top + tl.arange(0, ROWS)
     row = tl.minimum(unclamped_row, rows - 1)  # Padding rows repeat the last, and are not stored.
@@ -80,16 +111,12 @@ def paged_attention(
 
     # Online softmax: keep the running maximum, and the sums scaled to it.
     attended = tl.full((ROWS, WIDTH), 0.0, tl.float32)
-    if sinks is None:
-        # Finite, since a sliding window can mask a row for a whole iteration of the loop.
-        peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
-    else:
-        peak, total = tl.load(sinks + head).to(tl.float32), tl.full((ROWS,), 1.0, tl.float32)
+    # Finite, since a sliding window can mask a row for a whole iteration of the loop.
+    peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    if sinks is not None:
+        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
+        total = tl.where(split == 0, total + 1, total)
 
-    begin = 0
-    if WINDOW > 0:
-        begin = tl.maximum(first_position + top // GROUP + 1 - WINDOW, 0)
-    end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
     for start in kernel_range(begin, end, KEYS):
         key_position = start + tl.arange(0, KEYS)
         # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
@@ -115,4 +142,41 @@ def paged_attention(
             weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee"
         )
 
-    tl.store(out + row_at, attended / total[:, None], (unclamped_row < rows)[:, None] & in_head)
+    is_row = unclamped_row < rows
+    if log_totals is not None:
+        part = (tl.program_id(0).to(tl.int64) * (KV_HEADS * GROUP) + head) * splits + split
+        tl.store(log_totals + part, peak + tl.log(total), is_row)
+        row_at = (part * SIZE)[:, None] + column
+    tl.store(out + row_at, attended / total[:, None], is_row[:, None] & in_head)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    parts,  # float32 [tiles, HEADS, splits, SIZE]
+    log_totals,  # float32 [tiles, HEADS, splits]
+    out,  # [tokens, HEADS, SIZE]
+    positions,
+    tiles,
+    splits,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LEAST: tl.constexpr,
+    MOST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """One program weighs the splits of `COLUMNS` columns of one head, in a fixed order."""
+    token, head = tl.load(tiles + 3 * tl.program_id(0)), tl.program_id(1)
+    context = tl.load(positions + token).to(tl.int32) + 1
+    if WINDOW > 0:
+        context = tl.minimum(context, WINDOW)
+    split, column = tl.arange(0, MOST), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    is_used = split * _split_length(context, splits, LEAST) < context
+    part = (tl.program_id(0).to(tl.int64) * HEADS + head) * splits + split
+
+    log_total = tl.load(log_totals + part, is_used, float("-inf"))
+    weights = tl.exp(log_total - tl.max(log_total, 0))
+    readable = is_used[:, None] & (column < SIZE)[None, :]
+    attended = tl.load(parts + (part * SIZE)[:, None] + column[None, :], readable, 0.0)
+    merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + (token * HEADS + head) * SIZE + column, merged, column < SIZE)

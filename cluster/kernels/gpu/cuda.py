@@ -1,11 +1,26 @@
 """The CUDA-only calls, each with a CPU fallback."""
 
+import contextlib
+import re
 from collections.abc import Callable
 from functools import cache
 
 import torch
 
+from cluster.errors import ConfigError
+
 Work = Callable[[], object]
+
+
+def find_device(name: str) -> torch.device:
+    """The device "interpreter" is the CPU, standing in for a GPU."""
+    if name in ("cpu", "interpreter"):
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ConfigError(f"device should be 'cpu' or like 'cuda:0', not {name!r}")
+    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"there is no device {name}: torch sees {count} GPUs on this node")
+    return torch.device("cuda", index)
 
 
 def select(device: torch.device) -> None:
@@ -29,6 +44,27 @@ def upload(source: torch.Tensor, device: torch.device) -> torch.Tensor:
     return copy_in(torch.empty_like(source, device=device), source)
 
 
+def finish(device: torch.device) -> None:
+    """Wait for the work launched so far. This raises if an error has left the GPU unusable."""
+    if device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)  # The thread sleeps, where a stream's wait spins.
+        done.record(torch.cuda.current_stream(device))
+        done.synchronize()
+
+
+def beside_steps(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Work launched under this neither waits for a step nor holds one up."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.stream(_stream(device, "links"))
+
+
+def keep_for_step(tensor: torch.Tensor) -> None:
+    """Keep the memory of a tensor made `beside_steps` until the step that reads it has ended."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def release_memory(device: torch.device) -> None:
     """Release torch's cached memory, so that one large allocation can use all of it."""
     if device.type == "cuda":
@@ -48,8 +84,8 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One capture stream per device, since cuBLAS keeps a workspace for every stream it sees."""
+def _stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """Made once, since torch hands out only a few, and cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
 
 
@@ -59,7 +95,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
-            self._stream, self._pool = _capture_stream(device), torch.cuda.graph_pool_handle()
+            self._stream, self._pool = _stream(device, "capture"), torch.cuda.graph_pool_handle()
 
     def capture(self, work: Work) -> Work:
         """Return a callable that replays `work` on the same memory. On a CPU, that is `work`."""

@@ -1,7 +1,7 @@
 """A batch as one array of integers, so that it reaches the device in one copy."""
 
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,10 @@ class DeviceLayout(NamedTuple):
     positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens]: where in the pool each token's key and value go.
     sampled_rows: torch.Tensor  # [chunks that sample]
-    tiles: torch.Tensor  # [tiles * 3]: first row, token count, the chunk's offset in `blocks`.
+    state_slots: torch.Tensor  # [chunks]: where each one's recurrent state is.
+    # Three values a tile: its first row, its token count, and its chunk's offset in `blocks`.
+    decodes: torch.Tensor  # The tiles of one token.
+    tiles: torch.Tensor  # The others.
     blocks: torch.Tensor  # The chunks' block tables, concatenated.
     longest_tile: int
 
@@ -30,12 +33,16 @@ class PackedLayout:
     """
 
     def __init__(self, chunks: list[Chunk]) -> None:
-        fields: list[list[int]] = [[] for _ in range(6)]
-        token_ids, positions, slots, sampled_rows, tiles, blocks = fields
+        fields: list[list[int]] = [[] for _ in range(8)]
+        token_ids, positions, slots, sampled_rows, state_slots, decodes, tiles, blocks = fields
         for chunk in chunks:
             count, span = len(chunk.token_ids), range(chunk.start, chunk.end)
             for first in range(0, count, TILE_TOKENS):
-                tiles += len(token_ids) + first, min(TILE_TOKENS, count - first), len(blocks)
+                length = min(TILE_TOKENS, count - first)
+                (tiles if length > 1 else decodes).extend(
+                    (len(token_ids) + first, length, len(blocks))
+                )
+            state_slots.append(chunk.slot or 0)
             token_ids += chunk.token_ids
             positions += span
             slots += [
@@ -44,7 +51,7 @@ class PackedLayout:
             blocks += chunk.blocks
             if chunk.sampling:
                 sampled_rows.append(len(token_ids) - 1)
-        self._longest_tile = max(tiles[1::3])
+        self._longest_tile = max(tiles[1::3], default=1)
         self._lengths = [len(field) for field in fields[:-1]]
         for field in fields:
             field += [0] * (len(field) % 2)  # Triton recompiles for each new pointer alignment.
@@ -54,11 +61,8 @@ class PackedLayout:
     def over(self, buffer: torch.Tensor) -> DeviceLayout:
         """Return views of `buffer`, which must begin with `values` when a kernel reads it."""
         *starts, blocks_start = self._starts
-        token_ids, positions, slots, sampled_rows, tiles = (
+        views: list[Any] = [
             buffer[start : start + length]
             for start, length in zip(starts, self._lengths, strict=True)
-        )
-        blocks = buffer[blocks_start:]
-        return DeviceLayout(
-            token_ids, positions, slots, sampled_rows, tiles, blocks, self._longest_tile
-        )
+        ]
+        return DeviceLayout._make([*views, buffer[blocks_start:], self._longest_tile])

@@ -1,8 +1,10 @@
 """Quantized weights on a GPU, and how their matmul is split among Triton programs."""
 
+import copy
 import math
+from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -12,7 +14,10 @@ from cluster.quantization import QuantizedWeight, Scheme
 
 _MIN_SPAN = 16  # The smallest depth of a tensor-core matmul.
 _MIN_SPLIT = 256  # A shorter split of the depth would move more partial sums than weights.
-WIDTH = 512  # Elements per program, in the kernels that only add or copy.
+# With more rows, arithmetic sets the time, and torch's 16-bit product is the best at that.
+MOST_PACKED_ROWS = 256
+_WIDENED_WEIGHTS = 1 << 27  # At once, which bounds the memory that this takes.
+_WIDEN_TILE = 16, 128
 
 
 class Tile(NamedTuple):
@@ -26,9 +31,7 @@ class Tile(NamedTuple):
 
 
 FEW = Tile(rows=16, lanes=64, step=128, warps=4, programs=512)
-SOME = Tile(rows=64, lanes=64, step=128, warps=4, programs=256)
-MANY = Tile(rows=128, lanes=128, step=64, warps=8, programs=128)
-TILES = FEW, SOME, MANY
+SOME = Tile(rows=64, lanes=64, step=64, warps=4, programs=256)  # A longer step would spill.
 
 
 def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
@@ -40,9 +43,8 @@ def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
 def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 32 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
     span = math.gcd(step, scheme.group)
-    within_group = span >= _MIN_SPAN
-    if not within_group:  # Per-weight scales and zero points take shared memory too.
-        step = span = _MIN_SPAN if tile == MANY else 32
+    if span < _MIN_SPAN:  # Per-weight scales and zero points take shared memory too.
+        step = span = _MIN_SPAN
     return {
         "KIND": scheme.kind,
         "PACK": 8 // scheme.bits,
@@ -51,8 +53,6 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
         "LANES": tile.lanes,
         "STEP": step,
         "SPAN": span,
-        # With few rows, scaling the sums is less work than scaling the weights.
-        "SCALE_SUMS": within_group and tile != MANY,
         "WIDEN": must_widen(dtype),
     }
 
@@ -63,19 +63,41 @@ class DeviceQuantizedMatrix:
     def __init__(
         self, columns: int, depth: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._columns, self._depth, self._dtype = columns, depth, dtype
-        self._scheme = canonical_scheme(scheme, depth)
+        self.columns, self.depth, self.dtype = columns, depth, dtype
+        self.scheme = canonical_scheme(scheme, depth)
         self._pack = 8 // scheme.bits
         lanes, groups = _tiles(columns, self._pack), scheme.groups(depth)
-        self._codes = torch.empty(lanes, depth, dtype=torch.uint8, device=device)
+        self.codes = torch.empty(lanes, depth, dtype=torch.uint8, device=device)
         # A program reads one group's scales for many columns, so those are contiguous.
-        self._scales = torch.empty(groups, columns, dtype=scheme.scale_dtype, device=device)
-        self._zeros = None
+        self.scales = torch.empty(groups, columns, dtype=scheme.scale_dtype, device=device)
+        self.zeros = None
         if scheme.has_zeros:
-            self._zeros = torch.empty_like(self._scales, dtype=torch.float16)
-        self.nbytes = sum(
-            t.nbytes for t in (self._codes, self._scales, self._zeros) if t is not None
-        )
+            self.zeros = torch.empty_like(self.scales, dtype=torch.float16)
+        self.nbytes = sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
+        self._arrivals = torch.zeros(FEW.programs, dtype=torch.int32, device=device)
+        self._whole: Self | None = None
+
+    @property
+    def form(self) -> Hashable:
+        """Matrices of one form can be joined. One that ends within a byte can join no other."""
+        return self if self.columns % self._pack else (self.depth, self.dtype, self.scheme)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """As `DeviceMatrix.join`."""
+        if whole := parts[0]._whole:
+            return whole
+        whole = copy.copy(parts[0])
+        whole.columns = sum(part.columns for part in parts)
+        for name, axis in ("codes", 0), ("scales", 1), ("zeros", 1):
+            if (tensors := [getattr(part, name) for part in parts])[0] is not None:
+                setattr(whole, name, joined := torch.cat(tensors, axis))
+                views = joined.split([tensor.shape[axis] for tensor in tensors], axis)
+                for part, view in zip(parts, views, strict=True):
+                    setattr(part, name, view)
+        for part in parts:
+            part._whole = whole
+        return whole
 
     def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
@@ -83,48 +105,63 @@ class DeviceQuantizedMatrix:
         if self._pack == 2:
             codes = codes[::2].clone()
             codes[: len(piece.codes) // 2] |= piece.codes[1::2] << 4
-        _place(self._codes, codes, column // self._pack, depth)
-        group = depth // self._scheme.group
-        _place(self._scales, piece.scales.T, group, column)
-        if self._zeros is not None:
+        _place(self.codes, codes, column // self._pack, depth)
+        group = depth // self.scheme.group
+        _place(self.scales, piece.scales.T, group, column)
+        if self.zeros is not None:
             assert piece.zeros is not None
-            _place(self._zeros, piece.zeros.T, group, column)
+            _place(self.zeros, piece.zeros.T, group, column)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        out = self._codes.new_empty(*ids.shape, self._depth, dtype=self._dtype)
-        with torch.cuda.device_of(out):  # Triton launches on the current device.
-            quantized_kernel.look_up[ids.numel(), _tiles(self._depth, WIDTH)](
-                ids.contiguous(), self._codes, self._scales, self._zeros, out, self._columns,
-                self._depth, self._scheme.kind, self._pack, self._scheme.group, WIDTH,
-            )  # fmt: skip
-        return out
+        return self._widened(ids.contiguous(), 0, ids.numel()).view(*ids.shape, self.depth)
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """`x @ weight.T + bias`, summed in float32."""
-        columns, depth = self._columns, self._depth
+        columns, depth = self.columns, self.depth
         if x.shape[-1] != depth:  # The kernel would read past its end.
             raise ValueError(f"a matrix of depth {depth} cannot multiply {tuple(x.shape)}")
-        x, bias = x.to(self._dtype).contiguous(), None if bias is None else bias.contiguous()
-        out, rows = x.new_empty(*x.shape[:-1], columns), x.numel() // depth
+        x, bias = x.to(self.dtype).contiguous(), None if bias is None else bias.contiguous()
+        if (rows := x.numel() // depth) > MOST_PACKED_ROWS:
+            return self._multiply_widened(x, bias)
+        out = x.new_empty(*x.shape[:-1], columns)
         if not rows:
             return out
-        tile = FEW if rows <= FEW.rows else SOME if rows <= SOME.rows else MANY
-        fixed = constants(self._scheme, self._dtype, tile)
-        programs = _tiles(rows, tile.rows) * _tiles(len(self._codes), tile.lanes)
+        tile = FEW if rows <= FEW.rows else SOME
+        fixed = constants(self.scheme, self.dtype, tile)
+        programs = _tiles(rows, tile.rows) * _tiles(len(self.codes), tile.lanes)
         splits = max(1, min(tile.programs // programs, depth // _MIN_SPLIT))
         steps = _tiles(depth, splits * fixed["STEP"])
         splits = _tiles(depth, steps * fixed["STEP"])  # Rounding up may have left empty splits.
         partials = x.new_empty(splits * rows * columns if splits > 1 else 1, dtype=torch.float32)
-        with torch.cuda.device_of(out):
+        with torch.cuda.device_of(out):  # Triton launches on the current device.
             quantized_kernel.multiply[programs, splits](
-                x, self._codes, self._scales, self._zeros, bias, out, partials,
-                rows, columns, depth, steps, **fixed, num_warps=tile.warps,
+                x, self.codes, self.scales, self.zeros, bias, out, partials, self._arrivals,
+                rows, columns, depth, self.scales.stride(0), steps, **fixed, num_warps=tile.warps,
             )  # fmt: skip
-            if splits > 1:
-                size = out.numel()
-                quantized_kernel.add_partials[(_tiles(size, WIDTH),)](
-                    partials, out, size, splits, WIDTH
-                )
+        return out
+
+    def _multiply_widened(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        step = max(1, _WIDENED_WEIGHTS // self.depth)
+        parts = [
+            torch.nn.functional.linear(
+                x,
+                self._widened(None, first, min(step, self.columns - first)),
+                None if bias is None else bias[first : first + step],
+            )
+            for first in range(0, self.columns, step)
+        ]
+        return torch.cat(parts, -1) if parts[1:] else parts[0]
+
+    def _widened(self, ids: torch.Tensor | None, first: int, count: int) -> torch.Tensor:
+        """The columns with these `ids`, or else those from `first` on."""
+        out = self.codes.new_empty(count, self.depth, dtype=self.dtype)
+        grid = _tiles(count, _WIDEN_TILE[0]), _tiles(self.depth, _WIDEN_TILE[1])
+        with torch.cuda.device_of(out):
+            quantized_kernel.widen_columns[grid](
+                ids, self.codes, self.scales, self.zeros, out, first, count, self.columns,
+                self.depth, self.scales.stride(0), self.scheme.kind, self._pack, self.scheme.group,
+                *_WIDEN_TILE,
+            )  # fmt: skip
         return out
 
 

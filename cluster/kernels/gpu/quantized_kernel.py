@@ -1,4 +1,4 @@
-"""Triton kernels for quantized weights, which dequantize only in registers.
+"""Triton kernels for quantized weights.
 
 A lane is a row of `codes`: one column of 8-bit codes, or two neighbouring columns of 4-bit codes
 with the even one in the low bits. Both halves of a byte thus multiply the same activation.
@@ -35,19 +35,19 @@ def _add_span(sums, values, x, scales, zeros, at, present, SCALE_SUMS: tl.conste
     return sums
 
 
-@triton.jit(do_not_specialize=["rows", "steps"])
-def multiply(
-    x,  # [rows, depth]
+@triton.jit
+def tile_sums(
+    x,  # [1, ROWS]: where each row begins.
+    in_batch,  # [1, ROWS]
     codes,  # [lanes, depth]
-    scales,  # [groups, columns]
-    zeros,  # [groups, columns], or None
-    bias,  # [columns], or None
-    out,  # [rows, columns]
-    partials,  # float32 [splits, rows, columns]: replaces `out` if the depth is split.
-    rows,
+    scales,  # [groups, columns], with `stride` between groups.
+    zeros,  # As `scales`, or None.
+    first_lane,
+    first_step,
+    end_step,
     columns,
     depth,
-    steps,  # Per split.
+    stride,
     KIND: tl.constexpr,
     PACK: tl.constexpr,  # Columns in a lane.
     GROUP: tl.constexpr,
@@ -55,36 +55,32 @@ def multiply(
     LANES: tl.constexpr,
     STEP: tl.constexpr,  # The depth that is loaded at once.
     SPAN: tl.constexpr,  # The depth that is multiplied at once.
-    SCALE_SUMS: tl.constexpr,
     WIDEN: tl.constexpr,
 ):
-    """One program handles `ROWS` rows and `LANES` lanes over one split of the depth.
+    """`[ROWS, LANES * PACK]` sums over some steps of the depth. It dequantizes only in registers.
 
     Weights are the left operand, since tensor cores read that one from registers and prefer it to
     be the taller.
     """
-    # Neighbouring programs share their weights, and so find them in the cache.
-    row_tiles, split = (rows + ROWS - 1) // ROWS, tl.program_id(1)
-    row = (tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    first_lane = tl.program_id(0) // row_tiles * LANES
+    # A span within one group has one scale. With few rows it is cheapest to apply that to the
+    # sums. With more, the second set of sums would spill registers.
+    ONE_SCALE: tl.constexpr = GROUP % SPAN == 0
+    SCALE_SUMS: tl.constexpr = ONE_SCALE and ROWS <= 16
     lane = (first_lane + tl.arange(0, LANES))[:, None]
     column = lane * PACK
-    x += row[None, :] * depth
     codes += lane.to(tl.int64) * depth
 
     even, odd = tl.full((LANES, ROWS), 0.0, tl.float32), tl.full((LANES, ROWS), 0.0, tl.float32)
-    end = tl.minimum((split + 1) * steps, (depth + STEP - 1) // STEP)
-    for step in kernel_range(split * steps, end, 1):
+    for step in kernel_range(first_step, end_step, 1):
         for part in tl.static_range(STEP // SPAN):
             start = step * STEP + part * SPAN
             k = start + tl.arange(0, SPAN)
-            inputs = tl.load(x + k[:, None], (k < depth)[:, None] & (row < rows)[None, :], 0.0)
+            inputs = tl.load(x + k[:, None], (k < depth)[:, None] & in_batch, 0.0)
             if WIDEN:
                 inputs = inputs.to(tl.float32)
             packed = tl.load(codes + k[None, :], (k < depth)[None, :] & (column < columns), 0)
-            # A span that lies within a group needs only the scales of its first code.
-            scaled = start if GROUP % SPAN == 0 else k[None, :]
-            at, inside = (scaled // GROUP).to(tl.int64) * columns + column, scaled < depth
+            scaled = start if ONE_SCALE else k[None, :]
+            at, inside = (scaled // GROUP).to(tl.int64) * stride + column, scaled < depth
             present = inside & (column < columns)
             low = widen(packed, 0, KIND, inputs.dtype if SCALE_SUMS else tl.float16)
             even = _add_span(even, low, inputs, scales, zeros, at, present, SCALE_SUMS)
@@ -96,51 +92,95 @@ def multiply(
         sums = tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 2)), (ROWS, 2 * LANES))
     else:
         sums = tl.trans(even)
-    out_column = (first_lane * PACK + tl.arange(0, LANES * PACK))[None, :]
-    in_matrix = out_column < columns
-    if bias is not None:
-        sums += tl.load(bias + out_column, in_matrix & (split == 0), 0.0).to(tl.float32)
-    in_bounds = (row < rows)[:, None] & in_matrix
-    if tl.num_programs(1) == 1:
-        tl.store(out + row[:, None] * columns + out_column, sums, in_bounds)
-    else:
-        tl.store(partials + (split * rows + row[:, None]) * columns + out_column, sums, in_bounds)
+    return sums
 
 
-@triton.jit(do_not_specialize=["size", "splits"])
-def add_partials(partials, out, size, splits, WIDTH: tl.constexpr):
-    """Add up the splits in a fixed order, which atomic additions would not keep."""
-    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    sums = tl.full((WIDTH,), 0.0, tl.float32)
-    for split in kernel_range(0, splits, 1):
-        sums += tl.load(partials + split * size + at, at < size, 0.0)
-    tl.store(out + at, sums, at < size)
-
-
-@triton.jit
-def look_up(
-    ids,
+@triton.jit(do_not_specialize=["rows", "steps"])
+def multiply(
+    x,  # [rows, depth]
     codes,
     scales,
     zeros,
-    out,  # [ids, depth]
+    bias,  # [columns], or None
+    out,  # [rows, columns]
+    partials,  # float32 [splits, rows, columns], if the depth is split.
+    arrivals,  # A count for each tile, which is zero between launches.
+    rows,
     columns,
     depth,
+    stride,
+    steps,  # Per split.
     KIND: tl.constexpr,
     PACK: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+    STEP: tl.constexpr,
+    SPAN: tl.constexpr,
+    WIDEN: tl.constexpr,
 ):
-    """One program dequantizes `WIDTH` weights of one column. An id out of range yields NaN."""
-    index, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    column = tl.load(ids + index).to(tl.int64)
-    present = (k < depth) & (column >= 0) & (column < columns)
-    packed = tl.load(codes + column // PACK * depth + k, present, 0)
+    """One program handles `ROWS` rows and `LANES` lanes over one split of the depth."""
+    # Neighbouring programs share their weights, and so find them in the cache.
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row_tiles = (rows + ROWS - 1) // ROWS
+    row, first_lane = tile % row_tiles * ROWS + tl.arange(0, ROWS), tile // row_tiles * LANES
+    end_step = tl.minimum((split + 1) * steps, (depth + STEP - 1) // STEP)
+    sums = tile_sums(
+        x + row[None, :] * depth, (row < rows)[None, :], codes, scales, zeros,
+        first_lane, split * steps, end_step, columns, depth, stride,
+        KIND, PACK, GROUP, ROWS, LANES, STEP, SPAN, WIDEN,
+    )  # fmt: skip
+
+    column = (first_lane * PACK + tl.arange(0, LANES * PACK))[None, :]
+    if bias is not None:
+        sums += tl.load(bias + column, (column < columns) & (split == 0), 0.0).to(tl.float32)
+    at, inside = row[:, None] * columns + column, (row < rows)[:, None] & (column < columns)
+    if splits == 1:
+        tl.store(out + at, sums, inside)
+    else:
+        # The last split to arrive adds them all in a fixed order, as atomic additions would not.
+        tl.store(partials + split * rows * columns + at, sums, inside)
+        tl.debug_barrier()  # One thread counts, once all have stored.
+        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
+            total = tl.full((ROWS, LANES * PACK), 0.0, tl.float32)
+            for each in kernel_range(split * 0, splits, 1):
+                stored = partials + each * rows * columns + at
+                total += tl.load(stored, inside, 0.0, cache_modifier=".cg")
+            tl.store(out + at, total, inside)
+            tl.store(arrivals + tile, 0)
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def widen_columns(
+    ids,  # [count], or None for the columns from `first` on.
+    codes,
+    scales,
+    zeros,
+    out,  # [count, depth]
+    first,
+    count,
+    columns,
+    depth,
+    stride,
+    KIND: tl.constexpr,
+    PACK: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """One program dequantizes `STEP` weights of some columns. An id out of range yields NaN."""
+    index = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
+    start = tl.program_id(1) * STEP
+    k = (start + tl.arange(0, STEP))[None, :]
+    column = first + index if ids is None else tl.load(ids + index, index < count, 0).to(tl.int64)
+    exists = (column >= 0) & (column < columns)
+    packed = tl.load(codes + column // PACK * depth + k, exists & (k < depth), 0)
     if PACK == 2:
         packed = tl.where(column % 2 == 0, packed, packed >> 4)
-    at = (k // GROUP).to(tl.int64) * columns + column
+    scaled = start if GROUP % STEP == 0 else k
+    at, present = (scaled // GROUP).to(tl.int64) * stride + column, exists & (scaled < depth)
     weights = widen(packed, 0, KIND, tl.float16).to(tl.float32)
     if zeros is not None:
         weights -= tl.load(zeros + at, present, 0.0).to(tl.float32)
-    weights *= tl.load(scales + at, present, 0.0).to(tl.float32)
-    tl.store(out + index * depth + k, tl.where(present, weights, float("nan")), k < depth)
+    weights *= tl.load(scales + at, present, float("nan")).to(tl.float32)
+    tl.store(out + index * depth + k, weights, (index < count) & (k < depth))

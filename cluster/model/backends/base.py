@@ -1,6 +1,6 @@
 """The interface between a stage and its device. The code above it is device-independent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     positions: torch.Tensor
     sampled_rows: torch.Tensor
     layout: Any  # In the form that the backend's attention reads.
-    chunks: Sequence[Chunk] = ()  # For recurrent modules, which never run in a CUDA graph.
+    chunks: Sequence[Chunk] = ()  # Empty in a CUDA graph, where only `layout` describes the batch.
 
 
 class Matrix(Protocol):
@@ -45,6 +45,36 @@ class QuantizedMatrix(Protocol):
     def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
 
 
+class Reordered(NamedTuple):
+    """A matrix whose groups are contiguous only after its input is permuted (act-order)."""
+
+    matrix: QuantizedMatrix
+    inputs: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes + self.inputs.nbytes
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.matrix.lookup(ids)[..., self.inputs.argsort()]
+
+
+class Experts(Protocol):
+    """One matrix of every expert of a layer. A pair is a token and one of its chosen experts."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def route(self, choices: torch.Tensor) -> Any:
+        """Group the pairs by expert. `choices` is [tokens, chosen]."""
+
+    def multiply(self, x: torch.Tensor, routes: Any) -> torch.Tensor:
+        """A row for each pair, token by token. `x` has a row for each token, or for each pair."""
+
+    def combine(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Each token's weighted sum of its pairs' rows."""
+
+
 class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # The dtype of activations and KV.
@@ -60,6 +90,9 @@ class Backend(Protocol):
 
     def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
 
+    def experts(self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None) -> Experts:
+        """`matrices` loads each expert as it is asked for, so that they need not be held twice."""
+
     def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
         """One layer's KV pool. `sinks` has a score for each head, which enters every softmax."""
 
@@ -74,7 +107,7 @@ class Backend(Protocol):
         """Prepare this thread, and the kernels that do not depend on the model."""
 
     def fuse(self, layers: list[Any], caches: list[Any]) -> "FusedLayers | None":
-        """A fused version of `layers`, if any. The caller must check that the two agree."""
+        """One kernel for all of `layers`, if any. The caller must check that the two agree."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
 
@@ -86,3 +119,10 @@ class Backend(Protocol):
 
     def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
         """For each exported row and its (token, n), the logprobs of that token and the top n."""
+
+
+def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:
+    if not isinstance(matrix, Reordered):
+        return backend.product(matrix, bias)
+    product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
+    return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))

@@ -1,5 +1,6 @@
 """A stage on a CPU: packed weights, Numba kernels, float32 arithmetic and NumPy boundaries."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.quantized import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
 from cluster.model.backends import cpu_fusion
-from cluster.model.backends.base import Inputs
+from cluster.model.backends.base import Inputs, product_of
+from cluster.model.backends.cpu_experts import CpuExperts
 from cluster.model.backends.cpu_fusion import FusedLayers, PackedProduct
 from cluster.model.sampler import sample, score
 from cluster.quantization import Scheme
@@ -38,6 +40,16 @@ class CpuBackend:
 
     def product(self, matrix: Panels, bias: torch.Tensor | None) -> PackedProduct:
         return PackedProduct(matrix, bias, self.threads)
+
+    def experts(
+        self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
+    ) -> CpuExperts:
+        matrices = list(matrices)
+        products = [
+            product_of(self, matrix, None if biases is None else biases[index])
+            for index, matrix in enumerate(matrices)
+        ]
+        return CpuExperts(products, sum(matrix.nbytes for matrix in matrices))
 
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None

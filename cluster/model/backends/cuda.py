@@ -1,8 +1,8 @@
 """A stage on a GPU: 16-bit arithmetic, Triton kernels, and tensor boundaries."""
 
-import re
+from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,15 +13,25 @@ from cluster.kernels.gpu.layout import DeviceLayout, PackedLayout
 from cluster.kernels.gpu.matmul import DeviceMatrix
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
 from cluster.model.backends import cuda_sampler
-from cluster.model.backends.base import Inputs, Product
+from cluster.model.backends.base import Inputs, Product, Reordered
 from cluster.quantization import Scheme
 
 try:
     from cluster.kernels.gpu.attention import DeviceCache
+    from cluster.kernels.gpu.experts import DeviceExperts
     from cluster.kernels.gpu.interpreter import INTERPRETED
     from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix
 except ImportError as error:
     raise ConfigError(f"a stage that is not on 'cpu' needs Triton: {error}") from error
+
+
+@dataclass(frozen=True)
+class DeviceProduct:
+    matrix: DeviceMatrix | DeviceQuantizedMatrix
+    bias: torch.Tensor | None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.matrix.multiply(x, self.bias)
 
 
 class CudaBackend:
@@ -30,7 +40,9 @@ class CudaBackend:
     threads, is_gpu = 1, True
 
     def __init__(self, device: str, dtype: str, stored: torch.dtype) -> None:
-        self.device = _find_device(device)
+        if device == "interpreter" and not INTERPRETED:
+            raise ConfigError("device 'interpreter' needs TRITON_INTERPRET=1 in the environment")
+        self.device = cuda.find_device(device)
         self.dtype = _choose_dtype(dtype, stored, cuda.has_bfloat16(self.device))
         cuda.select(self.device)
 
@@ -46,9 +58,16 @@ class CudaBackend:
     def product(
         self, matrix: DeviceMatrix | DeviceQuantizedMatrix, bias: torch.Tensor | None
     ) -> Product:
-        if isinstance(matrix, DeviceQuantizedMatrix):
-            return partial(matrix.multiply, bias=bias)
-        return partial(torch.nn.functional.linear, weight=matrix.weight, bias=bias)
+        return DeviceProduct(matrix, bias)
+
+    def experts(
+        self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
+    ) -> DeviceExperts:
+        stack = DeviceExperts(count, biases)
+        for index, matrix in enumerate(matrices):
+            parts: Any = matrix if isinstance(matrix, Reordered) else (matrix, None)
+            stack.write(index, *parts)
+        return stack
 
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
@@ -62,7 +81,7 @@ class CudaBackend:
         self, cache: DeviceCache, layout: DeviceLayout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
         query, key, value = query_key_value
-        return cache.attend(query, key, value, layout, cache.sinks)
+        return cache.attend(query, key, value, layout)
 
     def compiling(self) -> nullcontext[None]:
         return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
@@ -72,7 +91,7 @@ class CudaBackend:
         cuda.select(self.device)
 
     def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:
-        """No fusion on a GPU, where CUDA graphs remove the Python between layers."""
+        """A GPU fuses within each layer, as `FusedBlock`, and CUDA graphs join the layers."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         packed = PackedLayout(chunks)
@@ -87,18 +106,6 @@ class CudaBackend:
 
     def score(self, logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
         return cuda_sampler.score_batch(logits, wanted)
-
-
-def _find_device(name: str) -> torch.device:
-    if name == "interpreter":
-        if not INTERPRETED:
-            raise ConfigError("device 'interpreter' needs TRITON_INTERPRET=1 in the environment")
-        return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
-        raise ConfigError(f"device should be 'cpu' or like 'cuda:0', not {name!r}")
-    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
-        raise ConfigError(f"there is no device {name}: torch sees {count} GPUs on this node")
-    return torch.device("cuda", index)
 
 
 def _choose_dtype(name: str, stored: torch.dtype, has_bfloat16: bool) -> torch.dtype:

@@ -8,13 +8,18 @@ from cluster.model.backends.cuda_logits import apply_logits_edits
 from cluster.model.sampler import LOWEST_LOGPROB, NONE_ALLOWED, NOT_FINITE, ranked, uniform
 
 _NO_EDITS = LogitsEdits()
+_ROWS_AT_ONCE = 64  # A draw holds several float64 copies of its row of logits.
 
 
 def sample_batch(logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-    """`wanted` has each row's settings and position. One device-to-host copy reads the results."""
+    """`wanted` has each row's settings and position. The host waits only to read the results."""
     if not wanted:
         return []
-    rows = choose(logits, wanted).cpu().tolist()
+    parts = [
+        choose(logits[first : first + _ROWS_AT_ONCE], wanted[first : first + _ROWS_AT_ONCE])
+        for first in range(0, len(wanted), _ROWS_AT_ONCE)
+    ]
+    rows = [row for part in parts for row in part.cpu().tolist()]
     return [
         _unpack(row, sampling.logprobs) for row, (sampling, _) in zip(rows, wanted, strict=True)
     ]

@@ -1,11 +1,11 @@
-"""A layer's experts as separate matrices, of which a step reads only the chosen ones."""
+"""A layer's experts, multiplied by the backend."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from cluster.model.backends.base import Product
+from cluster.model.backends.base import Experts, Product
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -14,17 +14,24 @@ def is_experts(module: nn.Module) -> bool:
 
 
 class PackedExperts:
-    """Replaces the module's `forward`. The gated activation is still the module's own code."""
+    """Replaces the module's `forward`."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self.names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-        self.products: dict[str, list[Product]] = {}  # By name, then by expert.
+        self.matrices: dict[str, Experts] = {}  # By name.
+        self.activation: Product = module._apply_gate if module.has_gate else module.act_fn
+        self.has_gate: bool = module.has_gate
         self.chosen = 0  # Experts per token.
 
     @property
     def parameters(self) -> int:
         return sum(getattr(self._module, name).numel() for name in self.names)
+
+    @property
+    def width(self) -> int:
+        """Of a row that enters the activation."""
+        return getattr(self._module, self.names[0]).shape[2 if self._module.is_transposed else 1]
 
     @property
     def chosen_share(self) -> float:
@@ -34,20 +41,11 @@ class PackedExperts:
         # [tokens, hidden], then the experts and their weights as [tokens, chosen]. Names vary.
         hidden, choices, weights = *args, *named.values()
         self.chosen = choices.shape[-1]
-        if not self.products:  # In a trace.
+        if not self.matrices:  # In a trace.
             return hidden.sin() * weights.sum(-1, keepdim=True)
-        module, (ups, downs) = self._module, (self.products[name] for name in self.names)
-        experts, order = choices.flatten().sort(stable=True)
-        used, counts = (t.tolist() for t in experts.unique_consecutive(return_counts=True))
-
-        def multiply(products: list[Product], rows: torch.Tensor) -> torch.Tensor:
-            runs = zip(used, rows.split(counts), strict=True)
-            return torch.cat([products[expert](run) for expert, run in runs])
-
-        rows = multiply(ups, hidden[order // self.chosen])
-        rows = multiply(downs, module._apply_gate(rows) if module.has_gate else module.act_fn(rows))
+        module, (up, down) = self._module, (self.matrices[name] for name in self.names)
+        rows = up.multiply(hidden, routes := up.route(choices))
+        rows = down.multiply(self.activation(rows), routes)
         if getattr(module, "has_post_expert_norm", False):
-            rows = module._apply_post_expert_norm(rows, experts)
-        # Restore each token's own expert order, so that its sum does not depend on the batch.
-        rows = rows[order.argsort()].unflatten(0, (-1, self.chosen))
-        return (rows * weights[..., None]).sum(1).to(hidden.dtype)
+            rows = module._apply_post_expert_norm(rows, choices.flatten())
+        return down.combine(rows, weights).to(hidden.dtype)

@@ -14,6 +14,7 @@ from torch import nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from cluster.errors import ModelError
+from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk
 
 # By kind and index. The first axis is the request.
@@ -22,6 +23,7 @@ States = dict[tuple[str, int], torch.Tensor]
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 _KINDS = ("conv", "recurrent")
 _MAX_STATES = 4  # Per kind, in one module.
+_SCAN_TOKENS = 256
 
 
 def find_mixers(layer: nn.Module) -> list["Mixer"]:
@@ -99,22 +101,41 @@ class Mixer:
             )
         return self.as_output(torch.cat([out[index] for index in range(len(chunks))])[None])
 
+    def decode(self, slots: torch.Tensor, positions: torch.Tensor, hidden: torch.Tensor) -> Any:
+        """One token for each request, with nothing read on the host, as a CUDA graph needs."""
+        output = self._continue(hidden.transpose(0, 1), slots, positions)
+        return self.as_output(output.transpose(0, 1))
+
     def as_output(self, hidden: torch.Tensor) -> Any:
         return hidden if self._rest is None else (hidden, *self._rest)
 
     def _run_same_length(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
-        slots = [chunk.slot for chunk in chunks if chunk.slot is not None]
-        if len(slots) < len(chunks):
+        if any(chunk.slot is None for chunk in chunks):
             raise ValueError("this model has recurrent state, so each chunk needs a state slot")
-        for pool in self._pool.values():
-            for chunk in chunks:
-                if not chunk.start:
-                    pool[chunk.slot].zero_()
-        before = {key: torch.stack([pool[i] for i in slots]) for key, pool in self._pool.items()}
+        places = torch.tensor([[chunk.slot, chunk.start] for chunk in chunks]).T.contiguous()
+        slots, starts = cuda.upload(places, rows.device)
+        if rows.shape[1] == 1 or not hasattr(self.module, "chunk_size"):
+            return self._continue(rows, slots, starts)
+        # Mamba-2's scan pads every request to a whole chunk, and holds a square of that size for
+        # each head. For a full batch at once, that would take the memory that KV needs.
+        step, outputs = max(self.module.chunk_size, _SCAN_TOKENS), list[torch.Tensor]()
+        for row, slot, start in zip(rows.split(1), slots.split(1), starts.split(1), strict=True):
+            pieces = enumerate(row.split(step, 1))
+            outputs += (self._continue(piece, slot, start + i * step) for i, piece in pieces)
+        return torch.cat(outputs, 1).view(*rows.shape[:2], -1)
+
+    def _continue(
+        self, rows: torch.Tensor, slots: torch.Tensor, starts: torch.Tensor
+    ) -> torch.Tensor:
+        """Advance the states in `slots`. One whose row starts at position 0 is cleared first."""
+        is_new = starts == 0
+        before = {
+            key: pool[slots].masked_fill_(is_new.view(-1, *[1] * (pool.dim() - 1)), 0)
+            for key, pool in self._pool.items()
+        }
         output, after = self._advance(rows, before)
         for key, pool in self._pool.items():
-            for slot, state in zip(slots, after[key], strict=True):
-                pool[slot] = state
+            pool.index_copy_(0, slots, after[key].to(pool.dtype))
         return output
 
     def _advance(self, rows: torch.Tensor, states: States) -> tuple[torch.Tensor, States]:

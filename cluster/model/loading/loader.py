@@ -9,14 +9,14 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from cluster.checkpoint.weights import Slice, Weights
-from cluster.model.backends.base import Backend
+from cluster.model.backends.base import Backend, product_of
 from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
 from cluster.model.layers.linear import PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
-from cluster.model.loading.packing import Floats, pack, pack_part, product_of
+from cluster.model.loading.packing import Floats, pack, pack_part
 from cluster.model.loading.tensor_plan import TensorPlan
 from cluster.model.loading.weight_map import Entry, WeightMap
 
@@ -112,14 +112,9 @@ class Loader:
             weight = Floats(entry.name, entry.shape[1:], entry.dtype, module.is_transposed, runs)
             return pack(self._backend, weight, rounding)
 
-        module.forward.products[name] = [
-            product_of(
-                self._backend,
-                self._hold((entry, None), f"expert {index} {rounding}", partial(load, index)),
-                None if biases is None else biases[index],
-            )
-            for index in range(entry.shape[0])
-        ]
+        count = entry.shape[0]
+        stack = partial(self._backend.experts, map(load, range(count)), count, biases)
+        module.forward.matrices[name] = self._hold((entry, None), f"experts {rounding}", stack)
 
     def _find(self, name: str, shape: torch.Size) -> _Source:
         return self._weight_map.find(name, shape), self._plan.slices.get(name)

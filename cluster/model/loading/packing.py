@@ -9,7 +9,7 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.matrix import Packed, scheme_of_part
 from cluster.checkpoint.rounding import rounded
 from cluster.errors import ModelError
-from cluster.model.backends.base import Backend, Product, QuantizedMatrix
+from cluster.model.backends.base import Backend, Reordered
 from cluster.model.loading.weight_map import Entry
 from cluster.quantization import QuantizedWeight, Scheme
 
@@ -27,20 +27,6 @@ class Floats(NamedTuple):
         """As `[columns, depth]`, each with its first column and depth."""
         for first, run in self.runs:
             yield (run.T, 0, first) if self.transposed else (run, first, 0)
-
-
-class Reordered(NamedTuple):
-    """A matrix whose groups are contiguous only after its input is permuted (act-order)."""
-
-    matrix: QuantizedMatrix
-    inputs: torch.Tensor
-
-    @property
-    def nbytes(self) -> int:
-        return self.matrix.nbytes + self.inputs.nbytes
-
-    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.matrix.lookup(ids)[..., self.inputs.argsort()]
 
 
 def pack(backend: Backend, weight: Floats | Packed, rounding: Scheme | None) -> Any:
@@ -64,13 +50,6 @@ def pack_part(
     shape = part.shape_in(entry.shape) if part else entry.shape
     weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
     return pack(backend, weight, rounding)
-
-
-def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:
-    if not isinstance(matrix, Reordered):
-        return backend.product(matrix, bias)
-    product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
-    return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))
 
 
 def _filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:

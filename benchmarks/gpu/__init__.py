@@ -1,0 +1,1 @@
+"""Checks and figures for a GPU machine with no network. See docs/gpu.md."""

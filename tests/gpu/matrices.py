@@ -1,0 +1,36 @@
+"""Random quantized matrices on the GPU backend."""
+
+import torch
+
+from cluster.model.backends.cuda import CudaBackend
+from cluster.quantization import QuantizedWeight
+from tests.gpu import DEVICE
+
+BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
+# Relative to the largest result. The interpreter truncates to bfloat16, where a GPU rounds.
+TOLERANCES = {FP32: 1e-5, FP16: 2e-3, BF16: 1.2e-2}
+
+
+def backend_for(dtype):
+    return CudaBackend(DEVICE, str(dtype).removeprefix("torch."), dtype)
+
+
+def random_piece(columns, depth, scheme, seed=0):
+    torch.manual_seed(seed)
+    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
+    if scheme.kind in ("e4m3", "e5m2"):
+        codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
+    size = columns, scheme.groups(depth)
+    zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None
+    return QuantizedWeight(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
+
+
+def matrix_of(piece, scheme, dtype):
+    matrix = backend_for(dtype).quantized_matrix(*piece.codes.shape, scheme)
+    matrix.write(piece)
+    return matrix
+
+
+def assert_close(out, right, dtype):
+    assert out.dtype == dtype and out.shape == right.shape
+    assert (out.cpu() - right).abs().max() <= TOLERANCES[dtype] * right.abs().max()

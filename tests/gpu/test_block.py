@@ -1,0 +1,115 @@
+"""The fused block's kernels against torch, and the trial that decides where they may run."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from cluster.kernels.gpu import block
+from cluster.kernels.gpu.attention import DeviceCache
+from cluster.messages import AttentionShape
+from tests.gpu import TORCH_DEVICE
+from tests.gpu.models import WHOLE, open_stage, save_two_layers
+
+BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.smoke)
+DTYPES = [torch.float32, torch.float16, BF16]
+
+
+def randn(*shape, dtype):
+    return torch.randn(shape).to(TORCH_DEVICE, dtype)
+
+
+def assert_close(out, right):
+    tolerance = max(1e-5, 2 * torch.finfo(out.dtype).eps)
+    torch.testing.assert_close(out.float(), right, rtol=tolerance, atol=tolerance)
+
+
+def normalised(x, norm):
+    return functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.epsilon)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "size"), [(37, 50), (2, 4100)])
+def test_a_norm_with_and_without_its_residual(dtype, rows, size):
+    x, residual = randn(2, rows, size, dtype=dtype)
+    norm = block.RmsNorm(randn(size, dtype=dtype), 0.1)
+    for added, right in (None, x.float()), (residual, x.float() + residual):
+        total, out = block.add_and_normalise(x, added, norm)
+        assert_close(total, right)
+        assert_close(out, normalised(right, norm))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("columns", "has_norms"), [(20, True), (8, False), (0, True)])
+def test_heads_are_normalised_rotated_and_stored(dtype, columns, has_norms):
+    tokens, size, slots = 21, 20, torch.randperm(64)[:21].to(TORCH_DEVICE)
+    cache = DeviceCache(AttentionShape(6, 2, size, 1.0), 2, dtype, TORCH_DEVICE)
+    cache.keys.zero_()
+    parts = randn(tokens, 10 * size, dtype=dtype).split([6 * size, 2 * size, 2 * size], 1)
+    norms = [block.RmsNorm(randn(size, dtype=dtype), 0.1) for _ in range(2)] if has_norms else None
+    cos, sin = randn(2, tokens, 10, dtype=dtype)
+    out = block.rotate_and_store(parts, norms, block.Rotation(cos, sin, columns), cache, slots)
+
+    half = columns // 2
+    cos, sin = cos[:, None, :half].float(), sin[:, None, :half].float()
+    for index, ours in enumerate([out, cache.keys[slots]]):
+        heads = parts[index].unflatten(1, (-1, size)).float()
+        heads = normalised(heads, norms[index]) if norms else heads
+        low, high, rest = heads.split([half, half, size - columns], 2)
+        assert_close(ours, torch.cat([low * cos - high * sin, high * cos + low * sin, rest], 2))
+    assert cache.values[slots].flatten(1).equal(parts[2])
+    assert cache.keys.flatten(1).any(1).sum() == tokens
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gate(dtype):
+    gate, up = (8 * randn(33, 2 * 45, dtype=dtype)).chunk(2, 1)
+    assert_close(block.silu_and_multiply(gate, up), functional.silu(gate.float()) * up)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "changes", "is_fused"),
+    [
+        ("qwen3", {}, True),
+        ("smollm3", {}, True),  # Its second layer has no RoPE.
+        ("llama", {"hidden_act": "gelu", "attention_bias": True}, True),  # Around its own MLP.
+        # These have Llama's modules, and other arithmetic.
+        ("granite", {"residual_multiplier": 0.9}, False),
+        ("helium", {}, False),  # RoPE pairs neighbouring columns.
+        ("ministral3", {}, False),  # Queries are scaled at far positions.
+    ],
+)
+def test_the_trial_accepts_only_the_same_arithmetic(tmp_path, family, changes, is_fused, dtype):
+    stage = open_stage(save_two_layers(tmp_path, family, **changes), dtype=dtype, max_graph_seqs=0)
+    assert list(stage.fused_blocks) == list(range(*WHOLE)) * is_fused
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_joined_weights_are_held_once_and_stay_put_for_the_next_stage(tmp_path, quantize):
+    """In a move, the old stage's graphs go on reading the weights that the new one shares."""
+    model, options = save_two_layers(tmp_path), {"quantize": quantize, "max_graph_seqs": 0}
+
+    def storages(stage):
+        attention = stage.fused_blocks[0].layer.self_attn
+        matrices = [getattr(attention, f"{name}_proj").product.matrix for name in "qk"]
+        return {(m.codes if quantize else m.weight).untyped_storage().data_ptr() for m in matrices}
+
+    old = open_stage(model, [(0, 1)], **options)
+    [address] = storages(old)
+    new = open_stage(model, [(0, 1)], kept=old.loaded_weights([(0, 1)]), **options)
+    assert storages(old) == storages(new) == {address}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_fused"),
+    [("mixtral", {}, True), ("mixtral", {"hidden_act": "gelu"}, False), ("gpt_oss", {}, False)],
+)
+def test_only_a_plain_silu_gate_of_experts_is_fused(tmp_path, family, changes, is_fused):
+    stage = open_stage(save_two_layers(tmp_path, family, **changes), [(0, 1)], max_graph_seqs=0)
+    [experts] = stage._traced_model.experts(0)
+    assert (experts.activation.__name__ == "fused") == is_fused
