@@ -12,6 +12,7 @@ from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict,
 
 KEY_VARIABLE = "STAGECOACH_API_KEY"
 NGRAM = "ngram"  # The `draft` that needs no model.
+SEQS_PER_STEP = 64
 
 
 def _origin(text: str) -> str:
@@ -65,10 +66,17 @@ class CacheSettings(Strict):
 
 
 class SchedulerSettings(Strict):
-    max_num_seqs: Count = Field(64, description="most requests running at once")
+    max_num_seqs: Count | None = Field(
+        None, description="most requests running at once (default: 64, or on GPUs 64 a stage)"
+    )
     max_num_batched_tokens: Count | None = Field(
         None, description="most tokens in one step (default: by device)"
     )
+
+    @property
+    def max_seqs(self) -> int:
+        """`max_num_seqs`, or its default until a plan has settled it."""
+        return self.max_num_seqs or SEQS_PER_STEP
 
 
 class ClusterSettings(Strict):

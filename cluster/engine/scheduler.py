@@ -41,7 +41,7 @@ class Scheduler:
         self.prefix_queries = self.prefix_hits = 0  # In prompt tokens.
         self._depth = depth  # Batches it takes to keep every stage busy.
         self._max_tokens = self._budget = max_tokens
-        self._max_running = max_running
+        self.max_running = max_running
         self._in_flight: dict[int, list[ScheduledChunk]] = {}
         self._batches = self._good_steps = 0
 
@@ -206,7 +206,7 @@ class Scheduler:
     def _can_admit(self) -> bool:
         return (
             bool(self.waiting)
-            and len(self.running) < self._max_running
+            and len(self.running) < self.max_running
             and not (self.running and _is_suspect(self.running[-1]))
             and blocks_for(len(self.waiting[0].tokens)) <= self.pool.free
             and (not self._has_state or bool(self.pool.free_slots))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Load
 from cluster.plan.devices import Device
@@ -27,6 +28,7 @@ class Plan:
     most_blocks: int  # The largest pool that would be of use.
     left_out: tuple[Device, ...] = ()
     spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
+    max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
 
     @property
     def places(self) -> list[Place]:

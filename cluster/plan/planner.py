@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from cluster.config import PipelineSettings
+from cluster.config.parts import SEQS_PER_STEP
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
 from cluster.plan import search
@@ -20,6 +21,8 @@ from cluster.plan.split import LayerRange, given_ranges
 
 _UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
 _TIE = 1 + 1e-9
+_GPU_TIE = 1.03  # A GPU's memory is scarce, and a prediction is no finer than this.
+_MOST_DEFAULT_SEQS = 1024
 _SLOWDOWN_FOR_LATENCY = 1.25
 _KV_TO_WEIGHTS, _FULL_REQUESTS, _SHORT_REQUEST = 8, 4, 1024
 
@@ -130,17 +133,12 @@ class _Planner:
         self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
     ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
-        self._model, self._costs = (
-            model,
-            Costs(model, settings.model.dtype, settings.scheduler.max_num_seqs),
-        )
+        self._model = model
+        self._costs = Costs(model, settings.model.dtype, settings.scheduler.max_seqs)
         self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is required. More helps, up to `max_num_seqs` of them.
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
-        self._most = self._least * (
-            1 if settings.cache.kv_cache_tokens else settings.scheduler.max_num_seqs
-        )
 
     def plan(self) -> Plan:
         count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
@@ -163,7 +161,9 @@ class _Planner:
             if not device.is_gpu and beside_spares[stage] >= self._least:
                 capacities[stage] = beside_spares[stage]
                 spare_nodes.add(device.node.id)
-        most = self._most if any(d.is_gpu for d in devices) else self._useful_on_cpus(loads)
+        most = self._most_tokens(devices)
+        if not any(device.is_gpu for device in devices):
+            most = min(most, self._useful_on_cpus(loads))
         return Plan(
             tuple(map(PlannedStage, devices, loads, capacities)),
             tuple(ranges),
@@ -172,17 +172,31 @@ class _Planner:
             most // BLOCK_TOKENS,
             tuple(device for index, device in enumerate(self._devices) if index not in order),
             frozenset(spare_nodes),
+            self._max_seqs(devices),
         )
+
+    def _max_seqs(self, devices: Sequence[Device]) -> int:
+        """Running requests are dealt among the stages, and a GPU needs a full step of them.
+
+        Recurrent state is reserved for every request, so there the default does not grow.
+        """
+        given = self._settings.scheduler
+        if given.max_num_seqs or self._model.has_state or not all(d.is_gpu for d in devices):
+            return given.max_seqs
+        return min(_MOST_DEFAULT_SEQS, SEQS_PER_STEP * len(devices))
+
+    def _most_tokens(self, devices: Sequence[Device]) -> int:
+        is_given = self._settings.cache.kv_cache_tokens
+        return self._least * (1 if is_given else self._max_seqs(devices))
 
     def _useful_on_cpus(self, loads: Sequence[Load]) -> int:
         """Once a step reads far more KV than weights, more requests at once add no throughput."""
         token_bytes = max(1, sum(load.kv_bytes_per_token for load in loads))
-        useful = max(
+        return max(
             _KV_TO_WEIGHTS * sum(load.weight_bytes for load in loads) // token_bytes,
             _FULL_REQUESTS * self._least,
-            _SHORT_REQUEST * self._settings.scheduler.max_num_seqs,
+            _SHORT_REQUEST * self._settings.scheduler.max_seqs,
         )
-        return min(self._most, useful)
 
     def _load(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> Load:
         return self._costs.of_ranges(device, [part for part in ranges if part.stage == stage])
@@ -234,17 +248,20 @@ class _Planner:
         tables = [times[index] for index in order]
         slowest, cuts = search.best_cuts(tables)
         if slowest < _UNFIT_S:
-            # Among the cuts that are as fast, take the most KV, and then the least time in all.
-            cramped = []
+            # Of cuts about as fast, take the most KV, then the fastest, then the least time in all.
+            taken, cramped = [devices[index] for index in order], []
+            limit_s = slowest * (_GPU_TIE if all(device.is_gpu for device in taken) else _TIE)
+            most = self._most_tokens(taken)
             for index, costs in zip(order, tables, strict=True):
                 load = loads[_kind(devices[index])]
                 room = self._room(devices[index]) - load.weight_bytes
-                tokens = np.clip(room / np.maximum(load.kv_bytes_per_token, 1), 1, self._most)
-                fast = np.where(costs <= slowest * _TIE, 1 / tokens, np.inf)
+                tokens = np.clip(room / np.maximum(load.kv_bytes_per_token, 1), 1, most)
+                fast = np.where(costs <= limit_s, 1 / tokens, np.inf)
                 cramped.append(search.table(fast, may_skip))
             least = search.bottleneck(cramped) * _TIE
             tables = [np.where(c <= least, t, np.inf) for c, t in zip(cramped, tables, strict=True)]
-            _, cuts = search.best_cuts(tables, np.add)
+            limit_s = search.bottleneck(tables) * _TIE
+            _, cuts = search.best_cuts([np.where(t <= limit_s, t, np.inf) for t in tables], np.add)
         ranges = [LayerRange(stage, start, end) for stage, (_, start, end) in enumerate(cuts)]
         return tuple(order[position] for position, _, _ in cuts), ranges
 

@@ -57,7 +57,7 @@ def explain_shortfall(
     # If not even the weights fit, making them fit is a start.
     if kinds := _roundings(settings, costs.model, weights, short if tokens > 0 else weights - free):
         remedies.append(f"--quantize {' or '.join(kinds)}")
-    if costs.model.has_state and settings.scheduler.max_num_seqs > 1:
+    if costs.model.has_state and settings.scheduler.max_seqs > 1:
         remedies.append("a lower --max-num-seqs")
     if settings.split.has_cuts:
         remedies.append("leaving the split to the planner")
@@ -81,9 +81,7 @@ def _roundings(
         return []
     inner = sum(layer.parameters for layer in model.layers)
     outer = model.embedding_parameters + model.head_parameters - model.tied_parameters
-    rest = outer + settings.scheduler.max_num_seqs * sum(
-        layer.state_bytes for layer in model.layers
-    )
+    rest = outer + settings.scheduler.max_seqs * sum(layer.state_bytes for layer in model.layers)
     return [
         kind
         for kind, bits in _ROUNDED_BITS.items()

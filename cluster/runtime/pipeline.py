@@ -71,7 +71,8 @@ class Pipeline:
                 model, self.settings, self.replica, self._report
             )
             # Stages are pinned to their shards only at the start. Later plans look afresh.
-            settings = settings.updated(nodes=self.settings.split.nodes)
+            settings = settings.updated(nodes=self.settings.split.nodes, max_num_seqs=plan.max_seqs)
+            self.scheduler.max_running = plan.max_seqs
             supervisor = Supervisor(
                 executor, model, settings, nodes, self._engine_loop, self._status
             )
@@ -240,7 +241,7 @@ class Pipeline:
 
 def _scheduler_for(model: ModelInfo, settings: PipelineSettings) -> Scheduler:
     """It has no KV pool until a chain is attached."""
-    max_seqs, target = settings.scheduler.max_num_seqs, model.description
+    max_seqs, target = settings.scheduler.max_seqs, model.description
     if draft := model.draft:
         vocab_sizes = draft.description.vocab_size, target.vocab_size
         drafter = ModelDrafter(draft.context, *vocab_sizes, settings.cache.prefix_cache_tokens != 0)

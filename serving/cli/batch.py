@@ -40,10 +40,9 @@ def _answer(job: Job, settings: Settings) -> None:
     from serving.api.openai import whole_reply
     from serving.cli.starting import started
 
-    window = (
-        2 * settings.scheduler.max_num_seqs
-    )  # As each request ends, another is already waiting.
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:
+        # As each request ends, another is already waiting.
+        window = 2 * local.pipeline.scheduler.max_running
         local.run(job.run(partial(whole_reply, local.generator), window, on_row))
 
 

@@ -11,7 +11,13 @@ from functools import partial
 from cluster.errors import PipelineError
 from cluster.messages import BatchResult, Sample, Span
 from cluster.runtime.executor.base import LinkError, WorkerError
-from cluster.runtime.transport.messages import CANCELLED, Heartbeat, Progress, WorkerInfo
+from cluster.runtime.transport.messages import (
+    CANCELLED,
+    FormedLink,
+    Heartbeat,
+    Progress,
+    WorkerInfo,
+)
 from cluster.runtime.transport.ordering import ReorderBuffer
 from cluster.runtime.worker.session_table import SessionTable
 from tests.sim.network import Connection, Gate
@@ -200,7 +206,8 @@ class FakeSession:
             self._senders[hop.position] = self._sender(hop)
         self._followers, self.peers = followers, [hop.receiver for hop in onward]
         self._world.links_changed()
-        return [hop.position for hop in onward if not hop.endpoint]
+        by_ray = [hop for hop in onward if hop.kind == "socket" and not hop.endpoint]
+        return [FormedLink(hop.position, "ray" if hop in by_ray else hop.kind) for hop in onward]
 
     def profile(self):
         self._check_gpu_is_free()

@@ -28,10 +28,10 @@ def in_virtual_time(test):
     return run
 
 
-async def started(**given):
+async def started(gpus=0, **given):
     world = World(random.Random(0), ToyModel(1000, False), TIMEOUT_S)
     for _ in range(2):
-        world.add(memory_gb=8)
+        world.add(memory_gb=8, gpus=gpus)
     settings = load_settings("toy", stage_timeout=TIMEOUT_S, rebalance_after=10, **given).pipeline
     await (pipeline := Pipeline(ModelInfo("toy", world.model.description), settings, world)).start()
     return world, pipeline
@@ -121,3 +121,10 @@ async def test_a_lost_stage_and_a_node_that_joins_show_in_the_state():
     assert [stage["is_lost"] for stage in pipeline.describe()["stages"]] == [True, False]
     await asyncio.sleep(20)
     assert not any(stage["is_lost"] for stage in pipeline.describe()["stages"])
+
+
+@pytest.mark.parametrize(("given", "running"), [(None, 128), (5, 5)])
+@in_virtual_time
+async def test_on_gpus_each_stage_gets_a_full_step_of_requests(given, running):
+    _, pipeline = await started(gpus=1, stages=2, max_num_seqs=given)
+    assert pipeline.scheduler.max_running == pipeline.chain.first.spec.max_num_seqs == running

@@ -11,7 +11,7 @@ from cluster.messages import Batch
 from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
 from cluster.runtime.executor.chain_config import link_between
-from cluster.runtime.transport.activations import CollectiveLink, InlineLink
+from cluster.runtime.transport.activations import GlooLink, InlineLink
 from cluster.runtime.transport.messages import BatchMessage, decode_batch, encode
 from cluster.runtime.transport.process_groups import Rendezvous
 
@@ -39,7 +39,7 @@ def collective_ends():
     with ThreadPoolExecutor(2) as pool:
         places = enumerate([host, Rendezvous(*host.address, 30)])
         groups = list(pool.map(lambda place: place[1].join("link", place[0], 2, CPU), places))
-    return [CollectiveLink(group, CPU, pytest.fail) for group in groups]
+    return [GlooLink(group, pytest.fail) for group in groups]
 
 
 @pytest.mark.parametrize("ends", [lambda: (InlineLink(), InlineLink()), collective_ends])

@@ -211,3 +211,25 @@ def test_replicas_get_whole_nodes_or_shares_of_one():
         [("a", 1, 100), ("c", 1, 100)],
     ]
     assert shares([node("a", cores=8)], 2) == [[("a", 4, 50)]] * 2
+
+
+def test_on_gpus_the_default_number_of_requests_grows_with_the_stages():
+    model, gpus = model_of([10**7] * 40), [node(f"g{i}", gpus=4) for i in range(5)]
+    assert [plan(model, gpus, stages=count).max_seqs for count in (1, 4, 20)] == [64, 256, 1024]
+    assert plan(model, gpus, stages=4, max_num_seqs=10).max_seqs == 10
+    assert plan(model, [gpus[0], node("cpu")], nodes=["g0", "cpu"], stages=2).max_seqs == 64
+    recurrent = replace(model, layers=(replace(model.layers[0], state_bytes=8),) * 40)
+    assert plan(recurrent, gpus, stages=4).max_seqs == 64
+
+
+def test_on_gpus_the_most_kv_wins_among_splits_of_nearly_equal_speed():
+    """The head and the embedding take equal memory, but only the head takes time."""
+    model = model_of([10**8] * 160, head=4 * 10**8)
+    gpus = [node(name, memory_gb=20.8, gpus=1) for name in "ab"]
+    chosen, fastest = plan(model, gpus, stages=2), plan(model, gpus, layers=[81, 79])
+    assert [count for _, count in split(chosen)] == [80, 80]
+    assert fastest.slowest_s < chosen.slowest_s < 1.03 * fastest.slowest_s
+    assert chosen.kv_tokens > 1.5 * fastest.kv_tokens
+    # With KV to spare, nothing is gained by a slower split.
+    roomy = plan(model, [node(name, gpus=1) for name in "ab"], stages=2)
+    assert [count for _, count in split(roomy)] == [81, 79]

@@ -81,8 +81,8 @@ class SpeculativeScheduler(Scheduler):
 
     @property
     def _width(self) -> int:
-        """The most rows in a batch. Each needs logits, and a GPU has room for `_max_running`."""
-        return min(self.timings.width, self._budget, max(self._max_running, MOST_ROWS))
+        """The most rows in a batch. Each needs logits, and a GPU has room for `max_running`."""
+        return min(self.timings.width, self._budget, max(self.max_running, MOST_ROWS))
 
     def _rows_each(self) -> int:
         """Rows that a request may have in a batch, or 0 if real work should go first."""

@@ -15,6 +15,7 @@ from cluster.runtime.control.status import Status
 from cluster.runtime.engine_loop import EngineLoop
 from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_pool import WorkerPool
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.registry import NodeRegistry
@@ -41,6 +42,7 @@ class Supervisor:
         self.down_since: float | None = None
         self.changing = asyncio.Lock()  # One recovery or move at a time.
         self._epoch = 0
+        self._without_nccl: set[NodePair] = set()  # So that no recovery waits for that trial again.
 
     @property
     def serving(self) -> Chain:
@@ -71,12 +73,17 @@ class Supervisor:
         workers = await self.pool.assign(plan, exclusive)
         self._epoch += 1
         source = self.model.source
-        self.next = Chain(self.executor, self._epoch, source, plan, self.settings, workers)
+        self.next = Chain(
+            self.executor, self._epoch, source, plan, self.settings, workers, self._without_nccl
+        )
         return self.next
 
     def activate(self, chain: Chain, moved: Sequence[int] = ()) -> None:
         self.chain, self.next, self.down_since = chain, None, None
         self.engine_loop.attach(chain, moved)
+        for pair, detail in chain.fallbacks.items():
+            self._without_nccl.add(pair)
+            self.status.record("link_fallback", detail)
         self.clean_up()
 
     def abandon_next(self) -> Chain | None:

@@ -12,7 +12,7 @@ from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device
 from cluster.runtime.clock import Clock
 from cluster.runtime.nodes.base import Cluster
-from cluster.runtime.transport.messages import Heartbeat, Hop, SessionSpec, WorkerInfo
+from cluster.runtime.transport.messages import FormedLink, Heartbeat, Hop, SessionSpec, WorkerInfo
 from cluster.runtime.transport.tcp import Endpoint
 
 _T = TypeVar("_T")
@@ -52,7 +52,10 @@ class Worker(Protocol):
         """Import the libraries and load the kernels. A spare has done this much."""
 
     async def heartbeat(self, wait_s: float) -> Heartbeat:
-        """Answers after `wait_s`, or as soon as a session has a problem. Steps do not delay it."""
+        """Answers after `wait_s`, or as soon as a session has a problem. Steps do not delay it.
+
+        It raises if the worker's GPU can no longer be used.
+        """
 
     async def open_session(self, spec: SessionSpec, keep: int | None) -> None:
         """End every other session but that of epoch `keep`. Their weights are reused."""
@@ -65,8 +68,8 @@ class Worker(Protocol):
     async def listen(self, epoch: int) -> dict[int, Endpoint]:
         """Open a TCP port for each incoming link, by position. The engine's comes last."""
 
-    async def connect(self, epoch: int, hops: list[Hop], followers: list[Any]) -> list[int]:
-        """Form its links. Returns the positions that it must feed by Ray call, not by TCP."""
+    async def connect(self, epoch: int, hops: list[Hop], followers: list[Any]) -> list[FormedLink]:
+        """Form its links. Returns those that it sends on."""
 
     async def warm_up(self, epoch: int) -> None: ...
 

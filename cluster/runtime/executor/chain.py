@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,8 +16,9 @@ from cluster.plan.devices import GPU_STEP_BYTES
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor import chain_config
 from cluster.runtime.executor.base import Executor, StageError, Worker, WorkerError
+from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_handle import WorkerHandle
-from cluster.runtime.transport.messages import Hop, SessionSpec
+from cluster.runtime.transport.messages import FormedLink, Hop, SessionSpec
 from cluster.runtime.transport.tcp import Endpoint
 
 _T = TypeVar("_T")
@@ -43,11 +44,13 @@ class Chain:
         plan: Plan,
         settings: PipelineSettings,
         workers: Mapping[Place, WorkerHandle],
+        without_nccl: Collection[NodePair] = (),
     ) -> None:
         self.epoch, self.plan, self.workers, self._settings = epoch, plan, workers, settings
         self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
         self.token_budget = chain_config.token_budget(plan, settings.scheduler)
-        self.links = chain_config.links_of(plan, settings.cluster.link)
+        self.links = chain_config.links_of(plan, settings.cluster.link, without_nccl)
+        self.fallbacks: dict[NodePair, str] = {}  # Where NCCL failed its trial, and what was done.
         self.ranks = [
             Rank(chain_config.session_spec(epoch, source, plan, settings, place), workers[place])
             for place in plan.places
@@ -159,18 +162,23 @@ class Chain:
         ends = endpoints.get(0), endpoints.get(len(self.plan.ranges))
         timeout_s = self._settings.cluster.stage_timeout
         await self.unless_it_fails(self._channel.connect(*ends, timeout_s))
-        by_ray = await self._call(lambda rank: self._connect_rank(rank, endpoints))
-        for position in itertools.chain(*by_ray):
-            if self.links[position - 1] == "socket":
-                self.links[position - 1] = "ray"
+        formed = await self._call(lambda rank: self._connect_rank(rank, endpoints))
+        for position, kind, nccl_failure in itertools.chain(*formed):
+            self.links[position - 1] = kind
+            if nccl_failure:
+                a, b = (part.stage for part in self.plan.ranges[position - 1 : position + 1])
+                self.fallbacks[chain_config.node_pair(self.plan, a, b)] = (
+                    f"{self.plan.stage_name(a)} sends to {self.plan.stage_name(b)} by {kind}, "
+                    f"since NCCL failed its trial: {nccl_failure}"
+                )
 
-    async def _connect_rank(self, rank: Rank, endpoints: dict[int, Endpoint]) -> list[int]:
+    async def _connect_rank(self, rank: Rank, endpoints: dict[int, Endpoint]) -> list[FormedLink]:
         if rank.spec.rank:
             return []  # Only rank 0 of a stage has links.
+        peers = [self.workers[part.stage, 0].client.peer for part in self.plan.ranges]
+        is_auto = self._settings.cluster.link == "auto"
         hops = [
-            Hop(
-                at, kind, self.workers[self.plan.ranges[at].stage, 0].client.peer, endpoints.get(at)
-            )
+            Hop(at, kind, peers[at], endpoints.get(at), may_fall_back=is_auto)
             for at, kind in enumerate(self.links, start=1)
             if rank.spec.ranges.keys() & {at - 1, at}
         ]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Collection
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
@@ -10,6 +11,8 @@ from cluster.messages import blocks_for
 from cluster.plan.devices import Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.transport.messages import LinkKind, SessionSpec
+
+NodePair = tuple[str, str]  # The ids of a hop's sender and receiver.
 
 _CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_PER_THREAD, _MAX_CPU_TOKENS, _GPU_TOKENS = 48, 512, 2048
@@ -20,20 +23,27 @@ def uses_tcp(link_setting: str) -> bool:
     return link_setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
 
 
-def link_between(sender: Device, receiver: Device, setting: str) -> LinkKind:
+def link_between(sender: Device, receiver: Device, setting: str, has_nccl: bool = True) -> LinkKind:
     # NCCL refuses two ranks on one GPU.
-    own_gpus = all(device.is_gpu and device.share == 1 for device in (sender, receiver))
-    if setting == "ray" or (setting == "auto" and not own_gpus):
+    by_nccl = has_nccl and all(d.is_gpu and d.share == 1 for d in (sender, receiver))
+    if setting == "ray" or (setting == "auto" and not by_nccl):
         return "socket" if uses_tcp(setting) else "ray"
-    return "nccl" if own_gpus else "gloo"
+    return "nccl" if by_nccl else "gloo"
 
 
-def links_of(plan: Plan, setting: str) -> list[LinkKind]:
+def node_pair(plan: Plan, sender: int, receiver: int) -> NodePair:
+    return plan.stages[sender].device.node.id, plan.stages[receiver].device.node.id
+
+
+def links_of(plan: Plan, setting: str, without_nccl: Collection[NodePair] = ()) -> list[LinkKind]:
     """The link into each range after the first."""
-    return [
-        "direct" if a == b else link_between(plan.stages[a].device, plan.stages[b].device, setting)
-        for a, b in itertools.pairwise(part.stage for part in plan.ranges)
-    ]
+
+    def link(a: int, b: int) -> LinkKind:
+        has_nccl = node_pair(plan, a, b) not in without_nccl
+        return link_between(plan.stages[a].device, plan.stages[b].device, setting, has_nccl)
+
+    stages = (part.stage for part in plan.ranges)
+    return ["direct" if a == b else link(a, b) for a, b in itertools.pairwise(stages)]
 
 
 def token_budget(plan: Plan, settings: SchedulerSettings) -> int:
@@ -68,7 +78,7 @@ def session_spec(
         device.threads,
         settings.model.dtype,
         settings.model.quantize,
-        settings.scheduler.max_num_seqs,
+        settings.scheduler.max_seqs,
         stage,
         rank,
         device.ranks,

@@ -19,7 +19,7 @@ from cluster.runtime.nodes.ray_cluster import RayCluster
 from cluster.runtime.ray_env.calls import ray_errors_as, without_api_key
 from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
-from cluster.runtime.transport.messages import Heartbeat, Hop, SessionSpec, WorkerInfo
+from cluster.runtime.transport.messages import FormedLink, Heartbeat, Hop, SessionSpec, WorkerInfo
 from cluster.runtime.transport.peer import Peer
 from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.actor import StageWorker
@@ -99,7 +99,7 @@ class RayWorker:
     async def listen(self, epoch: int) -> dict[int, Endpoint]:
         return await _answer(self._actor.listen.remote(epoch))
 
-    async def connect(self, epoch: int, hops: list[Hop], followers: list[Peer]) -> list[int]:
+    async def connect(self, epoch: int, hops: list[Hop], followers: list[Peer]) -> list[FormedLink]:
         return await _answer(self._actor.connect.remote(epoch, hops, followers))
 
     async def warm_up(self, epoch: int) -> None:

@@ -67,7 +67,7 @@ def _node_reports(
     timeout_s: float,
     problems: list[str],
 ) -> list[Json]:
-    names = "versions", "resources", "interface", "ports", "niceness"
+    names = "versions", "resources", "interface", "ports", "niceness", "triton_needs"
     questions: dict[str, Any] = dict.fromkeys(names, ())
     questions |= {"check_model": (source,)} if source else {}
     calls = {
@@ -98,6 +98,8 @@ def _node_reports(
                 for name, reason in failed.items()
                 if name not in late
             )
+        if node.gpus and (needs := " and ".join(found["triton_needs"] or ())):
+            problems.append(f"node {node.address} cannot run GPU kernels without {needs}")
         resources, model = found["resources"], failed.get("check_model", "ok")
         ports = {name: entries[node.id][key] for name, key in _RAY_PORTS.items()}
         reports.append(

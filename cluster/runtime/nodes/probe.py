@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import ray
 
+from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
 from cluster.runtime.nodes import cgroups
 from cluster.runtime.transport import net
@@ -86,6 +87,9 @@ class Probe:
             except metadata.PackageNotFoundError:
                 found[package] = "none"
         return found
+
+    def triton_needs(self) -> list[str]:
+        return toolchain.missing()
 
     def niceness(self) -> int:
         """How far below Ray's own priority it runs its workers."""

@@ -1,10 +1,13 @@
 """How activations get from one layer range to the next.
 
 A link describes the tensors in the batch's message. It either puts their values there too, or
-sends the values by torch.distributed.
+sends the values by torch.distributed, from rank 0 to rank 1 of a group of two.
+
+Each hop has a group of its own, used in one direction. A send never blocks, and a receive is posted
+as soon as it is announced, whatever the stage is computing. So no placement of ranges can make two
+workers wait for each other.
 """
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,12 +18,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from cluster.errors import PipelineError, one_line
+from cluster.kernels.gpu import cuda
+from cluster.runtime.transport import nccl
 from cluster.runtime.transport.messages import Activations, TensorMessage
 
 Tensors = Mapping[str, Any]  # NumPy arrays or torch tensors.
 Announce = Callable[[Activations], None]
 
 _HEARTBEAT_S, _HEARTBEAT_TAG = 1.0, 1
+_CPU = torch.device("cpu")
 
 
 class Link(Protocol):
@@ -55,45 +62,26 @@ class InlineLink:
         return lambda: {name: _deserialized(tensor) for name, tensor in activations.items()}
 
 
-class CollectiveLink:
-    """Send and receive over a group of two, from its rank 0 to its rank 1.
-
-    Each hop has a group of its own, used in one direction. A send never blocks, and a receive
-    is posted as soon as it is announced, whatever the stage is computing. So no placement of
-    ranges can make two workers wait for each other.
-    """
-
-    def __init__(
-        self, group: Any, device: torch.device, on_error: Callable[[BaseException], None]
-    ) -> None:
-        self._group, self._device, self._on_error = group, device, on_error
+class GlooLink:
+    def __init__(self, group: Any, on_error: Callable[[BaseException], None]) -> None:
+        self._group, self._on_error = group, on_error
         self._sends = ThreadPoolExecutor(1, "sends")
-        # On the compute stream, a receive would wait for the previous step.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def send(self, boundary: Tensors, announce: Announce) -> None:
-        tensors = on_device(boundary, self._device)
-        announce(describe(tensors))  # First, since NCCL's first send waits for the receiver.
-        works = [self._group.send([t], 1, 0) for t in tensors.values() if t.numel()]
-        if self._stream is None:  # NCCL keeps a tensor alive itself.
-            self._sends.submit(self._finish, works)
+        self._sends.submit(self._finish, _post_sends(self._group, boundary, _CPU, announce))
 
     def receive(self, activations: Activations) -> Callable[[], Tensors]:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            tensors = empty_like(activations, self._device)
-            works = [self._group.recv([t], 0, 0) for t in tensors.values() if t.numel()]
+        tensors, works = _post_receives(self._group, activations, _CPU)
 
         def wait() -> Tensors:
             for work in works:
-                work.wait()  # On a GPU it is the stream that waits, and not this thread.
-            for tensor in tensors.values() if self._stream else ():
-                tensor.record_stream(torch.cuda.current_stream(self._device))
+                work.wait()
             return tensors
 
         return wait
 
     def heartbeat(self, timeout_s: float, stop: threading.Event) -> None:
-        """Both ends run this, and it raises if the link is cut. It needs tags, so not NCCL."""
+        """Both ends run this, and it raises if the link is cut."""
         rank, limit = self._group.rank(), timedelta(seconds=timeout_s + _HEARTBEAT_S)
         exchange = self._group.recv if rank else self._group.send
         while not stop.wait(0 if rank else _HEARTBEAT_S):
@@ -105,6 +93,51 @@ class CollectiveLink:
                 work.wait()
         except RuntimeError as error:
             self._on_error(error)
+
+
+class NcclLink:
+    """It has no heartbeat, which would need tags. A cut shows when announced values do not come."""
+
+    def __init__(
+        self, group: Any, device: torch.device, timeout_s: float, halted: threading.Event
+    ) -> None:
+        self._group, self._device, self._timeout_s, self._halted = group, device, timeout_s, halted
+
+    def send(self, boundary: Tensors, announce: Announce) -> None:
+        _post_sends(self._group, boundary, self._device, announce)  # NCCL keeps the tensors alive.
+
+    def receive(self, activations: Activations) -> Callable[[], Tensors]:
+        if any(tensor.data is not None for tensor in activations.values()):
+            return InlineLink().receive(activations)  # The sender gave up on NCCL.
+        with cuda.beside_steps(self._device):
+            tensors, works = _post_receives(self._group, activations, self._device)
+
+        def wait() -> Tensors:
+            try:
+                nccl.wait(works, self._timeout_s, self._halted)
+            except RuntimeError as error:
+                cause = one_line(error)
+                raise PipelineError(f"its link to the previous stage is cut: {cause}") from error
+            for tensor in tensors.values():
+                cuda.keep_for_step(tensor)
+            return tensors
+
+        return wait
+
+
+def _post_sends(
+    group: Any, boundary: Tensors, device: torch.device, announce: Announce
+) -> list[Any]:
+    tensors = on_device(boundary, device)
+    announce(describe(tensors))
+    return [group.send([tensor], 1, 0) for tensor in tensors.values() if tensor.numel()]
+
+
+def _post_receives(
+    group: Any, activations: Activations, device: torch.device
+) -> tuple[dict[str, torch.Tensor], list[Any]]:
+    tensors = empty_like(activations, device)
+    return tensors, [group.recv([tensor], 0, 0) for tensor in tensors.values() if tensor.numel()]
 
 
 def on_device(boundary: Tensors, device: torch.device) -> dict[str, torch.Tensor]:

@@ -42,6 +42,15 @@ class Hop(NamedTuple):
     kind: LinkKind
     receiver: Any  # The `peer` of the worker that holds that range.
     endpoint: Endpoint | None
+    may_fall_back: bool = False  # From NCCL, to values inside the batch's message.
+
+
+class FormedLink(NamedTuple):
+    """What became of a hop, as its sender reports it."""
+
+    position: int
+    kind: LinkKind
+    nccl_failure: str | None = None  # Why it fell back, if it did.
 
 
 class WorkerInfo(NamedTuple):

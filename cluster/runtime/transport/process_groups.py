@@ -4,74 +4,121 @@ import contextlib
 import threading
 import time
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from cluster.errors import PipelineError, one_line
-from cluster.runtime.transport import net
+from cluster.runtime.transport import nccl, net
 
 # A rank may wait hours for another's download. Heartbeats detect a lost rank, not this timeout.
 _OPERATION_TIMEOUT = timedelta(days=7)
 _POLL_S = 0.02
 _UNUSED_TAG = 99
 
+GroupKind = Literal["gloo", "nccl"]
+
 
 class Rendezvous:
     """Where a chain's workers find each other. One of them hosts it, with `port` 0."""
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
-        self._timeout = timedelta(seconds=timeout_s)
-        options: dict[str, Any] = {"timeout": self._timeout, "wait_for_workers": False}
+        self._timeout_s, self._timeout = timeout_s, timedelta(seconds=timeout_s)
+        options: dict[str, Any] = {}
         if not port:  # Given no socket, torch would listen on every interface.
             listener = net.listen(host)
             port = listener.getsockname()[1]
-            options |= {"is_master": True, "master_listen_fd": listener.detach()}
-        try:
-            self._store = dist.TCPStore(host, port, **options)
-        except RuntimeError as error:
-            raise PipelineError(
-                f"it could not reach {host} port {port} in {timeout_s:g} s to form its links"
-            ) from error
+            options = {"is_master": True, "master_listen_fd": listener.detach()}
         self.address = host, port
+        self._store = self._connect(**options)
         self._groups: list[Any] = []
-        self._closed = threading.Event()
+        self._aborts: list[threading.Thread] = []
+        self._closed, self._lock = threading.Event(), threading.Lock()
 
-    def join(self, name: str, rank: int, size: int, device: torch.device) -> Any:
-        store = dist.PrefixStore(name, self._store)
+    def join(
+        self,
+        name: str,
+        rank: int,
+        size: int,
+        device: torch.device,
+        kind: GroupKind = "gloo",
+        is_link: bool = False,
+    ) -> Any:
+        """Several joins may run at once. If rank 0's returns, so has every other member's."""
+        # Its own connection, since one that waits for a key holds up its other callers.
+        store, group = dist.PrefixStore(name, self._connect()), None
         try:
-            self._gather(store, rank, size)
-            kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-            group = kind(store, rank, size, self._timeout)
-            group.allreduce([torch.zeros(1, device=device)]).wait(self._timeout)
+            store.set(f"here {rank}", "")
+            self._wait_for_all(store, "here", size)  # NCCL would wait for an absent one for ever.
+            if kind == "nccl":
+                group = nccl.new_group(store, rank, size, self._timeout)
+                first = partial(_first_operation, group, device, is_link)
+                nccl.try_out(first, device, self._timeout_s, self._closed)
+            else:
+                group = dist.ProcessGroupGloo(store, rank, size, self._timeout)
+                _first_operation(group, device, is_link).wait(self._timeout)
+            store.set(f"joined {rank}", "")
+            if not rank:
+                self._wait_for_all(store, "joined", size)
         except RuntimeError as error:
+            if group is not None:
+                self._break(group)
             raise PipelineError(
-                f"{name} did not form in {self._timeout.total_seconds():g} s: {one_line(error)}"
+                f"{name} did not form in {self._timeout_s:g} s: {one_line(error)}"
             ) from error
         group._set_default_timeout(_OPERATION_TIMEOUT)
-        self._groups.append(group)
+        with self._lock:
+            self._groups.append(group)
         if self._closed.is_set():
             self.close()
         return group
 
     def close(self) -> None:
-        """Break every group, so that no thread is left waiting on one."""
+        """Break every group, so that no thread is left waiting on one. This does not block."""
         self._closed.set()
-        groups, self._groups = self._groups, []
-        for group in groups:
-            if group.name() != "gloo":
-                group.abort()
-                continue
-            # Gloo ignores `abort`, but closes all its connections when a wait runs out.
-            with contextlib.suppress(RuntimeError):
-                peer = (group.rank() + 1) % group.size()
-                group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        with self._lock:
+            while self._groups:
+                self._break(self._groups.pop())
 
-    def _gather(self, store: Any, rank: int, size: int) -> None:
-        """NCCL itself would wait for ever for a member that never comes."""
-        store.set(f"here {rank}", "")
-        deadline = time.monotonic() + self._timeout.total_seconds()
-        while not store.check([f"here {member}" for member in range(size)]):
+    def wait_closed(self) -> bool:
+        """False if NCCL has not let go of the GPU in time."""
+        deadline = time.monotonic() + self._timeout_s
+        for abort in self._aborts:
+            abort.join(max(0, deadline - time.monotonic()))
+        return not any(abort.is_alive() for abort in self._aborts)
+
+    def _connect(self, **options: Any) -> Any:
+        host, port = self.address
+        try:
+            return dist.TCPStore(
+                host, port, timeout=self._timeout, wait_for_workers=False, **options
+            )
+        except RuntimeError as error:
+            raise PipelineError(
+                f"it could not reach {host} port {port} in {self._timeout_s:g} s to form its links"
+            ) from error
+
+    def _break(self, group: Any) -> None:
+        if group.name() != "gloo":
+            self._aborts.append(nccl.start_abort(group))
+            return
+        # Gloo ignores `abort`, but closes all its connections when a wait runs out.
+        with contextlib.suppress(RuntimeError):
+            peer = (group.rank() + 1) % group.size()
+            group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _wait_for_all(self, store: Any, step: str, size: int) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        while not store.check([f"{step} {member}" for member in range(size)]):
             if self._closed.wait(_POLL_S) or time.monotonic() > deadline:
                 raise RuntimeError("a member did not come")
+
+
+def _first_operation(group: Any, device: torch.device, is_link: bool) -> Any:
+    """Of the kind that steps will use: NCCL has one communicator for sums, and one for sends."""
+    values = [torch.zeros(1, device=device)]
+    if not is_link:
+        return group.allreduce(values)
+    return group.recv(values, 0, 0) if group.rank() else group.send(values, 1, 0)

@@ -14,14 +14,23 @@ import psutil
 import ray
 
 from cluster.engine.scheduler import KVManifest
+from cluster.errors import PipelineError
 from cluster.runtime.transport import net
-from cluster.runtime.transport.messages import Heartbeat, Hop, Progress, SessionSpec, WorkerInfo
+from cluster.runtime.transport.messages import (
+    FormedLink,
+    Heartbeat,
+    Hop,
+    Progress,
+    SessionSpec,
+    WorkerInfo,
+)
 from cluster.runtime.transport.peer import Peer
 from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.session_table import SessionTable
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
     from cluster.model.kv_transfer import KVData, KVQuery
+    from cluster.runtime.worker.device_watch import DeviceWatch
     from cluster.runtime.worker.session import Session
 
 # Ray retries these calls, so a connection that breaks and comes back loses nothing.
@@ -40,6 +49,8 @@ class StageWorker:
         self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
         self._progress, self._has_problem = Progress(), threading.Event()
         self._sessions: SessionTable[Session] = SessionTable()
+        self._watch: DeviceWatch | None = None
+        self._fault: str | None = None  # Why only a new process can use this GPU.
 
     def prepare(self) -> WorkerInfo:
         interface = net.use_interface_of(ray.util.get_node_ip_address())
@@ -50,11 +61,17 @@ class StageWorker:
     def heartbeat(self, wait_s: float) -> Heartbeat:
         if wait_s and self._has_problem.wait(wait_s):
             self._has_problem.clear()
+        if fault := self._fault or (self._watch and self._watch.fault()):
+            raise PipelineError(fault)
         problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
         return Heartbeat(self._progress, problems, self._process.memory_info().rss)
 
     def open_session(self, spec: SessionSpec, keep: int | None) -> None:
+        from cluster.runtime.worker.device_watch import DeviceWatch
         from cluster.runtime.worker.session import Session, WorkerContext
+
+        if spec.device != "cpu" and not self._watch:
+            self._watch = DeviceWatch(spec.device, spec.timeout_s)
 
         def make(others: list[Session]) -> Session:
             threads = self._compute, self._loading
@@ -73,7 +90,7 @@ class StageWorker:
     def listen(self, epoch: int) -> dict[int, Endpoint]:
         return self._sessions[epoch].listen()
 
-    def connect(self, epoch: int, hops: list[Hop], followers: list[Peer]) -> list[int]:
+    def connect(self, epoch: int, hops: list[Hop], followers: list[Peer]) -> list[FormedLink]:
         return self._sessions[epoch].connect(hops, followers)
 
     def warm_up(self, epoch: int) -> None:
@@ -145,8 +162,11 @@ class StageWorker:
         for session in sessions:
             session.halt()
             session.step_loop = None  # Its threads take a moment to end, and must not hold weights.
-        if sessions:  # On the compute thread, so after any step that still uses the old stage.
-            self._compute.submit(_free_memory).result()
+        if not all(session.wait_halted() for session in sessions):
+            self._fault = "its NCCL links could not be closed"
+            self._has_problem.set()
+        elif sessions:  # On the compute thread, so after any step that still uses the old stage.
+            self._compute.submit(_free_memory, sessions[0].spec.device).result()
 
     def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
         self._progress = Progress(what, done, total)
@@ -167,7 +187,10 @@ class StageWorker:
         sys.setswitchinterval(_GIL_SWITCH_S)
 
 
-def _free_memory() -> None:
+def _free_memory(device: str) -> None:
+    from cluster.kernels.gpu import cuda
+
     gc.collect()  # A model's modules refer to each other.
+    cuda.release_memory(cuda.find_device(device))
     with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
         ctypes.CDLL(None).malloc_trim(0)

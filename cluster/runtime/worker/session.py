@@ -6,7 +6,8 @@ During a move a worker has two sessions, which share their weights and their com
 import gc
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -14,19 +15,21 @@ import torch
 
 from cluster.engine.scheduler import KVManifest
 from cluster.errors import PipelineError, one_line
+from cluster.kernels.gpu import cuda
 from cluster.model.kv_transfer import Fetch, KVData, KVQuery
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.stage import OnProgress, Stage
 from cluster.runtime.ray_env.calls import failure
-from cluster.runtime.transport.activations import CollectiveLink, DirectLink, InlineLink, Link
+from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
 from cluster.runtime.transport.channel import WorkerChannel
-from cluster.runtime.transport.messages import Hop, SessionSpec, decode_batch
+from cluster.runtime.transport.messages import FormedLink, Hop, SessionSpec, decode_batch
 from cluster.runtime.transport.peer import Peer
-from cluster.runtime.transport.process_groups import Rendezvous
+from cluster.runtime.transport.process_groups import GroupKind, Rendezvous
 from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.step_loop import StepLoop
 
 _PING_S = 2
+_MOST_GRAPH_SEQS = 256  # A larger step is long enough to hide its launches.
 _CPU = torch.device("cpu")
 
 
@@ -66,9 +69,9 @@ class Session:
     def load(self) -> None:
         spec, group = self.spec, None
         if self._rendezvous and spec.ranks > 1:
-            device = torch.device(spec.device) if spec.device.startswith("cuda") else _CPU
-            name = f"the ranks of stage {spec.stage}"
-            group = self._rendezvous.join(name, spec.rank, spec.ranks, device)
+            kind: GroupKind = "nccl" if spec.device.startswith("cuda") else "gloo"
+            name, device = f"the ranks of stage {spec.stage}", cuda.find_device(spec.device)
+            group = self._rendezvous.join(name, spec.rank, spec.ranks, device, kind)
         stage = self._context.loading.submit(self._build, group).result()
         self.step_loop = StepLoop(
             spec, stage, group, self._context.compute, self._halted, self.channel, self._on_error
@@ -83,13 +86,22 @@ class Session:
             return {}
         return self.channel.listen(ray.util.get_node_ip_address(), self.receive_batch)
 
-    def connect(self, hops: list[Hop], followers: list[Peer]) -> list[int]:
+    def connect(self, hops: list[Hop], followers: list[Peer]) -> list[FormedLink]:
         assert self.step_loop
-        # Every worker joins its hops' groups in chain order, so no two wait for each other.
-        self.step_loop.connect({hop.position: self._link(hop) for hop in hops}, followers)
+        # All at once. In turn, each hop's deadline would have to cover every hop before it.
+        with ThreadPoolExecutor(len(hops) or 1, "links") as threads:
+            formed = dict(
+                zip((h.position for h in hops), threads.map(self._link, hops), strict=True)
+            )
+        self.step_loop.connect({at: link for at, (link, _) in formed.items()}, followers)
         if onward := [hop for hop in hops if hop.position not in self.spec.ranges]:
             self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
-        return [hop.position for hop in onward if not self.channel.connect(hop)]
+        report = []
+        for hop in onward:
+            (link, nccl_failure), by_tcp = formed[hop.position], self.channel.connect(hop)
+            kind = ("socket" if by_tcp else "ray") if isinstance(link, InlineLink) else hop.kind
+            report.append(FormedLink(hop.position, kind, nccl_failure))
+        return report
 
     def warm_up(self) -> None:
         if not self._is_warm:
@@ -110,6 +122,7 @@ class Session:
             self._read_offloaded = self._compute(self.stage.kv_transfer.offload, *manifest)
             self.step_loop = None
             gc.collect()
+            cuda.release_memory(cuda.find_device(self.spec.device))
 
     def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy in `import_kv`."""
@@ -127,6 +140,13 @@ class Session:
         self.channel.close()
         if self._rendezvous:
             self._rendezvous.close()
+        if self.spec.device != "cpu" and (step_loop := self.step_loop):
+            # NCCL's abort waits until no CUDA graph holds its communicator.
+            self._context.compute.submit(step_loop.stage.release)
+
+    def wait_halted(self) -> bool:
+        """False if its links still hold the GPU."""
+        return not self._rendezvous or self._rendezvous.wait_closed()
 
     def weights_for(self, spec: SessionSpec) -> LoadedWeights:
         """The weights here that a session with `spec` can reuse."""
@@ -148,28 +168,37 @@ class Session:
             self._on_progress,
             device=spec.device,
             group=group,
-            max_graph_seqs=spec.max_num_seqs,
+            max_graph_seqs=min(spec.max_num_seqs, _MOST_GRAPH_SEQS),
             kept=self._reused,
             warm=False,
             quantize=spec.quantize,
         )
 
-    def _link(self, hop: Hop) -> Link:
+    def _link(self, hop: Hop) -> tuple[Link, str | None]:
+        """The link and, if it is the fallback, why NCCL failed."""
         if hop.kind in ("direct", "socket", "ray"):
-            return DirectLink() if hop.kind == "direct" else InlineLink()
+            return DirectLink() if hop.kind == "direct" else InlineLink(), None
         assert self._rendezvous
-        device = self.stage.device if hop.kind == "nccl" else _CPU
         receives = hop.position in self.spec.ranges
-        group = self._rendezvous.join(f"link {hop.position}", int(receives), 2, device)
-        link = CollectiveLink(group, device, self._on_error)
+        join = partial(
+            self._rendezvous.join, f"link {hop.position}", int(receives), 2, is_link=True
+        )
         if hop.kind == "gloo":
+            link = GlooLink(join(_CPU, "gloo"), self._on_error)
             self._in_background(self._watch_gloo, link, "previous" if receives else "next")
-        return link
+            return link, None
+        try:
+            group = join(self.stage.device, "nccl")
+        except PipelineError as error:
+            if not hop.may_fall_back:
+                raise
+            return InlineLink(), one_line(error)
+        return NcclLink(group, self.stage.device, self.spec.timeout_s, self._halted), None
 
     def _in_background(self, work: Callable[..., None], *args: Any) -> None:
         threading.Thread(target=work, args=args, daemon=True).start()
 
-    def _watch_gloo(self, link: CollectiveLink, neighbour: str) -> None:
+    def _watch_gloo(self, link: GlooLink, neighbour: str) -> None:
         try:
             link.heartbeat(self.spec.timeout_s, self._halted)
         except RuntimeError:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from cluster.errors import one_line
+from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime.transport import activations, messages
@@ -102,6 +103,10 @@ class StepLoop:
                 if self._followers:  # They are stuck in an all-reduce, so the stage is lost.
                     raise
                 message.error = f"{self._spec.name} failed: {one_line(error)}"
+        # A GPU's work outlasts its launch, and the span must cover it. Reading samples has waited
+        # already. An error that leaves the GPU unusable is raised here, so no batch is retried.
+        if not (is_last and output):
+            cuda.finish(self.stage.device)
         end_s = start_s + time.monotonic() - began
         message.spans.append(Span(start_s, end_s, sum(part.nbytes for part in boundary.values())))
         if is_last:

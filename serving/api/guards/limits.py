@@ -27,7 +27,7 @@ class QueueLimit(Guard):
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if only_reads(scope) or changes_pipeline(scope):  # These matter most under overload.
             return await self.app(scope, receive, send)
-        max_running = self._pipeline.settings.scheduler.max_num_seqs
+        max_running = self._pipeline.scheduler.max_running
         # The scheduler counts each of `n` choices, but no request that waits for a recovery.
         queued = max(self._open - max_running, len(self._pipeline.scheduler.waiting))
         if queued >= self._max_queued:

@@ -52,7 +52,7 @@ def router(generator: Generator) -> APIRouter:
                 "model_id": pipeline.settings.model.model,
                 "model_sha": None,
                 "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": pipeline.settings.scheduler.max_num_seqs,
+                "max_concurrent_requests": pipeline.scheduler.max_running,
                 "max_best_of": 1,
                 "max_stop_sequences": MOST_STOPS,
                 "max_input_tokens": total - 1,
