@@ -32,8 +32,8 @@ def windows(model: str, count: int) -> list[list[int]]:
     return [ids[start : start + WINDOW] for start in range(0, count * WINDOW, WINDOW)]
 
 
-def our_logprobs(model: str, quantize: str | None, texts: list[list[int]]) -> list[float]:
-    with LLM(model, stages=1, spares=0, quantize=quantize) as llm:
+def our_logprobs(model: str, texts: list[list[int]], **settings: str | None) -> list[float]:
+    with LLM(model, stages=1, spares=0, **settings) as llm:
         scored = llm.generate(texts, max_tokens=1, prompt_logprobs=0)
     return [logprob for completion in scored for logprob in completion.prompt_logprobs or ()]
 
@@ -59,7 +59,8 @@ def main() -> None:
 
     texts, forms = windows(given.model, given.windows), [None, *given.quantize]
     with connected("local"):
-        ours = {form: our_logprobs(given.model, form, texts) for form in forms}
+        ours = {form: our_logprobs(given.model, texts, quantize=form) for form in forms}
+        by_kv = {kv: our_logprobs(given.model, texts, kv_dtype=kv) for kv in ("bfloat16", "int8")}
     with llama_cpp_peer(given) as peer:
         theirs = {form: peer.ask("score", KINDS[form], texts) for form in forms}
 
@@ -76,6 +77,8 @@ def main() -> None:
     )
     each = "Perplexity", "Against 16 bits"
     table(["Stagecoach", *each, "llama.cpp", *each, "Stagecoach against llama.cpp"], rows)
+    rows = ([kv, *cells(logprobs, ours[None])] for kv, logprobs in by_kv.items())
+    table(["--kv-dtype", "Perplexity", "Against float32"], rows)
 
 
 if __name__ == "__main__":

@@ -25,15 +25,18 @@ class AttentionShape:
     scale: float
     window: int = 0
     soft_cap: float = 0.0
+    is_chunked: bool = False  # The window does not slide: it begins at each multiple of its length.
+    latent: int = 0  # If so, a value is this many leading columns of its key.
+    selected: int = 0  # In sparse attention, about how many keys an index picks for each token.
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     @property
     def value_width(self) -> int:
         """On a CPU, cached values are padded to the matrix kernel's panel of 32 columns."""
         return self.head_size + -self.head_size % 32
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 4 * self.kv_heads * (self.head_size + self.value_width)
 
 
 class LogitsEdits(NamedTuple):
@@ -75,8 +78,9 @@ class Scoring(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive tokens of one request. With `sampling`, the next token is wanted.
 
-    `slot` holds the request's recurrent state, if the model has any. A chunk that starts at 0
-    clears it, and any other must follow the last one that ran.
+    Both block tables are indexed by position. If the model has recurrent state, the chunk reads
+    the state at `start` from `from_slot`, or else `slot`, and leaves the state at `end` in `slot`.
+    A chunk that starts at 0 reads none.
     """
 
     token_ids: list[int]
@@ -85,10 +89,24 @@ class Chunk(NamedTuple):
     sampling: Sampling | None
     slot: int | None = None
     scoring: Scoring | None = None
+    window_blocks: list[int] | None = None  # None if the window pool uses the main pool's ids.
+    from_slot: int | None = None
+    next_token: int | None = None  # The one at `end`, if it is known. MTP layers read it.
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def read_slot(self) -> int | None:
+        return self.slot if self.from_slot is None else self.from_slot
+
+
+def in_window_pool(chunks: list[Chunk]) -> list[Chunk] | None:
+    """The chunks with `window_blocks` as their `blocks`, or None if that changes nothing."""
+    if not any(chunk.window_blocks for chunk in chunks):
+        return None
+    return [chunk._replace(blocks=chunk.window_blocks or chunk.blocks) for chunk in chunks]
 
 
 class Batch(NamedTuple):
@@ -123,6 +141,7 @@ class Sample(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
     error: str | None = None
+    guess: tuple[int, float] | None = None  # An MTP layer's token after this one, and its logprob.
 
 
 class Span(NamedTuple):

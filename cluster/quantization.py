@@ -19,6 +19,7 @@ class Scheme(NamedTuple):
     group: int  # Group size along the depth (input features). The last group may be shorter.
     scale_dtype: torch.dtype  # bfloat16, float16 or float32.
     has_zeros: bool = False
+    has_gains: bool = False  # A second scale for each column, which lets the first stay in 16 bits.
 
     @property
     def bits(self) -> int:
@@ -34,6 +35,7 @@ class QuantizedWeight(NamedTuple):
     codes: torch.Tensor  # uint8 [columns, depth]
     scales: torch.Tensor  # [columns, groups]
     zeros: torch.Tensor | None = None  # float16 [columns, groups]
+    gains: torch.Tensor | None = None  # float32 [columns]
 
     def widened(self, scheme: Scheme) -> torch.Tensor:
         """Dequantize to float32. This is the reference for every kernel."""
@@ -44,4 +46,7 @@ class QuantizedWeight(NamedTuple):
         groups = torch.arange(values.shape[1], device=values.device) // scheme.group
         if self.zeros is not None:
             values -= self.zeros[:, groups].float()
-        return values * self.scales[:, groups].float()
+        return values * self.whole_scales()[:, groups].float()
+
+    def whole_scales(self) -> torch.Tensor:
+        return self.scales if self.gains is None else self.scales.float() * self.gains[:, None]

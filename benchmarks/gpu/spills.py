@@ -21,13 +21,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.launches import Launch, intercepted
+from cluster.cache_spec import CacheSpec
 from cluster.checkpoint.rounding import SCHEMES
 from cluster.kernels.gpu import block
-from cluster.kernels.gpu.attention import DeviceCache
+from cluster.kernels.gpu.attention import DeviceCache, index_scores
 from cluster.kernels.gpu.experts import DeviceExperts
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.kernels.gpu.matmul import DeviceMatrix
 from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix
+from cluster.kernels.pages import Pages, Selection, Tables
 from cluster.messages import AttentionShape, Chunk, blocks_for
 from cluster.quantization import Scheme
 
@@ -37,12 +39,29 @@ META = torch.device("meta")
 empty = partial(torch.empty, device=META)
 
 
-def attention(shape: AttentionShape, dtype: torch.dtype = BF16, sinks: bool = False) -> None:
-    cache = DeviceCache(shape, 64, dtype, META, empty(shape.heads, dtype=dtype) if sinks else None)
+def attention(
+    shape: AttentionShape,
+    dtype: torch.dtype = BF16,
+    sinks: bool = False,
+    kv_dtype: torch.dtype | None = None,
+) -> None:
+    cache = DeviceCache(
+        shape, 64, kv_dtype or dtype, META, empty(shape.heads, dtype=dtype) if sinks else None
+    )
     table = [0] * blocks_for(32_000)
     packed = PackedLayout([Chunk([0] * 64, 0, table, None), Chunk([0], 31_999, table, None)])
     query = empty(65, shape.heads, shape.head_size, dtype=dtype)
     cache.attend_stored(packed.over(packed.values.to(META)), query)
+
+
+def sparse_attention(shape: AttentionShape, stride: int) -> None:
+    cache, integers = DeviceCache(shape, 64, BF16, META), partial(empty, dtype=torch.int64)
+    for tokens in 64, 2048:
+        query = empty(tokens, shape.heads, shape.head_size, dtype=BF16)
+        cache.attend_selected(query, Selection(integers(tokens, 2048), integers(tokens)))
+    keys = Pages.empty(CacheSpec("index", 1, 128, stride=stride), 64, BF16, META)
+    query, tables = empty(64, 64, 128, dtype=BF16), Tables(integers(1024), integers(64), 32_768)
+    index_scores(query, query[..., 0], keys, tables, integers(64))
 
 
 def fused_block(hidden: int, shape: AttentionShape, head_norms: bool) -> None:
@@ -103,6 +122,12 @@ USUAL: dict[str, Callable[[], None]] = {
 CASES = USUAL | {
     "attention, gpt-oss": partial(attention, AttentionShape(64, 8, 64, 0.1, 128), sinks=True),
     "attention, Gemma": partial(attention, AttentionShape(16, 8, 256, 0.1, 4096, 50.0)),
+    "attention, int8 KV": partial(attention, _LLAMA, kv_dtype=torch.int8),
+    "attention, Llama 4": partial(
+        attention, AttentionShape(40, 8, 128, 0.1, 8192, is_chunked=True)
+    ),
+    "attention, latent": partial(attention, AttentionShape(128, 1, 576, 0.1, latent=512)),
+    "attention, sparse": partial(sparse_attention, AttentionShape(128, 1, 576, 0.1, latent=512), 1),
     "attention, heads of 80": partial(attention, AttentionShape(9, 3, 80, 0.1), FP16),
     "attention, no groups": partial(attention, AttentionShape(32, 32, 128, 0.1), FP16),
     "block, Llama 405B": partial(fused_block, 16_384, AttentionShape(128, 8, 128, 0.1), False),

@@ -12,12 +12,14 @@ from cluster.checkpoint.layouts.fp8 import Fp8
 from cluster.checkpoint.layouts.gptq import Gptq
 from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.layouts.matrix import StoredMatrix
+from cluster.checkpoint.layouts.modelopt import ModelOpt
 from cluster.checkpoint.layouts.mxfp4 import Mxfp4
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError, one_line
 
 _LAYOUTS: dict[str, type[Layout]] = {
-    "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8, "gptq": Gptq, "mxfp4": Mxfp4,
+    "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8, "gptq": Gptq,
+    "modelopt": ModelOpt, "mxfp4": Mxfp4,
 }  # fmt: skip
 
 
@@ -50,6 +52,10 @@ class ModelWeights:
         if not self._layout or name not in self._quantized:
             return None
         return self._layout.open(self.plain, self._quantized[name], transposed)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of the tensor or, if it is quantized, of its codes."""
+        return self.plain.form(self._quantized.get(name, [name])[0]).shape
 
     def stored(self, name: str) -> dict[str, Slice | None]:
         """The stored tensors needed to read all of `name`."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
-_ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
+ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
 
 # Called with a file's name, its bytes done and its total bytes.
 OnFile = Callable[[str, int, int], None]
@@ -128,7 +128,7 @@ class Weights:
 
 
 def rows_in_a_piece(row_values: int) -> int:
-    return _ROW_MULTIPLE * max(1, _PIECE_VALUES // (_ROW_MULTIPLE * row_values))
+    return ROW_MULTIPLE * max(1, _PIECE_VALUES // (ROW_MULTIPLE * row_values))
 
 
 def tensor_from(form: Form, runs: Iterable[np.ndarray]) -> torch.Tensor:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict, listed
 
 KEY_VARIABLE = "STAGECOACH_API_KEY"
-NGRAM = "ngram"  # The `draft` that needs no model.
+NGRAM, MTP = "ngram", "mtp"  # The values of `draft` that name no model.
 SEQS_PER_STEP = 64
 
 
@@ -37,10 +37,11 @@ class ModelSettings(Strict):
     draft: str | None = Field(
         None,
         min_length=1,
-        description="speculative decoding: ngram, or a small model's id or folder",
+        description="speculative decoding: ngram, mtp, or a small model's id or folder",
     )
     max_model_len: Count | None = Field(
-        None, description="most tokens in a prompt and its answer (default: the model's)"
+        None,
+        description="most tokens in a prompt and its answer (default: the model's, or what fits)",
     )
     served_model_name: str | None = Field(None, description="the model's name in the API")
     chat_template: str | None = Field(
@@ -57,6 +58,9 @@ class ModelSettings(Strict):
 
 
 class CacheSettings(Strict):
+    kv_dtype: Literal["auto", "bfloat16", "int8"] = Field(
+        "auto", description="precision of the KV (auto: that of the arithmetic)"
+    )
     kv_cache_tokens: Count | None = Field(
         None, description="size of the KV pool (default: what memory allows)"
     )
@@ -86,6 +90,9 @@ class ClusterSettings(Strict):
     replicas: Count = Field(1, description="pipelines behind the one endpoint")
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="where stages compute (auto: on GPUs where a node has them)"
+    )
+    optimize: Literal["latency", "throughput"] = Field(
+        "throughput", description="split for one stream's speed, or for many streams together"
     )
     link: Literal["auto", "ray", "collective"] = Field(
         "auto", description="how activations travel (auto: collective between GPUs, else sockets)"

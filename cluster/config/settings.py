@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from cluster.config.parts import (
     KEY_VARIABLE,
+    MTP,
     NGRAM,
     CacheSettings,
     ClusterSettings,
@@ -70,7 +71,7 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
     for key in ("model", "draft"):
         if isinstance(name := stored.get(key), str) and not os.path.isdir(name):
             beside = Path(model).parent / name
-            if name and name != NGRAM and beside.is_dir():
+            if name and name not in (NGRAM, MTP) and beside.is_dir():
                 stored[key] = str(beside)
     if isinstance(name := stored.get("chat_template"), str) and not os.path.isfile(name):
         beside = Path(model).parent / name

@@ -4,7 +4,6 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import takewhile
 
 from cluster.messages import BLOCK_TOKENS
 
@@ -42,15 +41,17 @@ class PrefixCache:
         if block_hash not in self._blocks:
             self._blocks[block_hash], self._hashes[block] = block, block_hash
 
-    def claim(self, block_hashes: Sequence[bytes]) -> list[int]:
-        """The blocks for the leading hashes, up to the first that is not cached."""
-        blocks = [
-            self._blocks[block_hash]
-            for block_hash in takewhile(self._blocks.__contains__, block_hashes)
-        ]
-        for block in blocks:
-            self.idle.pop(block, None)
-        return blocks
+    def has(self, block_hash: bytes) -> bool:
+        return block_hash in self._blocks
+
+    def claim(self, block_hash: bytes) -> int:
+        self.idle.pop(block := self._blocks[block_hash], None)
+        return block
+
+    def demote(self, block_hash: bytes) -> None:
+        """Make it the first to be evicted, if it is idle."""
+        if (block := self._blocks.get(block_hash, -1)) in self.idle:
+            self.idle.move_to_end(block, last=False)
 
     def evict(self) -> int:
         block, _ = self.idle.popitem(last=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cluster.engine.block_pool import Allocation
+from cluster.engine.kv_cache import Allocation
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
 from cluster.messages import Chunk, Sample, Sampling, Scoring

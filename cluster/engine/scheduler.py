@@ -5,10 +5,9 @@ it has, oldest request first, under one budget.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
 
-from cluster.engine.block_pool import Allocation, BlockPool
+from cluster.cache_spec import PoolSpec
+from cluster.engine.kv_cache import Allocation, KVCacheManager, KVManifest
 from cluster.engine.request import Finish, Output, Request, ScheduledChunk
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
@@ -17,24 +16,22 @@ _STEPS_TO_REGROW = 64  # After a failure halves the token budget, this many step
 _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its request.
 # A request that was in flight for this many crashes in a row runs alone, and then is failed.
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
-
-
-class KVManifest(NamedTuple):
-    """The KV and state to copy to another chain. `blocks` become 0, 1, 2 and so on there."""
-
-    blocks: list[int]
-    slots: list[int]
+_MAIN_POOL_ONLY = PoolSpec()
 
 
 class Scheduler:
     """Call `next_batch` until it returns None, and `complete` with results in the order sent."""
 
     def __init__(
-        self, blocks: int, depth: int, max_tokens: int, max_running: int, state_slots: int = 0
+        self,
+        blocks: int,
+        depth: int,
+        max_tokens: int,
+        max_running: int,
+        pools: PoolSpec = _MAIN_POOL_ONLY,
     ) -> None:
-        """A model with recurrent state needs `state_slots`: one for each running request."""
-        self.pool = BlockPool(blocks, state_slots)
-        self._slots, self._has_state = state_slots, state_slots > 0
+        """Recurrent state needs a slot for each running request, and more for snapshots."""
+        self.pools, self.kv = pools, KVCacheManager(blocks, pools)
         self.running: list[Request] = []  # Oldest first.
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
@@ -47,7 +44,7 @@ class Scheduler:
 
     @property
     def capacity_tokens(self) -> int:
-        return self.pool.total * BLOCK_TOKENS
+        return self.kv.main.total * BLOCK_TOKENS
 
     @property
     def in_flight(self) -> int:
@@ -84,18 +81,18 @@ class Scheduler:
             if self._holds_back(request, entries):
                 continue
             is_decode = request.unsent == 1 and request.sent > 0
-            if not request.unsent or (is_decode and not decodes) or not self._make_room(request):
+            if not request.unsent or (is_decode and not decodes):
                 continue
-            entries.append(self._take(request, min(request.unsent, budget)))
-            budget -= len(entries[-1].chunk.token_ids)
-            decodes -= is_decode
+            if count := self._make_room(request, min(request.unsent, budget), bool(entries)):
+                entries.append(self._take(request, count))
+                budget, decodes = budget - count, decodes - is_decode
         return self._launch(entries)
 
     def complete(self, result: BatchResult) -> list[Output]:
         if (entries := self._in_flight.pop(result.batch_id, None)) is None:
             return []  # A late result from a chain that has failed.
         for entry in entries:
-            self.pool.batch_returned(entry.allocation)
+            self.kv.batch_returned(entry.allocation)
         if result.error:
             return self._retry_smaller(entries, result.error)
         self._regrow(entries)
@@ -127,43 +124,34 @@ class Scheduler:
             self._budget, self._good_steps = max(1, self._budget // 2), 0
         while self.running:
             self._requeue(self.running[-1])
-        self.pool = BlockPool(self.pool.total, self._slots, cached=self.pool.prefixes.most_idle)
+        self.kv = KVCacheManager(self.kv.main.total, self.pools, cached=self.kv.cached)
         return outputs
 
     def kv_manifest(self, blocks: int) -> KVManifest:
         """What fits in a pool of `blocks`, oldest request first. No batch may be in flight."""
-        moved, slots = dict[int, None](), list[int]()
-        for allocation in (request.allocation for request in self.running):
-            if len(moved) + sum(block not in moved for block in allocation.blocks) > blocks:
-                break
-            moved |= dict.fromkeys(allocation.blocks)
-            slots += [] if allocation.slot is None else [allocation.slot]
-        return KVManifest(list(moved), slots)
+        return KVManifest.of([request.allocation for request in self.running], blocks, self.pools)
 
     def switch(
-        self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = (), cached: int = 0
+        self,
+        blocks: int,
+        depth: int,
+        max_tokens: int,
+        moved: KVManifest | None = None,
+        cached: int = 0,
     ) -> None:
-        """Continue on another chain, to which the `moved` blocks of a `KVManifest` were copied.
+        """Continue on another chain, to which `moved` was copied.
 
         No batch may be in flight, and the new pool must hold any request that the old one took.
         The prefix cache starts empty, and may keep `cached` blocks.
         """
-        numbers = {old: new for new, old in enumerate(moved)}
-        for request in self.running[::-1]:
-            allocation = request.allocation
-            if allocation.blocks and numbers.keys() >= set(allocation.blocks):
-                allocation.blocks, allocation.offered = (
-                    [numbers[block] for block in allocation.blocks],
-                    0,
-                )
-            else:
+        copied = (moved or KVManifest()).renumber([request.allocation for request in self.running])
+        for request, is_whole in reversed(list(zip(self.running, copied, strict=True))):
+            if not is_whole:
                 self._requeue(request)
-        # Recurrent state is kept only as of a request's last token, so no prefix of it can be.
-        allocations, cached = (
-            [request.allocation for request in self.running],
-            cached * (not self._has_state),
-        )
-        self.pool = BlockPool(blocks, self._slots, allocations, cached)
+        if 0 < self.pools.state_slots <= self.max_running:  # There is no slot for a snapshot.
+            cached = 0
+        allocations = [request.allocation for request in self.running]
+        self.kv = KVCacheManager(blocks, self.pools, allocations, cached)
         was_cut = self._budget < self._max_tokens
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
@@ -186,18 +174,17 @@ class Scheduler:
     def _note_progress(self, request: Request, position: int) -> None:
         if position >= request.crashed_at:
             request.crashes = 0
-        if self.pool.prefixes.most_idle and position // BLOCK_TOKENS > request.allocation.offered:
-            self.pool.offer(
-                request.allocation, request.block_hashes.within(request.tokens, position)
-            )
+        if self.kv.cached and position // BLOCK_TOKENS > request.allocation.offered:
+            self.kv.offer(request.allocation, request.block_hashes.within(request.tokens, position))
+        self.kv.advance(request.allocation, position)
 
     def _regrow(self, entries: list[ScheduledChunk]) -> None:
-        if self._has_state:
+        if self.pools.state_slots:
             for request, attempt, _, chunk in entries:
                 if attempt == request.attempt and chunk.end >= request.failed_at:
                     request.failed_at = 0
             # A budget that grew back during a long replay would never isolate the bad token.
-            if any(request.failed_at for request in self.running):
+            if any(request.failed_at for request in (*self.running, *self.waiting)):
                 return
         self._good_steps += 1
         if self._good_steps % _STEPS_TO_REGROW == 0:
@@ -208,52 +195,61 @@ class Scheduler:
             bool(self.waiting)
             and len(self.running) < self.max_running
             and not (self.running and _is_suspect(self.running[-1]))
-            and blocks_for(len(self.waiting[0].tokens)) <= self.pool.free
-            and (not self._has_state or bool(self.pool.free_slots))
+            and self.kv.has_room_for(len(self.waiting[0].tokens))
         )
 
     def _admit(self) -> bool:
         if admitted := self._can_admit():
             self.running.append(request := self.waiting.popleft())
-            if self._has_state:
-                request.allocation.slot = self.pool.free_slots.pop()
-            if self.pool.prefixes.most_idle:
+            if self.kv.cached:
                 self._skip_cached(request)
         return admitted
 
     def _skip_cached(self, request: Request) -> None:
-        self.pool.share(request.allocation, request.reusable())
-        request.sent = len(request.allocation.blocks) * BLOCK_TOKENS
+        request.sent = self.kv.resume(request.allocation, request.reusable(), len(request.tokens))
         if request.cached_tokens is None:
             request.cached_tokens = request.sent
             self.prefix_queries += len(request.tokens)
             self.prefix_hits += request.sent
 
-    def _make_room(self, request: Request) -> bool:
-        """Find blocks for all the request's tokens, preempting younger requests if need be."""
-        while not self.pool.grow(request.allocation, blocks_for(len(request.tokens))):
-            if self.pool.returning or (youngest := self.running[-1]) is request:
-                return False
-            self._requeue(youngest)
+    def _make_room(self, request: Request, most: int, is_batch_begun: bool) -> int:
+        """How many tokens it can send, up to `most`. Younger requests are preempted if need be."""
+        allocation, start = request.allocation, request.sent
+        if 0 < self.kv.window.total < self.kv.main.total:  # Leave room to keep every stage busy.
+            room = self.kv.window.total * BLOCK_TOKENS - self.pools.window
+            most = min(most, max(BLOCK_TOKENS, room // self._depth))
+        while True:
+            if self.kv.grow(allocation, blocks_for(len(request.tokens))):
+                count = (
+                    self.kv.chunk_end(allocation, start, start + most, len(self.running) - 1)
+                    - start
+                )
+                # Window blocks and state slots are freed as batches come back.
+                if count or self.in_flight or is_batch_begun:
+                    return count
+            # A suspect is the youngest, but the others wait for it and so would free nothing.
+            victim = self.running[-2 if _is_suspect(request) and self.running[1:] else -1]
+            if self.kv.returning or victim is request:
+                return 0
+            self._requeue(victim)
             self.preemptions += 1
-        return True
 
     def _take(self, request: Request, count: int) -> ScheduledChunk:
-        start, request.sent = request.sent, request.sent + count
+        (start, end), tokens = (request.sent, request.sent + count), request.tokens
+        request.sent = end
         chunk = Chunk(
-            request.tokens[start : request.sent],
+            tokens[start:end],
             start,
-            request.allocation.blocks[: blocks_for(request.sent)],
-            None if request.unsent else request.next_sampling(),
-            request.allocation.slot,
-            request.scores.wanted(request.tokens, start, request.sent) if request.scores else None,
+            sampling=None if request.unsent else request.next_sampling(),
+            scoring=request.scores.wanted(tokens, start, end) if request.scores else None,
+            next_token=tokens[end] if request.unsent else None,
+            **self.kv.place(request.allocation, start, end),
         )
-        self.pool.batch_sent(request.allocation)
         return ScheduledChunk(request, request.attempt, request.allocation, chunk)
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.release(request.allocation)
+        self.kv.release(request.allocation)
         request.allocation = Allocation()
         request.rewind(0)
 
@@ -280,17 +276,20 @@ class Scheduler:
         """Halve the budget until the work fits, or until the token at fault stands alone."""
         tokens = sum(len(entry.chunk.token_ids) for entry in entries)
         self._budget, self._good_steps = max(1, min(self._budget, tokens // 2)), 0
-        outputs = []
+        outputs, replayed = [], []
         for request, attempt, _, chunk in entries:
             if attempt != request.attempt:
                 continue
             # Later chunks in flight read KV that was never written, so they go again too.
-            # Recurrent state has moved on in some layers, and can only be built again.
-            request.rewind(0 if self._has_state else chunk.start)
-            request.failed_at = chunk.end if self._has_state else 0
+            request.rewind(chunk.start)
             request.lone_failures += tokens == 1
             if request.lone_failures >= _LONE_TRIES:
                 outputs.append(self._append(request, Sample(-1, error=error)))
+            elif self.pools.state_slots:  # It has moved on in some layers, and must be built again.
+                request.failed_at = chunk.end
+                replayed.append(request)
+        for request in reversed(replayed):
+            self._requeue(request)
         return outputs
 
 

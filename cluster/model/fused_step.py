@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk
+from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk, in_window_pool
 from cluster.model.hf.traced_model import TracedModel
 
 if TYPE_CHECKING:
-    from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers
+    from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers, Layouts
 
 _CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
 
@@ -32,9 +32,10 @@ class FusedStep:
 
     def run(self, chunks: list[Chunk], hidden: np.ndarray | None) -> dict[str, np.ndarray]:
         """`hidden` is overwritten. It is None for the first range."""
-        layout = BatchLayout.of(chunks)
+        layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
+        layouts = layout, BatchLayout.of(windowed) if windowed else layout
         tokens = [token for chunk in chunks for token in chunk.token_ids]
-        hidden = self.layers(tokens, layout.positions, layout, hidden)
+        hidden = self.layers(tokens, layout.positions, layouts, hidden)
         if not self.head:
             return {"hidden": hidden}
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
@@ -44,7 +45,7 @@ class FusedStep:
         self,
         tokens: list[int],
         positions: np.ndarray,
-        layout: BatchLayout,
+        layouts: "Layouts",
         hidden: np.ndarray | None,
     ) -> Any:
         if hidden is None:
@@ -52,7 +53,7 @@ class FusedStep:
         places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
         cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
         cos, sin = np.array(cos_sin).swapaxes(0, 1).copy()
-        self._fused.update(hidden, cos, sin, layout)
+        self._fused.update(hidden, cos, sin, layouts)
         return hidden
 
     @torch.inference_mode()

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from cluster.messages import AttentionShape, blocks_for
+from cluster.model.attention_layer import AttentionLayer
 from cluster.model.backends.base import Backend, Inputs
 from cluster.model.fused_step import FusedStep
 from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.layers.linear import LayerProxy, first_of
+from cluster.model.layers.linear import LayerProxy
 from cluster.model.layers.recurrent import Mixer
 
 if TYPE_CHECKING:
@@ -53,13 +54,16 @@ class Runner:
         self.traced_model, self.backend, self.ranges = traced_model, backend, ranges
         self._traces = traces = traced_model.trace.layers
         held = [index for layers in ranges for index in range(*layers)]
-        # Only the layers that own a KV cache.
-        self.shapes = {
-            i: shape for i in held if (shape := shapes[i]) and traced_model.kv_owners[i] == i
+        specs = {i: spec for i in held if (spec := traced_model.attention[i])}
+        self.attention = {  # Only the layers that own their KV.
+            i: AttentionLayer(spec, shape, backend)
+            for i, spec in specs.items()
+            if (shape := shapes[i]) and spec.kv_owner == i
         }
         self.mixers = [mixer for index in held for mixer in traces[index].mixers]
         self.max_blocks_per_seq = blocks_for(traced_model.max_positions)  # Per request.
-        self.caches: dict[int, Any] = {}
+        self.keeps_final = False  # Whether `final` gets the output of the model's last layer.
+        self.final = Tensors()
         self.fused: dict[Layers, FusedLayers] = {}
         self.fused_steps: dict[Layers, FusedStep] = {}
         self._carries = any(trace.carried for trace in traces)
@@ -69,24 +73,32 @@ class Runner:
             LayerProxy(layer, _skip) if trace.rest is None else LayerProxy(layer, _skip_as, trace)
             for layer, trace in zip(traced_model.layers, traces, strict=True)
         ]
-        for index in held:
-            if module := traced_model.attention[index]:
-                module.attend = partial(self._attend, traced_model.kv_owners[index])
+        for spec in specs.values():
+            spec.module.attend = partial(self._attend, self.attention[spec.kv_owner])
         for mixer in self.mixers:
             mixer.module.forward = partial(self._mix, mixer)
 
     def is_last(self, layers: Layers) -> bool:
         return layers[1] == len(self.traced_model.layers)
 
-    def allocate(self, blocks: int, slots: int = 1) -> None:
-        for index, shape in self.shapes.items():
-            name = self.traced_model.sinks[index]
-            sinks = getattr(self.traced_model.attention[index], name) if name else None
-            self.caches[index] = self.backend.cache(shape, blocks, sinks)
+    @property
+    def caches(self) -> dict[int, Any]:
+        """Each layer's keys and values."""
+        return {index: layer.caches[0] for index, layer in self.attention.items() if layer.caches}
+
+    def allocate(self, blocks: int, slots: int, window_blocks: int) -> None:
+        for layer in self.attention.values():
+            layer.allocate(blocks, window_blocks)
         for mixer in self.mixers:
             mixer.allocate(slots, self.backend.dtype, self.backend.device)
         for layers, fused in self.fused.items():
             fused.use([self.caches[index] for index in range(*layers)])
+
+    def release(self) -> None:
+        for layer in self.attention.values():
+            layer.caches.clear()
+        for mixer in self.mixers:
+            mixer.allocate(0, self.backend.dtype, self.backend.device)
 
     @torch.inference_mode()
     def run(self, layers: Layers, inputs: Inputs, boundary: Tensors, head: bool) -> Tensors:
@@ -97,17 +109,21 @@ class Runner:
         route: list[Any] = list(self._skips)
         if start:
             # The code before this range ran on zeros, so replace its result with the boundary.
-            incoming = self._traces[start - 1].as_output(boundary["hidden"][None])
+            trace = self._traces[start - 1]
+            incoming = trace.as_output(trace.hidden_of(boundary["hidden"]))
             route[start - 1] = LayerProxy(modules[start - 1], lambda *_, **__: incoming)
         if layers in self.fused:
-            route[start] = LayerProxy(modules[start], self.fused[layers].run, inputs.layout)
+            route[start] = LayerProxy(modules[start], self.fused[layers].run, _layouts(inputs))
         else:
             route[start:end] = self._layers[start:end]
         last = end - 1
         if self._carries:
             last = self._route_carried(layers, route, boundary, outgoing)
+        keep = partial(LayerProxy, modules[end - 1], _keep_hidden, self._traces[end - 1])
+        if self.keeps_final and start < end == len(modules):
+            route[end - 1] = keep(route[end - 1], self.final)
         if not head:
-            route[end - 1] = LayerProxy(modules[end - 1], _keep_hidden, route[end - 1], outgoing)
+            route[end - 1] = keep(route[end - 1], outgoing)
             route[last] = LayerProxy(modules[last], _exit_after, route[last])
         try:
             output = self.traced_model.run(
@@ -118,7 +134,8 @@ class Runner:
             )
         except _EarlyExit:
             return outgoing
-        return {"logits": output.logits[0]}
+        final = {"final": self.final["hidden"]} if self.final else {}
+        return {"logits": output.logits[0], **final}
 
     def run_to_head(
         self, layers: Layers, inputs: Inputs, boundary: Tensors
@@ -174,7 +191,7 @@ class Runner:
         if self.traced_model.trace.flow.illegal_cuts - {0}:  # Layers share more than `hidden`.
             return
         for i in filter(self._may_fuse, range(*layers)):
-            if block := FusedBlock.of(modules[i], self.shapes[i]):
+            if block := FusedBlock.of(modules[i], self.attention[i].shape):
                 blocks[i], self._layers[i] = block, LayerProxy(modules[i], trial, i, block)
         if blocks:
             self.run(layers, self._at_far_positions(inputs), boundary, head=False)
@@ -185,7 +202,10 @@ class Runner:
     def _may_fuse(self, index: int) -> bool:
         trace, operations = self._traces[index], self.traced_model.trace.flow.operations[index]
         is_plain = not (self._carries or trace.mixers or operations & _THRESHOLD_OPS)
-        return is_plain and index in self.caches and trace.rest is None
+        attention = self.attention.get(index)
+        if not (attention and attention.spec.is_plain) or self.backend.kv_dtype == "int8":
+            return False
+        return is_plain and trace.rest is None
 
     def _at_far_positions(self, inputs: Inputs) -> Inputs:
         """Some layers scale their queries, but only at large positions."""
@@ -194,7 +214,8 @@ class Runner:
 
     def _run_block(self, index: int, hidden: torch.Tensor, *_: Any, **options: Any) -> torch.Tensor:
         block, cos_sin = self.fused_blocks[index], options["position_embeddings"]
-        return block.run(self.caches[index], self._inputs.layout, hidden, cos_sin)
+        [cache] = self.attention[index].caches
+        return block.run(cache, self._inputs.layout_in(cache.shape.window), hidden, cos_sin)
 
     def _try_fused_step(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
@@ -203,14 +224,14 @@ class Runner:
         head = (
             FusedHead.of(list(self.traced_model.after.values())) if self.is_last(layers) else None
         )
-        if self.is_last(layers) and not head:
+        if self.is_last(layers) and (self.keeps_final or not head):
             return
         fused_step = FusedStep(self.traced_model, self.fused[layers], head)
         positions = inputs.positions.numpy()
         incoming = boundary["hidden"].numpy().copy() if boundary else None
         with contextlib.suppress(TypeError, RuntimeError, ValueError):  # Raised by unusual modules.
             hidden = fused_step.layers(
-                inputs.token_ids.tolist(), positions, inputs.layout, incoming
+                inputs.token_ids.tolist(), positions, _layouts(inputs), incoming
             )
             if not np.array_equal(hidden, self.run(layers, inputs, boundary, False)["hidden"]):
                 return
@@ -238,22 +259,29 @@ class Runner:
             route[i] = LayerProxy(modules[i], _collect_carried, route[i], self._traces[i], outgoing)
         return len(route) - 1
 
-    def _attend(self, index: int, *query_key_value: torch.Tensor) -> torch.Tensor:
-        return self.backend.attend(self.caches[index], self._inputs.layout, *query_key_value)
+    def _attend(self, layer: AttentionLayer, *query_key_value: torch.Tensor) -> torch.Tensor:
+        return layer.attend(self._inputs, *query_key_value)
 
-    def _mix(self, mixer: Mixer, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+    def _mix(self, mixer: Mixer, *args: Any, **options: Any) -> Any:
+        hidden_states = mixer.input_of(*args, **options)
         if chunks := self._inputs.chunks:
             return mixer.run(chunks, hidden_states)
-        return mixer.decode(self._inputs.layout.state_slots, self._inputs.positions, hidden_states)
+        return mixer.decode(self._inputs.layout, hidden_states)
+
+
+def _layouts(inputs: Inputs) -> tuple[Any, Any]:
+    return inputs.layout, inputs.window_layout or inputs.layout
 
 
 def _agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool(((ours - expected).abs().amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all())
 
 
-def _keep_hidden(work: Any, outgoing: Tensors, *args: Any, **options: Any) -> Any:
+def _keep_hidden(
+    trace: LayerTrace, work: Any, outgoing: Tensors, *args: Any, **options: Any
+) -> Any:
     output = work(*args, **options)
-    outgoing["hidden"] = first_of(output)[0]
+    outgoing["hidden"] = trace.rows_of(output)
     return output
 
 

@@ -8,16 +8,20 @@ import numpy as np
 import torch
 from torch.distributed import ProcessGroup
 
+from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
+from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling, Scoring, blocks_for
 from cluster.model.backends.factory import open_backend
 from cluster.model.cuda_graphs import DecodeGraphs
+from cluster.model.hf.mtp import MtpModel
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.kv_transfer import KVTransfer
-from cluster.model.loading.loader import LoadedWeights, Loader
+from cluster.model.loading.loader import MTP, LoadedWeights, Loader
 from cluster.model.loading.tensor_plan import tensor_plan
+from cluster.model.mtp_head import MtpHead
 from cluster.model.runner import Layers, Runner
 from cluster.model.scoring import run_and_score
 from cluster.plan.description import check_cuts
@@ -56,18 +60,28 @@ class Stage:
         warm: bool = True,
         quantize: str | None = None,
         weights: Weights | None = None,
+        kv_dtype: str = "auto",
+        mtp: bool = False,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
         `kept` is an earlier stage's `loaded_weights`. Without `warm`, no kernel or collective
         runs, so another stage may be serving meanwhile, and `warm_up` must follow. `weights` are
-        read in place of the source's own.
+        read in place of the source's own. With `mtp`, the last stage's samples come with guesses.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self._traced_model = traced_model = TracedModel(source.folder(), quantize)
         check_cuts(traced_model.describe(dtype), [cut for layers in ranges for cut in layers])
         self._boundaries = {layers: traced_model.boundary(layers[0]) for layers in ranges}
-        self._backend = backend = open_backend(device, dtype, traced_model.stored_dtype, threads)
+        self._backend = backend = open_backend(
+            device, dtype, traced_model.stored_dtype, threads, kv_dtype
+        )
+        is_unasked = dtype == "auto" and backend.dtype == torch.float16 != traced_model.stored_dtype
+        if is_unasked and traced_model.family.overflows_float16:
+            raise ConfigError(
+                f"this GPU has no bfloat16, and {traced_model.config.model_type} overflows in "
+                "float16: use --dtype float32"
+            )
         self.threads, self.device, self.dtype = backend.threads, backend.device, backend.dtype
         self._group = group if group and group.size() > 1 else None
         self.graphs: DecodeGraphs | None = None
@@ -83,12 +97,25 @@ class Stage:
         loader = Loader(traced_model, weights, backend, plan, self._group, kept or {})
         modules = {k: v for layers in ranges for k, v in traced_model.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
-        self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
         self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
+        self._runners, self._mtp = [runner], None
+        if mtp and any(map(runner.is_last, ranges)):
+            (model := MtpModel(source.folder(), traced_model, quantize)).place(
+                self.device, self.dtype
+            )
+            loader.fill_mtp(model, partial(on_progress, "loading the MTP layer"))
+            self._runners.append(Runner(model, backend, [(0, 1)], model.shapes))
+            self._mtp, runner.keeps_final = MtpHead(model, self._runners[1], runner), True
+        self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
         self.fused, self.fused_steps = runner.fused, runner.fused_steps
         self.fused_blocks = runner.fused_blocks
-        self.kv_transfer = KVTransfer(runner, rank, ranks)
-        self.kv_bytes_per_token = sum(map(backend.kv_bytes_per_token, runner.shapes.values()))
+        self.kv_transfer = KVTransfer(runner, rank, ranks, *self._runners[1:])
+        specs = [
+            s for one in self._runners for layer in one.attention.values() for s in layer.specs
+        ]
+        sizes = kv_dtype, backend.dtype.itemsize, backend.is_gpu
+        self.kv_bytes_per_token = sum(s.bytes_per_token(*sizes) for s in specs if not s.window)
+        self.window_bytes_per_token = sum(s.bytes_per_token(*sizes) for s in specs if s.window)
         self.state_bytes_per_request = sum(mixer.state_bytes for mixer in runner.mixers)
         self._max_graph_seqs = max_graph_seqs if backend.is_gpu else 0
         # The CPU's fused kernel has no all-reduce.
@@ -99,36 +126,43 @@ class Stage:
 
     def loaded_weights(self, ranges: Sequence[Layers]) -> LoadedWeights:
         """The weights here that a stage with `ranges` would need too."""
-        paths = (path for layers in ranges for path in self._traced_model.modules_of(*layers))
+        paths = [path for layers in ranges for path in self._traced_model.modules_of(*layers)]
+        paths += [MTP] * any(map(self._runner.is_last, ranges))
         return {
             key: held for path in paths for key, held in self._loaded_weights.get(path, {}).items()
         }
 
-    def allocate(self, blocks: int, state_slots: int = 1) -> None:
-        """Replace the KV pool, and any recurrent state, with empty ones."""
+    def allocate(self, blocks: int, state_slots: int = 1, window_blocks: int = 0) -> None:
+        """Replace the pools with empty ones. The window pool is like the main one by default."""
         self.release()
+        sizes = blocks, state_slots, window_blocks or blocks
+        for runner in self._runners:
+            runner.allocate(*(size + bool(self._max_graph_seqs) for size in sizes))
         if not self._max_graph_seqs:
-            self._runner.allocate(blocks, state_slots)
             return
-        self._runner.allocate(blocks + 1, state_slots + 1)
-        self.graphs = DecodeGraphs(self._runner, blocks, state_slots, self._max_graph_seqs)
+        self.graphs = DecodeGraphs(self._runner, *sizes, self._max_graph_seqs)
         if not self.graphs.capture(self._on_all_ranks):
             self._drop_graphs()
             self._max_graph_seqs = 0
 
-    def blocks_that_fit(self, budget_bytes: int, max_tokens: int, max_seqs: int) -> int:
+    def blocks_that_fit(
+        self, budget_bytes: int, max_tokens: int, max_seqs: int, pools: PoolSpec | None = None
+    ) -> int:
         """The KV blocks that fit beside the weights, the state and, on a GPU, the largest step.
 
         On a GPU this runs that step and discards the KV pool, so `allocate` must follow.
         """
-        free = budget_bytes - self.weight_bytes - max_seqs * self.state_bytes_per_request
+        pools = pools or PoolSpec(state_slots=max_seqs)
+        free = budget_bytes - self.weight_bytes - pools.state_slots * self.state_bytes_per_request
         if self._backend.is_gpu:
             self.release()
             # The trial's one-block pool is counted too, which reserves the padding rows' block.
             free -= cuda.peak_bytes(partial(self._largest_step, max_tokens, max_seqs), self.device)
-        if not self.kv_bytes_per_token:  # None of these layers attends.
-            return max_seqs * self._runner.max_blocks_per_seq if free >= 0 else 0
-        return max(0, free // (BLOCK_TOKENS * self.kv_bytes_per_token))
+        sizes = self.kv_bytes_per_token, self.window_bytes_per_token
+        longest = max_seqs * self._runner.max_blocks_per_seq
+        if not sizes[0] and pools.nbytes(longest * BLOCK_TOKENS, *sizes) <= free:
+            return longest  # None of these layers keeps a whole context.
+        return max(0, int(pools.tokens_within(free, *sizes)) // BLOCK_TOKENS)
 
     def step(
         self, layers: Layers, chunks: list[Chunk], boundary: Tensors
@@ -138,7 +172,11 @@ class Stage:
         if "logits" not in output:
             return output
         wanted = [(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
-        return self._backend.sample(output["logits"], wanted) + output.get("scores", [])
+        samples = self._backend.sample(output["logits"], wanted)
+        if self._mtp:
+            final = output.get("final", self._runner.final.get("hidden"))
+            samples = self._mtp.guess(chunks, torch.as_tensor(final), samples)
+        return samples + output.get("scores", [])
 
     def forward(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> dict[str, Any]:
         """Return the next boundary or, from the last range, `logits` for the chunks that sample.
@@ -192,9 +230,8 @@ class Stage:
     def release(self) -> None:
         """Free the graphs, the KV and the state. A GPU has no room for two pools."""
         self._drop_graphs()
-        self._runner.caches.clear()
-        for mixer in self._runner.mixers:
-            mixer.allocate(0, self.dtype, self.device)
+        for runner in self._runners:
+            runner.release()
         cuda.release_memory(self.device)
 
     def _largest_step(self, max_tokens: int, max_seqs: int) -> None:
@@ -224,7 +261,8 @@ class Stage:
         tokens = np.random.default_rng(0).integers(self._traced_model.config.vocab_size, size=count)
         trial = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)]
         torch.set_num_threads(1)
-        self._runner.allocate(1)
+        for runner in self._runners:
+            runner.allocate(1, 1, 1)
         runner = self._runner
         try_fusing = runner.try_fusing_blocks if self._backend.is_gpu else runner.try_fusing
         with self._backend.compiling():

@@ -77,8 +77,10 @@ def gain(
     other: Plan,
     nodes: Sequence[Node],
 ) -> float:
-    """How many times as fast the slowest stage would be. `other` was planned over `nodes`."""
+    """How many times as fast `other`, which was planned over `nodes`, is at what is optimized."""
     loads = _loads(Costs(model, settings.model.dtype), current, nodes)
+    if settings.cluster.optimize == "latency":
+        return sum(load.step_s for load in loads) / other.latency_s
     return max(load.step_s for load in loads) / other.slowest_s
 
 

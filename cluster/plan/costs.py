@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cluster.cache_spec import CacheSpec
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
@@ -21,10 +22,17 @@ _REDUCE_BYTES_PER_S = 10e9
 class Load(NamedTuple):
     """One rank's memory and time. Each field is a number, or an array of them."""
 
-    weight_bytes: Any  # With the recurrent state of `max_running` requests, which is fixed too.
-    kv_bytes_per_token: Any
+    weight_bytes: Any  # With `state_bytes`, which is fixed too.
+    kv_bytes_per_token: Any  # In the main pool.
     compute_s: Any
     link_s: Any
+    window_bytes_per_token: Any = 0
+    state_bytes: Any = 0
+
+    @property
+    def token_bytes(self) -> tuple[Any, Any]:
+        """As `PoolSpec`'s methods take them."""
+        return self.kv_bytes_per_token, self.window_bytes_per_token
 
     @property
     def step_s(self) -> Any:
@@ -36,13 +44,13 @@ class Costs:
         self,
         model: ModelDescription,
         dtype: str,
-        max_running: int = 1,
+        state_slots: int = 1,
         requests: float = STEP_REQUESTS,
         context: float = STEP_CONTEXT,
         prompt_tokens: float = STEP_PROMPT_TOKENS,
     ) -> None:
         self._requests, self._context, self._tokens = requests, context, requests + prompt_tokens
-        self.model, self._dtype, self._max_running = model, dtype, max_running
+        self.model, self._dtype, self._state_slots = model, dtype, state_slots
         self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
         self._sums: dict[tuple[int, bool], np.ndarray] = {}
 
@@ -65,13 +73,16 @@ class Costs:
         model, speed, link = self.model, device.speed, device.node.link
         sums = self._running_sums(device)
         totals = (sums[:, ends] - sums[:, starts]).sum(-1)
-        held, read, multiplied, state_bytes, kv_bytes, kv_read, attention_flops = totals
+        held, read, multiplied, state_bytes, kv_bytes, window_bytes, kv_read, attention_flops = (
+            totals
+        )
         first, last = (starts == 0).any(-1), (ends == len(model.layers)).any(-1)
         size = self.bytes_per_parameter(device)
 
         head = last * model.packed_head.bytes_of(model.head_parameters, size)
-        embedding = first * model.packed_embedding.bytes_of(model.embedding_parameters, size)
-        tied = (first & last) * model.packed_tied.bytes_of(model.tied_parameters, size)
+        embeds = first | (last & bool(model.mtp))
+        embedding = embeds * model.packed_embedding.bytes_of(model.embedding_parameters, size)
+        tied = (embeds & last) * model.packed_tied.bytes_of(model.tied_parameters, size)
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
             (read + head) / speed.bytes_per_s,
@@ -93,15 +104,20 @@ class Costs:
         link_s = (
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
-        fixed_bytes = held + head + embedding - tied + self._max_running * state_bytes
+        fixed_bytes = held + head + embedding - tied + self._state_slots * state_bytes
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
-        return Load(fixed_bytes.astype(np.int64), kv_bytes.astype(np.int64), compute_s, link_s)
+        sizes = fixed_bytes, kv_bytes, window_bytes, self._state_slots * state_bytes
+        fixed_bytes, kv_bytes, *others = (size.astype(np.int64) for size in sizes)
+        return Load(fixed_bytes, kv_bytes, compute_s, link_s, *others)
 
     def _running_sums(self, device: Device) -> np.ndarray:
         key = device.ranks, device.is_gpu
         if key not in self._sums:
             rows = [self._row(device, layer) for layer in self.model.layers_of_a_rank(device.ranks)]
-            self._sums[key] = np.pad(np.array(rows, np.float64).cumsum(0).T, ((0, 0), (1, 0)))
+            table = np.array(rows, np.float64)
+            if self.model.mtp:  # It goes wherever the last layer does.
+                table[-1] += self._row(device, self.model.mtp)
+            self._sums[key] = np.pad(table.cumsum(0).T, ((0, 0), (1, 0)))
         return self._sums[key]
 
     def _row(self, device: Device, layer: LayerDescription) -> tuple[float, ...]:
@@ -111,12 +127,21 @@ class Costs:
         experts = layer.packed_experts.bytes_of(layer.expert_parameters, size)
         read = held - experts * unchosen**self._tokens
         multiplied = layer.parameters - layer.expert_parameters * unchosen
-        kv_bytes, kv_read, flops = 0, 2 * self._requests * layer.state_bytes, 0.0
+
+        def token_bytes(cache: CacheSpec) -> int:
+            return cache.bytes_per_token(
+                self.model.kv_dtype, size if device.is_gpu else 4, device.is_gpu
+            )
+
+        def seen(limit: int) -> float:
+            return self._requests * min(self._context, limit or self._context)
+
+        kv_read, flops = 2 * self._requests * layer.state_bytes, 0.0
+        kv_read += sum(seen(cache.window) * token_bytes(cache) for cache in layer.extra_caches)
         if shape := layer.attention:
-            kv_bytes = shape.kv_bytes_per_token
-            if device.is_gpu:
-                kv_bytes = 2 * shape.kv_heads * shape.head_size * size
-            seen = self._requests * min(self._context, shape.window or self._context)
-            kv_read, flops = kv_read + seen * kv_bytes, 4 * seen * shape.heads * shape.head_size
-        own_kv_bytes = 0 if layer.shares_kv else kv_bytes
-        return held, read, multiplied, layer.state_bytes, own_kv_bytes, kv_read, flops
+            keys = seen(shape.window or shape.selected)
+            kv_read += keys * token_bytes(CacheSpec.of(shape))
+            flops = 2 * keys * shape.heads * (shape.head_size + shape.value_size)
+        main = sum(token_bytes(cache) for cache in layer.caches if not cache.window)
+        window = sum(token_bytes(cache) for cache in layer.caches if cache.window)
+        return held, read, multiplied, layer.state_bytes, main, window, kv_read, flops

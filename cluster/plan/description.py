@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cluster.cache_spec import CacheSpec
 from cluster.errors import ConfigError
 from cluster.messages import AttentionShape
 
@@ -34,6 +35,12 @@ class LayerDescription:
     extra_inputs: int = 0  # A token's values on the boundary before it, beyond `hidden_size`.
     packed: Packing = _UNPACKED
     packed_experts: Packing = _UNPACKED  # Counted in `packed` too.
+    extra_caches: tuple[CacheSpec, ...] = ()  # Beside its keys and values.
+
+    @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        own = [CacheSpec.of(self.attention)] if self.attention and not self.shares_kv else []
+        return *own, *self.extra_caches
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class ModelDescription:
     packed_head: Packing = _UNPACKED
     packed_tied: Packing = _UNPACKED
     draft_bytes: int = 0  # All that a draft model takes, in the host memory of the first stage.
+    mtp: LayerDescription | None = None  # With it, the last stage holds the embedding too.
+    kv_dtype: str = "auto"
 
     @property
     def cuts(self) -> list[int]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from cluster.config import PipelineSettings
-from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
 from cluster.plan.devices import USABLE_MEMORY, WORKER_BYTES
@@ -26,13 +25,13 @@ def fits_beside(
     On a CPU, the old pool takes memory only for `touched_blocks`, and the new for `used_blocks`.
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.
     """
-    weights = Costs(model, settings.model.dtype, max_running=0)
+    weights = Costs(model, settings.model.dtype, state_slots=0)
     node_bytes, node_gpus = defaultdict[str, float](float), defaultdict[str, float](float)
     for node_id in old.spare_nodes:
         node_bytes[node_id] += settings.cluster.spares * WORKER_BYTES
     for stage, _ in old.places:
         device, load = old.stages[stage].device, old.stages[stage].load
-        kv_bytes = touched_blocks * BLOCK_TOKENS * load.kv_bytes_per_token
+        kv_bytes = old.kv_bytes(stage, touched_blocks)
         node_bytes[device.node.id] += WORKER_BYTES + load.weight_bytes + kv_bytes
         node_gpus[device.node.id] += device.share
 
@@ -41,7 +40,7 @@ def fits_beside(
         node, gained, held = device.node, load.weight_bytes, 0
         if (old_stage := reused.get(place)) is not None:
             before = old.stages[old_stage]
-            held = before.load.weight_bytes + old.kv_tokens * before.load.kv_bytes_per_token
+            held = before.load.weight_bytes + old.kv_bytes(old_stage)
             common = _common(old.layers_of(old_stage), new.layers_of(place[0]))
             if common and before.device.ranks == device.ranks:
                 gained -= weights.of_ranges(device, common).weight_bytes
@@ -50,7 +49,7 @@ def fits_beside(
             if held + gained > device.memory_bytes or node_gpus[node.id] > node.gpus + 1e-6:
                 return False
             continue
-        kv_bytes = used_blocks * BLOCK_TOKENS * load.kv_bytes_per_token
+        kv_bytes = new.kv_bytes(place[0], used_blocks)
         node_bytes[node.id] += gained + kv_bytes + WORKER_BYTES * (place not in reused)
         if node_bytes[node.id] > USABLE_MEMORY * node.memory_bytes:
             return False

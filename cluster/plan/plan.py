@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cluster.cache_spec import PoolSpec
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Load
@@ -10,6 +11,7 @@ from cluster.plan.devices import Device
 from cluster.plan.split import LayerRange
 
 Place = tuple[int, int]  # A stage, and a rank in it.
+_MAIN_POOL_ONLY = PoolSpec()
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Plan:
     left_out: tuple[Device, ...] = ()
     spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
     max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
+    pools: PoolSpec = _MAIN_POOL_ONLY
 
     @property
     def places(self) -> list[Place]:
@@ -50,6 +53,12 @@ class Plan:
     @property
     def kv_tokens(self) -> int:
         return self.kv_blocks * BLOCK_TOKENS
+
+    def kv_bytes(self, stage: int, blocks: int | None = None) -> int:
+        """One rank's part of both pools, or at most what `blocks` in use would take of them."""
+        tokens = self.kv_tokens if blocks is None else blocks * BLOCK_TOKENS
+        main, window = self.stages[stage].load.token_bytes
+        return tokens * main + min(tokens, self.pools.window_tokens(self.kv_tokens)) * window
 
     def layers_of(self, stage: int) -> list[tuple[int, int]]:
         return [(part.start, part.end) for part in self.ranges if part.stage == stage]
@@ -93,8 +102,8 @@ class Plan:
                     "device": "cuda" if device.is_gpu else "cpu",
                     "device_name": device.name,
                     "tp": device.ranks,
-                    "weight_bytes": load.weight_bytes,
-                    "kv_bytes": load.kv_bytes_per_token * self.kv_tokens,
+                    "weight_bytes": load.weight_bytes - load.state_bytes,
+                    "kv_bytes": self.kv_bytes(part.stage) + load.state_bytes,
                     "kv_capacity_tokens": stage.kv_capacity_tokens,
                     "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,
                 }

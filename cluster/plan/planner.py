@@ -5,23 +5,24 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from cluster.cache_spec import PoolSpec
 from cluster.config import PipelineSettings
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
-from cluster.plan import search
+from cluster.plan import objectives, search
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
 from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
 from cluster.plan.nodes import Node, share_of_replica
 from cluster.plan.plan import Plan, PlannedStage
+from cluster.plan.pools import pool_spec
 from cluster.plan.schedule import PipelineSchedule
 from cluster.plan.shortfall import explain_shortfall
 from cluster.plan.split import LayerRange, given_ranges
 
 _UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
-_TIE = 1 + 1e-9
-_GPU_TIE = 1.03  # A GPU's memory is scarce, and a prediction is no finer than this.
+_ANY_BYTES = 2**60
 _MOST_DEFAULT_SEQS = 1024
 _SLOWDOWN_FOR_LATENCY = 1.25
 _KV_TO_WEIGHTS, _FULL_REQUESTS, _SHORT_REQUEST = 8, 4, 1024
@@ -114,6 +115,7 @@ def propose_degree(
             plans.append(plan_pipeline(model, nodes, settings.updated(**changes)))
     limit_s = _SLOWDOWN_FOR_LATENCY * min((plan.slowest_s for plan in plans), default=0)
     fast = [plan for plan in plans if plan.slowest_s <= limit_s]
+    fast = plans if settings.cluster.optimize == "latency" else fast
     best = min(fast, key=lambda plan: plan.latency_s, default=None)
     return best if best and best.stages[0].device.ranks > 1 else None
 
@@ -123,7 +125,7 @@ def ranges_for_equal_stages(
 ) -> tuple[LayerRange, ...]:
     """The cuts for when the machines are not known: equal ranks, with memory to spare."""
     degrees = settings.split.degree_of_each_stage
-    machine = Node("any", "any", cores=sum(degrees), memory_bytes=2**60)
+    machine = Node("any", "any", cores=sum(degrees), memory_bytes=_ANY_BYTES)
     offer = candidates([machine], (), len(degrees), degrees, oversubscribe=False)
     return _Planner(model, settings, offer).plan().ranges
 
@@ -133,12 +135,14 @@ class _Planner:
         self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
     ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
-        self._model = model
-        self._costs = Costs(model, settings.model.dtype, settings.scheduler.max_seqs)
+        self._model, self._for_latency = model, settings.cluster.optimize == "latency"
         self._one_pool = len({device.pool for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is required. More helps, up to `max_num_seqs` of them.
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
+        self._request_tokens = min(length, self._least)
+        self._pools = self._pools_on(offer.devices)
+        self._costs = Costs(model, settings.model.dtype, self._pools.state_slots)
 
     def plan(self) -> Plan:
         count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
@@ -148,14 +152,17 @@ class _Planner:
             order, ranges = self._order_and_cuts()
         devices = [self._devices[index] for index in order]
         loads = [self._load(device, ranges, stage) for stage, device in enumerate(devices)]
-        capacities = _capacities(devices, loads)
+        pools = self._pools_on(devices)
+        capacities = _capacities(devices, loads, pools)
         if min(capacities) < self._least:
             raise CapacityError(
                 explain_shortfall(self._settings, self._costs, self._devices, devices, loads,
-                                  capacities, self._least)
+                                  capacities, self._least, pools)
             )  # fmt: skip
         # A spare takes its memory from the KV pool. A node too small for both gets no spare.
-        beside_spares = _capacities(devices, loads, self._settings.cluster.spares * WORKER_BYTES)
+        beside_spares = _capacities(
+            devices, loads, pools, self._settings.cluster.spares * WORKER_BYTES
+        )
         spare_nodes = set()
         for stage, device in enumerate(devices):
             if not device.is_gpu and beside_spares[stage] >= self._least:
@@ -173,7 +180,11 @@ class _Planner:
             tuple(device for index, device in enumerate(self._devices) if index not in order),
             frozenset(spare_nodes),
             self._max_seqs(devices),
+            pools,
         )
+
+    def _pools_on(self, devices: Sequence[Device]) -> PoolSpec:
+        return pool_spec(self._model, self._settings, self._request_tokens, self._max_seqs(devices))
 
     def _max_seqs(self, devices: Sequence[Device]) -> int:
         """Running requests are dealt among the stages, and a GPU needs a full step of them.
@@ -191,7 +202,7 @@ class _Planner:
 
     def _useful_on_cpus(self, loads: Sequence[Load]) -> int:
         """Once a step reads far more KV than weights, more requests at once add no throughput."""
-        token_bytes = max(1, sum(load.kv_bytes_per_token for load in loads))
+        token_bytes = max(1, sum(sum(load.token_bytes) for load in loads))
         return max(
             _KV_TO_WEIGHTS * sum(load.weight_bytes for load in loads) // token_bytes,
             _FULL_REQUESTS * self._least,
@@ -202,12 +213,13 @@ class _Planner:
         return self._costs.of_ranges(device, [part for part in ranges if part.stage == stage])
 
     def _cost(self, device: Device, load: Load) -> np.ndarray:
-        overflow = load.weight_bytes + self._least * load.kv_bytes_per_token - self._room(device)
+        kv_bytes = self._pools.nbytes(self._least, *load.token_bytes)
+        overflow = load.weight_bytes + kv_bytes - self._room(device)
         return np.where(overflow > 0, _UNFIT_S + overflow, load.step_s)
 
     def _room(self, device: Device) -> float:
         # Where all stages draw on one memory, the cuts cannot change whether they fit.
-        return np.inf if self._one_pool else device.memory_bytes
+        return _ANY_BYTES if self._one_pool else device.memory_bytes
 
     def _best_order(self, score: search.Score, count: int) -> search.Order:
         indices = range(len(self._devices))
@@ -229,7 +241,8 @@ class _Planner:
         kinds = list(map(_kind, self._devices))
 
         def slowest_first(order: search.Order) -> list[float]:
-            return sorted((costs[stage, kinds[i]] for stage, i in enumerate(order)), reverse=True)
+            steps = sorted((costs[stage, kinds[i]] for stage, i in enumerate(order)), reverse=True)
+            return [sum(steps)] if self._for_latency else steps
 
         return self._best_order(slowest_first, count)
 
@@ -241,41 +254,63 @@ class _Planner:
             [0 if layer.can_begin_range else np.inf for layer in self._model.layers] + [0]
         )
         times = [search.table(self._cost(d, loads[_kind(d)]) + barred, may_skip) for d in devices]
+        combine = np.add if self._for_latency else np.maximum
         order = self._best_order(
-            lambda order: search.bottleneck([times[index] for index in order]),
+            lambda order: search.least([times[index] for index in order], combine),
             self._offer.stages or len(devices),
         )
-        tables = [times[index] for index in order]
-        slowest, cuts = search.best_cuts(tables)
-        if slowest < _UNFIT_S:
-            # Of cuts about as fast, take the most KV, then the fastest, then the least time in all.
-            taken, cramped = [devices[index] for index in order], []
-            limit_s = slowest * (_GPU_TIE if all(device.is_gpu for device in taken) else _TIE)
-            most = self._most_tokens(taken)
-            for index, costs in zip(order, tables, strict=True):
-                load = loads[_kind(devices[index])]
-                room = self._room(devices[index]) - load.weight_bytes
-                tokens = np.clip(room / np.maximum(load.kv_bytes_per_token, 1), 1, most)
-                fast = np.where(costs <= limit_s, 1 / tokens, np.inf)
-                cramped.append(search.table(fast, may_skip))
-            least = search.bottleneck(cramped) * _TIE
-            tables = [np.where(c <= least, t, np.inf) for c, t in zip(cramped, tables, strict=True)]
-            limit_s = search.bottleneck(tables) * _TIE
-            _, cuts = search.best_cuts([np.where(t <= limit_s, t, np.inf) for t in tables], np.add)
-        ranges = [LayerRange(stage, start, end) for stage, (_, start, end) in enumerate(cuts)]
-        return tuple(order[position] for position, _, _ in cuts), ranges
+
+        def cut(order: search.Order) -> tuple[float, search.Order, list[LayerRange]]:
+            tables, taken = [times[i] for i in order], [devices[i] for i in order]
+            slowest, cuts = search.best_cuts(tables)
+            if slowest < _UNFIT_S:
+                cuts = self._cuts(taken, tables, [loads[_kind(device)] for device in taken])
+            return (
+                objectives.trade_off(tables, cuts) if slowest < _UNFIT_S else np.inf,
+                tuple(order[position] for position, _, _ in cuts),
+                [LayerRange(stage, start, end) for stage, (_, start, end) in enumerate(cuts)],
+            )
+
+        merit, order, ranges = cut(order)
+        while may_skip and order[1:] and not self._for_latency:
+            smallest = min(ranges, key=lambda part: part.end - part.start).stage
+            if (without := cut(order[:smallest] + order[smallest + 1 :]))[0] >= merit:
+                break
+            merit, order, ranges = without
+        return order, ranges
+
+    def _cuts(
+        self, devices: Sequence[Device], times: objectives.Tables, loads: Sequence[Load]
+    ) -> list[search.Cut]:
+        if self._for_latency:
+            return objectives.for_latency(times)
+        kv_tokens = [
+            np.clip(
+                self._pools.tokens_within(
+                    self._room(device) - load.weight_bytes, *load.token_bytes
+                ),
+                1,
+                self._most_tokens(devices),
+            )
+            for device, load in zip(devices, loads, strict=True)
+        ]
+        # A GPU's memory is scarce enough to be worth a little speed.
+        tie = objectives.NEAR_TIE if all(device.is_gpu for device in devices) else objectives.TIE
+        return objectives.for_throughput(times, kv_tokens, tie)
 
 
 def _kind(device: Device) -> Hashable:
     return device.ranks, device.is_gpu, device.memory_bytes, device.speed, device.node.link
 
 
-def _capacities(devices: Sequence[Device], loads: Sequence[Load], aside: int = 0) -> list[int]:
+def _capacities(
+    devices: Sequence[Device], loads: Sequence[Load], pools: PoolSpec, aside: int = 0
+) -> list[int]:
     """Tokens of KV that fit beside each stage's weights. Below zero, the weights do not."""
     capacities = []
     for device in devices:
         sharing = [pair for pair in zip(devices, loads, strict=True) if pair[0].pool == device.pool]
         room = sum(d.ranks * (d.memory_bytes - load.weight_bytes) for d, load in sharing)
-        token_bytes = sum(d.ranks * load.kv_bytes_per_token for d, load in sharing)
-        capacities.append((room - aside) // max(1, token_bytes))  # Recurrent layers have no KV.
+        token_bytes = sum(d.ranks * np.array(load.token_bytes) for d, load in sharing)
+        capacities.append(int(pools.tokens_within(room - aside, *np.array(token_bytes))))
     return capacities

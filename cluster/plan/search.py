@@ -38,8 +38,8 @@ def best_cuts(tables: Sequence[np.ndarray], combine: Any = np.maximum) -> tuple[
     return float(reached[-1][-1]), cuts[::-1]
 
 
-def bottleneck(tables: Sequence[np.ndarray]) -> float:
-    return float(_reach(tables, np.maximum)[-1][-1])
+def least(tables: Sequence[np.ndarray], combine: Any = np.maximum) -> float:
+    return float(_reach(tables, combine)[-1][-1])
 
 
 def _reach(tables: Sequence[np.ndarray], combine: Any) -> list[np.ndarray]:

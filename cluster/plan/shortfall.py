@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from cluster.cache_spec import PoolSpec
 from cluster.config import PipelineSettings
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs, Load
@@ -25,11 +26,14 @@ def explain_shortfall(
     loads: Sequence[Load],
     capacities: Sequence[int],
     floor_tokens: int,
+    pools: PoolSpec,
 ) -> str:
     """`devices`, `loads` and `capacities` describe the split that came closest."""
     stages = list(zip(devices, loads, strict=True))
     weights = sum(device.ranks * load.weight_bytes for device, load in stages)
-    kv = floor_tokens * sum(device.ranks * load.kv_bytes_per_token for device, load in stages)
+    kv = sum(
+        device.ranks * pools.nbytes(floor_tokens, *load.token_bytes) for device, load in stages
+    )
     usable = offered if settings.split.stage_count is None else devices
     free = sum(device.ranks * max(0, device.memory_bytes) for device in usable)
     fixed = "weights and recurrent state" if costs.model.has_state else "weights"
@@ -41,7 +45,7 @@ def explain_shortfall(
         text += f", so it is {size(short)} short"
     else:
         overflows = [
-            load.weight_bytes + floor_tokens * load.kv_bytes_per_token - device.memory_bytes
+            load.weight_bytes + pools.nbytes(floor_tokens, *load.token_bytes) - device.memory_bytes
             for device, load in stages
         ]
         stage = overflows.index(short := max(overflows))
@@ -52,6 +56,8 @@ def explain_shortfall(
     if (tokens := min(capacities) // BLOCK_TOKENS * BLOCK_TOKENS) > 0:
         flag = "kv-cache-tokens" if settings.cache.kv_cache_tokens else "max-model-len"
         remedies.append(f"--{flag} {tokens}")
+        if costs.model.kv_dtype != "int8" and short < kv / 3:
+            remedies.append("--kv-dtype int8")
     if any(costs.bytes_per_parameter(device) > 2 for device in devices):
         remedies.append("--dtype bfloat16")
     # If not even the weights fit, making them fit is a start.

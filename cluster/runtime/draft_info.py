@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
-from cluster.config.parts import NGRAM
+from cluster.config.parts import MTP, NGRAM
 from cluster.errors import ConfigError, ModelError, one_line
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
@@ -27,7 +27,7 @@ class DraftInfo(NamedTuple):
     def memory_bytes(self) -> int:
         everything = LayerRange(0, 0, len(self.description.layers))
         load = Costs(self.description, "auto").of_ranges(_ANY_CPU, [everything])
-        return WORKER_BYTES + load.weight_bytes + self.context * load.kv_bytes_per_token
+        return WORKER_BYTES + load.weight_bytes + self.context * sum(load.token_bytes)
 
 
 def inspect_draft(
@@ -37,9 +37,7 @@ def inspect_draft(
     from cluster.model.hf.families import read_family
     from cluster.model.hf.traced_model import TracedModel
 
-    if settings.model.draft and model.has_state:
-        raise ConfigError(_recurrent(settings.model.model))
-    if settings.model.draft is None or settings.model.draft == NGRAM:
+    if settings.model.draft is None or settings.model.draft in (NGRAM, MTP):
         return None
     try:
         source = ModelSource.find(settings.model.draft)
@@ -48,9 +46,11 @@ def inspect_draft(
         description = TracedModel(source.folder(), quantize).describe("auto")
         source.check_access()
     except ModelError as error:
-        raise ModelError(f"the draft is neither '{NGRAM}' nor a usable model: {error}") from error
+        raise ModelError(
+            f"the draft is not '{NGRAM}', '{MTP}' or a usable model: {error}"
+        ) from error
     if description.has_state:
-        raise ConfigError(_recurrent(settings.model.draft))
+        raise ConfigError(f"{settings.model.draft} cannot be a draft, since it has recurrent state")
     ours, theirs = _vocabulary(target), _vocabulary(source)
     if odd := ours.items() ^ theirs.items():
         token, index = min(odd, key=lambda entry: entry[::-1])
@@ -64,10 +64,6 @@ def inspect_draft(
         settings.cache.kv_cache_tokens,
     )
     return DraftInfo(source, description, quantize, min(filter(None, limits)))
-
-
-def _recurrent(name: str) -> str:
-    return f"a draft cannot work with {name}: its recurrent state cannot undo a rejected token"
 
 
 def _vocabulary(source: ModelSource) -> dict[str, int]:

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any
 
+from cluster.engine.kv_cache import KVManifest
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
@@ -70,8 +71,8 @@ class EngineLoop:
         self._stop_collecting()
         self._deliver(self.scheduler.lose_kv(crash))
 
-    def attach(self, chain: Chain, moved: Sequence[int] = ()) -> None:
-        """`moved` are the old chain's blocks that were copied to this one."""
+    def attach(self, chain: Chain, moved: KVManifest | None = None) -> None:
+        """`moved` is what was copied from the old chain to this one."""
         self._stop_collecting()
         plan = chain.plan
         if not self._chain or self._chain.plan.ranges != plan.ranges:

@@ -1,6 +1,6 @@
 """Find and describe a model, so that its faults show before any actor starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cluster.checkpoint.meta import Topology, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
+from cluster.config.parts import MTP
 from cluster.errors import ConfigError
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
@@ -15,6 +16,11 @@ from cluster.plan.split import settings_for
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
 
 _MOST_TEMPLATE_CHARACTERS = 1 << 20
+_SMALLER: dict[str | None, tuple[str, ...]] = {
+    None: ("int8", "int4"),
+    "int8": ("int4",),
+    "int4": (),
+}
 
 
 class ModelInfo(NamedTuple):
@@ -23,6 +29,7 @@ class ModelInfo(NamedTuple):
     shards: Topology | None = None
     draft: DraftInfo | None = None
     chat_template: str | None = None  # The text of the `chat_template` setting's file.
+    rounded: Mapping[str, ModelDescription] = {}  # Under other values of `quantize`, if asked for.
 
     @property
     def has_local_shards(self) -> bool:
@@ -40,26 +47,44 @@ class ModelInfo(NamedTuple):
 
 
 def inspect_model(
-    settings: PipelineSettings, report: Callable[[str], None] = lambda _: None
+    settings: PipelineSettings,
+    report: Callable[[str], None] = lambda _: None,
+    with_rounded: bool = False,
 ) -> ModelInfo:
     """Reads the config alone, and refuses settings that cannot work with it."""
     chat_template = _read_template(path) if (path := settings.model.chat_template) else None
     source = ModelSource.find(settings.model.model, settings.model.revision)
     report(f"reading the config of {settings.model.model}")
     # Slow to import, and a wrong name needs neither.
+    from cluster.model.hf.mtp import MtpModel
     from cluster.model.hf.traced_model import TracedModel
     from cluster.model.loading import tensor_plan
 
     traced_model = TracedModel(folder := source.folder(), settings.model.quantize)
     degrees = {*tensor_plan.legal_degrees(traced_model), *settings.split.degrees} - {1}
-    split_layers = {
-        degree: tensor_plan.rank_layers(traced_model, degree) for degree in sorted(degrees)
-    }
-    description = replace(traced_model.describe(settings.model.dtype), split_layers=split_layers)
+    mtp = None
+    if settings.model.draft == MTP:
+        mtp = MtpModel(folder, traced_model, settings.model.quantize).describe_layer(0)
+
+    def describe(traced: TracedModel) -> ModelDescription:
+        split_layers = {n: tensor_plan.rank_layers(traced, n) for n in sorted(degrees)}
+        return replace(
+            traced.describe(settings.model.dtype),
+            split_layers=split_layers,
+            mtp=mtp,
+            kv_dtype=settings.cache.kv_dtype,
+        )
+
+    description = describe(traced_model)
     check_settings(description, settings)
     if draft := inspect_draft(source, description, settings):
         description = replace(description, draft_bytes=draft.memory_bytes)
-    return ModelInfo(source, description, read_topology(folder), draft, chat_template)
+    kinds = _SMALLER[settings.model.quantize] if not traced_model.family.quantization else ()
+    rounded = {
+        kind: replace(describe(traced_model.quantized(kind)), draft_bytes=description.draft_bytes)
+        for kind in kinds * with_rounded
+    }
+    return ModelInfo(source, description, read_topology(folder), draft, chat_template, rounded)
 
 
 def _read_template(path: str) -> str:

@@ -5,13 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cluster.config import PipelineSettings
+from cluster.config.parts import MTP
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.model import ModelDrafter
+from cluster.engine.speculation.mtp import MtpDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
+from cluster.plan.context_fit import lowering
 from cluster.plan.planner import context_length
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever
@@ -72,7 +75,10 @@ class Pipeline:
             )
             # Stages are pinned to their shards only at the start. Later plans look afresh.
             settings = settings.updated(nodes=self.settings.split.nodes, max_num_seqs=plan.max_seqs)
-            self.scheduler.max_running = plan.max_seqs
+            self.scheduler.max_running, self.scheduler.pools = plan.max_seqs, plan.pools
+            self.max_model_len = context_length(model.description, settings)
+            if lowered := lowering(model.description, self.settings, settings):
+                self._status.record("context_lowered", lowered)
             supervisor = Supervisor(
                 executor, model, settings, nodes, self._engine_loop, self._status
             )
@@ -175,7 +181,7 @@ class Pipeline:
             "drained": sorted(supervisor.registry.drained.values()) if supervisor else [],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
-            "kv_used_tokens": (scheduler.pool.total - scheduler.pool.free) * BLOCK_TOKENS,
+            "kv_used_tokens": (scheduler.kv.main.total - scheduler.kv.main.free) * BLOCK_TOKENS,
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
@@ -247,5 +253,6 @@ def _scheduler_for(model: ModelInfo, settings: PipelineSettings) -> Scheduler:
         drafter = ModelDrafter(draft.context, *vocab_sizes, settings.cache.prefix_cache_tokens != 0)
         return SpeculativeScheduler(drafter, 0, 1, 1, max_seqs)
     if settings.model.draft:
-        return SpeculativeScheduler(NgramDrafter(), 0, 1, 1, max_seqs)
-    return Scheduler(0, 1, 1, max_seqs, max_seqs * target.has_state)
+        own = MtpDrafter() if settings.model.draft == MTP else NgramDrafter()
+        return SpeculativeScheduler(own, 0, 1, 1, max_seqs)
+    return Scheduler(0, 1, 1, max_seqs)

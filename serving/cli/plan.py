@@ -2,17 +2,20 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
 from cluster.config import PipelineSettings
 from cluster.config.split import LANGUAGE_MODULE
+from cluster.plan import advice
+from cluster.plan.context_fit import lowering, plan_with_longest_context
 from cluster.plan.costs import STEP_CONTEXT, STEP_PROMPT_TOKENS, STEP_REQUESTS
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node, read_nodes
 from cluster.plan.partition import Entry
 from cluster.plan.plan import Plan
-from cluster.plan.planner import context_length, nodes_of_replica, plan_pipeline, propose_degree
+from cluster.plan.planner import context_length, nodes_of_replica, propose_degree
 from cluster.plan.recompute import kept_bytes
 from cluster.plan.shortfall import size
 from cluster.plan.split import partition_of
@@ -30,23 +33,26 @@ def run(arguments: Namespace) -> None:
 
     replicas = range(settings.cluster.replicas)
     if described:
-        model = inspect_model(settings)
+        model = inspect_model(settings, with_rounded=True)
         settings = model.with_stored_split(settings)
         if settings.cluster.device == "cpu":
             described = [node for node in described if not node.gpus]
         shares = [nodes_of_replica(described, settings, replica) for replica in replicas]
-        found = [
-            (plan_pipeline(model.description, nodes, settings), nodes, settings) for nodes in shares
+        plans = (plan_with_longest_context(model.description, nodes, settings) for nodes in shares)
+        found: list[tuple[Plan, list[Node], PipelineSettings]] = [
+            (plan, nodes, used) for (plan, used), nodes in zip(plans, shares, strict=True)
         ]
     else:
         from cluster.runtime.nodes.startup_plan import find_plan
         from cluster.runtime.ray_env.connect import connected
 
         with Progress() as progress:
-            model = inspect_model(settings, progress.step)
+            model = inspect_model(settings, progress.step, with_rounded=True)
             with connected(settings.cluster.address):
                 found = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
-    reports = [_report(model.description, *placement) for placement in found]
+    reports = [_report(model.description, model.rounded, *placement) for placement in found]
+    for report, (*_, used) in zip(reports, found, strict=True):
+        report["notes"] = list(filter(None, [lowering(model.description, settings, used)]))
     if arguments.json:
         print(json.dumps(reports[0] | {"other_replicas": reports[1:]}, indent=2))
         return
@@ -55,7 +61,11 @@ def run(arguments: Namespace) -> None:
 
 
 def _report(
-    model: ModelDescription, plan: Plan, nodes: list[Node], settings: PipelineSettings
+    model: ModelDescription,
+    rounded: Mapping[str, ModelDescription],
+    plan: Plan,
+    nodes: list[Node],
+    settings: PipelineSettings,
 ) -> Json:
     proposal = None if settings.split.tp else propose_degree(model, nodes, settings)
     partition, length = partition_of(settings.split, plan.ranges), context_length(model, settings)
@@ -70,6 +80,7 @@ def _report(
         )
         for stage in partition
     ]
+    better = advice.better_options(model, rounded, plan, nodes, settings)
     return {
         "state": "planned",
         "model": settings.model.name,
@@ -77,6 +88,8 @@ def _report(
         "max_model_len": length,
         "kv_cache_tokens": plan.kv_tokens,
         **_times(plan),
+        "tokens_per_second": _rates(advice.rates(model, plan, settings)),
+        "better_options": {flag: _rates(rates) for flag, rates in better.items()},
         "proposal": proposal and {"tp": proposal.stages[0].device.ranks, **_times(proposal)},
         "left_out": [f"{device.node.address} ({device.name})" for device in plan.left_out],
         "partition": [[[e._asdict() for e in chunk] for chunk in stage] for stage in partition],
@@ -89,16 +102,31 @@ def _times(plan: Plan) -> Json:
     return {name: round(1e3 * value, 3) for name, value in seconds.items()}
 
 
+def _rates(rates: advice.Rates) -> Json:
+    return {name: round(value, 2) for name, value in rates._asdict().items()}
+
+
+def _in_words(rates: Json) -> str:
+    one, crowd = (f"{rates[k]:,.{int(rates[k] < 100)}f}" for k in ("one_stream", "crowd"))
+    together = f", and {crowd} for {rates['streams']} together" * (rates["streams"] > 1)
+    return f"{one} tokens a second for one stream{together}"
+
+
 def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
     out = drawing.console()
     out.print(f"{report['model']}{subtitle}\n")
     drawing.show_split(out, report["stages"])
+    out.print(f"\nPredicted: {_in_words(report['tokens_per_second'])}.")
+    for flag, rates in report["better_options"].items():
+        out.print(f"With {flag}: {_in_words(rates)}.")
     out.print(
-        f"\nThe KV pool holds {report['kv_cache_tokens']:,} tokens, and a request up to "
+        f"The KV pool holds {report['kv_cache_tokens']:,} tokens, and a request up to "
         f"{report['max_model_len']:,}. The slowest stage is predicted to take "
         f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
         f"that are {STEP_CONTEXT} tokens long, and {STEP_PROMPT_TOKENS} tokens of a prompt."
     )
+    for note in report["notes"]:
+        out.print(f"{note}.")
     if proposal := report["proposal"]:
         out.print(
             f"With --tp {proposal['tp']}, a token would pass through all stages in "

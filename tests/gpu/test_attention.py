@@ -11,6 +11,7 @@ from cluster.kernels.gpu.attention import DeviceCache
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import AttentionShape, Chunk, blocks_for
 from tests.gpu import TORCH_DEVICE, needs_gpu
+from tests.support import caches
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Tokens of three requests in each step: prompts, a mix, and then only decodes.
@@ -95,6 +96,39 @@ def test_decodes_split_along_the_context(window, monkeypatch):
     out = cache.attend_stored(packed.over(packed.values.to(TORCH_DEVICE)), last)
     right = reference.attention(query, keys, values, shape.scale, window, 0.0, sinks)
     assert (out.cpu() - right[[n - 1 for n in lengths]]).abs().max() < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        pytest.param(AttentionShape(3, 1, 24, 0.2, latent=16), torch.float32, id="latent"),
+        pytest.param(
+            AttentionShape(2, 1, 8, 0.3, 20, is_chunked=True), torch.bfloat16, id="chunks"
+        ),
+        pytest.param(AttentionShape(2, 2, 8, 0.3), torch.int8, id="int8"),
+        pytest.param(AttentionShape(2, 1, 12, 0.3, latent=12), torch.int8, id="int8 latent"),
+    ],
+)
+def test_each_kind_of_cache(shape, dtype):
+    cache = DeviceCache(shape, 16, dtype, TORCH_DEVICE)
+
+    def attend(chunks, *tensors):
+        layout = (packed := PackedLayout(chunks)).over(packed.values.to(TORCH_DEVICE))
+        return cache.attend(*(tensor.to(TORCH_DEVICE) for tensor in tensors), layout)
+
+    caches.assert_attends(attend, shape, dtype, None, [(45, 1), (1, 2)])
+
+
+@pytest.mark.parametrize("most_split", [0, 256])
+def test_selected_rows(most_split, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SPLIT_TOKENS", most_split)
+    shape = AttentionShape(3, 1, 24, 0.2, latent=16)
+    caches.assert_attends_selected(DeviceCache(shape, 8, torch.float32, TORCH_DEVICE), 2)
+
+
+@pytest.mark.parametrize(("heads", "stride"), [(3, 1), (20, 4), (2, 64)])
+def test_index_scores(heads, stride):
+    caches.assert_scores_index(attention.index_scores, heads, stride, TORCH_DEVICE)
 
 
 def test_a_sink_takes_its_share_in_the_reference():

@@ -80,6 +80,10 @@ def test_bucket_sizes():
         pytest.param("qwen3_moe", marks=pytest.mark.smoke),
         pytest.param("lfm2", marks=pytest.mark.smoke),
         *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt_oss", "qwen3_next", "bamba")),
+        *(
+            pytest.param(f, marks=pytest.mark.slow)
+            for f in ("deepseek_v32", "deepseek_v4", "qwen4_text")
+        ),
     ],
 )
 def test_replays_equal_eager_steps_and_outlive_later_ones(tmp_path, family, taped, monkeypatch):

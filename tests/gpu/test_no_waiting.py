@@ -20,6 +20,7 @@ MIXED = [Chunk([1, 2, 3], 0, [0], None, 0), Chunk([4], 0, [1], SAMPLING, 1)]
 DECODES = [Chunk([4], 3, [0], SAMPLING, 0)]
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1000.0}
 MECHANISMS = "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_next", "lfm2", "bamba"
+MECHANISMS += "deepseek_v32", "deepseek_v4", "llama4_text", "qwen4_text"
 MODELS = [
     *(pytest.param(family, {}, id=family) for family in (*tiny.FAMILIES, *MECHANISMS)),
     pytest.param("gpt2", {"pad_token_id": 0}, id="padding check"),

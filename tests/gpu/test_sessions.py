@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.gpu.launches import intercepted
 from cluster.checkpoint.source import ModelSource
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
 from cluster.kernels.gpu import cuda
 from cluster.messages import Batch, Chunk, Sampling

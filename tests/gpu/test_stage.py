@@ -14,6 +14,7 @@ from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 from tests.support import tiny
 from tests.support.in_process import Chain, assert_as_transformers, assert_scores_as_transformers
+from tests.support.mtp import save_with_mtp
 
 EXACT = {"device": DEVICE, "dtype": "float32"}
 LOGPROB_TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}  # As docs/gpu.md states them.
@@ -55,10 +56,22 @@ def test_experts_sinks_latents_state_and_shared_kv(tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt_oss",
+        "qwen3_next",
+        "deepseek_v32",
+        "deepseek_v4",
+        "llama4_text",
+        "qwen4_moe_text",
+        "jamba",
+    ],
+)
 def test_experts_and_state_in_16_bits(tmp_path, family):
     # Every expert is chosen, or rounding could change the choice.
-    model = tiny.save_model(tmp_path, family, torch.float16, num_experts_per_tok=8)
+    every = {"num_experts_per_tok": 8} | ({"topk_group": 2} if family == "deepseek_v32" else {})
+    model = tiny.save_model(tmp_path, family, torch.float16, **every)
     prompts = random_prompts(5)
     [(tokens, logits)] = Chain(model, (0, 4), device=DEVICE, max_graph_seqs=1).greedy(
         prompts, 2, budget=3
@@ -66,6 +79,26 @@ def test_experts_and_state_in_16_bits(tmp_path, family):
     right = tiny.oracle_logits(model, prompts[0] + tokens[:-1])[-2:].log_softmax(1)
     error = torch.from_numpy(logits).log_softmax(1) - right
     assert error.gather(1, right.topk(5).indices).abs().max() < LOGPROB_TOLERANCES[torch.float16]
+
+
+def test_a_family_that_overflows_float16_is_not_put_in_it_unasked(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "has_bfloat16", lambda _: False)
+    model = save_two_layers(tmp_path, "gemma2", torch.bfloat16)
+    with pytest.raises(ConfigError, match=r"overflows in float16.*--dtype float32"):
+        open_stage(model, warm=False)
+    assert open_stage(model, warm=False, max_graph_seqs=0, dtype="float16").dtype == torch.float16
+
+
+@pytest.mark.slow
+def test_mtp_and_int8_kv_as_on_a_cpu(tmp_path):
+    skip_without_cpu_kernels()
+    model, found = save_with_mtp(tmp_path, "glm4_moe"), []
+    for options in {}, EXACT | {"max_graph_seqs": 1}:
+        chain = Chain(model, (0, 4), mtp=True, kv_dtype="int8", **options)
+        chain.allocate(1, chain.pools())
+        chunks = Chunk([1, 2, 3], 0, [0], Sampling()), Chunk([4], 3, [0], Sampling())
+        found.append([x for chunk in chunks for x in chain.step([chunk])[0].guess])
+    assert found[1] == pytest.approx(found[0], abs=0.02)
 
 
 def test_chunks_decodes_and_preemption_together(model):

@@ -80,6 +80,8 @@ def test_a_plan_needs_only_a_config(stagecoach, tmp_path):
         (False, True),
     ]
     assert len(stages) == 8 and report["proposal"]["tp"] > 1
+    rates = report["tokens_per_second"]
+    assert rates["crowd"] > 10 * rates["one_stream"] > 0
     refusal = stagecoach("plan", tmp_path, "--cluster", HOME, code=1)
     assert "does not fit" in refusal and "GB short" in refusal and "--dtype bfloat16" in refusal
 

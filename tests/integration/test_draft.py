@@ -222,7 +222,7 @@ def test_a_draft_that_cannot_work_is_refused(tiny_model, tmp_path):
         ModelError, "neither 'ngram' nor a usable model: there is no", tiny_model, tmp_path / "no"
     )
     recurrent = tiny.save_model(tmp_path / "recurrent", "lfm2")
-    refused(ConfigError, "recurrent state", recurrent, "ngram")
+    refused(ConfigError, "cannot read the MTP layers of 'llama'", tiny_model, "mtp")
     refused(ConfigError, "recurrent state", tiny_model, recurrent)
     tiny.save_model(other := tmp_path / "other")
     (tokenizer := tiny.byte_tokenizer()).add_tokens(["<odd>"])

@@ -23,6 +23,7 @@ from tests.parity.quantized.models import rounded_twin
 from tests.support import tiny
 from tests.support.faults import REQUESTS, Traffic, altered, repartition
 from tests.support.live import assert_like_transformers, is_running, wait_until
+from tests.support.mtp import save_with_mtp
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -171,6 +172,37 @@ def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path)
         traffic = Traffic.through(llm, SHORT[:2])
         traffic.survives_move(lambda: repartition(llm, layers=[1, 3]))
         traffic.survives(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "draft"),
+    [("deepseek_v4", "ngram"), ("deepseek_v32", "mtp"), ("qwen3_5_text", "mtp")],
+)
+def test_each_kind_of_cache_with_a_draft_through_a_move_and_a_kill(tmp_path, family, draft):
+    model = (save_with_mtp if draft == "mtp" else tiny.save_model)(tmp_path, family)
+    with LLM(model, stages=2, draft=draft, max_num_batched_tokens=16) as llm:
+        check(llm, model, PROMPTS)
+        check(llm, model, PROMPTS)
+        traffic = Traffic.through(llm, SHORT[:2])
+        traffic.survives_move(lambda: repartition(llm, layers=[1, 3]))
+        traffic.survives(1)
+        state = llm.describe()
+    assert state["prefix_cache_hits"] > 0
+    assert state["draft"]["drafted_tokens"] > 0 or draft == "ngram"
+
+
+@pytest.mark.slow
+def test_a_context_too_long_for_the_machine_is_lowered(tmp_path):
+    model = tiny.save_model(
+        tmp_path, max_position_embeddings=1 << 24, head_dim=1024, num_hidden_layers=8
+    )
+    with LLM(model, stages=1, spares=0, kv_dtype="bfloat16") as llm:
+        state = llm.describe()
+        assert llm.generate([1, 2], max_tokens=2, ignore_eos=True)[0].token_ids
+    [event] = state["events"]
+    assert f"lowered to {state['max_model_len']:,}" in event["detail"]
+    assert state["max_model_len"] <= state["kv_cache_tokens"] < 1 << 24
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 
         for column, group in itertools.product(range(0, columns, 64), (0, 1)):
             groups = slice(1, None) if group else slice(1)
             lines = slice(scheme.group, None) if group else slice(scheme.group)
-            cuts = zip(quantized, (lines, groups, groups), strict=True)
+            cuts = zip(quantized[:3], (lines, groups, groups), strict=True)
             piece = QuantizedWeight(
                 *(None if t is None else t[column : column + 64, cut] for t, cut in cuts)
             )

@@ -23,7 +23,7 @@ def generator(tiny_model):
     pipeline = inline_pipeline(tiny_model)
     pipeline.reset()
     yield pipeline.generator()
-    assert pipeline.scheduler.pool.free == pipeline.scheduler.pool.total
+    assert pipeline.scheduler.kv.main.free == pipeline.scheduler.kv.main.total
 
 
 def complete(generator, prompt, **fields):

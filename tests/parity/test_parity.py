@@ -1,5 +1,8 @@
 """Stages against Transformers in float32."""
 
+import gc
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -27,6 +30,7 @@ def assert_same(results, expected):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MECHANISMS, *tiny.MULTIMODAL])
 def test_every_family_at_every_cut(tmp_path, family):
     cuts, layers = ((1,), 5) if family.startswith("gemma4") else ((1, 2, 3), 4)
+    cuts = (1, 3) if family == "glm_moe_dsa" else cuts  # Layer 2 uses the index of layer 1.
     assert_right_at_every_cut(tiny.save_model(tmp_path, family), cuts, layers)
 
 
@@ -78,6 +82,9 @@ def real_model_on(model, splits):
     prompts, stages = AutoTokenizer.from_pretrained(model)(texts)["input_ids"], {}
     results = [Chain(model, cuts, built=stages).greedy(prompts, 16, budget=48) for cuts in splits]
 
+    stages.clear()  # The oracle needs their memory.
+    gc.collect()
+
     def logits_in(dtype):
         oracle = AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, attn_implementation="eager"
@@ -97,6 +104,21 @@ def test_smollm2_on_one_to_four_stages():
     expected = [(logits.argmax(axis=1).tolist(), logits) for logits in logits_in(torch.float32)]
     for results in on_each_split:
         assert_same(results, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "cuts"),
+    [
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", (0, 13, 24)),
+        ("HuggingFaceTB/SmolLM3-3B", (0, 19, 36)),
+    ],
+)
+def test_published_weights_on_two_stages(model, cuts):
+    [results], logits_in = real_model_on(model, [cuts])
+    assert_same(
+        results, [(rows.argmax(axis=1).tolist(), rows) for rows in logits_in(torch.float32)]
+    )
 
 
 @pytest.mark.slow
@@ -142,3 +164,20 @@ def test_logits_do_not_depend_on_batch_chunks_threads_or_split(tmp_path, family)
         together = Chain(model, cuts, threads=threads).greedy(PROMPTS, 8, budget=budget)
         for (_, logits), (_, right) in zip(together, alone, strict=True):
             assert np.array_equal(logits, right)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "llama4_text", "mistral"])
+def test_a_long_prompt_through_a_window_pool_that_holds_little_of_it(tmp_path, family):
+    model, prompts = tiny.save_model(tmp_path, family), [(PROMPTS[2] * 7)[:400], PROMPTS[1]]
+    chain = Chain(model, (0, 2, 4))
+    chain.pools = partial(chain.pools, window_tokens=96)
+    assert_same(chain.greedy(prompts, 4, budget=100), expected_from(model, prompts, 4))
+
+
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [("bfloat16", 0.1), ("int8", 0.2)])
+def test_rounded_kv_stays_close(tmp_path, kv_dtype, tolerance):
+    model = tiny.save_model(tmp_path, "qwen2")
+    results = Chain(model, (0, 1, 4), kv_dtype=kv_dtype).greedy(PROMPTS, 4)
+    for prompt, (tokens, logits) in zip(PROMPTS, results, strict=True):
+        right = tiny.oracle_logits(model, prompt + tokens[:-1])[-4:].numpy()
+        assert 1e-4 < np.abs(logits - right).max() < tolerance

@@ -4,9 +4,6 @@ import random
 
 import pytest
 
-from cluster.engine.request import Request
-from cluster.engine.scheduler import Scheduler
-from cluster.messages import BatchResult, Sample, Sampling
 from tests.support import tiny
 from tests.support.inline import InlinePipeline, inline_pipeline, post
 from tests.support.live import assert_like_transformers
@@ -37,23 +34,15 @@ def test_a_hit_changes_no_bit_and_is_reported(tiny_model):
     assert ask(generator, PREFIX) == (first, 96) and pipeline.losses == 1
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_windows_and_learned_positions_go_on_from_a_cached_prefix(tmp_path, family):
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt2", "qwen3_5_text", "deepseek_v32", "deepseek_v4", "llama4_text"]
+)
+def test_each_kind_of_cache_goes_on_from_a_cached_prefix(tmp_path, family):
     pipeline = InlinePipeline(model := tiny.save_model(tmp_path, family))
     pipeline.reset(cached=20)
     generator = pipeline.generator()
     ask(generator, PREFIX)
-    choice, cached = ask(generator, prompt := [*PREFIX[:64], 7])
+    choice, cached = ask(generator, prompt := [*PREFIX[:70], 7])
     logprobs = [[value] for value in choice["logprobs"]["token_logprobs"]]
     assert cached == 64
     assert_like_transformers(model, prompt, choice["token_ids"], logprobs)
-
-
-def test_a_model_with_recurrent_state_reuses_nothing():
-    scheduler = Scheduler(9, 1, 512, 2, state_slots=2)
-    scheduler.switch(9, 1, 512, cached=9)
-    for _ in range(2):
-        scheduler.add(Request(list(PREFIX), 101, Sampling()))
-        batch = scheduler.next_batch()
-        assert batch.chunks[0].start == 0
-        scheduler.complete(BatchResult(batch.id, [Sample(1)]))

@@ -12,11 +12,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from cluster.checkpoint.source import ModelSource
 from cluster.errors import ModelError
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
 from cluster.plan.split import LayerRange
 from tests.support import tiny
 from tests.support.checkpoints import FILE, UP, edit_config, variant
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
+from tests.support.tiny_configs import settings_for
 
 
 def assert_serves_as(folder, model, **options):
@@ -69,6 +71,30 @@ def test_an_mtp_layer_is_left_unread(save):
         k.replace(".3.", ".4.", 1): v * torch.nan for k, v in tensors.items() if "layers.3." in k
     }
     assert_serves_as(variant(model, tensors | extra, num_nextn_predict_layers=1), model)
+
+
+def test_a_type_that_transformers_serves_under_another_name(save):
+    model, _ = save("deepseek_v3")
+    assert_serves_as(variant(model, model_type="kimi_k2", auto_map={"AutoConfig": "x.Y"}), model)
+
+
+def test_kimis_own_names(save):
+    model, tensors = save("kimi_k25")
+    published = {name.replace(".blocks.", ".layers."): value for name, value in tensors.items()}
+    assert "language_model.model.layers.3.mlp.experts.7.up_proj.weight" in published
+    assert_serves_as(variant(model, published), model)
+
+
+def test_qwen3_vls_transposed_experts(save):
+    model, tensors = save("qwen3_vl_moe")
+    stacks = {k: v.mT for k, v in tiny.oracle(model).state_dict().items() if ".experts." in k}
+    assert_serves_as(variant(model, tensors | stacks), model)
+
+
+def test_a_multimodal_config_with_its_text_settings_at_the_top(tmp_path):
+    sizes = settings_for("step3p5") | {"model_type": "step3p7"}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    assert len(TracedModel(tmp_path).layers) == 4
 
 
 def test_experts_that_are_stored_stacked(save):

@@ -5,6 +5,7 @@ from collections import deque
 
 import pytest
 
+from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
@@ -43,7 +44,9 @@ class Folding:
 @pytest.mark.parametrize("seed", range(100))
 def test_state_is_right_whatever_happens_in_flight(seed):
     dice, model, in_flight = random.Random(seed), Folding(), deque()
-    scheduler = Scheduler(5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, state_slots=3)
+    scheduler = Scheduler(
+        5, dice.randint(1, 4), dice.randint(4, 40), max_running=3, pools=PoolSpec(state_slots=3)
+    )
     prompts = [[dice.randrange(99) for _ in range(dice.randint(1, 70))] for _ in range(6)]
     requests = [Request(prompt, len(prompt) + 9, Sampling()) for prompt in prompts]
     for request in requests:
@@ -52,12 +55,10 @@ def test_state_is_right_whatever_happens_in_flight(seed):
     while scheduler.running or scheduler.waiting or in_flight:
         for batch in iter(scheduler.next_batch, None):
             busy = {chunk.slot for earlier in in_flight for chunk in earlier.chunks}
-            for request in scheduler.running:  # A slot changes hands only when no batch has it.
-                assert (
-                    holders.get(request.allocation.slot) is request.allocation
-                    or request.allocation.slot not in busy
-                )
-                holders[request.allocation.slot] = request.allocation
+            for entry in scheduler._in_flight[batch.id]:  # A slot changes hands only when idle.
+                slot = entry.chunk.slot
+                assert holders.get(slot) is entry.allocation or slot not in busy
+                holders[slot] = entry.allocation
             in_flight.append(batch)
         fails = failures > 0 and dice.random() < 0.1
         failures -= fails
@@ -65,11 +66,15 @@ def test_state_is_right_whatever_happens_in_flight(seed):
             assert sample.token_id == 2 * fold(0, request.tokens[:-1])
         if dice.random() < 0.03:
             scheduler.abort(dice.choice(requests))
-    assert sorted(scheduler.pool.free_slots) == [0, 1, 2] and scheduler.pool.free == 5
+    assert (scheduler.kv.states.free, scheduler.kv.main.free) == (3, 5)
 
 
 def test_a_token_that_always_fails_far_into_a_prompt_fails_its_request_alone():
-    scheduler, model, ends = Scheduler(40, 2, 64, max_running=2, state_slots=2), Folding(), {}
+    scheduler, model, ends = (
+        Scheduler(40, 2, 64, max_running=2, pools=PoolSpec(state_slots=2)),
+        Folding(),
+        {},
+    )
     bad, good = Request([1] * 600 + [POISON, 1], 610, Sampling()), Request([2] * 9, 99, Sampling())
     scheduler.add(bad)
     scheduler.add(good)
@@ -89,7 +94,7 @@ def hybrid(tmp_path_factory):
 def test_a_real_model_in_a_v_recovers_from_batches_that_fail_halfway(hybrid):
     source, ranges = ModelSource.find(hybrid), [(0, 1), (1, 2), (2, 3), (3, 4)]
     outer, inner = Stage(source, ranges[::3]), Stage(source, ranges[1:3])
-    scheduler = Scheduler(6, 2, 32, max_running=2, state_slots=2)
+    scheduler = Scheduler(6, 2, 32, max_running=2, pools=PoolSpec(state_slots=2))
     requests = [Request(list(prompt), len(prompt) + 4, Sampling()) for prompt in PROMPTS]
     for stage in outer, inner:
         stage.allocate(6, 2)

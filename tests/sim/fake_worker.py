@@ -222,18 +222,22 @@ class FakeSession:
         if self.spec.device != "cpu":
             self.is_offloaded, kept, self.memory = True, self.memory, empty_memory()
             for layer in self.layers:
-                recurrent = layer in self._world.model.recurrent
-                for index in manifest.slots if recurrent else manifest.blocks:
+                for _, index in self._copied(layer, manifest):
                     self.memory[layer][index] = kept[layer][index]
+
+    def _copied(self, layer, manifest):
+        """The layer's blocks or slots, as (new id, old id)."""
+        model = self._world.model
+        if layer in model.recurrent:
+            return zip(manifest.slots, manifest.slots, strict=True)
+        return enumerate(manifest.window_blocks if layer in model.windowed else manifest.blocks)
 
     def import_kv(self, manifest, old_epoch, holders):
         for layer in sorted(self.layers):
             if not all(peer is self.worker or self.worker.reaches(peer) for peer in holders[layer]):
                 raise PipelineError("it did not answer in time")
             old = holders[layer][0].sessions[old_epoch].memory[layer]
-            pairs = enumerate(manifest.blocks)
-            if layer in self._world.model.recurrent:
-                pairs = zip(manifest.slots, manifest.slots, strict=True)
+            pairs = self._copied(layer, manifest)
             self.memory[layer].update((new, old[index][:]) for new, index in pairs)
 
     def halt(self):
@@ -273,6 +277,8 @@ class FakeSession:
         number, batch, hidden, spans, error = message
         assert not self.is_offloaded, "a step on a GPU whose KV pool was freed"
         assert all(max(chunk.blocks) < self._blocks for chunk in batch.chunks)
+        most = self.spec.pools.window_blocks(self._blocks)
+        assert all(block < most for chunk in batch.chunks for block in chunk.window_blocks or ())
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
         if batch.id in self.cancelled:
             error = CANCELLED

@@ -64,7 +64,8 @@ class Simulation:
         self.random = draw = random.Random(seed)
         self._gpu_share = draw.choice([0, 0, 0.5, 1])
         draft = draw.choice([None, None, None, "ngram", DRAFT])
-        model = ToyModel(5 if draft == "ngram" else 1000, not draft and draw.random() < 0.25)
+        is_recurrent = draft != DRAFT and draw.random() < 0.25  # The draft is this model too.
+        model = ToyModel(5 if draft == "ngram" else 1000, is_recurrent, draw.random() < 0.3)
         self.settings = load_settings(
             "toy",
             stages=draw.choice([None, 2, 2, 3]),
@@ -183,10 +184,12 @@ class Simulation:
         scheduler = self.pipeline.scheduler
         held = [request.allocation for request in scheduler.running]
         held += [chunk.allocation for batch in scheduler._in_flight.values() for chunk in batch]
-        blocks = {block for allocation in held for block in allocation.blocks}
-        assert scheduler.pool.total - scheduler.pool.free == len(blocks), "a KV block has leaked"
-        slots = {allocation.slot for allocation in held} - {None}
-        assert len(slots) + len(scheduler.pool.free_slots) == scheduler._slots, "a slot has leaked"
+        for pool, name, ids in (
+            (scheduler.kv.main, "KV block", [a.blocks for a in held]),
+            (scheduler.kv.window, "window block", [a.window for a in held]),
+            (scheduler.kv.states, "slot", [a.states.values() for a in held]),
+        ):
+            assert pool.total - pool.free == len(set().union(*ids)), f"a {name} has leaked"
 
     def _check_nothing_leaked(self):
         self._check_blocks()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.engine.block_pool import BlockPool
+from cluster.engine.kv_cache import KVCacheManager
 from cluster.runtime.control import migration
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.engine_loop import EngineLoop
@@ -55,8 +55,8 @@ async def nothing(*_):
     pass
 
 
-def attach_with_blocks_misnumbered(engine_loop, chain, moved=(), attach=EngineLoop.attach):
-    attach(engine_loop, chain, sorted(moved))
+def attach_with_blocks_misnumbered(engine_loop, chain, moved=None, attach=EngineLoop.attach):
+    attach(engine_loop, chain, moved and moved._replace(blocks=sorted(moved.blocks)))
 
 
 def roll_back_and_stay_paused(supervisor, old, error, roll_back=migration._roll_back):
@@ -93,7 +93,9 @@ BUGS = {
     ),
     "old sessions are not ended": (Supervisor, "clean_up", lambda _: None, "has leaked"),
     "late and repeated batches are run": (ReorderBuffer, "admit", admit_everything, "has changed"),
-    "blocks are not freed": (BlockPool, "release", release_without_reclaiming, "block has leaked"),
+    "blocks are not freed": (
+        KVCacheManager, "release", release_without_reclaiming, "block has leaked",
+    ),
 }  # fmt: skip
 
 

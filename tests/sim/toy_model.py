@@ -1,6 +1,7 @@
 """A model whose next token is a hash of all the KV that it reads, so any wrong KV changes it."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for
 from cluster.plan.description import LayerDescription, ModelDescription
@@ -8,19 +9,25 @@ from cluster.plan.description import LayerDescription, ModelDescription
 LAYERS, CONTEXT = 6, 128
 _PARAMETERS = 250_000_000  # Of a layer. The planner then predicts about 50 ms for it.
 _SHAPE = AttentionShape(8, 2, 64, 0.125)
+_WINDOW = 20
 
 
 class ToyModel:
-    """With `is_recurrent`, every other layer keeps a state for each request, and no KV."""
+    """With `is_recurrent`, every other layer keeps a state for each request, and no KV.
 
-    def __init__(self, vocab_size, is_recurrent):
-        self.vocab_size = vocab_size
+    With `is_windowed`, two others see only the last few tokens.
+    """
+
+    def __init__(self, vocab_size, is_recurrent, is_windowed=False):
+        self.vocab_size, self.windowed = vocab_size, {0, 4} if is_windowed else set()
         self.recurrent = set(range(1, LAYERS, 2)) if is_recurrent else set()
         whole, half = (
             tuple(
                 LayerDescription(size, None, state_bytes=64)
                 if layer in self.recurrent
-                else LayerDescription(size, _SHAPE)
+                else LayerDescription(
+                    size, replace(_SHAPE, window=_WINDOW * (layer in self.windowed))
+                )
                 for layer in range(LAYERS)
             )
             for size in (_PARAMETERS, _PARAMETERS // 2)
@@ -32,8 +39,11 @@ class ToyModel:
         full, rest = divmod(chunk.start, BLOCK_TOKENS)
         for layer in layers:
             own, output = memory[layer], []
+            if layer in self.windowed:
+                hidden = list(_through_window(own, layer, chunk, hidden))
+                continue
             if layer in self.recurrent:
-                seen = own[chunk.slot][0] if chunk.start else 0
+                seen = own[chunk.read_slot][0] if chunk.start else 0
             else:
                 seen = sum(sum(own[block]) for block in chunk.blocks[:full])
                 seen += sum(own[chunk.blocks[full]][:rest])
@@ -59,6 +69,16 @@ class ToyModel:
             hidden = self.forward(memory, range(LAYERS), chunk, chunk.token_ids)
             tokens.append(self.sample(hidden, seed))
         return tokens[len(prompt) :]
+
+
+def _through_window(memory, layer, chunk, hidden):
+    table = chunk.window_blocks or chunk.blocks
+    earlier = range(max(0, chunk.start + 1 - _WINDOW), chunk.start)
+    seen = [memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in earlier]
+    for position, value in enumerate(hidden, chunk.start):
+        seen.append(hash((value, sum(seen[1 - _WINDOW :]), layer, position)) % 1_000_003)
+        memory[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = seen[-1]
+        yield seen[-1]
 
 
 def empty_memory():

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
@@ -71,12 +72,24 @@ class Chain:
             built[layers] = built.get(layers) or Stage(source, [layers], **options | own)
         self.stages = [built[layers] for layers in self.ranges]
 
+    def pools(self, slots=10, window_tokens=1 << 20):
+        """Those that its layers need. The window pool holds at most `window_tokens`."""
+        layers = [layer for stage in self.stages for layer in stage._runner.attention.values()]
+        local = [spec for layer in layers for spec in layer.specs if spec.window]
+        slots *= any(stage.state_bytes_per_request for stage in self.stages)
+        if not local:
+            return PoolSpec(state_slots=slots)
+        window, is_chunked = max(s.window for s in local), all(s.is_chunked for s in local)
+        return PoolSpec(window, is_chunked, 0, window_tokens, window_tokens, slots)
+
+    def allocate(self, blocks, pools):
+        for stage in self.stages:
+            stage.allocate(blocks, pools.state_slots, pools.window_blocks(blocks))
+
     def greedy(self, prompts, count, budget=16, blocks=64):
         """For each prompt, the new tokens and the logits that each was chosen from."""
-        slots = 8 if any(stage.state_bytes_per_request for stage in self.stages) else 0
-        self.scheduler = scheduler = Scheduler(blocks, len(self.stages), budget, 8, slots)
-        for stage in self.stages:
-            stage.allocate(blocks, slots)
+        self.scheduler = scheduler = Scheduler(blocks, len(self.stages), budget, 8, self.pools())
+        self.allocate(blocks, scheduler.pools)
         requests = [
             Request(list(prompt), len(prompt) + count, Sampling(seed=index))
             for index, prompt in enumerate(prompts)

@@ -37,7 +37,7 @@ class InlinePipeline:
 
     def reset(self, blocks=64, budget=100, fault=lambda: False, cached=0):
         """`fault` is asked before each step whether the stages are lost, with all their KV."""
-        self.scheduler, self._fault = Scheduler(blocks, 2, budget, 8), fault
+        self.scheduler, self._fault = Scheduler(blocks, 2, budget, 8, self.chain.pools()), fault
         self.scheduler.switch(blocks, 2, budget, cached=cached)
         self._listeners, self.losses = {}, 0
         self._wipe()
@@ -64,8 +64,7 @@ class InlinePipeline:
             self.scheduler.abort(request)
 
     def _wipe(self):
-        for stage in self.chain.stages:
-            stage.allocate(self.scheduler.pool.total)
+        self.chain.allocate(self.scheduler.kv.main.total, self.scheduler.pools)
 
     def _work(self):
         batches = list(iter(self.scheduler.next_batch, None))

@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError, one_line
-from cluster.model.hf import families
+from cluster.model.hf import causal_lm, families
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.weight_map import WeightMap
 from tests.support import tiny
@@ -33,31 +33,33 @@ _ROW = re.compile(r"^\| `(\S+)` \| (supported|refused) \| (.*) \|$", re.MULTILIN
 
 
 def model_types():
-    """Every decoder, and every multimodal type whose language model is one of them."""
-    types = set(DECODERS)
+    """Every decoder, and every multimodal type with a language model of its own."""
+    types = {*DECODERS, "mistral4"}
     for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         if "text_config" in CONFIG_MAPPING[name].sub_configs:
             try:
-                text_type = CONFIG_MAPPING[name]().text_config.model_type
+                found = causal_lm.model_class(CONFIG_MAPPING[name]().text_config)
             except Exception:  # Some have no default.
                 continue
-            types.update([name] if text_type in DECODERS else [])
+            types.update([name] if found else [])
     return sorted(types)
 
 
 def mechanisms(traced_model):
     layers, shapes = traced_model.describe("auto").layers, list(filter(None, traced_model.shapes))
+    specs = list(filter(None, traced_model.attention))
     found = {
         f"multimodal: serves its {traced_model.config.model_type}": (
             traced_model.family.is_multimodal
         ),
         "experts": any(layer.expert_parameters for layer in layers),
         "recurrent state": any(layer.state_bytes for layer in layers),
-        "latent attention": any(
-            hasattr(module, "kv_lora_rank") for module in traced_model.attention
-        ),
-        "windows": any(shape.window for shape in shapes),
-        "sinks": any(traced_model.sinks),
+        "latent attention": any(shape.latent for shape in shapes),
+        "sparse attention": any(spec.indexer for spec in specs),
+        "compressed context": any(spec.compressor for spec in specs),
+        "windows": any(shape.window and not shape.is_chunked for shape in shapes),
+        "chunks": any(shape.window and shape.is_chunked for shape in shapes),
+        "sinks": any(spec.sinks for spec in specs),
         "shared KV": any(layer.shares_kv for layer in layers),
         "wider boundary": any(layer.extra_inputs for layer in layers),
         "some cuts illegal": not all(layer.can_begin_range for layer in layers),
@@ -102,6 +104,13 @@ def read_rows():
     return {name: (verdict, why) for name, verdict, why in _ROW.findall(PAGE.read_text())}
 
 
+def proven(rows):
+    """With the language models that Transformers has only inside a supported multimodal type."""
+    served = {name: why for name, (verdict, why) in rows.items() if verdict == "supported"}
+    inner = re.findall(r"serves its (\w+)", " ".join(served.values()))
+    return served.keys() | (set(inner) - rows.keys())
+
+
 def write(rows):
     supported = sorted(name for name, (verdict, _) in rows.items() if verdict == "supported")
     multimodal = sum(rows[name][1].startswith("multimodal") for name in supported)
@@ -116,7 +125,7 @@ def write(rows):
         *(f"| `{name}` | {verdict} | {why} |" for name, (verdict, why) in sorted(rows.items())),
     ]
     PAGE.write_text("\n".join(lines) + "\n")
-    families.PROVEN_FILE.write_text("\n".join(supported) + "\n")
+    families.PROVEN_FILE.write_text("\n".join(sorted(proven(rows))) + "\n")
 
 
 def main(patterns):

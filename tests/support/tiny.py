@@ -1,6 +1,7 @@
 """Tiny random models, and Transformers as the oracle."""
 
 import functools
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -86,9 +87,16 @@ FAMILIES = {
 # The types that CI runs besides those above. Their configs come from `tiny_configs`.
 MECHANISMS = (
     "qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe", "gemma4_text", "qwen3_next",
-    "qwen3_5_text", "lfm2", "bamba",
+    "qwen3_5_text", "lfm2", "bamba", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4_moe_text",
+    "llama4_text", "jamba", "gemma3n_text",
 )  # fmt: skip
-MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "mistral3")
+MULTIMODAL = ("gemma3", "gemma4", "qwen3_5", "mistral3", "qwen3_vl_moe", "kimi_k25")
+
+
+def without_timm(function):
+    """Gemma 3n's vision tower needs timm, and takes no part in a text's logits."""
+    tower = "transformers.models.timm_wrapper.modeling_timm_wrapper.TimmWrapperModel._from_config"
+    return mock.patch(tower, lambda *_, **__: torch.nn.Identity())(function)
 
 
 def byte_tokenizer():
@@ -124,6 +132,7 @@ def save_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **
     return save_config(folder, config, dtype, shard_size)
 
 
+@without_timm
 def save_config(folder, config, dtype=torch.float32, shard_size="1GB"):
     """Weights lively enough that a wrong position, mask or scale changes the output."""
     torch.manual_seed(0)
@@ -134,6 +143,10 @@ def save_config(folder, config, dtype=torch.float32, shard_size="1GB"):
     for name, buffer in model.named_buffers():
         if name in saved and buffer.is_floating_point():  # Learned, as a router's bias is.
             buffer += torch.randn_like(buffer) * 0.1
+        elif name.endswith("tid2eid"):  # The experts of each token id.
+            buffer.copy_(
+                torch.rand(len(buffer), config.num_local_experts).topk(buffer.shape[1]).indices
+            )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
@@ -141,11 +154,12 @@ def save_config(folder, config, dtype=torch.float32, shard_size="1GB"):
 
 def _auto_class(config):
     multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    whole = multimodal and hasattr(config, "text_config")
+    whole = multimodal and (hasattr(config, "text_config") or config.model_type == "mistral4")
     return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
 
 @functools.lru_cache(maxsize=2)
+@without_timm
 def oracle(model):
     auto_class = _auto_class(AutoConfig.from_pretrained(model))
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}

@@ -20,8 +20,8 @@ _SMALL = {
     40: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"
     " moe_shared_expert_intermediate_size expert_ffn_hidden_size shared_experts_intermediate_size",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"
-    " encoder_attention_heads swa_num_attention_heads linear_num_value_heads linear_num_heads"
-    " index_n_heads indexer_n_heads index_num_heads",
+    " encoder_attention_heads swa_num_attention_heads linear_num_value_heads linear_num_heads",
+    32: "index_n_heads indexer_n_heads index_num_heads",  # With few, many keys would tie at zero.
     2: "num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok"
     " num_experts_per_token moe_k moe_topk n_group num_expert_group n_groups",
     1: "topk_group first_k_dense_replace n_shared_experts num_dense_layers",
@@ -33,7 +33,7 @@ _SMALL = {
     " mamba_chunk_size chunk_size index_head_dim indexer_head_dim global_head_dim",
     20: "v_head_dim q_lora_rank",
     9: "sliding_window sliding_window_size attention_chunk_size attention_window_size window_size"
-    " index_topk keep_window_size",
+    " index_topk keep_window_size floor_scale",
     96: "mamba_d_ssm",
     1000: "ngram_vocab_size_base",
 }  # fmt: skip
@@ -42,6 +42,13 @@ _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_
 _BY_NAME |= dict.fromkeys(_DEPTHS.split(), LAYERS)
 _PATTERNS = ("layer_types", "mlp_layer_types", "layers_block_type")
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_POOLED_INDEX = {
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_n_heads": 32,
+}
 
 # Where shrinking alone gives no valid config, or leaves the type's own mechanism unused.
 _PARTICULAR = {
@@ -52,7 +59,30 @@ _PARTICULAR = {
         "layer_types": ["sliding_attention"] * 2
         + ["full_attention", "sliding_attention", "full_attention"],
     },
-    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 0,
+        "activation_sparsity_pattern": [0.5, 0.5, 0.0, 0.0],
+        "laurel_rank": 8,
+    },
+    "deepseek_v4": {
+        "head_dim": 24,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 1 / 3,
+        "o_groups": 2,
+        "o_lora_rank": 20,
+        "index_topk": 5,
+        "layer_types": [
+            "sliding_attention",
+            *["compressed_sparse_attention"] * 2,
+            "heavily_compressed_attention",
+        ],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 64},
+    },
+    "glm_moe_dsa": {"indexer_types": ["full", "full", "shared", "full"]},
+    "qwen4_text": _POOLED_INDEX,
+    "qwen4_exp_text": _POOLED_INDEX | {"ple_layer_ids": [1], "eos_token_id": 257},
+    "qwen4_moe_text": _POOLED_INDEX | {"ple_layer_ids": [1, 3], "eos_token_id": 257},
+    "step3p5": {"sliding_window": 9},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

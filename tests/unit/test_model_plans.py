@@ -1,20 +1,27 @@
 """What the planner and the server make of experts, state, legal cuts and multimodal configs."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
 
+from cluster.cache_spec import PoolSpec
+from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError, RequestError
 from cluster.messages import AttentionShape
 from cluster.model.hf.traced_model import TracedModel
+from cluster.model.stage import Stage
+from cluster.plan.context_fit import lowering, plan_with_longest_context
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Node
 from cluster.plan.planner import check_settings, plan_pipeline
+from cluster.runtime.model_info import inspect_model
 from serving.api.openai.requests import ChatBody
 from serving.core.chat.history import normalized
 from serving.core.options import Defaults
+from tests.support import tiny
 from tests.support.tiny_configs import tiny_config
 
 DENSE = LayerDescription(10**7, AttentionShape(8, 8, 64, 0.125))
@@ -60,7 +67,7 @@ def test_shared_kv_is_counted_once():
 
 def test_state_is_counted_for_each_request_that_may_run():
     held = load([RECURRENT], max_num_seqs=10)
-    assert (held.weight_bytes, held.kv_bytes_per_token) == (2 * 10**7 + 10 * 10**6, 0)
+    assert (held.weight_bytes, held.kv_bytes_per_token) == (2 * 10**7 + 14 * 10**6, 0)
     with pytest.raises(CapacityError, match=r"recurrent state.*--max-num-seqs"):
         load([replace(RECURRENT, state_bytes=GB)], max_num_seqs=10)
 
@@ -101,3 +108,77 @@ def test_an_image_in_a_request_is_refused():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with pytest.raises(RequestError, match=r"only text .* 'image_url'"):
         normalized(ChatBody(messages=[{"role": "user", "content": [image]}]).chat().messages, None)
+
+
+BIG = [Node("big", "10.0.0.1", cores=8, memory_bytes=2000 * GB, gpus=1)]
+LATENT = replace(DENSE, attention=AttentionShape(128, 1, 576, 0.1, latent=512))
+GPT_OSS = [replace(DENSE, attention=AttentionShape(64, 8, 64, 0.1, window)) for window in (128, 0)]
+GEMMA = [replace(DENSE, attention=AttentionShape(32, 16, 256, 0.1, 1024))] * 5
+GEMMA += [replace(DENSE, attention=AttentionShape(32, 4, 512, 0.1))]
+
+
+def long_model(layers, **changes):
+    return replace(model_of(*layers), max_positions=1 << 18, **changes)
+
+
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 1}, {"kv_cache_tokens": 65_536}])
+@pytest.mark.parametrize(
+    ("layers", "values"),
+    [
+        ([LATENT] * 61, 61 * 576 * 65_536),
+        (GPT_OSS * 18, 18 * 1024 * (65_536 + 128)),
+        (GEMMA * 10, 10 * 4096 * 65_536 + 50 * 8192 * 1024),
+    ],
+    ids=["R1", "gpt-oss-120b", "Gemma 4 31B"],
+)
+def test_one_long_request_reserves_little_more_than_it_needs(layers, values, limit):
+    def reserved(**changes):
+        settings = load_settings("m", max_model_len=65_536, **limit)
+        [stage] = plan_pipeline(long_model(layers, **changes), BIG, settings).describe()
+        return stage["kv_bytes"]
+
+    assert 2 * values <= reserved() <= 1.25 * 2 * values
+    assert reserved(kv_dtype="int8") == pytest.approx(reserved() / 2, rel=0.07)
+
+
+def test_the_pool_that_fits_is_the_largest_that_does():
+    draw = random.Random(0)
+    for _ in range(2000):
+        base, least, more = (32 * draw.randint(1, 99) for _ in range(3))
+        pools, sizes = (
+            PoolSpec(9, False, base, least, least + more),
+            (draw.randint(1, 9), draw.randint(0, 99)),
+        )
+        tokens = pools.tokens_within(room := draw.randint(0, 600_000), *sizes)
+        assert pools.nbytes(tokens, *sizes) <= room < pools.nbytes(tokens + 1, *sizes)
+
+
+def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for():
+    model, nodes = long_model([DENSE] * 16), [Node("n", "10.0.0.1", cores=2, memory_bytes=8 * GB)]
+    chosen, used = plan_with_longest_context(model, nodes, asked := load_settings("m"))
+    length = used.model.max_model_len
+    assert 65_536 < length <= chosen.kv_tokens
+    assert f"lowered to {length:,}" in lowering(model, asked, used)
+    with pytest.raises(CapacityError, match="--max-model-len"):
+        plan_with_longest_context(model, nodes, load_settings("m", max_model_len=length + 1024))
+    with pytest.raises(CapacityError, match="KV for 1024 tokens"):
+        plan_with_longest_context(long_model([DENSE] * 999), nodes, asked)
+    assert plan_with_longest_context(model, BIG, asked)[1] is asked
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "bfloat16", "int8"])
+@pytest.mark.parametrize("family", ["gemma2", "deepseek_v4", "glm_moe_dsa"])
+def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, kv_dtype):
+    def held(blocks):
+        stage.allocate(blocks)
+        caches = [cache for layer in stage._runner.attention.values() for cache in layer.caches]
+        parts = [part for cache in caches for part in getattr(cache, "pages", [cache])]
+        arrays = [v for part in parts for v in vars(part).values() if hasattr(v, "nbytes")]
+        return sum(a.nbytes for a in {id(a): a for a in arrays if a.shape}.values())
+
+    folder = tiny.save_model(tmp_path, family)
+    stage = Stage(ModelSource.find(folder), [(0, 4)], kv_dtype=kv_dtype, warm=False)
+    settings = load_settings(folder, stages=1, kv_dtype=kv_dtype)
+    nodes = [Node("n", "10.0.0.1", cores=2, memory_bytes=8 * GB)]
+    [planned] = plan_pipeline(inspect_model(settings).description, nodes, settings).stages
+    assert (held(96) - held(64)) / 1024 == pytest.approx(sum(planned.load.token_bytes), rel=0.005)

@@ -10,8 +10,9 @@ import pytest
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
+from cluster.plan import advice
 from cluster.plan.costs import Costs
-from cluster.plan.description import LayerDescription, ModelDescription
+from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.nodes import GB, Link, Node, Speed
 from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline, propose_degree
 from cluster.plan.split import LayerRange
@@ -39,8 +40,8 @@ def split(result):
     return [(result.stages[r.stage].device.node.id, r.end - r.start) for r in result.ranges]
 
 
-def brute_force(model, orders):
-    """The least time for the slowest stage over every cut of each order, or None."""
+def brute_force(model, orders, key=None):
+    """The best (slowest stage, all stages) over every cut of each order, or Nones."""
     costs, layers, times = Costs(model, "auto"), len(model.layers), []
     for order in orders:
         for cuts in combinations(range(1, layers), len(order) - 1):
@@ -49,8 +50,9 @@ def brute_force(model, orders):
             if all(
                 x.weight_bytes + 1024 * x.kv_bytes_per_token <= d.memory_bytes for d, x in loads
             ):
-                times.append(max(load.step_s for _, load in loads))
-    return min(times, default=None)
+                steps = [load.step_s for _, load in loads]
+                times.append((max(steps), sum(steps)))
+    return min(times, key=key, default=(None, None))
 
 
 @pytest.mark.parametrize("freedom", ["cuts", "order", "devices"])
@@ -70,18 +72,23 @@ def test_the_plan_is_the_best_there_is(freedom):
         devices = candidate_devices(model, nodes, load_settings("m")).devices
         orders = {
             "cuts": [devices],
-            "order": permutations(devices, 2),
+            "order": list(permutations(devices, 2)),
             "devices": [order for count in (1, 2, 3) for order in permutations(devices, count)],
         }
-        best = brute_force(model, orders[freedom])
+        best, its_latency = brute_force(model, orders[freedom])
         outcomes.add(best is None)
         if best is None:
             with pytest.raises(CapacityError, match="does not fit"):
                 plan(model, nodes, **given[freedom])
         else:
             result = plan(model, nodes, **given[freedom])
-            assert result.slowest_s == pytest.approx(best, rel=1e-8), seed
+            if result.slowest_s != pytest.approx(best, rel=1e-8):  # A device was not worth its hop.
+                assert freedom == "devices" and result.left_out, seed
+                assert 1 < (result.slowest_s / best) ** 3 < its_latency / result.latency_s, seed
             assert result.kv_tokens >= 1024
+            _, quickest = brute_force(model, orders[freedom], key=lambda times: times[1])
+            for_latency = plan(model, nodes, optimize="latency", **given[freedom])
+            assert 1 - 1e-8 < for_latency.latency_s / quickest <= 1.03, seed
     assert outcomes == {True, False}
 
 
@@ -233,3 +240,41 @@ def test_on_gpus_the_most_kv_wins_among_splits_of_nearly_equal_speed():
     # With KV to spare, nothing is gained by a slower split.
     roomy = plan(model, [node(name, gpus=1) for name in "ab"], stages=2)
     assert [count for _, count in split(roomy)] == [81, 79]
+
+
+def test_a_machine_is_added_only_for_a_gain_worth_its_hop():
+    model, pair = model_of([10**8] * 64), [node("a"), node("b")]
+    slow, fair = (node("c", speed=speed) for speed in (0.04, 0.5))
+    forced = plan(model, [*pair, slow], stages=3)
+    chosen = plan(model, [*pair, slow])
+    assert forced.slowest_s < chosen.slowest_s and forced.latency_s > 1.3 * chosen.latency_s
+    assert chosen.node_ids == {"a", "b"} and len(plan(model, [*pair, fair]).stages) == 3
+
+
+def test_for_latency_the_fastest_device_takes_all_it_can_and_equal_ones_share():
+    model = model_of([10**8] * 20)
+    assert split(plan(model, [node("a"), node("b", speed=2)], optimize="latency")) == [("b", 20)]
+    equal = plan(model, [node("a", 4), node("b", 4)], optimize="latency")
+    assert [count for _, count in split(equal)] == [10, 10]
+
+
+def test_rates_follow_from_the_time_to_read_the_weights():
+    """Each of two stages reads 2 GB at 10 GB/s, and a crowd keeps both busy."""
+    model, settings = model_of([10**9] * 2, head=1000), load_settings("m", max_num_seqs=4)
+    found = advice.rates(model, plan_pipeline(model, [node("a"), node("b")], settings), settings)
+    assert found == pytest.approx((2.5, 10, 4), rel=0.03)
+
+
+def test_an_option_is_named_only_if_it_is_much_better():
+    model, settings = model_of([5 * 10**8] * 64), load_settings("m")
+    quarter = tuple(
+        replace(x, packed=Packing(x.parameters, x.parameters // 2)) for x in model.layers
+    )
+    rounded = {"int4": replace(model, layers=quarter)}
+
+    def named(gpu_gb):
+        nodes = [node("gpus", gpu_gb, speed=80, gpus=2), node("cpu", 128, speed=4)]
+        chosen = plan_pipeline(model, nodes, settings)
+        return list(advice.better_options(model, rounded, chosen, nodes, settings))
+
+    assert named(24) == ["--quantize int4"] and named(80) == []

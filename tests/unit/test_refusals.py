@@ -26,16 +26,14 @@ def build(folder, family, **options):
         ("doge", {}, "outside AttentionInterface"),  # It learns its mask.
         ("bloom", {}, "outside AttentionInterface"),
         ("diffllama", {}, "more than once in a layer"),
-        ("llama4_text", {}, "outside Transformers' experts interface"),
-        ("llama4_text", {"moe_layers": []}, "order of its input"),
-        ("llama4_text", {"moe_layers": [], "attn_temperature_tuning": False}, "mask is chunked"),
-        ("deepseek_v32", {}, "indices|outside AttentionInterface"),
+        ("jetmoe", {}, "outside Transformers' experts interface"),
         ("minimax", {}, "order of its input|mixes tokens"),
         ("roberta", {}, "positions do not start at 0"),
         # These types are served, but not with these settings.
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("falcon", {"alibi": True}, "outside AttentionInterface|passes"),
+        ("gptj", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "linear RoPE scaling"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
     ],
 )
@@ -52,6 +50,13 @@ def test_a_cap_that_the_multimodal_head_would_not_apply_is_refused(tmp_path):
 
 def test_a_window_that_only_the_cache_would_keep_limits_the_length(tmp_path):
     assert build(tmp_path, "llama", sliding_window=40).max_positions == 40
+
+
+def test_long_context_settings_set_the_limit(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 400}
+    assert build(tmp_path, "qwen3", rope_parameters=yarn).max_positions == 1600
+    dual = {"chunk_size": 256, "local_size": 16}
+    assert build(tmp_path, "qwen2", dual_chunk_attention_config=dual).max_positions == 240
 
 
 def after(monkeypatch, kind, change):
@@ -104,13 +109,21 @@ def test_a_config_that_we_cannot_serve(tmp_path, config, message):
         TracedModel(tmp_path)
 
 
+def test_experts_larger_than_any_memory_are_described(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4096, "intermediate_size": 1 << 20}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"} | sizes))
+    [layer] = TracedModel(tmp_path).describe("auto").layers
+    assert layer.expert_parameters == 3 * 4096 * 4096 << 20
+
+
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
         ("mixtral", "with experts"),
         ("lfm2", "with recurrent state"),
         ("gemma4_text", "with shared KV"),
-        ("minicpm3", "'minicpm3' is untested on several ranks"),
+        ("minicpm3", "with latent or sparse attention"),
+        ("helium", "'helium' is untested on several ranks"),
     ],
 )
 def test_tensor_parallelism_is_refused_by_mechanism(tmp_path, family, reason):
@@ -123,5 +136,5 @@ def test_tensor_parallelism_is_refused_by_mechanism(tmp_path, family, reason):
 def test_the_page_lists_what_is_served():
     rows = sweep.read_rows()
     supported = {name for name, (verdict, _) in rows.items() if verdict == "supported"}
-    assert supported == families.proven_types() >= {*tiny.FAMILIES, *tiny.MECHANISMS}
+    assert sweep.proven(rows) == families.proven_types() >= {*tiny.FAMILIES, *tiny.MECHANISMS}
     assert sum(not rows[name][1].startswith("multimodal") for name in supported) >= 100

@@ -5,13 +5,14 @@ from collections import Counter, deque
 
 import pytest
 
+from cluster.cache_spec import PoolSpec
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import RequestError
-from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling
+from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling, blocks_for
 
 VOCAB, POISON, DEADLY = 97, 1000, 1001  # POISON fails a step, and DEADLY kills the stage.
 
@@ -53,8 +54,8 @@ def undisturbed(prompt, max_length, stop_ids, logits_processor):
 class FakePipeline:
     """Each stage has a queue and its own KV, and works only when it is told to."""
 
-    def __init__(self, stages, blocks, most_tokens):
-        self.queues = [deque() for _ in range(stages + 1)]
+    def __init__(self, stages, blocks, most_tokens, pools):
+        self.queues, self._pools = [deque() for _ in range(stages + 1)], pools
         self.stages, self.blocks, self.is_dead = stages, blocks, False
         self.cancelled, self.skipped = set(), 0
         self._kv, self._most_tokens = [{} for _ in range(stages)], most_tokens
@@ -63,6 +64,9 @@ class FakePipeline:
         """Any old stage will do as the source, since all of them must hold the same."""
         numbers = {block: new for new, block in enumerate(kv_manifest.blocks)}
         numbers |= {f"state {slot}": f"state {slot}" for slot in kv_manifest.slots}
+        numbers |= {
+            ("window", old): ("window", new) for new, old in enumerate(kv_manifest.window_blocks)
+        }
         for kv in self._kv:
             source = draw.choice(old._kv).items()
             kv.update(((numbers[b], i), value) for (b, i), value in source if b in numbers)
@@ -81,7 +85,7 @@ class FakePipeline:
         if self.is_dead:
             return
         if not error:
-            reads = [self._attend(self._kv[stage], chunk) for chunk in batch.chunks]
+            reads = [self._read(self._kv[stage], chunk) for chunk in batch.chunks]
             # A stage that read anything else than those before it spoils the token.
             seen = [a if a == b else [-1] for a, b in zip(reads, seen or reads, strict=True)]
         self.queues[stage + 1].append((batch, seen, error))
@@ -101,16 +105,34 @@ class FakePipeline:
     def blocks_in_flight(self):
         return {b for q in self.queues for item in q for c in item[0].chunks for b in c.blocks}
 
+    def _read(self, kv, chunk):
+        """The chunk's context, if the window pool and the state agree with the main pool."""
+        seen = self._attend(kv, chunk)
+        if self._pools.window:
+            assert max(chunk.window_blocks) < self._pools.window_blocks(self.blocks)
+            local = chunk._replace(blocks=[("window", block) for block in chunk.window_blocks])
+            first = self._pools.first_needed(chunk.start)
+            seen = seen if self._attend(kv, local)[first:] == seen[first:] else [-1]
+        if chunk.slot is not None:
+            before = kv.get((f"state {chunk.read_slot}", 0), [-1]) if chunk.start else []
+            state = kv[f"state {chunk.slot}", 0] = before + chunk.token_ids
+            seen = seen if state == seen else [-1]
+        return seen
+
     @staticmethod
     def _attend(kv, chunk):
         slots = [(chunk.blocks[i // BLOCK_TOKENS], i % BLOCK_TOKENS) for i in range(chunk.end)]
         kv.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
-        seen = [kv.get(slot, -1) for slot in slots]
-        if chunk.slot is None:
-            return seen
-        key = f"state {chunk.slot}", 0
-        kv[key] = (kv.get(key, [-1]) if chunk.start else []) + chunk.token_ids
-        return seen if kv[key] == seen else [-1]
+        return [kv.get(slot, -1) for slot in slots]
+
+
+def random_pools(draw, running):
+    """The window pool may be as small as one request needs."""
+    slots = (running + draw.choice([0, 1, 4])) * (draw.random() < 0.3)
+    if not (window := draw.choice([0, 0, 1, 9, 32, 40])):
+        return PoolSpec(state_slots=slots)
+    tokens = BLOCK_TOKENS * (blocks_for(window) + draw.choice([2, 2, 9]))
+    return PoolSpec(window, draw.random() < 0.3, 0, tokens, tokens, slots)
 
 
 def simulate(seed, faults=0, sharing=False, draft_host=None):
@@ -122,12 +144,12 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
     stages, blocks, budget = draw.randint(1, 4), draw.randint(2, 9), draw.choice([1, 5, 16, 64])
     blocks, budget = (draw.randint(3, 7), 4 * budget) if sharing else (blocks, budget)
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
-    scheduler = Scheduler(blocks, stages, budget, running, running * (draw.random() < 0.2))
+    scheduler = Scheduler(blocks, stages, budget, running, pools := random_pools(draw, running))
     if draft_host := draft_host and draft_host(draw):
-        scheduler = SpeculativeScheduler(draft_host.drafter, blocks, stages, budget, running)
+        scheduler = SpeculativeScheduler(draft_host.drafter, blocks, stages, budget, running, pools)
     cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
     scheduler.switch(blocks, stages, budget, cached=cached)
-    pipeline, late, counts = FakePipeline(stages, blocks, most_tokens), [], Counter()
+    pipeline, late, counts = FakePipeline(stages, blocks, most_tokens, pools), [], Counter()
     unborn, expected, got, finishes, aborted = deque(), {}, {}, {}, set()
     for _ in range(draw.randint(1, 5 if faults and not sharing else 12)):
         length = draw.randint(2, min(45 if faults else 80, blocks * BLOCK_TOKENS))
@@ -164,7 +186,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
             finishes.update({request: finish} if finish else {})
 
     def replacement():
-        return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens)
+        return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens, pools)
 
     target = kv_manifest = None  # Of the move under way.
     for turn in range(200_000):
@@ -193,13 +215,17 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
                 counts["moves with KV"] += bool(kv_manifest.blocks)
                 before = {request: request.sent for request in scheduler.running}
                 fits = (
-                    pipeline.blocks - scheduler.pool.free + len(kv_manifest.blocks) <= target.blocks
+                    pipeline.blocks - scheduler.kv.main.free + len(kv_manifest.blocks)
+                    <= target.blocks
+                ) and (
+                    scheduler.kv.window.total - scheduler.kv.window.free
+                    <= pools.window_blocks(target.blocks)
                 )
                 held = [
                     block for request in scheduler.running for block in request.allocation.blocks
                 ]
                 counts["moves with shared KV"] += len(held) > len(set(held))
-                scheduler.switch(target.blocks, target.stages, budget, kv_manifest.blocks, cached)
+                scheduler.switch(target.blocks, target.stages, budget, kv_manifest, cached)
                 assert not fits or all(request.sent == sent for request, sent in before.items())
                 counts["moves that preempt"] += len(scheduler.running) < len(before)
                 pipeline = target
@@ -217,8 +243,8 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
         )
         assert is_busy or not (scheduler.running or scheduler.waiting), "stuck"
         assert all(block < blocks for block in pipeline.blocks_in_flight())
-        assert len(scheduler.pool.prefixes.idle) <= cached
-        assert scheduler.pool.free <= blocks - len(pipeline.blocks_in_flight())
+        assert len(scheduler.kv.main.prefixes.idle) <= cached
+        assert scheduler.kv.main.free <= blocks - len(pipeline.blocks_in_flight())
         if pipeline.queues[stage := draw.randint(0, stages)] and stage < stages:
             pipeline.work(stage)
         elif pipeline.queues[stage]:
@@ -226,7 +252,9 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
     else:
         pytest.fail("it never finished")
 
-    assert scheduler.pool.free == blocks and scheduler.pool.returning == 0
+    kv = scheduler.kv
+    assert kv.main.free == blocks and kv.returning == 0
+    assert (kv.window.free, kv.states.free) == (pools.window_blocks(blocks), pools.state_slots)
     for request, tokens in expected.items():
         if request in aborted and request not in finishes:
             assert got[request] == (tokens or [])[: len(got[request])]
@@ -239,7 +267,9 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
     counts += draft_host.finish(scheduler) if draft_host else Counter()
     return counts + Counter(
         preemptions=scheduler.preemptions,
-        hits=sum(bool(request.cached_tokens) for request in expected),
+        hits=(hits := sum(bool(request.cached_tokens) for request in expected)),
+        window_hits=hits * bool(pools.window),
+        state_hits=hits * bool(pools.state_slots),
         aborts=len(aborted - finishes.keys()),
         errors=len(errors),
         culprits=sum(DEADLY in request.tokens for request in errors),
@@ -268,8 +298,9 @@ def test_deaths_and_moves_at_any_point_change_no_token():
 
 
 def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():
-    counts = simulate_all(range(200), faults=400, sharing=True)
-    assert min(counts[kind] for kind in ("hits", "moves with shared KV", "preemptions")) > 5, counts
+    counts = simulate_all(range(400), faults=400, sharing=True)
+    rare = "hits", "window_hits", "state_hits", "moves with shared KV", "preemptions"
+    assert min(counts[kind] for kind in rare) > 5, counts
 
 
 def cached_tokens(scheduler, tokens, **options):
@@ -287,6 +318,31 @@ def test_whole_blocks_of_a_prefix_are_reused_and_the_least_recent_is_evicted_fro
     assert [cached_tokens(scheduler, prompt) for prompt in prompts] == [0, 96, 64, 32, 0, 32, 0]
     assert (scheduler.prefix_queries, scheduler.prefix_hits) == (696, 224)
     assert cached_tokens(scheduler, a, block_hashes=BlockHashes("another tenant")) == 0
+
+
+@pytest.mark.parametrize("pools", [PoolSpec(100, False, 0, 1024, 1024), PoolSpec(state_slots=12)])
+def test_an_agents_next_turn_resumes_near_the_end_of_its_last(pools):
+    """The window pool holds a tenth of the history."""
+    scheduler, history = Scheduler(999, 2, 256, 2, pools), list(range(10_000))
+    scheduler.switch(999, 2, 256, cached=999)
+    scheduler.add(first := Request(list(history), 10_100, Sampling()))
+    while batch := scheduler.next_batch():
+        scheduler.complete(BatchResult(batch.id, [Sample(1)]))
+    assert cached_tokens(scheduler, [*first.tokens, 7]) == 10_080
+    assert cached_tokens(scheduler, history) == 9984
+    assert cached_tokens(scheduler, history[:-200] + [7] * 99) >= 9728  # Its answer was rewritten.
+    # The second request to part at one place leaves a checkpoint there for the third.
+    cached_tokens(scheduler, history[:5000] + [7] * 300)
+    assert cached_tokens(scheduler, history[:5000] + [8] * 300) == 4992
+
+
+@pytest.mark.parametrize(("is_chunked", "held"), [(False, 9), (True, 3)])
+def test_a_request_holds_only_its_window(is_chunked, held):
+    scheduler = Scheduler(999, 1, 64, 1, PoolSpec(256, is_chunked, 0, 512, 512))
+    scheduler.add(Request([1] * (8192 + 70), 9000, Sampling()))
+    while scheduler.waiting or scheduler.running[0].sent < 8192 + 70:
+        scheduler.complete(BatchResult(scheduler.next_batch().id, [Sample(1)]))
+    assert scheduler.kv.window.total - scheduler.kv.window.free == held
 
 
 def test_a_request_larger_than_the_pool_is_refused():

@@ -62,7 +62,7 @@ class FakeDraftHost:
     def finish(self, scheduler):
         if self._step:
             self._answer()
-        assert self.drafter.pool.free == self.drafter.blocks
+        assert self.drafter.kv.main.free == self.drafter.blocks
         return self._counts + Counter(
             right=scheduler.accepted, wrong=scheduler.drafted - scheduler.accepted
         )
@@ -101,6 +101,9 @@ class Counting:
         self.calls += 1
         token = [*request.tokens, *draft_tokens][-1] + 1
         return DraftToken(-token if token in self.misses else token, 0.95)
+
+    def observe(self, request, sample):
+        pass
 
     def forget(self, request):
         pass

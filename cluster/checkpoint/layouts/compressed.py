@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cluster.checkpoint.layouts import fp8, layout
+from cluster.checkpoint.layouts import fp4, fp8, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
@@ -14,8 +14,8 @@ from cluster.errors import ModelError
 from cluster.quantization import Kind, Scheme
 
 _CLASSES = "Linear", "Embedding"
-_PACKED = "pack-quantized"
-_FORMATS = [_PACKED, "float-quantized", "int-quantized", "naive-quantized"]
+_PACKED, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
+_FORMATS = [_PACKED, _NVFP4, "float-quantized", "int-quantized", "naive-quantized"]
 _KINDS: dict[tuple[str, int], Kind] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3"}
 
 
@@ -26,6 +26,8 @@ class _QuantArgs(NamedTuple):
     block: fp8.Block | None  # None for one scale per row or per tensor.
 
     def scheme(self, depth: int, dtype: torch.dtype) -> Scheme:
+        if self.kind == "e2m1":
+            return fp4.NVFP4
         group = self.block[1] if self.block else depth
         return Scheme(self.kind, group, dtype, has_zeros=self.kind == "int4")
 
@@ -65,7 +67,15 @@ class CompressedTensors(Layout):
     def find(self, weights: Weights) -> dict[str, list[str]]:
         found = {}
         for name in weights.names():
-            if name.endswith(".weight_packed"):
+            if name.endswith(".weight_global_scale"):
+                stem = name.removesuffix("_global_scale")
+                found[stem] = layout.beside(
+                    weights, stem, ["_packed", "_scale", "_global_scale"], []
+                )
+            elif (
+                name.endswith(".weight_packed")
+                and name.replace("_packed", "_global_scale") not in weights
+            ):
                 stem, needed = name.removesuffix("_packed"), ["_packed", "_scale", "_shape"]
                 found[stem] = layout.beside(weights, stem, needed, ["_zero_point", "_g_idx"])
             elif name.endswith(".weight") and f"{name}_scale" in weights:
@@ -79,6 +89,10 @@ class CompressedTensors(Layout):
         )
         if not quant_args or quant_args.is_packed != (ending == "weight_packed"):
             raise ModelError(f"no group in the quantization_config describes tensor {tensors[0]}")
+        if (quant_args.kind == "e2m1") != tensors[-1].endswith("_global_scale"):
+            raise ModelError(f"the quantization_config and tensor {tensors[-1]} disagree on NVFP4")
+        if quant_args.kind == "e2m1":  # Its scales are divided by the matrix's.
+            return fp4.paired_codes(weights, tensors, transposed, fp4.NVFP4, torch.reciprocal)
         if quant_args.is_packed:
             return _packed(weights, tensors, transposed, quant_args)
         if tensors[2:]:
@@ -88,8 +102,10 @@ class CompressedTensors(Layout):
     def _read_quant_args(self, stated: dict[str, Any], form: str) -> _QuantArgs:
         is_packed = self.setting({"format": form}, "format", _FORMATS) == _PACKED
         number, bits = stated.get("type", "int"), stated.get("num_bits", 8)
+        if form == _NVFP4 and (number, bits, stated.get("group_size")) == ("float", 4, 16):
+            return _QuantArgs("e2m1", True, True, None)
         kind, is_symmetric = _KINDS.get((number, bits)), stated.get("symmetric", True)
-        if kind is None or kind == ("e4m3" if is_packed else "int4"):
+        if kind is None or form == _NVFP4 or kind == ("e4m3" if is_packed else "int4"):
             raise self.refusal(f"{bits}-bit {number} weights in format {form!r}")
         if bits == 8 and not is_symmetric:
             raise self.refusal("8 bits that are not symmetric")

@@ -1,12 +1,14 @@
 """FP8 weights under their own names, with a scale for each tensor, row or block beside them."""
 
 import math
-from fnmatch import fnmatch
+import re
+from fnmatch import translate
 from typing import Any
 
 import torch
 
-from cluster.checkpoint.layouts import layout
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts import fp4, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
@@ -24,19 +26,26 @@ class Fp8(Layout):
         super().__init__(settings, config)
         self._block = read_block(self, settings.get("weight_block_size"))
         skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or ()
-        self._skipped = list(map(layout.unnested, skipped))
+        patterns = (translate(f"*.{layout.unnested(name)}.*") for name in skipped)
+        self._skipped = re.compile("|".join(patterns) or "$")
+        self._has_fp4_experts = getattr(config, "expert_dtype", None) == "fp4"
 
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
-        skipped = (fnmatch(f".{module}.", f"*.{name}.*") for name in self._skipped)
-        if role in ("head", "embedding") or any(skipped):
+        if role in ("head", "embedding") or self._skipped.match(f".{module}."):
             return None
+        if role == "expert" and self._has_fp4_experts:
+            return fp4.MXFP4
         return Scheme("e4m3", self._block[1] if self._block else depth, torch.float32)
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
-        pairs = ([name, name + ending] for name in weights.names() for ending in _SCALES)
+        names = weights.names()
+        pairs = [[name, name + ending] for name in names for ending in _SCALES]
+        pairs += ([n, n.removesuffix("weight") + "scale"] for n in names if n.endswith(".weight"))
         return {pair[0]: pair for pair in pairs if pair[1] in weights}
 
     def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
+        if self._has_fp4_experts and weights.form(tensors[0]).dtype == "I8":
+            return fp4.paired_codes(weights, tensors, transposed, fp4.MXFP4)
         return scaled_bytes(weights, tensors, transposed, self._block)
 
 
@@ -62,8 +71,9 @@ def scaled_bytes(
     columns, depth, sharing, group = shape[across], shape[along], steps[across], steps[along]
 
     def factors(expert: int) -> Factors:
-        scales = weights.read(scales_name).reshape(-1, *grid[-2:])
-        scales = scales[expert % len(scales)]  # All experts may share one set.
+        is_own = len(shape) == 3 and grid[0] > 1  # Otherwise all experts share one set.
+        scales = weights.read(scales_name, Slice(0, expert, expert + 1) if is_own else None)
+        scales = scales.reshape(grid[-2:])
         scales = layout.power_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
         return Factors((scales.T if transposed else scales)[torch.arange(columns) // sharing])
 

@@ -94,4 +94,4 @@ def power_of_two(biased: torch.Tensor) -> torch.Tensor:
 
 def unnested(name: str) -> str:
     """Remove a multimodal model's `language_model.` prefix from a module name or pattern."""
-    return name.replace("language_model.lm_head", "lm_head").replace("language_model.", "")
+    return name.replace("language_model.", "")

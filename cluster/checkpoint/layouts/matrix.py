@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,7 @@ class Factors(NamedTuple):
     scales: torch.Tensor  # [columns, groups]
     zeros: torch.Tensor | None = None
     groups: torch.Tensor | None = None  # Each input's group. None if groups are consecutive.
+    gain: torch.Tensor | None = None  # One more scale, for the whole matrix.
 
 
 class Packed(NamedTuple):
@@ -61,7 +62,7 @@ class StoredMatrix:
         if part:
             spans[part.axis ^ self.transposed] = slice(part.start, part.end)
         columns, depth = spans
-        scales, zeros, groups = self.factors(expert)
+        scales, zeros, groups, gain = self.factors(expert)
         scheme, inputs, owners = self._regroup(groups, depth, scales.shape[1])
 
         def pieces() -> Iterator[tuple[QuantizedWeight, int, int]]:
@@ -71,11 +72,12 @@ class StoredMatrix:
                 if inputs is not None:
                     codes = torch.nn.functional.pad(codes, (0, 1)).index_select(1, inputs)
                 own_zeros = None if zeros is None else zeros[own][:, owners].half()
-                yield (
-                    QuantizedWeight(codes.contiguous(), scales[own][:, owners], own_zeros),
-                    first,
-                    0,
+                factors = (
+                    scales[own][:, owners],
+                    own_zeros,
+                    None if gain is None else gain.expand(len(codes)),
                 )
+                yield QuantizedWeight(codes.contiguous(), *factors), first, 0
 
         width = depth.stop - depth.start if inputs is None else len(inputs)
         return Packed((columns.stop - columns.start, width), scheme, pieces(), inputs)
@@ -83,10 +85,12 @@ class StoredMatrix:
     def widened(self, part: Slice | None = None) -> torch.Tensor:
         """Dequantize to float32 in the model's shape, for a weight that no kernel multiplies."""
         experts = range(math.prod(self.shape[:-2]))
-        matrices = [self._widen(self.packed(None, expert)) for expert in experts]
-        whole = torch.stack(matrices).view(self.shape)
-        whole = whole.mT if self.transposed else whole
+        whole = torch.stack(list(map(self.widened_expert, experts))).view(self.model_shape)
         return whole.narrow(part.axis, part.start, part.end - part.start) if part else whole
+
+    def widened_expert(self, expert: int) -> torch.Tensor:
+        wide = self._widen(self.packed(None, expert))
+        return wide.T if self.transposed else wide
 
     def _widen(self, packed: Packed) -> torch.Tensor:
         wide = torch.cat([piece.widened(packed.scheme) for piece, _, _ in packed.pieces])
@@ -163,7 +167,6 @@ def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
     if any(signature(other) != signature(first) for other in others):
         raise ModelError(f"the matrices that make up {name} are not quantized alike")
     pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
-    whole = QuantizedWeight(
-        *(torch.cat(parts) for parts in zip(*pieces, strict=True) if parts[0] is not None)
-    )
+    fields: list[Any] = [None if f[0] is None else torch.cat(f) for f in zip(*pieces, strict=True)]
+    whole = QuantizedWeight(*fields)
     return first._replace(shape=(len(whole.codes), first.shape[1]), pieces=iter([(whole, 0, 0)]))

@@ -2,22 +2,19 @@
 
 from functools import partial
 
-import torch
-
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts import layout
+from cluster.checkpoint.layouts.fp4 import MXFP4
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
-_SCHEME = Scheme("e2m1", 32, torch.bfloat16)  # bfloat16 holds each of those scales exactly.
-
 
 class Mxfp4(Layout):
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
-        return _SCHEME if role == "expert" else None
+        return MXFP4 if role == "expert" else None
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         stems = (n.removesuffix("_blocks") for n in weights.names() if n.endswith("_blocks"))
@@ -31,13 +28,13 @@ class Mxfp4(Layout):
 
         def factors(expert: int) -> Factors:
             biased = weights.read(tensors[1], Slice(0, expert, expert + 1))[0]
-            return Factors(layout.power_of_two(biased).to(_SCHEME.scale_dtype))
+            return Factors(layout.power_of_two(biased).to(MXFP4.scale_dtype))
 
         return StoredMatrix(
             weights,
             tensors,
-            (experts, columns, _SCHEME.group * groups),
-            _SCHEME,
+            (experts, columns, MXFP4.group * groups),
+            MXFP4,
             transposed,
             depth_first=False,
             per_word=(1, 2),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from cluster.engine.request import Request
+from cluster.messages import Sample
 
 
 class DraftToken(NamedTuple):
@@ -22,5 +23,8 @@ class Drafter(Protocol):
 
     def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
         """The token after the request's tokens and `draft_tokens`. It never blocks."""
+
+    def observe(self, request: Request, sample: Sample) -> None:
+        """`sample` is about to be appended to the request's tokens."""
 
     def forget(self, request: Request) -> None: ...

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cluster.engine.block_pool import Allocation, BlockPool
+from cluster.cache_spec import PoolSpec
+from cluster.engine.kv_cache import Allocation, KVCacheManager
 from cluster.engine.request import Request
 from cluster.engine.speculation.drafter import DraftToken, Proposal
-from cluster.messages import BLOCK_TOKENS, Chunk, Sample, blocks_for
+from cluster.messages import Chunk, Sample, blocks_for
 
 _STEP_TOKENS = 64  # A long prompt is prefilled in chunks of this size, in the background.
 _TIMED_STEPS = 16
@@ -65,15 +66,18 @@ class ModelDrafter:
         lacking = copy.align(request.tokens, draft_tokens)
         if not lacking and copy.answer:
             return copy.answer if 0 <= copy.answer.token_id < self._target_vocab_size else None
-        if not self.pool.grow(copy.allocation, blocks_for(len(request.tokens) + len(draft_tokens))):
+        if not self.kv.grow(copy.allocation, blocks_for(len(request.tokens) + len(draft_tokens))):
             return None
         self._asked[request] = list(draft_tokens)
         return "soon" if len(lacking) <= _STEP_TOKENS else None
 
+    def observe(self, request: Request, sample: Sample) -> None:
+        """It reads the request's tokens when it is asked."""
+
     def forget(self, request: Request) -> None:
         self._asked.pop(request, None)
         if copy := self._copies.pop(request, None):
-            self.pool.release(copy.allocation)
+            self.kv.release(copy.allocation)
 
     def next_step(self) -> list[Chunk]:
         """Work on what has been asked since the last step, if that one is back."""
@@ -82,7 +86,6 @@ class ModelDrafter:
         asked, self._asked = self._asked, {}
         for request, draft_tokens in asked.items():
             chunk = self._chunk(request, copy := self._copies[request], draft_tokens)
-            self.pool.batch_sent(copy.allocation)
             self._running.append((request, copy, chunk))
         return [chunk for *_, chunk in self._running]
 
@@ -97,21 +100,23 @@ class ModelDrafter:
                 answer = DraftToken(sample.token_id, math.exp(sample.logprob or 0))
                 copy.answer = answer if chunk.end == copy.known + len(copy.tail) else None
             if self._caches and not copy.allocation.released:
-                self.pool.offer(
+                self.kv.offer(
                     copy.allocation, request.block_hashes.within(request.tokens, copy.known)
                 )
-            self.pool.batch_returned(copy.allocation)
+            self.kv.batch_returned(copy.allocation)
 
     def lose_kv(self) -> None:
         """The draft's KV is gone. It is not asked again until `is_answering` is set."""
         self.is_answering = False
-        self.pool = BlockPool(self.blocks, cached=self.blocks * self._caches)
+        self.kv = KVCacheManager(self.blocks, PoolSpec(), cached=self.blocks * self._caches)
         self._copies, self._running, self._asked = {}, [], {}
 
     def _begin(self, request: Request) -> _DraftKV:
         tokens, allocation = request.tokens, Allocation()
-        self.pool.share(allocation, request.block_hashes.within(tokens, len(tokens) - 1))
-        self._copies[request] = _DraftKV(allocation, len(allocation.blocks) * BLOCK_TOKENS)
+        hashes = request.block_hashes.within(tokens, len(tokens) - 1)
+        self._copies[request] = _DraftKV(
+            allocation, self.kv.resume(allocation, hashes, len(tokens))
+        )
         return self._copies[request]
 
     def _chunk(self, request: Request, copy: _DraftKV, draft_tokens: list[int]) -> Chunk:
@@ -124,6 +129,5 @@ class ModelDrafter:
             sampling = request.next_sampling(draft_tokens)._replace(logprobs=0)
         # The target's vocabulary may be padded further. A wrong id only costs a draft token.
         known = [token if token < self._vocab_size else 0 for token in tokens]
-        return Chunk(
-            known, start, copy.allocation.blocks[: blocks_for(start + len(tokens))], sampling
-        )
+        place = self.kv.place(copy.allocation, start, start + len(tokens))
+        return Chunk(known, start, sampling=sampling, **place)

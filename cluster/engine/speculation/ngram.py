@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cluster.engine.request import Request
 from cluster.engine.speculation.drafter import DraftToken
+from cluster.messages import Sample
 
 _CONFIDENCE = {8: 0.9, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.1}  # By the length of the match.
 _SEARCHED_TOKENS = 16384  # Bounded, so that a long context does not stall the event loop.
@@ -25,6 +26,9 @@ class NgramDrafter:
             if (at := text.rfind(text[-length:], 0, -1)) >= 0:
                 return DraftToken(ord(text[at + length]), confidence)
         return None
+
+    def observe(self, request: Request, sample: Sample) -> None:
+        """It reads the request's tokens when it is asked."""
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)

@@ -6,8 +6,8 @@ is already under way. If not, the request's attempt ends, which makes every late
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cluster.engine.request import Output, Request, ScheduledChunk
 from cluster.engine.scheduler import Scheduler
@@ -36,10 +36,9 @@ class _Lookahead:
 class SpeculativeScheduler(Scheduler):
     """Also call `next_batch` after each of the drafter's steps, and report steps to `timings`."""
 
-    def __init__(
-        self, drafter: Drafter, blocks: int, depth: int, max_tokens: int, max_running: int
-    ) -> None:
-        super().__init__(blocks, depth, max_tokens, max_running)
+    def __init__(self, drafter: Drafter, *sizes: Any) -> None:
+        """`sizes` are `Scheduler`'s arguments."""
+        super().__init__(*sizes)
         self.drafter, self.acceptance, self.timings = drafter, AcceptanceRates(), Timings()
         self.drafted = self.accepted = self.cancelled = 0  # Tokens, tokens and batches.
         self._ahead: dict[Request, _Lookahead] = {}
@@ -70,13 +69,11 @@ class SpeculativeScheduler(Scheduler):
         if result.batch_id not in self._stale:
             return super().complete(result)
         for entry in self._in_flight.pop(result.batch_id, ()):
-            self.pool.batch_returned(entry.allocation)
+            self.kv.batch_returned(entry.allocation)
         return []
 
-    def switch(
-        self, blocks: int, depth: int, max_tokens: int, moved: Sequence[int] = (), cached: int = 0
-    ) -> None:
-        super().switch(blocks, depth, max_tokens, moved, cached)
+    def switch(self, *args: Any, **named: Any) -> None:
+        super().switch(*args, **named)
         self.timings = Timings()
 
     @property
@@ -191,12 +188,12 @@ class SpeculativeScheduler(Scheduler):
             chance = self._chance(request, ahead.draft_tokens[: ahead.sent + 1])
             if chance < self.timings.row_cost or token_ids[-1] in request.stop_ids:
                 break
-            if not self.pool.grow(allocation, blocks := blocks_for(start + 1)):
+            end = start + 1
+            has_room = self.kv.grow(allocation, blocks_for(end))
+            if not has_room or self.kv.chunk_end(allocation, start, end, is_draft=True) < end:
                 break  # No request is preempted for a draft token.
-            chunk = Chunk(
-                token_ids[-1:], start, allocation.blocks[:blocks], request.next_sampling(token_ids)
-            )
-            self.pool.batch_sent(allocation)
+            place = self.kv.place(allocation, start, end, is_draft=True)
+            chunk = Chunk(token_ids[-1:], start, sampling=request.next_sampling(token_ids), **place)
             entries.append(ScheduledChunk(request, request.attempt, allocation, chunk))
             ahead.sent += 1
         self.drafted += len(entries)
@@ -207,6 +204,7 @@ class SpeculativeScheduler(Scheduler):
         self._since_verified += 1
         if ahead.draft_tokens and not sample.error:
             self._verify(request, ahead, sample.token_id)
+        self.drafter.observe(request, sample)
         return super()._append(request, sample)
 
     def _verify(self, request: Request, ahead: _Lookahead, token_id: int) -> None:
@@ -218,6 +216,7 @@ class SpeculativeScheduler(Scheduler):
         self._since_verified = 0
         if draft_token.token_id != token_id:
             request.rewind(request.sent)
+            self.kv.rewind(request.allocation, request.sent)
         elif ahead.sent:
             ahead.sent -= 1
             request.sent += 1

@@ -24,6 +24,7 @@ CACHE = np.dtype(
         (name, np.int64)
         for name in ("keys", "values", "sinks", "heads", "kv_heads", "size", "width", "window")
     ]
+    + [("is_chunked", np.int64)]
     + [("scale", np.float32), ("soft_cap", np.float32)]
 )
 _GROUP_ROWS = 3 * TILE_ROWS  # Queries that share one pass over the keys and values.
@@ -41,7 +42,8 @@ class PagedCache:
         fields = (
             self._keys.ctypes.data, self._values.ctypes.data,
             0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads,
-            shape.head_size, shape.value_width, shape.window, shape.scale, shape.soft_cap,
+            shape.head_size, shape.value_width, shape.window, shape.is_chunked,
+            shape.scale, shape.soft_cap,
         )  # fmt: skip
         self.record = np.array([fields], CACHE)[0]
 
@@ -86,6 +88,13 @@ def store_rows(key: Any, value: Any, cache: Any, layout: Any, first: int, last: 
                 source = floats_of(value, row, head * size)
                 for i in range(size):
                     values[value_at + i] = source[i]
+
+
+@kernel()
+def _first_seen(position: int, cache: Any) -> int:
+    if cache.is_chunked:
+        return position - position % cache.window
+    return max(0, position + 1 - cache.window) if cache.window else 0
 
 
 @kernel()
@@ -134,8 +143,8 @@ def _attend_rows(
     values prefetches the keys of `next_head`.
     """
     rows, size, width = len(queries), cache.size, cache.width
-    window, length = cache.window or positions[rows - 1] + 1, positions[rows - 1] + 1
-    first, last = max(0, positions[0] + 1 - window) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
+    length = positions[rows - 1] + 1
+    first, last = _first_seen(positions[0], cache) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
     query_at, query_step = np.int64(queries.ctypes.data), queries.strides[0]
     score_at, score_step = np.int64(scores.ctypes.data), scores.strides[0]
     mixed_at, mixed_step = np.int64(attended.ctypes.data), attended.strides[0]
@@ -161,7 +170,7 @@ def _attend_rows(
     totals = np.empty(rows, np.float32)
     for row in range(rows):
         totals[row] = _exponentiate(
-            simd.floats_at(score_at + row * score_step), max(0, positions[row] + 1 - window),
+            simd.floats_at(score_at + row * score_step), _first_seen(positions[row], cache),
             positions[row] + 1, first * BLOCK_TOKENS, last * BLOCK_TOKENS, cache.soft_cap,
             sinks[row],
         )  # fmt: skip

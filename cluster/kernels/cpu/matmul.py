@@ -157,7 +157,14 @@ def fill_panels(counters: Any, x: Any, matrix: Any, out: Any, first: int, last: 
     sizes = len(x), first, last
     if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
         team.fail(counters)
-    elif matrix.bias:
+        return
+    if matrix.gains:
+        gains = simd.floats_at(matrix.gains)
+        for row in range(len(x)):
+            sums = simd.floats_at(out[row].ctypes.data)
+            for i in range(first * PANEL, last * PANEL, LANES):
+                simd.store(sums, i, simd.load(sums, i) * simd.load(gains, i))
+    if matrix.bias:
         bias = simd.floats_at(matrix.bias)
         for row in range(len(x)):
             sums = simd.floats_at(out[row].ctypes.data)
@@ -177,4 +184,15 @@ def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
         for thread in prange(threads):
             first, last = team.share(panels, np.int64(thread), threads)
             fill_panels(counters, x, boxed[0], out, first, last)
+    team.raise_if_failed(counters)
+
+
+@kernel(parallel=True)
+def multiply_each(x: Any, matrices: Any, out: Any) -> None:
+    """As `multiply`, for a matrix, an input and an output at each index."""
+    counters = team.new_counters()
+    for index in prange(len(matrices)):
+        fill_panels(
+            counters, x[index], matrices[index], out[index], np.int64(0), out.shape[2] // PANEL
+        )
     team.raise_if_failed(counters)

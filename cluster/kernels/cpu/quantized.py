@@ -32,9 +32,9 @@ class QuantizedMatrix(Panels):
         self._zeros = (
             PackedMatrix(columns, groups, torch.float16, arena) if scheme.has_zeros else None
         )
-        self.nbytes = sum(
-            p.nbytes for p in (self._lines, self._scales, self._zeros) if p is not None
-        )
+        self._gains = torch.zeros(padded(columns)) if scheme.has_gains else None
+        parts = self._lines, self._scales, self._zeros, self._gains
+        self.nbytes = sum(part.nbytes for part in parts if part is not None)
 
     def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
@@ -48,6 +48,8 @@ class QuantizedMatrix(Panels):
         self._scales.write(piece.scales, column, depth // self._scheme.group)
         if self._zeros and piece.zeros is not None:
             self._zeros.write(piece.zeros, column, depth // self._scheme.group)
+        if self._gains is not None and piece.gains is not None:
+            self._gains[column : column + len(piece.gains)] = piece.gains
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         lines, scheme = self._lines.numpy(), self._scheme
@@ -57,6 +59,8 @@ class QuantizedMatrix(Panels):
         values = _values(scheme).take(codes)
         if self._zeros:
             values -= self._zeros.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+        if self._gains is not None:
+            values *= self._gains.numpy()[ids, None]
         return values * self._scales.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
 
     def fields(self) -> dict[str, int]:
@@ -65,6 +69,7 @@ class QuantizedMatrix(Panels):
             "weights": self._lines.data_ptr(),
             "scales": self._scales.address,
             "zeros": self._zeros.address if self._zeros else 0,
+            "gains": 0 if self._gains is None else self._gains.data_ptr(),
             "group": self._scheme.group,
             "scale_kind": self._scales.kind,
         }

@@ -16,8 +16,8 @@ from numba.extending import intrinsic
 from cluster.kernels.cpu.jit import cached
 from cluster.kernels.cpu.tile import INT64
 
-# A matrix, as passed to a kernel. The first five fields are addresses, or 0 for none.
-_FIELDS = "routine weights bias scales zeros panels depth group scale_kind"
+# A matrix, as passed to a kernel. The first six fields are addresses, or 0 for none.
+_FIELDS = "routine weights bias gains scales zeros panels depth group scale_kind"
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 # Arguments after the matrix: rows, the first and the last panel to fill, then the address and row

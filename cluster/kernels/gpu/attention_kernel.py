@@ -10,34 +10,43 @@ import triton
 import triton.language as tl
 
 from cluster.kernels.gpu.interpreter import kernel_range
-from cluster.messages import BLOCK_TOKENS, AttentionShape
+from cluster.messages import AttentionShape
 
-_MIN_SIDE = 16  # The smallest side of a tensor-core matmul.
+MIN_SIDE = 16  # The smallest side of a tensor-core matmul.
 _OPERAND_BYTES = 16 << 10  # Several of these must fit in 99 KiB of shared memory.
 LEAST_SPLIT = 256  # Tokens. A shorter split would move more partial sums than keys and values.
 MOST_SPLITS = 64
 
 
+def side_for(size: int) -> int:
+    return max(MIN_SIDE, triton.next_power_of_2(size))
+
+
 @cache
-def constants(shape: AttentionShape, itemsize: int, decoding: bool) -> dict[str, Any]:
+def constants(
+    shape: AttentionShape, itemsize: int, decoding: bool, is_int8: bool
+) -> dict[str, Any]:
     """A layer compiles twice: once for decodes, and once for prompts."""
-    width = max(_MIN_SIDE, triton.next_power_of_2(shape.head_size))
-    side = max(_MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
+    width, rest = side_for(shape.value_size), shape.head_size - shape.value_size
+    side = max(MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
     group = shape.heads // shape.kv_heads
     # For prompts, a square tile on four warps would spill registers.
-    rows, keys, warps = side, max(_MIN_SIDE, side // 2), 4
+    rows, keys, warps = side, max(MIN_SIDE, side // 2), 4
     if decoding:
-        rows, keys = _MIN_SIDE, side
-    elif group > 1 and itemsize == 2:
+        rows, keys = MIN_SIDE, side
+    elif group > 1 and itemsize == 2 and not is_int8:
         rows, keys, warps = 2 * side, side, 8
+    if width > 256:  # The sums alone would fill the registers of four warps.
+        warps = 8
     return {
         "GROUP": group,
         "KV_HEADS": shape.kv_heads,
-        "SIZE": shape.head_size,
+        "SIZE": shape.value_size,
         "WIDTH": width,
-        "WINDOW": shape.window,
+        "REST": rest,
+        "REST_WIDTH": side_for(rest),
+        "CHUNKED": shape.is_chunked,
         "SOFT_CAP": float(shape.soft_cap),
-        "BLOCK": BLOCK_TOKENS,
         "ROWS": rows,
         "KEYS": keys,
         "LEAST": LEAST_SPLIT,
@@ -51,11 +60,28 @@ def _split_length(context, splits, LEAST: tl.constexpr):
     return tl.maximum((context + 64 * splits - 1) // (64 * splits) * 64, LEAST)
 
 
+@triton.jit
+def _load_as(pointers, mask, like):
+    return tl.load(pointers, mask, 0).to(like.dtype)
+
+
+@triton.jit
+def _first_seen(position, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
+    first = position * 0
+    if CHUNKED:
+        first = position - position % WINDOW
+    elif WINDOW > 0:
+        first = tl.maximum(position + 1 - WINDOW, 0)
+    return first
+
+
 @triton.jit(do_not_specialize=["splits"])
 def paged_attention(
-    query,  # [tokens, heads, SIZE]
-    keys,  # [slots, KV_HEADS, SIZE]
-    values,  # [slots, KV_HEADS, SIZE]
+    query,  # [tokens, heads, SIZE + REST]
+    keys,  # [slots, KV_HEADS, SIZE + REST]
+    values,  # [slots, KV_HEADS, SIZE], or None if they are the keys' first columns
+    key_scales,  # [slots, KV_HEADS] if the keys are int8, or None
+    value_scales,
     sinks,  # [heads], or None
     out,  # [tokens, heads, SIZE]. For decodes, float32 [tiles, heads, splits, SIZE].
     log_totals,  # For decodes, float32 [tiles, heads, splits]. Otherwise None.
@@ -68,7 +94,10 @@ def paged_attention(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    REST: tl.constexpr,
+    REST_WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -87,9 +116,7 @@ def paged_attention(
     first_token, table = tl.load(tile), blocks + tl.load(tile + 2)
     first_position = tl.load(positions + first_token).to(tl.int32)
 
-    begin = first_position * 0
-    if WINDOW > 0:
-        begin = tl.maximum(first_position + top // GROUP + 1 - WINDOW, 0)
+    begin = _first_seen(first_position + top // GROUP, WINDOW, CHUNKED)
     end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
     if log_totals is not None:
         length = _split_length(end - begin, splits, LEAST)
@@ -104,10 +131,15 @@ def paged_attention(
     position = (first_position + token)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     in_head = column < SIZE
-    row_at = (((first_token + token) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
-    q = tl.load(query + row_at, in_head, 0.0)
+    query_row = ((first_token + token) * (KV_HEADS * GROUP) + head)[:, None]
+    row_at = query_row * SIZE + column
+    q = tl.load(query + query_row * (SIZE + REST) + column, in_head, 0.0)
     if WIDEN:
         q = q.to(tl.float32)
+    if REST > 0:  # Apart, since 512 + 64 columns would be padded to 1,024.
+        rest = SIZE + tl.arange(0, REST_WIDTH)[None, :]
+        q_rest = tl.load(query + query_row * (SIZE + REST) + rest, rest < SIZE + REST, 0.0)
+        q_rest = q_rest.to(q.dtype)
 
     # Online softmax: keep the running maximum, and the sums scaled to it.
     attended = tl.full((ROWS, WIDTH), 0.0, tl.float32)
@@ -122,22 +154,33 @@ def paged_attention(
         # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
         filled = key_position < end
         slot = tl.load(table + key_position // BLOCK, filled, 0) * BLOCK + key_position % BLOCK
-        slot_at = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + column
-        readable = filled[:, None] & in_head
-        k = tl.load(keys + slot_at, readable, 0.0).to(q.dtype)
-        v = tl.load(values + slot_at, readable, 0.0).to(q.dtype)
+        key_row = slot * KV_HEADS + kv_head
+        key_at, readable = (key_row * (SIZE + REST))[:, None], filled[:, None] & in_head
+        k = _load_as(keys + key_at + column, readable, q)
+        if values is None:  # noqa: SIM108, since Triton would compile both sides of an expression
+            v = k
+        else:
+            v = _load_as(values + key_at + column, readable, q)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if REST > 0:
+            k_rest = _load_as(keys + key_at + rest, filled[:, None] & (rest < SIZE + REST), q)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+        scores *= scale
+        if key_scales is not None:
+            scores *= tl.load(key_scales + key_row, filled, 0.0)[None, :]
         if SOFT_CAP > 0:
             scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)  # tanh
         visible = key_position[None, :] <= position
         if WINDOW > 0:
-            visible &= key_position[None, :] > position - WINDOW
+            visible &= key_position[None, :] >= _first_seen(position, WINDOW, CHUNKED)
         scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * rescale + tl.sum(weights, 1)
+        if value_scales is not None:
+            weights *= tl.load(value_scales + key_row, filled, 0.0)[None, :]
         attended = tl.dot(
             weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee"
         )
@@ -161,15 +204,15 @@ def merge_splits(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     LEAST: tl.constexpr,
     MOST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """One program weighs the splits of `COLUMNS` columns of one head, in a fixed order."""
     token, head = tl.load(tiles + 3 * tl.program_id(0)), tl.program_id(1)
-    context = tl.load(positions + token).to(tl.int32) + 1
-    if WINDOW > 0:
-        context = tl.minimum(context, WINDOW)
+    position = tl.load(positions + token).to(tl.int32)
+    context = position + 1 - _first_seen(position, WINDOW, CHUNKED)
     split, column = tl.arange(0, MOST), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_used = split * _split_length(context, splits, LEAST) < context
     part = (tl.program_id(0).to(tl.int64) * HEADS + head) * splits + split
@@ -180,3 +223,41 @@ def merge_splits(
     attended = tl.load(parts + (part * SIZE)[:, None] + column[None, :], readable, 0.0)
     merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + (token * HEADS + head) * SIZE + column, merged, column < SIZE)
+
+
+@triton.jit(do_not_specialize=["longest"])
+def index_scores(
+    query,  # [tokens, HEADS, SIZE]
+    weights,  # [tokens, HEADS]
+    keys,  # [slots, SIZE]
+    blocks,
+    starts,  # [tokens]
+    counts,  # [tokens]
+    out,  # float32 [tokens, longest]
+    longest,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDEN: tl.constexpr,
+):
+    """One program scores `KEYS` keys for one token."""
+    token, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * KEYS
+    count = tl.load(counts + token)
+    if first >= count:
+        return
+    head, column, key = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :], first + tl.arange(0, KEYS)
+    is_query = (head < HEADS)[:, None] & (column < SIZE)
+    q = tl.load(query + ((token * HEADS + head) * SIZE)[:, None] + column, is_query, 0.0)
+    if WIDEN:
+        q = q.to(tl.float32)
+    last, filled = (key + 1) * STRIDE - 1, key < count
+    block = tl.load(blocks + tl.load(starts + token) + last // BLOCK, filled, 0)
+    slot = block * ((BLOCK + STRIDE - 1) // STRIDE) + last % BLOCK // STRIDE
+    k = _load_as(keys + (slot * SIZE)[:, None] + column, filled[:, None] & (column < SIZE), q)
+    products = tl.maximum(tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
+    factors = tl.load(weights + token * HEADS + head, head < HEADS, 0.0).to(tl.float32)
+    tl.store(out + token * longest + key, tl.sum(products * factors[:, None], 0), filled)

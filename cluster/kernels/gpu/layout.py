@@ -18,12 +18,15 @@ class DeviceLayout(NamedTuple):
     positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens]: where in the pool each token's key and value go.
     sampled_rows: torch.Tensor  # [chunks that sample]
-    state_slots: torch.Tensor  # [chunks]: where each one's recurrent state is.
+    table_starts: torch.Tensor  # [tokens]: the offset of each one's table in `blocks`.
+    read_slots: torch.Tensor  # [chunks]: where each one's recurrent state is.
+    state_slots: torch.Tensor  # [chunks]: where it goes.
     # Three values a tile: its first row, its token count, and its chunk's offset in `blocks`.
     decodes: torch.Tensor  # The tiles of one token.
     tiles: torch.Tensor  # The others.
     blocks: torch.Tensor  # The chunks' block tables, concatenated.
     longest_tile: int
+    longest: int  # No context is longer than this.
 
 
 class PackedLayout:
@@ -33,8 +36,9 @@ class PackedLayout:
     """
 
     def __init__(self, chunks: list[Chunk]) -> None:
-        fields: list[list[int]] = [[] for _ in range(8)]
-        token_ids, positions, slots, sampled_rows, state_slots, decodes, tiles, blocks = fields
+        fields: list[list[int]] = [[] for _ in range(10)]
+        token_ids, positions, slots, sampled_rows, table_starts = fields[:5]
+        read_slots, state_slots, decodes, tiles, blocks = fields[5:]
         for chunk in chunks:
             count, span = len(chunk.token_ids), range(chunk.start, chunk.end)
             for first in range(0, count, TILE_TOKENS):
@@ -42,7 +46,9 @@ class PackedLayout:
                 (tiles if length > 1 else decodes).extend(
                     (len(token_ids) + first, length, len(blocks))
                 )
+            read_slots.append(chunk.read_slot or 0)
             state_slots.append(chunk.slot or 0)
+            table_starts += [len(blocks)] * count
             token_ids += chunk.token_ids
             positions += span
             slots += [
@@ -51,7 +57,7 @@ class PackedLayout:
             blocks += chunk.blocks
             if chunk.sampling:
                 sampled_rows.append(len(token_ids) - 1)
-        self._longest_tile = max(tiles[1::3], default=1)
+        self._longest = max(tiles[1::3], default=1), max(positions, default=0) + 1
         self._lengths = [len(field) for field in fields[:-1]]
         for field in fields:
             field += [0] * (len(field) % 2)  # Triton recompiles for each new pointer alignment.
@@ -65,4 +71,4 @@ class PackedLayout:
             buffer[start : start + length]
             for start, length in zip(starts, self._lengths, strict=True)
         ]
-        return DeviceLayout._make([*views, buffer[blocks_start:], self._longest_tile])
+        return DeviceLayout._make([*views, buffer[blocks_start:], *self._longest])

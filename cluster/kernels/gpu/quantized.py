@@ -107,7 +107,7 @@ class DeviceQuantizedMatrix:
             codes[: len(piece.codes) // 2] |= piece.codes[1::2] << 4
         _place(self.codes, codes, column // self._pack, depth)
         group = depth // self.scheme.group
-        _place(self.scales, piece.scales.T, group, column)
+        _place(self.scales, piece.whole_scales().T, group, column)
         if self.zeros is not None:
             assert piece.zeros is not None
             _place(self.zeros, piece.zeros.T, group, column)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
+from cluster.cache_spec import CacheSpec
+from cluster.kernels.pages import Pages, Tables
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
 from cluster.quantization import QuantizedWeight, Scheme
 
@@ -23,6 +25,11 @@ class Inputs(NamedTuple):
     sampled_rows: torch.Tensor
     layout: Any  # In the form that the backend's attention reads.
     chunks: Sequence[Chunk] = ()  # Empty in a CUDA graph, where only `layout` describes the batch.
+    window_layout: Any = None  # For the window pool, unless that uses the main pool's ids.
+
+    def layout_in(self, window: int) -> Any:
+        """For a cache with this window, or with none."""
+        return (window and self.window_layout) or self.layout
 
 
 class Matrix(Protocol):
@@ -75,9 +82,19 @@ class Experts(Protocol):
         """Each token's weighted sum of its pairs' rows."""
 
 
+class Grouped(Protocol):
+    """A matrix for each group of a row's values: [tokens, groups, depth] to columns."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
+
+
 class Backend(Protocol):
     device: torch.device
-    dtype: torch.dtype  # The dtype of activations and KV.
+    dtype: torch.dtype  # The dtype of activations.
+    kv_dtype: str
     threads: int
     is_gpu: bool  # If so, steps use CUDA graphs, and activations count against the memory budget.
 
@@ -90,13 +107,29 @@ class Backend(Protocol):
 
     def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
 
+    def grouped(self, weights: torch.Tensor) -> Grouped:
+        """`weights` is [groups, columns, depth]."""
+
     def experts(self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None) -> Experts:
         """`matrices` loads each expert as it is asked for, so that they need not be held twice."""
 
     def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
         """One layer's KV pool. `sinks` has a score for each head, which enters every softmax."""
 
-    def kv_bytes_per_token(self, shape: AttentionShape) -> int: ...
+    def tables(self, layout: Any) -> Tables: ...
+
+    def index_scores(
+        self,
+        query: torch.Tensor,
+        weights: torch.Tensor,
+        keys: Pages,
+        tables: Tables,
+        counts: torch.Tensor,
+    ) -> torch.Tensor:
+        """For each token and its first `counts` keys, the sum over heads of weight * relu(q . k).
+
+        The result is float32 [tokens, keys in the longest context], and otherwise minus infinity.
+        """
 
     def attend(self, cache: Any, layout: Any, *query_key_value: torch.Tensor) -> torch.Tensor: ...
 
@@ -119,6 +152,10 @@ class Backend(Protocol):
 
     def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
         """For each exported row and its (token, n), the logprobs of that token and the top n."""
+
+
+def cache_dtype(backend: Backend, spec: CacheSpec) -> torch.dtype:
+    return getattr(torch, spec.dtype(backend.kv_dtype), backend.dtype)
 
 
 def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:

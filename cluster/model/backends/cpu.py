@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from cluster.kernels.cpu import jit
+from cluster.cache_spec import CacheSpec
+from cluster.kernels.cpu import jit, row_attention
 from cluster.kernels.cpu.attention import PagedCache
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.quantized import QuantizedMatrix
-from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
+from cluster.kernels.pages import Pages, Tables
+from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling, in_window_pool
 from cluster.model.backends import cpu_fusion
-from cluster.model.backends.base import Inputs, product_of
-from cluster.model.backends.cpu_experts import CpuExperts
+from cluster.model.backends.base import Inputs, cache_dtype, product_of
+from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped
 from cluster.model.backends.cpu_fusion import FusedLayers, PackedProduct
 from cluster.model.sampler import sample, score
 from cluster.quantization import Scheme
@@ -24,8 +26,8 @@ from cluster.quantization import Scheme
 class CpuBackend:
     device, dtype, is_gpu = torch.device("cpu"), torch.float32, False
 
-    def __init__(self, dtype: str, threads: int) -> None:
-        self.threads = jit.use_threads(threads)
+    def __init__(self, dtype: str, threads: int, kv_dtype: str = "auto") -> None:
+        self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self._arena = Arena()
 
@@ -41,6 +43,13 @@ class CpuBackend:
     def product(self, matrix: Panels, bias: torch.Tensor | None) -> PackedProduct:
         return PackedProduct(matrix, bias, self.threads)
 
+    def grouped(self, weights: torch.Tensor) -> CpuGrouped:
+        count, columns, depth = weights.shape
+        matrices = [self.matrix(columns, depth, weights.dtype) for _ in range(count)]
+        for matrix, weight in zip(matrices, weights, strict=True):
+            matrix.write(weight)
+        return CpuGrouped(matrices)
+
     def experts(
         self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
     ) -> CpuExperts:
@@ -53,14 +62,27 @@ class CpuBackend:
 
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
-    ) -> PagedCache:
-        return PagedCache(shape, blocks, sinks)
+    ) -> PagedCache | row_attention.CpuRowCache:
+        if self.kv_dtype == "auto" and not (shape.latent or shape.selected):
+            return PagedCache(shape, blocks, sinks)
+        dtype = cache_dtype(self, CacheSpec.of(shape))
+        return row_attention.CpuRowCache(shape, blocks, dtype, sinks, self.threads)
 
-    def kv_bytes_per_token(self, shape: AttentionShape) -> int:
-        return shape.kv_bytes_per_token
+    def tables(self, layout: BatchLayout) -> Tables:
+        return row_attention.tables_of(layout)
+
+    def index_scores(
+        self,
+        query: torch.Tensor,
+        weights: torch.Tensor,
+        keys: Pages,
+        tables: Tables,
+        counts: torch.Tensor,
+    ) -> torch.Tensor:
+        return row_attention.index_scores(query, weights, keys, tables, counts, self.threads)
 
     def attend(
-        self, cache: PagedCache, layout: BatchLayout, *query_key_value: torch.Tensor
+        self, cache: Any, layout: BatchLayout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
         query, key, value = query_key_value
         return cache.attend(query, key, value, layout, self.threads)
@@ -76,11 +98,13 @@ class CpuBackend:
         self.attend(self.cache(AttentionShape(1, 1, 1, 1.0), 1), layout, x, x, x)
 
     def fuse(self, layers: list[Any], caches: list[PagedCache]) -> FusedLayers | None:
+        if not all(isinstance(cache, PagedCache) for cache in caches):
+            return None
         records = cpu_fusion.layer_records(layers, caches)
         return None if records is None else FusedLayers(records, self.threads)
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
-        layout = BatchLayout.of(chunks)
+        layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
         return Inputs(
             torch.tensor([token for chunk in chunks for token in chunk.token_ids]),
@@ -88,6 +112,7 @@ class CpuBackend:
             torch.tensor(rows, dtype=torch.int64),
             layout,
             chunks,
+            windowed and BatchLayout.of(windowed),
         )
 
     def export(self, tensor: torch.Tensor) -> np.ndarray:

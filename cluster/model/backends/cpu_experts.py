@@ -1,9 +1,11 @@
-"""A layer's experts on a CPU: separate matrices, of which a step reads only the chosen ones."""
+"""Stacks of matrices on a CPU: a layer's experts, and weights with a matrix for each head."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from cluster.kernels.cpu import matmul
 from cluster.model.backends.base import Product
 
 
@@ -15,6 +17,8 @@ class Routes(NamedTuple):
 
 
 class CpuExperts:
+    """A step reads only the chosen ones."""
+
     def __init__(self, products: list[Product], nbytes: int) -> None:
         self.products, self.nbytes = products, nbytes
 
@@ -30,3 +34,15 @@ class CpuExperts:
 
     def combine(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return (rows.unflatten(0, weights.shape) * weights[..., None]).sum(1)
+
+
+class CpuGrouped:
+    def __init__(self, matrices: list[matmul.PackedMatrix]) -> None:
+        self._matrices, self.nbytes = matrices, sum(matrix.nbytes for matrix in matrices)
+        self._records = np.array([matrix.record(None) for matrix in matrices])
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        columns, x = self._matrices[0].columns, x.transpose(0, 1).contiguous()
+        out = torch.empty(*x.shape[:2], matmul.padded(columns))
+        matmul.multiply_each(x.numpy(), self._records, out.numpy())
+        return out[..., :columns].transpose(0, 1)

@@ -1,5 +1,6 @@
 """Recognise Llama-style layers, and pass consecutive ones to the fused CPU kernel."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from cluster.kernels.cpu import fused, matmul
 from cluster.kernels.cpu.attention import PagedCache
 from cluster.kernels.cpu.matmul import Panels
 from cluster.messages import BatchLayout
+
+Layouts = tuple[BatchLayout, BatchLayout]  # In the main pool, and in the window pool.
 
 _MATRICES = {
     "self_attn.q_proj": "query", "self_attn.k_proj": "key", "self_attn.v_proj": "value",
@@ -71,11 +74,16 @@ class FusedLayers:
 
     def __init__(self, records: np.ndarray, threads: int) -> None:
         self._records, self._threads = records, threads
+        # Consecutive layers whose caches are in one pool, and whether that is the window pool.
+        self._runs: list[tuple[np.ndarray, bool]] = []
+        for is_windowed, run in groupby(range(len(records)), (records["cache"]["window"] > 0).item):
+            indices = list(run)
+            self._runs.append((records[indices[0] : indices[-1] + 1], is_windowed))
 
     def use(self, caches: list[PagedCache]) -> None:
         self._records["cache"] = [cache.record for cache in caches]
 
-    def run(self, layout: BatchLayout, hidden_states: torch.Tensor, *_: Any, **options: Any) -> Any:
+    def run(self, layouts: Layouts, hidden_states: torch.Tensor, *_: Any, **options: Any) -> Any:
         """Uses the model's own RoPE (cos, sin), so every kind of RoPE scaling works."""
         cos_sin, size = options.get("position_embeddings"), self._records["cache"]["size"][0]
         if not isinstance(cos_sin, tuple) or cos_sin[0].shape[2:] != (size,):
@@ -83,11 +91,12 @@ class FusedLayers:
             return hidden_states
         cos, sin = (part[0].contiguous().numpy() for part in cos_sin)
         hidden = hidden_states.clone(memory_format=torch.contiguous_format)
-        self.update(hidden[0].numpy(), cos, sin, layout)
+        self.update(hidden[0].numpy(), cos, sin, layouts)
         return hidden
 
-    def update(self, hidden: Any, cos: np.ndarray, sin: np.ndarray, layout: BatchLayout) -> None:
-        fused.run_layers(hidden, self._records, cos, sin, layout, self._threads)
+    def update(self, hidden: Any, cos: np.ndarray, sin: np.ndarray, layouts: Layouts) -> None:
+        for records, is_windowed in self._runs:
+            fused.run_layers(hidden, records, cos, sin, layouts[is_windowed], self._threads)
 
 
 class FusedHead:

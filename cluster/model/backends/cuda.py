@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 
+from cluster.cache_spec import CacheSpec
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import DeviceLayout, PackedLayout
 from cluster.kernels.gpu.matmul import DeviceMatrix
-from cluster.messages import AttentionShape, Chunk, Sample, Sampling
+from cluster.kernels.pages import Pages, Tables
+from cluster.messages import AttentionShape, Chunk, Sample, Sampling, in_window_pool
 from cluster.model.backends import cuda_sampler
-from cluster.model.backends.base import Inputs, Product, Reordered
+from cluster.model.backends.base import Inputs, Product, Reordered, cache_dtype
 from cluster.quantization import Scheme
 
 try:
-    from cluster.kernels.gpu.attention import DeviceCache
+    from cluster.kernels.gpu.attention import DeviceCache, index_scores
     from cluster.kernels.gpu.experts import DeviceExperts
     from cluster.kernels.gpu.interpreter import INTERPRETED
     from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix
@@ -34,15 +36,29 @@ class DeviceProduct:
         return self.matrix.multiply(x, self.bias)
 
 
+@dataclass(frozen=True)
+class DeviceGrouped:
+    weights: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.weights.nbytes
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.bmm(x.transpose(0, 1), self.weights.mT).transpose(0, 1)
+
+
 class CudaBackend:
     """The device "interpreter" runs this same code on a CPU, slowly, so that it can be tested."""
 
     threads, is_gpu = 1, True
 
-    def __init__(self, device: str, dtype: str, stored: torch.dtype) -> None:
+    def __init__(
+        self, device: str, dtype: str, stored: torch.dtype, kv_dtype: str = "auto"
+    ) -> None:
         if device == "interpreter" and not INTERPRETED:
             raise ConfigError("device 'interpreter' needs TRITON_INTERPRET=1 in the environment")
-        self.device = cuda.find_device(device)
+        self.device, self.kv_dtype = cuda.find_device(device), kv_dtype
         self.dtype = _choose_dtype(dtype, stored, cuda.has_bfloat16(self.device))
         cuda.select(self.device)
 
@@ -60,6 +76,9 @@ class CudaBackend:
     ) -> Product:
         return DeviceProduct(matrix, bias)
 
+    def grouped(self, weights: torch.Tensor) -> DeviceGrouped:
+        return DeviceGrouped(self.parameter(weights.contiguous()))
+
     def experts(
         self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
     ) -> DeviceExperts:
@@ -72,10 +91,21 @@ class CudaBackend:
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
     ) -> DeviceCache:
-        return DeviceCache(shape, blocks, self.dtype, self.device, sinks)
+        dtype = cache_dtype(self, CacheSpec.of(shape))
+        return DeviceCache(shape, blocks, dtype, self.device, sinks)
 
-    def kv_bytes_per_token(self, shape: AttentionShape) -> int:
-        return 2 * shape.kv_heads * shape.head_size * self.dtype.itemsize
+    def tables(self, layout: DeviceLayout) -> Tables:
+        return Tables(layout.blocks, layout.table_starts, layout.longest)
+
+    def index_scores(
+        self,
+        query: torch.Tensor,
+        weights: torch.Tensor,
+        keys: Pages,
+        tables: Tables,
+        counts: torch.Tensor,
+    ) -> torch.Tensor:
+        return index_scores(query, weights, keys, tables, counts)
 
     def attend(
         self, cache: DeviceCache, layout: DeviceLayout, *query_key_value: torch.Tensor
@@ -94,9 +124,13 @@ class CudaBackend:
         """A GPU fuses within each layer, as `FusedBlock`, and CUDA graphs join the layers."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
+        layout, windowed = self._upload(chunks), in_window_pool(chunks)
+        fields = layout.token_ids, layout.positions, layout.sampled_rows
+        return Inputs(*fields, layout, chunks, windowed and self._upload(windowed))
+
+    def _upload(self, chunks: list[Chunk]) -> DeviceLayout:
         packed = PackedLayout(chunks)
-        layout = packed.over(cuda.upload(packed.values, self.device))
-        return Inputs(layout.token_ids, layout.positions, layout.sampled_rows, layout, chunks)
+        return packed.over(cuda.upload(packed.values, self.device))
 
     def export(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor

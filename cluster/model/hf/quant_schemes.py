@@ -96,7 +96,9 @@ class QuantSchemes:
         else:
             scheme = scheme_of_part(scheme, depth, width)
         group_bytes = scheme.scale_dtype.itemsize + 2 * scheme.has_zeros
-        return -(-width * scheme.bits // 8) + scheme.groups(width) * group_bytes
+        return (
+            -(-width * scheme.bits // 8) + scheme.groups(width) * group_bytes + 4 * scheme.has_gains
+        )
 
 
 def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
@@ -112,7 +114,9 @@ def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
             yield _Matrix(
                 module, path, "weight", "embedding" if f"{path}.weight" in ties else "head"
             )
-        elif module in inside and isinstance(module, PackedLinear):
+        elif (
+            module in inside and isinstance(module, PackedLinear) and not hasattr(module, "grouped")
+        ):
             yield _Matrix(module, path, "weight", "linear")
 
 

@@ -35,6 +35,14 @@ class LayerTrace:
     carried: dict[int | str, str] = field(default_factory=dict)
     rest: tuple[None, ...] | None = None  # What follows the hidden state, if the output is a tuple.
     shape: tuple[int, ...] = ()  # The shape of one token's hidden state after the layer.
+    streams_first: bool = False  # The hidden state is [streams, 1, tokens, size].
+
+    def rows_of(self, output: Any) -> torch.Tensor:
+        """The layer's hidden state, with a row for each token."""
+        return first_of(output)[:, 0].transpose(0, 1) if self.streams_first else first_of(output)[0]
+
+    def hidden_of(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.transpose(0, 1)[:, None] if self.streams_first else rows[None]
 
     def as_output(self, hidden: torch.Tensor) -> Any:
         return hidden if self.rest is None else (hidden, *self.rest)
@@ -115,8 +123,8 @@ class Trace:
 
     def _layer(self, index: int, layer: Any, *args: Any, **options: Any) -> Any:
         if self._expected is not None:
-            output = layer(*args, **options)
-            hidden = self._observe(first_of(output)[0])[None]
+            output, trace = layer(*args, **options), self.layers[index]
+            hidden = trace.hidden_of(self._observe(trace.rows_of(output)))
             return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
         self._order.append(index)
         self.flow.step, trace = index, self.layers[index]
@@ -128,11 +136,11 @@ class Trace:
                 self.flow.boundary.append(value)
         output = layer(*args, **options)
         hidden = first_of(output)
-        if not self._is_by_token(hidden):
+        trace.streams_first = hidden.dim() == 4 and self._is_by_token(hidden[0])
+        if not (trace.streams_first or self._is_by_token(hidden)):
             raise ModelError("its hidden state is not laid out by token")
         trace.rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
-        trace.shape = tuple(hidden.shape[2:])
-        self._observe(hidden[0])
+        trace.shape = tuple(self._observe(trace.rows_of(hidden)).shape[1:])
         self.flow.step, self.flow.boundary = index + 1, [hidden]
         return output
 
@@ -166,8 +174,8 @@ class Trace:
             calls, output = len(trace.calls), mixer.own_forward(*args, **options)
             if len(trace.calls) > calls:
                 raise ModelError(f"{type(mixer.module).__name__} keeps a state inside attention")
-            mixer.learn(hidden, output)
-            self._mixer_runs[kind] = mixer, hidden.clone(), first_of(output).clone()
+            mixer.learn(rows := mixer.input_of(*args, **options), output)
+            self._mixer_runs[kind] = mixer, rows.clone(), first_of(output).clone()
         self._observe(hidden[0])
         return mixer.as_output(hidden.sin())
 

@@ -1,9 +1,10 @@
 """A model with no weights, traced once to learn what runs where, or why it cannot be served."""
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,8 +12,8 @@ from transformers import DynamicCache
 
 from cluster.checkpoint.joined import Slice
 from cluster.errors import ModelError, one_line
-from cluster.messages import AttentionShape
 from cluster.model.hf import families, weightless
+from cluster.model.hf.attention_spec import read_attention
 from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.quant_schemes import QuantSchemes
 from cluster.model.hf.trace import Trace
@@ -29,8 +30,11 @@ class TracedModel:
     Lists are by layer. `attention` and `shapes` have None for a layer that does not attend.
     """
 
-    def __init__(self, folder: Path, quantize: str | None = None) -> None:
-        self.family = families.read_family(folder)
+    def __init__(
+        self, folder: Path, quantize: str | None = None, family: families.Family | None = None
+    ) -> None:
+        """`family` takes the place of the folder's config."""
+        self.family = family or families.read_family(folder)
         self.config = self.family.config
         self.stored_dtype: torch.dtype = self.config.dtype or (
             torch.bfloat16 if self.family.quantization else torch.float32
@@ -43,7 +47,9 @@ class TracedModel:
             # Parameter names must resolve to the real layers again.
             del vars(self._parent)[self._attribute]
             self.before, self.after = self._sort_modules()
-            self._read_attention()
+            self.attention = read_attention(self.trace.layers, self.max_positions)
+            self.shapes = [spec.shape if spec else None for spec in self.attention]
+            families.check_rope(self.config, self.model)
             self.max_positions = min([self.max_positions, *self._unmasked_windows()])
             if self.trace.scales_logits and self.family.has_plain_head:
                 raise ModelError("its language model scales the logits, and its own head may not")
@@ -60,18 +66,27 @@ class TracedModel:
         # Each tied weight's partner, in both directions: a checkpoint may store either.
         ties = self.model.all_tied_weights_keys
         self.ties: dict[str, str] = {**ties, **{source: copy for copy, source in ties.items()}}
-        self.schemes = QuantSchemes(
-            self.model,
-            self.layers,
-            self.family.quantization,
-            quantize,
-            self.trace.flow.read_directly,
-        )
+        self.schemes = self._schemes(quantize)
+
+    def quantized(self, quantize: str) -> Self:
+        """The same model under another value of that setting, without a second trace."""
+        other = copy.copy(self)
+        other.schemes = self._schemes(quantize)
+        return other
+
+    @property
+    def base(self) -> Any:
+        """The module that has the layers."""
+        return self._parent
 
     @property
     def rotary(self) -> nn.Module | None:
         """The module that computes RoPE's cos and sin for all layers, if it has the usual name."""
         return getattr(self._parent, "rotary_emb", None)
+
+    def own_name(self, stored: str) -> str | None:
+        """A stored tensor's name before Transformers' renamings, or None if it is not ours."""
+        return stored
 
     def modules_of(self, start: int, end: int) -> Modules:
         """Every module that the stage with these layers must fill, by name."""
@@ -138,13 +153,14 @@ class TracedModel:
             return math.prod(part.shape_in(parameter.shape) if part else parameter.shape)
 
         layer, values = self.layers[index], sum(map(math.prod, self.boundary(index).values()))
-        experts = self.experts(index)
+        experts, spec = self.experts(index), self.attention[index]
         return LayerDescription(
             parameters=sum(
                 held(*named) for named in layer.named_parameters(f"{self._path}.{index}")
             ),
             attention=self.shapes[index],
-            shares_kv=self.kv_owners[index] != index,
+            shares_kv=bool(spec and spec.kv_owner != index),
+            extra_caches=spec.extra_caches if spec else (),
             state_bytes=sum(mixer.state_bytes for mixer in self.trace.layers[index].mixers),
             expert_parameters=sum(stack.parameters for stack in experts),
             chosen_share=max((stack.chosen_share for stack in experts), default=1.0),
@@ -153,6 +169,10 @@ class TracedModel:
             packed=self.schemes.packing(layer.modules(), slices),
             packed_experts=self.schemes.packing(filter(is_experts, layer.modules())),
         )
+
+    def _schemes(self, quantize: str | None) -> QuantSchemes:
+        layout, read_directly = self.family.quantization, self.trace.flow.read_directly
+        return QuantSchemes(self.model, self.layers, layout, quantize, read_directly)
 
     def _find_layers(self) -> None:
         """Take as the layers the outermost `ModuleList` with the most parameters."""
@@ -188,28 +208,3 @@ class TracedModel:
             for cache_layer, shape in layers
             if shape and not shape.window and getattr(cache_layer, "sliding_window", None)
         ]
-
-    def _read_attention(self) -> None:
-        self.attention: list[Any] = []
-        self.shapes: list[AttentionShape | None] = []
-        self.sinks: list[str | None] = []  # The name of a parameter of the attention module.
-        self.kv_owners: list[int] = []  # The layer whose cache it reads.
-        owners: dict[Any, int] = {}
-        checked = set()
-        for index, trace in enumerate(self.trace.layers):
-            if len(trace.calls) > 1:
-                raise ModelError("it calls attention more than once in a layer")
-            module, shape, sinks, owner = None, None, None, index
-            for call in trace.calls:
-                module, sinks = call.module, attention.sinks_name(call)
-                shape = attention.shape_of(call, self.max_positions)
-                if (type(module), shape) not in checked:
-                    checked.add((type(module), shape))
-                    attention.check_arithmetic(call, shape)
-                if not sinks:
-                    owner = owners.setdefault((call.key, call.value, shape), index)
-            self.attention.append(module)
-            self.shapes.append(shape)
-            self.sinks.append(sinks)
-            self.kv_owners.append(owner)
-            trace.calls.clear()

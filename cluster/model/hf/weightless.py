@@ -1,30 +1,48 @@
 """Build a model with real buffers, whose parameters are each one scalar expanded to shape."""
 
+import math
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_init_weights
 
 from cluster.errors import ModelError
-from cluster.model.layers import attention
-from cluster.model.layers.experts import PackedExperts, is_experts
+from cluster.model.hf import causal_lm
+from cluster.model.layers import attention, sparse
+from cluster.model.layers.experts import PackedExperts, adopt_weighted_inputs, is_experts
 from cluster.model.layers.linear import swap_modules
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
+_LARGEST_BUFFER = 1 << 26  # Values.
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """A weight is made before it is registered, and one layer's experts may outweigh our memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES and args:
+            shape = args[0] if isinstance(args[0], list | tuple) else args
+            if math.prod(shape) > _LARGEST_BUFFER:
+                return func(*args, **(kwargs or {}) | {"device": "meta"})
+        return func(*args, **kwargs or {})
 
 
 def build(config: Any) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation=attention.TRACED
-        )
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    with hook, no_init_weights(), _LargeOnMeta():
+        model = causal_lm.build(config, dtype=torch.float32, attn_implementation=attention.TRACED)
     # Zeros would hide bugs from the trace.
     empty(model, torch.device("cpu"), torch.float32, value=0.5)
     swap_modules(model)
     for module in model.modules():
+        adopt_weighted_inputs(module)
+        sparse.adopt(module)
+        _adopt_temperature(module)
         if is_experts(module):
             module.forward = PackedExperts(module)
         elif any(p.dim() == 3 and min(p.shape) > 1 for p in module.parameters(recurse=False)):
@@ -48,6 +66,13 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     }
+
+
+def _adopt_temperature(module: Any) -> None:
+    """Llama 4 scales queries by their row in the batch. `AttentionLayer` goes by their position."""
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        module.attn_temperature_tuning = False
+        module.temperature = module.floor_scale, module.attn_scale
 
 
 def _remove_host_syncs(model: Any) -> None:

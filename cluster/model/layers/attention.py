@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cluster.errors import ModelError
@@ -28,7 +27,7 @@ class MaskRule:
 
     def __init__(self, allows: Callable[..., torch.Tensor]) -> None:
         self.allows = allows
-        self.window: int | None = None
+        self.window: tuple[int, bool] | None = None  # Its length, and whether it is a chunk.
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name) if name.startswith("_") else ModelError(OWN_ATTENTION)
@@ -52,13 +51,7 @@ class Call(NamedTuple):
 
 def _paged(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
     # [1, heads, tokens, head size] in, [1, tokens, heads, head size] out.
-    parts = [t[0].transpose(0, 1) for t in (query, key, value)]
-    if key.shape[3] == value.shape[3]:
-        return module.attend(*parts)[None], None
-    # In latent attention (MLA), values and keys differ in size. Zero padding changes no sum.
-    size = max(key.shape[3], value.shape[3])
-    attended = module.attend(*(pad(t, (0, size - t.shape[2])) for t in parts))
-    return attended[None, :, :, : value.shape[3]].contiguous(), None
+    return module.attend(*(t[0].transpose(0, 1) for t in (query, key, value)))[None], None
 
 
 def _traced(
@@ -81,11 +74,10 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
     """Describe a layer's attention. Raise `ModelError` for anything the kernels would ignore."""
     module, query, key, value, mask, options = call
     name = type(module).__name__
-    if unknown := [
-        k for k, v in options.items() if k not in _SUPPORTED | _IGNORED and v is not None
-    ]:
+    known = _SUPPORTED | _IGNORED | ({"indices"} if indexer_of(call) else set())
+    if unknown := [k for k, v in options.items() if k not in known and v is not None]:
         raise ModelError(f"{name} passes {', '.join(unknown)} to attention")
-    if not isinstance(mask, MaskRule):
+    if not (indexer_of(call) or isinstance(mask, MaskRule)):
         raise ModelError(f"{name} attends with a mask of its own, or with none")
     if False in (options.get("is_causal"), getattr(module, "is_causal", None)):
         raise ModelError("its attention is bidirectional")
@@ -93,9 +85,10 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
         raise ModelError(f"{name} does not have one key and one value for each token")
     if options.get("s_aux") is not None and sinks_name(call) is None:
         raise ModelError(f"{name} computes its attention sinks")
-    if mask.window is None:
-        mask.window = _window(mask, max_positions)
-    if not mask.window and 0 < (options.get("sliding_window") or 0) < max_positions:
+    window, is_chunked = 0, False
+    if not indexer_of(call):
+        window, is_chunked = mask.window = mask.window or _window(mask, max_positions)
+    if not window and 0 < (options.get("sliding_window") or 0) < max_positions:
         raise ModelError(f"{name} states a sliding window that its mask does not have")
     scale = options.get("scaling")
     return AttentionShape(
@@ -103,9 +96,16 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
         kv_heads=key.shape[1],
         head_size=max(query.shape[3], value.shape[3]),
         scale=query.shape[3] ** -0.5 if scale is None else float(scale),
-        window=mask.window,
+        window=window,
         soft_cap=options.get("softcap") or 0.0,
+        is_chunked=is_chunked,
+        latent=key.shape[3] if key is value else 0,
     )
+
+
+def indexer_of(call: Call) -> Any:
+    """The `Indexer` that picks the call's keys, if any. It may be an earlier layer's."""
+    return getattr(call.options.get("indices"), "indexer", None)
 
 
 def sinks_name(call: Call) -> str | None:
@@ -135,14 +135,22 @@ def check_arithmetic(call: Call, shape: AttentionShape) -> None:
         raise ModelError(f"{name} does more in attention than scale, cap, mask and softmax")
 
 
-def _window(mask: MaskRule, length: int) -> int:
+def _window(mask: MaskRule, length: int) -> tuple[int, bool]:
     keys, zero = torch.arange(length), torch.tensor(0)
-    queries = [length - 1, max(0, length - 2), length // 3, 0]
-    seen = [mask.allows(zero, zero, torch.tensor(query), keys) for query in queries]
-    if seen[-1].expand(length)[1:].any():
+
+    def seen(query: int) -> torch.Tensor:
+        return mask.allows(zero, zero, torch.tensor(query), keys).expand(length)
+
+    if seen(0)[1:].any():
         raise ModelError("its attention is bidirectional")
-    window = int(seen[0].sum())
-    for query, allowed in zip(queries, seen, strict=True):
-        if not torch.equal(allowed, (keys <= query) & (keys > query - window)):
-            raise ModelError("its mask is chunked, or otherwise neither causal nor a window")
-    return 0 if window == length else window
+    # The first token is seen from the whole of the first window, and from nowhere else.
+    window = int(mask.allows(zero, zero, keys, zero).sum())
+    queries = [
+        q for q in (length - 1, length - 2, length // 3, window, window + 1, 0) if 0 <= q < length
+    ]
+    for is_chunked in False, True:
+        firsts = (q - q % window if is_chunked else q + 1 - window for q in queries)
+        spans = zip(queries, firsts, strict=True)
+        if all(torch.equal(seen(q), (keys <= q) & (keys >= first)) for q, first in spans):
+            return 0 if window == length else window, is_chunked
+    raise ModelError("its mask is neither causal, a sliding window nor chunks")

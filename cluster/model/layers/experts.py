@@ -1,5 +1,6 @@
 """A layer's experts, multiplied by the backend."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,34 @@ from cluster.model.backends.base import Experts, Product
 def is_experts(module: nn.Module) -> bool:
     """Whether Transformers' experts interface describes the module's weights."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
+def adopt_weighted_inputs(block: Any) -> None:
+    """Put experts that weigh their input, as Llama 4's do, behind the experts interface.
+
+    Transformers gives every one of them every token.
+    """
+    if [name for name, _ in block.named_children()] != ["experts", "router", "shared_expert"]:
+        return
+    if not is_experts(experts := block.experts) and hasattr(experts, "expert_dim"):
+        vars(experts).update(has_gate=True, is_transposed=True, has_bias=False)
+        experts._apply_gate = partial(_gate_halves, experts.act_fn)
+        block.forward = partial(_weigh_inputs, block)
+
+
+def _gate_halves(activation: Product, rows: torch.Tensor) -> torch.Tensor:
+    gate, up = rows.chunk(2, -1)
+    return activation(gate) * up
+
+
+def _weigh_inputs(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden = hidden.flatten(0, -2)
+    scores, logits = block.router(hidden)
+    weights, choices = scores.topk(block.top_k)
+    pairs = (hidden[:, None] * weights[..., None]).flatten(0, 1)
+    return block.shared_expert(hidden) + block.experts(
+        pairs, choices, torch.ones_like(weights)
+    ), logits
 
 
 class PackedExperts:
@@ -38,11 +67,11 @@ class PackedExperts:
         return self.chosen / len(self._module.down_proj)
 
     def __call__(self, *args: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
-        # [tokens, hidden], then the experts and their weights as [tokens, chosen]. Names vary.
+        # A row for each token or pair, then experts and weights as [tokens, chosen]. Names vary.
         hidden, choices, weights = *args, *named.values()
         self.chosen = choices.shape[-1]
         if not self.matrices:  # In a trace.
-            return hidden.sin() * weights.sum(-1, keepdim=True)
+            return hidden[:: len(hidden) // len(choices)].sin() * weights.sum(-1, keepdim=True)
         module, (up, down) = self._module, (self.matrices[name] for name in self.names)
         rows = up.multiply(hidden, routes := up.route(choices))
         rows = down.multiply(self.activation(rows), routes)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from cluster.model.backends.base import Product
+from cluster.model.backends.base import Grouped, Product
 
 
 class PackedLinear(nn.Module):
@@ -47,6 +47,29 @@ class PackedEmbedding(nn.Embedding):
         self.lookup = (lambda ids: _fake_output(self.embedding_dim, ids[..., None])) if on else None
 
 
+class GroupedWeight:
+    """A module's `grouped`: its weight is multiplied as stacks of matrices, and not as one.
+
+    `split` turns the weight into those stacks, each [groups, columns, depth].
+    """
+
+    def __init__(self, split: Callable[[torch.Tensor], list[torch.Tensor]]) -> None:
+        self.split = split
+        self.products: list[Grouped] = []
+
+
+def _group_by_blocks(module: Any) -> None:
+    module.grouped = GroupedWeight(lambda weight: [weight.unflatten(0, (module.n_groups, -1))])
+    module.forward = partial(_by_group, module)
+
+
+def _by_group(module: Any, x: torch.Tensor) -> torch.Tensor:
+    """The `forward` of a block-diagonal linear layer. `x` is [1, tokens, groups, depth]."""
+    if not module.grouped.products:  # In a trace.
+        return x[..., :1].sin().expand(*x.shape[:-1], module.out_features // module.n_groups)
+    return module.grouped.products[0](x[0])[None]
+
+
 class LayerProxy(partial[Any]):
     """Runs `work` in a layer's place. The model may still read the layer's attributes."""
 
@@ -75,6 +98,8 @@ def swap_modules(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
                 setattr(parent, name, PackedLinear(child))
+            elif isinstance(child, nn.Linear) and hasattr(child, "n_groups") and child.bias is None:
+                _group_by_blocks(child)
             elif type(child) is nn.Embedding:
                 child.__class__ = PackedEmbedding
             elif isinstance(child, nn.Embedding):

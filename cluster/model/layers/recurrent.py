@@ -4,7 +4,7 @@ Their Transformers code cannot handle packed requests, so each request is a row 
 """
 
 import inspect
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -37,27 +37,43 @@ def find_mixers(layer: nn.Module) -> list["Mixer"]:
     ]
 
 
+class _StepByStep(Cache):
+    """Mamba-1's scan starts from zero, except for the tokens whose states are to be kept."""
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return _SCAN_TOKENS
+
+
 class Mixer:
     def __init__(self, module: Any, cache_argument: str) -> None:
         self.module, self.own_forward = module, module.forward
         self._cache_argument = cache_argument
-        self._shapes: dict[tuple[str, int], torch.Size] = {}
+        self._cache_class = _StepByStep if hasattr(module, "dt_proj") else Cache
+        # A module that embeds n-grams keeps the last token ids too. Before the first, they are EOS.
+        self._first_id = getattr(getattr(module, "ple_embedding", None), "eos_token_id", None)
+        self._examples: States = {}  # One request's, with no values.
         self._pool: States = {}
         self._rest: tuple[None, ...] | None = None  # What follows the output, in a tuple.
 
     @property
     def state_bytes(self) -> int:
         """For one request."""
-        return sum(4 * math.prod(shape) for shape in self._shapes.values())
+        return sum(max(4, state.itemsize) * state.numel() for state in self._examples.values())
+
+    def input_of(self, hidden_states: torch.Tensor, *args: Any, **_: Any) -> torch.Tensor:
+        """The `hidden` of the methods below. Token ids, if the module reads them, are a column."""
+        if self._first_id is None:
+            return hidden_states
+        return torch.cat([hidden_states.float(), args[0][..., None]], -1)
 
     def learn(self, hidden: torch.Tensor, output: Any) -> None:
         """Find the state's shapes. `output` is the module's own output for `hidden`."""
         self._rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
         states = self._advance(hidden[:, :2], {})[1]
-        self._shapes = {key: state.shape[1:] for key, state in states.items()}
+        self._examples = {key: state[0].to("meta") for key, state in states.items()}
 
     def learn_from(self, same_kind: "Mixer") -> None:
-        self._rest, self._shapes = same_kind._rest, same_kind._shapes
+        self._rest, self._examples = same_kind._rest, same_kind._examples
 
     def check(self, hidden: torch.Tensor, whole: torch.Tensor) -> None:
         """Check that running in chunks and single tokens matches running the whole sequence."""
@@ -73,10 +89,11 @@ class Mixer:
 
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> None:
         self._pool = {}  # Free the old one first.
-        for key, shape in self._shapes.items():
+        for key, example in self._examples.items():
             # Recurrent state is a long sum, so it needs float32.
             precision = dtype if key[0] == "conv" else torch.float32
-            self._pool[key] = torch.empty(slots, *shape, dtype=precision, device=device)
+            precision = precision if example.is_floating_point() else example.dtype
+            self._pool[key] = torch.empty(slots, *example.shape, dtype=precision, device=device)
 
     @property
     def pools(self) -> list[torch.Tensor]:
@@ -87,23 +104,23 @@ class Mixer:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
         lengths = [len(chunk.token_ids) for chunk in chunks]
         starts, out = list(accumulate(lengths, initial=0)), dict[int, torch.Tensor]()
-        for length in dict.fromkeys(lengths):
-            same_length = [
-                index for index, chunk_length in enumerate(lengths) if chunk_length == length
-            ]
-            rows = torch.cat([hidden[:, starts[i] : starts[i + 1]] for i in same_length])
-            out.update(
-                zip(
-                    same_length,
-                    self._run_same_length(rows, [chunks[i] for i in same_length]),
-                    strict=True,
-                )
+        # A draft token's chunk reads the state that an earlier one in the batch leaves.
+        calls, turns = defaultdict[tuple[int, int], list[int]](list), dict[int | None, int]()
+        for index, chunk in enumerate(chunks):
+            turn = turns[chunk.slot] = (
+                0 if chunk.from_slot is None else turns.get(chunk.from_slot, -1) + 1
             )
+            calls[turn, lengths[index]].append(index)
+        for _, together in sorted(calls.items()):
+            rows = torch.cat([hidden[:, starts[i] : starts[i + 1]] for i in together])
+            outputs = self._run_same_length(rows, [chunks[i] for i in together])
+            out.update(zip(together, outputs, strict=True))
         return self.as_output(torch.cat([out[index] for index in range(len(chunks))])[None])
 
-    def decode(self, slots: torch.Tensor, positions: torch.Tensor, hidden: torch.Tensor) -> Any:
+    def decode(self, layout: Any, hidden: torch.Tensor) -> Any:
         """One token for each request, with nothing read on the host, as a CUDA graph needs."""
-        output = self._continue(hidden.transpose(0, 1), slots, positions)
+        places = layout.read_slots, layout.state_slots, layout.positions
+        output = self._continue(hidden.transpose(0, 1), *places)
         return self.as_output(output.transpose(0, 1))
 
     def as_output(self, hidden: torch.Tensor) -> Any:
@@ -112,25 +129,28 @@ class Mixer:
     def _run_same_length(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
         if any(chunk.slot is None for chunk in chunks):
             raise ValueError("this model has recurrent state, so each chunk needs a state slot")
-        places = torch.tensor([[chunk.slot, chunk.start] for chunk in chunks]).T.contiguous()
-        slots, starts = cuda.upload(places, rows.device)
-        if rows.shape[1] == 1 or not hasattr(self.module, "chunk_size"):
-            return self._continue(rows, slots, starts)
-        # Mamba-2's scan pads every request to a whole chunk, and holds a square of that size for
-        # each head. For a full batch at once, that would take the memory that KV needs.
-        step, outputs = max(self.module.chunk_size, _SCAN_TOKENS), list[torch.Tensor]()
-        for row, slot, start in zip(rows.split(1), slots.split(1), starts.split(1), strict=True):
-            pieces = enumerate(row.split(step, 1))
-            outputs += (self._continue(piece, slot, start + i * step) for i, piece in pieces)
+        places = torch.tensor([[c.read_slot, c.slot, c.start] for c in chunks]).T.contiguous()
+        places, scan = cuda.upload(places, rows.device), getattr(self.module, "chunk_size", 0)
+        if rows.shape[1] == 1 or not (scan or self._cache_class is _StepByStep):
+            return self._continue(rows, *places)
+        # Mamba's scans hold a state, or a square of a whole chunk, for each token. For a full batch
+        # at once, that would take the memory that KV needs.
+        step, outputs = max(scan, _SCAN_TOKENS), list[torch.Tensor]()
+        for row, (read, slot, start) in zip(rows.split(1), places.split(1, 1), strict=True):
+            for i, piece in enumerate(row.split(step, 1)):
+                outputs.append(self._continue(piece, slot if i else read, slot, start + i * step))
         return torch.cat(outputs, 1).view(*rows.shape[:2], -1)
 
     def _continue(
-        self, rows: torch.Tensor, slots: torch.Tensor, starts: torch.Tensor
+        self, rows: torch.Tensor, read: torch.Tensor, slots: torch.Tensor, starts: torch.Tensor
     ) -> torch.Tensor:
-        """Advance the states in `slots`. One whose row starts at position 0 is cleared first."""
+        """Advance the states in `read` into `slots`. A row that starts at 0 starts from zeros."""
         is_new = starts == 0
         before = {
-            key: pool[slots].masked_fill_(is_new.view(-1, *[1] * (pool.dim() - 1)), 0)
+            key: pool[read].masked_fill_(
+                is_new.view(-1, *[1] * (pool.dim() - 1)),
+                0 if pool.is_floating_point() else self._first_id or 0,
+            )
             for key, pool in self._pool.items()
         }
         output, after = self._advance(rows, before)
@@ -146,8 +166,11 @@ class Mixer:
             if kind == "conv":
                 layer.conv_kernel_size[index] = state.shape[-1]
         layer.has_previous_state = dict.fromkeys(range(_MAX_STATES), bool(states))
-        cache = Cache(layers=[layer] * (self.module.layer_idx + 1))
-        output = self.own_forward(rows, **{self._cache_argument: cache})
+        cache = self._cache_class(layers=[layer] * (self.module.layer_idx + 1))
+        inputs = [rows]
+        if self._first_id is not None:
+            inputs = [rows[..., :-1].to(self.module.conv1d.weight.dtype), rows[..., -1].long()]
+        output = self.own_forward(*inputs, **{self._cache_argument: cache})
         return output if self._rest is None else output[0], {
             (kind, index): state
             for kind in _KINDS

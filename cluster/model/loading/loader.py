@@ -1,7 +1,7 @@
 """Load a stage's modules from a checkpoint. A parameter with no tensor is an error."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from cluster.checkpoint.weights import Slice, Weights
+from cluster.errors import ModelError
 from cluster.model.backends.base import Backend, product_of
 from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
-from cluster.model.layers.linear import PackedEmbedding, PackedLinear
+from cluster.model.layers.linear import GroupedWeight, PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.loading.packing import Floats, pack, pack_part
 from cluster.model.loading.tensor_plan import TensorPlan
@@ -24,6 +25,7 @@ from cluster.model.loading.weight_map import Entry, WeightMap
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
 LoadedWeights = dict[tuple[str, Slice | None, str], Any]
+MTP = "mtp"  # Stands for every module of the MTP layer.
 
 
 class Loader:
@@ -40,7 +42,7 @@ class Loader:
         self.nbytes = 0
         self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
         self._traced_model, self._backend = traced_model, backend
-        self._weight_map = WeightMap(traced_model, weights)
+        self._weights, self._weight_map = weights, WeightMap(traced_model, weights)
         self._plan, self._group = plan, group
         self._kept = kept
         self._held: LoadedWeights = {}  # A tied weight is held once.
@@ -62,13 +64,27 @@ class Loader:
             done += size
             on_progress(done, total)
 
+    def fill_mtp(self, model: TracedModel, on_progress: Callable[[int, int], None]) -> None:
+        """The last call. The embedding and the LM head are held once for both models."""
+        self._traced_model, self._weight_map = model, WeightMap(model, self._weights)
+        main, self.loaded_weights = self.loaded_weights, {}
+        try:
+            self.fill(model.modules_of(0, 1), on_progress)
+        except ModelError as error:
+            raise ModelError(f"--draft mtp cannot load the MTP layer: {error}") from error
+        own = {key: held for each in self.loaded_weights.values() for key, held in each.items()}
+        self.loaded_weights = main | {MTP: own}
+
     def _fill_module(self, path: str, module: Any, sources: dict[str, _Source]) -> None:
         plain = dict(sources)
         if isinstance(module, PackedLinear | PackedEmbedding):
             # Some code reads a layer's weight, and does not call the layer.
             read = self._traced_model.trace.flow.read_directly
             plain = {name: source for name, source in plain.items() if (module, name) in read}
-        if isinstance(module, PackedLinear):
+        if hasattr(module, "grouped"):
+            plain = {}
+            self._fill_grouped(module.grouped, sources["weight"][0])
+        elif isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
             self._fill_linear(path, module, self._pack(module, *sources["weight"]), bias)
         elif isinstance(module, PackedEmbedding):
@@ -80,7 +96,8 @@ class Loader:
         for name, (entry, part) in plain.items():
             # Buffers keep their dtype: a router's bias needs the precision.
             if name in module._buffers:
-                setattr(module, name, entry.read(part).to(getattr(module, name)))
+                load = partial(_read_like, entry, part, getattr(module, name))
+                setattr(module, name, self._hold((entry, part), "buffer", load))
             else:
                 setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
 
@@ -98,6 +115,21 @@ class Loader:
                 if by_rows
                 else ColumnParallelLinear(module, group=group, gather_output=split.gather),
             )
+
+    def _fill_grouped(self, grouped: GroupedWeight, entry: Entry) -> None:
+        @cache
+        def stacks() -> list[torch.Tensor]:
+            weight = entry.read(None)  # Dequantized, since a stack may cut across its groups.
+            narrow = weight.to(entry.dtype)
+            return grouped.split(narrow if torch.equal(narrow.to(weight), weight) else weight)
+
+        def load(index: int) -> Any:
+            return self._backend.grouped(stacks()[index])
+
+        count = len(grouped.split(torch.empty(entry.shape, device="meta")))
+        grouped.products = [
+            self._hold((entry, None), f"grouped {i}", partial(load, i)) for i in range(count)
+        ]
 
     def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
         rounding, read = (
@@ -134,3 +166,7 @@ class Loader:
             self.nbytes += self._held[key].nbytes
         self._filling[key] = self._held[key]
         return self._held[key]
+
+
+def _read_like(entry: Entry, part: Slice | None, like: torch.Tensor) -> torch.Tensor:
+    return entry.read(part).to(like)

@@ -129,12 +129,13 @@ def _named_layers(traced_model: TracedModel) -> list[tuple[str, Any]]:
 
 
 def _unsplit_feature(traced_model: TracedModel) -> str | None:
-    layers = range(len(traced_model.layers))
+    layers, specs = range(len(traced_model.layers)), list(filter(None, traced_model.attention))
     features = {
         "experts": any(map(traced_model.experts, layers)),
         "recurrent state": any(trace.mixers for trace in traced_model.trace.layers),
-        "attention sinks": any(traced_model.sinks),
-        "shared KV": traced_model.kv_owners != list(layers),
+        "attention sinks": any(spec.sinks for spec in specs),
+        "latent or sparse attention": not all(spec.is_plain for spec in specs),
+        "shared KV": len({spec.kv_owner for spec in specs}) < len(specs),
         "per-layer inputs": bool(traced_model.trace.carried_shapes),
     }
     return next((name for name, present in features.items() if present), None)
@@ -159,9 +160,9 @@ def _linears(traced_model: TracedModel) -> list[_Linear]:
 
 
 def _layer_linears(traced_model: TracedModel, index: int, path: str) -> Iterator[_Linear]:
-    attention, shape = traced_model.attention[index], traced_model.shapes[index]
-    if shape is None:
+    if not (spec := traced_model.attention[index]):
         return
+    attention, shape = spec.module, spec.shape
     styles = {
         module: (name, *style)
         for name, module in traced_model.layers[index].named_modules(prefix=path)

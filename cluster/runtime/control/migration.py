@@ -48,7 +48,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
 def _both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
     stages = {worker: stage for (stage, _), worker in old.workers.items()}
     reused = {place: stages.get(worker) for place, worker in supervisor.pool.match(plan).items()}
-    kv = supervisor.engine_loop.scheduler.pool
+    kv = supervisor.engine_loop.scheduler.kv.main
     model, blocks = supervisor.model.description, (kv.touched, kv.total - kv.free)
     return fits_beside(model, supervisor.settings, old.plan, plan, reused, *blocks)
 
@@ -60,7 +60,7 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     await old.unless_it_fails(supervisor.engine_loop.pause())
     paused, scheduler = supervisor.clock.monotonic(), supervisor.engine_loop.scheduler
     try:
-        await old.offload_kv(scheduler.kv_manifest(scheduler.pool.total))
+        await old.offload_kv(scheduler.kv_manifest(scheduler.kv.main.total))
         await old.unless_it_fails(new.open())
         manifest = scheduler.kv_manifest(new.plan.kv_blocks)
         await old.unless_it_fails(new.import_kv(old, manifest))
@@ -71,7 +71,7 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
             old.halt(PipelineError(f"a move failed after freeing the GPUs: {one_line(error)}"))
         raise
     old.halt(PipelineError("it was replaced"))
-    supervisor.activate(new, manifest.blocks)
+    supervisor.activate(new, manifest)
     pause_s = supervisor.clock.monotonic() - paused
     return f"pausing for {pause_s:.2f} s to hand over {len(manifest.blocks)} blocks of KV"
 

@@ -12,10 +12,10 @@ logger = logging.getLogger("stagecoach")
 State = Literal["starting", "ready", "recovering", "moving", "failed", "closed"]
 EventKind = Literal[
     "lost", "waiting", "recovered", "moving", "moved", "move_failed", "stopping",
-    "draft_lost", "draft_replaced", "link_fallback",
+    "draft_lost", "draft_replaced", "link_fallback", "context_lowered",
 ]  # fmt: skip
 
-_WARNINGS = "lost", "waiting", "move_failed", "draft_lost", "link_fallback"
+_WARNINGS = "lost", "waiting", "move_failed", "draft_lost", "link_fallback", "context_lowered"
 _KEPT_EVENTS = 100
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from cluster.config import PipelineSettings
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import CapacityError, PipelineError
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
@@ -78,7 +79,7 @@ class Supervisor:
         )
         return self.next
 
-    def activate(self, chain: Chain, moved: Sequence[int] = ()) -> None:
+    def activate(self, chain: Chain, moved: KVManifest | None = None) -> None:
         self.chain, self.next, self.down_since = chain, None, None
         self.engine_loop.attach(chain, moved)
         for pair, detail in chain.fallbacks.items():

@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
 from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device

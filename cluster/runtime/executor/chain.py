@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import CapacityError, PipelineError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
 from cluster.plan.devices import GPU_STEP_BYTES
@@ -193,7 +193,8 @@ class Chain:
             stage = plan.stages[rank.spec.stage]
             if rank.spec.device == "cpu":
                 return stage.kv_capacity_tokens // BLOCK_TOKENS
-            kv_bytes = stage.kv_capacity_tokens * stage.load.kv_bytes_per_token
+            main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
+            kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
             budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
             return await rank.client.profile_kv_blocks(self.epoch, budget, self.token_budget)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
-from cluster.config.parts import CacheSettings, SchedulerSettings
+from cluster.config.parts import MTP, CacheSettings, SchedulerSettings
 from cluster.messages import blocks_for
 from cluster.plan.devices import Device
 from cluster.plan.plan import Place, Plan
@@ -82,4 +82,7 @@ def session_spec(
         stage,
         rank,
         device.ranks,
+        plan.pools,
+        settings.cache.kv_dtype,
+        settings.model.draft == MTP,
     )

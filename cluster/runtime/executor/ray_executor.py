@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.plan.devices import Device
 from cluster.runtime.executor.base import StageError, Worker, WorkerError
 from cluster.runtime.executor.ray_channel import RayChannel

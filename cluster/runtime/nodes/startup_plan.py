@@ -6,6 +6,7 @@ from collections.abc import Callable
 from cluster.config import PipelineSettings
 from cluster.config.parts import ClusterSettings
 from cluster.errors import CapacityError, PipelineError
+from cluster.plan.context_fit import plan_with_longest_context
 from cluster.plan.nodes import Node
 from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline
 from cluster.plan.split import given_ranges
@@ -37,6 +38,11 @@ def find_plan(
                 offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 found = _surveyed(nodes, settings.cluster, timed or len(wanted) > 1, report)
+                if (
+                    last_try
+                ):  # Until then, a node may yet join that makes room for the whole context.
+                    plan, pinned = plan_with_longest_context(model.description, found, pinned)
+                    return StartupPlan(plan, found, pinned)
                 return StartupPlan(plan_pipeline(model.description, found, pinned), found, pinned)
             except CapacityError as error:
                 if last_try:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
 from cluster.runtime.transport.tcp import Endpoint
@@ -33,6 +34,9 @@ class SessionSpec(NamedTuple):
     stage: int = 0
     rank: int = 0
     ranks: int = 1
+    pools: PoolSpec = PoolSpec()
+    kv_dtype: str = "auto"
+    mtp: bool = False
 
 
 class Hop(NamedTuple):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
 from cluster.runtime.transport import net
 from cluster.runtime.transport.messages import (

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
-from cluster.engine.scheduler import KVManifest
+from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
 from cluster.model.kv_transfer import Fetch, KVData, KVQuery
@@ -111,11 +111,12 @@ class Session:
         self._on_progress("loaded", 1, 1)
 
     def profile_kv_blocks(self, budget_bytes: int, max_tokens: int) -> int:
-        max_seqs = self.spec.max_num_seqs
-        return self._compute(self.stage.blocks_that_fit, budget_bytes, max_tokens, max_seqs)
+        sizes = max_tokens, self.spec.max_num_seqs, self.spec.pools
+        return self._compute(self.stage.blocks_that_fit, budget_bytes, *sizes)
 
     def allocate(self, blocks: int) -> None:
-        self._compute(self.stage.allocate, blocks, self.spec.max_num_seqs)
+        pools = self.spec.pools
+        self._compute(self.stage.allocate, blocks, pools.state_slots, pools.window_blocks(blocks))
 
     def offload_kv(self, manifest: KVManifest) -> None:
         if self.spec.device != "cpu":
@@ -172,6 +173,8 @@ class Session:
             kept=self._reused,
             warm=False,
             quantize=spec.quantize,
+            kv_dtype=spec.kv_dtype,
+            mtp=spec.mtp,
         )
 
     def _link(self, hop: Hop) -> tuple[Link, str | None]:

@@ -1,0 +1,108 @@
+"""Caches with a row for each token, in plain torch: where a row goes, and in what precision."""
+
+from typing import NamedTuple, Self
+
+import torch
+
+from cluster.cache_spec import SCALE_BYTES, CacheSpec
+from cluster.messages import BLOCK_TOKENS, AttentionShape
+
+
+class Tables(NamedTuple):
+    """A batch's block tables in one pool, on the device."""
+
+    blocks: torch.Tensor  # Concatenated.
+    starts: torch.Tensor  # [tokens]: where each token's table begins in `blocks`.
+    longest: int  # No context is longer than this.
+
+
+class Selection(NamedTuple):
+    """The rows of a cache that each token attends to."""
+
+    slots: torch.Tensor  # [tokens, most]. A token's first `counts` are used.
+    counts: torch.Tensor
+
+    @classmethod
+    def of(cls, slots: torch.Tensor, is_used: torch.Tensor) -> Self:
+        order = (~is_used).to(torch.uint8).argsort(dim=1, stable=True)
+        return cls(slots.gather(1, order), is_used.sum(1))
+
+
+class Pages:
+    """`rows` is [slots, heads, width]. In int8, each row of each head has one of `scales`."""
+
+    def __init__(
+        self, rows: torch.Tensor, scales: torch.Tensor | None, spec: CacheSpec, first: int = 0
+    ) -> None:
+        """Block 0 begins at slot `first`."""
+        self.rows, self.scales, self.spec, self._first = rows, scales, spec, first
+
+    @classmethod
+    def empty(cls, spec: CacheSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> Self:
+        size = blocks * spec.rows_per_block, spec.heads
+        scales = torch.empty(size, device=device) if dtype == torch.int8 else None
+        return cls(torch.empty(*size, spec.width, dtype=dtype, device=device), scales, spec)
+
+    def slots_at(self, tables: Tables, positions: torch.Tensor) -> torch.Tensor:
+        """`positions` has a row for each token. A pooled row is where its last token would be."""
+        blocks = tables.blocks[tables.starts[:, None] + positions // BLOCK_TOKENS]
+        within = positions % BLOCK_TOKENS // self.spec.stride
+        return self._first + blocks * self.spec.rows_per_block + within
+
+    def store(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        if self.scales is not None:
+            scales = rows.abs().amax(-1).float().clamp_min(1e-30) / 127
+            rows = (rows / scales[..., None]).round()
+            self.scales.index_copy_(0, slots, scales)
+        self.rows.index_copy_(0, slots, rows.to(self.rows.dtype))
+
+    def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
+        """On the host, as [1, blocks, heads, rows, width]. A scale's bytes follow its row."""
+        parts = [pages[blocks, heads] for pages in self._by_block()]
+        return torch.cat(parts, -1).cpu().nan_to_num()[None]  # Unwritten slots may hold NaN.
+
+    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+        parts = contents[0].split([self.spec.width, SCALE_BYTES * (self.scales is not None)], -1)
+        for pages, part in zip(self._by_block(), parts, strict=False):
+            pages[blocks, heads] = part.to(pages)
+
+    def _by_block(self) -> list[torch.Tensor]:
+        tensors = [self.rows]
+        if self.scales is not None:
+            tensors.append(self.scales[..., None].view(torch.int8))
+        count = self.spec.rows_per_block
+        end = self._first + (len(self.rows) - self._first) // count * count
+        return [t[self._first : end].unflatten(0, (-1, count)).transpose(1, 2) for t in tensors]
+
+
+class RowCache:
+    """One layer's keys and values. In latent attention the two are the same pages."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        blocks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        self.shape, self.sinks, spec = shape, sinks, CacheSpec.of(shape)
+        self.pages = [
+            Pages.empty(spec, blocks, dtype, device) for _ in range(2 - bool(shape.latent))
+        ]
+        self.keys, self.values = self.pages[0].rows, self.pages[-1].rows
+
+    def store(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Tensors are [tokens, heads, head size]."""
+        for pages, rows in zip(self.pages, (key, value), strict=False):
+            pages.store(slots, rows)
+
+    def attend_selected(self, query: torch.Tensor, selection: Selection) -> torch.Tensor:
+        raise NotImplementedError
+
+    def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
+        return torch.cat([pages.read(blocks, heads) for pages in self.pages])
+
+    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+        for pages, part in zip(self.pages, contents, strict=True):
+            pages.write(blocks, heads, part[None])
