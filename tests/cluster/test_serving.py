@@ -84,6 +84,7 @@ def test_a_cut_link_is_rebuilt_while_both_nodes_answer(head, worker, traffic, bu
     assert " failed: " in traffic.describe()["events"][-2]["detail"] and traffic.pids() == pids
 
 
+@pytest.mark.slow
 def test_streams_outlive_a_node_that_is_cut_off_which_is_used_again_later(head, worker, traffic):
     [survivor] = head.processes("StageWorker")
     with contextlib.ExitStack() as afterwards, traffic.expecting("recovered") as new_events:

@@ -27,6 +27,7 @@ def spoil_gpu(_):
     sys.modules["cluster.kernels.gpu.cuda"].finish = finish
 
 
+@pytest.mark.slow
 def test_auto_falls_back_on_sockets_and_an_unusable_gpu_gets_a_new_process(tmp_path):
     model, broken = save_two_layers(tmp_path), {strict_nccl.FORMING_S: "9999", "CC": "no-such-cc"}
     with claimed_gpus(2, **broken):

@@ -219,7 +219,7 @@ def test_a_draft_that_cannot_work_is_refused(tiny_model, tmp_path):
             inspect_model(load_settings(model, draft=str(draft)))
 
     refused(
-        ModelError, "neither 'ngram' nor a usable model: there is no", tiny_model, tmp_path / "no"
+        ModelError, "not 'ngram', 'mtp' or a usable model: there is no", tiny_model, tmp_path / "no"
     )
     recurrent = tiny.save_model(tmp_path / "recurrent", "lfm2")
     refused(ConfigError, "cannot read the MTP layers of 'llama'", tiny_model, "mtp")

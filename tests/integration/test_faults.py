@@ -203,7 +203,7 @@ def test_a_fault_is_taken_out_again_when_its_test_fails(llm, expected):
         pytest.param(2, signal.SIGKILL, "socket", marks=pytest.mark.slow),
         (0, signal.SIGSTOP, "gloo"),
         (1, signal.SIGKILL, "gloo"),
-        (2, signal.SIGSTOP, "gloo"),
+        pytest.param(2, signal.SIGSTOP, "gloo", marks=pytest.mark.slow),
     ],
 )
 def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, link):
@@ -214,6 +214,7 @@ def test_streams_outlive_a_killed_or_frozen_stage(llm, traffic, stage, number, l
     wait_until(lambda: not is_running(victim))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["gloo"])
 def test_a_second_death_during_recovery(llm, traffic):
     first, second, third = traffic.pids()

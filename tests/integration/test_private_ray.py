@@ -77,6 +77,7 @@ def _lives_in(session, process):
         return False
 
 
+@pytest.mark.slow
 def test_it_waits_for_agents_that_are_slow_to_start(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SLOW_AGENTS)
     assert use_ray(PYTHONPATH=str(tmp_path)) == "answered"
