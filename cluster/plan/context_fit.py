@@ -4,39 +4,46 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from cluster.config import PipelineSettings
-from cluster.errors import CapacityError
+from cluster.errors import CapacityError, ConfigError
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import plan_pipeline
+from cluster.plan.planner import named_nodes, plan_pipeline
 
 _STEP_TOKENS = 1024  # It is lowered to a multiple of this, and no further.
+_LEAST_SHARE_ON_GPUS = 0.5  # Of the model's own length. To keep this much, no CPU is worth its hop.
 
 
 def plan_with_longest_context(
     model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
 ) -> tuple[Plan, PipelineSettings]:
     """The settings come back with the `max_model_len` that was chosen, if one was."""
+    if settings.model.max_model_len or settings.cache.kv_cache_tokens:
+        return plan_pipeline(model, nodes, settings), settings
+    length, own = _longest(model, nodes, settings), model.max_positions
+    gpus, split = [node for node in nodes if node.gpus], settings.split
+    if 0 < len(gpus) < len(nodes) and not (split.stage_count or named_nodes(settings)):
+        on_gpus = _longest(model, gpus, settings)
+        length = on_gpus if on_gpus >= _LEAST_SHARE_ON_GPUS * own else length
+    if length < own and own > _STEP_TOKENS:  # If none fits, the least one's error says by how much.
+        settings = settings.updated(max_model_len=length or _STEP_TOKENS)
+    return plan_pipeline(model, nodes, settings), settings
 
-    def with_length(length: int) -> tuple[Plan, PipelineSettings]:
-        lowered = settings.updated(max_model_len=length)
-        return plan_pipeline(model, nodes, lowered), lowered
+
+def _longest(model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings) -> int:
+    """0 if none fits."""
 
     def is_too_long(length: int) -> bool:
         try:
-            with_length(length)
-        except CapacityError:
+            plan_pipeline(model, nodes, settings.updated(max_model_len=length))
+        except (CapacityError, ConfigError):
             return True
         return False
 
+    if not is_too_long(model.max_positions):
+        return model.max_positions
     lengths = range(_STEP_TOKENS, model.max_positions, _STEP_TOKENS)
-    try:
-        return plan_pipeline(model, nodes, settings), settings
-    except CapacityError:
-        if settings.model.max_model_len or settings.cache.kv_cache_tokens or not lengths:
-            raise
-    with_length(lengths[0])  # If even that does not fit, its error says by how much.
-    return with_length(lengths[bisect_left(lengths, True, key=is_too_long) - 1])
+    return _STEP_TOKENS * bisect_left(lengths, True, key=is_too_long)
 
 
 def lowering(
@@ -47,5 +54,5 @@ def lowering(
         return None
     return (
         f"max_model_len is lowered to {length:,}, since KV for the model's own "
-        f"{model.max_positions:,} tokens does not fit"
+        f"{model.max_positions:,} tokens does not fit on these stages"
     )
