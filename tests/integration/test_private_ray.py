@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 # Ray's own limits are 15 s for an agent to report its port, and 30 s for it to answer.
 SLOW_AGENTS = """

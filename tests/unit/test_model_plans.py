@@ -166,6 +166,18 @@ def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for():
     assert plan_with_longest_context(model, BIG, asked)[1] is asked
 
 
+@pytest.mark.parametrize(("gpu_gb", "uses_cpu"), [(10, False), (4, True)])
+def test_a_cpu_is_not_added_for_the_last_part_of_a_context(gpu_gb, uses_cpu):
+    gpu, cpu = (
+        replace(BIG[0], memory_bytes=gpu_gb * GB),
+        Node("cpu", "10.0.0.2", cores=8, memory_bytes=99 * GB),
+    )
+    chosen, used = plan_with_longest_context(
+        long_model([DENSE] * 16), [gpu, cpu], load_settings("m")
+    )
+    assert ("cpu" in chosen.node_ids) == uses_cpu == (used.model.max_model_len is None)
+
+
 @pytest.mark.parametrize("kv_dtype", ["auto", "bfloat16", "int8"])
 @pytest.mark.parametrize("family", ["gemma2", "deepseek_v4", "glm_moe_dsa"])
 def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, kv_dtype):

@@ -38,12 +38,10 @@ def find_plan(
                 offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 found = _surveyed(nodes, settings.cluster, timed or len(wanted) > 1, report)
-                if (
-                    last_try
-                ):  # Until then, a node may yet join that makes room for the whole context.
-                    plan, pinned = plan_with_longest_context(model.description, found, pinned)
-                    return StartupPlan(plan, found, pinned)
-                return StartupPlan(plan_pipeline(model.description, found, pinned), found, pinned)
+                if not last_try:  # A node may yet join that makes room for the whole context.
+                    plan_pipeline(model.description, found, pinned)
+                plan, pinned = plan_with_longest_context(model.description, found, pinned)
+                return StartupPlan(plan, found, pinned)
             except CapacityError as error:
                 if last_try:
                     raise
