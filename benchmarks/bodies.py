@@ -48,6 +48,7 @@ TEXT_PLACES = {
     "prompt": (COMPLETE, '{"prompt":@,"max_tokens":1}'),
     "message": (CHAT, '{"messages":[{"role":"user","content":@}]}'),
     "arguments": (CHAT, '{"messages":[' + _CALL + '],"max_tokens":1}'),
+    "arguments to tokenize": ("/tokenize", '{"messages":[' + _CALL + "]}"),
     "schema": (CHAT, "{" + HI + ',"guided_json":@}'),
     "model": (CHAT, "{" + HI + ',"model":@}'),
     "text to tokenize": ("/tokenize", '{"prompt":@,"return_token_strs":true}'),

@@ -26,6 +26,7 @@ class Cost(NamedTuple):
     status: int
     answer_s: float
     gap_s: float
+    memory: float  # The replica's peak over what it held before, as a multiple of the body.
 
 
 class Bystander:
@@ -59,15 +60,18 @@ def send(port: int, path: str, body: bytes) -> tuple[int, bytes]:
     return reply.status, reply.read()
 
 
-def measure(port: int, bystander: Bystander, kind: tuple, most: int) -> list[Cost]:
+def measure(port: int, replica: int, bystander: Bystander, kind: tuple, most: int) -> list[Cost]:
     """The largest body, and smaller ones until one passes the limits on JSON's counts."""
     costs = []
     for size in sizes(most):
         path, body = body_of(kind, size)
-        start = time.perf_counter()
+        bystander.longest_gap_s()  # Making the body held up the bystander, in this process.
+        Path(f"/proc/{replica}/clear_refs").write_text("5")  # Resets the peak.
+        before, start = psutil.Process(replica).memory_info().rss, time.perf_counter()
         status, reply = send(port, path, body)
         seconds, name = time.perf_counter() - start, f"{kind[1]}: {kind[2]}"
-        costs.append(Cost(name, len(body), status, seconds, bystander.longest_gap_s()))
+        memory = (peak_bytes(replica) - before) / len(body)
+        costs.append(Cost(name, len(body), status, seconds, bystander.longest_gap_s(), memory))
         if b"the body has more than" not in reply[:200]:
             break
     return costs
@@ -87,10 +91,11 @@ def main() -> None:
         time.sleep(5)
         calm_s = bystander.longest_gap_s()
         kinds = [kind for kind in KINDS if given.only in f"{kind[1]}: {kind[2]}"]
-        Path(f"/proc/{replica}/clear_refs").write_text("5")  # Resets the peak.
         idle_bytes = psutil.Process(replica).memory_info().rss
-        costs = [cost for kind in kinds for cost in measure(port, bystander, kind, given.bytes)]
-        growth = (peak_bytes(replica) - idle_bytes) / given.bytes
+        costs = [
+            cost for kind in kinds for cost in measure(port, replica, bystander, kind, given.bytes)
+        ]
+        kept = psutil.Process(replica).memory_info().rss - idle_bytes
         path, body = body_of(("text", "message", "words"), given.bytes)
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(send, *map(itertools.repeat, (port, path)), [body] * 12))
@@ -99,14 +104,14 @@ def main() -> None:
         given.json.write_text(json.dumps([cost._asdict() for cost in costs]))
     print(f"{len(costs)} bodies. Undisturbed, the stream's longest gap is {calm_s:.2f} s.")
     print(f"With twelve long messages at once, it is {together_s:.2f} s.")
-    print(f"The replica's peak memory grew by {growth:.1f} times the largest body.\n")
-    print("| Worst by | Body | MB | Status | Answered after | Longest gap |")
-    print("|---|---|---|---|---|---|")
-    for title, key in ("gap", "gap_s"), ("time", "answer_s"):
+    print(f"After all the others, the replica holds {kept / 1e6:.0f} MB more than before.\n")
+    print("| Worst by | Body | MB | Status | Answered after | Longest gap | Memory |")
+    print("|---|---|---|---|---|---|---|")
+    for title, key in ("gap", "gap_s"), ("time", "answer_s"), ("memory", "memory"):
         for cost in sorted(costs, key=lambda cost: -getattr(cost, key))[:5]:
             print(
                 f"| {title} | {cost.name} | {cost.size / 1e6:.1f} | {cost.status} "
-                f"| {cost.answer_s:.2f} s | {cost.gap_s:.2f} s |"
+                f"| {cost.answer_s:.2f} s | {cost.gap_s:.2f} s | {cost.memory:.1f} times |"
             )
 
 
