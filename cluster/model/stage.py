@@ -95,17 +95,19 @@ class Stage:
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
         loader = Loader(traced_model, weights, backend, plan, self._group, kept or {})
+        mtp_model = None
+        if mtp and any(end == len(traced_model.layers) for _, end in ranges):
+            mtp_model = MtpModel(source.folder(), traced_model, quantize)
+            mtp_model.check_stored(weights.names())
         modules = {k: v for layers in ranges for k, v in traced_model.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
         self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
         self._runners, self._mtp = [runner], None
-        if mtp and any(map(runner.is_last, ranges)):
-            (model := MtpModel(source.folder(), traced_model, quantize)).place(
-                self.device, self.dtype
-            )
-            loader.fill_mtp(model, partial(on_progress, "loading the MTP layer"))
-            self._runners.append(Runner(model, backend, [(0, 1)], model.shapes))
-            self._mtp, runner.keeps_final = MtpHead(model, self._runners[1], runner), True
+        if mtp_model:
+            mtp_model.place(self.device, self.dtype)
+            loader.fill_mtp(mtp_model, partial(on_progress, "loading the MTP layer"))
+            self._runners.append(Runner(mtp_model, backend, [(0, 1)], mtp_model.shapes))
+            self._mtp, runner.keeps_final = MtpHead(mtp_model, self._runners[1], runner), True
         self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
         self.fused, self.fused_steps = runner.fused, runner.fused_steps
         self.fused_blocks = runner.fused_blocks

@@ -81,6 +81,8 @@ def test_a_model_without_the_layer_is_refused(tmp_path):
     model = tiny.save_model(tmp_path, "deepseek_v3", num_nextn_predict_layers=0)
     with pytest.raises(ConfigError, match="config names none"):
         inspect_model(load_settings(model, draft="mtp").pipeline)
+    with pytest.raises(ModelError, match="checkpoint stores none"):
+        Chain(tiny.save_model(tmp_path, "deepseek_v3"), (3, 4), mtp=True)
     model = save_with_mtp(tmp_path, "deepseek_v3")
     save_file(
         {k: v for k, v in load_file(Path(model, FILE)).items() if "hnorm" not in k},

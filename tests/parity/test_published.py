@@ -18,6 +18,7 @@ from cluster.plan.split import LayerRange
 from tests.support import tiny
 from tests.support.checkpoints import FILE, UP, edit_config, variant
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
+from tests.support.inline import InlinePipeline, post
 from tests.support.tiny_configs import settings_for
 
 
@@ -75,7 +76,9 @@ def test_an_mtp_layer_is_left_unread(save):
 
 def test_a_type_that_transformers_serves_under_another_name(save):
     model, _ = save("deepseek_v3")
-    assert_serves_as(variant(model, model_type="kimi_k2", auto_map={"AutoConfig": "x.Y"}), model)
+    folder = variant(model, model_type="kimi_k2", auto_map={"AutoConfig": "x.Y"})
+    assert_serves_as(folder, model)
+    assert post(InlinePipeline(folder).generator(), prompt="a", max_tokens=1)[0] == 200
 
 
 def test_kimis_own_names(save):
@@ -89,6 +92,11 @@ def test_qwen3_vls_transposed_experts(save):
     model, tensors = save("qwen3_vl_moe")
     stacks = {k: v.mT for k, v in tiny.oracle(model).state_dict().items() if ".experts." in k}
     assert_serves_as(variant(model, tensors | stacks), model)
+
+
+def test_mistral_4_inside_its_multimodal_checkpoint(save):
+    model, _ = save("mistral3", text_config=settings_for("mistral4") | {"model_type": "mistral4"})
+    assert_serves_as(model, model)
 
 
 def test_a_multimodal_config_with_its_text_settings_at_the_top(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cluster.errors import ConfigError
+from cluster.errors import ConfigError, ModelError
 from cluster.model.hf import weightless
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import PackedLinear
@@ -54,6 +54,11 @@ class MtpModel(TracedModel):
             if match := pattern.match(stored.removeprefix("language_model.")):
                 return name + match.string[match.end() :]
         return None if _MAIN_ONLY.search(stored) else stored
+
+    def check_stored(self, names: list[str]) -> None:
+        """Many quantized checkpoints drop the layer, and leave it in their config."""
+        if not any((self.own_name(name) or "").startswith(_LAYER) for name in names):
+            raise ModelError("--draft mtp needs MTP layers, and this checkpoint stores none")
 
     def _join(self, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         both = torch.cat([layer.enorm(args[0]), layer.hnorm(self.hidden[None])], -1)

@@ -158,9 +158,7 @@ class GatedPooling(Pooling):
         module, stride = self._module, self.stride
         values, gates = rows.chunk(2, -1)
         gates = gates + module.position_bias.repeat(self.span // stride, 1)
-        if (
-            self.span > stride
-        ):  # A row's first half is for the next group, and the rest for its own.
+        if self.span > stride:  # A row's first half is for the next group.
             earlier = gates[:, :stride].masked_fill(firsts[:, None, None] == 0, -torch.inf)
             values = torch.cat(
                 [values[:, :stride, : self.width], values[:, stride:, self.width :]], 1
