@@ -1,7 +1,7 @@
 """Detect a chat template's support for tools and reasoning, and render conversations with it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from serving.core.chat.reader import Calling, Thinking
 from serving.core.options import Options
 from serving.core.text.deadline import TemplateTimeout, time_limit
 from serving.core.text.tokenizer import Tokenizer
-from serving.core.threads import LARGE
+from serving.core.threads import HUGE, LARGE
 
 _MOST_RENDER_S = 60
 _THINKING = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
@@ -63,6 +63,10 @@ class ChatTemplate:
             raise RequestError(problem, "messages")
         if not (history := normalized(chat.messages, self._format)):
             raise RequestError("there are no messages", "messages")
+        # Rendering copies a text several times, holding the GIL. So refuse first what cannot fit.
+        for text in _shown_texts(history) if context else ():
+            if len(text) >= HUGE:
+                self._tokenizer.encode(text, add_special_tokens=False, context=context)
         calling = self._calling(options)
         # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
         variables = {**chat.template_variables, **({"tools": options.tools} if calling else {})}
@@ -114,6 +118,15 @@ class ChatTemplate:
             raise unknown_format()
         several = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
         return Calling(self._format, names, several, after_text=not options.structure)
+
+
+def _shown_texts(history: History) -> Iterator[str]:
+    """Those that every template shows whole. It may cut the reasoning out of an assistant's."""
+    for message in history:
+        if message["role"] != "assistant":
+            yield message["content"]
+        for call in message.get("tool_calls", ()):
+            yield from (v for v in call["function"]["arguments"].values() if isinstance(v, str))
 
 
 def _takes_no_tools() -> RequestError:

@@ -74,6 +74,14 @@ def test_any_body_takes_bounded_memory_and_little_of_the_event_loop(server, kind
     assert calls < 30_000 + 20 * body.count(b'"role"')  # Only messages are handled one by one.
 
 
+@pytest.mark.parametrize("place", ["message", "arguments"])
+def test_a_huge_text_that_cannot_fit_is_not_rendered(server, place, monkeypatch):
+    monkeypatch.delattr(tokenizer.Tokenizer, "render_chat")
+    path, body = body_of(("text", place, "words"), 2 * threads.HUGE)
+    reply = server.post(path, content=body, headers=JSON)
+    assert reply.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_tokens_and_their_text_have_limits(server, monkeypatch):
     monkeypatch.setattr(tokenizer, "MOST_TOKENS", 50_000)
     monkeypatch.setattr(tokenizer, "_MOST_DECODED", 50_000)
