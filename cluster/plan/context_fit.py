@@ -15,18 +15,32 @@ _LEAST_SHARE_ON_GPUS = 0.5  # Of the model's own length. To keep this much, no C
 
 
 def plan_with_longest_context(
-    model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
+    model: ModelDescription,
+    nodes: Sequence[Node],
+    settings: PipelineSettings,
+    may_wait: bool = False,
 ) -> tuple[Plan, PipelineSettings]:
-    """The settings come back with the `max_model_len` that was chosen, if one was."""
+    """The settings come back with the `max_model_len` that was chosen, if one was.
+
+    With `may_wait` it raises if the whole context does not fit, since a node may yet join.
+    """
     if settings.model.max_model_len or settings.cache.kv_cache_tokens:
         return plan_pipeline(model, nodes, settings), settings
-    length, own = _longest(model, nodes, settings), model.max_positions
+    length = own = model.max_positions
+    try:
+        whole = plan_pipeline(model, nodes, settings)
+    except CapacityError:
+        if may_wait or own <= _STEP_TOKENS:
+            raise
+        whole, length = None, _longest(model, nodes, settings)
     gpus, split = [node for node in nodes if node.gpus], settings.split
     if 0 < len(gpus) < len(nodes) and not (split.stage_count or named_nodes(settings)):
         on_gpus = _longest(model, gpus, settings)
         length = on_gpus if on_gpus >= _LEAST_SHARE_ON_GPUS * own else length
-    if length < own and own > _STEP_TOKENS:  # If none fits, the least one's error says by how much.
-        settings = settings.updated(max_model_len=length or _STEP_TOKENS)
+    if whole and length == own:
+        return whole, settings
+    # If no length fits, the error for the least one says by how much.
+    settings = settings.updated(max_model_len=length or _STEP_TOKENS)
     return plan_pipeline(model, nodes, settings), settings
 
 

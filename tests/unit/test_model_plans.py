@@ -163,6 +163,8 @@ def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for():
         plan_with_longest_context(model, nodes, load_settings("m", max_model_len=length + 1024))
     with pytest.raises(CapacityError, match="KV for 1024 tokens"):
         plan_with_longest_context(long_model([DENSE] * 999), nodes, asked)
+    with pytest.raises(CapacityError, match="KV for 262144 tokens"):
+        plan_with_longest_context(model, nodes, asked, may_wait=True)
     assert plan_with_longest_context(model, BIG, asked)[1] is asked
 
 

@@ -8,7 +8,7 @@ from cluster.config.parts import ClusterSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.plan.context_fit import plan_with_longest_context
 from cluster.plan.nodes import Node
-from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline
+from cluster.plan.planner import candidate_devices, nodes_of_replica
 from cluster.plan.split import given_ranges
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
@@ -38,9 +38,9 @@ def find_plan(
                 offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 found = _surveyed(nodes, settings.cluster, timed or len(wanted) > 1, report)
-                if not last_try:  # A node may yet join that makes room for the whole context.
-                    plan_pipeline(model.description, found, pinned)
-                plan, pinned = plan_with_longest_context(model.description, found, pinned)
+                plan, pinned = plan_with_longest_context(
+                    model.description, found, pinned, may_wait=not last_try
+                )
                 return StartupPlan(plan, found, pinned)
             except CapacityError as error:
                 if last_try:
