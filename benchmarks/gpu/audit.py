@@ -108,7 +108,8 @@ def count_launches() -> dict[str, Any]:
 
 def host_times() -> dict[str, float]:
     """A step's time on this processor, less the graph, whose replay is one call at any depth."""
-    decodes, config = [work for work in WORKLOADS if work.context], config_of("dense", tiny=True)
+    decodes = [work for work in WORKLOADS if work.tokens == 1]
+    config = config_of("dense", tiny=True)
     blocks = max(work.streams * work.blocks for work in decodes)
     with mock.patch.object(cuda.Recorder, "capture", lambda *_: lambda: None):
         stage = random_stage(config, "interpreter", blocks)

@@ -18,6 +18,7 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk, Sampling, blocks_for
 
 _REPEATS = 20  # Launches for each wait, when the limits are measured.
+_PROFILED_KERNELS = 16
 _MEMORY_SHARE = 0.8  # For 16-bit weights. A model that needs more is timed with fewer layers.
 
 
@@ -42,6 +43,8 @@ WORKLOADS = [
     Workload("64 streams", 64, 512, 1),
     Workload("one stream at 32,000 tokens", 1, 32_000, 1),
     Workload("a prompt of 2,048 tokens", 1, 0, 2048),
+    Workload("2,048 more after 30,000", 1, 30_000, 2048),
+    Workload("128 more after 30,000", 1, 30_000, 128),
 ]
 TINY_WORKLOADS = [Workload("two streams", 2, 3, 1), Workload("a prompt of 4 tokens", 1, 0, 4)]
 
@@ -108,8 +111,23 @@ def report(system: str, work: Workload, seconds: float, least_s: float) -> None:
     )
 
 
+def print_profile(step: Callable[[], object]) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
+    print(f"  {sum(kernel.device_time_total for kernel in kernels) / 1e3:8.2f} ms in kernels")
+    for kernel in kernels[:_PROFILED_KERNELS]:
+        print(f"  {kernel.device_time_total / 1e3:8.2f} ms {kernel.count:5} x {kernel.key[:80]}")
+
+
 def time_stagecoach(
-    config: Any, device: str, workloads: list[Workload], rates: Rates, runs: int, **options: Any
+    config: Any,
+    device: str,
+    workloads: list[Workload],
+    rates: Rates,
+    runs: int,
+    profile: bool = False,
+    **options: Any,
 ) -> None:
     blocks = max(work.streams * work.blocks for work in workloads)
     rows = max(work.streams for work in workloads)
@@ -124,6 +142,8 @@ def time_stagecoach(
             raise RuntimeError(f"{system}, {work.name}: {errors.pop()}")
         least_s = least_seconds(config, stage.weight_bytes, work, rates)
         report(system, work, median_seconds(step, runs), least_s)
+        if profile:
+            print_profile(step)
 
 
 def time_transformers(
@@ -133,6 +153,8 @@ def time_transformers(
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     weight_bytes = sum(parameter.nbytes for parameter in model.eval().parameters())
     for work in workloads:
+        if work.context and work.tokens > 1:  # `generate` takes a prompt whole.
+            continue
         shape = work.streams, work.context or work.tokens
         ids = torch.randint(config.vocab_size, shape, device=model.device)
         generate = partial(_token_times, model, ids)
@@ -173,6 +195,7 @@ def main() -> None:
     parser.add_argument("kind", choices=NAMES)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--tiny", action="store_true", help="in Triton's interpreter")
+    parser.add_argument("--profile", action="store_true", help="our costliest kernels, and no more")
     given = parser.parse_args()
     if given.tiny:
         config, device, workloads = config_of(given.kind, tiny=True), "interpreter", TINY_WORKLOADS
@@ -182,9 +205,9 @@ def main() -> None:
     rates = measure_rates(found, getattr(torch, given.dtype), 32 if given.tiny else 8192)
     print(f"Measured: {rates.bytes_per_s / 1e9:,.0f} GB/s and {rates.flops / 1e12:,.0f} TFLOP/s")
     print(f"{NAMES[given.kind]}{', shrunk' * given.tiny}, with {config.num_hidden_layers} layers")
-    ours = (partial(time_stagecoach, quantize=quantize) for quantize in (None, "int4"))
+    ours = [partial(time_stagecoach, quantize=q, profile=given.profile) for q in (None, "int4")]
     failures = 0
-    for timing in *ours, time_transformers:
+    for timing in ours if given.profile else [*ours, time_transformers]:
         gc.collect()
         cuda.release_memory(found)
         try:

@@ -29,6 +29,7 @@ from cluster.kernels.gpu.experts import DeviceExperts
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.kernels.gpu.matmul import DeviceMatrix
 from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix
+from cluster.kernels.gpu.router import Routing, choose_experts
 from cluster.kernels.pages import Pages, Selection, Tables
 from cluster.messages import AttentionShape, Chunk, blocks_for
 from cluster.quantization import Scheme
@@ -95,6 +96,7 @@ def experts(scheme: Scheme | None, dtype: torch.dtype = BF16, biased: bool = Fal
         routes = stack.route(empty(tokens, 8, dtype=torch.int64))
         rows = stack.multiply(empty(tokens, 2048, dtype=dtype), routes)
         stack.combine(rows, empty(tokens, 8, dtype=dtype))
+    choose_experts(empty(64, 128, dtype=dtype), Routing(8), dtype)
 
 
 _LLAMA, _QWEN = AttentionShape(32, 8, 128, 0.1), AttentionShape(32, 4, 128, 0.1)
@@ -131,6 +133,9 @@ CASES = USUAL | {
     "attention, heads of 80": partial(attention, AttentionShape(9, 3, 80, 0.1), FP16),
     "attention, no groups": partial(attention, AttentionShape(32, 32, 128, 0.1), FP16),
     "block, Llama 405B": partial(fused_block, 16_384, AttentionShape(128, 8, 128, 0.1), False),
+    "router, DeepSeek": partial(
+        choose_experts, empty(64, 256), Routing(8, True, True, 2.5, empty(256), 8, 4), FP32
+    ),
     "experts, float16": partial(experts, None, FP16, biased=True),
     **{f"matmul, {name}": partial(matmul, *form) for name, form in _OTHER_SCHEMES.items()},
     **{f"experts, {name}": partial(experts, *form) for name, form in _OTHER_SCHEMES.items()},

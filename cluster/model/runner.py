@@ -178,6 +178,7 @@ class Runner:
     def try_fusing_blocks(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """On a GPU, fuse each layer that passes its own trial on this batch."""
         from cluster.model.fused_block import FusedBlock
+        from cluster.model.fused_router import try_fusing_routers
         from cluster.model.fused_trial import passes_trial, try_fusing_gate
 
         def trial(index: int, block: FusedBlock, *args: Any, **options: Any) -> torch.Tensor:
@@ -188,6 +189,8 @@ class Runner:
         for experts in (one for i in range(*layers) for one in self.traced_model.experts(i)):
             try_fusing_gate(experts, self.backend.device)
         modules, blocks = self.traced_model.layers, dict[int, FusedBlock]()
+        for layer in modules[slice(*layers)]:
+            try_fusing_routers(layer, self.backend.dtype)
         if self.traced_model.trace.flow.illegal_cuts - {0}:  # Layers share more than `hidden`.
             return
         for i in filter(self._may_fuse, range(*layers)):

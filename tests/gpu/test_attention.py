@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cluster.kernels import reference
-from cluster.kernels.gpu import attention
+from cluster.kernels.gpu import attention, attention_kernel
 from cluster.kernels.gpu.attention import DeviceCache
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import AttentionShape, Chunk, blocks_for
@@ -84,8 +84,9 @@ def test_a_group_wider_than_one_program():
 def test_decodes_split_along_the_context(window, monkeypatch):
     """The longest has more tokens than its splits' least length covers. The shortest needs one."""
     torch.manual_seed(0)
-    monkeypatch.setattr(attention, "_PROGRAMS", 1)
-    monkeypatch.setattr(attention, "_LEAST_SPLITS", 3)
+    tile = attention_kernel.DECODE._replace(programs=1, least_split=256)
+    monkeypatch.setattr(attention_kernel, "DECODE", tile)
+    monkeypatch.setattr(attention, "_LEAST_DECODE_SPLITS", 3)
     shape, lengths = AttentionShape(2, 1, 8, 0.5, window), (900, 257, 1, 256)
     sinks = torch.randn(2)
     cache = DeviceCache(shape, 29, torch.float32, TORCH_DEVICE, sinks.to(TORCH_DEVICE))
@@ -96,6 +97,15 @@ def test_decodes_split_along_the_context(window, monkeypatch):
     out = cache.attend_stored(packed.over(packed.values.to(TORCH_DEVICE)), last)
     right = reference.attention(query, keys, values, shape.scale, window, 0.0, sinks)
     assert (out.cpu() - right[[n - 1 for n in lengths]]).abs().max() < TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_short_chunks_split_along_the_context(window, monkeypatch):
+    """A split may begin inside a tile, after the positions of its first rows."""
+    tile = attention_kernel.PROMPT._replace(least_split=32)
+    monkeypatch.setattr(attention_kernel, "PROMPT", tile)
+    shape = AttentionShape(2, 1, 8, 0.5, window)
+    assert_matches_reference(shape, torch.float32, sinks=True, steps=[(90, 2), (12, 3)])
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_any_routing_puts_each_pair_in_one_tile_of_its_expert(seed):
     order, seen = routes.order.tolist(), []
     for expert, first, length in routes.tiles.tolist():
         own = order[first : first + length] if length > 0 else []
-        assert length <= routes.tile.rows and (choices[own] == expert).all()
+        assert length <= routes.rows and (choices[own] == expert).all()
         seen += own
     assert seen == choices.argsort(stable=True).tolist()
 

@@ -10,10 +10,9 @@ from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.kernels.pages import Pages, RowCache, Selection, Tables
 from cluster.messages import BLOCK_TOKENS
 
-# A decode's context is split to make about this many programs. Even a large batch gets the least
-# number of splits, or one long context among short ones would hold up the step.
-_PROGRAMS, _LEAST_SPLITS = 2048, 8
-_MERGED_COLUMNS = 64
+# Even a large batch of decodes is split, or one long context would hold up the short ones.
+_LEAST_DECODE_SPLITS = 8
+_MERGED_VALUES = 4096  # For each program.
 _MOST_SPLIT_TOKENS = 256  # More tokens than this fill a GPU with no split.
 _INDEX_KEYS = 64
 
@@ -25,6 +24,7 @@ class _Sequences(NamedTuple):
     blocks: torch.Tensor
     block: int
     window: int
+    longest: int  # No context is longer.
 
 
 class DeviceCache(RowCache):
@@ -37,12 +37,13 @@ class DeviceCache(RowCache):
 
     def attend_stored(self, layout: DeviceLayout, query: torch.Tensor) -> torch.Tensor:
         out = query.new_empty(*query.shape[:2], self.shape.value_size)
-        sequences = _Sequences(layout.positions, layout.blocks, BLOCK_TOKENS, self.shape.window)
-        with torch.cuda.device_of(query):  # Triton launches on the current device.
-            if len(layout.tiles):
-                self._launch(sequences, layout.tiles, layout.longest_tile, query, out)
-            if len(layout.decodes):
-                self._decode(sequences, layout.decodes, query, out)
+        window = self.shape.window
+        longest = min(layout.longest, window or layout.longest)
+        sequences = _Sequences(layout.positions, layout.blocks, BLOCK_TOKENS, window, longest)
+        if len(layout.tiles):
+            self._launch(sequences, layout.tiles, layout.longest_tile, 1, query, out)
+        if len(layout.decodes):
+            self._launch(sequences, layout.decodes, 1, _LEAST_DECODE_SPLITS, query, out)
         return out
 
     def attend_selected(self, query: torch.Tensor, selection: Selection) -> torch.Tensor:
@@ -51,58 +52,53 @@ class DeviceCache(RowCache):
         out = query.new_empty(*query.shape[:2], self.shape.value_size)
         rows = torch.arange(tokens, device=query.device)
         tiles = torch.stack([rows, torch.ones_like(rows), rows * most], 1).flatten()
-        sequences = _Sequences(selection.counts - 1, selection.slots.flatten(), 1, 0)
-        with torch.cuda.device_of(query):
-            if tokens > _MOST_SPLIT_TOKENS:
-                self._launch(sequences, tiles, 1, query, out)
-            else:
-                self._decode(sequences, tiles, query, out)
+        longest = most if tokens <= _MOST_SPLIT_TOKENS else 1
+        sequences = _Sequences(selection.counts - 1, selection.slots.flatten(), 1, 0, longest)
+        self._launch(sequences, tiles, 1, 1, query, out)
         return out
-
-    def _decode(
-        self, sequences: _Sequences, tiles: torch.Tensor, query: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        """Launch sizes depend only on the views' lengths, so a CUDA graph suits any context."""
-        shape, count, size = self.shape, len(tiles) // 3, self.shape.value_size
-        longest = min(len(sequences.blocks) * sequences.block, sequences.window or 1 << 62)
-        programs = (
-            count * shape.kv_heads * -(-shape.heads // shape.kv_heads // attention_kernel.MIN_SIDE)
-        )
-        splits = min(
-            max(_LEAST_SPLITS, _PROGRAMS // programs),
-            attention_kernel.MOST_SPLITS,
-            -(-longest // attention_kernel.LEAST_SPLIT),
-        )
-        log_totals = query.new_empty(count, shape.heads, splits, dtype=torch.float32)
-        parts = log_totals.new_empty(*log_totals.shape, size)
-        self._launch(sequences, tiles, 1, query, parts, log_totals)
-        attention_kernel.merge_splits[count, shape.heads, -(-size // _MERGED_COLUMNS)](
-            parts, log_totals, out, sequences.positions, tiles, splits,
-            shape.heads, size, sequences.window, shape.is_chunked,
-            attention_kernel.LEAST_SPLIT, attention_kernel.MOST_SPLITS, _MERGED_COLUMNS,
-        )  # fmt: skip
 
     def _launch(
         self,
         sequences: _Sequences,
         tiles: torch.Tensor,
         tokens: int,
+        least_splits: int,
         query: torch.Tensor,
         out: torch.Tensor,
-        log_totals: torch.Tensor | None = None,
     ) -> None:
-        """`tokens` is the most in any tile."""
-        splits = 1 if log_totals is None else log_totals.shape[2]
+        """`tokens` is the most in any tile.
+
+        Launch sizes depend on no value on the device, so a CUDA graph suits any context.
+        """
+        shape, count, size = self.shape, len(tiles) // 3, self.shape.value_size
+        tile = attention_kernel.DECODE if tokens == 1 else attention_kernel.PROMPT
         fixed = attention_kernel.constants(
-            self.shape, query.itemsize, tokens == 1, self.keys.dtype == torch.int8
+            shape, query.itemsize, tile, self.keys.dtype == torch.int8
         )
-        parts = -(-tokens * fixed["GROUP"] // fixed["ROWS"])
-        attention_kernel.paged_attention[len(tiles) // 3, self.shape.kv_heads, parts * splits](
-            query, self.keys, None if self.shape.latent else self.values,
-            self.pages[0].scales, self.pages[-1].scales, self.sinks, out, log_totals,
-            sequences.positions, tiles, sequences.blocks, float(self.shape.scale), splits,
-            **fixed, WINDOW=sequences.window, BLOCK=sequences.block, WIDEN=must_widen(query.dtype),
-        )  # fmt: skip
+        row_tiles = -(-tokens * fixed["GROUP"] // fixed["ROWS"])
+        splits = min(
+            max(least_splits, tile.programs // (count * shape.kv_heads * row_tiles)),
+            attention_kernel.MOST_SPLITS,
+            -(-sequences.longest // tile.least_split),
+        )
+        part_rows = count * tokens * shape.heads * splits if splits > 1 else 1
+        log_totals = query.new_empty(part_rows, dtype=torch.float32)
+        parts = log_totals.new_empty(part_rows, size)
+        with torch.cuda.device_of(query):  # Triton launches on the current device.
+            attention_kernel.paged_attention[count, shape.kv_heads, row_tiles * splits](
+                query, self.keys, None if shape.latent else self.values,
+                self.pages[0].scales, self.pages[-1].scales, self.sinks, out, parts, log_totals,
+                sequences.positions, tiles, sequences.blocks, float(shape.scale), splits, tokens,
+                **fixed, WINDOW=sequences.window, BLOCK=sequences.block,
+                WIDEN=must_widen(query.dtype),
+            )  # fmt: skip
+            if splits > 1:
+                most, warps = (8, 1) if splits <= 8 else (attention_kernel.MOST_SPLITS, 4)
+                columns = min(128, _MERGED_VALUES // most)
+                attention_kernel.merge_splits[count * tokens, shape.heads, -(-size // columns)](
+                    out, parts, log_totals, tiles, splits, tokens,
+                    shape.heads, size, most, columns, num_warps=warps,
+                )  # fmt: skip
 
 
 def index_scores(

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,8 +14,23 @@ from cluster.messages import AttentionShape
 
 MIN_SIDE = 16  # The smallest side of a tensor-core matmul.
 _OPERAND_BYTES = 16 << 10  # Several of these must fit in 99 KiB of shared memory.
-LEAST_SPLIT = 256  # Tokens. A shorter split would move more partial sums than keys and values.
 MOST_SPLITS = 64
+_LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are in base 2, which a GPU raises quickest.
+
+
+class Tile(NamedTuple):
+    """A launch config, for 16-bit heads of up to 128 columns. `benchmarks.gpu.tune` ranks them."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # Contexts are split to make about this many,
+    least_split: int  # but into no fewer tokens than this.
+
+
+DECODE = Tile(rows=MIN_SIDE, keys=64, warps=4, stages=3, programs=2048, least_split=256)
+PROMPT = Tile(rows=128, keys=64, warps=8, stages=3, programs=512, least_split=1024)
 
 
 def side_for(size: int) -> int:
@@ -23,21 +38,16 @@ def side_for(size: int) -> int:
 
 
 @cache
-def constants(
-    shape: AttentionShape, itemsize: int, decoding: bool, is_int8: bool
-) -> dict[str, Any]:
+def constants(shape: AttentionShape, itemsize: int, tile: Tile, is_int8: bool) -> dict[str, Any]:
     """A layer compiles twice: once for decodes, and once for prompts."""
     width, rest = side_for(shape.value_size), shape.head_size - shape.value_size
-    side = max(MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
     group = shape.heads // shape.kv_heads
-    # For prompts, a square tile on four warps would spill registers.
-    rows, keys, warps = side, max(MIN_SIDE, side // 2), 4
-    if decoding:
-        rows, keys = MIN_SIDE, side
-    elif group > 1 and itemsize == 2 and not is_int8:
-        rows, keys, warps = 2 * side, side, 8
-    if width > 256:  # The sums alone would fill the registers of four warps.
-        warps = 8
+    rows, keys, warps = tile[:3]
+    if width * itemsize > 256 or itemsize > 2 or is_int8 or group == 1:
+        side = max(MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
+        # For prompts, a square tile on four warps would spill registers.
+        rows, keys = (rows, side) if rows == MIN_SIDE else (side, max(MIN_SIDE, side // 2))
+        warps = 8 if width > 256 else 4  # The sums alone would fill the registers of four warps.
     return {
         "GROUP": group,
         "KV_HEADS": shape.kv_heads,
@@ -49,15 +59,10 @@ def constants(
         "SOFT_CAP": float(shape.soft_cap),
         "ROWS": rows,
         "KEYS": keys,
-        "LEAST": LEAST_SPLIT,
+        "LEAST": tile.least_split,
         "num_warps": warps,
+        "num_stages": tile.stages,
     }
-
-
-@triton.jit
-def _split_length(context, splits, LEAST: tl.constexpr):
-    """A multiple of 64, and so of the keys that are loaded at once."""
-    return tl.maximum((context + 64 * splits - 1) // (64 * splits) * 64, LEAST)
 
 
 @triton.jit
@@ -75,7 +80,7 @@ def _first_seen(position, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
     return first
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "tokens"])
 def paged_attention(
     query,  # [tokens, heads, SIZE + REST]
     keys,  # [slots, KV_HEADS, SIZE + REST]
@@ -83,13 +88,15 @@ def paged_attention(
     key_scales,  # [slots, KV_HEADS] if the keys are int8, or None
     value_scales,
     sinks,  # [heads], or None
-    out,  # [tokens, heads, SIZE]. For decodes, float32 [tiles, heads, splits, SIZE].
-    log_totals,  # For decodes, float32 [tiles, heads, splits]. Otherwise None.
+    out,  # [tokens, heads, SIZE], if there is one split. Otherwise the next two are written.
+    parts,  # float32 [tiles, tokens, heads, splits, SIZE]
+    log_totals,  # float32 [tiles, tokens, heads, splits]
     positions,
     tiles,
     blocks,
     scale,
     splits,
+    tokens,  # The most in a tile.
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -107,32 +114,35 @@ def paged_attention(
 ):
     """One program handles `ROWS` rows of a tile for one KV head. A row is one head of one token.
 
-    So the query heads of a GQA group share one pass over their keys and values. A decode has too
-    few rows to fill a GPU, so its context is split among programs, and `merge_splits` follows.
+    So the query heads of a GQA group share one pass over their keys and values. If the tiles are
+    too few to fill a GPU, their contexts are split among programs, and `merge_splits` follows.
     """
     tile, kv_head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     top, split = tl.program_id(2) // splits * ROWS, tl.program_id(2) % splits
     rows = tl.load(tile + 1).to(tl.int32) * GROUP
+    if top >= rows:
+        return
     first_token, table = tl.load(tile), blocks + tl.load(tile + 2)
     first_position = tl.load(positions + first_token).to(tl.int32)
 
     begin = _first_seen(first_position + top // GROUP, WINDOW, CHUNKED)
     end = first_position + (tl.minimum(top + ROWS, rows) - 1) // GROUP + 1
-    if log_totals is not None:
-        length = _split_length(end - begin, splits, LEAST)
-        begin += split * length
-        end = tl.minimum(end, begin + length)
-    if (top >= rows) | (begin >= end):
+    length = tl.maximum((end - begin + KEYS * splits - 1) // (KEYS * splits) * KEYS, LEAST)
+    begin += split * length
+    end = tl.minimum(end, begin + length)
+
+    is_row = top + tl.arange(0, ROWS) < rows
+    row = tl.minimum(top + tl.arange(0, ROWS), rows - 1)  # Padding rows repeat the last.
+    token, head = row // GROUP, kv_head * GROUP + row % GROUP
+    part = ((tl.program_id(0) * tokens + token) * (KV_HEADS * GROUP) + head) * splits + split
+    if begin >= end:
+        tl.store(log_totals + part, float("-inf"), is_row)
         return
 
-    unclamped_row = top + tl.arange(0, ROWS)
-    row = tl.minimum(unclamped_row, rows - 1)  # Padding rows repeat the last, and are not stored.
-    token, head = row // GROUP, kv_head * GROUP + row % GROUP
     position = (first_position + token)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     in_head = column < SIZE
     query_row = ((first_token + token) * (KV_HEADS * GROUP) + head)[:, None]
-    row_at = query_row * SIZE + column
     q = tl.load(query + query_row * (SIZE + REST) + column, in_head, 0.0)
     if WIDEN:
         q = q.to(tl.float32)
@@ -143,86 +153,97 @@ def paged_attention(
 
     # Online softmax: keep the running maximum, and the sums scaled to it.
     attended = tl.full((ROWS, WIDTH), 0.0, tl.float32)
-    # Finite, since a sliding window can mask a row for a whole iteration of the loop.
+    # Finite, since a mask can hide all of an iteration's keys from a row.
     peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
     if sinks is not None:
-        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
+        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, peak)
         total = tl.where(split == 0, total + 1, total)
 
-    for start in kernel_range(begin, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
-        # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
-        filled = key_position < end
-        slot = tl.load(table + key_position // BLOCK, filled, 0) * BLOCK + key_position % BLOCK
-        key_row = slot * KV_HEADS + kv_head
-        key_at, readable = (key_row * (SIZE + REST))[:, None], filled[:, None] & in_head
-        k = _load_as(keys + key_at + column, readable, q)
-        if values is None:  # noqa: SIM108, since Triton would compile both sides of an expression
-            v = k
-        else:
-            v = _load_as(values + key_at + column, readable, q)
+    # Every row sees the keys before `masked_from`, so a first loop takes those with no mask.
+    TWO_LOOPS: tl.constexpr = WINDOW == 0 and ROWS > 16
+    masked_from = begin
+    if TWO_LOOPS:
+        seen = tl.minimum(end, first_position + top // GROUP + 1)
+        masked_from += tl.maximum(seen - begin, 0) // KEYS * KEYS
+    for masked in tl.static_range(0 if TWO_LOOPS else 1, 2):
+        for start in kernel_range(
+            masked_from if masked else begin, end if masked else masked_from, KEYS
+        ):
+            key_position = start + tl.arange(0, KEYS)
+            # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
+            filled = key_position < end if masked else tl.full((KEYS,), True, tl.int1)
+            block = tl.load(table + key_position // BLOCK, filled, 0)
+            key_row = (block * BLOCK + key_position % BLOCK) * KV_HEADS + kv_head
+            key_at, readable = (key_row * (SIZE + REST))[:, None], filled[:, None] & in_head
+            k = _load_as(keys + key_at + column, readable, q)
+            if values is None:  # noqa: SIM108, since Triton would compile both sides
+                v = k
+            else:
+                v = _load_as(values + key_at + column, readable, q)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if REST > 0:
-            k_rest = _load_as(keys + key_at + rest, filled[:, None] & (rest < SIZE + REST), q)
-            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
-        scores *= scale
-        if key_scales is not None:
-            scores *= tl.load(key_scales + key_row, filled, 0.0)[None, :]
-        if SOFT_CAP > 0:
-            scores = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(scores * (2 / SOFT_CAP)) + 1)  # tanh
-        visible = key_position[None, :] <= position
-        if WINDOW > 0:
-            visible &= key_position[None, :] >= _first_seen(position, WINDOW, CHUNKED)
-        scores = tl.where(visible, scores, float("-inf"))
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if REST > 0:
+                k_rest = _load_as(keys + key_at + rest, filled[:, None] & (rest < SIZE + REST), q)
+                scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+            if key_scales is not None:
+                scores *= tl.load(key_scales + key_row, filled, 0.0)[None, :]
+            factor = scale * _LOG2_E
+            if SOFT_CAP > 0:
+                scores = 1 - 2 / (tl.exp2(scores * (factor * 2 / SOFT_CAP)) + 1)  # tanh
+                factor = factor * 0 + SOFT_CAP * _LOG2_E
+            if masked:
+                visible = key_position[None, :] <= position
+                if WINDOW > 0:
+                    visible &= key_position[None, :] >= _first_seen(position, WINDOW, CHUNKED)
+                scores = tl.where(visible, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, rescale = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        peak, total = new_peak, total * rescale + tl.sum(weights, 1)
-        if value_scales is not None:
-            weights *= tl.load(value_scales + key_row, filled, 0.0)[None, :]
-        attended = tl.dot(
-            weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee"
-        )
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+            weights = tl.exp2(scores * factor - new_peak[:, None])
+            rescale = tl.exp2(peak - new_peak)
+            peak, total = new_peak, total * rescale + tl.sum(weights, 1)
+            if value_scales is not None:
+                weights *= tl.load(value_scales + key_row, filled, 0.0)[None, :]
+            attended = tl.dot(
+                weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee"
+            )
 
-    is_row = unclamped_row < rows
-    if log_totals is not None:
-        part = (tl.program_id(0).to(tl.int64) * (KV_HEADS * GROUP) + head) * splits + split
-        tl.store(log_totals + part, peak + tl.log(total), is_row)
-        row_at = (part * SIZE)[:, None] + column
-    tl.store(out + row_at, attended / total[:, None], is_row[:, None] & in_head)
+    total = tl.maximum(total, 1e-30)  # A row may see none of a split's keys.
+    attended *= (1 / total)[:, None]
+    if splits == 1:
+        tl.store(out + query_row * SIZE + column, attended, is_row[:, None] & in_head)
+    else:
+        tl.store(log_totals + part, peak + tl.log2(total), is_row)
+        at = (part.to(tl.int64) * SIZE)[:, None] + column
+        tl.store(parts + at, attended, is_row[:, None] & in_head)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "tokens"])
 def merge_splits(
-    parts,  # float32 [tiles, HEADS, splits, SIZE]
-    log_totals,  # float32 [tiles, HEADS, splits]
-    out,  # [tokens, HEADS, SIZE]
-    positions,
+    out,
+    parts,
+    log_totals,
     tiles,
     splits,
+    tokens,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
-    LEAST: tl.constexpr,
     MOST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """One program weighs the splits of `COLUMNS` columns of one head, in a fixed order."""
-    token, head = tl.load(tiles + 3 * tl.program_id(0)), tl.program_id(1)
-    position = tl.load(positions + token).to(tl.int32)
-    context = position + 1 - _first_seen(position, WINDOW, CHUNKED)
-    split, column = tl.arange(0, MOST), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    is_used = split * _split_length(context, splits, LEAST) < context
+    """One program weighs the splits of `COLUMNS` columns of one row, in a fixed order."""
+    tile, token = tiles + 3 * (tl.program_id(0) // tokens), tl.program_id(0) % tokens
+    head, split = tl.program_id(1), tl.arange(0, MOST)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     part = (tl.program_id(0).to(tl.int64) * HEADS + head) * splits + split
-
-    log_total = tl.load(log_totals + part, is_used, float("-inf"))
-    weights = tl.exp(log_total - tl.max(log_total, 0))
-    readable = is_used[:, None] & (column < SIZE)[None, :]
+    log_total = tl.load(log_totals + part, split < splits, float("-inf"))
+    row = (tl.load(tile) + token) * HEADS + head
+    if token >= tl.load(tile + 1):
+        return
+    weights = tl.exp2(log_total - tl.max(log_total, 0))
+    readable = (weights != 0)[:, None] & (split < splits)[:, None] & (column < SIZE)[None, :]
     attended = tl.load(parts + (part * SIZE)[:, None] + column[None, :], readable, 0.0)
     merged = tl.sum(attended * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + (token * HEADS + head) * SIZE + column, merged, column < SIZE)
+    tl.store(out + row * SIZE + column, merged, column < SIZE)
 
 
 @triton.jit(do_not_specialize=["longest"])

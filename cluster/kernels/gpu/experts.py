@@ -9,10 +9,12 @@ from cluster.errors import ModelError
 from cluster.kernels.gpu import experts_kernel, quantized
 from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.matmul import DeviceMatrix
-from cluster.kernels.gpu.quantized import FEW, SOME, DeviceQuantizedMatrix, Tile
+from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix, Tile
 
 _WIDTH = 512  # Values for each program, in the kernels that do not multiply.
-_FLOAT_TILES = {FEW: FEW, SOME: SOME._replace(lanes=128)}
+# By the rows of a tile. The depth is never split, since the experts fill a GPU.
+FLOAT_TILES = {16: Tile(16, 64, 128, 4, 3, 0), 64: Tile(64, 128, 64, 4, 3, 0)}
+QUANTIZED_TILES = {16: Tile(16, 64, 128, 4, 3, 0), 64: Tile(64, 64, 64, 4, 3, 0)}
 
 
 class Routes(NamedTuple):
@@ -21,7 +23,7 @@ class Routes(NamedTuple):
     choices: torch.Tensor
     order: torch.Tensor
     tiles: torch.Tensor
-    tile: Tile
+    rows: int  # The most pairs in a tile.
 
 
 class DeviceExperts:
@@ -69,17 +71,16 @@ class DeviceExperts:
 
     def route(self, choices: torch.Tensor) -> Routes:
         choices, pairs = choices.contiguous().view(-1), choices.numel()
-        tile = FEW if pairs <= FEW.rows * self._count else SOME
+        rows = min(FLOAT_TILES) if pairs <= min(FLOAT_TILES) * self._count else max(FLOAT_TILES)
         order = choices.new_empty(pairs, dtype=torch.int32)
-        tiles = order.new_empty(pairs // tile.rows + min(self._count, pairs), 3)
+        tiles = order.new_empty(pairs // rows + min(self._count, pairs), 3)
         with torch.cuda.device_of(order):  # Triton launches on the current device.
-            experts_kernel.sort_pairs[(self._count,)](
-                choices, order, tiles, pairs, tile.rows, _WIDTH
-            )
-        return Routes(choices, order, tiles, tile)
+            experts_kernel.sort_pairs[(self._count,)](choices, order, tiles, pairs, rows, _WIDTH)
+        return Routes(choices, order, tiles, rows)
 
     def multiply(self, x: torch.Tensor, routes: Routes) -> torch.Tensor:
-        pairs, tile = len(routes.order), routes.tile
+        pairs = len(routes.order)
+        tile = (QUANTIZED_TILES if self._scheme else FLOAT_TILES)[routes.rows]
         if self._inputs is not None:
             x = torch.nn.functional.pad(x, (0, 1)).repeat_interleave(pairs // len(x), 0)
             x = x.gather(1, self._inputs[routes.choices].long())
@@ -88,14 +89,14 @@ class DeviceExperts:
         if self._scheme:
             fixed = quantized.constants(self._scheme, self._dtype, tile)
         else:
-            fixed = _float_constants(self._dtype, tile := _FLOAT_TILES[tile])
+            fixed = _float_constants(self._dtype, tile)
         x = x.to(self._dtype).contiguous()
         out = x.new_empty(pairs, self._columns)
         grid = -(-self._tensors[0].shape[1] // tile.lanes), len(routes.tiles)
         with torch.cuda.device_of(out):
             experts_kernel.multiply[grid](
                 x, *self._tensors, self._biases, out, routes.order, routes.tiles,
-                pairs // len(x), self._columns, self._depth, **fixed, num_warps=tile.warps,
+                pairs // len(x), self._columns, self._depth, **fixed,
             )  # fmt: skip
         return out
 
@@ -112,4 +113,5 @@ class DeviceExperts:
 def _float_constants(dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 16 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
     sizes = {"ROWS": tile.rows, "LANES": tile.lanes, "STEP": step, "SPAN": step}
-    return {"KIND": "float", "PACK": 1, "GROUP": 1, **sizes, "WIDEN": must_widen(dtype)}
+    options = {"WIDEN": must_widen(dtype), "num_warps": tile.warps, "num_stages": tile.stages}
+    return {"KIND": "float", "PACK": 1, "GROUP": 1, **sizes, **options}

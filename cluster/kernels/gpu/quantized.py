@@ -27,11 +27,14 @@ class Tile(NamedTuple):
     lanes: int
     step: int
     warps: int
+    stages: int
     programs: int  # The depth is split to make up to this many, which fill a large GPU.
 
 
-FEW = Tile(rows=16, lanes=64, step=128, warps=4, programs=512)
-SOME = Tile(rows=64, lanes=64, step=64, warps=4, programs=256)  # A longer step would spill.
+FEW = Tile(rows=16, lanes=64, step=128, warps=4, stages=3, programs=512)
+SOME = Tile(
+    rows=64, lanes=64, step=64, warps=4, stages=3, programs=256
+)  # A longer step would spill.
 
 
 def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
@@ -54,6 +57,8 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
         "STEP": step,
         "SPAN": span,
         "WIDEN": must_widen(dtype),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
     }
 
 
@@ -74,7 +79,9 @@ class DeviceQuantizedMatrix:
         if scheme.has_zeros:
             self.zeros = torch.empty_like(self.scales, dtype=torch.float16)
         self.nbytes = sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
-        self._arrivals = torch.zeros(FEW.programs, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(
+            max(FEW.programs, SOME.programs), dtype=torch.int32, device=device
+        )
         self._whole: Self | None = None
 
     @property
@@ -136,7 +143,7 @@ class DeviceQuantizedMatrix:
         with torch.cuda.device_of(out):  # Triton launches on the current device.
             quantized_kernel.multiply[programs, splits](
                 x, self.codes, self.scales, self.zeros, bias, out, partials, self._arrivals,
-                rows, columns, depth, self.scales.stride(0), steps, **fixed, num_warps=tile.warps,
+                rows, columns, depth, self.scales.stride(0), steps, **fixed,
             )  # fmt: skip
         return out
 
