@@ -25,6 +25,12 @@ def _origin(text: str) -> str:
 Origin = Annotated[str, AfterValidator(_origin)]
 
 
+ToolCallParser = Literal[
+    "auto", "deepseek", "gemma", "glm", "granite", "harmony", "hermes", "kimi", "llama", "mistral",
+    "pythonic", "qwen-xml", "seed",
+]  # fmt: skip
+
+
 class ModelSettings(Strict):
     model: str = Field(min_length=1)
     revision: str | None = Field(None, description="a branch, tag or commit on the Hub")
@@ -47,7 +53,7 @@ class ModelSettings(Strict):
     chat_template: str | None = Field(
         None, min_length=1, description="a Jinja file to use in place of the model's chat template"
     )
-    tool_call_parser: Literal["auto", "hermes", "llama", "mistral"] = Field(
+    tool_call_parser: ToolCallParser = Field(
         "auto", description="how the model writes tool calls (auto: by its chat template)"
     )
 

@@ -5,8 +5,9 @@ import reprlib
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from functools import cache, partial
-from typing import Protocol
+from typing import Any, Protocol
+
+from llguidance import LLMatcher
 
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
@@ -151,13 +152,16 @@ class Generator:
         tokens = [turn.token_ids for turn in turns]
         _check_size(tokens, options)
         choices: dict[Request, Choice] = {}
-        grammar_for = cache(partial(self._grammars.for_answer, options))  # Compiled once.
+        grammars: dict[tuple[Any, ...], Any] = {}  # Each is compiled once.
         for turn in turns:
-            grammar = grammar_for(turn.thinking, turn.calling)
+            if (kind := (turn.thinking, bool(turn.calling))) not in grammars:
+                grammars[kind] = self._grammars.for_answer(options, turn.thinking, turn.calling)
+            grammar, calling = grammars[kind]
             for number in range(options.n):
-                constraint = Matcher(grammar, self._grammars.eos_ids) if grammar else None
-                request = self._request(turn.token_ids, options, number, constraint)
-                choices[request] = self._choice(len(choices), turn, options)
+                request = self._request(turn, options, number, grammar)
+                choices[request] = self._choice(
+                    len(choices), turn._replace(calling=calling), options
+                )
         return Generation(self, tokens, choices, options)
 
     def _choice(self, index: int, turn: Turn, options: Options) -> Choice:
@@ -171,12 +175,16 @@ class Generator:
         return Choice(index, text, reader, is_empty=options.max_tokens == 0)
 
     def _request(
-        self, prompt: list[int], options: Options, choice: int, constraint: Matcher | None
+        self, turn: Turn, options: Options, choice: int, grammar: LLMatcher | None
     ) -> Request:
-        defaults, top = self.defaults, options.prompt_logprobs
+        prompt, defaults, top = turn.token_ids, self.defaults, options.prompt_logprobs
+        # A generation config may lack the token with which the model waits for a tool's result.
+        end = self.tokenizer.added_ids.get(turn.calling.format.end) if turn.calling else None
+        end_ids = frozenset(() if end is None else [end])
+        constraint = Matcher(grammar, self._grammars.eos_ids | end_ids) if grammar else None
         stop_ids = frozenset(options.stop_token_ids)
         if constraint or not options.ignore_eos:  # Nothing may follow the end of a grammar.
-            stop_ids |= defaults.eos_ids
+            stop_ids |= defaults.eos_ids | end_ids
         size = self.pipeline.model.description.vocab_size
         logits_processor = LogitsProcessor(
             len(prompt),

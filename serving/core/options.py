@@ -3,20 +3,21 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.errors import ModelError, RequestError
 from cluster.messages import MOST_CHOICES
-from serving.core.tool_options import checked_choice, checked_tool
+from serving.core.tool_options import ToolRule, checked_choice, checked_tool
 
 MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 20, 64, 1024
 MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10
 _MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 STRUCTURES = "json_schema", "regex", "choice"
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -100,8 +101,9 @@ class Options(pydantic.BaseModel):
     regex: str | None = Field(None, max_length=MOST_REGEX)
     choice: _Branches | None = None
     tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), _Small] = []
-    tool_choice: Annotated[Any, AfterValidator(checked_choice)] = "auto"
+    tool_choice: Annotated[Any, _Small, AfterValidator(checked_choice)] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     cache_salt: str = Field("", max_length=1024)
 
     @property
@@ -110,12 +112,15 @@ class Options(pydantic.BaseModel):
         return [name for name in STRUCTURES if getattr(self, name) is not None]
 
     @property
+    def tool_rule(self) -> ToolRule:
+        return ToolRule.of(self.tool_choice)
+
+    @property
     def functions(self) -> list[dict[str, Any]]:
         """The functions that `tool_choice` lets the model call."""
-        functions = [tool["function"] for tool in self.tools]
-        if isinstance(self.tool_choice, dict):
-            return [f for f in functions if f["name"] == self.tool_choice["function"]["name"]]
-        return [] if self.tool_choice == "none" else functions
+        mode, names, _ = self.tool_rule
+        functions = [tool["function"] for tool in self.tools if mode != "none"]
+        return [one for one in functions if names is None or one["name"] in names]
 
     @classmethod
     def checked(cls, **values: Any) -> Self:
@@ -138,7 +143,8 @@ class Options(pydantic.BaseModel):
             )
         if len({tool["function"]["name"] for tool in self.tools}) < len(self.tools):
             raise RequestError("two tools have the same name", "tools")
-        if self.tool_choice not in ("auto", "none") and not self.functions:
+        mode, names, _ = self.tool_rule
+        if len(self.functions) < max(len(names or ()), mode == "required"):
             raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
 
 

@@ -1,7 +1,7 @@
 """Check a request's `tools` and `tool_choice`."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 MODES = "auto", "none", "required"
 _FIELDS = {"description": str, "parameters": dict, "strict": bool}
@@ -24,8 +24,40 @@ def checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+class ToolRule(NamedTuple):
+    """What a `tool_choice` means."""
+
+    mode: str
+    names: frozenset[str] | None = None  # The only tools that may be called.
+    is_single: bool = False
+
+    @classmethod
+    def of(cls, choice: Any) -> "ToolRule":
+        if choice in MODES:
+            return cls(choice)
+        if name := _name_in(choice):
+            return cls("required", frozenset([name]), is_single=True)
+        allowed = choice.get("allowed_tools") if isinstance(choice, dict) else None
+        if not isinstance(allowed, dict):
+            raise ValueError(
+                'should be auto, none, required, {"function": {"name": ...}} or '
+                '{"allowed_tools": {"mode": ..., "tools": [...]}}'
+            )
+        mode, tools = allowed.get("mode", "auto"), allowed.get("tools")
+        names = list(map(_name_in, tools)) if isinstance(tools, list) else [""]
+        if mode not in ("auto", "required") or not all(names):
+            raise ValueError(
+                "allowed_tools needs a mode, auto or required, and a list of functions"
+            )
+        return cls(mode, frozenset(names))
+
+
 def checked_choice(choice: Any) -> Any:
-    function = choice.get("function") if isinstance(choice, dict) else None
-    if choice in MODES or (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        return choice
-    raise ValueError('should be auto, none, required or {"function": {"name": ...}}')
+    ToolRule.of(choice)
+    return choice
+
+
+def _name_in(tool: Any) -> str:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else ""

@@ -1,11 +1,7 @@
-"""Every history is accepted by every template, and all of its text reaches the model.
-
-`STAGECOACH_TEST_TEMPLATES` may name a folder of further `.jinja` files to try.
-"""
+"""Every history is accepted by every template, and all of its text reaches the model."""
 
 import itertools
 import json
-import os
 import random
 from pathlib import Path
 
@@ -17,10 +13,9 @@ from cluster.errors import RequestError
 from serving.api.openai.requests import ChatBody
 from serving.core.chat.template import ChatTemplate
 from serving.core.text.tokenizer import Tokenizer
-from tests.support.templates import TEMPLATES
+from tests.support.templates import CALLING, TEMPLATES, published
 
-MORE = os.environ.get("STAGECOACH_TEST_TEMPLATES")
-ALL = TEMPLATES | {p.name: p.read_text() for p in (Path(MORE).glob("*.jinja") if MORE else ())}
+ALL = TEMPLATES | {name: CALLING[name] for name in ("harmony", "deepseek", "kimi")} | published()
 ROLES = "system", "developer", "user", "assistant", "tool"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -33,7 +28,7 @@ TOOLS = [
 
 
 def prompts_of(tokenizer):
-    template = ChatTemplate(tokenizer, "hermes")
+    template = ChatTemplate(tokenizer, "auto")
 
     def prompt(messages, **fields):
         body = ChatBody.model_validate({"messages": messages} | fields)
@@ -102,10 +97,9 @@ def test_every_order_of_roles(using, name):
 @pytest.mark.parametrize("name", ALL)
 def test_any_history_reaches_the_model_whole(using, name):
     prompt, draw = using(ALL[name]), random.Random(0)
-    takes_tools = "tools" in ALL[name]
     for _ in range(150):
         messages, pieces = random_history(draw)
-        shown = prompt(messages, tools=TOOLS if takes_tools and draw.random() < 0.5 else None)
+        shown = prompt(messages, tools=TOOLS if draw.random() < 0.5 else None)
         assert [piece for piece in pieces if piece not in shown] == [], (messages, shown)
 
 

@@ -3,12 +3,35 @@
 import itertools
 import json
 import random
+import typing
 
 import pytest
 
-from serving.core.chat.formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAME_FIRST, format_for
-from serving.core.chat.reader import Calling, Parts, Reader, Thinking
+from cluster.config.parts import ToolCallParser
+from serving.core.chat import formats
+from serving.core.chat.calls import Calling
+from serving.core.chat.formats import (
+    CHANNELS,
+    GEMMA,
+    GLM,
+    HARMONY,
+    HERMES,
+    KIMI,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_NAME_FIRST,
+    PYTHONIC,
+    QWEN_XML,
+    CallFormat,
+    Thinking,
+    format_for,
+)  # fmt: skip
+from serving.core.chat.reader import Parts, Reader
+from serving.core.chat.writer import written_calls
 
+FORMATS = [form for form in vars(formats).values() if isinstance(form, CallFormat)]
+TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
+TOOLS = {"f": {"properties": TYPES}, "g": {}}
 MAY_THINK = Thinking("<think>", "</think>")
 THINKING = MAY_THINK._replace(is_open=True)
 TRICKY = json.dumps(
@@ -43,11 +66,24 @@ CASES = [
         "",
         BOTH,
     ),
+    (QWEN_XML, "<tool_call>\n<function=gone>\n</function>\n</tool_call>", UNCHANGED, []),
+    (QWEN_XML, "<tool_call><function=g></function> Done", " Done", BOTH[1:]),
+    (QWEN_XML, "<tool_call><function=f><parameter=s>\nHal", "", [("f", '{"s": "Hal')]),
+    (QWEN_XML, "<tool_call><function=f><parameter=n>7</parameter>", "", [("f", '{"n": 7')]),
+    (GLM, "<tool_call>gone</tool_call>", UNCHANGED, []),
+    (KIMI, "<|tool_calls_section_begin|> no", UNCHANGED, []),
+    (GEMMA, "<|tool_call>call:g{a:b c,d:[1,],}", "", [("g", '{"a": "b c", "d": [1]}')]),
+    (
+        PYTHONIC,
+        r"""<|tool_call_start|>[g(a=(1, None), b='\x41\u00e9\d\'', c="'")]""",
+        "",
+        [("g", r"""{"a": [1, null], "b": "A\u00e9\\d'", "c": "'"}""")],
+    ),
 ]
 
 
 def read(pieces, thinking=None, form=None, **how):
-    reader, whole = Reader(thinking, form and Calling(form, {"f", "g"}, **how)), Parts()
+    reader, whole = Reader(thinking, form and Calling(form, TOOLS, **how)), Parts()
     for number, piece in enumerate(pieces, 1):
         reader.read(piece, whole, is_last=number == len(pieces))
     assert [call.index for call in whole.tool_calls] == list(range(reader.calls))
@@ -92,7 +128,7 @@ def test_every_cutting_of_a_short_answer():
     answer, thinking, form = (
         "(a)b<f={}",
         Thinking("(", ")"),
-        MISTRAL._replace(opener="<", name_end="="),
+        CallFormat(("<{name}=",)),
     )
     for count in range(len(answer)):
         for places in itertools.combinations(range(1, len(answer)), count):
@@ -103,8 +139,10 @@ def test_any_jumble_reads_alike_however_it_is_cut_and_loses_no_text():
     draw, with_calls = random.Random(0), 0
     bits = [*'{}[]",:;\\ \nf<', '"name"', '"arguments"', '{"name": "f", ', '"parameters": {', G]
     for _ in range(1500):
-        form = draw.choice([HERMES, LLAMA, MISTRAL, MISTRAL_NAME_FIRST])
-        answer = "".join(draw.choices(bits + form.markers * 4, k=draw.randint(0, 14)))
+        form = draw.choice(FORMATS)
+        call = written_calls(form, [{"name": "f", "arguments": {"s": "a", "n": [1]}}])
+        starts = [call[: draw.randint(0, len(call))] for _ in range(6)]
+        answer = "".join(draw.choices(bits + starts + form.markers * 2, k=draw.randint(0, 14)))
         places = sorted(draw.choices(range(len(answer) + 1), k=6))
         _, text, calls = whole = read([answer], None, form)
         assert read([*answer, ""], None, form) == read(cut(answer, places), None, form) == whole
@@ -114,7 +152,7 @@ def test_any_jumble_reads_alike_however_it_is_cut_and_loses_no_text():
 
 
 def test_text_and_arguments_are_not_kept_waiting():
-    reader, parts = Reader(MAY_THINK, Calling(HERMES, {"f"})), Parts()
+    reader, parts = Reader(MAY_THINK, Calling(HERMES, TOOLS)), Parts()
     reader.read('Hi <tool_call>{"name": "f", "arguments": {"a', parts, is_last=False)
     assert (parts.text, parts.tool_calls[0].arguments) == ("Hi", '{"a')
 
@@ -126,6 +164,59 @@ def test_one_call_only_and_none_inside_a_structured_answer():
 
 
 def test_the_setting_overrules_the_template():
-    assert format_for("<tool_call><function=", "auto") is None
+    assert {"auto", *formats.PARSERS} == set(typing.get_args(ToolCallParser))
+    assert format_for("<invoke>", "auto") is None
     assert format_for('ipython "parameters"', "auto") is LLAMA
     assert format_for("<tool_call>", "mistral") is MISTRAL
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("s", "007", "007"), ("s", "7", "7"), ("s", "true", "true"), ("s", '"a"', '"a"'),
+        ("s", "\n a\n", "\n a\n"), ("s", "", ""), ("s", "<b></parameter>!", "<b></parameter>!"),
+        ("n", "7", 7), ("n", " 7 ", 7), ("n", "seven", "seven"), ("n", "7 8", "7 8"),
+        ("o", "null", None), ("o", "None", None), ("o", "7", "7"), ("o", "x" * 40, "x" * 40),
+        ("unlisted", "007", "007"), ("unlisted", "{'a': True}", {"a": True}),
+    ],
+)  # fmt: skip
+def test_the_schema_decides_the_type_of_plain_text(key, written, value):
+    answer = written_calls(QWEN_XML, [{"name": "f", "arguments": {key: written}}])
+    for pieces in cuttings(answer):
+        [(_, arguments)] = read(pieces, None, QWEN_XML)[2]
+        assert json.loads(arguments) == {key: value}
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_long_text_argument_streams_in_every_format(form):
+    call = written_calls(form, [{"name": "f", "arguments": {"o": "a" * 99}}])
+    reader, parts = Reader(None, Calling(form, TOOLS)), Parts()
+    reader.read(call[: call.rindex("aa")], parts, is_last=False)
+    assert parts.tool_calls[0].arguments == '{"o": "' + "a" * 97
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (f"{THOUGHT}<|channel|>final<|message|>Yes to=me", ("Hm.", "Yes to=me", [])),
+        ("<|channel|>final <|constrain|>json<|message|>{}<|return|>", ("", "{}", [])),
+        (
+            f"{THOUGHT}{THOUGHT}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}<|call|>",
+            ("Hm.Hm.", "Wait.", BOTH[1:]),
+        ),
+        ("<|channel|>analysis to=functions.g<|message|>{}", ("", "", BOTH[1:])),
+    ],
+)
+def test_channels_as_gpt_oss_writes_them(answer, expected):
+    for pieces in cuttings(answer):
+        assert read(pieces, CHANNELS, HARMONY) == expected
+
+
+def test_granite_s_response_tags_are_dropped_only_after_reasoning():
+    thinking, answer = dict(formats.THINKING)["<response></response>"], "<response>b</response>"
+    assert read([f"<think>a</think>{answer}"], thinking) == ("a", "b", [])
+    assert read([answer], thinking) == ("", answer, [])

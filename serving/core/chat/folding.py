@@ -6,14 +6,14 @@ which a short label stands for each piece of text.
 """
 
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 from serving.core.chat.formats import CallFormat
-from serving.core.chat.history import Message
+from serving.core.chat.history import REASONING_KEYS, Message
+from serving.core.chat.writer import as_json, written_calls
 
 History = list[Message]
 Fold = Callable[[History], History]
@@ -30,7 +30,7 @@ def outline_of(history: History) -> tuple[History, set[str]]:
         return new
 
     def outlined(message: Message) -> Message:
-        own = {key: value for key, value in message.items() if not key.startswith("reasoning")}
+        own = message | {key: "?" for key in REASONING_KEYS if key in message}
         own["content"] = label() if message["content"] else ""
         if calls := message.get("tool_calls"):
             own["tool_calls"] = [
@@ -80,7 +80,8 @@ def _no_system(history: History) -> History:
 
 def _arguments_as_text(history: History) -> History:
     def written(call: dict[str, Any]) -> dict[str, Any]:
-        return call | {"function": call["function"] | {"arguments": _arguments(call)}}
+        function = call["function"]
+        return call | {"function": function | {"arguments": as_json(function["arguments"])}}
 
     return [
         m | {"tool_calls": list(map(written, m["tool_calls"]))} if "tool_calls" in m else m
@@ -89,7 +90,7 @@ def _arguments_as_text(history: History) -> History:
 
 
 def _one_call_a_turn(history: History) -> History:
-    """Text comes first, and then each call with its result."""
+    """Text comes first, and then each call with its result. The first call has the reasoning."""
     folded: History = []
     waiting: dict[str, list[Message]] = {}  # Turns that are held back until their results come.
 
@@ -98,19 +99,22 @@ def _one_call_a_turn(history: History) -> History:
 
     for message in history:
         release([message["tool_call_id"]] if message["role"] == "tool" else list(waiting))
-        if message["content"] or "tool_calls" not in message:
-            folded.append(_without(message, "tool_calls"))
-        for call in message.get("tool_calls", ()):
-            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        calls = message.get("tool_calls", ())
+        reasoning = {key: message[key] for key in REASONING_KEYS if calls and key in message}
+        if message["content"] or not calls:
+            folded.append(_without(message, "tool_calls", *reasoning))
+        for call in calls:
+            turn = {"role": "assistant", "content": "", "tool_calls": [call], **reasoning}
             waiting.setdefault(call["id"], []).append(turn)
+            reasoning = {}
     release(list(waiting))
     return folded
 
 
 def _calls_as_text(form: CallFormat, history: History) -> History:
     def written(message: Message) -> Message:
-        calls = [form.written(c["function"]["name"], _arguments(c)) for c in message["tool_calls"]]
-        content = "\n".join(filter(None, [message["content"], *calls]))
+        calls = written_calls(form, [call["function"] for call in message["tool_calls"]])
+        content = "\n".join(filter(None, [message["content"], calls]))
         return _without(message, "tool_calls") | {"content": content}
 
     return [written(m) if "tool_calls" in m else m for m in history]
@@ -147,9 +151,5 @@ def _merged(messages: History) -> Message:
     return merged | {"tool_calls": calls} if calls else merged
 
 
-def _arguments(call: dict[str, Any]) -> str:
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
-
-
-def _without(message: Message, key: str) -> Message:
-    return {name: value for name, value in message.items() if name != key}
+def _without(message: Message, *keys: str) -> Message:
+    return {name: value for name, value in message.items() if name not in keys}

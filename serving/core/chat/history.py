@@ -10,13 +10,19 @@ from serving.core.text.objects import ObjectReader
 
 Message = dict[str, Any]
 
+REASONING_KEYS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+)  # Templates differ in which they read.
 _ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = "text", "refusal"
 
 
-def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat | None) -> list[Message]:
+def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat) -> list[Message]:
     """Content is text, arguments are objects, and every call and result has a usable id."""
     history, objects, call_id = [], ObjectReader(), "call_0"
+    usable: dict[str, str] = {}  # By the id that the client gave.
     for index, given in enumerate(messages):
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
             raise RequestError("each message should be an object with a role", "messages")
@@ -24,8 +30,9 @@ def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat | None) -
         message["role"] = _ROLES.get(message["role"], message["role"])
         texts = _text(message.get("content", "")), _text(message.pop("refusal", ""))
         message["content"] = "\n".join(filter(None, texts))
-        if "reasoning" in message:
-            message.setdefault("reasoning_content", message["reasoning"])
+        given_reasoning = [message.pop(key) for key in REASONING_KEYS if key in message]
+        if reasoning := next((one for one in given_reasoning if one and type(one) is str), None):
+            message |= dict.fromkeys(REASONING_KEYS, reasoning)
         # Templates treat even an empty `tool_calls` as a call.
         if not isinstance(calls := message.pop("tool_calls", None) or [], list | tuple):
             raise RequestError("tool_calls should be a list", "messages")
@@ -34,15 +41,13 @@ def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat | None) -
         for number, call in enumerate(calls):
             call = _call(call, objects)
             call_id = str(call.get("id") or f"call_{index}_{number}")
-            message.setdefault("tool_calls", []).append(call | {"id": _usable(call_id, form)})
+            usable[call_id] = form.usable_id(call_id, call["function"]["name"], number)
+            message.setdefault("tool_calls", []).append(call | {"id": usable[call_id]})
         if message["role"] == "tool":
-            message["tool_call_id"] = _usable(str(message.get("tool_call_id", call_id)), form)
+            answered = str(message.get("tool_call_id", call_id))
+            message["tool_call_id"] = usable.get(answered) or form.usable_id(answered)
         history.append(message)
     return history
-
-
-def _usable(call_id: str, form: CallFormat | None) -> str:
-    return form.usable_id(call_id) if form else call_id
 
 
 def _text(content: Any) -> str:

@@ -1,47 +1,13 @@
 """Split an answer, as it arrives, into reasoning, text and tool calls."""
 
-import json
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from serving.core.chat.formats import CallFormat
+from serving.core.chat.calls import Calling, CallReader, ToolCall
+from serving.core.chat.formats import Thinking
 from serving.core.chat.scanner import Scanner, Waiting
 
-_NEWLINES, _WORD = re.compile(r"\n*"), re.compile(r"[\w.:-]*")
-_REST_OF_VALUE = re.compile(r"[\s\w.+-]*")  # Whitespace, and any number or null.
-_ARGUMENT_KEYS, _OTHER_KEYS = ("arguments", "parameters"), ("name", "type", "id")
-
-
-class Thinking(NamedTuple):
-    opener: str
-    closer: str
-    is_open: bool = False  # The prompt already ends with the opener.
-
-
-class Calling(NamedTuple):
-    format: CallFormat
-    names: frozenset[str]
-    several: bool = True
-    after_text: bool = True  # False for structured output, whose strings may contain an opener.
-
-
-@dataclass
-class ToolCall:
-    """A tool call, or a streamed delta of one. Only the first delta has an `id` and a `name`."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-
-    def as_json(self, indexed: bool = False) -> dict[str, Any]:
-        """OpenAI's format, for both replies and message histories."""
-        index = {"index": self.index} if indexed else {}
-        if not self.name:
-            return index | {"function": {"arguments": self.arguments}}
-        function = {"name": self.name, "arguments": self.arguments}
-        return index | {"id": self.id, "type": "function", "function": function}
+_NEWLINES = re.compile(r"\n*")
 
 
 @dataclass(kw_only=True)
@@ -60,13 +26,17 @@ class Parts:
 
 
 class Reader:
-    """An incremental parser. What looks like a call but names no offered tool stays in the text."""
+    """An incremental parser, whose result does not depend on where the text is cut."""
 
     def __init__(self, thinking: Thinking | None, calling: Calling | None) -> None:
-        self.calls = 0
-        self._scanner, self._parts = Scanner(), Parts()
-        self._spoken = self._muted = False
-        self._steps = self._read(thinking, calling)
+        self.is_reasoning = False
+        self._scanner, self._parts, self._spoken = Scanner(), Parts(), False
+        self._calls = calling and CallReader(self._scanner, calling, self._add_call)
+        self._steps = self._read(thinking, bool(calling and calling.after_text))
+
+    @property
+    def calls(self) -> int:
+        return self._calls.count if self._calls else 0
 
     def read(self, text: str, parts: Parts, is_last: bool) -> None:
         """Add to `parts` everything that later text can no longer change."""
@@ -74,28 +44,48 @@ class Reader:
         self._scanner.ended, self._parts = is_last, parts
         next(self._steps, None)
 
-    def _read(self, thinking: Thinking | None, calling: Calling | None) -> Waiting[None]:
-        scanner = self._scanner
+    def _read(self, thinking: Thinking | None, calls_after_text: bool) -> Waiting[None]:
+        scanner, framing = self._scanner, None
         if thinking:
-            yield from self._reasoning(thinking)
+            yield from scanner.skip()
+            if (yield from scanner.accept(thinking.opener)) or thinking.is_open:
+                yield from self._reasoning(framing := thinking)
+            framing = thinking if thinking.next_channel else framing
+            scanner.at = 0
         while (yield from scanner.peek()):
-            if calling and (calling.after_text or not self._spoken):
-                yield from self._calls_or_text(calling)
-            else:
+            if self._calls and (calls_after_text or not self._spoken):
+                # Whitespace is held back, because it is dropped if it surrounds a call.
+                yield from scanner.skip()
+                if (yield from self._calls.read(is_first=not self._spoken)):
+                    self._say()
+                    continue
+                if self.calls and not (yield from scanner.peek()):
+                    return
+                self._say()
+            if not (framing and (yield from self._frame(framing))) and (yield from scanner.peek()):
                 scanner.advance()
                 self._say()
-        self._say()
 
     def _say(self) -> None:
         text = self._scanner.take()
         self._parts.text += text
         self._spoken |= bool(text)
 
+    def _add_call(self, call: ToolCall) -> None:
+        self._parts.add_call(call)
+
+    def _frame(self, thinking: Thinking) -> Waiting[bool]:
+        if thinking.next_channel and (yield from self._scanner.accept(thinking.opener)):
+            yield from self._reasoning(thinking)
+            return True
+        for frame in thinking.frames:
+            if (yield from self._scanner.layout(frame)) is not None:
+                self._scanner.take()
+                return True
+        return False
+
     def _reasoning(self, thinking: Thinking) -> Waiting[None]:
-        scanner = self._scanner
-        yield from scanner.skip()
-        if not ((yield from scanner.accept(thinking.opener)) or thinking.is_open):
-            return
+        scanner, self.is_reasoning = self._scanner, True
         yield from scanner.skip()
         scanner.take()
         while True:
@@ -104,102 +94,6 @@ class Reader:
                 break
             scanner.advance()
             self._parts.reasoning += scanner.take()
+        self.is_reasoning = False
         yield from scanner.skip(_NEWLINES)
         scanner.take()
-
-    def _calls_or_text(self, calling: Calling) -> Waiting[None]:
-        """Whitespace is held back, because it is dropped if it turns out to surround a call."""
-        scanner, form = self._scanner, calling.format
-        yield from scanner.skip()
-        char = yield from scanner.peek()
-        opened = yield from scanner.accept(form.opener)
-        if opened or (form.bare and not self._spoken and char == "{"):
-            yield from self._calls(calling)
-        elif char:
-            scanner.advance()
-        elif self.calls:
-            scanner.take()
-        self._say()
-
-    def _calls(self, calling: Calling) -> Waiting[None]:
-        """Parse tool calls. Anything scanned but not taken here is later emitted as text."""
-        scanner = self._scanner
-        yield from scanner.skip()
-        listed = yield from scanner.accept("[")
-        while (yield from self._call(calling)):
-            yield from scanner.skip()
-            more = (yield from scanner.accept(",")) or (yield from scanner.accept(";"))
-            if not more:
-                yield from scanner.accept("]" if listed else "")
-                yield from scanner.skip()
-                yield from scanner.accept(calling.format.closer)
-            scanner.take()
-            if not more:
-                return
-
-    def _call(self, calling: Calling) -> Waiting[bool]:
-        scanner, form = self._scanner, calling.format
-        yield from scanner.skip()
-        if (yield from scanner.accept("{")):
-            return (yield from self._object(calling))
-        if not form.name_end or (name := (yield from scanner.skip(_WORD))) not in calling.names:
-            return False
-        if (yield from scanner.accept(form.id_start)):
-            yield from scanner.skip(_WORD)
-        if not (yield from scanner.accept(form.name_end)):
-            return False
-        yield from scanner.skip()
-        self._begin(calling, name)
-        yield from scanner.json_value(self._add_arguments)
-        return True
-
-    def _object(self, calling: Calling) -> Waiting[bool]:
-        """Parse a call's JSON object. Arguments are streamed if they come after the name."""
-        scanner, name, arguments, begun = self._scanner, None, "{}", False
-        while True:
-            yield from scanner.skip()
-            key = _string((yield from scanner.json_value()))
-            yield from scanner.skip()
-            known = begun or key in _ARGUMENT_KEYS + _OTHER_KEYS
-            if not (known and (yield from scanner.accept(":"))):
-                return begun
-            yield from scanner.skip()
-            if key in _ARGUMENT_KEYS and name and not begun and (yield from scanner.peek()) == "{":
-                begun = True
-                self._begin(calling, name)
-                yield from scanner.json_value(self._add_arguments)
-            elif key in _ARGUMENT_KEYS:
-                value = yield from scanner.json_value()
-                arguments = _string(value) or value or arguments
-            elif key == "name" and not begun:
-                if (name := _string((yield from scanner.json_value()))) not in calling.names:
-                    return False
-            else:
-                yield from scanner.json_value()
-            yield from scanner.skip(_REST_OF_VALUE)
-            if not (yield from scanner.accept(",")):
-                break
-        if (yield from scanner.accept("}")) and name and not begun:
-            self._begin(calling, name)
-            self._add_arguments(arguments)
-            return True
-        return begun
-
-    def _begin(self, calling: Calling, name: str) -> None:
-        self._scanner.take()
-        self._muted = bool(self.calls) and not calling.several
-        if not self._muted:
-            self._parts.add_call(ToolCall(self.calls, "", calling.format.new_id(), name))
-            self.calls += 1
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._muted:
-            self._parts.add_call(ToolCall(self.calls - 1, text))
-
-
-def _string(literal: str) -> str | None:
-    """The value of a JSON string, or None for anything else."""
-    try:
-        return json.loads(literal) if literal.startswith('"') else None
-    except ValueError:
-        return None

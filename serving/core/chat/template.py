@@ -1,22 +1,26 @@
 """Detect a chat template's support for tools and reasoning, and render conversations with it."""
 
-import re
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from cluster.errors import RequestError
+from serving.core.chat.calls import Calling
 from serving.core.chat.folding import LABEL, History, outline_of, ways_to_fold
-from serving.core.chat.formats import HERMES, format_for, unknown_format
+from serving.core.chat.formats import HERMES, PARSERS, THINKING, Thinking, format_for
 from serving.core.chat.history import normalized
-from serving.core.chat.reader import Calling, Thinking
+from serving.core.chat.writer import written_tools
 from serving.core.options import Options
 from serving.core.text.deadline import TemplateTimeout, time_limit
 from serving.core.text.tokenizer import Tokenizer
 from serving.core.threads import HUGE, LARGE
 
 _MOST_RENDER_S = 60
-_THINKING = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
+_LOW = "minimal", "low"
+_PROBE = [{"role": "user", "content": "?"}]
+
+Tool = dict[str, Any]
 
 
 class Chat(NamedTuple):
@@ -45,7 +49,7 @@ class Turn(NamedTuple):
 
     @property
     def markers(self) -> list[str]:
-        thinking = [self.thinking.opener, self.thinking.closer] if self.thinking else []
+        thinking = self.thinking.markers if self.thinking else []
         return thinking + (self.calling.format.markers if self.calling else [])
 
 
@@ -53,26 +57,30 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str) -> None:
         self._tokenizer, source = tokenizer, tokenizer.template_source
         self._format = format_for(source, tool_call_parser)
-        self._takes_tools = bool(re.search(r"\btools\b", source))
-        known = (t for t in _THINKING if t.closer in source or t.closer in tokenizer.added_ids)
+        known = (t for hint, t in THINKING if hint in source or hint in tokenizer.added_ids)
         self._thinking = next(known, None)
 
     def turn(self, chat: Chat, options: Options, context: int | None = None) -> Turn:
         if not self._tokenizer.template_source:
             problem = "this model has no chat template: send it a plain prompt"
             raise RequestError(problem, "messages")
-        if not (history := normalized(chat.messages, self._format)):
+        if not (history := normalized(chat.messages, self._format or HERMES)):
             raise RequestError("there are no messages", "messages")
         # Rendering copies a text several times, holding the GIL. So refuse first what cannot fit.
         for text in _shown_texts(history) if context else ():
             if len(text) >= HUGE:
                 self._tokenizer.encode(text, add_special_tokens=False, context=context)
         calling = self._calling(options)
-        # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
-        variables = {**chat.template_variables, **({"tools": options.tools} if calling else {})}
+        variables = {**_effort_variables(options.reasoning_effort), **chat.template_variables}
         try:
             with time_limit(_MOST_RENDER_S):
-                text = self._render(history, variables, calling.names if calling else frozenset())
+                # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
+                if calling and (tools := self._tools_as_shown(options.tools, variables)):
+                    variables["tools"] = tools
+                elif calling:
+                    functions = [tool["function"] for tool in options.tools]
+                    history = _with_system(history, written_tools(calling.format, functions))
+                text = self._render(history, variables, calling)
         except TemplateTimeout:
             problem = f"the model's chat template takes over {_MOST_RENDER_S} s on these messages"
             raise RequestError(f"{problem}: send fewer", "messages") from None
@@ -80,8 +88,19 @@ class ChatTemplate:
         ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
         return Turn(ids, self._thinking_after(text.rstrip()), calling)
 
-    def _render(self, history: History, variables: dict[str, Any], tools: frozenset[str]) -> str:
-        """With the least folding that lets the template show every message, and these tools."""
+    def _tools_as_shown(self, tools: list[Tool], variables: dict[str, Any]) -> list[Tool] | None:
+        """Some templates fail on a tool that lacks a field. None if it cannot show them at all."""
+        for candidate in tools, list(map(_with_every_field, tools)):
+            with contextlib.suppress(RequestError):
+                given = variables | {"tools": candidate, "continue_final_message": False}
+                shown = self._tokenizer.render_chat(_PROBE, given)
+                if shown != self._tokenizer.render_chat(_PROBE, given | {"tools": None}):
+                    return candidate
+        return None
+
+    def _render(self, history: History, variables: dict[str, Any], calling: Calling | None) -> str:
+        """With the least folding that lets the template show every message, and the tools."""
+        tools = calling.parameters if calling and "tools" in variables else {}
         outline, labels = outline_of(history)
         tried, problem = set(), None
         for fold in ways_to_fold(self._format or HERMES):
@@ -96,7 +115,7 @@ class ChatTemplate:
             try:
                 shown = self._tokenizer.render_chat(folded, variables)
                 if not all(name in shown for name in tools):
-                    raise _takes_no_tools()
+                    continue
                 if labels <= set(LABEL.findall(shown)):
                     return self._tokenizer.render_chat(fold(history), variables)
             except RequestError as error:
@@ -104,20 +123,47 @@ class ChatTemplate:
         raise problem or RequestError("the model's chat template leaves out messages", "messages")
 
     def _thinking_after(self, prompt: str) -> Thinking | None:
-        for thinking in _THINKING:
+        for thinking in filter(None, [self._thinking, *(one for _, one in THINKING)]):
             if prompt.endswith(thinking.opener):
                 return thinking._replace(is_open=True)
-        return None if self._thinking and prompt.endswith(self._thinking.closer) else self._thinking
+        own = self._thinking
+        return None if own and prompt.endswith(own.closer) and not own.next_channel else own
 
     def _calling(self, options: Options) -> Calling | None:
-        if not (names := frozenset(function["name"] for function in options.functions)):
+        if not options.functions:
             return None
-        if not self._takes_tools:
-            raise _takes_no_tools()
         if not self._format:
-            raise unknown_format()
-        several = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
-        return Calling(self._format, names, several, after_text=not options.structure)
+            raise RequestError(
+                "this model's chat template cannot take tools, or has no format of calls that we "
+                f"know: if it writes one of {', '.join(PARSERS)}, give --tool-call-parser",
+                "tools",
+            )
+        parameters = {one["name"]: one.get("parameters", {}) for one in options.functions}
+        several = options.parallel_tool_calls and not options.tool_rule.is_single
+        return Calling(self._format, parameters, several, after_text=not options.structure)
+
+
+def _effort_variables(effort: str | None) -> dict[str, Any]:
+    """Besides the effort itself, the switches of templates that know only on and off."""
+    if effort is None:
+        return {}
+    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    budget = {"thinking_budget": 0} if effort == "none" else {}
+    return {"reasoning_effort": effort, "low_effort": effort in _LOW, **switches, **budget}
+
+
+def _with_every_field(tool: Tool) -> Tool:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    function = {"description": "", **tool["function"]}
+    return tool | {
+        "function": function | {"parameters": parameters | function.get("parameters", {})}
+    }
+
+
+def _with_system(history: History, text: str) -> History:
+    if history[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *history]
+    return [history[0] | {"content": f"{history[0]['content']}\n\n{text}"}, *history[1:]]
 
 
 def _shown_texts(history: History) -> Iterator[str]:
@@ -127,7 +173,3 @@ def _shown_texts(history: History) -> Iterator[str]:
             yield message["content"]
         for call in message.get("tool_calls", ()):
             yield from (v for v in call["function"]["arguments"].values() if isinstance(v, str))
-
-
-def _takes_no_tools() -> RequestError:
-    return RequestError("this model's chat template cannot take tools", "tools")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.chat.formats import CallFormat
+from serving.core.grammar.notation import Notation
 from serving.core.grammar.rules import Rules
 
 _PLAIN = {"type", "title", "description", "properties", "required", "$defs", "$schema"}
@@ -12,22 +13,38 @@ _PLAIN = {"type", "title", "description", "properties", "required", "$defs", "$s
 
 def tool_calls(
     form: CallFormat, rules: Rules, functions: Sequence[dict[str, Any]], several: bool
-) -> str:
-    """Defines the rule `body`, and returns the expression that matches calls and nothing else."""
-    rules.define("open", rules.marker(form.opener))
-    rules.define("close", rules.marker(form.closer))
-    rules.define("call", " | ".join(_call(form, rules, function) for function in functions))
-    rules.define("body", form.body.format(more=f"({form.more})*" * bool(several and form.more)))
-    return "open? body" if form.bare else "open body"
+) -> tuple[str, str]:
+    """The expressions for calls and nothing else: whole, and after the format's trigger."""
+    arguments = {function["name"]: _arguments(form, rules, function) for function in functions}
+
+    def call(skipped: int) -> str:
+        each = (
+            f"{rules.layout(head, json.dumps(name), skipped)} {own}"
+            for name, own in arguments.items()
+            for head in form.heads
+        )
+        return rules.rule(f"({' | '.join(each)}) {rules.layout(form.tail)}")
+
+    whole, rest = call(0), rules.layout(form.closer)
+    if several and form.separator is not None:
+        rest = f"({rules.layout(form.separator)} {whole})* {rest}"
+    if form.opener:
+        after_trigger = f"{rules.layout(form.opener, skipped=1)} {whole} {rest}"
+        return f"{rules.marker(form.trigger)}{'?' * form.bare} {after_trigger}", after_trigger
+    return f"{whole} {rest}", f"{call(1)} {rest}"
 
 
-def _call(form: CallFormat, rules: Rules, function: dict[str, Any]) -> str:
-    name, schema = function["name"], _arguments_schema(function.get("parameters", {}))
-    arguments = rules.json(schema, strict=bool(function.get("strict")))
-    if form.name_end:
-        return f"{json.dumps(name)} {rules.marker(form.name_end)} {arguments}"
+def _arguments(form: CallFormat, rules: Rules, function: dict[str, Any]) -> str:
+    schema, strict = _arguments_schema(function.get("parameters", {})), bool(function.get("strict"))
+    if form.syntax:
+        notation = Notation(rules, form.syntax, schema, strict)
+        rules.quoted[function["name"]] = notation.quoted
+        return notation.arguments()
+    arguments = rules.json(schema, strict)
+    if not form.is_object:
+        return arguments
     # Lexemes are greedy, so one long literal would block a JSON answer with the same prefix.
-    head = "{", '"name"', ": ", f'"{name}"', ", ", f'"{form.arguments_key}"', ": "
+    head = "{", '"name"', ": ", f'"{function["name"]}"', ", ", f'"{form.arguments_key}"', ": "
     return f'{" ".join(map(json.dumps, head))} {arguments} "}}"'
 
 

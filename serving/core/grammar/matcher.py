@@ -7,7 +7,8 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cluster.errors import RequestError, one_line
-from serving.core.chat.reader import Calling, Thinking
+from serving.core.chat.calls import Calling
+from serving.core.chat.formats import Thinking
 from serving.core.grammar.answer import grammar_of
 from serving.core.grammar.bounds import on_deep_stack
 from serving.core.grammar.rules import Rules
@@ -30,11 +31,12 @@ class Compiler:
 
     def for_answer(
         self, options: Options, thinking: Thinking | None, calling: Calling | None
-    ) -> LLMatcher | None:
-        """None if the answer is unconstrained."""
-        source = grammar_of(options, thinking, calling, Rules(self._control_id))
-        fields = options.structure + ["tools"] * bool(calling)
-        return None if source is None else self._compiled(source, *fields)
+    ) -> tuple[LLMatcher | None, Calling | None]:
+        """The grammar, unless the answer is unconstrained, and how to read calls under it."""
+        rules, fields = Rules(self._control_id), options.structure + ["tools"] * bool(calling)
+        if (source := grammar_of(options, thinking, calling, rules)) is None:
+            return None, calling
+        return self._compiled(source, *fields), calling and calling._replace(quoted=rules.quoted)
 
     def _control_id(self, text: str) -> int | None:
         token = self._tokenizer.added_ids.get(text)

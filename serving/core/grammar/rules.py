@@ -1,17 +1,21 @@
 """Grammars in llguidance's dialect of Lark, put together a rule at a time."""
 
+import itertools
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from cluster.errors import RequestError
+from serving.core.chat.layout import KEY, NAME, WORD, pieces_of
 from serving.core.grammar.bounds import count_values
 from serving.core.grammar.schema import enforceable
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
+_IS_WORDLIKE = re.compile(r"[\w{]")
 # Token forcing would tokenize all the fixed text ahead at every step, on the event loop.
 _HEADER = '%llguidance {"no_forcing": true}'
 # Given free whitespace, a weak model may write nothing else.
@@ -24,7 +28,8 @@ class Rules:
     def __init__(self, control_id: Callable[[str], int | None]) -> None:
         """`control_id` returns a marker's id if it is a special token, which text cannot match."""
         self._control_id, self._lines = control_id, list[str]()
-        self._values = 0
+        self.quoted: dict[str, set[str]] = {}  # As in `Calling`.
+        self._values, self._numbers, self._named = 0, itertools.count(), dict[str, str]()
 
     def define(self, name: str, body: str) -> str:
         self._lines.append(f"{name}: {body}")
@@ -37,19 +42,47 @@ class Rules:
         token = self._control_id(text)
         return json.dumps(text) if token is None else f"<[{token}]>"
 
+    def is_token(self, marker: str) -> bool:
+        return self._control_id(marker) is not None
+
+    def rule(self, body: str) -> str:
+        return self.define(self.fresh(), body)
+
+    def lexeme(self, body: str) -> str:
+        return self.define(self.fresh().upper(), body)
+
+    def layout(self, layout: str, filling: str = "", skipped: int = 0) -> str:
+        """`filling` is the expression for its name or key. The first pieces may be `skipped`."""
+        pieces, parts = pieces_of(layout), []
+        for index, piece in list(enumerate(pieces))[skipped:]:
+            if piece.isspace():  # It may be left out, unless two words would then run together.
+                beside = pieces[index - 1 : index + 2 : 2] if index else ()
+                is_needed = len(beside) == 2 and all(map(_IS_WORDLIKE.match, beside))
+                parts.append(json.dumps(piece) + "?" * (not is_needed))
+            else:
+                slots = {NAME: filling, KEY: filling, WORD: "/[A-Za-z0-9]{1,16}/"}
+                parts.append(slots.get(piece) or self.marker(piece))
+        return " ".join(parts)
+
     def through(self, marker: str) -> str:
         """Any text, up to and including the first `marker`."""
         expression = f"{ANY_TEXT}? {self.marker(marker)}"
-        if self._control_id(marker) is not None:
+        if self.is_token(marker):
             return expression
-        self.define(f"{(name := self._fresh())}[lazy]", expression)
+        self.define(f"{(name := self.fresh())}[lazy]", expression)
         return name
 
-    def json(self, schema: dict[str, Any], strict: bool = True) -> str:
+    def enforceable(self, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
         """Unless `strict`, a keyword that cannot be enforced is ignored."""
         self._values = count_values(schema := enforceable(schema, strict), self._values)
+        return schema
+
+    def json(self, schema: dict[str, Any], strict: bool = True) -> str:
         how = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.define(self._fresh(), f"%json {json.dumps(schema | {'x-guidance': how})}")
+        body = f"%json {json.dumps(self.enforceable(schema, strict) | {'x-guidance': how})}"
+        if body not in self._named:
+            self._named[body] = self.rule(body)
+        return self._named[body]
 
     def answer(self, options: Options) -> str | None:
         """The expression for the structured output that `options` ask for, if any."""
@@ -63,5 +96,5 @@ class Rules:
             return self.define("CHOICE", " | ".join(map(json.dumps, options.choice)))
         return None
 
-    def _fresh(self) -> str:
-        return f"rule_{len(self._lines)}"
+    def fresh(self) -> str:
+        return f"rule_{next(self._numbers)}"

@@ -9,13 +9,11 @@ import json
 import re
 from functools import lru_cache
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
+from serving.core.chat.value_types import Schema, target
 from serving.core.grammar.bounds import MOST_VALUES, too_many_values
-
-Schema = dict[str, Any]
 
 _ONE = "items", "additionalItems", "additionalProperties"
 _LISTS = "items", "prefixItems", "anyOf", "oneOf", "allOf"
@@ -87,7 +85,7 @@ def _with_plain_strings(schema: Schema) -> Schema:
 def _without_property_names(schema: Schema, root: Schema) -> Schema:
     names = schema.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
-        names = _target(names["$ref"], root)
+        names = target(names["$ref"], root)
     if not isinstance(names := {} if names is True else names, dict):
         return schema
     rules = {k: v for k, v in names.items() if k not in _ANNOTATIONS and (k, v) != _STRING}
@@ -119,7 +117,7 @@ def _without_the_unenforceable(schema: Schema, root: Schema) -> Schema:
     bad: set[str] = {
         k for k in ("pattern", "type", "multipleOf") if k in schema and not _compiles(k, schema[k])
     }
-    if "$ref" in schema and _target(schema["$ref"], root) is None:
+    if "$ref" in schema and target(schema["$ref"], root) is None:
         bad.add("$ref")
     patterns = schema.get("patternProperties")
     if isinstance(patterns, dict) and not _compiles(
@@ -127,18 +125,6 @@ def _without_the_unenforceable(schema: Schema, root: Schema) -> Schema:
     ):
         bad |= {"patternProperties", "additionalProperties"}
     return {key: value for key, value in schema.items() if key not in bad}
-
-
-def _target(reference: Any, root: Schema) -> Any:
-    """What a `$ref` within this document points to, or None."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        parts = {str(i): part for i, part in enumerate(found)} if isinstance(found, list) else found
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = parts.get(key) if isinstance(parts, dict) else None
-    return found
 
 
 def _compiles(key: str, value: Any) -> bool:
