@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 HI = '"messages":[{"role":"user","content":"hi"}],"max_tokens":1'
 _CALL = '{"role":"assistant","tool_calls":[{"id":"a","function":{"name":"f","arguments":@}}]}'
 
@@ -41,6 +42,11 @@ LIST_PLACES = {
     "stop": (COMPLETE, '{"prompt":"a","stop":@}'),
     "messages to tokenize": ("/tokenize", '{"messages":@}'),
     "ids to detokenize": ("/detokenize", '{"tokens":@}'),
+    "Anthropic's messages": (MESSAGES, '{"messages":@,"max_tokens":1}'),
+    "blocks": (MESSAGES, '{"messages":[{"role":"user","content":@}],"max_tokens":1}'),
+    "Anthropic's tools": (MESSAGES + "/count_tokens", "{" + HI + ',"tools":@}'),
+    "items": (RESPONSES, '{"input":@,"max_output_tokens":1}'),
+    "tools of a response": (RESPONSES, '{"input":"a","max_output_tokens":1,"tools":@}'),
     "TGI stop": ("/generate", '{"inputs":"a","parameters":{"stop":@}}'),
 }
 # `@` is a string.
@@ -52,6 +58,12 @@ TEXT_PLACES = {
     "schema": (CHAT, "{" + HI + ',"guided_json":@}'),
     "model": (CHAT, "{" + HI + ',"model":@}'),
     "text to tokenize": ("/tokenize", '{"prompt":@,"return_token_strs":true}'),
+    "system": (MESSAGES, "{" + HI + ',"system":@}'),
+    "instructions": (RESPONSES, '{"input":"a","instructions":@,"stream":true}'),
+    "image": (
+        CHAT,
+        '{"messages":[{"role":"user","content":[{"type":"image_url","image_url":@}]}]}',
+    ),
     "TGI truncate": ("/generate", '{"inputs":@,"parameters":{"truncate":9,"max_new_tokens":1}}'),
 }
 KINDS = [("list", place, item) for place in LIST_PLACES for item in ITEMS]

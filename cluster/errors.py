@@ -28,13 +28,18 @@ class RequestError(StagecoachError, ValueError):
 class ContextLengthError(RequestError):
     """Agents shorten their history when they recognise this, so it has OpenAI's wording."""
 
+    limit = tokens = 0
+
     @classmethod
-    def of(cls, limit: int, requested: str, param: str) -> "ContextLengthError":
-        return cls(
+    def of(cls, limit: int, tokens: int, requested: str, param: str) -> "ContextLengthError":
+        """`requested` describes the `tokens`, with `{}` for their number."""
+        error = cls(
             f"This model's maximum context length is {limit} tokens. However, you requested "
-            f"{requested}. Please reduce the length of the messages or completion.",
+            f"{requested.format(tokens)}. Please reduce the length of the messages or completion.",
             param,
         )
+        error.limit, error.tokens = limit, tokens
+        return error
 
 
 class GenerationError(StagecoachError):

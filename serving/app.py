@@ -9,19 +9,21 @@ from cluster.config.parts import ServerSettings
 from cluster.errors import StagecoachError
 from serving import monitoring
 from serving.api import admin, tgi
+from serving.api.anthropic import routes as anthropic
 from serving.api.encoding import JsonResponse
 from serving.api.guards.access import Access
 from serving.api.guards.limits import BodyLimit, QueueLimit, StallLimit
 from serving.api.guards.refusal import error_response
-from serving.api.openai import routes
+from serving.api.openai import routes as openai
+from serving.api.responses import routes as responses
 from serving.core.generation import Generator
 
 
 def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
     # The documentation pages would load scripts from other sites.
     app, pipeline = FastAPI(title="Stagecoach", docs_url=None, redoc_url=None), generator.pipeline
-    app.include_router(routes.router(generator))
-    app.include_router(tgi.router(generator))
+    for dialect in openai, responses, anthropic, tgi:
+        app.include_router(dialect.router(generator))
     app.include_router(admin.router(pipeline))
 
     @app.get("/health")

@@ -28,6 +28,7 @@ class Allocation:
     passed: int = 0
     states: dict[int, int] = field(default_factory=dict)  # Slots, by the position of their state.
     checkpoints: frozenset[int] = frozenset()
+    awaited: set[int] = field(default_factory=set)  # Ends of prefixes that others wait to share.
     prompt_end: int | None = None  # From here on, every block boundary gets a snapshot.
     offered: int = 0  # How many leading blocks have been added to the prefix cache.
     batches: int = 0
@@ -96,13 +97,22 @@ class KVCacheManager:
         self.states = BlockPool(spec.state_slots, slots, cached and spec.state_slots)
         self.returning = 0  # Allocations that are released, but that a batch in flight still uses.
 
-    def has_room_for(self, tokens: int) -> bool:
-        windowed = blocks_for(min(tokens, self.spec.window))
-        return blocks_for(tokens) <= self.main.free and windowed <= self.window.free
+    def has_room_for(self, tokens: int, block_hashes: Sequence[bytes] = ()) -> bool:
+        """Blocks that it would share with a running request take no more room."""
+        if blocks_for(min(tokens, self.spec.window)) > self.window.free:
+            return False
+        if (missing := blocks_for(tokens) - self.main.free) <= 0:
+            return True
+        is_held = self.main.prefixes.is_held
+        # One lookup spares most requests that do not fit a walk over all their blocks.
+        if missing > len(block_hashes) or not is_held(block_hashes[missing - 1]):
+            return False
+        count = self._resumable(block_hashes, self._matched(block_hashes))
+        return sum(map(is_held, block_hashes[:count])) >= missing
 
     def resume(self, allocation: Allocation, block_hashes: Sequence[bytes], tokens: int) -> int:
         """Start an empty allocation with the longest cached prefix of `tokens`. Returns its end."""
-        matched = len(list(takewhile(self.main.prefixes.has, block_hashes)))
+        matched = self._matched(block_hashes)
         count = self._resumable(block_hashes, matched)
         position, hashes = count * BLOCK_TOKENS, block_hashes[:count]
         allocation.blocks, allocation.offered = self.main.share(hashes), count
@@ -202,6 +212,9 @@ class KVCacheManager:
     def _passed_at(self, position: int) -> int:
         """Enough is kept to resume from the last block boundary."""
         return self.spec.first_needed(position - position % BLOCK_TOKENS) // BLOCK_TOKENS
+
+    def _matched(self, block_hashes: Sequence[bytes]) -> int:
+        return len(list(takewhile(self.main.prefixes.has, block_hashes)))
 
     def _resumable(self, block_hashes: Sequence[bytes], count: int) -> int:
         """The most blocks, up to `count`, after which the window and the state are cached too."""

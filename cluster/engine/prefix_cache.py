@@ -44,6 +44,9 @@ class PrefixCache:
     def has(self, block_hash: bytes) -> bool:
         return block_hash in self._blocks
 
+    def is_held(self, block_hash: bytes) -> bool:
+        return block_hash in self._blocks and self._blocks[block_hash] not in self.idle
+
     def claim(self, block_hash: bytes) -> int:
         self.idle.pop(block := self._blocks[block_hash], None)
         return block

@@ -37,7 +37,11 @@ class Request:
     logits_processor: LogitsProcessor | None = None
     scores: PromptScores | None = None
     block_hashes: BlockHashes = field(default_factory=BlockHashes)
+    priority: int = 0  # The lowest goes first.
 
+    arrival: int = 0  # Its number among the scheduler's requests.
+    overtakes: int = 0  # Younger requests that were admitted while it was the oldest waiting.
+    is_overdue: bool = False  # It has been overtaken too often, and now ranks first.
     cached_tokens: int | None = None  # Prompt tokens found in the prefix cache at first admission.
     sent: int = 0  # Tokens handed to the pipeline so far.
     attempt: int = 0  # Results from an earlier attempt are ignored.
@@ -67,6 +71,11 @@ class Request:
     def rewind(self, position: int) -> None:
         self.sent = position
         self.attempt += 1
+
+
+def rank(request: Request) -> tuple[bool, int, int]:
+    """The lowest is admitted first, and the highest is preempted first."""
+    return not request.is_overdue, request.priority, request.arrival
 
 
 class ScheduledChunk(NamedTuple):

@@ -1,14 +1,14 @@
 """Continuous batching for a pipeline.
 
 There is no prefill or decode phase. The tokens sent for each request catch up with the tokens
-it has, oldest request first, under one budget.
+it has, under one budget: decodes first, and then prompts in the order of `turns.py`.
 """
 
-from collections import deque
-
 from cluster.cache_spec import PoolSpec
+from cluster.engine.admission import WaitingQueue
 from cluster.engine.kv_cache import Allocation, KVCacheManager, KVManifest
-from cluster.engine.request import Finish, Output, Request, ScheduledChunk
+from cluster.engine.request import Finish, Output, Request, ScheduledChunk, rank
+from cluster.engine.turns import PromptTurns
 from cluster.errors import RequestError
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
 
@@ -32,8 +32,9 @@ class Scheduler:
     ) -> None:
         """Recurrent state needs a slot for each running request, and more for snapshots."""
         self.pools, self.kv = pools, KVCacheManager(blocks, pools)
-        self.running: list[Request] = []  # Oldest first.
-        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # In the order of admission.
+        self._queue, self._turns = WaitingQueue(), PromptTurns()
+        self.waiting = self._queue.requests
         self.preemptions = 0
         self.prefix_queries = self.prefix_hits = 0  # In prompt tokens.
         self._depth = depth  # Batches it takes to keep every stage busy.
@@ -51,41 +52,45 @@ class Scheduler:
         return len(self._in_flight)
 
     def add(self, request: Request) -> None:
-        # The oldest request is never preempted, so one that fits the pool always finishes.
+        # The request that ranks first is never preempted, so whatever fits the pool finishes.
         if request.max_length > self.capacity_tokens:
             raise RequestError(
                 f"the request needs {request.max_length} tokens, "
                 f"but the whole KV pool holds {self.capacity_tokens}"
             )
-        self.waiting.append(request)
+        self._queue.add(request)
 
     def abort(self, request: Request) -> None:
         """Forget a request. Harmless if it has already finished."""
         if request in self.running:
             self._evict(request)
         elif request in self.waiting:
-            self.waiting.remove(request)
+            self._queue.remove(request)
 
     def next_batch(self) -> Batch | None:
+        self._admit()
+        prompts = [request for request in self.running if request.unsent > bool(request.sent)]
         # One extra batch in flight hides link latency for prompts. For decodes it would only
         # split the same rows over more steps, each of which reads all the weights.
-        prompts = any(request.unsent > 1 for request in self.running) or self._can_admit()
-        if self.in_flight >= self._depth + prompts:
+        if self.in_flight >= self._depth + bool(prompts):
             return None
         entries: list[ScheduledChunk] = []
-        budget, decodes = self._budget, -(-len(self.running) // self._depth) or 1
-        index = 0
-        while budget and (index < len(self.running) or self._admit()):
-            request = self.running[index]
-            index += 1
-            if self._holds_back(request, entries):
-                continue
-            is_decode = request.unsent == 1 and request.sent > 0
-            if not request.unsent or (is_decode and not decodes):
-                continue
-            if count := self._make_room(request, min(request.unsent, budget), bool(entries)):
-                entries.append(self._take(request, count))
-                budget, decodes = budget - count, decodes - is_decode
+        budget, preemptions = self._budget, self.preemptions
+        decodes = [request for request in self.running if request.unsent == 1 and request.sent]
+        for turns, most in (
+            (decodes, -(-len(self.running) // self._depth)),
+            (self._turns.order(prompts), budget),
+        ):
+            most += len(entries)
+            for request in turns:
+                if not budget or len(entries) == most:
+                    break
+                was_preempted = self.preemptions > preemptions and request not in self.running
+                if was_preempted or self._holds_back(request, entries):
+                    continue
+                if count := self._make_room(request, min(request.unsent, budget), entries):
+                    entries.append(self._take(request, count))
+                    budget -= count
         return self._launch(entries)
 
     def complete(self, result: BatchResult) -> list[Output]:
@@ -128,8 +133,9 @@ class Scheduler:
         return outputs
 
     def kv_manifest(self, blocks: int) -> KVManifest:
-        """What fits in a pool of `blocks`, oldest request first. No batch may be in flight."""
-        return KVManifest.of([request.allocation for request in self.running], blocks, self.pools)
+        """What fits in a pool of `blocks`, in order of rank. No batch may be in flight."""
+        allocations = [request.allocation for request in sorted(self.running, key=rank)]
+        return KVManifest.of(allocations, blocks, self.pools)
 
     def switch(
         self,
@@ -164,7 +170,7 @@ class Scheduler:
         return Batch(self._batches, [entry.chunk for entry in entries])
 
     def _holds_back(self, request: Request, entries: list[ScheduledChunk]) -> bool:
-        """A request suspected of crashes, always the youngest, runs alone to confirm that."""
+        """A request suspected of crashes, always the last admitted, runs alone to confirm that."""
         if not _is_suspect(suspect := self.running[-1]):
             return False
         in_flight = (entries, *self._in_flight.values())
@@ -190,20 +196,17 @@ class Scheduler:
         if self._good_steps % _STEPS_TO_REGROW == 0:
             self._budget = min(self._max_tokens, 2 * self._budget)
 
-    def _can_admit(self) -> bool:
-        return (
-            bool(self.waiting)
-            and len(self.running) < self.max_running
-            and not (self.running and _is_suspect(self.running[-1]))
-            and self.kv.has_room_for(len(self.waiting[0].tokens))
-        )
-
-    def _admit(self) -> bool:
-        if admitted := self._can_admit():
-            self.running.append(request := self.waiting.popleft())
+    def _admit(self) -> None:
+        running = self.running
+        while self.waiting and len(running) < self.max_running:
+            if running and _is_suspect(running[-1]):
+                return
+            if not (request := self._queue.take(self.kv, running)):
+                return
+            running.append(request)
             if self.kv.cached:
                 self._skip_cached(request)
-        return admitted
+            self.kv.grow(request.allocation, blocks_for(len(request.tokens)))
 
     def _skip_cached(self, request: Request) -> None:
         request.sent = self.kv.resume(request.allocation, request.reusable(), len(request.tokens))
@@ -212,8 +215,8 @@ class Scheduler:
             self.prefix_queries += len(request.tokens)
             self.prefix_hits += request.sent
 
-    def _make_room(self, request: Request, most: int, is_batch_begun: bool) -> int:
-        """How many tokens it can send, up to `most`. Younger requests are preempted if need be."""
+    def _make_room(self, request: Request, most: int, entries: list[ScheduledChunk]) -> int:
+        """How many tokens it can send, up to `most`. Later ranks are preempted if need be."""
         allocation, start = request.allocation, request.sent
         if 0 < self.kv.window.total < self.kv.main.total:  # Leave room to keep every stage busy.
             room = self.kv.window.total * BLOCK_TOKENS - self.pools.window
@@ -225,10 +228,11 @@ class Scheduler:
                     - start
                 )
                 # Window blocks and state slots are freed as batches come back.
-                if count or self.in_flight or is_batch_begun:
+                if count or self.in_flight or entries:
                     return count
-            # A suspect is the youngest, but the others wait for it and so would free nothing.
-            victim = self.running[-2 if _is_suspect(request) and self.running[1:] else -1]
+            # The others wait for a suspect, and so would free nothing.
+            is_spared = _is_suspect(request) and self.running[1:]
+            victim = max(self.running[:-1] if is_spared else self.running, key=rank)
             if self.kv.returning or victim is request:
                 return 0
             self._requeue(victim)
@@ -255,7 +259,7 @@ class Scheduler:
 
     def _requeue(self, request: Request) -> None:
         self._evict(request)
-        self.waiting.appendleft(request)
+        self._queue.add(request)
 
     def _append(self, request: Request, sample: Sample) -> Output:
         finish: Finish | None = None

@@ -22,10 +22,13 @@ class FusedRouter:
     def __call__(self, hidden: torch.Tensor, *more: Any, **options: Any) -> Any:
         if more or options:  # The trial gave none.
             return self._forward(hidden, *more, **options)
-        operands = hidden.flatten(0, -2), self._module.weight, getattr(self._module, "bias", None)
-        logits = nn.functional.linear(
-            *(t if t is None else t.to(self._dtypes[0]) for t in operands)
+        operands: Any = (
+            hidden.flatten(0, -2),
+            self._module.weight,
+            getattr(self._module, "bias", None),
         )
+        operands = [t if t is None else t.to(self._dtypes[0]) for t in operands]
+        logits = nn.functional.linear(*operands)
         return logits, *choose_experts(logits, self._routing, self._dtypes[1])
 
 

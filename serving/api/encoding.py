@@ -1,18 +1,20 @@
 """JSON and server-sent events. Both are ASCII, since some clients split lines at U+2028."""
 
 import json
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import JSONResponse, Response
 
 from serving.core.threads import LARGE, in_thread
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _AT_ONCE = 256  # Items of a list.
+
+
+def named_event(content: dict[str, Any]) -> bytes:
+    return f"event: {content['type']}\n".encode() + event(content)
 
 
 def event(content: Any) -> bytes:
@@ -58,16 +60,3 @@ def _in_parts(content: Any) -> Iterator[bytes]:
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return _encode(content).encode()
-
-
-class EventStream(StreamingResponse):
-    """Closes its source however it ends, which is what frees a request whose client left."""
-
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._events = events
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._events):
-            await super().__call__(scope, receive, send)

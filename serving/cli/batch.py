@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
 def _answer(job: Job, settings: Settings) -> None:
     if job.done:
         print(f"resuming after {job.done:,} of {job.total:,} lines", file=sys.stderr)
-    from serving.api.openai import whole_reply
+    from serving.api.offline import whole_reply
     from serving.cli.starting import started
 
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:

@@ -22,6 +22,7 @@ class Piece(Parts):
     # Half a character, or half a stop string, comes with a later sample.
     token_texts: list[str] = field(default_factory=list)
     stop_string: str | None = None  # A "stop" without one came from a token, such as EOS.
+    reasoning_tokens: int = 0
 
     @property
     def token_ids(self) -> list[int]:
@@ -41,6 +42,7 @@ class Piece(Parts):
         self.samples += later.samples
         self.prompt_samples += later.prompt_samples
         self.token_texts += later.token_texts
+        self.reasoning_tokens += later.reasoning_tokens
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
 
 
@@ -70,7 +72,9 @@ class Choice:
         if not self._reader:
             piece.text += text
             return
+        was_reasoning = self._reader.is_reasoning
         self._reader.read(text, piece, is_last=bool(piece.finish_reason))
+        piece.reasoning_tokens += was_reasoning or self._reader.is_reasoning
         if finish == "stop" and self._reader.calls:
             piece.finish_reason = "tool_calls"
 

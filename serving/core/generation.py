@@ -65,6 +65,11 @@ class Generation:
         """Of `prompt_tokens`, those that did not have to be computed."""
         return sum(request.cached_tokens or 0 for request in self._firsts)
 
+    def limit(self, max_tokens: int) -> None:
+        """Unlike the option, this may be more than the context has room for."""
+        for request in self._open:
+            request.max_length = min(request.max_length, len(request.tokens) + max_tokens)
+
     def prompt_of(self, index: int) -> list[int]:
         return self.prompts[index // self._n]
 
@@ -159,6 +164,8 @@ class Generator:
             grammar, calling = grammars[kind]
             for number in range(options.n):
                 request = self._request(turn, options, number, grammar)
+                if self.pipeline.scheduler.kv.cached:
+                    request.reusable()  # Here, since hashing would hold up the event loop.
                 choices[request] = self._choice(
                     len(choices), turn._replace(calling=calling), options
                 )
@@ -206,6 +213,7 @@ class Generator:
             None if logits_processor.is_idle else logits_processor,
             None if top is None else PromptScores(len(prompt), top),
             BlockHashes(options.cache_salt),
+            options.priority,
         )
 
     def encode(self, prompt: Prompt, options: Options, context: int | None = None) -> Turn:
@@ -239,11 +247,11 @@ class Generator:
         context = self._context
         answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
         if (needed := len(prompt) + answer) > context:
-            requested = f"{needed} tokens ({len(prompt)} in the prompt, {answer} in the completion)"
+            requested = f"{{}} tokens ({len(prompt)} in the prompt, {answer} in the completion)"
             if context < self.pipeline.max_model_len:
                 requested += ", which is more than the KV pool holds"
             param = "max_tokens" if len(prompt) < context else "prompt"
-            raise ContextLengthError.of(context, requested, param)
+            raise ContextLengthError.of(context, needed, requested, param)
         return context if options.max_tokens is None else needed
 
     def _sampling(self, options: Options, choice: int) -> Sampling:

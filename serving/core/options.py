@@ -13,7 +13,8 @@ from cluster.messages import MOST_CHOICES
 from serving.core.tool_options import ToolRule, checked_choice, checked_tool
 
 MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 20, 64, 1024
-MOST_TOOLS, MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 128, 4096, 8192, 256 << 10
+MOST_BRANCHES, MOST_REGEX, MOST_JSON_BYTES = 4096, 8192, 256 << 10
+MOST_TOOLS, MOST_TOOLS_BYTES = 512, 1 << 20
 _MODELS_OWN = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 STRUCTURES = "json_schema", "regex", "choice"
 
@@ -52,21 +53,22 @@ def _has_more_items(value: Any, most: int) -> bool:
     return False
 
 
-def _small(value: Any) -> Any:
+def _small(value: Any, most_bytes: int = MOST_JSON_BYTES) -> Any:
     try:
         is_large = _has_more_items(value, MOST_JSON_BYTES // 2) or (
-            len(json.dumps(value, allow_nan=False, separators=(",", ":"))) > MOST_JSON_BYTES
+            len(json.dumps(value, allow_nan=False, separators=(",", ":"))) > most_bytes
         )
     except (ValueError, TypeError, RecursionError):
         raise ValueError("should be plain JSON") from None
     if is_large:
-        raise ValueError(f"should be at most {MOST_JSON_BYTES} bytes of JSON")
+        raise ValueError(f"should be at most {most_bytes} bytes of JSON")
     return value
 
 
-_Small = AfterValidator(_small)
+Small = AfterValidator(_small)
+SmallTools = AfterValidator(lambda tools: _small(tools, MOST_TOOLS_BYTES))
 _Tool = Annotated[dict[str, Any], AfterValidator(checked_tool)]
-_Branches = Annotated[list[str], Field(min_length=1, max_length=MOST_BRANCHES), _Small]
+_Branches = Annotated[list[str], Field(min_length=1, max_length=MOST_BRANCHES), Small]
 _Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_with_int_keys)
 ]
@@ -97,14 +99,15 @@ class Options(pydantic.BaseModel):
     logit_bias: _Biases = {}
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    json_schema: Annotated[dict[str, Any], _Small] | None = None
+    json_schema: Annotated[dict[str, Any], Small] | None = None
     regex: str | None = Field(None, max_length=MOST_REGEX)
     choice: _Branches | None = None
-    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), _Small] = []
-    tool_choice: Annotated[Any, _Small, AfterValidator(checked_choice)] = "auto"
+    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS), SmallTools] = []
+    tool_choice: Annotated[Any, Small, AfterValidator(checked_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     @property
     def structure(self) -> list[str]:

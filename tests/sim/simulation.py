@@ -167,6 +167,8 @@ class Simulation:
             await status.changed()
             assert status.state != "failed", status.detail
             if status.state == "ready":
+                # The next fault would hide this.
+                assert not self.pipeline._engine_loop._is_paused, "it is ready, but does not serve"
                 clients.down_since = None
             elif clients.down_since is None:
                 clients.down_since = self.world.clock.monotonic()

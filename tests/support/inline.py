@@ -9,7 +9,7 @@ from cluster.config import load_settings
 from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult
 from cluster.runtime.model_info import inspect_model
-from serving.api.openai import whole_reply
+from serving.api.offline import whole_reply
 from serving.core.generation import Generator
 from tests.support.in_process import Chain
 

@@ -17,9 +17,9 @@ from cluster.config import load_settings
 from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
-from serving.api.encoding import EventStream
 from serving.api.openai.requests import MOST_MESSAGES, ChatBody
 from serving.api.openai.tokens import TokenizeBody
+from serving.api.streaming import EventStream
 from serving.app import http_app
 from serving.core.generation import Generator
 from serving.core.text.json_shape import DEEPEST, JsonShape

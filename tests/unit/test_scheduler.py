@@ -169,6 +169,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
             )
         if draw.random() < 0.3:
             request.scores = PromptScores(len(prompt), 0)
+        request.priority = draw.choice([0, 0, 0, -1, 5])
         terms = prompt, length, request.stop_ids, request.logits_processor
         expected[request] = None if max(prompt) >= POISON else undisturbed(*terms)
         unborn.append(request)
@@ -186,7 +187,8 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
             finishes.update({request: finish} if finish else {})
 
     def replacement():
-        return FakePipeline(draw.randint(1, 4), draw.randint(2 + sharing, 9), most_tokens, pools)
+        least = blocks_for(max(request.max_length for request in expected))  # As `switch` needs.
+        return FakePipeline(draw.randint(1, 4), draw.randint(max(2, least), 9), most_tokens, pools)
 
     target = kv_manifest = None  # Of the move under way.
     for turn in range(200_000):

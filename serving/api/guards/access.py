@@ -54,10 +54,13 @@ def _is_public(scope: Scope) -> bool:
 
 
 def _check_key(headers: Headers, key: SecretStr) -> None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        problem = "this server needs an API key, sent as 'Authorization: Bearer KEY'"
-    elif not secrets.compare_digest(given.strip().encode(), key.get_secret_value().encode()):
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients may send both.
+    given = [bearer] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
+    right = key.get_secret_value().encode()
+    if not given:
+        problem = "this server needs an API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    elif not any(secrets.compare_digest(one.strip().encode(), right) for one in given):
         problem = "the API key is wrong"
     else:
         return

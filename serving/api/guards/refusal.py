@@ -1,4 +1,4 @@
-"""Reject a request in the error format of the API that it called, OpenAI's or TGI's."""
+"""Reject a request in the error format of the API that it called."""
 
 from abc import ABC, abstractmethod
 
@@ -6,6 +6,7 @@ from starlette._utils import get_route_path
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serving.api.anthropic import errors as anthropic_errors
 from serving.api.encoding import JsonResponse
 from serving.api.openai import errors as openai_errors
 from serving.api.tgi import errors as tgi_errors
@@ -27,7 +28,10 @@ def changes_pipeline(scope: Scope) -> bool:
 
 
 def error_response(scope: Scope, error: Exception) -> JsonResponse:
-    dialect = tgi_errors if path_of(scope).rstrip("/") in _TGI_PATHS else openai_errors
+    path = path_of(scope).rstrip("/")
+    dialect = tgi_errors if path in _TGI_PATHS else openai_errors
+    if f"{path}/".startswith("/v1/messages/"):
+        dialect = anthropic_errors
     status, body = dialect.status_and_body(error)
     return JsonResponse(body, status, getattr(error, "headers", None))
 

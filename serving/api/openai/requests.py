@@ -120,7 +120,7 @@ class Message(Body):
     model_config = pydantic.ConfigDict(extra="allow")
 
     role: str = Field(pattern="^(system|developer|user|assistant|tool|function)$")
-    content: Any = Field("", description="Text, or a list of text parts.")
+    content: Any = Field("", description="Text, or a list of text and image parts.")
 
     def as_dict(self) -> dict[str, Any]:
         return {**(self.model_extra or {}), "role": self.role, "content": self.content}
@@ -133,16 +133,20 @@ class Conversation(Body):
     continue_final_message: bool = False
 
     def chat(self) -> Chat:
-        if refused := sorted(_NOT_VARIABLES & self.chat_template_kwargs.keys()):
-            raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
-        variables = {"add_generation_prompt": self.add_generation_prompt is not False}
-        if self.continue_final_message:
-            if self.add_generation_prompt:
-                problem = "continue_final_message and add_generation_prompt cannot both be true"
-                raise RequestError(problem, "continue_final_message")
-            variables = {"add_generation_prompt": False, "continue_final_message": True}
-        messages = [message.as_dict() for message in self.messages]
-        return Chat(messages, variables | self.chat_template_kwargs)
+        if self.continue_final_message and self.add_generation_prompt:
+            problem = "continue_final_message and add_generation_prompt cannot both be true"
+            raise RequestError(problem, "continue_final_message")
+        variables = template_variables(self.chat_template_kwargs, self.continue_final_message)
+        if self.add_generation_prompt is False:
+            variables = {"add_generation_prompt": False} | variables
+        return Chat([message.as_dict() for message in self.messages], variables)
+
+
+def template_variables(given: dict[str, Any], is_continued: bool) -> dict[str, Any]:
+    if refused := sorted(_NOT_VARIABLES & given.keys()):
+        raise RequestError(f"{refused[0]} is not a template variable", "chat_template_kwargs")
+    continued = {"add_generation_prompt": False, "continue_final_message": True}
+    return (continued if is_continued else {}) | given
 
 
 class ChatBody(Conversation, GenerationBody):

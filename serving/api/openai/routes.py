@@ -1,20 +1,22 @@
 """The routes that OpenAI's clients call."""
 
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from serving.api.encoding import EventStream, JsonResponse, event, events, json_response
+from serving.api.encoding import JsonResponse, event, events, json_response
 from serving.api.openai import tokens
 from serving.api.openai.answers import check_model, prepare_reply
 from serving.api.openai.errors import status_and_body
 from serving.api.openai.replies import Reply
 from serving.api.openai.requests import ChatBody, CompletionBody, GenerationBody
 from serving.api.parsing import JsonRoute
+from serving.api.streaming import Events, event_stream
 from serving.core.generation import Generator
+
+_DONE = b"data: [DONE]\n\n"
 
 
 def router(generator: Generator) -> APIRouter:
@@ -32,9 +34,12 @@ def router(generator: Generator) -> APIRouter:
         }
 
     async def answer(body: GenerationBody) -> Response:
-        reply = await prepare_reply(generator, body)
+        async def prepare() -> Events:
+            return _events(await prepare_reply(generator, body))
+
         if body.stream:
-            return EventStream(_events(reply))
+            return await event_stream(generator.pipeline, prepare(), _failure, end=_DONE)
+        reply = await prepare_reply(generator, body)
         return await json_response(await reply.whole(), reply.size)
 
     @routes.post("/v1/completions")
@@ -58,11 +63,11 @@ def router(generator: Generator) -> APIRouter:
     return routes
 
 
-async def _events(reply: Reply) -> AsyncGenerator[bytes, None]:
-    try:
-        async with aclosing(reply.chunks()) as stream:
-            async for chunks in stream:
-                yield await events(chunks, reply.size)
-    except Exception as error:  # The status has been sent, so the error goes in the stream.
-        yield event(status_and_body(error)[1])
-    yield b"data: [DONE]\n\n"
+async def _events(reply: Reply) -> Events:
+    async with aclosing(reply.chunks()) as stream:
+        async for chunks in stream:
+            yield await events(chunks, reply.size)
+
+
+def _failure(error: Exception) -> bytes:
+    return event(status_and_body(error)[1])

@@ -1,12 +1,12 @@
 """The routes that TGI's clients call."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from importlib import metadata
 
 from fastapi import APIRouter, Response
 
-from serving.api.encoding import EventStream, JsonResponse, event, json_response
+from serving.api.encoding import JsonResponse, event, json_response
+from serving.api.streaming import Events, event_stream
 from serving.api.tgi.errors import Route, status_and_body
 from serving.api.tgi.replies import Reply
 from serving.api.tgi.requests import GenerateBody, RootBody
@@ -29,9 +29,9 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/")
     async def generate_or_stream(body: RootBody) -> Response:
-        reply = await prepare(body, body.stream)
         if body.stream:
-            return EventStream(_events(reply))
+            return await generate_stream(body)
+        reply = await prepare(body, stream=False)
         return await json_response([await reply.whole()], reply.size)
 
     @routes.post("/generate")
@@ -41,7 +41,12 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/generate_stream")
     async def generate_stream(body: GenerateBody) -> Response:
-        return EventStream(_events(await prepare(body, stream=True)))
+        async def events() -> Events:
+            return _events(await prepare(body, stream=True))
+
+        return await event_stream(
+            pipeline, events(), lambda error: event(status_and_body(error)[1])
+        )
 
     @routes.get("/info")
     async def info() -> Response:
@@ -65,13 +70,10 @@ def router(generator: Generator) -> APIRouter:
     return routes
 
 
-async def _events(reply: Reply) -> AsyncGenerator[bytes, None]:
-    try:
-        async with aclosing(reply.events()) as stream:
-            async for events in stream:
-                yield b"".join(map(event, events))
-    except Exception as error:  # The status has been sent, so the error goes in the stream.
-        yield event(status_and_body(error)[1])
+async def _events(reply: Reply) -> Events:
+    async with aclosing(reply.events()) as stream:
+        async for events in stream:
+            yield b"".join(map(event, events))
 
 
 def _version() -> str:

@@ -64,7 +64,7 @@ class Tokenizer:
 
         def check_fits(least: int) -> None:
             if context and least > context:
-                raise ContextLengthError.of(context, f"at least {least} tokens", "prompt")
+                raise ContextLengthError.of(context, least, "at least {} tokens", "prompt")
             if not context and least > MOST_TOKENS:
                 raise RequestError(f"the text has more than {MOST_TOKENS} tokens", "prompt")
 

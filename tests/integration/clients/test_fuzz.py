@@ -27,6 +27,25 @@ LIKELY = {
     "tools": {"const": [{"type": "function", "function": {"name": "f", "parameters": OBJECT}}]},
     "tool_choice": {"enum": ["none", "auto", "required"]},
 }
+
+
+def objects_of(kinds, keys):
+    """Lists of objects whose `type` is known, and whose other members may be anything."""
+    members = {key: {"anyOf": [TEXT, {}]} for key in keys.split()} | {
+        "type": {"enum": kinds.split()}
+    }
+    one = {"type": "object", "properties": members, "required": ["type"], "minProperties": 4}
+    return {"type": "array", "items": one | {"additionalProperties": False}, "maxItems": 2}
+
+
+BLOCKS = objects_of(
+    "text image document thinking tool_use tool_result tool_addition search_result",
+    "text source thinking id name input tool_use_id content tool",
+)
+ITEMS = objects_of(
+    "message reasoning function_call custom_tool_call function_call_output additional_tools",
+    "role content summary call_id name arguments input output tools",
+)
 PAGE = {"/dashboard": [], "/dashboard/{name}": [{"name": "name", "in": "path", "required": True}]}
 
 
@@ -39,7 +58,11 @@ def sharpened(document):
             for name, field in fields.items():
                 either = {"anyOf": [LIKELY[name], field]} if name in LIKELY else field
                 fields[name] = REQUIRED.get(name, either)
-    document["components"]["schemas"]["TokenizeBody"]["required"] = ["prompt"]
+    schemas = document["components"]["schemas"]
+    schemas["TokenizeBody"]["required"] = ["prompt"]
+    schemas["Turn"]["properties"]["content"] = {"anyOf": [TEXT, BLOCKS]}
+    schemas["ResponsesBody"]["properties"]["input"] = {"anyOf": [TEXT, ITEMS]}
+    schemas["ResponsesBody"] |= {"required": ["input"], "maxProperties": 3}
     for path, parameters in PAGE.items():  # The schema leaves these out.
         parameters = [parameter | {"schema": TEXT} for parameter in parameters]
         document["paths"][path] = {"get": {"parameters": parameters, "responses": {}}}
@@ -60,6 +83,9 @@ def made_harmless(path, body):
     if path.endswith("/completions"):
         for name in {"max_tokens", "max_completion_tokens", "n"} & {"max_tokens", *body}:
             cap(body, name, 3)
+    elif path in ("/v1/messages", "/v1/responses"):
+        cap(body, name := "max_tokens" if path == "/v1/messages" else "max_output_tokens", 3)
+        body[name] = 3 if type(body[name]) is int and body[name] > 3 else body[name]
     elif path in ("/", "/generate", "/generate_stream"):
         if isinstance(parameters := body.get("parameters") or {}, dict):
             body["parameters"] = parameters = dict(parameters)
@@ -89,6 +115,8 @@ def fuzz(operation, mode, url, session):
         case.validate_response(response, checks=[not_a_server_error])
         # A stream, and the TGI dialect, report our faults under other statuses.
         assert b'"type":"server_error"' not in response.content, response.text
+        assert b'"api_error"' not in response.content, response.text
+        assert b"response.failed" not in response.content, response.text
         assert b'"error_type":"generation"' not in response.content, response.text
         statuses[response.status_code] += 1
 
@@ -117,6 +145,7 @@ def test_no_request_gets_a_server_error(url, http, session):
         assert 401 not in statuses
         answered |= {operation.path} if statuses[200] else set()
     generating = {"/v1/completions", "/v1/chat/completions", "/", "/generate", "/generate_stream"}
+    generating |= {"/v1/messages", "/v1/messages/count_tokens", "/v1/responses"}
     assert generating | {"/tokenize", "/detokenize", "/metrics", "/dashboard"} <= answered
     after = http.get("/v1/pipeline").json()
     assert (after["state"], after["moves"]) == ("ready", before)

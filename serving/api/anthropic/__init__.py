@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: a thin layer over `serving.core.generation`."""
