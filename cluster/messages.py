@@ -1,7 +1,8 @@
 """Batches and their results: the plain data that the scheduler and the stages exchange."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,13 @@ MOST_CHOICES = 128  # Of one prompt. Changing it changes what every seed samples
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def runs_of(numbers: Sequence[int]) -> Iterator[range]:
+    """Of consecutive ones."""
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield range(run[0], run[-1] + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +83,15 @@ class Scoring(NamedTuple):
     top: int
 
 
+class ChunkImage(NamedTuple):
+    """An image's features, from the `first` on, take the place of these `rows` of a chunk."""
+
+    digest: bytes
+    data: bytes  # Its file. Only the first range is sent this.
+    first: int
+    rows: list[int]
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one request. With `sampling`, the next token is wanted.
 
@@ -92,6 +109,14 @@ class Chunk(NamedTuple):
     window_blocks: list[int] | None = None  # None if the window pool uses the main pool's ids.
     from_slot: int | None = None
     next_token: int | None = None  # The one at `end`, if it is known. MTP layers read it.
+    images: tuple[ChunkImage, ...] = ()
+    # With M-RoPE an image advances RoPE by less than its tokens, and has three axes of positions.
+    rope_shift: int = 0
+    rope_axes: list[list[int]] | None = None
+
+    @property
+    def rope_positions(self) -> range:
+        return range(self.start + self.rope_shift, self.end + self.rope_shift)
 
     @property
     def end(self) -> int:
@@ -132,6 +157,12 @@ class BatchLayout(NamedTuple):
             starts.append(len(positions))
             blocks[row, : len(chunk.blocks)] = chunk.blocks
         return cls(np.array(starts, np.int64), np.array(positions, np.int64), blocks)
+
+
+def rope_positions(chunks: list[Chunk], layout: BatchLayout) -> np.ndarray:
+    if not any(chunk.rope_shift for chunk in chunks):
+        return layout.positions
+    return np.array([position for chunk in chunks for position in chunk.rope_positions], np.int64)
 
 
 class Sample(NamedTuple):

@@ -111,4 +111,4 @@ def _is_message(value: Any) -> bool:
     if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
         return False
     content = value.get("content")
-    return isinstance(content, str) or (content is None and bool(value.get("tool_calls")))
+    return isinstance(content, str | list) or (content is None and bool(value.get("tool_calls")))

@@ -53,6 +53,9 @@ class ModelSettings(Strict):
     chat_template: str | None = Field(
         None, min_length=1, description="a Jinja file to use in place of the model's chat template"
     )
+    max_images: Natural = Field(
+        100, description="most images in a request (0: the vision encoder is not loaded)"
+    )
     tool_call_parser: ToolCallParser = Field(
         "auto", description="how the model writes tool calls (auto: by its chat template)"
     )

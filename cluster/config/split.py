@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from cluster.validation import Count, Counts, Natural, Strict, Whole, listed
 
-LANGUAGE_MODULE = "language"
+LANGUAGE_MODULE, VISION_MODULE = "language", "vision"
 Mark = Literal["none", "selective", "full"]
 Placement = Literal["interleaved", "v"]
 

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cluster.messages import BLOCK_TOKENS
 
@@ -11,8 +11,9 @@ from cluster.messages import BLOCK_TOKENS
 class BlockHashes:
     """A hash for each full block of one request. It covers every token up to the block's end."""
 
-    def __init__(self, salt: str = "") -> None:
-        """Requests with different salts share nothing."""
+    def __init__(self, salt: str = "", images: Mapping[int, bytes] | None = None) -> None:
+        """Requests with different salts share nothing. `images` has digests, by block."""
+        self._images = images or {}
         self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]
 
     def within(self, tokens: Sequence[int], position: int) -> list[bytes]:
@@ -20,7 +21,8 @@ class BlockHashes:
         count = position // BLOCK_TOKENS
         for index in range(len(self._chain) - 1, count):
             block = array("q", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            self._chain.append(hashlib.sha256(self._chain[-1] + block.tobytes()).digest())
+            hashed = self._chain[-1] + block.tobytes() + self._images.get(index, b"")
+            self._chain.append(hashlib.sha256(hashed).digest())
         return self._chain[1 : count + 1]
 
 

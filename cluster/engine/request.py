@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from cluster.engine.images import PromptImages
 from cluster.engine.kv_cache import Allocation
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
@@ -38,6 +39,7 @@ class Request:
     scores: PromptScores | None = None
     block_hashes: BlockHashes = field(default_factory=BlockHashes)
     priority: int = 0  # The lowest goes first.
+    images: PromptImages | None = None
 
     arrival: int = 0  # Its number among the scheduler's requests.
     overtakes: int = 0  # Younger requests that were admitted while it was the oldest waiting.
@@ -67,6 +69,10 @@ class Request:
         return self.sampling._replace(
             logits_edits=self.logits_processor.logits_edits(self.tokens, draft_tokens)
         )
+
+    def image_fields(self, start: int, end: int) -> dict[str, Any]:
+        """Of its chunk with these positions."""
+        return self.images.chunk_fields(start, end) if self.images else {}
 
     def rewind(self, position: int) -> None:
         self.sent = position

@@ -58,6 +58,10 @@ class Scheduler:
                 f"the request needs {request.max_length} tokens, "
                 f"but the whole KV pool holds {self.capacity_tokens}"
             )
+        longest = max(map(len, request.images.whole_runs), default=0) if request.images else 0
+        needed = min(blocks_for(self.pools.window + longest) + 2, blocks_for(request.max_length))
+        if longest and 0 < self.kv.window.total < needed:
+            raise RequestError(f"an image of {longest} tokens does not fit the window pool")
         self._queue.add(request)
 
     def abort(self, request: Request) -> None:
@@ -83,7 +87,7 @@ class Scheduler:
         ):
             most += len(entries)
             for request in turns:
-                if not budget or len(entries) == most:
+                if budget <= 0 or len(entries) == most:
                     break
                 was_preempted = self.preemptions > preemptions and request not in self.running
                 if was_preempted or self._holds_back(request, entries):
@@ -221,12 +225,14 @@ class Scheduler:
         if 0 < self.kv.window.total < self.kv.main.total:  # Leave room to keep every stage busy.
             room = self.kv.window.total * BLOCK_TOKENS - self.pools.window
             most = min(most, max(BLOCK_TOKENS, room // self._depth))
+        if request.images and (run := request.images.run_around(start + 1)):
+            most = max(most, run.stop - start)  # Past the budget, if it must be.
         while True:
             if self.kv.grow(allocation, blocks_for(len(request.tokens))):
-                count = (
-                    self.kv.chunk_end(allocation, start, start + most, len(self.running) - 1)
-                    - start
-                )
+                end = self.kv.chunk_end(allocation, start, start + most, len(self.running) - 1)
+                if request.images and (run := request.images.run_around(end)):
+                    end = max(start, run.start)
+                count = end - start
                 # Window blocks and state slots are freed as batches come back.
                 if count or self.in_flight or entries:
                     return count
@@ -248,6 +254,7 @@ class Scheduler:
             scoring=request.scores.wanted(tokens, start, end) if request.scores else None,
             next_token=tokens[end] if request.unsent else None,
             **self.kv.place(request.allocation, start, end),
+            **request.image_fields(start, end),
         )
         return ScheduledChunk(request, request.attempt, request.allocation, chunk)
 
@@ -279,6 +286,8 @@ class Scheduler:
     def _retry_smaller(self, entries: list[ScheduledChunk], error: str) -> list[Output]:
         """Halve the budget until the work fits, or until the token at fault stands alone."""
         tokens = sum(len(entry.chunk.token_ids) for entry in entries)
+        # No budget divides an image whose tokens all see each other.
+        is_lone = tokens == 1 or (len(entries) == self._budget == 1 and entries[0].chunk.images)
         self._budget, self._good_steps = max(1, min(self._budget, tokens // 2)), 0
         outputs, replayed = [], []
         for request, attempt, _, chunk in entries:
@@ -286,7 +295,7 @@ class Scheduler:
                 continue
             # Later chunks in flight read KV that was never written, so they go again too.
             request.rewind(chunk.start)
-            request.lone_failures += tokens == 1
+            request.lone_failures += bool(is_lone)
             if request.lone_failures >= _LONE_TRIES:
                 outputs.append(self._append(request, Sample(-1, error=error)))
             elif self.pools.state_slots:  # It has moved on in some layers, and must be built again.

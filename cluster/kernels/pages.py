@@ -100,6 +100,18 @@ class RowCache:
     def attend_selected(self, query: torch.Tensor, selection: Selection) -> torch.Tensor:
         raise NotImplementedError
 
+    def gather(self, blocks: list[int]) -> list[torch.Tensor]:
+        """Keys and values in floats, as [tokens, heads, head size], on their device."""
+        found = []
+        for pages in self.pages:
+            rows = pages.rows.unflatten(0, (-1, BLOCK_TOKENS))[blocks].flatten(0, 1)
+            if pages.scales is not None:
+                rows = rows * pages.scales.unflatten(0, (-1, BLOCK_TOKENS))[blocks].view(
+                    *rows.shape[:2], 1
+                )
+            found.append(rows)
+        return found
+
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         return torch.cat([pages.read(blocks, heads) for pages in self.pages])
 

@@ -62,7 +62,10 @@ class AttentionLayer:
     def _attend(self, inputs: Inputs, *query_key_value: torch.Tensor) -> torch.Tensor:
         spec, cache, layout = self.spec, self.caches[0], inputs.layout_in(self.shape.window)
         if not (spec.selector or spec.compressor):
-            return self._backend.attend(cache, layout, *query_key_value)
+            out = self._backend.attend(cache, layout, *query_key_value)
+            if inputs.images:
+                inputs.images.attend_again(cache, self.shape, query_key_value[0], out)
+            return out
         query, key, value = query_key_value
         tables = self._backend.tables(layout)
         cache.store(cache.pages[0].slots_at(tables, inputs.positions[:, None])[:, 0], key, value)

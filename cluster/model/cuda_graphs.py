@@ -63,7 +63,7 @@ class DecodeGraphs:
             views = zip(self._load([], size), self._layouts, strict=True)
             layout, *windowed = (p.over(b)._replace(longest=self._longest) for p, b in views)
             inputs = Inputs(
-                layout.token_ids, layout.positions, layout.sampled_rows, layout, (), *windowed
+                layout.token_ids, layout.rope_positions, layout.sampled_rows, layout, (), *windowed
             )
             for layers in self._outputs:
                 failure = None
@@ -81,6 +81,8 @@ class DecodeGraphs:
 
     def covers(self, layers: Layers, chunks: list[Chunk]) -> bool:
         must_sample = self._runner.is_last(layers)
+        if any(chunk.images for chunk in chunks):
+            return False
         if self._runner.mixers and any(chunk.slot is None for chunk in chunks):
             return False  # An eager step says what is wrong.
         if ({chunk.from_slot for chunk in chunks} - {None}) & {chunk.slot for chunk in chunks}:

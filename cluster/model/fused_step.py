@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk, in_window_pool
+from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk, in_window_pool, rope_positions
 from cluster.model.hf.traced_model import TracedModel
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class FusedStep:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         layouts = layout, BatchLayout.of(windowed) if windowed else layout
         tokens = [token for chunk in chunks for token in chunk.token_ids]
-        hidden = self.layers(tokens, layout.positions, layouts, hidden)
+        hidden = self.layers(tokens, rope_positions(chunks, layout), layouts, hidden)
         if not self.head:
             return {"hidden": hidden}
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]

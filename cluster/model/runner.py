@@ -112,7 +112,12 @@ class Runner:
             trace = self._traces[start - 1]
             incoming = trace.as_output(trace.hidden_of(boundary["hidden"]))
             route[start - 1] = LayerProxy(modules[start - 1], lambda *_, **__: incoming)
-        if layers in self.fused:
+        images = inputs.images
+        if images and (images.is_bidirectional or images.adds_to(start)):  # Nothing fused can.
+            route[start:end] = modules[start:end]
+            for i in filter(images.adds_to, range(start, end)):
+                route[i] = LayerProxy(modules[i], images.add_level, i, self._traces[i], modules[i])
+        elif layers in self.fused:
             route[start] = LayerProxy(modules[start], self.fused[layers].run, _layouts(inputs))
         else:
             route[start:end] = self._layers[start:end]
@@ -125,15 +130,21 @@ class Runner:
         if not head:
             route[end - 1] = keep(route[end - 1], outgoing)
             route[last] = LayerProxy(modules[last], _exit_after, route[last])
+        ids, positions, hook = inputs.token_ids[None], inputs.positions[None], None
+        if images:
+            ids, positions = images.model_inputs(inputs.token_ids, inputs.positions)
+        if images and not start:
+            embedding = self.traced_model.model.get_input_embeddings()
+            hook = embedding.register_forward_hook(images.replace_embeddings)
         try:
             output = self.traced_model.run(
-                route,
-                input_ids=inputs.token_ids[None],
-                position_ids=inputs.positions[None],
-                logits_to_keep=inputs.sampled_rows,
+                route, input_ids=ids, position_ids=positions, logits_to_keep=inputs.sampled_rows
             )
         except _EarlyExit:
             return outgoing
+        finally:
+            if hook:
+                hook.remove()
         final = {"final": self.final["hidden"]} if self.final else {}
         return {"logits": output.logits[0], **final}
 

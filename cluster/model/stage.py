@@ -15,11 +15,16 @@ from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling, Scoring, blocks_for
 from cluster.model.backends.factory import open_backend
+from cluster.model.batch_images import BatchImages
 from cluster.model.cuda_graphs import DecodeGraphs
+from cluster.model.hf import weightless
+from cluster.model.hf.image_processor import processor_for
 from cluster.model.hf.mtp import MtpModel
 from cluster.model.hf.traced_model import TracedModel
+from cluster.model.hf.vision import VisionModel, VisionSpec
+from cluster.model.image_encoder import ImageEncoder
 from cluster.model.kv_transfer import KVTransfer
-from cluster.model.loading.loader import MTP, LoadedWeights, Loader
+from cluster.model.loading.loader import MTP, VISION, LoadedWeights, Loader
 from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.mtp_head import MtpHead
 from cluster.model.runner import Layers, Runner
@@ -62,12 +67,14 @@ class Stage:
         weights: Weights | None = None,
         kv_dtype: str = "auto",
         mtp: bool = False,
+        images: bool = False,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
         `kept` is an earlier stage's `loaded_weights`. Without `warm`, no kernel or collective
         runs, so another stage may be serving meanwhile, and `warm_up` must follow. `weights` are
         read in place of the source's own. With `mtp`, the last stage's samples come with guesses.
+        With `images`, chunks may have those, and the first stage holds the vision encoder.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self._traced_model = traced_model = TracedModel(source.folder(), quantize)
@@ -101,6 +108,14 @@ class Stage:
             mtp_model.check_stored(weights.names())
         modules = {k: v for layers in ranges for k, v in traced_model.modules_of(*layers).items()}
         loader.fill(modules, partial(on_progress, "loading weights"))
+        self._vision = VisionSpec.of(source.folder(), traced_model.family) if images else None
+        self._encoder = None
+        if self._vision and any(start == 0 for start, _ in ranges):
+            encoder = VisionModel(self._vision, traced_model.family, traced_model.stored_dtype)
+            weightless.place(encoder.model, self.device, self.dtype)
+            loader.fill_encoder(encoder, partial(on_progress, "loading the vision encoder"))
+            processor = processor_for(source.folder(), self._vision.config)
+            self._encoder = ImageEncoder(encoder, self._vision, processor, backend)
         self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
         self._runners, self._mtp = [runner], None
         if mtp_model:
@@ -130,6 +145,7 @@ class Stage:
         """The weights here that a stage with `ranges` would need too."""
         paths = [path for layers in ranges for path in self._traced_model.modules_of(*layers)]
         paths += [MTP] * any(map(self._runner.is_last, ranges))
+        paths += [VISION] * any(start == 0 for start, _ in ranges)
         return {
             key: held for path in paths for key, held in self._loaded_weights.get(path, {}).items()
         }
@@ -187,23 +203,37 @@ class Stage:
         """
         is_last = self._runner.is_last(layers)
         is_scored = is_last and any(chunk.scoring for chunk in chunks)
-        if not is_scored and (fused_step := self.fused_steps.get(layers)):
+        images = self._images(layers, chunks, boundary)
+        if not (is_scored or images) and (fused_step := self.fused_steps.get(layers)):
             return fused_step.run(
                 chunks, self._own_array(boundary["hidden"]) if layers[0] else None
             )
         head = is_last and any(chunk.sampling for chunk in chunks)
         incoming = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
         if is_scored:
-            inputs = self._backend.inputs(chunks)
+            inputs = self._backend.inputs(chunks)._replace(images=images)
             logits, scores = run_and_score(self._runner, layers, inputs, incoming)
             return {"logits": self._backend.export(logits), "scores": scores}
         if self.graphs and self.graphs.covers(layers, chunks):
             output = self.graphs.replay(layers, chunks, incoming)
         else:
-            output = self._runner.run(layers, self._backend.inputs(chunks), incoming, head)
+            inputs = self._backend.inputs(chunks)._replace(images=images)
+            output = self._runner.run(layers, inputs, incoming, head)
+        if images and images.features is not None and images.adds_to(layers[1]) and not is_last:
+            output["image_features"] = images.features
         if is_last and not head:
             output = {"logits": torch.empty(0, 0, dtype=self.dtype, device=self.device)}
         return {name: self._backend.export(tensor) for name, tensor in output.items()}
+
+    def _images(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> BatchImages | None:
+        if not (self._vision and (images := [one for chunk in chunks for one in chunk.images])):
+            return None
+        features = None
+        if self._encoder and not layers[0]:
+            features = torch.cat(list(map(self._encoder.encode, images)))
+        elif "image_features" in boundary:
+            features = self._receive(boundary["image_features"])
+        return BatchImages(chunks, self._vision, features, self.device)
 
     def _receive(self, hidden: np.ndarray | torch.Tensor) -> torch.Tensor:
         """A private copy, on this stage's device and in its dtype."""
@@ -239,6 +269,8 @@ class Stage:
     def _largest_step(self, max_tokens: int, max_seqs: int) -> None:
         """All chunks reuse one KV block, since attention's memory does not grow with context."""
         self.allocate(1)
+        if self._encoder:
+            self._encoder.trial()
         count = min(max_tokens, max_seqs)
         tokens = min(max_tokens, count * self._traced_model.max_positions)
         lengths = [(tokens + index) // count for index in range(count)]

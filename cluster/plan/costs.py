@@ -105,6 +105,7 @@ class Costs:
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
         fixed_bytes = held + head + embedding - tied + self._state_slots * state_bytes
+        fixed_bytes += first * model.encoder_parameters * size
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
         sizes = fixed_bytes, kv_bytes, window_bytes, self._state_slots * state_bytes
         fixed_bytes, kv_bytes, *others = (size.astype(np.int64) for size in sizes)

@@ -43,6 +43,14 @@ class LayerDescription:
         return *own, *self.extra_caches
 
 
+class EncoderDescription(NamedTuple):
+    """A vision encoder with its projector. It runs where the embedding does."""
+
+    parameters: int
+    layers: int
+    whole_tokens: int  # So many tokens of an image must be in one chunk.
+
+
 @dataclass(frozen=True)
 class ModelDescription:
     layers: tuple[LayerDescription, ...]
@@ -61,6 +69,11 @@ class ModelDescription:
     draft_bytes: int = 0  # All that a draft model takes, in the host memory of the first stage.
     mtp: LayerDescription | None = None  # With it, the last stage holds the embedding too.
     kv_dtype: str = "auto"
+    encoder: EncoderDescription | None = None  # None unless images are served.
+
+    @property
+    def encoder_parameters(self) -> int:
+        return self.encoder.parameters if self.encoder else 0
 
     @property
     def cuts(self) -> list[int]:

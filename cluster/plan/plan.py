@@ -32,6 +32,7 @@ class Plan:
     spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
     max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
     pools: PoolSpec = _MAIN_POOL_ONLY
+    has_encoder: bool = False  # For images, on the stage with the embedding.
 
     @property
     def places(self) -> list[Place]:

@@ -181,6 +181,7 @@ class _Planner:
             frozenset(spare_nodes),
             self._max_seqs(devices),
             pools,
+            bool(self._model.encoder),
         )
 
     def _pools_on(self, devices: Sequence[Device]) -> PoolSpec:

@@ -27,6 +27,8 @@ def pool_spec(
     )
     request_bytes = request_tokens * (every - own) + window * own
     in_flight = max(_IN_FLIGHT_TOKENS, int(_IN_FLIGHT_SHARE * request_bytes / own))
+    if model.encoder and model.encoder.whole_tokens:
+        in_flight = max(in_flight, model.encoder.whole_tokens + _EDGE_TOKENS)
     each = _whole_blocks(window) + _EDGE_TOKENS
     least = _whole_blocks(window + in_flight)
     return PoolSpec(

@@ -87,6 +87,7 @@ def _roundings(
         return []
     inner = sum(layer.parameters for layer in model.layers)
     outer = model.embedding_parameters + model.head_parameters - model.tied_parameters
+    outer += model.encoder_parameters
     rest = outer + settings.scheduler.max_seqs * sum(layer.state_bytes for layer in model.layers)
     return [
         kind

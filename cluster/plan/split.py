@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from cluster.config.split import LANGUAGE_MODULE, Module, Partitioning, SplitSettings
+from cluster.config.split import LANGUAGE_MODULE, VISION_MODULE, Module, Partitioning, SplitSettings
 from cluster.errors import ConfigError
 from cluster.plan.partition import Partition, chunk_sizes, fill, join, walk
 from cluster.plan.recompute import marked
@@ -63,8 +63,10 @@ def settings_for(ranges: Sequence[LayerRange]) -> dict[str, Any]:
     return {"offsets": tuple(tuple(size - base for size in chunk) for chunk in sizes)}
 
 
-def partition_of(split: SplitSettings, ranges: Sequence[LayerRange]) -> Partition:
-    """Every module's entries, with their recompute marks."""
+def partition_of(
+    split: SplitSettings, ranges: Sequence[LayerRange], encoder_layers: int = 0
+) -> Partition:
+    """Every module's entries, with their recompute marks. An encoder precedes the embedding."""
     stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
     parts = []
     for module in split.modules or [Module(name=LANGUAGE_MODULE)]:
@@ -75,6 +77,10 @@ def partition_of(split: SplitSettings, ranges: Sequence[LayerRange]) -> Partitio
         else:
             partition = _partitioned(module.name, module.layers or layers, how, split, stages)
         parts.append(marked(partition, how.recompute) if how.recompute else partition)
+    if encoder_layers and not split.modules:
+        sizes = [[0] * stages for _ in parts[0][0]]
+        sizes[0][ranges[0].stage] = encoder_layers
+        parts.insert(0, fill(VISION_MODULE, encoder_layers, Partitioning(), sizes, split.placement))
     return join(parts)
 
 

@@ -9,7 +9,7 @@ from cluster.checkpoint.meta import Topology, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP
-from cluster.errors import ConfigError
+from cluster.errors import ConfigError, ModelError
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
@@ -30,6 +30,7 @@ class ModelInfo(NamedTuple):
     draft: DraftInfo | None = None
     chat_template: str | None = None  # The text of the `chat_template` setting's file.
     rounded: Mapping[str, ModelDescription] = {}  # Under other values of `quantize`, if asked for.
+    why_no_images: str = "it has no vision encoder"  # If its description has none.
 
     @property
     def has_local_shards(self) -> bool:
@@ -58,6 +59,7 @@ def inspect_model(
     # Slow to import, and a wrong name needs neither.
     from cluster.model.hf.mtp import MtpModel
     from cluster.model.hf.traced_model import TracedModel
+    from cluster.model.hf.vision import VisionModel, VisionSpec
     from cluster.model.loading import tensor_plan
 
     traced_model = TracedModel(folder := source.folder(), settings.model.quantize)
@@ -66,12 +68,21 @@ def inspect_model(
     if settings.model.draft == MTP:
         mtp = MtpModel(folder, traced_model, settings.model.quantize).describe_layer(0)
 
+    encoder, why_no_images = None, "the server was started with --max-images 0"
+    try:
+        vision = VisionSpec.of(folder, family := traced_model.family)
+        if settings.model.max_images:
+            encoder = VisionModel(vision, family, traced_model.stored_dtype).describe()
+    except ModelError as error:
+        why_no_images = str(error)
+
     def describe(traced: TracedModel) -> ModelDescription:
         split_layers = {n: tensor_plan.rank_layers(traced, n) for n in sorted(degrees)}
         return replace(
             traced.describe(settings.model.dtype),
             split_layers=split_layers,
             mtp=mtp,
+            encoder=encoder,
             kv_dtype=settings.cache.kv_dtype,
         )
 
@@ -84,7 +95,8 @@ def inspect_model(
         kind: replace(describe(traced_model.quantized(kind)), draft_bytes=description.draft_bytes)
         for kind in kinds * with_rounded
     }
-    return ModelInfo(source, description, read_topology(folder), draft, chat_template, rounded)
+    shards = read_topology(folder)
+    return ModelInfo(source, description, shards, draft, chat_template, rounded, why_no_images)
 
 
 def _read_template(path: str) -> str:

@@ -68,7 +68,11 @@ def _report(
     settings: PipelineSettings,
 ) -> Json:
     proposal = None if settings.split.tp else propose_degree(model, nodes, settings)
-    partition, length = partition_of(settings.split, plan.ranges), context_length(model, settings)
+    encoder_layers, length = (
+        model.encoder.layers if model.encoder else 0,
+        context_length(model, settings),
+    )
+    partition = partition_of(settings.split, plan.ranges, encoder_layers)
     heads = next((layer.attention.heads for layer in model.layers if layer.attention), 0)
     sizes = model.hidden_size, heads, length
     kept = [
@@ -135,9 +139,11 @@ def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
         )
     if report["left_out"]:
         out.print(f"Not used: {', '.join(report['left_out'])}.")
+    entries = (entry for stage in report["partition"] for chunk in stage for entry in chunk)
+    has_modules = bool(settings.split.modules) or len({entry["module"] for entry in entries}) > 1
     if (
         settings.split.is_partitioned
-        or settings.split.modules
+        or has_modules
         or settings.split.recompute
         or settings.split.mtp_layers
     ):
@@ -145,9 +151,7 @@ def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
         for stage, chunks in enumerate(report["partition"]):
             for chunk, entries in enumerate(chunks):
                 kept = "" if chunk else size(report["backward_activation_bytes"][stage])
-                listed = _listed(
-                    [Entry(**entry) for entry in entries], bool(settings.split.modules)
-                )
+                listed = _listed([Entry(**entry) for entry in entries], has_modules)
                 drawn.add_row("" if chunk else str(stage), str(chunk), listed, kept)
         out.print()
         out.print(drawn)

@@ -19,6 +19,7 @@ from serving.core.chat.reader import Reader
 from serving.core.chat.template import Chat, ChatTemplate, Turn
 from serving.core.choice import Choice, Piece, failure_of
 from serving.core.grammar.matcher import Compiler, Matcher
+from serving.core.images import ImageReader
 from serving.core.options import Defaults, Options, as_integer
 from serving.core.text.detokenizer import Detokenizer
 from serving.core.text.tokenizer import Tokenizer
@@ -131,7 +132,9 @@ class Generator:
         folder = self.pipeline.model.source.folder()
         self.tokenizer = Tokenizer(folder, self.pipeline.model.chat_template)
         self.defaults = Defaults.read(folder, self.tokenizer.eos_id)
-        self._template = ChatTemplate(self.tokenizer, self.pipeline.settings.model.tool_call_parser)
+        settings = self.pipeline.settings.model
+        images = ImageReader(self.pipeline.model, settings.max_images)
+        self._template = ChatTemplate(self.tokenizer, settings.tool_call_parser, images)
         size = self.pipeline.model.description.vocab_size
         self._grammars = Compiler(self.tokenizer, size, self.defaults.eos_ids)
 
@@ -212,8 +215,11 @@ class Generator:
             stop_ids,
             None if logits_processor.is_idle else logits_processor,
             None if top is None else PromptScores(len(prompt), top),
-            BlockHashes(options.cache_salt),
+            BlockHashes(
+                options.cache_salt, turn.images.digests_by_block() if turn.images else None
+            ),
             options.priority,
+            turn.images,
         )
 
     def encode(self, prompt: Prompt, options: Options, context: int | None = None) -> Turn:

@@ -249,3 +249,15 @@ def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):
     model = save_two_layers(tmp_path)
     chain = Chain(model, (0, 1, 2), device=DEVICE, dtype="float32", max_graph_seqs=1)
     assert_scores_as_transformers(chain, model, *random_prompts(5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_an_image(tmp_path, family):
+    pytest.importorskip("fastapi", reason="images are read by the serving layer")
+    from tests.parity import test_images as images
+
+    model, parts = images.multimodal.save(tmp_path, family), ["a", images.noise(0, 24, 16), "b"]
+    generator = images.generator_for(model, stage_options=EXACT | {"max_graph_seqs": 1})
+    reply = images.ask(generator, images.asking(*parts))
+    images.assert_as_transformers(reply, images.multimodal.oracle(model, parts, 5))

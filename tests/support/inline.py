@@ -29,9 +29,11 @@ def inline_pipeline(model):
 class InlinePipeline:
     """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
 
-    def __init__(self, model, cuts=(0, 2, 4), **settings):
+    def __init__(self, model, cuts=(0, 2, 4), stage_options=None, **settings):
         self.settings = load_settings(model, **settings)
-        self.model, self.chain = inspect_model(self.settings), Chain(model, cuts)
+        self.model = inspect_model(self.settings)
+        images = bool(self.model.description.encoder)
+        self.chain = Chain(model, cuts, images=images, **stage_options or {})
         self.max_model_len = self.model.description.max_positions
         self.reset()
 

@@ -62,7 +62,7 @@ class Model:
             made.add_tokens(sorted({*self.form.markers, *thinking, *channels} - plain), True)
         made.save_pretrained(folder)
         self.tokenizer = Tokenizer(Path(folder), source)
-        self.template = ChatTemplate(self.tokenizer, "auto")
+        self.template = ChatTemplate(self.tokenizer, "auto", None)
         self.compiler = Compiler(self.tokenizer, self.tokenizer.size, frozenset([tiny.EOS]))
 
     def prompt(self, messages, variables=None, **options):

@@ -28,7 +28,7 @@ TOOLS = [
 
 
 def prompts_of(tokenizer):
-    template = ChatTemplate(tokenizer, "auto")
+    template = ChatTemplate(tokenizer, "auto", None)
 
     def prompt(messages, **fields):
         body = ChatBody.model_validate({"messages": messages} | fields)

@@ -193,6 +193,7 @@ class SpeculativeScheduler(Scheduler):
             if not has_room or self.kv.chunk_end(allocation, start, end, is_draft=True) < end:
                 break  # No request is preempted for a draft token.
             place = self.kv.place(allocation, start, end, is_draft=True)
+            place |= request.image_fields(start, end)
             chunk = Chunk(token_ids[-1:], start, sampling=request.next_sampling(token_ids), **place)
             entries.append(ScheduledChunk(request, request.attempt, allocation, chunk))
             ahead.sent += 1

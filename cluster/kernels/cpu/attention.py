@@ -66,6 +66,10 @@ class PagedCache:
         keys, values = self._keys[blocks, heads], self._values[blocks, heads]
         return torch.from_numpy(np.stack([keys.swapaxes(2, 3), values[..., : keys.shape[2]]]))
 
+    def gather(self, blocks: list[int]) -> list[torch.Tensor]:
+        """Keys and values, as [tokens, heads, head size]."""
+        return list(self.read(blocks, slice(None)).transpose(2, 3).flatten(1, 2))
+
     def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
         keys, values = contents.float().numpy()
         self._keys[blocks, heads] = keys.swapaxes(2, 3)

@@ -16,6 +16,7 @@ class DeviceLayout(NamedTuple):
 
     token_ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
+    rope_positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens]: where in the pool each token's key and value go.
     sampled_rows: torch.Tensor  # [chunks that sample]
     table_starts: torch.Tensor  # [tokens]: the offset of each one's table in `blocks`.
@@ -36,9 +37,9 @@ class PackedLayout:
     """
 
     def __init__(self, chunks: list[Chunk]) -> None:
-        fields: list[list[int]] = [[] for _ in range(10)]
-        token_ids, positions, slots, sampled_rows, table_starts = fields[:5]
-        read_slots, state_slots, decodes, tiles, blocks = fields[5:]
+        fields: list[list[int]] = [[] for _ in range(11)]
+        token_ids, positions, rope_positions, slots, sampled_rows, table_starts = fields[:6]
+        read_slots, state_slots, decodes, tiles, blocks = fields[6:]
         for chunk in chunks:
             count, span = len(chunk.token_ids), range(chunk.start, chunk.end)
             for first in range(0, count, TILE_TOKENS):
@@ -51,6 +52,7 @@ class PackedLayout:
             table_starts += [len(blocks)] * count
             token_ids += chunk.token_ids
             positions += span
+            rope_positions += chunk.rope_positions
             slots += [
                 chunk.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in span
             ]

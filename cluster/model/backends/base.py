@@ -21,11 +21,12 @@ class Inputs(NamedTuple):
     """A batch on the device, with the chunks' tokens concatenated."""
 
     token_ids: torch.Tensor
-    positions: torch.Tensor
+    positions: torch.Tensor  # RoPE's, which are the tokens' own except after an image with M-RoPE.
     sampled_rows: torch.Tensor
     layout: Any  # In the form that the backend's attention reads.
     chunks: Sequence[Chunk] = ()  # Empty in a CUDA graph, where only `layout` describes the batch.
     window_layout: Any = None  # For the window pool, unless that uses the main pool's ids.
+    images: Any = None  # A `BatchImages`, if any chunk has an image's rows.
 
     def layout_in(self, window: int) -> Any:
         """For a cache with this window, or with none."""

@@ -14,7 +14,15 @@ from cluster.kernels.cpu.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.quantized import QuantizedMatrix
 from cluster.kernels.pages import Pages, Tables
-from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling, in_window_pool
+from cluster.messages import (
+    AttentionShape,
+    BatchLayout,
+    Chunk,
+    Sample,
+    Sampling,
+    in_window_pool,
+    rope_positions,
+)
 from cluster.model.backends import cpu_fusion
 from cluster.model.backends.base import Inputs, cache_dtype, product_of
 from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped
@@ -108,7 +116,7 @@ class CpuBackend:
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
         return Inputs(
             torch.tensor([token for chunk in chunks for token in chunk.token_ids]),
-            torch.from_numpy(layout.positions),
+            torch.from_numpy(rope_positions(chunks, layout)),
             torch.tensor(rows, dtype=torch.int64),
             layout,
             chunks,

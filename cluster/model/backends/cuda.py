@@ -125,7 +125,7 @@ class CudaBackend:
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = self._upload(chunks), in_window_pool(chunks)
-        fields = layout.token_ids, layout.positions, layout.sampled_rows
+        fields = layout.token_ids, layout.rope_positions, layout.sampled_rows
         return Inputs(*fields, layout, chunks, windowed and self._upload(windowed))
 
     def _upload(self, chunks: list[Chunk]) -> DeviceLayout:

@@ -28,6 +28,7 @@ class Family(NamedTuple):
     model_type: str
     config: Any
     quantization: Layout | None
+    whole: Any = None  # The whole checkpoint's config.
 
     @property
     def is_multimodal(self) -> bool:
@@ -81,7 +82,8 @@ def read_family(folder: Path) -> Family:
             isinstance(settings, dict) and settings.get("quant_method", "modelopt") == "modelopt"
         ):
             settings = (settings or {}) | own
-    return Family(whole.model_type, config, read_layout(settings, config) if settings else None)
+    layout = read_layout(settings, config) if settings else None
+    return Family(whole.model_type, config, layout, whole)
 
 
 def _read_config(folder: Path, stored: dict[str, Any], model_type: str) -> Any:

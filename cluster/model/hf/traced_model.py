@@ -108,11 +108,7 @@ class TracedModel:
         return [forward for forward in forwards if isinstance(forward, PackedExperts)]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Move the model before loading. Buffers keep their dtype, since RoPE needs precision."""
-        weightless.empty(self.model, device, dtype)
-        for module in self.model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.to(device))
+        weightless.place(self.model, device, dtype)
 
     def run(self, route: list[Any], **inputs: Any) -> Any:
         """The model's own `forward`, with `route` in place of its list of layers."""

@@ -1,6 +1,8 @@
 """Build a model with real buffers, whose parameters are each one scalar expanded to shape."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,12 +31,20 @@ class _LargeOnMeta(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def build(config: Any) -> Any:
+@contextlib.contextmanager
+def on_meta() -> Iterator[None]:
+    """Modules that are made meanwhile have real buffers, and parameters with no memory."""
+
     def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
     with hook, no_init_weights(), _LargeOnMeta():
+        yield
+
+
+def build(config: Any) -> Any:
+    with on_meta():
         model = causal_lm.build(config, dtype=torch.float32, attn_implementation=attention.TRACED)
     # Zeros would hide bugs from the trace.
     empty(model, torch.device("cpu"), torch.float32, value=0.5)
@@ -57,6 +67,14 @@ def empty(model: nn.Module, device: torch.device, dtype: torch.dtype, value: flo
         for name, parameter in list(module.named_parameters(recurse=False)):
             one = torch.full((), value, dtype=dtype, device=device)
             setattr(module, name, nn.Parameter(one.expand(parameter.shape), requires_grad=False))
+
+
+def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Move a model before loading. Buffers keep their dtype, since RoPE needs precision."""
+    empty(model, device, dtype)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device))
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

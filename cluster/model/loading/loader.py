@@ -13,6 +13,7 @@ from cluster.errors import ModelError
 from cluster.model.backends.base import Backend, product_of
 from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import Modules, TracedModel
+from cluster.model.hf.vision import VisionModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
 from cluster.model.layers.linear import GroupedWeight, PackedEmbedding, PackedLinear
@@ -25,7 +26,7 @@ from cluster.model.loading.weight_map import Entry, WeightMap
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
 LoadedWeights = dict[tuple[str, Slice | None, str], Any]
-MTP = "mtp"  # Stands for every module of the MTP layer.
+MTP, VISION = "mtp", "vision"  # Each stands for all the modules of the MTP layer, or the encoder.
 
 
 class Loader:
@@ -64,6 +65,27 @@ class Loader:
             done += size
             on_progress(done, total)
 
+    def fill_encoder(self, encoder: VisionModel, on_progress: Callable[[int, int], None]) -> None:
+        """Every rank holds all of it, and `quantize` leaves it as it is stored."""
+        weight_map, modules = WeightMap(encoder, self._weights), dict(encoder.model.named_modules())
+        self.loaded_weights[VISION] = self._filling = LoadedWeights()
+        for done, (path, module) in enumerate(modules.items(), 1):
+            try:
+                sources: dict[str, _Source] = {
+                    name: (weight_map.find(f"{path}.{name}", tensor.shape), None)
+                    for name, tensor in own_tensors(module).items()
+                }
+            except ModelError as error:
+                raise ModelError(f"{error}. To serve only text, give --max-images 0") from error
+            if isinstance(module, PackedLinear):
+                load = partial(pack_part, self._backend, *sources["weight"], False, None)
+                bias = self._read(*sources["bias"]) if "bias" in sources else None
+                matrix = self._hold(sources["weight"], "packed", load)
+                module.product = product_of(self._backend, matrix, bias)
+            else:
+                self._fill_plain(module, sources)
+            on_progress(done, len(modules))
+
     def fill_mtp(self, model: TracedModel, on_progress: Callable[[int, int], None]) -> None:
         """The last call. The embedding and the LM head are held once for both models."""
         self._traced_model, self._weight_map = model, WeightMap(model, self._weights)
@@ -93,7 +115,10 @@ class Loader:
             for name in module.forward.names:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
                 self._fill_experts(module, name, plain.pop(name)[0], biases)
-        for name, (entry, part) in plain.items():
+        self._fill_plain(module, plain)
+
+    def _fill_plain(self, module: Any, sources: dict[str, _Source]) -> None:
+        for name, (entry, part) in sources.items():
             # Buffers keep their dtype: a router's bias needs the precision.
             if name in module._buffers:
                 load = partial(_read_like, entry, part, getattr(module, name))

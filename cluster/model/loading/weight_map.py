@@ -29,6 +29,7 @@ from cluster.checkpoint.weights import ROW_MULTIPLE, Slice, Weights
 from cluster.errors import ModelError, one_line
 from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import TracedModel
+from cluster.model.hf.vision import VisionModel
 from cluster.model.layers.experts import is_experts
 
 # The conversions that only stack experts or join their columns, and so need no floats.
@@ -175,7 +176,7 @@ class _Experts(Entry):
 class WeightMap:
     """Built from names alone: a file is opened only when one of its tensors is requested."""
 
-    def __init__(self, traced_model: TracedModel, weights: Weights) -> None:
+    def __init__(self, traced_model: TracedModel | VisionModel, weights: Weights) -> None:
         self._model, self._ties = traced_model.model, traced_model.ties
         self._weights = ModelWeights(weights, traced_model.family.quantization)
         self._dtype = traced_model.stored_dtype  # For quantized weights that must be dequantized.

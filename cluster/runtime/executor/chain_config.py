@@ -85,4 +85,5 @@ def session_spec(
         plan.pools,
         settings.cache.kv_dtype,
         settings.model.draft == MTP,
+        plan.has_encoder,
     )

@@ -37,6 +37,7 @@ class SessionSpec(NamedTuple):
     pools: PoolSpec = PoolSpec()
     kv_dtype: str = "auto"
     mtp: bool = False
+    images: bool = False
 
 
 class Hop(NamedTuple):
@@ -127,6 +128,17 @@ def split_edits(number: int, batch: Batch) -> tuple[BatchMessage, EditsMessage |
         return BatchMessage(number, batch), None
     plain = Batch(batch.id, with_edits(batch.chunks, [None] * len(edits)))
     return BatchMessage(number, plain, has_edits=True), EditsMessage(number, edits)
+
+
+def without_image_files(batch: Batch) -> Batch:
+    """Ranges after the first need to know only where the images are."""
+    if not any(chunk.images for chunk in batch.chunks):
+        return batch
+    chunks = [
+        chunk._replace(images=tuple(image._replace(data=b"") for image in chunk.images))
+        for chunk in batch.chunks
+    ]
+    return Batch(batch.id, chunks)
 
 
 def with_edits(chunks: list[Chunk], edits: list[LogitsEdits | None]) -> list[Chunk]:

@@ -175,6 +175,7 @@ class Session:
             quantize=spec.quantize,
             kv_dtype=spec.kv_dtype,
             mtp=spec.mtp,
+            images=spec.images,
         )
 
     def _link(self, hop: Hop) -> tuple[Link, str | None]:

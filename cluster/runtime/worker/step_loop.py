@@ -116,7 +116,7 @@ class StepLoop:
             self._links[position + 1].send(output, partial(self._send, position + 1, message))
 
     def _send(self, position: int, message: BatchMessage, output: Activations) -> None:
-        message.activations = output
+        message.activations, message.batch = output, messages.without_image_files(message.batch)
         if position in self._spec.ranges:
             self.receive(position, message)
         else:

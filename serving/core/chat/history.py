@@ -6,6 +6,7 @@ from typing import Any
 
 from cluster.errors import RequestError
 from serving.core.chat.formats import CallFormat
+from serving.core.chat.image_parts import PART_BREAK, mark_of
 from serving.core.text.objects import ObjectReader
 
 Message = dict[str, Any]
@@ -19,8 +20,13 @@ _ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = "text", "refusal"
 
 
-def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat) -> list[Message]:
-    """Content is text, arguments are objects, and every call and result has a usable id."""
+def normalized(
+    messages: Sequence[Mapping[str, Any]], form: CallFormat, urls: list[str]
+) -> list[Message]:
+    """Content is text, arguments are objects, and every call and result has a usable id.
+
+    Each image becomes a mark, and its URL is added to `urls`.
+    """
     history, objects, call_id = [], ObjectReader(), "call_0"
     usable: dict[str, str] = {}  # By the id that the client gave.
     for index, given in enumerate(messages):
@@ -28,7 +34,7 @@ def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat) -> list[
             raise RequestError("each message should be an object with a role", "messages")
         message = {key: value for key, value in given.items() if value is not None}
         message["role"] = _ROLES.get(message["role"], message["role"])
-        texts = _text(message.get("content", "")), _text(message.pop("refusal", ""))
+        texts = _text(message.get("content", ""), urls), _text(message.pop("refusal", ""), urls)
         message["content"] = "\n".join(filter(None, texts))
         given_reasoning = [message.pop(key) for key in REASONING_KEYS if key in message]
         if reasoning := next((one for one in given_reasoning if one and type(one) is str), None):
@@ -50,18 +56,27 @@ def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat) -> list[
     return history
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, urls: list[str]) -> str:
     if isinstance(content, list | tuple):
-        return "\n".join(map(_text_of_part, content))
+        known = len(urls)
+        texts = [_text_of_part(part, urls) for part in content]
+        return (PART_BREAK if len(urls) > known else "\n").join(texts)
     if not isinstance(content, str):
         raise RequestError("a message's content should be text or a list of parts", "messages")
     return content
 
 
-def _text_of_part(part: Any) -> str:
+def _text_of_part(part: Any, urls: list[str]) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind == "image_url":
+        url = image.get("url") if isinstance(image := part.get(kind), Mapping) else image
+        if not isinstance(url, str):
+            raise RequestError("an image_url should have a url", "messages")
+        urls.append(url)
+        return mark_of(len(urls) - 1)
     if kind not in _TEXT_PARTS or not isinstance(part.get(kind), str):
-        raise RequestError(f"only text can be sent, not a part of type {kind!r:.40}", "messages")
+        problem = f"only text and image_url can be sent, not a part of type {kind!r:.40}"
+        raise RequestError(problem, "messages")
     return part[kind]
 
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from cluster.engine.images import PromptImages
 from cluster.errors import RequestError
 from serving.core.chat.calls import Calling
 from serving.core.chat.folding import LABEL, History, outline_of, ways_to_fold
 from serving.core.chat.formats import HERMES, PARSERS, THINKING, Thinking, format_for
 from serving.core.chat.history import normalized
+from serving.core.chat.image_parts import render_with_images
 from serving.core.chat.writer import written_tools
+from serving.core.images import CheckedImage, ImageReader
 from serving.core.options import Options
 from serving.core.text.deadline import TemplateTimeout, time_limit
 from serving.core.text.tokenizer import Tokenizer
@@ -46,6 +49,7 @@ class Turn(NamedTuple):
     token_ids: list[int]
     thinking: Thinking | None = None
     calling: Calling | None = None
+    images: PromptImages | None = None
 
     @property
     def markers(self) -> list[str]:
@@ -54,8 +58,8 @@ class Turn(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, tool_call_parser: str) -> None:
-        self._tokenizer, source = tokenizer, tokenizer.template_source
+    def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, images: ImageReader) -> None:
+        self._tokenizer, self._images, source = tokenizer, images, tokenizer.template_source
         self._format = format_for(source, tool_call_parser)
         known = (t for hint, t in THINKING if hint in source or hint in tokenizer.added_ids)
         self._thinking = next(known, None)
@@ -64,8 +68,9 @@ class ChatTemplate:
         if not self._tokenizer.template_source:
             problem = "this model has no chat template: send it a plain prompt"
             raise RequestError(problem, "messages")
-        if not (history := normalized(chat.messages, self._format or HERMES)):
+        if not (history := normalized(chat.messages, self._format or HERMES, urls := list[str]())):
             raise RequestError("there are no messages", "messages")
+        images = self._images.read(urls, context) if urls else []
         # Rendering copies a text several times, holding the GIL. So refuse first what cannot fit.
         for text in _shown_texts(history) if context else ():
             if len(text) >= HUGE:
@@ -80,13 +85,27 @@ class ChatTemplate:
                 elif calling:
                     functions = [tool["function"] for tool in options.tools]
                     history = _with_system(history, written_tools(calling.format, functions))
-                text = self._render(history, variables, calling)
+                history = self._folded(history, variables, calling)
+                if images:
+                    text, images = self._render_with_images(history, variables, images)
+                else:
+                    text = self._tokenizer.render_chat(history, variables)
         except TemplateTimeout:
             problem = f"the model's chat template takes over {_MOST_RENDER_S} s on these messages"
             raise RequestError(f"{problem}: send fewer", "messages") from None
         # Templates write their BOS.
         ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
-        return Turn(ids, self._thinking_after(text.rstrip()), calling)
+        placed = self._images.place(images, ids) if images else None
+        return Turn(ids, self._thinking_after(text.rstrip()), calling, placed)
+
+    def _render_with_images(
+        self, history: History, variables: dict[str, Any], images: list[CheckedImage]
+    ) -> tuple[str, list[CheckedImage]]:
+        tokens = self._images.placeholder, self._tokenizer.decode_whole([self._images.token_id])
+        text, order = render_with_images(
+            self._tokenizer.render_chat, history, variables, tokens, [one.text for one in images]
+        )
+        return text, [images[index] for index in order]
 
     def _tools_as_shown(self, tools: list[Tool], variables: dict[str, Any]) -> list[Tool] | None:
         """Some templates fail on a tool that lacks a field. None if it cannot show them at all."""
@@ -98,7 +117,9 @@ class ChatTemplate:
                     return candidate
         return None
 
-    def _render(self, history: History, variables: dict[str, Any], calling: Calling | None) -> str:
+    def _folded(
+        self, history: History, variables: dict[str, Any], calling: Calling | None
+    ) -> History:
         """With the least folding that lets the template show every message, and the tools."""
         tools = calling.parameters if calling and "tools" in variables else {}
         outline, labels = outline_of(history)
@@ -117,7 +138,7 @@ class ChatTemplate:
                 if not all(name in shown for name in tools):
                     continue
                 if labels <= set(LABEL.findall(shown)):
-                    return self._tokenizer.render_chat(fold(history), variables)
+                    return fold(history)
             except RequestError as error:
                 problem = problem or error
         raise problem or RequestError("the model's chat template leaves out messages", "messages")

@@ -1,0 +1,57 @@
+"""Where a prompt's images are, and what each chunk must carry of them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from cluster.messages import BLOCK_TOKENS, ChunkImage, runs_of
+
+
+class PromptImage(NamedTuple):
+    digest: bytes
+    data: bytes
+    positions: Sequence[int]  # Of the tokens that its features replace.
+    columns: int = 0  # With M-RoPE, those tokens are a grid of this width.
+
+
+class PromptImages:
+    def __init__(self, images: Sequence[PromptImage], is_bidirectional: bool = False) -> None:
+        """If `is_bidirectional`, each token of a run sees all of that run."""
+        self._images = images
+        self._ends = [image.positions[-1] + 1 for image in images]
+        self.whole_runs = [r for one in images for r in runs_of(one.positions) if is_bidirectional]
+        self._shifts = [0]  # RoPE's, before each image and after the last.
+        for _, _, positions, columns in images:
+            side = max(columns, len(positions) // columns) if columns else len(positions)
+            self._shifts.append(self._shifts[-1] + side - len(positions))
+
+    def digests_by_block(self) -> dict[int, bytes]:
+        """Token ids do not tell images apart, so these enter the hashes of the prefix cache."""
+        by_block = groupby(self._images, lambda image: image.positions[0] // BLOCK_TOKENS)
+        return {block: b"".join(image.digest for image in own) for block, own in by_block}
+
+    def run_around(self, position: int) -> range | None:
+        """A run that no chunk may cut at `position`."""
+        return next((run for run in self.whole_runs if run.start < position < run.stop), None)
+
+    def chunk_fields(self, start: int, end: int) -> dict[str, Any]:
+        index = first_index = bisect_left(self._ends, start + 1)
+        shift, carried = self._shifts[index], []
+        while index < len(self._images) and (image := self._images[index]).positions[0] < end:
+            first, last = (bisect_left(image.positions, at) for at in (start, end))
+            if rows := [position - start for position in image.positions[first:last]]:
+                carried.append(ChunkImage(image.digest, image.data, first, rows))
+            index += 1
+        if not (carried and self._images[first_index].columns):
+            return {"images": tuple(carried), "rope_shift": shift}
+        axes = zip(*map(self._rope_at, range(start, end)), strict=True)
+        return {"images": tuple(carried), "rope_axes": list(map(list, axes))}
+
+    def _rope_at(self, position: int) -> tuple[int, int, int]:
+        """Time, row and column."""
+        shift = self._shifts[index := bisect_left(self._ends, position + 1)]
+        if index == len(self._images) or position < (first := self._images[index].positions[0]):
+            return position + shift, position + shift, position + shift
+        row, column = divmod(position - first, self._images[index].columns)
+        return first + shift, first + shift + row, first + shift + column

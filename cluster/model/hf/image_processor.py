@@ -1,0 +1,93 @@
+"""From an image's file to the encoder's inputs and the prompt's text, as Transformers does it."""
+
+import inspect
+import io
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from PIL import Image
+from transformers.image_utils import load_image
+
+from cluster.errors import ModelError, one_line
+
+IMAGE_FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+
+
+class Prepared(NamedTuple):
+    text: str  # What takes the place of the template's placeholder.
+    tokens: int  # In that text, those that features replace.
+    columns: int  # As in `PromptImage`.
+    inputs: dict[str, Any]  # The encoder's.
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Only its header is read yet."""
+    return Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+
+
+def processor_for(folder: Path, config: Any) -> "ImageProcessor":
+    return (_Pixtral if config.model_type == "mistral3" else ImageProcessor)(folder, config)
+
+
+class ImageProcessor:
+    """Transformers' own, without its parts for video and audio, which need further packages."""
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        self._folder, self._config = folder, config
+
+    @property
+    def placeholder(self) -> str:
+        return self._loaded.image_token
+
+    def prepare(self, data: bytes) -> Prepared:
+        return self._prepare(self._loaded, load_image(open_image(data)))
+
+    @cached_property
+    def _loaded(self) -> Any:
+        """At the first image, so that a model whose processor is broken still serves text."""
+        try:
+            stored = transformers.ProcessorMixin.get_processor_dict(self._folder)[0]
+            return self._load(stored, self._part(transformers.AutoImageProcessor))
+        except Exception as error:
+            raise ModelError(f"cannot load its image processor: {one_line(error)}") from error
+
+    def _part(self, auto_class: Any) -> Any:
+        return auto_class.from_pretrained(self._folder, trust_remote_code=False)
+
+    def _load(self, stored: dict[str, Any], for_images: Any) -> Any:
+        kind = transformers.PROCESSOR_MAPPING[type(self._config)]
+        names = set(inspect.signature(kind.__init__).parameters) - {"chat_template"}
+        given = {name: value for name, value in stored.items() if name in names}
+        given |= dict.fromkeys(kind.get_attributes())
+        given |= {
+            "image_processor": for_images,
+            "tokenizer": self._part(transformers.AutoTokenizer),
+        }
+        unchecked = {"check_argument_for_proper_class": lambda *_: None}
+        return type(kind.__name__, (kind,), unchecked)(**given)
+
+    def _prepare(self, loaded: Any, image: Image.Image) -> Prepared:
+        options = {"return_text_replacement_offsets": True, "padding": False}
+        made = loaded(text=[self.placeholder], images=[[image]], **options)
+        [[found]], grid = made.pop("text_replacement_offsets"), made.get("image_grid_thw")
+        columns = 0 if grid is None else int(grid[0][2]) // loaded.image_processor.merge_size
+        tokens = list(made["input_ids"][0]).count(self._config.image_token_id)
+        return Prepared(found["replacement"], tokens, columns, dict(made))
+
+
+class _Pixtral(ImageProcessor):
+    """Transformers' class for this needs torchvision, whose builds must match torch's."""
+
+    placeholder = "[IMG]"
+
+    def _load(self, stored: dict[str, Any], for_images: Any) -> Any:
+        return for_images
+
+    def _prepare(self, loaded: Any, image: Image.Image) -> Prepared:
+        side = self._config.vision_config.patch_size * self._config.spatial_merge_size
+        made = loaded([image], patch_size=side)
+        rows, columns = (int(pixels) // side for pixels in made["image_sizes"][0])
+        text = "[IMG_BREAK]".join([self.placeholder * columns] * rows) + "[IMG_END]"
+        return Prepared(text, rows * columns, 0, dict(made))

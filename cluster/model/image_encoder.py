@@ -1,0 +1,69 @@
+"""Turn an image's file into features, on the stage that has the embedding."""
+
+import inspect
+import io
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cluster.messages import ChunkImage
+from cluster.model.backends.base import Backend
+from cluster.model.hf.image_processor import ImageProcessor, Prepared
+from cluster.model.hf.vision import VisionModel, VisionSpec
+
+_UNFINISHED_IMAGES = 4  # Those whose later rows may yet be asked for.
+_TRIAL_SIZE = 1920, 1080
+
+
+class ImageEncoder:
+    """It keeps nothing that a chunk does not bring again, so any image can be replayed."""
+
+    def __init__(
+        self, model: VisionModel, spec: VisionSpec, processor: ImageProcessor, backend: Backend
+    ) -> None:
+        self._features, self._spec = model.model.model.get_image_features, spec
+        self._processor, self._backend = processor, backend
+        self._unfinished = OrderedDict[bytes, tuple[Prepared, dict[int, torch.Tensor]]]()
+
+    def encode(self, image: ChunkImage) -> torch.Tensor:
+        """[rows, 1 + layers of deepstack, hidden size]"""
+        known = self._unfinished.pop(image.digest, None)
+        prepared, tiles = known or (self._processor.prepare(image.data), {})
+        count = len(prepared.inputs["pixel_values"][0]) if self._spec.is_tiled else 1
+        size, end = prepared.tokens // count, image.first + len(image.rows)
+        # Tile by tile, a large image holds up other requests for less long.
+        wanted = range(image.first // size, -(-end // size))
+        tiles = {at: tiles[at] if at in tiles else self._run(prepared.inputs, at) for at in wanted}
+        if end < prepared.tokens:
+            self._unfinished[image.digest] = prepared, tiles
+            if len(self._unfinished) > _UNFINISHED_IMAGES:
+                self._unfinished.popitem(last=False)
+        first = image.first % size
+        return torch.cat(list(tiles.values()))[first : first + len(image.rows)]
+
+    def trial(self) -> None:
+        """Encode a screenshot's worth of pixels, for a measurement of the memory that it takes."""
+        Image.new("RGB", _TRIAL_SIZE).save(file := io.BytesIO(), "PNG")
+        self._run(self._processor.prepare(file.getvalue()).inputs, 0)
+
+    @torch.inference_mode()
+    def _run(self, inputs: dict[str, Any], tile: int) -> torch.Tensor:
+        backend, given = self._backend, {}
+        for name in inputs.keys() & inspect.signature(self._features).parameters:
+            value = torch.as_tensor(np.asarray(inputs[name]))
+            value = value[:, tile : tile + 1] if self._spec.is_tiled else value
+            dtype = backend.dtype if value.is_floating_point() else None
+            given[name] = value.to(backend.device, dtype)
+        torch.set_num_threads(backend.threads)  # Its attention and convolutions are torch's own.
+        try:
+            output = self._features(**given, return_dict=True)
+        finally:
+            torch.set_num_threads(1)
+        levels = [
+            output.pooler_output,
+            *(output.deepstack_features if self._spec.deepstack else ()),
+        ]
+        return torch.stack([torch.cat([*level]).flatten(0, -2) for level in levels], 1)
