@@ -17,7 +17,7 @@ def tokens(port: int, count: int) -> list[int]:
 def first_token_s(port: int, ids: list[int]) -> float:
     start = time.perf_counter()
     response = post(port, "/v1/completions", {"prompt": ids, "max_tokens": 1, "stream": True})
-    assert "choices" in json.loads(response.readline().removeprefix(b"data: "))
+    assert "choices" in json.loads(next(line[6:] for line in response if line[6:7] == b"{"))
     return time.perf_counter() - start
 
 

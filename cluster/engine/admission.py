@@ -59,7 +59,8 @@ class WaitingQueue:
         cached = bisect_left(hashes, True, key=lambda one: not kv.main.prefixes.has(one))
         for leader in running if cached < len(hashes) else ():
             allocation, length = leader.allocation, len(leader.tokens)
-            if allocation.offered > cached or leader.priority > request.priority:
+            is_next = allocation.offered <= cached < length // BLOCK_TOKENS
+            if not is_next or leader.priority > request.priority:
                 continue
             shared = _in_common(hashes, leader.block_hashes.within(leader.tokens, length))
             if shared > cached:

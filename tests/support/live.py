@@ -29,7 +29,7 @@ def events(response):
     """The JSON of each event in a stream, which must be well formed and end with [DONE]."""
     *blocks, done, rest = response.read().decode("ascii").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(block.removeprefix("data: ")) for block in blocks]
+    return [json.loads(block.removeprefix("data: ")) for block in blocks if block[0] != ":"]
 
 
 def assert_like_transformers(model, prompt, tokens, top_logprobs):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import jsonschema
@@ -82,10 +83,10 @@ class Model:
         grammar, calling = self.compiler.for_answer(options, turn.thinking, turn.calling)
         return turn._replace(calling=calling), grammar and Matcher(grammar, self.compiler.eos_ids)
 
-    def answer(self, text, draw=None, **options):
+    def answer(self, text, draw=None, closes=True, **options):
         """Reasoning, text and calls, or None if the grammar forbids the answer."""
         turn, matcher = self.matcher(**options)
-        if turn.thinking and turn.thinking.is_open:
+        if closes and turn.thinking and turn.thinking.is_open:
             text = turn.thinking.closer + text
         for token in [*self.tokenizer.encode(text, False), tiny.EOS] if matcher else ():
             if not int.from_bytes(matcher.mask(True), "little") >> token & 1:
@@ -195,6 +196,24 @@ def test_rendered_reasoning_comes_apart(model):
         pytest.skip("this template never shows reasoning")
     text = shown[shown.rindex(turn.thinking.opener) : shown.index("Yes.") + 4]
     assert read(turn, text, random.Random(0)) == ("Hm, so.", "Yes.", [])
+
+
+def test_reasoning_is_free_before_a_forced_call_or_a_structured_answer(model):
+    if not (thinking := model.matcher(tools=tools())[0].thinking):
+        pytest.skip("this template has no reasoning")
+    thought = (
+        f"{thinking.opener * (not thinking.is_open)}Say {{{thinking.closer}{thinking.next_channel}"
+    )
+    call, answer = model.written(CALLS[1:]), thinking.answer_channel + "[1]"
+    forced, structured = {"tool_choice": "required"}, {"json_schema": {"type": "array"}}
+    ask = partial(model.answer, tools=tools(), closes=False)
+    assert (
+        ask(thought + call, **forced)
+        == ask(thought + call, **structured)
+        == ("Say {", "", CALLS[1:])
+    )
+    assert ask(thought + answer, **structured) == ("Say {", "[1]", [])
+    assert not ask(thought + answer, **forced)
 
 
 def test_tools_are_listed_for_a_template_that_has_no_place_for_them(tmp_path):

@@ -177,7 +177,7 @@ def test_the_setting_overrules_the_template():
         ("s", "\n a\n", "\n a\n"), ("s", "", ""), ("s", "<b></parameter>!", "<b></parameter>!"),
         ("n", "7", 7), ("n", " 7 ", 7), ("n", "seven", "seven"), ("n", "7 8", "7 8"),
         ("o", "null", None), ("o", "None", None), ("o", "7", "7"), ("o", "x" * 40, "x" * 40),
-        ("unlisted", "007", "007"), ("unlisted", "{'a': True}", {"a": True}),
+        ("n", "NaN", "NaN"), ("unlisted", "007", "007"), ("unlisted", "{'a': True}", {"a": True}),
     ],
 )  # fmt: skip
 def test_the_schema_decides_the_type_of_plain_text(key, written, value):

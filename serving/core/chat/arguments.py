@@ -1,8 +1,9 @@
 """Turn a call's arguments into JSON as they arrive, from the notations that are not JSON."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 
 from serving.core.chat.formats import Literals, Tagged
 from serving.core.chat.layout import pieces_of
@@ -86,16 +87,23 @@ def _ends_value(scanner: Scanner, syntax: Tagged, tail: str) -> Waiting[bool]:
 
 def _typed(text: str, types: frozenset[str]) -> str:
     """The JSON of another type than text only if the schema allows it, or allows no text."""
+    for written in _as_json_and_as_python(text.strip()):
+        with contextlib.suppress(ValueError, RecursionError):
+            kind = type_of(json.loads(written, parse_constant=int))  # `int` refuses NaN.
+            if not types or (kind != "string" and (kind in types or "string" not in types)):
+                return written
+    return as_json(text)
+
+
+def _as_json_and_as_python(text: str) -> Iterator[str]:
+    """Some templates write a value as Python does. That reading is far slower."""
+    yield text
     scanner, parts = Scanner(), list[str]()
-    scanner.add(text.strip())
+    scanner.add(text)
     scanner.ended = True
     next(literal(scanner, _PYTHON, parts.append, is_arguments=False), None)
-    try:
-        kind = type_of(json.loads(written := "".join(parts)))
-    except (ValueError, RecursionError):
-        return as_json(text)
-    is_meant = not types or (kind != "string" and (kind in types or "string" not in types))
-    return written if is_meant and not scanner.has_more else as_json(text)
+    if not scanner.has_more:
+        yield "".join(parts)
 
 
 def literal(
@@ -153,7 +161,8 @@ def _string(scanner: Scanner, quote: str, is_raw: bool, emit: Emit) -> Waiting[b
         scanner.advance()
         is_escape = char == "\\" and not is_raw
         emit((yield from _escape(scanner)) if is_escape else as_json(char)[1:-1])
-        scanner.take()
+        if not scanner.has_more:
+            scanner.take()
     return False
 
 

@@ -35,7 +35,7 @@ def ids(tokens):
 def events(response):
     *blocks, rest = response.read().decode("ascii").split("\n\n")
     assert (rest, response.headers["content-type"].split(";")[0]) == ("", "text/event-stream")
-    return [json.loads(block.removeprefix("data: ")) for block in blocks]
+    return [json.loads(block.removeprefix("data: ")) for block in blocks if block[0] != ":"]
 
 
 def test_greedy_details_and_prefill_match_transformers(client, model, tokenizer):
