@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 _CHECKS = {
-    "kernels": ["attention", "block", "experts", "quantized_kernels", "sampler"],
+    "kernels": ["attention", "block", "experts", "quantized_kernels", "router", "sampler"],
     "graphs": ["graphs", "no_waiting"],
     "parity": ["stage", "quantized"],
 }
