@@ -6,16 +6,14 @@ Both serve at once, and take turns while the other is frozen.
 import argparse
 import contextlib
 import os
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from statistics import geometric_mean, median, stdev
 
 import psutil
 
-from benchmarks.launch import served
+from benchmarks.launch import checkout_of, served
 from benchmarks.processes import descendants, frozen
 from benchmarks.speed import FLAGS, THAW_S
 from benchmarks.speed_report import table
@@ -25,9 +23,9 @@ Server = tuple[int, list[psutil.Process]]  # Its port and its processes.
 
 
 @contextlib.contextmanager
-def server(model: str, checkout: str) -> Iterator[Server]:
+def server(model: str, checkout: str, *flags: str) -> Iterator[Server]:
     others, environment = set(descendants()), os.environ | {"PYTHONPATH": checkout}
-    with served(model, "--stages=2", *FLAGS, environment=environment, cwd=checkout) as port:
+    with served(model, "--stages=2", *FLAGS, *flags, environment=environment, cwd=checkout) as port:
         yield port, [process for process in descendants() if process not in others]
 
 
@@ -57,14 +55,16 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--their-flag", action="append", default=[], help="for the commit's server")
     given = parser.parse_args()
     if given.rounds < 2:
         parser.error("--rounds should be at least 2")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", given.commit])
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        with server(given.model, os.getcwd()) as ours, server(given.model, folder) as theirs:
-            rows = [row(name, ours, theirs, given.rounds) for name in given.workloads]
+    with (
+        checkout_of(given.commit) as folder,
+        server(given.model, os.getcwd()) as ours,
+        server(given.model, folder, *given.their_flag) as theirs,
+    ):
+        rows = [row(name, ours, theirs, given.rounds) for name in given.workloads]
     table(["Workload", "This checkout", given.commit, "Ratio, with its standard error"], rows)
 
 

@@ -36,3 +36,11 @@ def served(
         finally:
             process.send_signal(signal.SIGINT)
             process.wait()
+
+
+@contextlib.contextmanager
+def checkout_of(commit: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield folder

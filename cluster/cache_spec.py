@@ -79,6 +79,10 @@ class PoolSpec(NamedTuple):
     def window_blocks(self, blocks: int) -> int:
         return blocks_for(self.window_tokens(blocks * BLOCK_TOKENS))
 
+    def sizes(self, blocks: int) -> tuple[int, int, int]:
+        """Of the main pool, the window pool and the states."""
+        return blocks, self.window_blocks(blocks), self.state_slots
+
     def nbytes(self, tokens: int, main_bytes: Any, window_bytes: Any) -> Any:
         """Of both pools, given a token's bytes in each."""
         return tokens * main_bytes + self.window_tokens(tokens) * window_bytes

@@ -76,6 +76,10 @@ class CacheSettings(Strict):
     prefix_cache_tokens: Natural | None = Field(
         None, description="KV kept for later requests with the same prefix (default: by device)"
     )
+    kv_mirror: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="copy KV to another node for recoveries (auto: if memory and links allow)",
+    )
 
 
 class SchedulerSettings(Strict):
@@ -115,6 +119,9 @@ class ClusterSettings(Strict):
     )
     spares: Natural = Field(
         1, description="idle workers kept ready on each CPU node, to replace a stage sooner"
+    )
+    weight_cache_gb: Amount = Field(
+        50, description="disk that each CPU node may fill with packed weights, to load them sooner"
     )
     rebalance: Literal["auto", "never"] = Field(
         "auto", description="whether layers move by themselves when a node joins or turns slow"

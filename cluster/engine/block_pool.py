@@ -1,25 +1,44 @@
 """An allocator of blocks or state slots, whose ids mean the same on every stage."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from cluster.engine.prefix_cache import PrefixCache
+from cluster.engine.prefix_cache import Entry, PrefixCache
 
 
 class BlockPool:
     """It counts each block's holders. Nothing may write to a block that `is_shared`."""
 
-    def __init__(self, total: int, held: Iterable[int] = (), cached: int = 0) -> None:
-        """`held` has a block once for each holder. Up to `cached` free ones stay cached."""
+    def __init__(
+        self,
+        total: int,
+        held: Iterable[int] = (),
+        cached: int = 0,
+        entries: Mapping[bytes, Entry] | None = None,
+    ) -> None:
+        """`held` has a block once for each holder. Up to `cached` free ones stay cached.
+
+        `entries` are cached already, the first to be evicted first.
+        """
         self._holders = Counter(held)
         self.total, self.prefixes = total, PrefixCache(cached)
-        self.touched = len(self._holders)  # The most ever in use. On a CPU, only these take memory.
+        for block_hash, entry in (entries or {}).items():
+            self.prefixes.add(block_hash, entry)
+            if entry.block not in self._holders:
+                self.prefixes.make_idle(entry.block, True)
         # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
-        self._unused = [block for block in reversed(range(total)) if block not in self._holders]
+        used = self._holders.keys() | self.prefixes.idle.keys()
+        self._unused = [block for block in reversed(range(total)) if block not in used]
+        self.touched = self.filled  # The most ever in use. On a CPU, only these take memory.
 
     @property
     def free(self) -> int:
-        return len(self._unused) + len(self.prefixes.idle)
+        return len(self._unused) + len(self.prefixes.idle) + len(self.prefixes.pinned_idle)
+
+    @property
+    def filled(self) -> int:
+        """Blocks that are held or cached."""
+        return self.total - len(self._unused)
 
     def is_shared(self, block: int) -> bool:
         return block in self.prefixes or self._holders[block] > 1
@@ -28,7 +47,7 @@ class BlockPool:
         """There must be one `free`."""
         block = self._unused.pop() if self._unused else self.prefixes.evict()
         self._holders[block] = 1
-        self.touched = max(self.touched, self.total - len(self._unused))
+        self.touched = max(self.touched, self.filled)
         return block
 
     def share(self, block_hashes: Iterable[bytes]) -> list[int]:
@@ -45,7 +64,9 @@ class BlockPool:
         if block not in self.prefixes:
             self._unused.append(block)
             return
-        self.prefixes.idle[block] = None
-        self.prefixes.idle.move_to_end(block, last=is_promising)
-        if len(self.prefixes.idle) > self.prefixes.most_idle:
+        self.prefixes.make_idle(block, is_promising)
+        self.trim()
+
+    def trim(self) -> None:
+        while len(self.prefixes.idle) > self.prefixes.most_idle:
             self._unused.append(self.prefixes.evict())

@@ -3,20 +3,31 @@
 A request can resume from a cached prefix only where the window pool still has the blocks before
 it, and a snapshot has the state. Keeping those everywhere would cost more than the KV, so they are
 kept at checkpoints: the block boundaries from which another request is likely to go on.
+
+A recovery resumes a request in the same way, from blocks that the mirrors have too. So a request
+pins two restore points: the last that was mirrored, and the one that is being copied.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from cluster.cache_spec import PoolSpec
 from cluster.engine.block_pool import BlockPool
+from cluster.engine.mirror_index import MirrorIndex
+from cluster.engine.prefix_cache import Entry
+from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, blocks_for
 
 # Tokens before a prompt's end. It may come again whole, without its generation prompt in the next
 # turn, or with another question.
 _CHECKPOINT_DISTANCES = 1, 16, 256
+
+Key = tuple[Pool, bytes]  # Of a cached block.
+Has = Callable[[Pool, bytes], bool]
 
 
 @dataclass(eq=False)
@@ -30,6 +41,9 @@ class Allocation:
     checkpoints: frozenset[int] = frozenset()
     awaited: set[int] = field(default_factory=set)  # Ends of prefixes that others wait to share.
     prompt_end: int | None = None  # From here on, every block boundary gets a snapshot.
+    interim: range = range(0)  # Where a long prompt has snapshots that only a recovery needs.
+    restore_points: list[list[Key]] = field(default_factory=list)
+    duplicates: list[Key] = field(default_factory=list)  # Cached from another request's blocks.
     offered: int = 0  # How many leading blocks have been added to the prefix cache.
     batches: int = 0
     released: bool = False
@@ -38,63 +52,37 @@ class Allocation:
     def window(self) -> list[int]:
         return self.window_blocks[self.passed :]
 
+    @property
+    def held(self) -> list[list[int]]:
+        """By pool."""
+        return [self.blocks, self.window, list(self.states.values())]
+
     def has_snapshot_at(self, position: int) -> bool:
+        if position in self.interim:
+            return True
         is_generated = self.prompt_end is not None and position >= self.prompt_end
         return position in self.checkpoints or (is_generated and not position % BLOCK_TOKENS)
 
 
-class KVManifest(NamedTuple):
-    """What to copy to another chain. Blocks become 0, 1, 2 and so on. Slots keep their numbers."""
-
-    blocks: Sequence[int] = ()
-    slots: Sequence[int] = ()
-    window_blocks: Sequence[int] = ()
-
-    @classmethod
-    def of(cls, allocations: Sequence[Allocation], blocks: int, spec: PoolSpec) -> "KVManifest":
-        """The leading allocations that fit beside a main pool of `blocks`."""
-        main, slots, window = dict[int, None](), dict[int, None](), dict[int, None]()
-        for allocation in allocations:
-            if len(main) + sum(block not in main for block in allocation.blocks) > blocks:
-                break
-            if len(window.keys() | set(allocation.window)) > spec.window_blocks(blocks):
-                break
-            main |= dict.fromkeys(allocation.blocks)
-            slots |= dict.fromkeys(allocation.states.values())
-            window |= dict.fromkeys(allocation.window)
-        return cls(list(main), list(slots), list(window))
-
-    def renumber(self, allocations: Sequence[Allocation]) -> list[bool]:
-        """Give the new ids to each allocation that was copied whole, and say which those are."""
-        main, window = (
-            {old: new for new, old in enumerate(ids)} for ids in (self.blocks, self.window_blocks)
-        )
-        copied = [
-            bool(allocation.blocks)
-            and main.keys() >= set(allocation.blocks)
-            and window.keys() >= set(allocation.window)
-            and set(self.slots) >= set(allocation.states.values())
-            for allocation in allocations
-        ]
-        for allocation in (a for a, is_whole in zip(allocations, copied, strict=True) if is_whole):
-            allocation.blocks, allocation.offered = [main[b] for b in allocation.blocks], 0
-            held = [window[block] for block in allocation.window]
-            allocation.window_blocks = [0] * allocation.passed + held
-        return copied
-
-
 class KVCacheManager:
     def __init__(
-        self, blocks: int, spec: PoolSpec, allocations: Sequence[Allocation] = (), cached: int = 0
+        self,
+        blocks: int,
+        spec: PoolSpec,
+        allocations: Sequence[Allocation] = (),
+        cached: int = 0,
+        entries: Sequence[Mapping[bytes, Entry]] = ({},) * len(Pool),
+        mirrors: MirrorIndex | None = None,
     ) -> None:
-        """`allocations` are taken over. Up to `cached` unused blocks keep their KV."""
-        self.spec, self.cached = spec, cached
-        self.main = BlockPool(blocks, (b for a in allocations for b in a.blocks), cached)
-        self.window = BlockPool(
-            spec.window_blocks(blocks), (b for a in allocations for b in a.window), cached
-        )
-        slots = (slot for allocation in allocations for slot in allocation.states.values())
-        self.states = BlockPool(spec.state_slots, slots, cached and spec.state_slots)
+        """It takes over `allocations`, and `entries` by pool. `cached` unused blocks keep KV."""
+        self.spec, self.cached, self.mirrors = spec, cached, mirrors or MirrorIndex()
+        most_idle = cached, cached, cached and spec.state_slots
+        self.pools = [
+            BlockPool(total, (b for a in allocations for b in a.held[pool]), most, entries[pool])
+            for pool, total, most in zip(Pool, spec.sizes(blocks), most_idle, strict=True)
+        ]
+        self.main, self.window, self.states = self.pools
+        self.mirrors.follow([pool.prefixes for pool in self.pools])
         self.returning = 0  # Allocations that are released, but that a batch in flight still uses.
 
     def has_room_for(self, tokens: int, block_hashes: Sequence[bytes] = ()) -> bool:
@@ -107,13 +95,12 @@ class KVCacheManager:
         # One lookup spares most requests that do not fit a walk over all their blocks.
         if missing > len(block_hashes) or not is_held(block_hashes[missing - 1]):
             return False
-        count = self._resumable(block_hashes, self._matched(block_hashes))
-        return sum(map(is_held, block_hashes[:count])) >= missing
+        return sum(map(is_held, block_hashes[: self.resumable(block_hashes)])) >= missing
 
     def resume(self, allocation: Allocation, block_hashes: Sequence[bytes], tokens: int) -> int:
         """Start an empty allocation with the longest cached prefix of `tokens`. Returns its end."""
-        matched = self._matched(block_hashes)
-        count = self._resumable(block_hashes, matched)
+        matched = len(list(takewhile(self.main.prefixes.has, block_hashes)))
+        count = self.resumable(block_hashes, matched=matched)
         position, hashes = count * BLOCK_TOKENS, block_hashes[:count]
         allocation.blocks, allocation.offered = self.main.share(hashes), count
         if self.spec.window:
@@ -149,7 +136,8 @@ class KVCacheManager:
             return end
         if not (self.states.free or self._may_overwrite(allocation, start, is_draft)):
             return start
-        return min([end, *(position for position in allocation.checkpoints if position > start)])
+        interim = allocation.interim[start // allocation.interim.step :][:1]
+        return min([end, *(at for at in (*allocation.checkpoints, *interim) if at > start)])
 
     def place(
         self, allocation: Allocation, start: int, end: int, is_draft: bool = False
@@ -171,15 +159,55 @@ class KVCacheManager:
     def offer(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
         """Add the allocation's leading blocks to the prefix cache. Every stage has written them."""
         for index in range(allocation.offered, count := len(block_hashes)):
-            self.main.prefixes.add(block_hashes[index], allocation.blocks[index])
+            if not self._add(Pool.MAIN, block_hashes[index], allocation.blocks[index]):
+                allocation.duplicates.append((Pool.MAIN, block_hashes[index]))
+                self.main.prefixes.pin(block_hashes[index])
             if self.spec.window and index >= allocation.passed:
-                self.window.prefixes.add(block_hashes[index], allocation.window_blocks[index])
+                self._add(Pool.WINDOW, block_hashes[index], allocation.window_blocks[index])
         allocation.offered, position = count, count * BLOCK_TOKENS
         if position in allocation.states and allocation.has_snapshot_at(position):
-            self.states.prefixes.add(block_hashes[-1], allocation.states[position])
+            self._add(Pool.STATES, block_hashes[-1], allocation.states[position])
             # Of an answer's snapshots, only the last is of use to the next turn.
             if count > 1 and position - BLOCK_TOKENS >= (allocation.prompt_end or 0):
                 self.states.prefixes.demote(block_hashes[-2])
+        self._pin_restore_point(allocation, block_hashes)
+
+    def restore_point(self, block_hashes: Sequence[bytes], count: int) -> list[Key]:
+        """What resuming after `count` blocks needs, besides those blocks of the main pool."""
+        first = self._passed_at(count * BLOCK_TOKENS) if self.spec.window else count
+        keys = [(Pool.WINDOW, block_hash) for block_hash in block_hashes[first:count]]
+        has_state = count and self.spec.state_slots
+        return [*keys, (Pool.STATES, block_hashes[count - 1])] if has_state else keys
+
+    def has(self, pool: Pool, block_hash: bytes) -> bool:
+        return self.pools[pool].prefixes.has(block_hash)
+
+    def resumable(
+        self, block_hashes: Sequence[bytes], has: Has | None = None, matched: int | None = None
+    ) -> int:
+        """The most leading blocks, of those that it `has`, with the window and state after them."""
+        has = has or self.has
+        if (count := matched) is None:
+            count = len(list(takewhile(partial(has, Pool.MAIN), block_hashes)))
+        while count:
+            if self.spec.state_slots and not has(Pool.STATES, block_hashes[count - 1]):
+                count -= 1
+                continue
+            first = self._passed_at(count * BLOCK_TOKENS) if self.spec.window else count
+            lacking = (i for i in range(first, count) if not has(Pool.WINDOW, block_hashes[i]))
+            if (missing := next(lacking, None)) is None:
+                break
+            count = missing
+        return count
+
+    def mirrored(self, block_hashes: Sequence[bytes]) -> int:
+        """About how many leading blocks would outlast the loss of any stage."""
+
+        def has(pool: Pool, block_hash: bytes) -> bool:
+            return self.has(pool, block_hash) and not self.mirrors.lacks(pool, block_hash)
+
+        matched = bisect_left(block_hashes, True, key=lambda one: not has(Pool.MAIN, one))
+        return self.resumable(block_hashes, has, matched)
 
     def advance(self, allocation: Allocation, position: int) -> None:
         """Every stage has run up to `position`. Free what no later token reads."""
@@ -190,7 +218,8 @@ class KVCacheManager:
             self.window.drop(allocation.window_blocks[allocation.passed], is_kept)
             allocation.passed += 1
         for earlier in [at for at in allocation.states if at < position]:
-            self.states.drop(allocation.states.pop(earlier))
+            is_kept = earlier in allocation.checkpoints or earlier not in allocation.interim
+            self.states.drop(allocation.states.pop(earlier), is_kept)
 
     def rewind(self, allocation: Allocation, position: int) -> None:
         """Free the states of rejected draft tokens.
@@ -213,23 +242,32 @@ class KVCacheManager:
         """Enough is kept to resume from the last block boundary."""
         return self.spec.first_needed(position - position % BLOCK_TOKENS) // BLOCK_TOKENS
 
-    def _matched(self, block_hashes: Sequence[bytes]) -> int:
-        return len(list(takewhile(self.main.prefixes.has, block_hashes)))
+    def _add(self, pool: Pool, block_hash: bytes, block: int) -> bool:
+        """False if another request computed the same block first. That one's is kept."""
+        prefixes = self.pools[pool].prefixes
+        if not prefixes.has(block_hash):
+            prefixes.add(block_hash, Entry(block, self.mirrors.new_serial(pool, block_hash)))
+        return block in prefixes
 
-    def _resumable(self, block_hashes: Sequence[bytes], count: int) -> int:
-        """The most blocks, up to `count`, after which the window and the state are cached too."""
-        while count:
-            if self.spec.state_slots and not self.states.prefixes.has(block_hashes[count - 1]):
-                count -= 1
-                continue
-            first = self._passed_at(count * BLOCK_TOKENS) if self.spec.window else count
-            lacking = (
-                i for i in range(first, count) if not self.window.prefixes.has(block_hashes[i])
-            )
-            if (missing := next(lacking, None)) is None:
-                break
-            count = missing
-        return count
+    def _pin_restore_point(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
+        points, keys = (
+            allocation.restore_points,
+            self.restore_point(block_hashes, len(block_hashes)),
+        )
+        if not (keys and self.has(*keys[-1])):
+            return
+        if points and any(self.mirrors.lacks(*key) for key in points[-1]):
+            return
+        points.append([(Pool.MAIN, block_hashes[-1]), *keys])
+        for pool, block_hash in points[-1]:
+            self.pools[pool].prefixes.pin(block_hash)
+        if len(points) > 2:  # The second takes the first one's place, unless it has been evicted.
+            self._unpin(points.pop(0 if all(self.has(*key) for key in points[1]) else 1))
+
+    def _unpin(self, keys: list[Key]) -> None:
+        for pool, block_hash in reversed(keys):
+            self.pools[pool].prefixes.unpin(block_hash)
+            self.pools[pool].trim()
 
     def _may_overwrite(self, allocation: Allocation, start: int, is_draft: bool) -> bool:
         """Whether nothing else will read the state at `start`."""
@@ -241,8 +279,9 @@ class KVCacheManager:
         if not allocation.released or allocation.batches:
             return
         self.returning -= 1
-        held = allocation.blocks, allocation.window, list(allocation.states.values())
-        for pool, blocks in zip((self.main, self.window, self.states), held, strict=True):
+        for keys in (*allocation.restore_points, allocation.duplicates):
+            self._unpin(keys)
+        for pool, blocks in zip(self.pools, allocation.held, strict=True):
             for block in reversed(blocks):  # A prefix is evicted from its end.
                 pool.drop(block)
         allocation.blocks, allocation.window_blocks, allocation.states = [], [], {}

@@ -4,12 +4,16 @@ There is no prefill or decode phase. The tokens sent for each request catch up w
 it has, under one budget: decodes first, and then prompts in the order of `turns.py`.
 """
 
+import math
+
 from cluster.cache_spec import PoolSpec
+from cluster.engine import kv_manifest
 from cluster.engine.admission import WaitingQueue
-from cluster.engine.kv_cache import Allocation, KVCacheManager, KVManifest
+from cluster.engine.kv_cache import Allocation, KVCacheManager
 from cluster.engine.request import Finish, Output, Request, ScheduledChunk, rank
 from cluster.engine.turns import PromptTurns
 from cluster.errors import RequestError
+from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for
 
 _STEPS_TO_REGROW = 64  # After a failure halves the token budget, this many steps double it.
@@ -17,6 +21,7 @@ _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its
 # A request that was in flight for this many crashes in a row runs alone, and then is failed.
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
 _MAIN_POOL_ONLY = PoolSpec()
+_STEPS_PER_SNAPSHOT, _LEAST_SNAPSHOT_TOKENS = 4, 256  # Within a prompt.
 
 
 class Scheduler:
@@ -63,6 +68,8 @@ class Scheduler:
         if longest and 0 < self.kv.window.total < needed:
             raise RequestError(f"an image of {longest} tokens does not fit the window pool")
         self._queue.add(request)
+        if not self.kv.cached:  # Its blocks are cached all the same, for a recovery to find.
+            request.block_hashes = request.block_hashes.private(request.arrival)
 
     def abort(self, request: Request) -> None:
         """Forget a request. Harmless if it has already finished."""
@@ -115,12 +122,17 @@ class Scheduler:
                 outputs += [self._append(request, sample)] if sample else []
         return outputs
 
-    def lose_kv(self, crash: str | None = None) -> list[Output]:
-        """The KV is gone, and every batch in flight. Requests wait to be replayed.
+    def interrupt(self, crash: str | None = None) -> list[Output]:
+        """The chain is gone, with every batch in flight. `switch` must follow.
 
+        Requests wait to resume from whatever the next chain takes over of the prefix cache.
         `crash` says what went wrong, if a request in flight may have caused it.
         """
         in_flight, self._in_flight = self._in_flight, {}
+        for pool in self.kv.pools:
+            pool.prefixes.most_idle = math.inf
+        for entry in (entry for entries in in_flight.values() for entry in entries):
+            self.kv.batch_returned(entry.allocation)
         flying = dict.fromkeys(entry.request for entries in in_flight.values() for entry in entries)
         outputs = []
         for request in [request for request in flying if crash and request in self.running]:
@@ -133,38 +145,57 @@ class Scheduler:
             self._budget, self._good_steps = max(1, self._budget // 2), 0
         while self.running:
             self._requeue(self.running[-1])
-        self.kv = KVCacheManager(self.kv.main.total, self.pools, cached=self.kv.cached)
         return outputs
 
-    def kv_manifest(self, blocks: int) -> KVManifest:
-        """What fits in a pool of `blocks`, in order of rank. No batch may be in flight."""
-        allocations = [request.allocation for request in sorted(self.running, key=rank)]
-        return KVManifest.of(allocations, blocks, self.pools)
-
-    def switch(
+    def kv_manifest(
         self,
         blocks: int,
-        depth: int,
-        max_tokens: int,
-        moved: KVManifest | None = None,
-        cached: int = 0,
+        is_available: kv_manifest.IsAvailable = lambda *_: True,
+        most_blocks: int | None = None,
+        most_idle: int | None = None,
+    ) -> KVManifest:
+        """What a pool of `blocks` should take over. No batch may be in flight."""
+        running = [request.allocation for request in sorted(self.running, key=rank)]
+        waiting = [request.reusable() for request in self.waiting if request.attempt]
+        most = blocks if most_blocks is None else most_blocks
+        idle = self.kv.cached if most_idle is None else min(most_idle, self.kv.cached)
+        return kv_manifest.choose(self.kv, blocks, running, waiting, most, idle, is_available)
+
+    def mirrored_tokens(self) -> int:
+        """Of the running requests' tokens, those that a recovery would not replay."""
+        hashes = (r.block_hashes.within(r.tokens, r.sent) for r in self.running)
+        return BLOCK_TOKENS * sum(map(self.kv.mirrored, hashes)) if self.kv.mirrors.shards else 0
+
+    def switch(
+        self, blocks: int, depth: int, max_tokens: int, moved: KVManifest = NO_KV, cached: int = 0
     ) -> None:
-        """Continue on another chain, to which `moved` was copied.
+        """Continue on another chain, which has taken over `moved`.
 
         No batch may be in flight, and the new pool must hold any request that the old one took.
-        The prefix cache starts empty, and may keep `cached` blocks.
+        The prefix cache may keep `cached` blocks.
         """
-        copied = (moved or KVManifest()).renumber([request.allocation for request in self.running])
+        old, entries = self.kv, kv_manifest.kept_entries(self.kv, moved)
+        for pool in old.pools:
+            pool.prefixes.most_idle = math.inf  # No entry that is kept may be evicted from here on.
+        copied = kv_manifest.renumber([request.allocation for request in self.running], moved)
         for request, is_whole in reversed(list(zip(self.running, copied, strict=True))):
             if not is_whole:
                 self._requeue(request)
-        if 0 < self.pools.state_slots <= self.max_running:  # There is no slot for a snapshot.
-            cached = 0
-        allocations = [request.allocation for request in self.running]
-        self.kv = KVCacheManager(blocks, self.pools, allocations, cached)
+        allocations, cached = [r.allocation for r in self.running], cached * self._can_resume
+        self.kv = KVCacheManager(blocks, self.pools, allocations, cached, entries, old.mirrors)
+        if blocks == old.main.total:  # Stages have kept their pools.
+            self.kv.main.touched = old.main.touched
         was_cut = self._budget < self._max_tokens
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
+        self._admit()  # Before the blocks that they wait for count against the prefix cache.
+        for pool in self.kv.pools:
+            pool.trim()
+
+    @property
+    def _can_resume(self) -> bool:
+        """Not if there is no slot for a snapshot."""
+        return not 0 < self.pools.state_slots <= self.max_running
 
     def _launch(self, entries: list[ScheduledChunk]) -> Batch | None:
         if not entries:
@@ -184,7 +215,7 @@ class Scheduler:
     def _note_progress(self, request: Request, position: int) -> None:
         if position >= request.crashed_at:
             request.crashes = 0
-        if self.kv.cached and position // BLOCK_TOKENS > request.allocation.offered:
+        if self._can_resume and position // BLOCK_TOKENS > request.allocation.offered:
             self.kv.offer(request.allocation, request.block_hashes.within(request.tokens, position))
         self.kv.advance(request.allocation, position)
 
@@ -208,13 +239,17 @@ class Scheduler:
             if not (request := self._queue.take(self.kv, running)):
                 return
             running.append(request)
-            if self.kv.cached:
+            if self._can_resume:
                 self._skip_cached(request)
             self.kv.grow(request.allocation, blocks_for(len(request.tokens)))
 
     def _skip_cached(self, request: Request) -> None:
         request.sent = self.kv.resume(request.allocation, request.reusable(), len(request.tokens))
-        if request.cached_tokens is None:
+        step = BLOCK_TOKENS * blocks_for(
+            max(_LEAST_SNAPSHOT_TOKENS, _STEPS_PER_SNAPSHOT * self._max_tokens)
+        )
+        request.allocation.interim = range(step, len(request.tokens), step)
+        if self.kv.cached and request.cached_tokens is None:
             request.cached_tokens = request.sent
             self.prefix_queries += len(request.tokens)
             self.prefix_hits += request.sent

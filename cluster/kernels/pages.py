@@ -61,7 +61,7 @@ class Pages:
         parts = [pages[blocks, heads] for pages in self._by_block()]
         return torch.cat(parts, -1).cpu().nan_to_num()[None]  # Unwritten slots may hold NaN.
 
-    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+    def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None:
         parts = contents[0].split([self.spec.width, SCALE_BYTES * (self.scales is not None)], -1)
         for pages, part in zip(self._by_block(), parts, strict=False):
             pages[blocks, heads] = part.to(pages)
@@ -115,6 +115,6 @@ class RowCache:
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         return torch.cat([pages.read(blocks, heads) for pages in self.pages])
 
-    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+    def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None:
         for pages, part in zip(self.pages, contents, strict=True):
             pages.write(blocks, heads, part[None])

@@ -1,137 +1,141 @@
-"""Copy caches and recurrent state from the stages of one split to those of the next.
+"""A rank's caches and recurrent state, apart from its weights, and copies of them.
 
-The two may differ in device, in pool size and in how their ranks divide the KV heads.
+Giver and taker may differ in device, in pool size and in how their ranks divide the KV heads.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from cluster.cache_spec import CacheSpec
+from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool, overlap
 from cluster.messages import BLOCK_TOKENS
-from cluster.model.runner import Runner
+from cluster.model.runner import LayerMemory, Runner
 
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 4 << 20
+_PIECES_AHEAD = 3
+MTP_LAYER = -1  # Its key in `KVPools.memory`.
+
+# Asks every rank or mirror that has the layer, and returns a function that waits for the answers.
+Fetch = Callable[[KVQuery], Callable[[], list[KVData]]]
 
 
-class KVQuery(NamedTuple):
-    """Some of one layer's memory: `heads` of `blocks` of one of its caches, or state `slots`."""
+class _Part(NamedTuple):
+    """One cache or state. Its contents are [keys and values or just 1, blocks, heads, ...]."""
 
-    layer: int
+    pool: Pool
     heads: range
-    blocks: Sequence[int]
-    slots: Sequence[int]
-    cache: int = 0
+    block_bytes: int  # At most.
+    read: Callable[[list[int], slice], torch.Tensor]
+    write: Callable[[list[int], slice, torch.Tensor], None] | None = None
+
+    def runs(self, count: int) -> Iterator[slice]:
+        step = max(1, _PIECE_BYTES // self.block_bytes)
+        return (slice(first, first + step) for first in range(0, count, step))
+
+    def data(self, blocks: Sequence[int], heads: range) -> KVData:
+        if not (heads := overlap(self.heads, heads)):
+            return KVData(heads, "uint8", (), np.empty((0, 0), np.uint8))
+        contents = self.read(list(blocks), _within(self.heads, heads)).transpose(0, 1).contiguous()
+        dtype, rows = str(contents.dtype).removeprefix("torch."), contents.flatten(1)
+        return KVData(heads, dtype, tuple(contents.shape[1:]), rows.view(torch.uint8).numpy())
+
+    def fill(self, blocks: Sequence[int], data: KVData) -> None:
+        if self.write and (heads := overlap(self.heads, data.heads)):
+            rows = torch.from_numpy(np.require(data.rows, requirements="W"))
+            contents = rows.view(getattr(torch, data.dtype)).unflatten(1, data.shape)
+            contents = contents[:, :, _within(data.heads, heads)].transpose(0, 1)
+            self.write(list(blocks), _within(self.heads, heads), contents)
 
 
-class KVData(NamedTuple):
-    """What one rank has of a `KVQuery`. Heads are numbered as in the whole model."""
+class KVPools:
+    """It holds no weights, so it can outlast its stage. Full blocks can be read during a step."""
 
-    heads: range
-    tensors: list[torch.Tensor]
-
-
-Fetch = Callable[[KVQuery], Iterable[KVData]]  # Queries every rank that held the layer.
-
-
-class _Cache(NamedTuple):
-    spec: CacheSpec
-    pages: Any
-    heads: range
-
-    def runs(self, blocks: Sequence[int]) -> Iterator[slice]:
-        return _runs(len(blocks), BLOCK_TOKENS * self.spec.bytes_per_token("auto", 4, False))
-
-
-class KVTransfer:
-    """One rank's side of a transfer. No step may be running."""
-
-    def __init__(self, runner: Runner, rank: int, ranks: int, mtp: Runner | None = None) -> None:
-        """The caches of an `mtp` layer count as the last layer's."""
-        self._runner, self._rank, self._ranks, self._mtp = runner, rank, ranks, mtp
-
-    def read_kv(self, query: KVQuery) -> KVData:
-        if query.slots:
-            return KVData(range(0), [p[list(query.slots)].cpu() for p in self._pools(query.layer)])
-        _, pages, own = self._caches(query.layer)[query.cache]
-        heads = _overlap(own, query.heads)
-        return KVData(heads, [pages.read(list(query.blocks), _within(own, heads))] if heads else [])
-
-    def offload(
-        self, blocks: Sequence[int], slots: Sequence[int], window_blocks: Sequence[int] = ()
-    ) -> Callable[[KVQuery], KVData]:
-        """A `read_kv` that reads a copy on the host, so that the device can be freed first."""
-        kv, states = {}, {}
-        rows = [{n: i for i, n in enumerate(ids)} for ids in (blocks, window_blocks, slots)]
-        for layer in self._layers():
-            for index, cache in enumerate(self._caches(layer)):
-                ids = list(window_blocks if cache.spec.window else blocks)
-                parts = [cache.pages.read(ids[run], slice(None)) for run in cache.runs(ids)]
-                copy = torch.cat(parts, 1) if parts else torch.empty(0)
-                kv[layer, index] = cache.heads, copy, rows[bool(cache.spec.window)]
-            states[layer] = [pool[list(slots)].cpu() for pool in self._pools(layer)]
-
-        def read_kv(query: KVQuery) -> KVData:
-            if query.slots:
-                wanted = [rows[2][slot] for slot in query.slots]
-                return KVData(range(0), [state[wanted] for state in states[query.layer]])
-            own, copy, row_of = kv[query.layer, query.cache]
-            heads, wanted = _overlap(own, query.heads), [row_of[block] for block in query.blocks]
-            return KVData(heads, [copy[:, wanted, _within(own, heads)]] if heads else [])
-
-        return read_kv
-
-    def take(
-        self,
-        blocks: Sequence[int],
-        slots: Sequence[int],
-        window_blocks: Sequence[int],
-        fetch: Fetch,
+    def __init__(
+        self, parts: dict[tuple[int, int], _Part], memory: dict[int, LayerMemory], form: Any = None
     ) -> None:
-        """Copy in each old pool's blocks as blocks 0, 1, 2, ... Slots keep their numbers."""
-        for layer in self._layers():
-            for index, cache in enumerate(self._caches(layer)):
-                ids = window_blocks if cache.spec.window else blocks
-                for run in cache.runs(ids):
-                    for heads, tensors in fetch(KVQuery(layer, cache.heads, ids[run], [], index)):
-                        if heads:
-                            cache.pages.write(run, _within(cache.heads, heads), *tensors)
-            if pools := self._pools(layer):
-                for run in _runs(len(slots), sum(pool[0].nbytes for pool in pools)):
-                    [contents] = fetch(KVQuery(layer, range(0), [], slots[run]))
-                    for pool, rows in zip(pools, contents.tensors, strict=True):
-                        pool[list(slots[run])] = rows.to(pool)
+        """Another stage can take over the `memory` of a layer if its pools have the same `form`."""
+        self._parts, self.memory, self.form = parts, memory, form
 
-    def _layers(self) -> list[int]:
-        return [index for layers in self._runner.ranges for index in range(*layers)]
+    @classmethod
+    def of(cls, runners: Sequence[Runner], rank: int, ranks: int, form: Any) -> "KVPools":
+        """A second runner is an MTP layer's, whose caches count as the last layer's."""
+        main, parts = runners[0], dict[tuple[int, int], _Part]()
+        memory = {layer: main.memory_of(layer) for held in main.ranges for layer in range(*held)}
+        for layer, (_, states) in list(memory.items()):
+            owners = [main.attention.get(layer)]
+            if runners[1:] and main.is_last((layer, layer + 1)):
+                owners += runners[1].attention.values()
+                memory[MTP_LAYER] = runners[1].memory_of(0)
+            own = [part for owner in filter(None, owners) for part in _caches(owner, rank, ranks)]
+            own += (_state(pool) for state in states for pool in state.values())
+            parts.update(((layer, index), part) for index, part in enumerate(own))
+        return cls(parts, memory, form)
 
-    def _pools(self, layer: int) -> list[torch.Tensor]:
-        mixers = self._runner.traced_model.trace.layers[layer].mixers
-        return [pool for mixer in mixers for pool in mixer.pools]
+    def read(self, query: KVQuery) -> KVData:
+        return self._parts[query.layer, query.part].data(query.blocks, query.heads)
 
-    def _caches(self, layer: int) -> list[_Cache]:
-        owners, caches = [self._runner.attention.get(layer)], list[_Cache]()
-        if self._mtp and self._runner.is_last((layer, layer + 1)):
-            owners += self._mtp.attention.values()
-        for owner in filter(None, owners):
-            whole, own = owner.spec.shape.kv_heads, owner.shape.kv_heads
-            first = self._rank * whole // self._ranks if own < whole else 0
-            pairs = zip(owner.specs, owner.caches, strict=True)
-            caches += (
-                _Cache(spec, pages, range(first, first + spec.heads)) for spec, pages in pairs
-            )
-        return caches
+    def read_blocks(self, pool: Pool, blocks: Sequence[int]) -> KVParts:
+        return {k: p.data(blocks, p.heads) for k, p in self._parts.items() if p.pool == pool}
+
+    def on_host(self, manifest: KVManifest) -> "KVPools":
+        """A copy that can only be read, so that the device can be freed."""
+        parts, rows = {}, [{block: row for row, block in enumerate(k.old)} for k in manifest]
+        for key, part in self._parts.items():
+            blocks = list(manifest[part.pool].old)
+            pieces = [part.read(blocks[run], slice(None)) for run in part.runs(len(blocks))]
+            copy = torch.cat(pieces, 1) if pieces else torch.empty(0)
+            parts[key] = part._replace(read=partial(_read_copy, copy, rows[part.pool]), write=None)
+        return KVPools(parts, {})
+
+    def take(self, manifest: KVManifest, layers: set[int], fetch: Fetch) -> None:
+        """Copy in these layers' blocks. No step may be running."""
+        asked = deque[tuple[_Part, Sequence[int], Callable[[], list[KVData]]]]()
+
+        def fill_oldest() -> None:
+            part, blocks, answers = asked.popleft()
+            for data in answers():
+                part.fill(blocks, data)
+
+        for (layer, index), part in self._parts.items():
+            old, new, serials = manifest[part.pool]
+            for run in part.runs(len(old) * (layer in layers)):
+                query = KVQuery(layer, index, part.heads, old[run], serials[run])
+                asked.append((part, new[run], fetch(query)))
+                if len(asked) > _PIECES_AHEAD:
+                    fill_oldest()
+        while asked:
+            fill_oldest()
 
 
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+def _caches(owner: Any, rank: int, ranks: int) -> Iterator[_Part]:
+    whole, own = owner.spec.shape.kv_heads, owner.shape.kv_heads
+    first = rank * whole // ranks if own < whole else 0
+    for spec, pages in zip(owner.specs, owner.caches, strict=True):
+        pool, heads = Pool.WINDOW if spec.window else Pool.MAIN, range(first, first + spec.heads)
+        block_bytes = BLOCK_TOKENS * spec.bytes_per_token("auto", 4, False)
+        yield _Part(pool, heads, block_bytes, pages.read, pages.write)
+
+
+def _state(slots: torch.Tensor) -> _Part:
+    def read(ids: list[int], _: slice) -> torch.Tensor:
+        return slots[ids].cpu()[None, :, None]
+
+    def write(ids: list[int], _: slice, contents: torch.Tensor) -> None:
+        slots[ids] = contents[0, :, 0].to(slots)
+
+    return _Part(Pool.STATES, range(1), slots.itemsize * math.prod(slots.shape[1:]), read, write)
+
+
+def _read_copy(
+    copy: torch.Tensor, row_of: dict[int, int], blocks: list[int], heads: slice
+) -> torch.Tensor:
+    return copy[:, [row_of[block] for block in blocks], heads]
 
 
 def _within(own: range, heads: range) -> slice:
     return slice(heads.start - own.start, heads.stop - own.start)
-
-
-def _runs(count: int, item_bytes: int) -> Iterator[slice]:
-    step = max(1, _PIECE_BYTES // item_bytes)
-    return (slice(first, min(count, first + step)) for first in range(0, count, step))

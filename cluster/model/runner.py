@@ -1,7 +1,7 @@
 """One pass over a range of layers, through the model's own `forward`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import LayerProxy
-from cluster.model.layers.recurrent import Mixer
+from cluster.model.layers.recurrent import Mixer, States
 
 if TYPE_CHECKING:
     from cluster.model.backends.cpu_fusion import FusedLayers
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Layers = tuple[int, int]
 Tensors = dict[str, torch.Tensor]
+LayerMemory = tuple[list[Any], list[States]]  # A layer's caches, and each of its mixers' slots.
 
 # The fused kernel has none of these ops, and a trial may never reach the values where they matter.
 _THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
@@ -86,11 +87,31 @@ class Runner:
         """Each layer's keys and values."""
         return {index: layer.caches[0] for index, layer in self.attention.items() if layer.caches}
 
-    def allocate(self, blocks: int, slots: int, window_blocks: int) -> None:
-        for layer in self.attention.values():
-            layer.allocate(blocks, window_blocks)
-        for mixer in self.mixers:
-            mixer.allocate(slots, self.backend.dtype, self.backend.device)
+    def memory_of(self, index: int) -> LayerMemory:
+        caches = list(self.attention[index].caches) if index in self.attention else []
+        return caches, [mixer.slots for mixer in self._traces[index].mixers]
+
+    def allocate(
+        self,
+        blocks: int,
+        slots: int,
+        window_blocks: int,
+        kept: Mapping[int, LayerMemory] | None = None,
+    ) -> None:
+        """Layers take over what is `kept` for them, which has these sizes."""
+        for index in (index for layers in self.ranges for index in range(*layers)):
+            layer, mixers = self.attention.get(index), self._traces[index].mixers
+            if kept and index in kept:
+                caches, states = kept[index]
+                if layer:
+                    layer.caches = list(caches)
+                for mixer, state in zip(mixers, states, strict=True):
+                    mixer.slots = state
+                continue
+            if layer:
+                layer.allocate(blocks, window_blocks)
+            for mixer in mixers:
+                mixer.allocate(slots, self.backend.dtype, self.backend.device)
         for layers, fused in self.fused.items():
             fused.use([self.caches[index] for index in range(*layers)])
 

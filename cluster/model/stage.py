@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,13 +23,16 @@ from cluster.model.hf.mtp import MtpModel
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.vision import VisionModel, VisionSpec
 from cluster.model.image_encoder import ImageEncoder
-from cluster.model.kv_transfer import KVTransfer
+from cluster.model.kv_transfer import MTP_LAYER, KVPools
 from cluster.model.loading.loader import MTP, VISION, LoadedWeights, Loader
 from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.mtp_head import MtpHead
 from cluster.model.runner import Layers, Runner
 from cluster.model.scoring import run_and_score
 from cluster.plan.description import check_cuts
+
+if TYPE_CHECKING:
+    from cluster.model.loading.weight_cache import WeightCache
 
 # Called with what is being done, how much of it is done, and how much there is (0: unknown).
 OnProgress = Callable[[str, int, int], None]
@@ -68,6 +71,8 @@ class Stage:
         kv_dtype: str = "auto",
         mtp: bool = False,
         images: bool = False,
+        traced_model: TracedModel | None = None,
+        weight_cache: "WeightCache | None" = None,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
@@ -75,9 +80,10 @@ class Stage:
         runs, so another stage may be serving meanwhile, and `warm_up` must follow. `weights` are
         read in place of the source's own. With `mtp`, the last stage's samples come with guesses.
         With `images`, chunks may have those, and the first stage holds the vision encoder.
+        A `traced_model` must be one that no other stage has used.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
-        self._traced_model = traced_model = TracedModel(source.folder(), quantize)
+        self._traced_model = traced_model = traced_model or TracedModel(source.folder(), quantize)
         check_cuts(traced_model.describe(dtype), [cut for layers in ranges for cut in layers])
         self._boundaries = {layers: traced_model.boundary(layers[0]) for layers in ranges}
         self._backend = backend = open_backend(
@@ -101,7 +107,7 @@ class Stage:
             on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
             on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
         )
-        loader = Loader(traced_model, weights, backend, plan, self._group, kept or {})
+        loader = Loader(traced_model, weights, backend, plan, self._group, kept or {}, weight_cache)
         mtp_model = None
         if mtp and any(end == len(traced_model.layers) for _, end in ranges):
             mtp_model = MtpModel(source.folder(), traced_model, quantize)
@@ -126,7 +132,7 @@ class Stage:
         self.weight_bytes, self._loaded_weights = loader.nbytes, loader.loaded_weights
         self.fused, self.fused_steps = runner.fused, runner.fused_steps
         self.fused_blocks = runner.fused_blocks
-        self.kv_transfer = KVTransfer(runner, rank, ranks, *self._runners[1:])
+        self._place = rank, ranks
         specs = [
             s for one in self._runners for layer in one.attention.values() for s in layer.specs
         ]
@@ -150,18 +156,30 @@ class Stage:
             key: held for path in paths for key, held in self._loaded_weights.get(path, {}).items()
         }
 
-    def allocate(self, blocks: int, state_slots: int = 1, window_blocks: int = 0) -> None:
-        """Replace the pools with empty ones. The window pool is like the main one by default."""
+    def allocate(
+        self, blocks: int, state_slots: int = 1, window_blocks: int = 0, kept: KVPools | None = None
+    ) -> set[int]:
+        """Replace the pools. The window pool is like the main one by default.
+
+        Each has one more id, for padding rows and trials. Layers take over their pools in `kept`
+        if those have the same sizes. Returns the others, which are empty.
+        """
         self.release()
-        sizes = blocks, state_slots, window_blocks or blocks
-        for runner in self._runners:
-            runner.allocate(*(size + bool(self._max_graph_seqs) for size in sizes))
-        if not self._max_graph_seqs:
-            return
-        self.graphs = DecodeGraphs(self._runner, *sizes, self._max_graph_seqs)
-        if not self.graphs.capture(self._on_all_ranks):
-            self._drop_graphs()
-            self._max_graph_seqs = 0
+        self._sizes = sizes = blocks, state_slots, window_blocks or blocks
+        memory = kept.memory if kept and kept.form == (sizes, self._place) else {}
+        of_mtp = {0: memory[MTP_LAYER]} if MTP_LAYER in memory else {}
+        for runner, own in zip(self._runners, (memory, of_mtp), strict=False):
+            runner.allocate(sizes[0] + 1, sizes[1] + 1, sizes[2] + 1, own)
+        if self._max_graph_seqs:
+            self.graphs = DecodeGraphs(self._runner, *sizes, self._max_graph_seqs)
+            if not self.graphs.capture(self._on_all_ranks):
+                self._drop_graphs()
+                self._max_graph_seqs = 0
+        return {layer for layers in self._runner.ranges for layer in range(*layers)} - set(memory)
+
+    def kv_pools(self) -> KVPools:
+        """Those that `allocate` made last."""
+        return KVPools.of(self._runners, *self._place, form=(self._sizes, self._place))
 
     def blocks_that_fit(
         self, budget_bytes: int, max_tokens: int, max_seqs: int, pools: PoolSpec | None = None

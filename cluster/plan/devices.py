@@ -29,6 +29,10 @@ class Device:
         return bool(self.node.gpus)
 
     @property
+    def location(self) -> tuple[str, bool, int]:
+        return self.node.id, self.is_gpu, self.ranks
+
+    @property
     def name(self) -> str:
         if self.is_gpu:
             unit = self.node.gpu_name or "GPU"
@@ -129,7 +133,7 @@ def _devices_of(node: Node, degrees: Sequence[int]) -> list[Device]:
         else:
             extra = spare >= ranks
             spare -= extra * ranks
-            threads, pool = max(1, node.cores // workers) + extra, 0
+            threads, pool = max(1, node.cores // workers) + extra, -1
             share = threads / max(node.cores, workers)
             memory = usable / workers - WORKER_BYTES
         speed = node.best_speed.scaled(share)

@@ -1,7 +1,7 @@
-"""Whether the next plan's weights and KV fit beside those of the plan that is serving."""
+"""Whether the next plan's weights and KV fit beside what the last plan still holds."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from cluster.config import PipelineSettings
 from cluster.plan.costs import Costs
@@ -26,23 +26,26 @@ def fits_beside(
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.
     """
     weights = Costs(model, settings.model.dtype, state_slots=0)
-    node_bytes, node_gpus = defaultdict[str, float](float), defaultdict[str, float](float)
+    node_bytes, node_gpus = _mirror_bytes(old, touched_blocks), defaultdict[str, float](float)
     for node_id in old.spare_nodes:
         node_bytes[node_id] += settings.cluster.spares * WORKER_BYTES
     for stage, _ in old.places:
         device, load = old.stages[stage].device, old.stages[stage].load
         kv_bytes = old.kv_bytes(stage, touched_blocks)
-        node_bytes[device.node.id] += WORKER_BYTES + load.weight_bytes + kv_bytes
-        node_gpus[device.node.id] += device.share
+        resident = load.weight_bytes - old.stages[stage].paged_bytes
+        node_bytes[device.node.id] += WORKER_BYTES + resident + kv_bytes
+        node_gpus[device.node.id] += device.share * device.is_gpu
 
     for place in new.places:
         device, load = new.stages[place[0]].device, new.stages[place[0]].load
         node, gained, held = device.node, load.weight_bytes, 0
+        if new.stages[place[0]].paged_bytes:
+            return False
         if (old_stage := reused.get(place)) is not None:
             before = old.stages[old_stage]
             held = before.load.weight_bytes + old.kv_bytes(old_stage)
             common = _common(old.layers_of(old_stage), new.layers_of(place[0]))
-            if common and before.device.ranks == device.ranks:
+            if common and before.device.ranks == device.ranks and not before.paged_bytes:
                 gained -= weights.of_ranges(device, common).weight_bytes
         if device.is_gpu:
             node_gpus[node.id] += device.share * (place not in reused)
@@ -54,6 +57,39 @@ def fits_beside(
         if node_bytes[node.id] > USABLE_MEMORY * node.memory_bytes:
             return False
     return True
+
+
+def blocks_beside(
+    old: Plan, new: Plan, holders: Collection[Place], keepers: Collection[Place], touched: int
+) -> int:
+    """How many blocks the CPUs of `new` can copy in, once the old weights are gone.
+
+    The old `holders` have `touched` blocks until then. The new `keepers` copy none.
+    """
+    taken, per_block = _mirror_bytes(old, touched), defaultdict[str, float](float)
+    for stage, _ in holders:
+        if not (device := old.stages[stage].device).is_gpu:
+            taken[device.node.id] += old.kv_bytes(stage, touched)
+    nodes = {}
+    for place in new.places:
+        if not (own := new.stages[place[0]]).device.is_gpu:
+            nodes[node_id := own.device.node.id] = own.device.node
+            taken[node_id] += WORKER_BYTES + own.load.weight_bytes - own.paged_bytes
+            per_block[node_id] += new.kv_bytes(place[0], 1) * (place not in keepers)
+    counts = (
+        (USABLE_MEMORY * node.memory_bytes - taken[node.id]) // per_block[node.id]
+        for node in nodes.values()
+        if per_block[node.id]
+    )
+    return int(min([new.kv_blocks, *counts]))
+
+
+def _mirror_bytes(plan: Plan, blocks: int) -> defaultdict[str, float]:
+    by_node = defaultdict[str, float](float)
+    for index, stage in enumerate(plan.stages):
+        if stage.mirror:
+            by_node[stage.mirror.id] += plan.mirror_bytes(index, blocks)
+    return by_node
 
 
 def _common(a: list[tuple[int, int]], b: list[tuple[int, int]]) -> list[LayerRange]:

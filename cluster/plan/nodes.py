@@ -44,6 +44,7 @@ class Node:
     link: Link = Link()
     hostname: str = ""
     labels: dict[str, str] = field(default_factory=dict)
+    host_memory_bytes: int = 0  # Beside GPUs.
 
     @property
     def slots(self) -> int:
@@ -93,7 +94,8 @@ def share_of_replica(
 def _divided(node: Node, ways: int) -> Node:
     if node.gpus:
         cores = node.cores // ways if node.gpus >= ways else 0
-        return replace(node, gpus=node.gpus // ways, cores=cores)
+        host = node.host_memory_bytes // ways
+        return replace(node, gpus=node.gpus // ways, cores=cores, host_memory_bytes=host)
     cores = max(1, node.cores // ways)
     speed = node.speed and node.speed.scaled(cores / node.cores)
     return replace(node, cores=cores, memory_bytes=node.memory_bytes // ways, speed=speed)
@@ -106,6 +108,7 @@ class _DescribedNode(Strict):
     gpus: Natural = 0
     gpu_name: str = ""
     memory_gb: Positive
+    host_memory_gb: Positive | None = None
     bandwidth_gb_s: Positive | None = None
     tflops: Positive | None = None
     link_gbit_s: Positive = 1
@@ -126,12 +129,13 @@ def read_nodes(path: str) -> list[Node]:
             entry.tflops * 1e12 if entry.tflops else typical.flops,
         )
         link = Link(entry.link_latency_ms / 1e3, entry.link_gbit_s * GB / 8)
+        host_gb = (entry.host_memory_gb or entry.gpus * entry.memory_gb) * bool(entry.gpus)
         for number in range(1, entry.count + 1):
             name = entry.name if entry.count == 1 else f"{entry.name}-{number}"
             nodes.append(
                 Node(
                     name, name, entry.cores, int(entry.memory_gb * GB), speed,
-                    entry.gpus, entry.gpu_name, link, entry.name, entry.labels,
+                    entry.gpus, entry.gpu_name, link, entry.name, entry.labels, int(host_gb * GB),
                 )
             )  # fmt: skip
     names = [node.id for node in nodes]

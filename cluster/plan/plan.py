@@ -8,6 +8,7 @@ from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Load
 from cluster.plan.devices import Device
+from cluster.plan.nodes import Node
 from cluster.plan.split import LayerRange
 
 Place = tuple[int, int]  # A stage, and a rank in it.
@@ -19,6 +20,8 @@ class PlannedStage:
     device: Device
     load: Load
     kv_capacity_tokens: int  # What its memory could hold. The pool is no larger than the least.
+    mirror: Node | None = None  # Where a copy of its KV is kept.
+    paged_bytes: int = 0  # Of its weights, those that stay on disk.
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Plan:
     max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
     pools: PoolSpec = _MAIN_POOL_ONLY
     has_encoder: bool = False  # For images, on the stage with the embedding.
+    why_no_mirror: str = ""
+    degraded: str = ""  # Why it is slower than the split that it stands in for, if it is.
 
     @property
     def places(self) -> list[Place]:
@@ -61,6 +66,12 @@ class Plan:
         main, window = self.stages[stage].load.token_bytes
         return tokens * main + min(tokens, self.pools.window_tokens(self.kv_tokens)) * window
 
+    def mirror_bytes(self, stage: int, blocks: int | None = None) -> int:
+        """Of all its ranks."""
+        own = self.stages[stage]
+        size = self.kv_bytes(stage, blocks) + own.load.state_bytes
+        return own.device.ranks * size if own.mirror else 0
+
     def layers_of(self, stage: int) -> list[tuple[int, int]]:
         return [(part.start, part.end) for part in self.ranges if part.stage == stage]
 
@@ -69,7 +80,7 @@ class Plan:
 
     def is_like(self, other: "Plan") -> bool:
         """Whether the same layers are on the same nodes and ranks."""
-        a, b = ([(s.device.node.id, s.device.ranks) for s in p.stages] for p in (self, other))
+        a, b = ([stage.device.location for stage in plan.stages] for plan in (self, other))
         return self.ranges == other.ranges and a == b
 
     def stage_name(self, stage: int) -> str:
@@ -106,6 +117,9 @@ class Plan:
                     "weight_bytes": load.weight_bytes - load.state_bytes,
                     "kv_bytes": self.kv_bytes(part.stage) + load.state_bytes,
                     "kv_capacity_tokens": stage.kv_capacity_tokens,
+                    "mirror_address": stage.mirror and stage.mirror.address,
+                    "mirror_bytes": self.mirror_bytes(part.stage),
+                    "paged_bytes": stage.paged_bytes,
                     "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,
                 }
             )

@@ -14,6 +14,7 @@ from cluster.plan import objectives, search
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
 from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
+from cluster.plan.mirror import with_mirrors
 from cluster.plan.nodes import Node, share_of_replica
 from cluster.plan.plan import Plan, PlannedStage
 from cluster.plan.pools import pool_spec
@@ -101,7 +102,8 @@ def plan_pipeline(
     check_settings(model, settings)
     if settings.split.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
-    return _Planner(model, settings, candidate_devices(model, nodes, settings)).plan()
+    plan = _Planner(model, settings, candidate_devices(model, nodes, settings)).plan()
+    return with_mirrors(plan, settings.cache.kv_mirror)
 
 
 def propose_degree(

@@ -15,7 +15,8 @@ def pool_spec(
     model: ModelDescription, settings: PipelineSettings, request_tokens: int, max_seqs: int
 ) -> PoolSpec:
     """`request_tokens` is the length of the longest request."""
-    has_spares = settings.cache.prefix_cache_tokens != 0 or settings.model.draft
+    has_snapshots = settings.cache.prefix_cache_tokens != 0 or settings.cache.kv_mirror != "off"
+    has_spares = has_snapshots or settings.model.draft
     spares = max(_LEAST_SPARE_SLOTS, max_seqs // _SEQS_PER_SPARE_SLOT) if has_spares else 0
     slots = (max_seqs + spares) * model.has_state
     caches = [cache for layer in model.layers for cache in layer.caches]

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from cluster.engine.kv_cache import KVManifest
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
+from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
 from cluster.plan.balance import DecodeWindow
 from cluster.runtime.clock import Clock
@@ -67,11 +67,11 @@ class EngineLoop:
         self._schedule()
 
     def detach(self, crash: str | None) -> None:
-        """The chain's KV and its batches in flight are lost. See `Scheduler.lose_kv`."""
+        """The chain's batches in flight are lost. See `Scheduler.interrupt`."""
         self._stop_collecting()
-        self._deliver(self.scheduler.lose_kv(crash))
+        self._deliver(self.scheduler.interrupt(crash))
 
-    def attach(self, chain: Chain, moved: KVManifest | None = None) -> None:
+    def attach(self, chain: Chain, moved: KVManifest = NO_KV) -> None:
         """`moved` is what was copied from the old chain to this one."""
         self._stop_collecting()
         plan = chain.plan

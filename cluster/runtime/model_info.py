@@ -13,7 +13,9 @@ from cluster.errors import ConfigError, ModelError
 from cluster.plan.description import ModelDescription
 from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
+from cluster.runtime import saved_trace
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
+from cluster.runtime.transport.messages import SavedTrace
 
 _MOST_TEMPLATE_CHARACTERS = 1 << 20
 _SMALLER: dict[str | None, tuple[str, ...]] = {
@@ -31,6 +33,7 @@ class ModelInfo(NamedTuple):
     chat_template: str | None = None  # The text of the `chat_template` setting's file.
     rounded: Mapping[str, ModelDescription] = {}  # Under other values of `quantize`, if asked for.
     why_no_images: str = "it has no vision encoder"  # If its description has none.
+    trace: SavedTrace | None = None
 
     @property
     def has_local_shards(self) -> bool:
@@ -63,6 +66,7 @@ def inspect_model(
     from cluster.model.loading import tensor_plan
 
     traced_model = TracedModel(folder := source.folder(), settings.model.quantize)
+    trace = None if with_rounded else saved_trace.save(traced_model)  # A plan starts no stage.
     degrees = {*tensor_plan.legal_degrees(traced_model), *settings.split.degrees} - {1}
     mtp = None
     if settings.model.draft == MTP:
@@ -96,7 +100,9 @@ def inspect_model(
         for kind in kinds * with_rounded
     }
     shards = read_topology(folder)
-    return ModelInfo(source, description, shards, draft, chat_template, rounded, why_no_images)
+    return ModelInfo(
+        source, description, shards, draft, chat_template, rounded, why_no_images, trace
+    )
 
 
 def _read_template(path: str) -> str:

@@ -13,6 +13,7 @@ from cluster.engine.speculation.mtp import MtpDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError, StagecoachError, one_line
+from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.context_fit import lowering
 from cluster.plan.planner import context_length
@@ -80,7 +81,7 @@ class Pipeline:
             if lowered := lowering(model.description, self.settings, settings):
                 self._status.record("context_lowered", lowered)
             supervisor = Supervisor(
-                executor, model, settings, nodes, self._engine_loop, self._status
+                executor, model, settings, nodes, self._engine_loop, self._status, self._tasks.spawn
             )
             self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, self.replica)
             self._draft = DraftHost(model.draft, supervisor, self._tasks) if model.draft else None
@@ -182,6 +183,8 @@ class Pipeline:
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (scheduler.kv.main.total - scheduler.kv.main.free) * BLOCK_TOKENS,
+            "kv_mirror": self._describe_mirror(),
+            "degraded": chain.plan.degraded or None if chain else None,
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
@@ -207,6 +210,19 @@ class Pipeline:
             if self.state == "starting":
                 entry["progress"] = workers[0].heartbeat.progress._asdict()
         return stages
+
+    def _describe_mirror(self) -> dict[str, Any]:
+        scheduler, chain = self.scheduler, self.chain
+        mirrors = self._supervisor.mirrors if self._supervisor else None
+        behind = [len(shard.pending[Pool.MAIN]) for shard in scheduler.kv.mirrors.shards]
+        return {
+            "is_on": bool(chain and not chain.plan.why_no_mirror),
+            "detail": chain.plan.why_no_mirror if chain else "",
+            "running_tokens": sum(request.sent for request in scheduler.running),
+            "covered_tokens": scheduler.mirrored_tokens() if mirrors and mirrors.is_whole else 0,
+            "pending_tokens": BLOCK_TOKENS * max(behind, default=0),
+            "processes": mirrors.describe() if mirrors else [],
+        }
 
     def _describe_draft(self) -> dict[str, Any] | None:
         if not isinstance(scheduler := self.scheduler, SpeculativeScheduler):

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -91,6 +92,7 @@ def _report(
         "stages": plan.describe(),
         "max_model_len": length,
         "kv_cache_tokens": plan.kv_tokens,
+        "kv_mirror": {"is_on": not plan.why_no_mirror, "detail": plan.why_no_mirror},
         **_times(plan),
         "tokens_per_second": _rates(advice.rates(model, plan, settings)),
         "better_options": {flag: _rates(rates) for flag, rates in better.items()},
@@ -116,6 +118,16 @@ def _in_words(rates: Json) -> str:
     return f"{one} tokens a second for one stream{together}"
 
 
+def _mirrors(report: Json) -> str:
+    if not report["kv_mirror"]["is_on"]:
+        return f"KV is not mirrored, since {report['kv_mirror']['detail']}."
+    by_node = Counter[str]()
+    for stage in {entry["stage"]: entry for entry in report["stages"]}.values():
+        by_node[stage["mirror_address"]] += stage["mirror_bytes"]
+    listed = ", ".join(f"{size(count)} on {address}" for address, count in by_node.items())
+    return f"KV mirrors take up to {listed}."
+
+
 def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
     out = drawing.console()
     out.print(f"{report['model']}{subtitle}\n")
@@ -129,6 +141,7 @@ def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
         f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
         f"that are {STEP_CONTEXT} tokens long, and {STEP_PROMPT_TOKENS} tokens of a prompt."
     )
+    out.print(_mirrors(report))
     for note in report["notes"]:
         out.print(f"{note}.")
     if proposal := report["proposal"]:

@@ -90,6 +90,8 @@ def show(states: Sequence[State], as_json: bool) -> None:
                 f"{state['kv_used_tokens']:,} of {state['kv_cache_tokens']:,} KV tokens in use"
             )
             drawing.show_memory(out, state)
+            if mirror := state.get("kv_mirror"):
+                out.print(f"KV mirror: {_coverage(mirror)}")
         if idle := state.get("idle_nodes"):
             out.print(f"Idle nodes: {', '.join(map(_node, idle))}")
         if state["drained"]:
@@ -102,3 +104,9 @@ def show(states: Sequence[State], as_json: bool) -> None:
 def _node(node: dict[str, Any]) -> str:
     free = f"{node['gpus']} GPU" if node["gpus"] else f"{node['cpus']} CPU"
     return f"{node['address']} ({free})"
+
+
+def _coverage(mirror: dict[str, Any]) -> str:
+    if not mirror["is_on"]:
+        return f"none, since {mirror['detail']}"
+    return f"covers {mirror['covered_tokens']:,} of {mirror['running_tokens']:,} running tokens"

@@ -95,6 +95,14 @@ def _of_pipeline(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
     yield make.several("gauge", "stagecoach:state", states, "1 for the state that it is in.")
     yield make.counter("stagecoach:recoveries_total", state["recoveries"], "Recoveries completed.")
     yield make.counter("stagecoach:moves_total", state["moves"], "Changes of split completed.")
+    yield make.gauge("stagecoach:degraded", bool(state["degraded"]), "1 while it serves slowly.")
+    for name, key, meaning in (
+        ("on", "is_on", "1 if KV is mirrored."),
+        ("running_tokens", "running_tokens", "Tokens of running requests that have KV."),
+        ("covered_tokens", "covered_tokens", "Those that a recovery would not replay."),
+        ("pending_tokens", "pending_tokens", "Tokens that the slowest mirror has yet to copy."),
+    ):
+        yield make.gauge(f"stagecoach:kv_mirror_{name}", state["kv_mirror"][key], meaning)
     for name, key, meaning in (
         ("stagecoach:stage_busy_seconds_total", "busy_s", "Time spent running a layer range."),
         ("stagecoach:link_bytes_total", "link_bytes", "Activations that a layer range received."),

@@ -14,9 +14,9 @@ import torch
 
 from benchmarks.gpu.launches import intercepted
 from cluster.checkpoint.source import ModelSource
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
 from cluster.kernels.gpu import cuda
+from cluster.kv_messages import NO_KV, KeptBlocks
 from cluster.messages import Batch, Chunk, Sampling
 from cluster.model.stage import Stage
 from cluster.runtime.transport import messages
@@ -217,7 +217,7 @@ def test_torchs_cache_is_emptied_after_memory_is_freed(tiny_model, monkeypatch, 
     del runner, held
     monkeypatch.setattr(cuda, "release_memory", lambda _: was_free.append(reference() is None))
     if freed == "pool":
-        worker.offload_kv(1, KVManifest([0], []))
+        worker.offload_kv(1, (KeptBlocks([0], [0], [0]), *NO_KV[1:]))
     else:
         worker.end_sessions(1, None)
     assert was_free[-1]

@@ -273,7 +273,8 @@ BAD_BODIES = [
     (body("a", best_of=3), "best_of is not supported"),
     (body(None, messages=[]), "messages"),
     (body(None, messages=[{"role": "wizard"}]), "messages.0.role"),
-    (body(None, messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),
+    (body(None, messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "have a url"),
+    (body(None, messages=[{"role": "user", "content": [{"type": "file"}]}]), "only text"),
     (body(None, messages=HELLO, chat_template_kwargs={"chat_template": "x"}), "template variable"),
 ]
 

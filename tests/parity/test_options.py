@@ -225,7 +225,7 @@ REFUSED = [
     ({"response_format": {"type": "json_schema"}}, "should be a JSON schema"),
     ({"tools": [{"function": {"name": "f"}}]}, "need a chat"),
     ({"tools": [{"function": {"name": "f"}}] * 2}, "the same name"),
-    ({"tools": [{"function": {"name": "f"}}] * 129}, "at most 128"),
+    ({"tools": [{"function": {"name": "f"}}] * 513}, "at most 512"),
     ({"tools": [{"function": {"name": "f", "description": "a" * 300_000}}]}, "262144 bytes"),
     ({"tools": [{"function": {"name": 'f"'}}]}, "name should be"),
     ({"tools": [{"type": "web_search"}]}, "a tool should be"),

@@ -27,7 +27,7 @@ DRAFT = "draft"  # The draft model's `source`.
 _LAYER_S, _LOAD_LAYER_S = 0.05, 0.2
 
 
-class FakeWorker:
+class FakeProcess:
     def __init__(self, world, machine, reservation, pid):
         self.world, self.machine, self.reservation, self.pid = world, machine, reservation, pid
         self.peer, self.sessions = self, SessionTable()
@@ -69,73 +69,8 @@ class FakeWorker:
 
         return await (answer := self._request(hold))
 
-    async def open_session(self, spec, keep):
-        def make(others):
-            usable = (s.layers for s in others if s.is_loaded and s.spec.rank == spec.rank)
-            return FakeSession(self, spec, set().union(*usable))
-
-        def open_it():
-            self._end(self.sessions.open(spec.epoch, keep, make))
-
-        await self._call("open_session", open_it)
-
-    async def rendezvous(self, epoch, address):
-        return await self._call("rendezvous", lambda: self.sessions[epoch] and ("store", 1))
-
-    async def load(self, epoch):
-        session = self.sessions.get(epoch)
-        seconds = _LOAD_LAYER_S * len(session.layers - session.reused) if session else 0
-        await self._call("load", lambda: self.sessions[epoch].load(), seconds)
-
-    async def listen(self, epoch):
-        return await self._call("listen", lambda: self.sessions[epoch].listen())
-
-    async def connect(self, epoch, hops, followers):
-        return await self._call("connect", lambda: self.sessions[epoch].connect(hops, followers))
-
-    async def warm_up(self, epoch):
-        await self._call("warm_up", lambda: self.sessions[epoch], 0.1)
-
-    async def profile_kv_blocks(self, epoch, budget_bytes, max_tokens):
-        return await self._call("profile", lambda: self.sessions[epoch].profile(), 0.1)
-
-    async def allocate(self, epoch, blocks):
-        await self._call("allocate", lambda: self.sessions[epoch].allocate(blocks))
-
-    async def offload_kv(self, epoch, manifest):
-        await self._call("offload_kv", lambda: self.sessions[epoch].offload_kv(manifest))
-
-    async def import_kv(self, epoch, manifest, old_epoch, holders):
-        terms = manifest, old_epoch, holders
-        await self._call("import_kv", lambda: self.sessions[epoch].import_kv(*terms), 0.2)
-
-    def cancel(self, epoch, batch_ids):
-        self.tell(None, epoch, lambda session: session.cancelled.update(batch_ids))
-
-    def halt(self, epoch):
-        self.tell(None, epoch, FakeSession.halt)
-
-    def end_sessions(self, newest, keep):
-        def end():
-            self._end(self.sessions.end(newest, keep))
-
-        self._network.send(None, self.machine, self.run, end, may_repeat=True)
-
     def kill(self):
         self._network.send(None, self.machine, self.die)
-
-    def tell(self, sender, epoch, action):
-        """A Ray call to a session, with no answer."""
-
-        def deliver():
-            if session := self.sessions.get(epoch):
-                action(session)
-
-        self._network.send(sender, self.machine, self.run, deliver, may_repeat=True)
-
-    def _end(self, sessions):
-        for session in sessions:
-            session.halt()
 
     def _request(self, on_arrival):
         self._unanswered[answer := self._network.loop.create_future()] = None
@@ -176,6 +111,83 @@ class FakeWorker:
             self._reply(answer, Heartbeat(Progress(), problems))
 
 
+class FakeWorker(FakeProcess):
+    async def open_session(self, spec, keep, beside=False):
+        def make(others):
+            usable = (s.layers for s in others if s.is_loaded and s.spec.rank == spec.rank)
+            return FakeSession(self, spec, set().union(*usable))
+
+        def open_it():
+            self._end(self.sessions.open(spec.epoch, keep, make))
+            if not beside and (kept := self.sessions.get(keep)):
+                kept.halt()
+                kept.is_loaded = False
+
+        await self._call("open_session", open_it)
+
+    async def rendezvous(self, epoch, address):
+        return await self._call("rendezvous", lambda: self.sessions[epoch] and ("store", 1))
+
+    async def load(self, epoch):
+        session = self.sessions.get(epoch)
+        seconds = _LOAD_LAYER_S * len(session.layers - session.reused) if session else 0
+        await self._call("load", lambda: self.sessions[epoch].load(), seconds)
+
+    async def listen(self, epoch):
+        return await self._call("listen", lambda: self.sessions[epoch].listen())
+
+    async def connect(self, epoch, hops, followers):
+        return await self._call("connect", lambda: self.sessions[epoch].connect(hops, followers))
+
+    async def warm_up(self, epoch):
+        await self._call("warm_up", lambda: self.sessions[epoch], 0.1)
+
+    async def profile_kv_blocks(self, epoch, budget_bytes, max_tokens):
+        return await self._call("profile", lambda: self.sessions[epoch].profile(), 0.1)
+
+    async def allocate(self, epoch, blocks, old_epoch=None):
+        def allocate():
+            self.sessions[epoch].allocate(blocks, self.sessions.get(old_epoch))
+
+        await self._call("allocate", allocate)
+
+    async def offload_kv(self, epoch, manifest):
+        await self._call("offload_kv", lambda: self.sessions[epoch].offload_kv(manifest))
+
+    async def import_kv(self, epoch, manifest, sources):
+        await self._call(
+            "import_kv", lambda: self.sessions[epoch].import_kv(manifest, sources), 0.2
+        )
+
+    def read_kv(self, epoch, layer, blocks, serials):
+        return self.sessions[epoch].read(layer, blocks)
+
+    def cancel(self, epoch, batch_ids):
+        self.tell(None, epoch, lambda session: session.cancelled.update(batch_ids))
+
+    def halt(self, epoch):
+        self.tell(None, epoch, FakeSession.halt)
+
+    def end_sessions(self, newest, keep):
+        def end():
+            self._end(self.sessions.end(newest, keep))
+
+        self._network.send(None, self.machine, self.run, end, may_repeat=True)
+
+    def tell(self, sender, epoch, action):
+        """A Ray call to a session, with no answer."""
+
+        def deliver():
+            if session := self.sessions.get(epoch):
+                action(session)
+
+        self._network.send(sender, self.machine, self.run, deliver, may_repeat=True)
+
+    def _end(self, sessions):
+        for session in sessions:
+            session.halt()
+
+
 class FakeSession:
     def __init__(self, worker, spec, reused):
         self.worker, self.spec, self.reused = worker, spec, reused
@@ -213,32 +225,41 @@ class FakeSession:
         self._check_gpu_is_free()
         return self._world.random.choice([4, 100]) if self._world.has_small_pools else 100
 
-    def allocate(self, blocks):
+    def allocate(self, blocks, old):
         assert self.is_loaded
-        self._check_gpu_is_free()
-        self.memory, self._blocks = empty_memory(), blocks
+        self.memory, self._blocks, self._empty = empty_memory(), blocks, set(self.layers)
+        self._form = blocks, self.spec.rank, self.spec.ranks
+        if old and old.memory and not old.is_offloaded and old._form == self._form:
+            self._empty -= old.layers
+            for layer in self.layers & old.layers:
+                self.memory[layer] = old.memory[layer]
+            self._world.counts["pools kept"] += 1
+        self._check_gpu_is_free(
+            old if old and old.layers == self.layers and not self._empty else None
+        )
 
     def offload_kv(self, manifest):
-        if self.spec.device != "cpu":
+        assert self.spec.device != "cpu"
+        if not self.is_offloaded:
             self.is_offloaded, kept, self.memory = True, self.memory, empty_memory()
             for layer in self.layers:
-                for _, index in self._copied(layer, manifest):
-                    self.memory[layer][index] = kept[layer][index]
+                blocks = manifest[self._world.model.pool_of(layer)].old
+                self.memory[layer] = {block: kept[layer][block][:] for block in blocks}
 
-    def _copied(self, layer, manifest):
-        """The layer's blocks or slots, as (new id, old id)."""
-        model = self._world.model
-        if layer in model.recurrent:
-            return zip(manifest.slots, manifest.slots, strict=True)
-        return enumerate(manifest.window_blocks if layer in model.windowed else manifest.blocks)
+    def read(self, layer, blocks):
+        if self.is_offloaded and not self.memory[layer].keys() >= set(blocks):
+            raise PipelineError("it did not offload that block")
+        return [self.memory[layer][block][:] for block in blocks]
 
-    def import_kv(self, manifest, old_epoch, holders):
-        for layer in sorted(self.layers):
-            if not all(peer is self.worker or self.worker.reaches(peer) for peer in holders[layer]):
-                raise PipelineError("it did not answer in time")
-            old = holders[layer][0].sessions[old_epoch].memory[layer]
-            pairs = self._copied(layer, manifest)
-            self.memory[layer].update((new, old[index][:]) for new, index in pairs)
+    def import_kv(self, manifest, sources):
+        for layer in sorted(self._empty):
+            old, new, serials = manifest[self._world.model.pool_of(layer)]
+            for peer, _ in sources[layer]:
+                if not (peer is self.worker or self.worker.reaches(peer)):
+                    raise PipelineError("it did not answer in time")
+            # Only rank 0 computes here. The others must answer all the same.
+            found = [peer.read_kv(key, layer, old, serials) for peer, key in sources[layer]]
+            self.memory[layer].update(zip(new, found[0], strict=True))
 
     def halt(self):
         self.is_halted = True
@@ -276,8 +297,9 @@ class FakeSession:
             return
         number, batch, hidden, spans, error = message
         assert not self.is_offloaded, "a step on a GPU whose KV pool was freed"
-        assert all(max(chunk.blocks) < self._blocks for chunk in batch.chunks)
-        most = self.spec.pools.window_blocks(self._blocks)
+        is_trial = not batch.id  # It uses each pool's spare id.
+        assert all(max(chunk.blocks) < self._blocks + is_trial for chunk in batch.chunks)
+        most = self.spec.pools.window_blocks(self._blocks) + is_trial
         assert all(block < most for chunk in batch.chunks for block in chunk.window_blocks or ())
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
         if batch.id in self.cancelled:
@@ -314,8 +336,8 @@ class FakeSession:
             return by_ray
         return connection(self, far, partial(far.worker.run, far.receive, hop.position)).send
 
-    def _check_gpu_is_free(self):
-        others = [s for _, s in self.worker.sessions.items() if s is not self and s.memory]
+    def _check_gpu_is_free(self, kept=None):
+        others = [s for _, s in self.worker.sessions.items() if s not in (self, kept) and s.memory]
         assert self.spec.device == "cpu" or all(s.is_offloaded for s in others), "two KV pools"
 
 

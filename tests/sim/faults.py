@@ -15,7 +15,7 @@ KINDS = {
     "kill_worker": 5, "freeze_worker": 3, "lose_node": 2, "cut_off_node": 2, "cut_link": 3,
     "split_network": 2, "delay_and_repeat_messages": 3, "slow_node": 2, "fail_loads": 2,
     "run_out_of_memory": 1, "fail_head_calls": 1, "step_wall_clock": 1, "join_node": 3,
-    "preempt_node": 1, "drain_node": 2, "repartition": 5,
+    "preempt_node": 1, "drain_node": 2, "repartition": 5, "kill_mirror": 2, "slow_mirror": 2,
 }  # fmt: skip
 _MOST_MACHINES = 5
 
@@ -44,11 +44,21 @@ class Faults:
         await asyncio.gather(*self._commands)
 
     def kill_worker(self):
-        if worker := self._worker():
+        workers = [worker for worker in self._world.workers if worker not in self._world.mirrors]
+        if worker := self._random.choice(workers or [None]):
             worker.die()
         return worker and f"pid {worker.pid} on {worker.machine}"
 
+    def kill_mirror(self):
+        if mirror := self._random.choice(self._world.mirrors or [None]):
+            mirror.die()
+        return mirror and f"pid {mirror.pid} on {mirror.machine}"
+
+    def slow_mirror(self):
+        return self._raise_for_a_while(self._machine(), "mirror_delay_s", 2, longest_s=20)
+
     def freeze_worker(self):
+        """Or a mirror."""
         if (worker := self._worker()) and self._random.random() < 0.3:
             worker.gate.close()  # For good.
             self._world.links_changed()

@@ -75,6 +75,8 @@ class Simulation:
             max_num_seqs=draw.choice([2, 8]),
             max_num_batched_tokens=draw.choice([16, 64]),
             kv_cache_tokens=draw.choice([None, CONTEXT, 3 * CONTEXT]),
+            prefix_cache_tokens=draw.choice([None, None, None, 0]),
+            kv_mirror=draw.choice(["auto", "auto", "on", "off"]),
             stage_timeout=3,
             node_wait=5,
             recovery_wait=draw.choice([15, 120]),
@@ -114,7 +116,7 @@ class Simulation:
             watching.cancel()
         self._check_nothing_leaked()
         await self._check_close()
-        return self.counts + clients.counts + self._outcomes()
+        return self.counts + world.counts + clients.counts + self._outcomes()
 
     @contextlib.asynccontextmanager
     async def _without_new_faults(self):
@@ -128,7 +130,7 @@ class Simulation:
     def _new_machine(self):
         draw = self.random
         return {
-            "memory_gb": draw.choice([3.7, 5, 8]),  # The model takes 3 GB.
+            "memory_gb": draw.choice([2.5, 3.7, 5, 8]),  # The model takes 3 GB.
             "speed": draw.choice([1, 1, 2]),
             "gpus": draw.randint(1, 2) if draw.random() < self._gpu_share else 0,
             "has_firewall": draw.random() < 0.15,
@@ -201,6 +203,7 @@ class Simulation:
         spares = len(chain.plan.spare_nodes) * self.settings.cluster.spares
         assert len(state["spares"]) == spares, "the number of spares is wrong"
         expected |= {spare["pid"]: [] for spare in state["spares"]}
+        expected |= {mirror["pid"]: [] for mirror in state["kv_mirror"]["processes"]}
         draft = self.pipeline._draft and self.pipeline._draft._worker.client
         found = {
             worker.pid: [epoch for epoch, _ in worker.sessions.items()]
@@ -210,6 +213,18 @@ class Simulation:
         assert found == expected, f"a worker or a session has leaked: {found}, not {expected}"
         reserved = {machine.node.id for machine in self.world.powered if machine.reservations}
         assert reserved == chain.plan.node_ids, "a reservation has leaked"
+        self._check_mirrors()
+
+    def _check_mirrors(self):
+        """At rest, each rank's mirror has just what the prefix cache has."""
+        plan, pools = self.pipeline.chain.plan, self.pipeline.scheduler.kv.pools
+        cached = {entry.serial for pool in pools for entry in pool.prefixes.entries.values()}
+        mirrors = [mirror for mirror in self.world.mirrors if mirror.machine.has_power]
+        found = [set(shard) for mirror in mirrors for shard in mirror.store.shards.values()]
+        assert all(shard <= cached for shard in found), "a mirror's block has leaked"
+        ranks = len(plan.places) * (not plan.why_no_mirror)
+        assert len(found) <= ranks, "a mirror's shard has leaked"
+        assert not cached or found == [cached] * ranks, "a mirror was not rebuilt"
 
     async def _check_close(self):
         self.pipeline.close()
@@ -224,6 +239,7 @@ class Simulation:
             {
                 "recoveries": events["recovered"],
                 "moves": events["moved"],
+                "degraded splits": events["degraded"],
                 "failed moves": events["move_failed"],
                 "preemptions": scheduler.preemptions,
                 "prefix cache hits": scheduler.prefix_hits,

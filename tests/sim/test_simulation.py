@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 
 from cluster.engine.kv_cache import KVCacheManager
+from cluster.engine.mirror_index import MirrorIndex
 from cluster.runtime.control import migration
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.engine_loop import EngineLoop
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.executor.worker_handle import WorkerHandle
 from cluster.runtime.transport.ordering import ReorderBuffer
+from cluster.runtime.worker.mirror_store import MirrorStore
 from tests.sim.faults import KINDS
 from tests.sim.simulation import SimulationError, simulate
 
@@ -35,6 +37,7 @@ def test_a_thousand_faults_lose_no_token_and_leak_nothing():
     reached = (
         *KINDS, "faults during a recovery", "faults during a move", "recoveries", "moves",
         "failed moves", "preemptions", "prefix cache hits", "draft tokens accepted",
+        "pools kept", "blocks read from mirrors", "degraded splits",
     )  # fmt: skip
     assert [name for name in reached if counts[name] < 10] == []
     assert counts["streams finished"] > 1000
@@ -55,8 +58,12 @@ async def nothing(*_):
     pass
 
 
-def attach_with_blocks_misnumbered(engine_loop, chain, moved=None, attach=EngineLoop.attach):
-    attach(engine_loop, chain, moved and moved._replace(blocks=sorted(moved.blocks)))
+def attach_with_blocks_misnumbered(engine_loop, chain, moved, attach=EngineLoop.attach):
+    attach(engine_loop, chain, (moved[0]._replace(new=sorted(moved[0].new)), *moved[1:]))
+
+
+def begin_and_drop_nothing(store, order, begin=MirrorStore.begin):
+    begin(store, order._replace(dropped=[]))
 
 
 def roll_back_and_stay_paused(supervisor, old, error, roll_back=migration._roll_back):
@@ -93,6 +100,10 @@ BUGS = {
     ),
     "old sessions are not ended": (Supervisor, "clean_up", lambda _: None, "has leaked"),
     "late and repeated batches are run": (ReorderBuffer, "admit", admit_everything, "has changed"),
+    "a mirror is trusted for what it has not copied": (
+        MirrorIndex, "lacks", lambda *_: False, "its mirror lacks",
+    ),
+    "a mirror keeps evicted blocks": (MirrorStore, "begin", begin_and_drop_nothing, "has leaked"),
     "blocks are not freed": (
         KVCacheManager, "release", release_without_reclaiming, "block has leaked",
     ),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for
 from cluster.plan.description import LayerDescription, ModelDescription
 
@@ -33,6 +34,11 @@ class ToyModel:
             for size in (_PARAMETERS, _PARAMETERS // 2)
         )
         self.description = ModelDescription(whole, 1, 1, 0, 2, 512, vocab_size, CONTEXT, {2: half})
+
+    def pool_of(self, layer):
+        if layer in self.recurrent:
+            return Pool.STATES
+        return Pool.WINDOW if layer in self.windowed else Pool.MAIN
 
     def forward(self, memory, layers, chunk, hidden):
         """`hidden` has a number for each token. `memory` is what `empty_memory` returns."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from dataclasses import replace
 
 from cluster.errors import PipelineError
@@ -9,6 +10,7 @@ from cluster.plan.nodes import GB, Node, Speed
 from cluster.plan.planner import plan_pipeline
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.nodes.base import StartupPlan
+from tests.sim.fake_mirror import FakeMirror
 from tests.sim.fake_worker import FakeChannel, FakeWorker
 from tests.sim.network import Gate, Network
 from tests.sim.virtual_time import VirtualClock
@@ -18,6 +20,8 @@ class Machine:
     def __init__(self, name, memory_gb, speed=1.0, gpus=0, has_firewall=False):
         own_speed = Speed(1e10, 1e12).scaled(speed)
         self.node = Node(name, name, 2, int(memory_gb * GB), own_speed, gpus)
+        self.node = replace(self.node, host_memory_bytes=8 * GB * bool(gpus))
+        self.mirror_delay_s = 0
         self.speed, self.has_firewall = speed, has_firewall
         self.gate = Gate()  # Closed while it is cut off, and for good once it has lost power.
         self.has_power, self.is_declared_dead, self.is_draining = True, False, False
@@ -63,13 +67,18 @@ class World:
         self.clock, self.cluster, self.network = VirtualClock(), self, Network(random)
         self.machines, self._workers, self._pids = {}, [], itertools.count(1)
         self.head_errors = 0  # While this is above 0, some questions to the cluster fail.
-        self.has_small_pools = False
+        self.has_small_pools, self.counts = False, Counter()
         self.on_call = lambda name: None  # Called as each call to a worker leaves.
 
     @property
     def workers(self):
+        """And mirrors."""
         self._workers = [worker for worker in self._workers if worker.is_alive]
         return self._workers
+
+    @property
+    def mirrors(self):
+        return [worker for worker in self.workers if isinstance(worker, FakeMirror)]
 
     @property
     def powered(self):
@@ -110,12 +119,18 @@ class World:
     def reserve(self, device):
         return FakeReservation(self, self.machines[device.node.id], device)
 
-    def start_worker(self, device, reservation):
+    def start_worker(self, device, reservation, trace):
         machine = self.machines[device.node.id]
         self._workers.append(worker := FakeWorker(self, machine, reservation, next(self._pids)))
         if reservation not in machine.reservations:
             worker.die("its placement group was removed")
         return worker
+
+    def start_mirror(self, node):
+        self._workers.append(mirror := FakeMirror(self, self.machines[node.id], next(self._pids)))
+        if mirror.machine.is_declared_dead:
+            mirror.die("its node died")
+        return mirror
 
     def channel(self, epoch, first, last):
         return FakeChannel(epoch, first, last)

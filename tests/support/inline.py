@@ -40,7 +40,8 @@ class InlinePipeline:
     def reset(self, blocks=64, budget=100, fault=lambda: False, cached=0):
         """`fault` is asked before each step whether the stages are lost, with all their KV."""
         self.scheduler, self._fault = Scheduler(blocks, 2, budget, 8, self.chain.pools()), fault
-        self.scheduler.switch(blocks, 2, budget, cached=cached)
+        self._switch = functools.partial(self.scheduler.switch, blocks, 2, budget, cached=cached)
+        self._switch()
         self._listeners, self.losses = {}, 0
         self._wipe()
 
@@ -73,7 +74,8 @@ class InlinePipeline:
         for batch in batches:
             if self._fault():
                 self.losses += 1
-                self.scheduler.lose_kv()
+                self.scheduler.interrupt()
+                self._switch()
                 self._wipe()
                 break
             for output in self.scheduler.complete(

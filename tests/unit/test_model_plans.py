@@ -104,10 +104,10 @@ def test_eos_ids_of_a_multimodal_config(tmp_path, outer, right):
     assert Defaults.read(tmp_path, tokenizer_eos=9).eos_ids == right
 
 
-def test_an_image_in_a_request_is_refused():
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    with pytest.raises(RequestError, match=r"only text .* 'image_url'"):
-        normalized(ChatBody(messages=[{"role": "user", "content": [image]}]).chat().messages, None)
+def test_audio_in_a_request_is_refused():
+    message = {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}
+    with pytest.raises(RequestError, match=r"only text .* 'input_audio'"):
+        normalized(ChatBody(messages=[message]).chat().messages, None, [])
 
 
 BIG = [Node("big", "10.0.0.1", cores=8, memory_bytes=2000 * GB, gpus=1)]

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from itertools import product
 
 import pytest
 
@@ -12,6 +13,7 @@ from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import RequestError
+from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling, blocks_for
 
 VOCAB, POISON, DEADLY = 97, 1000, 1001  # POISON fails a step, and DEADLY kills the stage.
@@ -62,11 +64,9 @@ class FakePipeline:
 
     def take_over(self, old, kv_manifest, draw):
         """Any old stage will do as the source, since all of them must hold the same."""
-        numbers = {block: new for new, block in enumerate(kv_manifest.blocks)}
-        numbers |= {f"state {slot}": f"state {slot}" for slot in kv_manifest.slots}
-        numbers |= {
-            ("window", old): ("window", new) for new, old in enumerate(kv_manifest.window_blocks)
-        }
+        main, window, states = (zip(kept.old, kept.new, strict=True) for kept in kv_manifest)
+        numbers = dict(main) | {f"state {old}": f"state {new}" for old, new in states}
+        numbers |= {("window", old): ("window", new) for old, new in window}
         for kv in self._kv:
             source = draw.choice(old._kv).items()
             kv.update(((numbers[b], i), value) for (b, i), value in source if b in numbers)
@@ -190,7 +190,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
         least = blocks_for(max(request.max_length for request in expected))  # As `switch` needs.
         return FakePipeline(draw.randint(1, 4), draw.randint(max(2, least), 9), most_tokens, pools)
 
-    target = kv_manifest = None  # Of the move under way.
+    target = kv_manifest = held_before = None  # Of the move under way.
     for turn in range(200_000):
         if not (unborn or scheduler.running or scheduler.waiting or scheduler.in_flight):
             break
@@ -204,21 +204,25 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
         spared = any(request.crashes == 3 for request in scheduler.running)
         if pipeline.is_dead or (turn < faults and draw.random() < 0.03 and not spared):
             late += [pipeline.result() for _ in range(len(pipeline.queues[-1]))]
-            hear(scheduler.lose_kv("it died"))
+            hear(scheduler.interrupt("it died"))
             counts["deaths"] += 1
             counts["deaths in a move"] += bool(target)
-            pipeline, target, kv_manifest = replacement(), None, None
-            scheduler.switch(pipeline.blocks, pipeline.stages, budget, cached=cached)
+            old, pipeline, target, kv_manifest = pipeline, replacement(), None, None
+            share = draw.choice([0, 0.8, 1, 1])  # Of the blocks, those that a mirror had.
+            lost = {key for key in product(Pool, range(99)) if draw.random() >= share}
+            kept = scheduler.kv_manifest(pipeline.blocks, lambda *key, lost=lost: key not in lost)
+            pipeline.take_over(old, kept, draw)
+            counts["deaths with KV"] += bool(kept[Pool.MAIN].old)
+            scheduler.switch(pipeline.blocks, pipeline.stages, budget, kept, cached)
         if late and draw.random() < 0.2:
             assert scheduler.complete(late.pop()) == []
             counts["late results"] += 1
         if kv_manifest and draw.random() < 0.3:
             if draw.random() < 0.8:  # Otherwise the move fails.
-                counts["moves with KV"] += bool(kv_manifest.blocks)
+                counts["moves with KV"] += bool(kv_manifest[Pool.MAIN].old)
                 before = {request: request.sent for request in scheduler.running}
                 fits = (
-                    pipeline.blocks - scheduler.kv.main.free + len(kv_manifest.blocks)
-                    <= target.blocks
+                    pipeline.blocks - scheduler.kv.main.free + len(held_before) <= target.blocks
                 ) and (
                     scheduler.kv.window.total - scheduler.kv.window.free
                     <= pools.window_blocks(target.blocks)
@@ -233,6 +237,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
                 pipeline = target
             target = kv_manifest = None
         elif target and not kv_manifest and not scheduler.in_flight:
+            held_before = {b for request in scheduler.running for b in request.allocation.blocks}
             target.take_over(pipeline, kv_manifest := scheduler.kv_manifest(target.blocks), draw)
         elif not target and turn < faults and draw.random() < 0.03:
             target = replacement()
@@ -296,7 +301,7 @@ def test_each_token_arrives_once_and_in_order_and_no_block_leaks():
 def test_deaths_and_moves_at_any_point_change_no_token():
     counts = simulate_all(range(2000), faults=200)
     rare = "deaths in a move", "late results", "moves with KV", "moves that preempt", "culprits"
-    assert min(counts[kind] for kind in (*rare, "replayed scores")) > 30, counts
+    assert min(counts[kind] for kind in (*rare, "replayed scores", "deaths with KV")) > 30, counts
 
 
 def test_shared_prefixes_change_no_token_through_deaths_moves_and_preemption():

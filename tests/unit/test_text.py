@@ -102,7 +102,8 @@ def test_no_part_of_a_stop_string_is_streamed(real):
 def test_a_grammar_passes_the_tokenizers_own_spelling_and_ends_at_any_eos(kind, request):
     tokenizer, text = request.getfixturevalue(kind), " the a😀 the"
     compiler = Compiler(tokenizer, 50_000, frozenset({1, 2}))
-    matcher = Matcher(compiler.for_answer(Options(choice=[text]), None, None), compiler.eos_ids)
+    grammar, _ = compiler.for_answer(Options(choice=[text]), None, None)
+    matcher = Matcher(grammar, compiler.eos_ids)
     for token in tokenizer.encode(text, add_special_tokens=False):
         assert int.from_bytes(matcher.mask(True), "little") & (1 << token | 0b110) == 1 << token
         matcher.advance(token)
@@ -114,15 +115,19 @@ def test_offsets_allow_for_what_a_tokenizer_adds(sentencepiece):
     assert sentencepiece.offsets("the a", tokens) == [0, 0, 3]
 
 
+def template_of(tokenizer):
+    return ChatTemplate(tokenizer, "auto", images=None)
+
+
 def test_one_bos_from_a_template_or_from_the_tokenizer(bytewise):
-    chat = ChatTemplate(bytewise, "auto").turn(HI, Options()).token_ids
+    chat = template_of(bytewise).turn(HI, Options()).token_ids
     for tokens in (chat, bytewise.encode("hi")):
         assert tokens[0] == tiny.BOS and tokens.count(tiny.BOS) == 1
 
 
 def test_what_cannot_be_tokenized_is_named(sentencepiece, tiny_model, tmp_path):
     with pytest.raises(RequestError, match="no chat template"):
-        ChatTemplate(sentencepiece, "auto").turn(HI, Options())
+        template_of(sentencepiece).turn(HI, Options())
     with pytest.raises(RequestError, match="surrogate"):
         sentencepiece.encode("\ud83d")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
@@ -162,7 +167,7 @@ def test_a_template_file_replaces_the_models_own(tiny_model, tmp_path, encoding,
     (tmp_path / "own.yaml").write_text(f"model: {tiny_model}\nchat_template: own.jinja")
     model = inspect_model(load_settings(tmp_path / "own.yaml"))
     tokenizer = Tokenizer(model.source.folder(), model.chat_template)
-    tokens = ChatTemplate(tokenizer, "auto").turn(HI, Options()).token_ids
+    tokens = template_of(tokenizer).turn(HI, Options()).token_ids
     assert tokenizer.decode_whole(tokens) == "Éhi\n!"
 
 

@@ -63,14 +63,17 @@ class PagedCache:
 
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         """Keys and values, as [2, blocks, heads, tokens, head size]."""
-        keys, values = self._keys[blocks, heads], self._values[blocks, heads]
-        return torch.from_numpy(np.stack([keys.swapaxes(2, 3), values[..., : keys.shape[2]]]))
+        keys, size = self._keys[:, heads], self.shape.head_size
+        out = np.empty((len(blocks), 2, keys.shape[1], BLOCK_TOKENS, size), np.float32)
+        for copy, block in zip(out, blocks, strict=True):  # Indexing by a list would copy twice.
+            copy[0], copy[1] = keys[block].swapaxes(1, 2), self._values[block, heads, :, :size]
+        return torch.from_numpy(out).transpose(0, 1)
 
     def gather(self, blocks: list[int]) -> list[torch.Tensor]:
         """Keys and values, as [tokens, heads, head size]."""
         return list(self.read(blocks, slice(None)).transpose(2, 3).flatten(1, 2))
 
-    def write(self, blocks: slice, heads: slice, contents: torch.Tensor) -> None:
+    def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None:
         keys, values = contents.float().numpy()
         self._keys[blocks, heads] = keys.swapaxes(2, 3)
         self._values[blocks, heads, :, : self.shape.head_size] = values

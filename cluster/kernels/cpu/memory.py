@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,9 +26,14 @@ class Arena:
 
     def __init__(self) -> None:
         self._slab, self._used = _map(1), 1
+        # If set, it is asked for each array's bytes instead, and they may be filled already.
+        self.source: Callable[[int], np.ndarray] | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        return (self.source or self.take)(size).view(dtype).reshape(shape)
+
+    def take(self, size: int) -> np.ndarray:
         if self._used + size > len(self._slab):
             self._slab, self._used = _map(max(size, _SLAB_BYTES)), 0
             with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
@@ -37,7 +43,7 @@ class Arena:
         # its slab stay.
         weakref.finalize(taken, _release_pages, self._slab, self._used, size).atexit = False
         self._used += size + -size % 64
-        return taken.view(dtype).reshape(shape)
+        return taken
 
 
 def _release_pages(slab: mmap.mmap, start: int, size: int) -> None:

@@ -32,7 +32,9 @@ class QuantizedMatrix(Panels):
         self._zeros = (
             PackedMatrix(columns, groups, torch.float16, arena) if scheme.has_zeros else None
         )
-        self._gains = torch.zeros(padded(columns)) if scheme.has_gains else None
+        self._gains = None
+        if scheme.has_gains:
+            self._gains = torch.from_numpy(arena.zeros((padded(columns),), np.float32))
         parts = self._lines, self._scales, self._zeros, self._gains
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
 

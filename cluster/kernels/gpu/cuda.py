@@ -52,11 +52,13 @@ def finish(device: torch.device) -> None:
         done.synchronize()
 
 
-def beside_steps(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def beside_steps(
+    device: torch.device, purpose: str = "links"
+) -> contextlib.AbstractContextManager[object]:
     """Work launched under this neither waits for a step nor holds one up."""
     if device.type != "cuda":
         return contextlib.nullcontext()
-    return torch.cuda.stream(_stream(device, "links"))
+    return torch.cuda.stream(_stream(device, purpose))
 
 
 def keep_for_step(tensor: torch.Tensor) -> None:

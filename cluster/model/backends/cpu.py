@@ -37,13 +37,13 @@ class CpuBackend:
     def __init__(self, dtype: str, threads: int, kv_dtype: str = "auto") -> None:
         self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
-        self._arena = Arena()
+        self.arena = Arena()
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
-        return PackedMatrix(columns, depth, self._weight_dtype or stored, self._arena)
+        return PackedMatrix(columns, depth, self._weight_dtype or stored, self.arena)
 
     def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix:
-        return QuantizedMatrix(columns, depth, scheme, self._arena)
+        return QuantizedMatrix(columns, depth, scheme, self.arena)
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self._weight_dtype or stored.dtype).float()

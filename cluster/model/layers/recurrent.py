@@ -52,7 +52,7 @@ class Mixer:
         # A module that embeds n-grams keeps the last token ids too. Before the first, they are EOS.
         self._first_id = getattr(getattr(module, "ple_embedding", None), "eos_token_id", None)
         self._examples: States = {}  # One request's, with no values.
-        self._pool: States = {}
+        self.slots: States = {}
         self._rest: tuple[None, ...] | None = None  # What follows the output, in a tuple.
 
     @property
@@ -82,23 +82,18 @@ class Mixer:
             self._run_same_length(hidden[:, start:end], [Chunk([], start, [], None, 0)])
             for start, end in ((0, 3), (3, 4), (4, None))
         ]
-        self._pool = {}
+        self.slots = {}
         if not (torch.cat(parts, 1) - whole).abs().max() <= 1e-3 * whole.abs().max():
             name = type(self.module).__name__
             raise ModelError(f"{name} cannot continue a prompt from its saved state")
 
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._pool = {}  # Free the old one first.
+        self.slots = {}  # Free the old one first.
         for key, example in self._examples.items():
             # Recurrent state is a long sum, so it needs float32.
             precision = dtype if key[0] == "conv" else torch.float32
             precision = precision if example.is_floating_point() else example.dtype
-            self._pool[key] = torch.empty(slots, *example.shape, dtype=precision, device=device)
-
-    @property
-    def pools(self) -> list[torch.Tensor]:
-        """Every state, with a row for each slot."""
-        return list(self._pool.values())
+            self.slots[key] = torch.empty(slots, *example.shape, dtype=precision, device=device)
 
     def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> Any:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
@@ -151,10 +146,10 @@ class Mixer:
                 is_new.view(-1, *[1] * (pool.dim() - 1)),
                 0 if pool.is_floating_point() else self._first_id or 0,
             )
-            for key, pool in self._pool.items()
+            for key, pool in self.slots.items()
         }
         output, after = self._advance(rows, before)
-        for key, pool in self._pool.items():
+        for key, pool in self.slots.items():
             pool.index_copy_(0, slots, after[key].to(pool.dtype))
         return output
 

@@ -1,8 +1,10 @@
 """Load a stage's modules from a checkpoint. A parameter with no tensor is an error."""
 
+import functools
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -22,6 +24,9 @@ from cluster.model.loading.packing import Floats, pack, pack_part
 from cluster.model.loading.tensor_plan import TensorPlan
 from cluster.model.loading.weight_map import Entry, WeightMap
 
+if TYPE_CHECKING:
+    from cluster.model.loading.weight_cache import Load, WeightCache
+
 # A stored tensor, and this rank's part of it.
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
@@ -38,14 +43,17 @@ class Loader:
         plan: TensorPlan,
         group: ProcessGroup | None,
         kept: LoadedWeights,
+        cache: "WeightCache | None" = None,
     ) -> None:
-        """Weights in `kept` are reused, and not read again."""
+        """Weights in `kept` are reused, and not read again. Only a CPU can have a `cache`."""
         self.nbytes = 0
         self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
         self._traced_model, self._backend = traced_model, backend
         self._weights, self._weight_map = weights, WeightMap(traced_model, weights)
         self._plan, self._group = plan, group
-        self._kept = kept
+        self._kept, self._cache = kept, cache
+        self._resident_bytes = sum(weight.nbytes for weight in kept.values())
+        self._paged = set[object]()
         self._held: LoadedWeights = {}  # A tied weight is held once.
 
     def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
@@ -80,7 +88,7 @@ class Loader:
             if isinstance(module, PackedLinear):
                 load = partial(pack_part, self._backend, *sources["weight"], False, None)
                 bias = self._read(*sources["bias"]) if "bias" in sources else None
-                matrix = self._hold(sources["weight"], "packed", load)
+                matrix = self._hold_packed(sources["weight"], "packed", load)
                 module.product = product_of(self._backend, matrix, bias)
             else:
                 self._fill_plain(module, sources)
@@ -142,7 +150,7 @@ class Loader:
             )
 
     def _fill_grouped(self, grouped: GroupedWeight, entry: Entry) -> None:
-        @cache
+        @functools.cache
         def stacks() -> list[torch.Tensor]:
             weight = entry.read(None)  # Dequantized, since a stack may cut across its groups.
             narrow = weight.to(entry.dtype)
@@ -157,21 +165,23 @@ class Loader:
         ]
 
     def _fill_experts(self, module: Any, name: str, entry: Entry, biases: Any) -> None:
-        rounding, read = (
-            self._traced_model.schemes.rounding(module, name),
-            enumerate(entry.unstacked()),
-        )
+        rounding, count = self._traced_model.schemes.rounding(module, name), entry.shape[0]
 
-        def load(index: int) -> Any:
-            if packed := entry.packed(None, index):
-                return pack(self._backend, packed, None)
-            runs = [(0, next(weight for at, weight in read if at == index))]
-            weight = Floats(entry.name, entry.shape[1:], entry.dtype, module.is_transposed, runs)
-            return pack(self._backend, weight, rounding)
+        def stack(writes: bool) -> Any:
+            read = enumerate(entry.unstacked())
 
-        count = entry.shape[0]
-        stack = partial(self._backend.experts, map(load, range(count)), count, biases)
-        module.forward.matrices[name] = self._hold((entry, None), f"experts {rounding}", stack)
+            def load(index: int) -> Any:
+                if packed := entry.packed(None, index):
+                    return pack(self._backend, packed, None, writes)
+                runs = islice(((0, weight) for at, weight in read if at == index), 1)
+                shape, is_transposed = entry.shape[1:], module.is_transposed
+                weight = Floats(entry.name, shape, entry.dtype, is_transposed, runs)
+                return pack(self._backend, weight, rounding, writes)
+
+            return self._backend.experts(map(load, range(count)), count, biases)
+
+        form = f"experts {rounding}"
+        module.forward.matrices[name] = self._hold_packed((entry, None), form, stack)
 
     def _find(self, name: str, shape: torch.Size) -> _Source:
         return self._weight_map.find(name, shape), self._plan.slices.get(name)
@@ -182,7 +192,26 @@ class Loader:
     def _pack(self, module: Any, entry: Entry, part: Slice | None) -> Any:
         rounding = self._traced_model.schemes.rounding(module, "weight")
         load = partial(pack_part, self._backend, entry, part, is_transposed(module), rounding)
-        return self._hold((entry, part), f"packed {rounding}", load)
+        return self._hold_packed((entry, part), f"packed {rounding}", load)
+
+    def _hold_packed(self, source: _Source, form: str, load: "Load") -> Any:
+        key, cache = (source[0].name, source[1], form), self._cache
+        if not cache:
+            return self._hold(source, form, partial(load, True))
+
+        def through_cache() -> Any:
+            most = cache.resident_bytes
+            is_paged = most is not None and self._resident_bytes >= most
+            named = type(self._traced_model).__name__, key  # The MTP layer renames its tensors.
+            weight = cache.load(named, self._backend.arena, load, is_paged)  # type: ignore[attr-defined]
+            self._resident_bytes += 0 if is_paged else weight.nbytes
+            self._paged |= {key} if is_paged else set()
+            return weight
+
+        weight = self._hold(source, form, through_cache)
+        if key in self._paged:  # The next stage may have room for it, and will read it in.
+            del self._filling[key]
+        return weight
 
     def _hold(self, source: _Source, form: str, load: Callable[[], Any]) -> Any:
         key = source[0].name, source[1], form

@@ -29,33 +29,41 @@ class Floats(NamedTuple):
             yield (run.T, 0, first) if self.transposed else (run, first, 0)
 
 
-def pack(backend: Backend, weight: Floats | Packed, rounding: Scheme | None) -> Any:
+def pack(
+    backend: Backend, weight: Floats | Packed, rounding: Scheme | None, writes: bool = True
+) -> Any:
+    """Without `writes`, the matrix is only allocated, and no piece is read."""
+
+    def filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
+        for piece in pieces if writes else ():
+            matrix.write(*piece)
+        return matrix
+
     if isinstance(weight, Floats):
         columns, depth = weight.shape[::-1] if weight.transposed else weight.shape
         if not rounding:
-            return _filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
+            return filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
         weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
-    matrix = _filled(backend.quantized_matrix(*weight.shape, weight.scheme), weight.pieces)
+    matrix = filled(backend.quantized_matrix(*weight.shape, weight.scheme), weight.pieces)
     return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
 
 
 def pack_part(
-    backend: Backend, entry: Entry, part: Slice | None, transposed: bool, rounding: Scheme | None
+    backend: Backend,
+    entry: Entry,
+    part: Slice | None,
+    transposed: bool,
+    rounding: Scheme | None,
+    writes: bool = True,
 ) -> Any:
     """A checkpoint's matrix, or one rank's part of it."""
     if packed := entry.packed(part):
-        return pack(backend, packed, None)
+        return pack(backend, packed, None, writes)
     if rounding and part and part.axis == 1 and not transposed:
-        return pack(backend, _rounded_inputs(backend, entry, part, rounding), None)
+        return pack(backend, _rounded_inputs(backend, entry, part, rounding), None, writes)
     shape = part.shape_in(entry.shape) if part else entry.shape
     weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
-    return pack(backend, weight, rounding)
-
-
-def _filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
-    for piece in pieces:
-        matrix.write(*piece)
-    return matrix
+    return pack(backend, weight, rounding, writes)
 
 
 def _rounded(

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from cluster.errors import PipelineError, one_line
+from cluster.kv_messages import Pool
 from cluster.plan.move_memory import fits_beside
 from cluster.plan.plan import Plan
 from cluster.runtime.control.supervisor import Supervisor
@@ -42,28 +43,26 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
             _roll_back(supervisor, old, error)
             raise
         status.record("moved", f"{split} in {clock.monotonic() - began:.1f} s, {how}")
-        status.set("ready")
+        supervisor.set_ready()
 
 
 def _both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
     stages = {worker: stage for (stage, _), worker in old.workers.items()}
     reused = {place: stages.get(worker) for place, worker in supervisor.pool.match(plan).items()}
     kv = supervisor.engine_loop.scheduler.kv.main
-    model, blocks = supervisor.model.description, (kv.touched, kv.total - kv.free)
+    model, blocks = supervisor.model.description, (kv.touched, kv.filled)
     return fits_beside(model, supervisor.settings, old.plan, plan, reused, *blocks)
 
 
 async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     """Load the new chain while the old one serves, then pause and copy the KV across."""
     new = await old.unless_it_fails(supervisor.new_chain(plan, exclusive=False))
-    await old.unless_it_fails(new.load(beside=old))
+    await old.unless_it_fails(new.open_sessions(old, beside=True))
+    await old.unless_it_fails(new.load())
     await old.unless_it_fails(supervisor.engine_loop.pause())
-    paused, scheduler = supervisor.clock.monotonic(), supervisor.engine_loop.scheduler
+    paused = supervisor.clock.monotonic()
     try:
-        await old.offload_kv(scheduler.kv_manifest(scheduler.kv.main.total))
-        await old.unless_it_fails(new.open())
-        manifest = scheduler.kv_manifest(new.plan.kv_blocks)
-        await old.unless_it_fails(new.import_kv(old, manifest))
+        manifest = await old.unless_it_fails(supervisor.handover(new).finish(has_room=True))
     except BaseException as error:
         if isinstance(error, StageError):  # The cause may be a dead worker that only `old` has.
             await old.unless_it_fails(old.check_workers())
@@ -73,17 +72,17 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     old.halt(PipelineError("it was replaced"))
     supervisor.activate(new, manifest)
     pause_s = supervisor.clock.monotonic() - paused
-    return f"pausing for {pause_s:.2f} s to hand over {len(manifest.blocks)} blocks of KV"
+    return f"pausing for {pause_s:.2f} s to hand over {len(manifest[Pool.MAIN].old)} blocks of KV"
 
 
 async def _reload(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
-    """Unload the old chain first. Every open request is then replayed."""
+    """Unload the old weights first, as in a recovery."""
     supervisor.down_since = supervisor.clock.monotonic()
     supervisor.engine_loop.detach(None)
     # Only a recovery shows this reason, and one follows only if the move fails.
     old.halt(PipelineError("its layers were unloaded for a move that failed"))
-    await supervisor.rebuild(plan)
-    return "pausing to reload and replay"
+    kept = await supervisor.rebuild(plan)
+    return f"pausing to reload, with {len(kept[Pool.MAIN].old)} blocks of KV"
 
 
 def _roll_back(supervisor: Supervisor, old: Chain, error: BaseException) -> None:
@@ -96,4 +95,4 @@ def _roll_back(supervisor: Supervisor, old: Chain, error: BaseException) -> None
     if not old.fault.done():  # Otherwise a recovery brings the old split back.
         supervisor.clean_up()
         supervisor.engine_loop.resume()
-        supervisor.status.set("ready")
+        supervisor.set_ready()

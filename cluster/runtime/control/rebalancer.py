@@ -5,9 +5,10 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cluster.errors import CapacityError, ConfigError, StagecoachError, one_line
+from cluster.errors import CapacityError, ConfigError, PipelineError, StagecoachError, one_line
 from cluster.plan import replan
 from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
+from cluster.plan.degraded import layers_on_cpus
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed, check_settings, nodes_of_replica
@@ -25,6 +26,7 @@ class Rebalancer:
         self._registry, self._executor = supervisor.registry, supervisor.executor
         self._model = supervisor.model.description
         self._slowdowns = NodeSlowdowns(self._model, supervisor.settings)
+        self._in_vain: tuple[list[Node], Plan] | None = None  # So as not to plan that again.
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         """`split` has settings such as `layers`. They also bind later automatic moves."""
@@ -52,17 +54,21 @@ class Rebalancer:
         try:
             if not undo:
                 drained |= nodes
-                await move(self._supervisor, self._avoid_unavailable_nodes)
+                # Unlike a node that is being taken away, this one can stay if it is needed.
+                await move(self._supervisor, lambda: self._avoid_unavailable_nodes(False))
                 to_forget = set()
         finally:
             for node_id in to_forget:
                 drained.pop(node_id, None)
 
     async def watch_nodes(self) -> None:
-        """Leave any node that the cluster is draining, replace lost spares, and list idle nodes."""
+        """Leave any node that the cluster is draining, and end a degraded split when it can.
+
+        Also replace lost spares and mirrors, and list idle nodes.
+        """
         while True:
             await asyncio.sleep(_WATCH_S)
-            self._supervisor.replace_lost_spares()
+            self._supervisor.replace_spares_and_mirrors()
             await self._registry.find_idle()
             try:
                 draining = await self._executor.cluster.draining()
@@ -71,6 +77,8 @@ class Rebalancer:
                     and self._supervisor.serving.plan.node_ids & draining
                 ):
                     await move(self._supervisor, self._avoid_unavailable_nodes)
+                if self._status.state == "ready" and self._supervisor.serving.plan.degraded:
+                    await move(self._supervisor, self._less_degraded_plan)
             except StagecoachError as error:
                 self._status.record("move_failed", one_line(error))
                 await asyncio.sleep(_RETRY_S)
@@ -81,7 +89,11 @@ class Rebalancer:
             chain = supervisor.serving
             await asyncio.sleep(supervisor.settings.cluster.rebalance_after / _CONFIRMATIONS)
             window, engine_loop.window = engine_loop.window, DecodeWindow()
-            if chain is not supervisor.serving or self._status.state != "ready":
+            if (
+                chain is not supervisor.serving
+                or self._status.state != "ready"
+                or chain.plan.degraded
+            ):
                 times_seen = 0
                 continue
             self._slowdowns.observe(chain.plan, window, supervisor.clock.monotonic())
@@ -91,31 +103,52 @@ class Rebalancer:
                     times_seen = 0
                     await move(supervisor, self._better_plan)
 
-    async def _avoid_unavailable_nodes(self) -> Proposal | None:
+    async def _avoid_unavailable_nodes(self, may_degrade: bool = True) -> Proposal | None:
         current = self._supervisor.serving.plan
         if not (reason := ", ".join(await self._registry.unavailable_in(current))):
             return None
         try:
-            return Proposal((await self._supervisor.fallback_plans(current))[0], reason)
+            plans = await self._supervisor.fallback_plans(current, may_degrade)
         except CapacityError as error:
             raise CapacityError(f"{reason}, but its layers have nowhere to go: {error}") from error
+        return Proposal(plans[0], reason)
+
+    async def _less_degraded_plan(self) -> Proposal | None:
+        current = self._supervisor.serving.plan
+        with contextlib.suppress(PipelineError):  # The cluster is asked again soon.
+            nodes = await self._nodes()
+            if not current.degraded or (nodes, current) == self._in_vain:
+                return None
+            plan = await self._as_asked(nodes)
+            pages = any(stage.paged_bytes for stage in current.stages)
+            if plan and (pages or layers_on_cpus(plan) < layers_on_cpus(current)):
+                return Proposal(self._supervisor.labelled(plan), "there is room again")
+            self._in_vain = None if self._supervisor.model.has_local_shards else (nodes, current)
+        return None
 
     async def _better_plan(self) -> Proposal | None:
-        supervisor, settings = self._supervisor, self._supervisor.settings
-        if len(everything := await self._registry.alive()) == 1:
+        if self._supervisor.serving.plan.degraded or len(await self._registry.alive()) == 1:
             return None
-        ours = {node.id for node in nodes_of_replica(everything, settings, self._replica)}
+        plan = await self._as_asked(nodes := await self._nodes())
+        reason = plan and self._why_better(plan, nodes)
+        return Proposal(plan, reason) if plan and reason else None
+
+    async def _nodes(self) -> list[Node]:
+        """This replica's, at the speeds that they have shown."""
+        supervisor, everything = self._supervisor, await self._registry.alive()
+        ours = {n.id for n in nodes_of_replica(everything, supervisor.settings, self._replica)}
         ours = (ours - set(self._registry.suspects)) | supervisor.serving.plan.node_ids
         usable = await supervisor.usable_nodes(timed=True)
-        nodes = self._slowdowns.slowed([node for node in usable if node.id in ours])
+        return self._slowdowns.slowed([node for node in usable if node.id in ours])
+
+    async def _as_asked(self, nodes: Sequence[Node]) -> Plan | None:
+        settings = self._supervisor.settings
         try:
             plan = await self._executor.run_blocking(replan.as_asked, self._model, nodes, settings)
         except (CapacityError, ConfigError):
             return None
-        if not (reason := self._why_better(plan, nodes)):
-            return None
-        shard_map = await supervisor.shard_map(nodes)
-        return None if shard_map and not shard_map.can_load(plan) else Proposal(plan, reason)
+        shard_map = await self._supervisor.shard_map(nodes)
+        return None if shard_map and not shard_map.can_load(plan) else plan
 
     def _why_better(self, plan: Plan, nodes: Sequence[Node]) -> str | None:
         current, settings = self._supervisor.serving.plan, self._supervisor.settings

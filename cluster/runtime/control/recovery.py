@@ -5,14 +5,17 @@ import contextlib
 from collections import Counter
 
 from cluster.errors import PipelineError, StagecoachError, one_line
+from cluster.kv_messages import Pool
 from cluster.plan.plan import Plan
-from cluster.runtime.control.supervisor import Supervisor
+from cluster.runtime.control.supervisor import HandoverError, Supervisor
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.nodes.registry import DEAD, SILENT
 
 _MAX_BACKOFF_S = 30  # Between two starts, each of which may cost every node a new process.
 _DEATHS_TO_SUSPECT = 3  # On one node, in one recovery.
+_HANDOVER_TRIES = 2  # After so many fail, the KV is replayed.
+_STARTS_WITH_KV = 5  # The memory that it takes may be why they fail.
 
 
 async def recover_forever(supervisor: Supervisor) -> None:
@@ -32,6 +35,7 @@ class _Recovery:
         self._began = supervisor.down_since
         self._cause = one_line(old.fault.result())
         self._deaths, self._starts = Counter[str](), 0
+        self._failed_handovers = 0
         self._tried: list[Plan] = []
 
     @property
@@ -51,16 +55,20 @@ class _Recovery:
                 plan = await self._next_plan()
                 earlier = f" (the last try failed: {obstacle})" * bool(obstacle)
                 status.set("recovering", f"{self._cause}; loading {plan.summary()}{earlier}")
-                await supervisor.rebuild(plan)
+                keeps_kv = self._failed_handovers < _HANDOVER_TRIES and starts < _STARTS_WITH_KV
+                kept = await supervisor.rebuild(plan, keeps_kv)
             except StagecoachError as error:
+                self._failed_handovers += isinstance(error, HandoverError)
                 obstacle = await self._diagnose(error)
                 # Finding no plan costs nothing, so only failed starts back off.
                 await self._wait(obstacle, 1 if starts == self._starts else 2**starts - 1)
         scheduler = supervisor.engine_loop.scheduler
         count = len(scheduler.running) + len(scheduler.waiting)
         requests = f"{count} open request{'s' * (count != 1)}"
-        status.record("recovered", f"{plan.summary()} in {self._elapsed_s:.1f} s, with {requests}")
-        status.set("ready")
+        blocks = f"{len(kept[Pool.MAIN].old)} blocks of KV"
+        took = f"in {self._elapsed_s:.1f} s, with {requests} and {blocks}"
+        status.record("recovered", f"{plan.summary()} {took}")
+        supervisor.set_ready()
 
     async def _next_plan(self) -> Plan:
         """Takes the plans in turn, since the node that was blamed may not be the one at fault."""
@@ -94,6 +102,7 @@ class _Recovery:
             for node_id, reason in (await registry.unavailable(pool.node_ids)).items():
                 if reason in (DEAD, SILENT):
                     pool.leave(node_id, f"its node {reason}")
+                    self._supervisor.mirrors.leave(node_id, f"its node {reason}")
         return losses
 
     async def _diagnose(self, error: Exception) -> str:

@@ -12,10 +12,18 @@ logger = logging.getLogger("stagecoach")
 State = Literal["starting", "ready", "recovering", "moving", "failed", "closed"]
 EventKind = Literal[
     "lost", "waiting", "recovered", "moving", "moved", "move_failed", "stopping",
-    "draft_lost", "draft_replaced", "link_fallback", "context_lowered",
+    "draft_lost", "draft_replaced", "link_fallback", "context_lowered", "degraded",
 ]  # fmt: skip
 
-_WARNINGS = "lost", "waiting", "move_failed", "draft_lost", "link_fallback", "context_lowered"
+_WARNINGS = (
+    "lost",
+    "waiting",
+    "move_failed",
+    "draft_lost",
+    "link_fallback",
+    "context_lowered",
+    "degraded",
+)
 _KEPT_EVENTS = 100
 
 

@@ -6,21 +6,30 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from cluster.config import PipelineSettings
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import CapacityError, PipelineError
+from cluster.kv_messages import NO_KV, KVManifest
+from cluster.plan.degraded import best_effort, labelled
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed
 from cluster.plan.replan import replan
+from cluster.runtime.control.handover import Handover
+from cluster.runtime.control.mirrors import Mirrors
 from cluster.runtime.control.status import Status
-from cluster.runtime.engine_loop import EngineLoop
-from cluster.runtime.executor.base import Executor
+from cluster.runtime.engine_loop import EngineLoop, Spawn
+from cluster.runtime.executor.base import Executor, StageError
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_pool import WorkerPool
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.registry import NodeRegistry
 from cluster.runtime.nodes.shard_map import ShardMap
+
+_SETTLE_S = 1  # A new spare takes a core for seconds, so streams that have paused go first.
+
+
+class HandoverError(PipelineError):
+    """A chain started, but could not copy in the KV. That need not be its nodes' fault."""
 
 
 class Supervisor:
@@ -32,12 +41,16 @@ class Supervisor:
         nodes: Sequence[Node],
         engine_loop: EngineLoop,
         status: Status,
+        spawn: Spawn,
     ) -> None:
         self.executor, self.clock, self.model = executor, executor.clock, model
         self.settings = settings  # A repartition changes their split.
         self.engine_loop, self.status = engine_loop, status
         self.registry = NodeRegistry(executor.cluster, self.clock, settings.cluster, nodes)
-        self.pool = WorkerPool(executor, settings.cluster)
+        self.pool = WorkerPool(executor, settings.cluster, model.trace)
+        self.mirrors = Mirrors(executor, settings.cluster, engine_loop.scheduler.kv.mirrors, spawn)
+        self.usual: Plan | None = None  # The latest plan that served and was not degraded.
+        self._active_since = 0.0
         self.chain: Chain | None = None  # The one that serves, or last did.
         self.next: Chain | None = None  # The one that is starting.
         self.down_since: float | None = None
@@ -57,18 +70,42 @@ class Supervisor:
         report("placing the stages")
         chain = await self.new_chain(plan, exclusive=True)
         self.pool.retain(plan, chain.workers)  # So that spares start while the stages do.
+        self.mirrors.start_hosts(plan)
         report("loading the stages")
-        await asyncio.gather(chain.load(), also(chain))
+
+        async def load() -> None:
+            await chain.open_sessions()
+            await chain.load()
+
+        await asyncio.gather(load(), also(chain))
         report("warming up")
+        await chain.size_pool()
         await chain.open()
         self.activate(chain)
 
-    async def rebuild(self, plan: Plan) -> None:
-        """Start a chain while none is serving."""
-        chain = await self.new_chain(plan, exclusive=True)
-        await chain.load()
-        await chain.open()
-        self.activate(chain)
+    async def rebuild(self, plan: Plan, keeps_kv: bool = True) -> KVManifest:
+        """Start a chain while none is serving. Returns the KV that it has taken over."""
+        old, new = self.serving, await self.new_chain(plan, exclusive=True)
+        handover = self.handover(new)
+        if not keeps_kv:
+            old.kv_holders.clear()
+            self.mirrors.close()
+        handover.drop_what_has_no_room()
+        await new.open_sessions(old if old.kv_holders else None)
+        await handover.free_changed_gpus()
+        await new.load()
+        try:
+            manifest = await handover.finish()
+        except StageError as error:
+            if not new.is_open:
+                raise
+            await self.mirrors.check()
+            raise HandoverError(f"the KV could not be restored: {error}") from error
+        self.activate(new, manifest)
+        return manifest
+
+    def handover(self, new: Chain) -> Handover:
+        return Handover(self.serving, new, self.engine_loop.scheduler, self.mirrors)
 
     async def new_chain(self, plan: Plan, exclusive: bool) -> Chain:
         workers = await self.pool.assign(plan, exclusive)
@@ -79,13 +116,21 @@ class Supervisor:
         )
         return self.next
 
-    def activate(self, chain: Chain, moved: KVManifest | None = None) -> None:
+    def activate(self, chain: Chain, moved: KVManifest = NO_KV) -> None:
         self.chain, self.next, self.down_since = chain, None, None
+        self._active_since = self.clock.monotonic()
         self.engine_loop.attach(chain, moved)
+        self.mirrors.follow(chain)
+        self.usual = self.usual if chain.plan.degraded else chain.plan
         for pair, detail in chain.fallbacks.items():
             self._without_nccl.add(pair)
             self.status.record("link_fallback", detail)
         self.clean_up()
+
+    def set_ready(self) -> None:
+        if why := self.serving.plan.degraded:
+            self.status.record("degraded", why)
+        self.status.set("ready", why and f"degraded until a node returns: {why}")
 
     def abandon_next(self) -> Chain | None:
         """Halt and return the chain that was starting, if there is one."""
@@ -96,13 +141,18 @@ class Supervisor:
 
     def clean_up(self) -> None:
         """End every worker and session, but for the serving chain's and the spares."""
-        self.pool.retain(self.serving.plan, self.serving.workers)
+        self.pool.retain(self.serving.plan, self.serving.workers, refill=False)
         for worker in self.pool.workers:
             worker.client.end_sessions(self._epoch, keep=self.serving.epoch)
 
-    def replace_lost_spares(self) -> None:
-        if not self.changing.locked() and not self.serving.fault.done():
+    def replace_spares_and_mirrors(self) -> None:
+        has_settled = self.clock.monotonic() - self._active_since >= _SETTLE_S
+        if has_settled and not self.changing.locked() and not self.serving.fault.done():
             self.pool.retain(self.serving.plan, self.serving.workers)
+            self.mirrors.follow(self.serving)
+
+    def labelled(self, plan: Plan) -> Plan:
+        return labelled(plan, self.usual or plan)
 
     async def usable_nodes(self, timed: bool = False) -> list[Node]:
         return allowed(await self.registry.usable(self.pool.node_ids, timed), self.settings)
@@ -115,30 +165,34 @@ class Supervisor:
         ranks = await self.executor.cluster.rank_folders(self.model.source, nodes, timeout_s)
         return ShardMap.unless_complete(self.model, ranks)
 
-    async def fallback_plans(self, plan: Plan) -> list[Plan]:
+    async def fallback_plans(self, plan: Plan, may_degrade: bool = True) -> list[Plan]:
         """`plan` itself, or the smallest changes to it that avoid the unavailable nodes.
 
-        Plans that avoid suspect nodes too come first. If there is no plan at all, it raises.
+        Plans that avoid suspect nodes too come first, unless they are degraded. If there is no plan
+        at all, it raises.
         """
         suspects = self.registry.suspects
         if not (plan.node_ids & set(suspects) or await self.registry.unavailable(plan.node_ids)):
             return [plan]
         nodes = await self.usable_nodes()
         shard_map = await self.shard_map(nodes)
-        propose = partial(replan, self.model.description, plan, settings=self.settings)
+        planner = best_effort if may_degrade else replan
+        propose = partial(planner, self.model.description, plan, settings=self.settings)
 
         def without(avoided: Sequence[str]) -> Plan:
             rest = [node for node in nodes if node.id not in avoided]
-            return shard_map.plan(propose, rest, self.settings) if shard_map else propose(rest)
+            found = shard_map.plan(propose, rest, self.settings) if shard_map else propose(rest)
+            return self.labelled(found)
 
         plans = [await self.executor.run_blocking(without, ())]
         for avoided in [suspects, *([node_id] for node_id in suspects)] if suspects else ():
             with contextlib.suppress(CapacityError):
                 plans.insert(-1, await self.executor.run_blocking(without, avoided))
-        return plans
+        return sorted(plans, key=lambda found: bool(found.degraded))
 
     def close(self) -> None:
         for chain in filter(None, (self.chain, self.next)):
             chain.halt(PipelineError("the pipeline was closed"))
         self.pool.close()
+        self.mirrors.close()
         self.registry.close()

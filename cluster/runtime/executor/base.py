@@ -6,13 +6,22 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
+from cluster.kv_messages import KVManifest, MirrorOrder
 from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device
+from cluster.plan.nodes import Node
 from cluster.runtime.clock import Clock
 from cluster.runtime.nodes.base import Cluster
-from cluster.runtime.transport.messages import FormedLink, Heartbeat, Hop, SessionSpec, WorkerInfo
+from cluster.runtime.transport.messages import (
+    FormedLink,
+    Heartbeat,
+    Hop,
+    KVSource,
+    SavedTrace,
+    SessionSpec,
+    WorkerInfo,
+)
 from cluster.runtime.transport.tcp import Endpoint
 
 _T = TypeVar("_T")
@@ -37,16 +46,15 @@ class StageError(PipelineError):
         self.node_id = node_id
 
 
-class Worker(Protocol):
-    """Calls to one worker process. A chain makes them in the order in which they stand here.
+class Process(Protocol):
+    """A call that is awaited may raise `WorkerError`, or never return.
 
-    A call that is awaited may raise `WorkerError`, or never return. The others wait for nothing,
-    and may arrive late, twice or out of order. Each names its epoch, so it can affect no other.
+    The others wait for nothing, and may arrive late, twice or out of order.
     """
 
     @property
     def peer(self) -> Any:
-        """How other workers call this one. The control plane only passes it on."""
+        """How workers call this one. The control plane only passes it on."""
 
     async def prepare(self) -> WorkerInfo:
         """Import the libraries and load the kernels. A spare has done this much."""
@@ -57,8 +65,27 @@ class Worker(Protocol):
         It raises if the worker's GPU can no longer be used.
         """
 
-    async def open_session(self, spec: SessionSpec, keep: int | None) -> None:
-        """End every other session but that of epoch `keep`. Their weights are reused."""
+    def kill(self) -> None: ...
+
+
+class Mirror(Process, Protocol):
+    """A process that keeps copies of workers' KV, a shard for each."""
+
+    async def copy(self, order: MirrorOrder, source: Any, epoch: int, timeout_s: float) -> None:
+        """`source` is the `peer` of the worker that has the blocks, in its session of `epoch`."""
+
+    def end_shards(self, newest: int, keep: list[int]) -> None:
+        """Free every shard up to the number `newest`, but for those in `keep`."""
+
+
+class Worker(Process, Protocol):
+    """A chain makes these calls in this order. Each names its epoch, so it can affect no other."""
+
+    async def open_session(self, spec: SessionSpec, keep: int | None, beside: bool = False) -> None:
+        """End every other session, and reuse their weights.
+
+        That of epoch `keep` keeps its KV and, if the new one is to load `beside` it, goes on.
+        """
 
     async def rendezvous(self, epoch: int, address: tuple[str, int] | None) -> tuple[str, int]:
         """Join the chain's torch.distributed store, or host it if `address` is None."""
@@ -76,27 +103,25 @@ class Worker(Protocol):
     async def profile_kv_blocks(self, epoch: int, budget_bytes: int, max_tokens: int) -> int:
         """Run the largest step, and return how many KV blocks fit in what it leaves."""
 
-    async def allocate(self, epoch: int, blocks: int) -> None:
-        """Make the KV pool."""
+    async def allocate(self, epoch: int, blocks: int, old_epoch: int | None = None) -> None:
+        """Make the KV pool. Layers that stay share their old one, if it has the same size."""
 
     async def import_kv(
-        self, epoch: int, manifest: KVManifest, old_epoch: int, holders: list[list[Any]]
+        self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]
     ) -> None:
-        """Copy KV and recurrent state from an older chain. `holders` has each layer's peers."""
+        """Copy KV and recurrent state into the other layers. `sources` are by layer."""
 
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
         """Pass these batches on without running them, if they have not begun."""
 
     async def offload_kv(self, epoch: int, manifest: KVManifest) -> None:
-        """On a GPU, copy KV to the host and free the pool. The session can run no more steps."""
+        """Copy a GPU's KV to the host and free the pool. The session can run no more steps."""
 
     def halt(self, epoch: int) -> None:
         """Drop the session's batches and close its links. Its weights stay."""
 
     def end_sessions(self, newest: int, keep: int | None) -> None:
         """Free every session up to epoch `newest`, but for that of epoch `keep`."""
-
-    def kill(self) -> None: ...
 
 
 class Channel(Protocol):
@@ -133,8 +158,10 @@ class Executor(Protocol):
 
     def reserve(self, device: Device) -> Reservation: ...
 
-    def start_worker(self, device: Device, reservation: Any) -> Worker:
-        """`reservation` is one that `reserve` returned."""
+    def start_worker(self, device: Device, reservation: Any, trace: SavedTrace | None) -> Worker:
+        """`reservation` is one that `reserve` returned. Its sessions all use `trace`."""
+
+    def start_mirror(self, node: Node) -> Mirror: ...
 
     def channel(self, epoch: int, first: Worker, last: Worker) -> Channel: ...
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import CapacityError, PipelineError
+from cluster.kv_messages import KVManifest
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
 from cluster.plan.devices import GPU_STEP_BYTES
 from cluster.plan.plan import Place, Plan
@@ -18,15 +18,20 @@ from cluster.runtime.executor import chain_config
 from cluster.runtime.executor.base import Executor, StageError, Worker, WorkerError
 from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_handle import WorkerHandle
-from cluster.runtime.transport.messages import FormedLink, Hop, SessionSpec
+from cluster.runtime.transport.messages import FormedLink, Hop, KVSource, SessionSpec
 from cluster.runtime.transport.tcp import Endpoint
 
 _T = TypeVar("_T")
+_WORTH_KEEPING = 0.9  # A pool this close to the best size stays, so that no KV is copied for it.
 
 
 class Rank(NamedTuple):
     spec: SessionSpec
     worker: WorkerHandle
+
+    @property
+    def place(self) -> Place:
+        return self.spec.stage, self.spec.rank
 
     @property
     def client(self) -> Worker:
@@ -57,7 +62,10 @@ class Chain:
         ]
         self.first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
         self._channel = executor.channel(epoch, self.first.client, self._last.client)
-        self._is_open = False
+        # The workers that still have its KV. Those that have offloaded it have only `offloaded`.
+        self.kv_holders, self.on_host = dict(workers), set[WorkerHandle]()
+        self.offloaded: KVManifest | None = None
+        self.is_open = False
         self._diagnosis: asyncio.Task[None] | None = None
         for worker in workers.values():
             worker.listeners.append(self._on_heartbeat)
@@ -70,42 +78,87 @@ class Chain:
     def ranks_of(self, stage: int) -> list[Rank]:
         return [rank for rank in self.ranks if rank.spec.stage == stage]
 
-    async def load(self, beside: "Chain | None" = None) -> None:
-        """The slow part of starting. The chain `beside` goes on serving meanwhile."""
-        epoch, keep = self.epoch, beside.epoch if beside else None
+    async def open_sessions(self, old: "Chain | None" = None, beside: bool = False) -> None:
+        """The chain `old` keeps its KV. If this one is to load `beside` it, it goes on serving."""
+        keep = old.epoch if old else None
         await self.unless_it_fails(asyncio.wait([worker.prepared for _, worker in self.ranks]))
         for spec, worker in self.ranks:
             worker.layers = self.plan.layer_set(spec.stage) | (worker.layers if beside else set())
             worker.rank = spec.rank
-        await self._call(lambda rank: rank.client.open_session(rank.spec, keep))
+        await self._call(lambda rank: rank.client.open_session(rank.spec, keep, beside))
+
+    async def load(self) -> None:
+        """The slow part of starting."""
+        epoch = self.epoch
         if len(self.ranks) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
             [store] = await self._call(lambda r: r.client.rendezvous(epoch, None), [self.first])
             await self._call(lambda rank: rank.client.rendezvous(epoch, store))
         await self._call(lambda rank: rank.client.load(epoch))
         await self._connect()
 
-    async def open(self) -> None:
-        """The rest of starting. No other chain may have a batch in flight on these workers."""
+    async def size_pool(self, old: "Chain | None" = None) -> None:
+        """No other chain may have a batch in flight on these workers, from here on.
+
+        The plan estimated a step's memory on each GPU. Measure it, and size the pool to fit. A GPU
+        that still has the pool of `old` is known to have room for that.
+        """
         await self._call(lambda rank: rank.client.warm_up(self.epoch))
-        await self._size_pool()
-        await self._call(lambda rank: rank.client.allocate(self.epoch, self.plan.kv_blocks))
-        self.send(Batch(0, [Chunk([0], 0, [0], Sampling(), slot=0)]))
+        plan, old_blocks = self.plan, old.plan.kv_blocks if old else 0
+        occupied = self.gpus_with_pools_of(old) if old else []
+
+        async def blocks_that_fit(rank: Rank) -> int:
+            stage = plan.stages[rank.spec.stage]
+            if rank.spec.device == "cpu":
+                return stage.kv_capacity_tokens // BLOCK_TOKENS
+            if rank in occupied:
+                return old_blocks
+            main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
+            kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
+            budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
+            return await rank.client.profile_kv_blocks(self.epoch, budget, self.token_budget)
+
+        limits = await self._call(blocks_that_fit)
+        for rank, blocks in zip(self.ranks, limits, strict=True):
+            if blocks < plan.least_blocks:
+                raise CapacityError(
+                    f"after a trial step, {rank.spec.name} has room for only "
+                    f"{blocks * BLOCK_TOKENS} tokens of KV: "
+                    "lower --max-num-batched-tokens or --max-model-len"
+                )
+        blocks = min(plan.most_blocks, *limits)
+        keeps_size = _WORTH_KEEPING * blocks <= old_blocks <= blocks
+        self.plan = replace(plan, kv_blocks=old_blocks if keeps_size else blocks)
+
+    async def open(self, old: "Chain | None" = None) -> None:
+        """Make the pools, and prove that a token passes. It uses ids that no request is given."""
+        blocks, window_blocks, slots = self.plan.pools.sizes(self.plan.kv_blocks)
+        old_epoch = old.epoch if old else None
+        await self._call(lambda rank: rank.client.allocate(self.epoch, blocks, old_epoch))
+        window = [window_blocks] if window_blocks else None
+        self.send(Batch(0, [Chunk([0], 0, [blocks], Sampling(), slots, window_blocks=window)]))
         [result] = await self.unless_it_fails(self.results())
         if result.error:
             raise PipelineError(f"during warm-up, {result.error}")
-        self._is_open = True
+        self.is_open = True
 
-    async def offload_kv(self, manifest: KVManifest) -> None:
-        """A GPU has no room for two KV pools. A chain with one cannot serve again after this."""
-        await self._call(lambda rank: rank.client.offload_kv(self.epoch, manifest))
+    def holds(self, place: Place) -> tuple[list[tuple[int, int]], int, tuple[str, bool, int]]:
+        """What a rank's KV consists of, and where it is."""
+        return self.plan.layers_of(place[0]), place[1], self.plan.stages[place[0]].device.location
 
-    async def import_kv(self, old: "Chain", manifest: KVManifest) -> None:
-        holders = [
-            [rank.client.peer for rank in old.ranks_of(part.stage)]
-            for part in old.plan.ranges
-            for _ in range(part.start, part.end)
-        ]
-        await self._call(lambda r: r.client.import_kv(self.epoch, manifest, old.epoch, holders))
+    def gpus_with_pools_of(self, old: "Chain") -> list[Rank]:
+        holders = set(old.kv_holders.values()) - old.on_host
+        return [rank for rank in self.ranks if rank.spec.device != "cpu" and rank.worker in holders]
+
+    async def offload_kv(self, old: "Chain", ranks: list[Rank], manifest: KVManifest) -> None:
+        """A GPU has no room for two pools. `old` cannot serve again after this."""
+        if ranks:
+            old.offloaded = manifest
+            await self._call(lambda rank: rank.client.offload_kv(old.epoch, manifest), ranks)
+            old.on_host.update(rank.worker for rank in ranks)
+
+    async def import_kv(self, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
+        if any(kept.old for kept in manifest):
+            await self._call(lambda rank: rank.client.import_kv(self.epoch, manifest, sources))
 
     def send(self, batch: Batch) -> None:
         self._channel.send(batch)
@@ -185,29 +238,6 @@ class Chain:
         followers = [other.client.peer for other in self.ranks_of(rank.spec.stage)[1:]]
         return await rank.client.connect(self.epoch, hops, followers)
 
-    async def _size_pool(self) -> None:
-        """The plan estimated a step's memory on each GPU. Measure it, and size the pool to fit."""
-        plan = self.plan
-
-        async def blocks_that_fit(rank: Rank) -> int:
-            stage = plan.stages[rank.spec.stage]
-            if rank.spec.device == "cpu":
-                return stage.kv_capacity_tokens // BLOCK_TOKENS
-            main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
-            kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
-            budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
-            return await rank.client.profile_kv_blocks(self.epoch, budget, self.token_budget)
-
-        limits = await self._call(blocks_that_fit)
-        for rank, blocks in zip(self.ranks, limits, strict=True):
-            if blocks < plan.least_blocks:
-                raise CapacityError(
-                    f"after a trial step, {rank.spec.name} has room for only "
-                    f"{blocks * BLOCK_TOKENS} tokens of KV: "
-                    "lower --max-num-batched-tokens or --max-model-len"
-                )
-        self.plan = replace(plan, kv_blocks=min(plan.most_blocks, *limits))
-
     def _on_heartbeat(self) -> None:
         for rank in self.ranks:
             if rank.worker.loss:
@@ -227,7 +257,7 @@ class Chain:
 
     def _error(self, rank: Rank, problem: str) -> StageError:
         verdict = "did not start"
-        if self._is_open:
+        if self.is_open:
             verdict = "is lost" if rank.worker.loss else "failed"
         return StageError(f"{rank.spec.name} {verdict}: {problem}", rank.worker.node_id)
 

@@ -9,6 +9,7 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import MTP, CacheSettings, SchedulerSettings
 from cluster.messages import blocks_for
 from cluster.plan.devices import Device
+from cluster.plan.nodes import GB
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.transport.messages import LinkKind, SessionSpec
 
@@ -66,7 +67,8 @@ def session_spec(
     epoch: int, source: ModelSource, plan: Plan, settings: PipelineSettings, place: Place
 ) -> SessionSpec:
     stage, rank = place
-    device = plan.stages[stage].device
+    planned = plan.stages[stage]
+    device, weight_bytes = planned.device, planned.load.weight_bytes - planned.load.state_bytes
     return SessionSpec(
         epoch,
         f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
@@ -86,4 +88,6 @@ def session_spec(
         settings.cache.kv_dtype,
         settings.model.draft == MTP,
         plan.has_encoder,
+        int(settings.cluster.weight_cache_gb * GB),
+        weight_bytes - planned.paged_bytes if planned.paged_bytes else None,
     )

@@ -10,22 +10,33 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.engine.kv_cache import KVManifest
+from cluster.kv_messages import KVManifest, MirrorOrder
 from cluster.plan.devices import Device
+from cluster.plan.nodes import Node
 from cluster.runtime.executor.base import StageError, Worker, WorkerError
 from cluster.runtime.executor.ray_channel import RayChannel
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.ray_cluster import RayCluster
-from cluster.runtime.ray_env.calls import ray_errors_as, without_api_key
+from cluster.runtime.ray_env.calls import on_node, ray_errors_as, without_api_key
 from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
-from cluster.runtime.transport.messages import FormedLink, Heartbeat, Hop, SessionSpec, WorkerInfo
+from cluster.runtime.transport.messages import (
+    FormedLink,
+    Heartbeat,
+    Hop,
+    KVSource,
+    SavedTrace,
+    SessionSpec,
+    WorkerInfo,
+)
 from cluster.runtime.transport.peer import Peer
 from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.actor import StageWorker
+from cluster.runtime.worker.mirror_actor import MirrorWorker
 
 _T = TypeVar("_T")
 _CALL_THREADS = 16  # Many calls are long polls, and a move doubles their number.
+_MIRROR_THREADS = 64  # Each shard may have a call that waits, and heartbeats must not.
 
 
 class RayExecutor:
@@ -34,7 +45,9 @@ class RayExecutor:
     def reserve(self, device: Device) -> "RayReservation":
         return RayReservation(device)
 
-    def start_worker(self, device: Device, reservation: "RayReservation") -> "RayWorker":
+    def start_worker(
+        self, device: Device, reservation: "RayReservation", trace: SavedTrace | None
+    ) -> "RayWorker":
         actor = ray.remote(StageWorker).options(
             num_cpus=0,  # The reservation holds the cores, so a spare fits beside a stage.
             num_gpus=reservation.bundle.get("GPU", 0),
@@ -43,7 +56,12 @@ class RayExecutor:
             scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, 0),
             **without_api_key(),
         )
-        return RayWorker(actor.remote(device.is_gpu))
+        return RayWorker(actor.remote(device.is_gpu, trace))
+
+    def start_mirror(self, node: Node) -> "RayMirror":
+        options = {"max_concurrency": _MIRROR_THREADS, "enable_task_events": False}
+        actor = ray.remote(MirrorWorker).options(num_cpus=0, **options, **on_node(node.id))
+        return RayMirror(actor.remote())
 
     def channel(self, epoch: int, first: Worker, last: Worker) -> RayChannel:
         return RayChannel(epoch, first.peer, last.peer)
@@ -77,7 +95,7 @@ class RayReservation:
                 remove_placement_group(self.group)
 
 
-class RayWorker:
+class RayProcess:
     def __init__(self, actor: Any) -> None:
         self._actor, self.peer = actor, Peer(actor)
 
@@ -87,8 +105,22 @@ class RayWorker:
     async def heartbeat(self, wait_s: float) -> Heartbeat:
         return await _answer(self._actor.heartbeat.remote(wait_s))
 
-    async def open_session(self, spec: SessionSpec, keep: int | None) -> None:
-        await _answer(self._actor.open_session.remote(spec, keep))
+    def kill(self) -> None:
+        if ray_is_usable():
+            ray.kill(self._actor)
+
+
+class RayMirror(RayProcess):
+    async def copy(self, order: MirrorOrder, source: Peer, epoch: int, timeout_s: float) -> None:
+        await _answer(self._actor.copy.remote(order, source, epoch, timeout_s))
+
+    def end_shards(self, newest: int, keep: list[int]) -> None:
+        self._actor.end_shards.remote(newest, keep)
+
+
+class RayWorker(RayProcess):
+    async def open_session(self, spec: SessionSpec, keep: int | None, beside: bool = False) -> None:
+        await _answer(self._actor.open_session.remote(spec, keep, beside))
 
     async def rendezvous(self, epoch: int, address: tuple[str, int] | None) -> tuple[str, int]:
         return await _answer(self._actor.rendezvous.remote(epoch, address))
@@ -108,13 +140,13 @@ class RayWorker:
     async def profile_kv_blocks(self, epoch: int, budget_bytes: int, max_tokens: int) -> int:
         return await _answer(self._actor.profile_kv_blocks.remote(epoch, budget_bytes, max_tokens))
 
-    async def allocate(self, epoch: int, blocks: int) -> None:
-        await _answer(self._actor.allocate.remote(epoch, blocks))
+    async def allocate(self, epoch: int, blocks: int, old_epoch: int | None = None) -> None:
+        await _answer(self._actor.allocate.remote(epoch, blocks, old_epoch))
 
     async def import_kv(
-        self, epoch: int, manifest: KVManifest, old_epoch: int, holders: list[list[Peer]]
+        self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]
     ) -> None:
-        await _answer(self._actor.import_kv.remote(epoch, manifest, old_epoch, holders))
+        await _answer(self._actor.import_kv.remote(epoch, manifest, sources))
 
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
         self._actor.cancel.remote(epoch, batch_ids)
@@ -128,10 +160,6 @@ class RayWorker:
 
     def end_sessions(self, newest: int, keep: int | None) -> None:
         self._actor.end_sessions.remote(newest, keep)
-
-    def kill(self) -> None:
-        if ray_is_usable():
-            ray.kill(self._actor)
 
 
 async def _answer(call: Any) -> Any:

@@ -1,43 +1,34 @@
-"""The control plane's record of one worker, kept current by heartbeats."""
+"""The control plane's record of one worker or mirror, kept current by heartbeats."""
 
 import asyncio
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from cluster.config.parts import ClusterSettings
 from cluster.plan.devices import Device
+from cluster.plan.nodes import Node
 from cluster.plan.plan import Place
-from cluster.runtime.executor.base import Executor, Reservation, WorkerError
-from cluster.runtime.transport.messages import Heartbeat, Progress, WorkerInfo
+from cluster.runtime.executor.base import Executor, Process, Reservation, Worker, WorkerError
+from cluster.runtime.transport.messages import Heartbeat, Progress, SavedTrace, WorkerInfo
 
 _HEARTBEAT_S = 1.0
 _TICK_S = 0.25
+_Client = TypeVar("_Client", bound=Process)
 
 
-class WorkerHandle:
-    """Making one starts the worker."""
-
-    def __init__(
-        self,
-        executor: Executor,
-        device: Device,
-        reservation: Reservation,
-        settings: ClusterSettings,
-    ) -> None:
-        self.device, self.reservation, self._settings = device, reservation, settings
-        self.layers: set[int] = set()  # It holds these layers' weights, as this `rank`.
-        self.rank = 0
-        self.place: Place | None = None  # In the chain that serves, or last did.
+class ProcessHandle(Generic[_Client]):
+    def __init__(self, client: _Client, node: Node, settings: ClusterSettings) -> None:
+        self.client, self.node, self._settings = client, node, settings
         self.info: WorkerInfo | None = None  # None until it is prepared.
         self.heartbeat = Heartbeat(Progress(), {})
         self.loss: str | None = None  # Why it is gone, if it is.
         self.listeners: list[Callable[[], None]] = []  # Called at each heartbeat, and at its loss.
-        self.client = executor.start_worker(device, reservation)
         self.prepared = asyncio.create_task(self._prepare())
         self._watching = asyncio.create_task(self._watch())
 
     @property
     def node_id(self) -> str:
-        return self.device.node.id
+        return self.node.id
 
     @property
     def pid(self) -> int | None:
@@ -47,10 +38,6 @@ class WorkerHandle:
     def _timeout_s(self) -> float:
         """Longer while the process is starting, which a busy node can be slow to do."""
         return self._settings.stage_timeout + (0 if self.info else self._settings.node_wait)
-
-    def can_run_on(self, device: Device) -> bool:
-        same_share = not device.is_gpu or device.share == self.device.share
-        return not self.loss and self.node_id == device.node.id and same_share
 
     async def check(self) -> None:
         """Waits until it answers a new heartbeat, or is found to be lost."""
@@ -107,3 +94,26 @@ class WorkerHandle:
     def _notify(self) -> None:
         for listener in list(self.listeners):
             listener()
+
+
+class WorkerHandle(ProcessHandle[Worker]):
+    """Making one starts the worker."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        device: Device,
+        reservation: Reservation,
+        settings: ClusterSettings,
+        trace: SavedTrace | None = None,
+    ) -> None:
+        super().__init__(executor.start_worker(device, reservation, trace), device.node, settings)
+        self.device, self.reservation = device, reservation
+        self.layers: set[int] = set()  # It holds these layers' weights, as this `rank`.
+        self.rank = 0
+        self.place: Place | None = None  # In the chain that serves, or last did.
+
+    def can_run_on(self, device: Device) -> bool:
+        same_share = not device.is_gpu or device.share == self.device.share
+        same_kind = self.node_id == device.node.id and self.device.is_gpu == device.is_gpu
+        return not self.loss and same_kind and same_share

@@ -9,13 +9,16 @@ from cluster.plan.devices import Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor.base import Executor, Reservation
 from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.transport.messages import SavedTrace
 
 _NOT_NEEDED = "it was no longer needed"
 
 
 class WorkerPool:
-    def __init__(self, executor: Executor, settings: ClusterSettings) -> None:
-        self._executor, self._settings = executor, settings
+    def __init__(
+        self, executor: Executor, settings: ClusterSettings, trace: SavedTrace | None
+    ) -> None:
+        self._executor, self._settings, self._trace = executor, settings, trace
         self._workers: list[WorkerHandle] = []
         self._reservations: dict[Reservation, Device] = {}
         self._is_closed = False
@@ -46,11 +49,15 @@ class WorkerPool:
         return matched
 
     async def assign(self, plan: Plan, exclusive: bool) -> dict[Place, WorkerHandle]:
-        """A worker for every place. With `exclusive`, others that take memory are killed first."""
+        """A worker for every place. With `exclusive`, others on its nodes are killed first.
+
+        Those on other nodes are in nobody's way, and may have KV to hand over.
+        """
         matched = self.match(plan)
         if exclusive:
             for worker in self.workers:
-                if worker not in matched.values() and (worker.layers or worker.device.is_gpu):
+                is_in_the_way = worker not in matched.values() and worker.node_id in plan.node_ids
+                if is_in_the_way and (worker.layers or worker.device.is_gpu):
                     worker.lose(_NOT_NEEDED)
             self._release_unused(plan.node_ids)
         for stage, rank in plan.places:
@@ -59,8 +66,13 @@ class WorkerPool:
                 matched[stage, rank] = self._start(device, await self._reserve(device))
         return {place: matched[place] for place in plan.places}
 
-    def retain(self, plan: Plan, serving: Mapping[Place, WorkerHandle]) -> None:
-        """Keep the `serving` workers and the spares that `plan` has room for. Kill the rest."""
+    def retain(
+        self, plan: Plan, serving: Mapping[Place, WorkerHandle], refill: bool = True
+    ) -> None:
+        """Keep the `serving` workers and the spares that `plan` has room for. Kill the rest.
+
+        With `refill`, the spares that are missing are started.
+        """
         for (stage, rank), worker in serving.items():
             worker.layers, worker.rank, worker.place = plan.layer_set(stage), rank, (stage, rank)
         spares = Counter(dict.fromkeys(sorted(plan.spare_nodes), self._settings.spares))
@@ -71,7 +83,7 @@ class WorkerPool:
                 if spares[worker.node_id] < 0:
                     worker.lose(_NOT_NEEDED)
         self._release_unused(plan.node_ids)
-        for node_id in spares.elements():
+        for node_id in spares.elements() if refill else ():
             beside = next(worker for worker in serving.values() if worker.node_id == node_id)
             self._start(beside.device, beside.reservation)
 
@@ -91,7 +103,9 @@ class WorkerPool:
         if self._is_closed:  # It closed while a start or a move waited for the reservation.
             self._release(reservation)
             raise PipelineError("the pipeline was closed")
-        self._workers.append(WorkerHandle(self._executor, device, reservation, self._settings))
+        self._workers.append(
+            WorkerHandle(self._executor, device, reservation, self._settings, self._trace)
+        )
         return self._workers[-1]
 
     async def _reserve(self, device: Device) -> Reservation:

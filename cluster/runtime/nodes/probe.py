@@ -27,6 +27,7 @@ class Resources(NamedTuple):
     cores: int
     memory_bytes: int
     gpu_name: str = ""
+    host_memory_bytes: int = 0
 
 
 def cpu_resources() -> Resources:
@@ -49,7 +50,8 @@ class Probe:
         if torch.cuda.device_count() < len(self._gpus):
             raise RuntimeError("torch cannot use this node's GPUs: try --device cpu")
         free = min(torch.cuda.mem_get_info(index)[0] for index in self._gpus)
-        return Resources(cpu_resources().cores, free, torch.cuda.get_device_name(0))
+        host = cpu_resources()
+        return Resources(host.cores, free, torch.cuda.get_device_name(0), host.memory_bytes)
 
     def prepare(self, threads: int) -> None:
         from cluster.runtime.nodes import microbench

@@ -145,7 +145,9 @@ def _own_rank_folders(source: ModelSource) -> list[int]:
 
 def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
     if node.gpus:
-        return replace(node, memory_bytes=real.memory_bytes, gpu_name=real.gpu_name)
+        host = min(real.host_memory_bytes, node.memory_bytes)
+        node = replace(node, gpu_name=real.gpu_name, host_memory_bytes=host)
+        return replace(node, memory_bytes=real.memory_bytes)
     memory = real.memory_bytes
     if not is_private([node]) or settings.replicas > 1:  # The node's owner may have set a limit.
         memory = min(memory, node.memory_bytes)

@@ -19,7 +19,7 @@ from cluster.runtime.ray_env.run_folder import LOG_ROTATION, run_folder
 from cluster.runtime.transport.net import reserved_port
 
 PRIVATE_LABEL = "stagecoach/private"  # Its value is the id of the process that started this Ray.
-_OBJECT_STORE_BYTES = 256 << 20  # Activations in flight are all that it holds.
+_OBJECT_STORE_BYTES = 256 << 20  # It holds only activations and KV in flight.
 
 
 def quiet_environment(home: Path) -> dict[str, str]:

@@ -17,6 +17,14 @@ LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
 CANCELLED = "cancelled"  # The error of a batch that a stage skipped at the scheduler's request.
 
 
+class SavedTrace(NamedTuple):
+    """A `TracedModel` as Ray serializes it, and the versions of the code that made it."""
+
+    versions: str
+    module: str  # Of the model's class.
+    data: bytes
+
+
 class SessionSpec(NamedTuple):
     """One rank's part in one chain. It is all that a worker learns of the settings."""
 
@@ -38,6 +46,15 @@ class SessionSpec(NamedTuple):
     kv_dtype: str = "auto"
     mtp: bool = False
     images: bool = False
+    weight_cache_bytes: int = 0
+    resident_bytes: int | None = None  # If so, weights past these are paged from disk.
+
+
+class KVSource(NamedTuple):
+    """Where one old rank's KV is: in a worker's session of epoch `key`, or a mirror's shard."""
+
+    peer: Any
+    key: int
 
 
 class Hop(NamedTuple):

@@ -1,10 +1,9 @@
 """The Ray calls that carry data to a worker, from the engine or from another worker."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from cluster.model.kv_transfer import KVQuery
+from cluster.kv_messages import KVQuery, Pool
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,12 @@ class Peer:
     def results(self, epoch: int) -> Any:
         return self.actor.results.remote(epoch)
 
-    def read_kv(self, epoch: int, query: "KVQuery") -> Any:
-        return self.actor.read_kv.remote(epoch, query)
+    def read_kv(self, key: int, query: KVQuery) -> Any:
+        """A mirror answers this too."""
+        return self.actor.read_kv.remote(key, query)
+
+    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> Any:
+        return self.actor.read_blocks.remote(epoch, pool, blocks)
 
     def ping(self, wait_s: float) -> Any:
         return self.actor.ping.remote(wait_s)

@@ -7,20 +7,24 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import psutil
 import ray
 
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError
+from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
+from cluster.runtime import saved_trace
 from cluster.runtime.transport import net
 from cluster.runtime.transport.messages import (
     FormedLink,
     Heartbeat,
     Hop,
+    KVSource,
     Progress,
+    SavedTrace,
     SessionSpec,
     WorkerInfo,
 )
@@ -29,7 +33,7 @@ from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.session_table import SessionTable
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
-    from cluster.model.kv_transfer import KVData, KVQuery
+    from cluster.model.hf.traced_model import TracedModel
     from cluster.runtime.worker.device_watch import DeviceWatch
     from cluster.runtime.worker.session import Session
 
@@ -44,13 +48,15 @@ class StageWorker:
     `executor.base.Worker` and `Peer` are its clients, and the first describes the calls.
     """
 
-    def __init__(self, is_gpu: bool) -> None:
+    def __init__(self, is_gpu: bool, trace: SavedTrace | None = None) -> None:
         self._is_gpu, self._process = is_gpu, psutil.Process()
         self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
         self._progress, self._has_problem = Progress(), threading.Event()
         self._sessions: SessionTable[Session] = SessionTable()
         self._watch: DeviceWatch | None = None
         self._fault: str | None = None  # Why only a new process can use this GPU.
+        self._trace = trace
+        self._ready_model: TracedModel | None = None  # A spare has loaded its copy of the trace.
 
     def prepare(self) -> WorkerInfo:
         interface = net.use_interface_of(ray.util.get_node_ip_address())
@@ -66,7 +72,7 @@ class StageWorker:
         problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
         return Heartbeat(self._progress, problems, self._process.memory_info().rss)
 
-    def open_session(self, spec: SessionSpec, keep: int | None) -> None:
+    def open_session(self, spec: SessionSpec, keep: int | None, beside: bool = False) -> None:
         from cluster.runtime.worker.device_watch import DeviceWatch
         from cluster.runtime.worker.session import Session, WorkerContext
 
@@ -75,11 +81,13 @@ class StageWorker:
 
         def make(others: list[Session]) -> Session:
             threads = self._compute, self._loading
-            context = WorkerContext(*threads, self._on_progress, self._has_problem.set)
+            context = WorkerContext(*threads, self._on_progress, self._has_problem.set, self._model)
             reused = {k: v for other in others for k, v in other.weights_for(spec).items()}
             return Session(spec, context, reused)
 
-        self._shut_down(self._sessions.open(spec.epoch, keep, make))
+        ended = self._sessions.open(spec.epoch, keep, make)
+        kept = self._sessions.get(keep) if keep and not beside else None
+        self._shut_down(ended, kept)
 
     def rendezvous(self, epoch: int, address: tuple[str, int] | None) -> tuple[str, int]:
         return self._sessions[epoch].rendezvous(address)
@@ -99,22 +107,22 @@ class StageWorker:
     def profile_kv_blocks(self, epoch: int, budget_bytes: int, max_tokens: int) -> int:
         return self._sessions[epoch].profile_kv_blocks(budget_bytes, max_tokens)
 
-    def allocate(self, epoch: int, blocks: int) -> None:
-        self._sessions[epoch].allocate(blocks)
+    def allocate(self, epoch: int, blocks: int, old_epoch: int | None = None) -> None:
+        self._sessions[epoch].allocate(blocks, self._sessions.get(old_epoch or 0))
 
     def offload_kv(self, epoch: int, manifest: KVManifest) -> None:
         self._sessions[epoch].offload_kv(manifest)
 
-    def import_kv(
-        self, epoch: int, manifest: KVManifest, old_epoch: int, holders: list[list[Peer]]
-    ) -> None:
+    def import_kv(self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
         me, session = Peer(ray.get_runtime_context().current_actor), self._sessions[epoch]
 
-        def fetch(query: "KVQuery") -> "list[KVData]":
-            ranks = holders[query.layer]
-            calls = [peer.read_kv(old_epoch, query) for peer in ranks if peer != me]
-            own = [self.read_kv(old_epoch, query)] if me in ranks else []
-            return own + ray.get(calls, timeout=session.spec.timeout_s)
+        def fetch(query: KVQuery) -> Callable[[], list[KVData]]:
+            own = [key for peer, key in sources[query.layer] if peer == me]
+            calls = [peer.read_kv(key, query) for peer, key in sources[query.layer] if peer != me]
+            return lambda: [
+                *(self.read_kv(key, query) for key in own),
+                *ray.get(calls, timeout=session.spec.timeout_s),
+            ]
 
         session.import_kv(manifest, fetch)
 
@@ -150,23 +158,34 @@ class StageWorker:
     def results(self, epoch: int) -> bytes:
         return self._sessions[epoch].channel.results()
 
-    def read_kv(self, epoch: int, query: "KVQuery") -> "KVData":
+    def read_kv(self, epoch: int, query: KVQuery) -> KVData:
         return self._sessions[epoch].read_kv(query)
+
+    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> KVParts:
+        return self._sessions[epoch].read_blocks(pool, blocks)
 
     @_idempotent
     def ping(self, wait_s: float) -> None:
         """The previous stage keeps one of these open, to learn that it can still reach this one."""
         time.sleep(wait_s)
 
-    def _shut_down(self, sessions: "list[Session]") -> None:
+    def _shut_down(self, ended: "list[Session]", but_for_kv: "Session | None" = None) -> None:
+        """A session's threads take a moment to end, and must not hold its memory meanwhile."""
+        sessions = [*ended, but_for_kv] if but_for_kv else ended
         for session in sessions:
             session.halt()
-            session.step_loop = None  # Its threads take a moment to end, and must not hold weights.
+            session.drop_stage()
+        for session in ended:
+            session.kv = None
         if not all(session.wait_halted() for session in sessions):
             self._fault = "its NCCL links could not be closed"
             self._has_problem.set()
         elif sessions:  # On the compute thread, so after any step that still uses the old stage.
             self._compute.submit(_free_memory, sessions[0].spec.device).result()
+
+    def _model(self) -> "TracedModel | None":
+        ready, self._ready_model = self._ready_model, None
+        return ready or saved_trace.load(self._trace)
 
     def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
         self._progress = Progress(what, done, total)
@@ -182,7 +201,9 @@ class StageWorker:
             self._on_progress("compiling kernels (slow only the first time)")
             precompile.ensure_compiled()
             precompile.load_kernels()
-        gc.freeze()
+        saved_trace.import_classes(self._trace)
+        gc.freeze()  # Before any model is made, since what is frozen is never freed.
+        self._ready_model = saved_trace.load(self._trace)
         gc.enable()
         sys.setswitchinterval(_GIL_SWITCH_S)
 

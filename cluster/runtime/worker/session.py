@@ -8,16 +8,19 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import ray
 import torch
 
-from cluster.engine.kv_cache import KVManifest
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
-from cluster.model.kv_transfer import Fetch, KVData, KVQuery
+from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
+from cluster.model.hf.traced_model import TracedModel
+from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
+from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import OnProgress, Stage
 from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
@@ -29,6 +32,7 @@ from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.step_loop import StepLoop
 
 _PING_S = 2
+_SAVE_AFTER_S = 2  # Streams that waited for this chain go first.
 _MOST_GRAPH_SEQS = 256  # A larger step is long enough to hide its launches.
 _CPU = torch.device("cpu")
 
@@ -40,24 +44,35 @@ class WorkerContext(NamedTuple):
     loading: Executor
     on_progress: OnProgress
     on_problem: Callable[[], None]
+    traced_model: Callable[[], TracedModel | None]  # Without one, the stage traces the model.
 
 
 class Session:
     def __init__(self, spec: SessionSpec, context: WorkerContext, reused: LoadedWeights) -> None:
         """`reused` are weights that earlier sessions have already loaded."""
-        self.spec, self._context, self._reused = spec, context, reused
+        self.spec, self._context = spec, context
+        self._reused = _within(reused, spec.resident_bytes)
         self.step_loop: StepLoop | None = None
         self.problem: str | None = None
         self._rendezvous: Rendezvous | None = None
         self._halted = threading.Event()
         self.channel = WorkerChannel(spec, self._halted, self._on_error)
-        self._read_offloaded: Callable[[KVQuery], KVData] | None = None
+        self.kv: KVPools | None = None  # It outlasts the stage, until the session is removed.
+        self._reading = threading.Lock()  # So that no reader holds a pool that must be freed.
+        self._empty_layers = set[int]()
+        self._weight_cache: WeightCache | None = None
         self._is_warm = False
 
     @property
     def stage(self) -> Stage:
         assert self.step_loop
         return self.step_loop.stage
+
+    @property
+    def _pools(self) -> KVPools:
+        if not self.kv:
+            raise PipelineError("it has no KV")
+        return self.kv
 
     def rendezvous(self, address: tuple[str, int] | None) -> tuple[str, int]:
         host, port = address or (ray.util.get_node_ip_address(), 0)
@@ -114,23 +129,41 @@ class Session:
         sizes = max_tokens, self.spec.max_num_seqs, self.spec.pools
         return self._compute(self.stage.blocks_that_fit, budget_bytes, *sizes)
 
-    def allocate(self, blocks: int) -> None:
-        pools = self.spec.pools
-        self._compute(self.stage.allocate, blocks, pools.state_slots, pools.window_blocks(blocks))
+    def allocate(self, blocks: int, old: "Session | None") -> None:
+        """Layers that `old` had too keep their KV, if the pools' sizes are the same."""
+        if old and self.spec.device != "cpu":
+            old.drop_stage()
+            self._compute(_collect, self.spec.device)
+        _, window, slots = self.spec.pools.sizes(blocks)
+        kept = old.kv if old else None
+        self._empty_layers = self._compute(self.stage.allocate, blocks, slots, window, kept)
+        self.kv = self.stage.kv_pools()
+        if self._weight_cache:
+            self._in_background(self._save_weights, self._weight_cache)
 
     def offload_kv(self, manifest: KVManifest) -> None:
-        if self.spec.device != "cpu":
-            self._read_offloaded = self._compute(self.stage.kv_transfer.offload, *manifest)
-            self.step_loop = None
-            gc.collect()
-            cuda.release_memory(cuda.find_device(self.spec.device))
+        self.drop_stage()
+        with self._reading:
+            if self._pools.memory:
+                self.kv = self._compute(self._pools.on_host, manifest)
+        self._compute(_collect, self.spec.device)
 
     def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy in `import_kv`."""
-        return (self._read_offloaded or self.stage.kv_transfer.read_kv)(query)
+        return self._pools.read(query)
+
+    def read_blocks(self, pool: Pool, blocks: list[int]) -> KVParts:
+        with self._reading, cuda.beside_steps(cuda.find_device(self.spec.device), "mirror"):
+            return self._pools.read_blocks(pool, blocks)
 
     def import_kv(self, manifest: KVManifest, fetch: Fetch) -> None:
-        self._compute(self.stage.kv_transfer.take, *manifest, fetch)
+        self._compute(self._pools.take, manifest, self._empty_layers, fetch)
+
+    def drop_stage(self) -> None:
+        """It runs no more steps, and keeps only its KV."""
+        if (step_loop := self.step_loop) and self.spec.device != "cpu":
+            self._context.compute.submit(step_loop.stage.release)
+        self.step_loop, self._reused = None, {}
 
     def receive_batch(self, position: int, encoded: bytes) -> None:
         if step_loop := self.step_loop:
@@ -161,6 +194,9 @@ class Session:
     def _build(self, group: Any) -> Stage:
         spec = self.spec
         self._on_progress("building the model", 0, 0)
+        if spec.device == "cpu" and (spec.weight_cache_bytes or spec.resident_bytes is not None):
+            sizes = spec.weight_cache_bytes, spec.resident_bytes
+            self._weight_cache = WeightCache(spec.source, spec.dtype, *sizes)
         return Stage(
             spec.source,
             list(spec.ranges.values()),
@@ -176,7 +212,14 @@ class Session:
             kv_dtype=spec.kv_dtype,
             mtp=spec.mtp,
             images=spec.images,
+            traced_model=self._context.traced_model(),
+            weight_cache=self._weight_cache,
         )
+
+    def _save_weights(self, cache: WeightCache) -> None:
+        self._weight_cache = None
+        if not self._halted.wait(_SAVE_AFTER_S):
+            cache.save(lambda: not self._halted.is_set())
 
     def _link(self, hop: Hop) -> tuple[Link, str | None]:
         """The link and, if it is the fallback, why NCCL failed."""
@@ -226,3 +269,17 @@ class Session:
         if not (self.problem or self._halted.is_set()):
             self.problem = one_line(error)
             self._context.on_problem()
+
+
+def _within(weights: LoadedWeights, most_bytes: int | None) -> LoadedWeights:
+    if most_bytes is None:
+        return weights
+    totals = accumulate(weight.nbytes for weight in weights.values())
+    return dict(
+        pair for pair, total in zip(weights.items(), totals, strict=True) if total <= most_bytes
+    )
+
+
+def _collect(device: str) -> None:
+    gc.collect()  # A model's modules refer to each other.
+    cuda.release_memory(cuda.find_device(device))

@@ -85,7 +85,7 @@ function showHealth({ state, pipeline }) {
   const silence = `has not answered for ${Math.round(pipeline.silence)} s`;
   const busy = " It is lost, or busy: Serve hands each poll to the replica with the least work.";
   if (problem) showState("unreachable", problem);
-  else if (!pipeline.silence) showState(state.state, state.detail);
+  else if (!pipeline.silence) showState(state.state === "ready" && state.degraded ? "degraded" : state.state, state.detail);
   else showState("silent", `Replica ${state.replica} ${silence}.${state.replicas > 1 ? busy : ""}`);
 }
 

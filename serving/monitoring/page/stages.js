@@ -1,7 +1,7 @@
 // The pipeline: a card for each layer range, and the links between them.
 
 import { byId, element, fill, setText } from "./dom.js";
-import { bytes, count } from "./format.js";
+import { bytes, count, number } from "./format.js";
 import { rate } from "./history.js";
 
 // Unless `isCurrent`, the replica is not answering, and nothing is known of its stages.
@@ -26,10 +26,16 @@ export function drawStages({ state, pipeline }, isCurrent) {
     const flow = pipeline.latest(rate(`link${before + 1}`));
     setText(label, isNaN(flow) || !isCurrent ? "–" : `${bytes(flow)}/s`);
   });
+  setText(byId("mirror"), `KV mirror: ${coverage(state.kv_mirror)}`);
   const idle = state.idle_nodes.map(({ address, cpus, gpus }) =>
     `${address} (${gpus ? count(gpus, "GPU") : count(cpus, "CPU")})`);
   setText(byId("idle"), `Idle nodes: ${idle.join(", ")}`);
   byId("idle").hidden = !idle.length;
+}
+
+function coverage({ is_on, detail, covered_tokens, running_tokens }) {
+  if (!is_on) return detail ? `none, since ${detail}` : "–";
+  return `covers ${number(covered_tokens)} of ${number(running_tokens)} running tokens`;
 }
 
 function link(stage) {

@@ -1,0 +1,126 @@
+"""Keep a mirror process on each node that the plan names, and each rank's KV copied to one."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.config.parts import ClusterSettings
+from cluster.engine.mirror_index import MirrorIndex, Shard
+from cluster.kv_messages import Pool
+from cluster.messages import BLOCK_TOKENS
+from cluster.plan.plan import Place, Plan
+from cluster.runtime.engine_loop import Spawn
+from cluster.runtime.executor.base import Executor, Mirror, WorkerError
+from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.worker_handle import ProcessHandle
+
+logger = logging.getLogger("stagecoach")
+
+_REST_S, _RETRY_S = 0.2, 1.0  # After an order that leaves nothing to copy, and one that fails.
+# A step's message may wait on a link behind an order, so orders are sized to take this long.
+_ORDER_S, _FIRST_BYTES, _MOST_BYTES = 0.05, 1 << 20, 16 << 20
+
+
+@dataclass(eq=False)
+class RankCopy:
+    holds: object  # As `Chain.holds` gives it.
+    host: ProcessHandle[Mirror]
+    shard: Shard
+
+
+class Mirrors:
+    def __init__(
+        self, executor: Executor, settings: ClusterSettings, index: MirrorIndex, spawn: Spawn
+    ) -> None:
+        self._executor, self._settings, self._index, self._spawn = executor, settings, index, spawn
+        self.hosts: dict[str, ProcessHandle[Mirror]] = {}  # By node.
+        self._copies: dict[Place, RankCopy] = {}  # Of the chain that serves, or last did.
+        self._chain: Chain | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._newest = 0  # The number of the latest shard.
+
+    def copy_of(self, place: Place) -> RankCopy | None:
+        copy = self._copies.get(place)
+        return copy if copy and not copy.host.loss else None
+
+    def start_hosts(self, plan: Plan) -> None:
+        """Those that `plan` names and no others."""
+        wanted = {stage.mirror.id: stage.mirror for stage in plan.stages if stage.mirror}
+        for node_id in [node_id for node_id in self.hosts if node_id not in wanted]:
+            self.hosts.pop(node_id).lose("it was no longer needed")
+        for node_id, node in wanted.items():
+            if (host := self.hosts.get(node_id)) and not host.loss:
+                continue
+            if host:
+                logger.warning("The KV mirror on node %s is lost: %s", node.address, host.loss)
+            client = self._executor.start_mirror(node)
+            self.hosts[node_id] = ProcessHandle(client, node, self._settings)
+
+    def follow(self, chain: Chain) -> None:
+        """Mirror this chain. A rank that has the same KV as one before it keeps that one's copy."""
+        if chain is self._chain and not any(host.loss for host in self.hosts.values()):
+            return
+        self.start_hosts(chain.plan)
+        for task in self._tasks:
+            task.cancel()
+        old, self._chain, self._copies = list(self._copies.values()), chain, {}
+        for place in chain.plan.places:
+            if node := chain.plan.stages[place[0]].mirror:
+                holds, host = chain.holds(place), self.hosts[node.id]
+                same = next((c for c in old if (c.holds, c.host) == (holds, host)), None)
+                self._copies[place] = same or RankCopy(holds, host, self._index.new_shard())
+        self._index.shards = [copy.shard for copy in self._copies.values()]
+        numbers = [shard.number for shard in self._index.shards]
+        self._newest = max([self._newest, *numbers])
+        for host in self.hosts.values():
+            host.client.end_shards(self._newest, numbers)
+        self._tasks = [self._spawn(self._copy(chain, *pair)) for pair in self._copies.items()]
+
+    async def check(self) -> None:
+        await asyncio.gather(*(host.check() for host in self.hosts.values() if not host.loss))
+
+    def leave(self, node_id: str, why: str) -> None:
+        if host := self.hosts.get(node_id):
+            host.lose(why)
+
+    def close(self) -> None:
+        for host in self.hosts.values():
+            host.lose("the pipeline was closed")
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._copies) and all(map(self.copy_of, self._copies))
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {"node_id": host.node_id, "address": host.node.address, "pid": host.pid}
+            | {"resident_bytes": host.heartbeat.resident_bytes}
+            for host in self.hosts.values()
+            if not host.loss
+        ]
+
+    async def _copy(self, chain: Chain, place: Place, copy: RankCopy) -> None:
+        """One order at a time, and for at most half of the time. No step waits for any."""
+        load, source = chain.plan.stages[place[0]].load, chain.workers[place].client.peer
+        state_bytes = load.state_bytes // max(1, chain.plan.pools.state_slots)
+        sizes = [
+            max(1, size) for size in (*(BLOCK_TOKENS * b for b in load.token_bytes), state_bytes)
+        ]
+        clock, most_bytes = self._executor.clock, float(_FIRST_BYTES)
+        await asyncio.wait([copy.host.prepared])
+        while not (chain.fault.done() or copy.host.loss):
+            most = [max(1, int(most_bytes // sizes[pool])) for pool in Pool]
+            rest_s = _RETRY_S if (order := self._index.next_order(copy.shard, most)) else _REST_S
+            with contextlib.suppress(WorkerError):  # Heartbeats find out who is lost, if anyone.
+                if order:
+                    began, timeout_s = clock.monotonic(), self._settings.stage_timeout
+                    await copy.host.client.copy(order, source, chain.epoch, timeout_s)
+                    self._index.complete(copy.shard, order)
+                    took_s = clock.monotonic() - began
+                    rest_s = took_s if any(copy.shard.pending) else max(took_s, _REST_S)
+                    if len(order.blocks) == most[order.pool]:
+                        rate = len(order.blocks) * sizes[order.pool] / max(took_s, 1e-3)
+                        most_bytes = min(_MOST_BYTES, max(_FIRST_BYTES, rate * _ORDER_S))
+            await asyncio.sleep(rest_s)
