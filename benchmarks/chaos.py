@@ -18,13 +18,15 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.launch import free_port, served
-from benchmarks.workloads import get, post, prompt
+from benchmarks.prefix import tokens
+from benchmarks.workloads import get, post
 
 MODEL, LAYERS, HOME = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, [12, 12, 6]
-NEW_TOKENS = 96
+NEW_TOKENS, CONTEXTS = 96, (30, 30, 2000, 2000)
 SETTLING = 10  # Events before the first census, by which time every code path has been loaded.
 ODDS = {
-    "kill": 25,
+    "kill": 22,
+    "kill the mirror, then a stage": 3,
     "freeze": 10,
     "kill, then another during recovery": 5,
     "kill during a move": 5,
@@ -48,21 +50,22 @@ class Stream(threading.Thread):
         super().__init__(daemon=True)
         self._port, self.answers, self.arrivals = port, list[list[int] | None](), list[float]()
         self._body = {
-            "prompt": prompt(2), "max_tokens": NEW_TOKENS, "temperature": seed % 2, "seed": seed,
+            "prompt": tokens(port, CONTEXTS[seed]), "max_tokens": NEW_TOKENS,
+            "temperature": seed % 2, "seed": seed,
             "ignore_eos": True, "stream": True, "return_token_ids": True,
         }  # fmt: skip
         self.stopping = False
 
     def run(self) -> None:
         while not self.stopping:
-            tokens = []
+            ids = []
             with contextlib.suppress(OSError, http.client.HTTPException):
                 for line in post(self._port, "/v1/completions", self._body):
                     if line.startswith(b"data: {"):
                         self.arrivals.append(time.monotonic())
                         for choice in json.loads(line[6:]).get("choices", ()):
-                            tokens += choice["token_ids"]
-            self.answers.append(tokens if len(tokens) == NEW_TOKENS else None)
+                            ids += choice["token_ids"]
+            self.answers.append(ids if len(ids) == NEW_TOKENS else None)
 
     def longest_gap(self, since: float) -> float:
         """A wait for the next answer's first token counts too."""
@@ -73,7 +76,7 @@ class Stream(threading.Thread):
 class Chaos:
     def __init__(self, port: int, seed: int) -> None:
         self._port, self._draw = port, random.Random(seed)
-        self.streams = [Stream(port, index) for index in range(4)]
+        self.streams = [Stream(port, index) for index in range(len(CONTEXTS))]
         self.gaps, self.notices = defaultdict[str, list[float]](list), list[float]()
         for stream in self.streams:
             stream.start()
@@ -84,7 +87,7 @@ class Chaos:
 
     def inject(self, kind: str) -> None:
         if kind != "move":
-            until(self._spare)
+            until(lambda: self._spare() and self._mirror())
         time.sleep(self._draw.random())
         before, began = self.state(), time.monotonic()
         victim, second, _ = self._draw.sample([stage["pids"][0] for stage in before["stages"]], 3)
@@ -123,6 +126,8 @@ class Chaos:
             if kind == "kill during a move":
                 pool.submit(self._move, self._other_split(before))
                 time.sleep(self._draw.uniform(0, 3))
+            if kind == "kill the mirror, then a stage":
+                os.kill(self._mirror(), signal.SIGKILL)
             os.kill(victim, signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
             struck = time.time()
             until(lambda: self.state()["events"][-1:] != before["events"][-1:])
@@ -133,6 +138,9 @@ class Chaos:
 
     def _spare(self) -> int:
         return next((spare["pid"] or 0 for spare in self.state()["spares"]), 0)
+
+    def _mirror(self) -> int:
+        return next((one["pid"] or 0 for one in self.state()["kv_mirror"]["processes"]), 0)
 
     def _other_split(self, state: dict) -> list[int]:
         while True:

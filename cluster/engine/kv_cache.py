@@ -5,7 +5,7 @@ it, and a snapshot has the state. Keeping those everywhere would cost more than 
 kept at checkpoints: the block boundaries from which another request is likely to go on.
 
 A recovery resumes a request in the same way, from blocks that the mirrors have too. So a request
-pins two restore points: the last that was mirrored, and the one that is being copied.
+pins up to three restore points: the last that was mirrored, the next, and the newest.
 """
 
 from bisect import bisect_left
@@ -112,6 +112,7 @@ class KVCacheManager:
         counts = {count, matched, *((tokens - d) // BLOCK_TOKENS for d in _CHECKPOINT_DISTANCES)}
         allocation.checkpoints = frozenset(n * BLOCK_TOKENS for n in counts if n > 0)
         allocation.prompt_end = tokens
+        self._pin_restore_point(allocation, hashes)
         return position
 
     def grow(self, allocation: Allocation, blocks: int) -> bool:
@@ -250,19 +251,19 @@ class KVCacheManager:
         return block in prefixes
 
     def _pin_restore_point(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
-        points, keys = (
-            allocation.restore_points,
-            self.restore_point(block_hashes, len(block_hashes)),
-        )
+        keys = self.restore_point(block_hashes, len(block_hashes))
         if not (keys and self.has(*keys[-1])):
             return
-        if points and any(self.mirrors.lacks(*key) for key in points[-1]):
-            return
-        points.append([(Pool.MAIN, block_hashes[-1]), *keys])
+        points = [*allocation.restore_points, [(Pool.MAIN, block_hashes[-1]), *keys]]
         for pool, block_hash in points[-1]:
             self.pools[pool].prefixes.pin(block_hash)
-        if len(points) > 2:  # The second takes the first one's place, unless it has been evicted.
-            self._unpin(points.pop(0 if all(self.has(*key) for key in points[1]) else 1))
+        whole = [point for point in points if all(self.has(*key) for key in point)]
+        lacking = [any(self.mirrors.lacks(*key) for key in point) for point in whole]
+        first = max((index for index, lacks in enumerate(lacking) if not lacks), default=0)
+        allocation.restore_points = whole[first : first + 2] + whole[first + 2 :][-1:]
+        for point in points:
+            if point not in allocation.restore_points:
+                self._unpin(point)
 
     def _unpin(self, keys: list[Key]) -> None:
         for pool, block_hash in reversed(keys):

@@ -17,7 +17,11 @@ def save(traced_model: "TracedModel") -> SavedTrace:
     return SavedTrace(_versions(), type(traced_model.base).__module__, data)
 
 
-def import_classes(saved: SavedTrace | None) -> None:
+def prepare(saved: SavedTrace | None) -> None:
+    """Do ahead of time what only the first load of a process needs."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("")  # It compiles every family's patterns.
     if saved and saved.versions == _versions():
         importlib.import_module(saved.module)
 

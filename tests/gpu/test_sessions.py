@@ -63,7 +63,9 @@ def spec_of(model, stage, stages, timeout_s=20, **more):
 
 def loaded(specs):
     def context():
-        return WorkerContext(ThreadPoolExecutor(1), ThreadPoolExecutor(1), mock.Mock(), mock.Mock())
+        return WorkerContext(
+            ThreadPoolExecutor(1), ThreadPoolExecutor(1), mock.Mock(), mock.Mock(), lambda: None
+        )
 
     sessions = [Session(spec, context(), {}) for spec in specs]
     address = sessions[0].rendezvous(HERE)

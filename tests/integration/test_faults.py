@@ -55,7 +55,7 @@ def living_actors():
 
 @pytest.fixture(autouse=True)
 def from_the_same_start(llm, link):
-    """Every test begins on `LAYERS` and its `link`, and must leave no actor but the stages."""
+    """Every test begins on `LAYERS` and its `link`, and leaves only the stages and a mirror."""
     wait_until(lambda: llm.describe()["state"] == "ready")
     pipeline = llm._local.pipeline
     supervisor = pipeline._supervisor
@@ -66,8 +66,10 @@ def from_the_same_start(llm, link):
     assert links(llm) == [link, link]
     pipeline.scheduler._budget = pipeline.chain.token_budget  # A failed step cuts it for a while.
     yield
-    stages = llm.describe()["stages"]
-    wait_until(lambda: living_actors() == {pid for stage in stages for pid in stage["pids"]})
+    state = llm.describe()
+    stages, [mirror] = state["stages"], state["kv_mirror"]["processes"]
+    pids = {mirror["pid"], *(pid for stage in stages for pid in stage["pids"])}
+    wait_until(lambda: living_actors() == pids)
 
 
 @pytest.fixture(scope="module")
@@ -235,11 +237,11 @@ def test_layers_move_with_their_kv_and_no_process_changes(llm, traffic):
         repartition(llm, layers=[1, 1, 1])
 
 
-def test_a_move_with_no_room_pauses_reloads_and_replays(llm, traffic, monkeypatch):
+def test_a_move_with_no_room_pauses_and_reloads(llm, traffic, monkeypatch):
     monkeypatch.setattr(migration, "fits_beside", lambda *_: False)
     with traffic.expecting("moved") as new_events:
         repartition(llm, layers=[1, 1, 2])
-    assert new_events[-1]["detail"].endswith("pausing to reload and replay")
+    assert re.search("pausing to reload, with [1-9][0-9]* blocks of KV$", new_events[-1]["detail"])
     assert [stage["end_layer"] for stage in llm.describe()["stages"]] == [1, 2, 4]
 
 

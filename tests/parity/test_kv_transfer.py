@@ -1,6 +1,7 @@
 """A stage that keeps another's weights, and takes over its KV and state."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import psutil
@@ -9,9 +10,14 @@ import pytest
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.cpu.memory import Arena
+from cluster.kv_messages import KeptBlocks, MirrorOrder, Pool
 from cluster.messages import Chunk, Sampling
 from cluster.model import kv_transfer
+from cluster.model.hf.trace import Trace
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
+from cluster.runtime import saved_trace
+from cluster.runtime.worker.mirror_actor import MirrorWorker, _split
 from tests.support import tiny
 
 PROMPT = list(range(40, 110))
@@ -24,14 +30,24 @@ def logits(stages, chunk):
     return boundary["logits"]
 
 
+def from_mirror(pools, manifest):
+    """A `read` that goes through a mirror, which has copied what `manifest` names."""
+    mirror = MirrorWorker()
+    for pool, kept in zip(Pool, manifest, strict=True):
+        mirror._store.begin(order := MirrorOrder(1, pool + 1, pool, kept.old, kept.serials, []))
+        mirror._store.finish(order, _split(pools.read_blocks(pool, kept.old), len(kept.old)))
+    return partial(mirror.read_kv, 1)
+
+
 @pytest.mark.parametrize(
     ("family", "kv_dtype"),
     [("gemma2", "auto"), ("gemma2", "int8"), ("qwen4_text", "auto"), ("deepseek_v4", "int8")],
 )
-def test_the_next_token_is_the_same_to_the_bit_after_a_move(
+def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     tmp_path, monkeypatch, family, kv_dtype
 ):
     source = ModelSource.find(tiny.save_model(tmp_path, family))
+    trace = saved_trace.save(TracedModel(source.folder()))
     monkeypatch.setattr(kv_transfer, "_PIECE_BYTES", 1)
     old = {layers: Stage(source, [layers], kv_dtype=kv_dtype) for layers in [(0, 1), (1, 4)]}
     for stage in old.values():
@@ -41,18 +57,43 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_move(
     kept = {key: held for s in old.values() for key, held in s.loaded_weights([(0, 4)]).items()}
     monkeypatch.setattr(Weights, "pieces", None)  # No weight may be read again.
     monkeypatch.setattr(Weights, "read", None)
+    monkeypatch.setattr(Trace, "__init__", None)  # Nor may the model be traced.
     new = {
-        layers: Stage(source, [layers], kept=kept, kv_dtype=kv_dtype) for layers in [(0, 3), (3, 4)]
+        layers: Stage(
+            source, [layers], kept=kept, kv_dtype=kv_dtype, traced_model=saved_trace.load(trace)
+        )
+        for layers in [(0, 3), (3, 4)]
     }
-    kv_manifest = [7, 2, 5], [2], [8, 4]  # The window has passed its first block.
-    givers = [old[0, 1].kv_transfer.offload(*kv_manifest), *[old[1, 4].kv_transfer.read_kv] * 3]
-    for stage in new.values():
-        stage.allocate(3, 3, 2)
-        stage.kv_transfer.take(*kv_manifest, lambda query: [givers[query.layer](query)])
-
+    # The window has passed its first block.
+    manifest = tuple(
+        KeptBlocks(*ids)
+        for ids in [([7, 2, 5], [0, 2, 1], [1, 2, 3]), ([8, 4], [0, 1], [4, 5]), ([2], [1], [6])]
+    )
     step = Chunk([9, 8], len(PROMPT), [7, 2, 5], Sampling(), 2, None, [1, 8, 4])
-    moved = step._replace(blocks=[0, 1, 2], window_blocks=[0, 0, 1])
-    assert np.array_equal(logits(new, moved), logits(old, step))
+    moved = step._replace(blocks=[0, 2, 1], window_blocks=[0, 0, 1], slot=1)
+    found, pools = [], [stage.kv_pools() for stage in old.values()]
+    for reader in (
+        lambda p: p.read,
+        lambda p: p.on_host(manifest).read,
+        partial(from_mirror, manifest=manifest),
+    ):
+        first, rest = map(reader, pools)
+
+        def fetch(query, givers=(first, rest, rest, rest)):
+            return lambda: [givers[query.layer](query)]
+
+        for stage in new.values():
+            empty = stage.allocate(3, 3, 2, kept=pools[1])
+            stage.kv_pools().take(manifest, empty, fetch)
+        found.append(logits(new, moved))
+
+    # With pools of the same size, layers share their old ones, and nothing is copied.
+    assert [stage.allocate(9, 3, kept=pools[1]) for stage in new.values()] == [{0}, set()]
+    same_ids = tuple(blocks._replace(new=blocks.old) for blocks in manifest)
+    new[0, 3].kv_pools().take(same_ids, {0}, lambda query: lambda: [pools[0].read(query)])
+    found.append(logits(new, step._replace(slot=0, from_slot=2)))
+    expected = logits(old, step)
+    assert [np.array_equal(one, expected) for one in found] == [True] * 4
     assert not old[0, 1].loaded_weights([(1, 3)])
 
 

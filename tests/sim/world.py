@@ -31,22 +31,22 @@ class Machine:
     def __repr__(self):
         return self.node.id
 
-    @property
-    def free(self):
-        taken = sum(reservation.amount for reservation in self.reservations)
-        return self.node.slots - taken
+    def free(self, is_gpu):
+        taken = sum(held.amount for held in self.reservations if held.is_gpu == is_gpu)
+        return (self.node.gpus if is_gpu else self.node.cores) - taken
 
 
 class FakeReservation:
     def __init__(self, world, machine, device):
         self._world, self._machine = world, machine
+        self.is_gpu = device.is_gpu
         self.amount = device.share if device.is_gpu else device.node.cores
 
     async def granted(self, timeout_s):
         machine = self._machine
         for _ in range(round(timeout_s / 0.5)):
             await asyncio.sleep(self._world.network.delay_s())
-            if machine.gate.is_open and machine.free >= self.amount:
+            if machine.gate.is_open and machine.free(self.is_gpu) >= self.amount:
                 return machine.reservations.append(self)
             await asyncio.sleep(0.5)
         raise StageError("something else took the planned devices", machine.node.id)
@@ -151,9 +151,9 @@ class World:
 
     async def free_nodes(self, use_gpus):
         return [
-            replace(m.node, gpus=int(m.free), cores=m.node.cores * (m.free >= 1))
+            replace(m.node, gpus=int(m.free(True)), cores=m.node.cores * (m.free(True) >= 1))
             if m.node.gpus
-            else replace(m.node, cores=int(m.free))
+            else replace(m.node, cores=int(m.free(False)))
             for m in await self._listed()
         ]
 

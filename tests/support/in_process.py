@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -12,8 +13,10 @@ from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Chunk, Sampling, Scoring
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
+from cluster.runtime import saved_trace
 from tests.support import tiny
 
 _RANDOM = random.Random(0)
@@ -68,8 +71,14 @@ class Chain:
         self.ranges = list(pairwise(cuts))
         each = [{"device": name} for name in devices] if devices else [{}] * len(self.ranges)
         built = {} if built is None else built
+        # As in a worker, each stage starts from a copy of one trace.
+        trace = cache(
+            lambda: saved_trace.save(TracedModel(source.folder(), options.get("quantize")))
+        )
         for layers, own in zip(self.ranges, each, strict=True):
-            built[layers] = built.get(layers) or Stage(source, [layers], **options | own)
+            built[layers] = built.get(layers) or Stage(
+                source, [layers], traced_model=saved_trace.load(trace()), **options | own
+            )
         self.stages = [built[layers] for layers in self.ranges]
 
     def pools(self, slots=10, window_tokens=1 << 20):

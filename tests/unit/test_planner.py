@@ -136,7 +136,7 @@ def test_stages_share_out_one_machine(cores, stages, threads):
 
 def test_stages_on_one_machine_share_one_memory_budget():
     model, machine = model_of([10**8] * 20, head=1), node("a", 6, cores=2)
-    result = plan(model, [machine], layers=[19, 1])
+    result = plan(model, [machine], layers=[19, 1], kv_mirror="off")
     used = sum(
         s.load.weight_bytes + s.load.kv_bytes_per_token * result.kv_tokens for s in result.stages
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cluster.config.parts import ClusterSettings
 from cluster.plan.devices import Device
@@ -12,7 +12,7 @@ from cluster.runtime.executor.base import Executor, Process, Reservation, Worker
 from cluster.runtime.transport.messages import Heartbeat, Progress, SavedTrace, WorkerInfo
 
 _HEARTBEAT_S = 1.0
-_TICK_S = 0.25
+_TICK_S, _ASK_AGAIN_S = 0.25, 0.01
 _Client = TypeVar("_Client", bound=Process)
 
 
@@ -40,12 +40,20 @@ class ProcessHandle(Generic[_Client]):
         return self._settings.stage_timeout + (0 if self.info else self._settings.node_wait)
 
     async def check(self) -> None:
-        """Waits until it answers a new heartbeat, or is found to be lost."""
-        call = asyncio.create_task(self._ask(0))
+        """Waits until it answers a new heartbeat, or is found to be lost.
+
+        Ray retries a call that a death cuts off only after up to a second, but fails a later one
+        at once. So this asks again meanwhile.
+        """
+        calls: list[asyncio.Task[Any]] = []
         try:
-            await asyncio.wait([call, self._watching], return_when=asyncio.FIRST_COMPLETED)
+            while not (self.loss or any(call.done() for call in calls)):
+                calls.append(asyncio.create_task(self._ask(0)))
+                wait_s, waited = _ASK_AGAIN_S * 2 ** len(calls), [*calls, self._watching]
+                await asyncio.wait(waited, timeout=wait_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            call.cancel()
+            for call in calls:
+                call.cancel()
 
     def lose(self, why: str) -> None:
         """Kills it too, so that a frozen worker cannot wake up later."""

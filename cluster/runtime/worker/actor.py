@@ -201,7 +201,7 @@ class StageWorker:
             self._on_progress("compiling kernels (slow only the first time)")
             precompile.ensure_compiled()
             precompile.load_kernels()
-        saved_trace.import_classes(self._trace)
+        saved_trace.prepare(self._trace)
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
         self._ready_model = saved_trace.load(self._trace)
         gc.enable()

@@ -129,7 +129,7 @@ class Session:
         sizes = max_tokens, self.spec.max_num_seqs, self.spec.pools
         return self._compute(self.stage.blocks_that_fit, budget_bytes, *sizes)
 
-    def allocate(self, blocks: int, old: "Session | None") -> None:
+    def allocate(self, blocks: int, old: "Session | None" = None) -> None:
         """Layers that `old` had too keep their KV, if the pools' sizes are the same."""
         if old and self.spec.device != "cpu":
             old.drop_stage()

@@ -291,10 +291,12 @@ def test_trouble_shows_as_lost_cards_and_gaps_in_the_charts(page, url, http):
     state = http.get("/v1/pipeline").json()
     state["stages"][1]["is_lost"] = True
     state["idle_nodes"] = [{"address": "10.0.0.9", "cpus": 8, "gpus": 2}]
+    state["kv_mirror"] |= {"covered_tokens": 64, "running_tokens": 70}
     page.route("**/v1/pipeline", lambda route: route.fulfill(json=state))
     opened(page, url)
     expect(page.locator(".lost .busy")).to_have_text(["lost"])
     expect(page.locator("#idle")).to_have_text("Idle nodes: 10.0.0.9 (2 GPUs)")
+    expect(page.locator("#mirror")).to_have_text("KV mirror: covers 64 of 70 running tokens")
     for scheme, tone in itertools.product(("dark", "light"), ("good", "warn", "bad")):
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate(CONTRAST, tone) >= 4.5

@@ -1,0 +1,103 @@
+"""Packed weights that come from the cache on disk, read in or paged."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cluster import ModelError
+from cluster.checkpoint.source import ModelSource
+from cluster.kernels.cpu.matmul import PackedMatrix
+from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.messages import Chunk, Sampling
+from cluster.model.loading import weight_cache
+from cluster.model.loading.weight_cache import WeightCache
+from cluster.model.stage import Stage
+from tests.support import tiny
+
+PLENTY = 10**9
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 1)
+    monkeypatch.setattr(weight_cache, "_FREE_SHARE", 0)
+    monkeypatch.setattr(weight_cache, "folder", lambda: tmp_path / "weights")
+    return tmp_path / "weights"
+
+
+def load(model, most_bytes=PLENTY, resident_bytes=None, **options):
+    cache = WeightCache(source := ModelSource.find(model), "auto", most_bytes, resident_bytes)
+    stage = Stage(source, [(0, 4)], weight_cache=cache, **options)
+    cache.save(lambda: True)
+    return stage
+
+
+def logits(stage):
+    stage.allocate(1)
+    return stage.forward((0, 4), [Chunk([5, 6, 7], 0, [0], Sampling(), 0)], {})["logits"]
+
+
+def mapped_bytes(folder):
+    lines = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line
+    ]
+    return sum(os.path.getsize(line.split()[-1]) for line in lines)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_second_load_packs_nothing_and_is_the_same_to_the_bit(
+    tmp_path, monkeypatch, family, quantize
+):
+    model = tiny.save_model(tmp_path / "model", family)
+    load(model, quantize="int8")  # Its files must not be taken for these.
+    expected = logits(load(model, 0, quantize=quantize))
+    load(model, quantize=quantize)
+    for matrix in PackedMatrix, QuantizedMatrix:
+        monkeypatch.setattr(matrix, "write", None)
+    for resident_bytes in None, 0:
+        assert np.array_equal(
+            logits(load(model, PLENTY, resident_bytes, quantize=quantize)), expected
+        )
+
+
+def test_what_exceeds_the_memory_is_paged_though_the_cache_is_off(tiny_model, folder):
+    whole = load(tiny_model, 0)
+    assert not folder.exists()
+    paged = load(tiny_model, 0, whole.weight_bytes // 2)
+    assert 0.3 < mapped_bytes(folder) / whole.weight_bytes <= 0.55
+    assert np.array_equal(logits(paged), logits(whole))
+    passed_on = sum(weight.nbytes for weight in paged.loaded_weights([(0, 4)]).values())
+    assert passed_on < 0.7 * whole.weight_bytes
+
+
+def test_a_file_that_is_cut_short_or_of_other_weights_is_not_used(tmp_path, folder):
+    model = tiny.save_model(tmp_path / "model")
+    expected = logits(load(model))
+    for index, path in enumerate(sorted(folder.iterdir())):
+        os.truncate(path, path.stat().st_size + (64 if index % 2 else -64))
+    assert np.array_equal(logits(load(model)), expected)
+    weights = Path(model, "model.safetensors")
+    data = weights.read_bytes()
+    weights.write_bytes(data[:-9999] + bytes(9999))
+    assert np.array_equal(logits(load(model)), changed := logits(load(model, 0)))
+    assert not np.array_equal(changed, expected)
+
+
+def test_the_cache_keeps_to_its_size(tiny_model, folder):
+    def used():
+        return sum(path.stat().st_size for path in folder.iterdir())
+
+    load(tiny_model)
+    before = {path.name for path in folder.iterdir()}
+    load(tiny_model, most := used(), quantize="int8")
+    assert used() <= most and {path.name for path in folder.iterdir()} - before
+
+
+def test_a_disk_that_cannot_be_written_stops_only_paging(tiny_model, folder):
+    folder.write_text("a file is in the way")
+    load(tiny_model)
+    with pytest.raises(ModelError, match=f"cannot page weights from {folder}"):
+        load(tiny_model, PLENTY, 0)
