@@ -12,19 +12,25 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import unequal
 from benchmarks.chaos import MODEL, until
 from benchmarks.launch import checkout_of, served
 from benchmarks.prefix import tokens
 from benchmarks.workloads import get, post
-from tests.support.hosts import two_hosts
+from tests.support.hosts import HEAD, two_hosts
 
 SHORT, LONG, PREFIX, NEW_TOKENS = 100, 5700, 900, 128
 FLAGS = "--layers=18,12", "--rebalance=never"
 
-Run = Callable[..., Any]  # Calls a function with the server's port, where that can be reached.
+
+class Server(NamedTuple):
+    port: int
+    kill: Callable[[dict[str, Any]], object]  # Takes a stage, as `/v1/pipeline` gives it.
+
+
+Run = Callable[..., Any]  # Calls a function with the server, where its port can be reached.
 
 
 def is_settled(port: int) -> bool:
@@ -33,10 +39,13 @@ def is_settled(port: int) -> bool:
     return len(spares) == len({stage["node_id"] for stage in state["stages"]})
 
 
-def answer(port: int, prompt: list[int], kill: tuple[int, int] | None) -> tuple[list[int], float]:
+def answer(
+    server: Server, prompt: list[int], kill: tuple[int, int] | None
+) -> tuple[list[int], float]:
     """Its tokens and longest gap. `kill` is a stage, and the token after which it dies."""
+    port = server.port
     until(lambda: is_settled(port))
-    pid = get(port, "/v1/pipeline")["stages"][kill[0] if kill else 0]["pids"][0]
+    stages = get(port, "/v1/pipeline")["stages"]
     body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
     ids, times = list[int](), list[float]()
     for line in post(port, "/v1/completions", body | {"stream": True, "return_token_ids": True}):
@@ -44,21 +53,22 @@ def answer(port: int, prompt: list[int], kill: tuple[int, int] | None) -> tuple[
             ids += json.loads(line[6:])["choices"][0]["token_ids"]
             times.append(time.monotonic())
             if kill and len(ids) >= kill[1]:
-                kill = os.kill(pid, signal.SIGKILL)
+                server.kill(stages[kill[0]])
+                kill = None
     return ids, max(b - a for a, b in pairwise(times))
 
 
-def pauses(port: int, length: int, rounds: int) -> list[float]:
+def pauses(server: Server, length: int, rounds: int) -> list[float]:
     """The stages die in turn, at points that are spread over a block."""
-    expected, _ = answer(port, prompt := tokens(port, length), None)
-    found = [answer(port, prompt, (n % 2, 40 + n * 32 // rounds)) for n in range(rounds)]
+    expected, _ = answer(server, prompt := tokens(server.port, length), None)
+    found = [answer(server, prompt, (n % 2, 40 + n * 32 // rounds)) for n in range(rounds)]
     assert all(ids == expected for ids, _ in found), "a stream has changed"
     return [gap for _, gap in found]
 
 
-def hits(port: int) -> list[int]:
+def hits(server: Server) -> list[int]:
     """A repeated prefix's cached tokens: undisturbed, just after a kill, and after a move."""
-    prefix = tokens(port, PREFIX)
+    prefix = tokens(port := server.port, PREFIX)
 
     def cached() -> int:
         body = {"prompt": prefix + tokens(port, 8), "max_tokens": 1}
@@ -68,7 +78,7 @@ def hits(port: int) -> list[int]:
     found, before = [cached(), cached()][1:], get(port, "/v1/pipeline")
     until(lambda: is_settled(port))
     time.sleep(1)
-    os.kill(before["stages"][0]["pids"][0], signal.SIGKILL)
+    server.kill(before["stages"][0])
     until(lambda: get(port, "/v1/pipeline")["recoveries"] > before["recoveries"])
     found.append(cached())
     assert post(port, "/v1/pipeline/repartition", {"layers": [10, 20]}).status == 200
@@ -79,7 +89,8 @@ def hits(port: int) -> list[int]:
 def on_one_node(checkout: str) -> Iterator[Run]:
     environment = os.environ | {"PYTHONPATH": checkout}
     with served(MODEL, *FLAGS, environment=environment, cwd=checkout) as port:
-        yield lambda work, *args: work(port, *args)
+        server = Server(port, lambda stage: os.kill(stage["pids"][0], signal.SIGKILL))
+        yield lambda work, *args: work(server, *args)
 
 
 @contextlib.contextmanager
@@ -87,8 +98,13 @@ def on_two_hosts() -> Iterator[Run]:
     with two_hosts() as (head, worker):
         head.start_ray("--include-dashboard=false")
         worker.start_ray()
+
+        def kill(stage: dict[str, Any]) -> None:
+            """Each host numbers its own processes."""
+            (head if stage["address"] == HEAD else worker).shell(f"kill -9 {stage['pids'][0]}")
+
         with unequal.served(head, MODEL, list(FLAGS)):
-            yield lambda work, *args: head.call(work, unequal.PORT, *args)
+            yield lambda work, *args: head.call(work, Server(unequal.PORT, kill), *args)
 
 
 def row(name: str, length: int, gaps: list[float], base: list[float]) -> None:
