@@ -119,9 +119,11 @@ class StageWorker:
         def fetch(query: KVQuery) -> Callable[[], list[KVData]]:
             own = [key for peer, key in sources[query.layer] if peer == me]
             calls = [peer.read_kv(key, query) for peer, key in sources[query.layer] if peer != me]
+            # Ray brings an answer from another node only once something waits for it.
+            answers = [call.future() for call in calls]
             return lambda: [
                 *(self.read_kv(key, query) for key in own),
-                *ray.get(calls, timeout=session.spec.timeout_s),
+                *(answer.result(session.spec.timeout_s) for answer in answers),
             ]
 
         session.import_kv(manifest, fetch)
