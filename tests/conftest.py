@@ -53,7 +53,8 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_ray():
+    from cluster.runtime.ray_env.compat import PATIENT_SERVE
     from cluster.runtime.ray_env.connect import connected
 
-    with connected("local"):
+    with connected("local", PATIENT_SERVE):
         yield

@@ -226,7 +226,7 @@ REFUSED = [
     ({"tools": [{"function": {"name": "f"}}]}, "need a chat"),
     ({"tools": [{"function": {"name": "f"}}] * 2}, "the same name"),
     ({"tools": [{"function": {"name": "f"}}] * 513}, "at most 512"),
-    ({"tools": [{"function": {"name": "f", "description": "a" * 300_000}}]}, "262144 bytes"),
+    ({"tools": [{"function": {"name": "f", "description": "a" * 2**20}}]}, "1048576 bytes"),
     ({"tools": [{"function": {"name": 'f"'}}]}, "name should be"),
     ({"tools": [{"type": "web_search"}]}, "a tool should be"),
     ({"tool_choice": "required"}, "not in tools"),

@@ -34,9 +34,13 @@ def private_init_options(folder: Path) -> dict[str, Any]:
     return {"_system_config": _PRIVATE_CONFIG, "_temp_dir": str(folder)}
 
 
+# Serve kills a proxy that misses three such checks. A busy machine needs more than the default 5 s.
+PATIENT_SERVE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
+
+
 def private_serve_variables(direct_port: int | None) -> dict[str, str]:
     """For a Serve that is ours alone. With `direct_port`, the one replica listens there itself."""
-    variables = {
+    variables = PATIENT_SERVE | {
         # It otherwise hands every streamed chunk across two more threads.
         "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
         "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
