@@ -66,10 +66,13 @@ def from_the_same_start(llm, link):
     assert links(llm) == [link, link]
     pipeline.scheduler._budget = pipeline.chain.token_budget  # A failed step cuts it for a while.
     yield
-    state = llm.describe()
-    stages, [mirror] = state["stages"], state["kv_mirror"]["processes"]
-    pids = {mirror["pid"], *(pid for stage in stages for pid in stage["pids"])}
-    wait_until(lambda: living_actors() == pids)
+
+    def in_use():
+        state = llm.describe()
+        mirrors = {mirror["pid"] for mirror in state["kv_mirror"]["processes"]}
+        return len(mirrors) == 1 and mirrors.union(*(stage["pids"] for stage in state["stages"]))
+
+    wait_until(lambda: living_actors() == in_use())
 
 
 @pytest.fixture(scope="module")

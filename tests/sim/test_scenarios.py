@@ -8,9 +8,10 @@ import pytest
 
 from cluster.config import load_settings
 from cluster.errors import PipelineError
-from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.executor.worker_handle import ProcessHandle, WorkerHandle
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
+from cluster.runtime.transport.messages import WorkerInfo
 from tests.sim.clients import Clients
 from tests.sim.toy_model import ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
@@ -67,6 +68,19 @@ async def test_the_longer_wait_for_a_start_ends_as_soon_as_the_worker_is_prepare
     assert (starting.loss, prepared.loss) == (None, "it has not answered for 3 s")
     await asyncio.sleep(30)
     assert starting.loss == "it has not answered for 33 s"
+
+
+@in_virtual_time
+async def test_a_slow_start_is_not_held_against_a_process_that_is_then_prepared_at_once():
+    world, pipeline = await started(node_wait=30)
+    client = world.start_mirror(node := pipeline.chain.first.worker.node)
+    client.prepare = lambda: client._call("prepare", lambda: WorkerInfo(client.pid, None), 0)
+    client.gate.close()
+    mirror = ProcessHandle(client, node, pipeline.settings.cluster)
+    await asyncio.sleep(3 * TIMEOUT_S)
+    client.gate.open()
+    await asyncio.sleep(3 * TIMEOUT_S)
+    assert mirror.info and not mirror.loss
 
 
 @pytest.mark.parametrize("rebalance", ["auto", "never"])

@@ -90,8 +90,10 @@ class ProcessHandle(Generic[_Client]):
             await asyncio.wait([call], timeout=_HEARTBEAT_S + _TICK_S)
             late_s = 0.0
             while not call.done() and late_s < self._timeout_s:
+                is_starting = not self.info
                 await asyncio.wait([call], timeout=_TICK_S)
-                late_s += _TICK_S
+                # If it has just started, this heartbeat has only now begun its wait.
+                late_s = -_HEARTBEAT_S if is_starting and self.info else late_s + _TICK_S
             if call.done():
                 return call.result()
             self.lose(f"it has not answered for {self._timeout_s:g} s")
