@@ -4,8 +4,7 @@ Giver and taker may differ in device, in pool size and in how their ranks divide
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +16,10 @@ from cluster.messages import BLOCK_TOKENS
 from cluster.model.runner import LayerMemory, Runner
 
 _PIECE_BYTES = 4 << 20
-_PIECES_AHEAD = 3
 MTP_LAYER = -1  # Its key in `KVPools.memory`.
 
-# Asks every rank or mirror that has the layer, and returns a function that waits for the answers.
-Fetch = Callable[[KVQuery], Callable[[], list[KVData]]]
+# For each query in turn, the answer of every rank or mirror that has its layer.
+Fetch = Callable[[list[KVQuery]], Iterable[Sequence[KVData]]]
 
 
 class _Part(NamedTuple):
@@ -94,22 +92,15 @@ class KVPools:
 
     def take(self, manifest: KVManifest, layers: set[int], fetch: Fetch) -> None:
         """Copy in these layers' blocks. No step may be running."""
-        asked = deque[tuple[_Part, Sequence[int], Callable[[], list[KVData]]]]()
-
-        def fill_oldest() -> None:
-            part, blocks, answers = asked.popleft()
-            for data in answers():
-                part.fill(blocks, data)
-
+        queries, targets = [], []
         for (layer, index), part in self._parts.items():
             old, new, serials = manifest[part.pool]
             for run in part.runs(len(old) * (layer in layers)):
-                query = KVQuery(layer, index, part.heads, old[run], serials[run])
-                asked.append((part, new[run], fetch(query)))
-                if len(asked) > _PIECES_AHEAD:
-                    fill_oldest()
-        while asked:
-            fill_oldest()
+                queries.append(KVQuery(layer, index, part.heads, old[run], serials[run]))
+                targets.append((part, new[run]))
+        for (part, blocks), answers in zip(targets, fetch(queries), strict=True):
+            for data in answers:
+                part.fill(blocks, data)
 
 
 def _caches(owner: Any, rank: int, ranks: int) -> Iterator[_Part]:

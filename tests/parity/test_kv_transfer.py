@@ -17,6 +17,7 @@ from cluster.model.hf.trace import Trace
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
 from cluster.runtime import saved_trace
+from cluster.runtime.transport import kv_stream, tcp
 from cluster.runtime.worker.mirror_actor import MirrorWorker, _split
 from tests.support import tiny
 
@@ -79,8 +80,9 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     ):
         first, rest = map(reader, pools)
 
-        def fetch(query, givers=(first, rest, rest, rest)):
-            return lambda: [givers[query.layer](query)]
+        def fetch(queries, givers=(first, rest, rest, rest)):
+            endpoint = kv_stream.offer("127.0.0.1", lambda q: givers[q.layer](q), queries, 30)
+            return zip(kv_stream.receive(tcp.connect(endpoint, 30), len(queries), 30))
 
         for stage in new.values():
             empty = stage.allocate(3, 3, 2, kept=pools[1])
@@ -90,7 +92,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     # With pools of the same size, layers share their old ones, and nothing is copied.
     assert [stage.allocate(9, 3, kept=pools[1]) for stage in new.values()] == [{0}, set()]
     same_ids = tuple(blocks._replace(new=blocks.old) for blocks in manifest)
-    new[0, 3].kv_pools().take(same_ids, {0}, lambda query: lambda: [pools[0].read(query)])
+    new[0, 3].kv_pools().take(same_ids, {0}, lambda asked: zip(map(pools[0].read, asked)))
     found.append(logits(new, step._replace(slot=0, from_slot=2)))
     expected = logits(old, step)
     assert [np.array_equal(one, expected) for one in found] == [True] * 4

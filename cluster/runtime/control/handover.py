@@ -13,6 +13,7 @@ from cluster.runtime.transport.messages import KVSource
 
 _IDLE_S = 5  # Streams wait about this long, at most, for blocks that only the prefix cache holds.
 _LOCAL_BYTES_PER_S = 1e9
+_Sources = dict[Place, tuple[KVSource, Shard | None]]
 
 
 class Handover:
@@ -41,8 +42,9 @@ class Handover:
         if new.plan.kv_blocks != old.plan.kv_blocks and (ranks := new.gpus_with_pools_of(old)):
             await new.offload_kv(old, ranks, self._everything)
         await new.open(old)
-        manifest = self._manifest(new.plan.kv_blocks, None if has_room else max(0, self._room()))
-        if sources := self._sources():
+        sources, most_blocks = self._sources(), None if has_room else max(0, self._room())
+        manifest = self._manifest(sources, new.plan.kv_blocks, most_blocks)
+        if sources:
             by_layer = [
                 [source for (stage, _), (source, _) in sources.items() if stage == part.stage]
                 for part in old.plan.ranges
@@ -53,10 +55,10 @@ class Handover:
 
     @cached_property
     def _everything(self) -> KVManifest:
-        return self._manifest(self._old.plan.kv_blocks, None)
+        return self._manifest(self._sources(), self._old.plan.kv_blocks, None)
 
-    def _manifest(self, blocks: int, most_blocks: int | None) -> KVManifest:
-        if not (sources := self._sources()):
+    def _manifest(self, sources: _Sources, blocks: int, most_blocks: int | None) -> KVManifest:
+        if not sources:
             return NO_KV
         shards, kv = [shard for _, shard in sources.values() if shard], self._scheduler.kv
         offloaded = self._old.offloaded and [set(kept.old) for kept in self._old.offloaded]
@@ -70,9 +72,9 @@ class Handover:
 
         return self._scheduler.kv_manifest(blocks, is_available, most_blocks, self._most_idle())
 
-    def _sources(self) -> dict[Place, tuple[KVSource, Shard | None]]:
+    def _sources(self) -> _Sources:
         """For each old rank. If any has none, the others' KV is of no use."""
-        sources, holders = dict[Place, tuple[KVSource, Shard | None]](), self._holders()
+        sources, holders = _Sources(), self._holders()
         for place, worker in self._old.workers.items():
             if place in holders:
                 sources[place] = KVSource(worker.client.peer, self._old.epoch), None

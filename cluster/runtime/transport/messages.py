@@ -48,6 +48,7 @@ class SessionSpec(NamedTuple):
     images: bool = False
     weight_cache_bytes: int = 0
     resident_bytes: int | None = None  # If so, weights past these are paged from disk.
+    may_use_tcp: bool = True
 
 
 class KVSource(NamedTuple):

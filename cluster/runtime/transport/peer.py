@@ -1,5 +1,6 @@
 """The Ray calls that carry data to a worker, from the engine or from another worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ class Peer:
     def read_kv(self, key: int, query: KVQuery) -> Any:
         """A mirror answers this too."""
         return self.actor.read_kv.remote(key, query)
+
+    def offer_kv(self, key: int, queries: Sequence[KVQuery], timeout_s: float) -> Any:
+        """And this."""
+        return self.actor.offer_kv.remote(key, queries, timeout_s)
 
     def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> Any:
         return self.actor.read_blocks.remote(epoch, pool, blocks)

@@ -34,9 +34,14 @@ class Listener:
     """Passes the first connection that sends the key to `on_accept`, and then closes."""
 
     def __init__(
-        self, host: str, timeout_s: float, on_accept: Callable[[socket.socket], None]
+        self,
+        host: str,
+        timeout_s: float,
+        on_accept: Callable[[socket.socket], None],
+        on_ready: Callable[[socket.socket], None] = lambda _: None,
     ) -> None:
-        self._socket, self._timeout_s = net.listen(host), timeout_s
+        """`on_accept` runs before the caller goes on. Only `on_ready`, which follows, may send."""
+        self._socket, self._timeout_s, self._on_ready = net.listen(host), timeout_s, on_ready
         port = self._socket.getsockname()[1]
         self.endpoint = Endpoint(host, port, secrets.token_bytes(_KEY_BYTES))
         threading.Thread(target=self._accept, args=[on_accept], daemon=True).start()
@@ -62,6 +67,16 @@ class Listener:
                 stack.pop_all()
                 on_accept(_configured(caller, self._timeout_s))
                 caller.sendall(_READY)
+                self._on_ready(caller)
+
+
+def serve_once(host: str, timeout_s: float, serve: Callable[[socket.socket], None]) -> Endpoint:
+    """For a caller that will connect within `timeout_s`, or never."""
+    listener = Listener(host, timeout_s, lambda _: None, serve)
+    timer = threading.Timer(timeout_s, listener.close)
+    timer.daemon = True
+    timer.start()
+    return listener.endpoint
 
 
 def connect(endpoint: Endpoint | None, timeout_s: float) -> socket.socket | None:

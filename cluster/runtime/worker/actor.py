@@ -7,8 +7,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import psutil
@@ -17,7 +19,7 @@ import ray
 from cluster.errors import PipelineError
 from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
 from cluster.runtime import saved_trace
-from cluster.runtime.transport import net
+from cluster.runtime.transport import kv_stream, net
 from cluster.runtime.transport.messages import (
     FormedLink,
     Heartbeat,
@@ -115,16 +117,18 @@ class StageWorker:
 
     def import_kv(self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
         me, session = Peer(ray.get_runtime_context().current_actor), self._sessions[epoch]
+        fetcher = kv_stream.Fetcher(session.spec.timeout_s, session.spec.may_use_tcp)
 
-        def fetch(query: KVQuery) -> Callable[[], list[KVData]]:
-            own = [key for peer, key in sources[query.layer] if peer == me]
-            calls = [peer.read_kv(key, query) for peer, key in sources[query.layer] if peer != me]
-            # Ray brings an answer from another node only once something waits for it.
-            answers = [call.future() for call in calls]
-            return lambda: [
-                *(self.read_kv(key, query) for key in own),
-                *(answer.result(session.spec.timeout_s) for answer in answers),
-            ]
+        def answers(source: KVSource, queries: list[KVQuery]) -> Iterator[KVData]:
+            if source.peer == me:
+                return map(partial(self.read_kv, source.key), queries)
+            return fetcher.answers(source, queries)
+
+        def fetch(queries: list[KVQuery]) -> Iterator[tuple[KVData, ...]]:
+            # One old stage at a time, since a connection that is left unread times out.
+            for ranks, run in groupby(queries, lambda query: sources[query.layer]):
+                asked = list(run)
+                yield from zip(*(answers(rank, asked) for rank in ranks), strict=True)
 
         session.import_kv(manifest, fetch)
 
@@ -162,6 +166,10 @@ class StageWorker:
 
     def read_kv(self, epoch: int, query: KVQuery) -> KVData:
         return self._sessions[epoch].read_kv(query)
+
+    def offer_kv(self, epoch: int, queries: list[KVQuery], timeout_s: float) -> Endpoint:
+        host = ray.util.get_node_ip_address()
+        return kv_stream.offer(host, partial(self.read_kv, epoch), queries, timeout_s)
 
     def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> KVParts:
         return self._sessions[epoch].read_blocks(pool, blocks)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ import psutil
 import ray
 
 from cluster.kv_messages import KVData, KVParts, KVQuery, MirrorOrder, overlap
+from cluster.runtime.transport import kv_stream
 from cluster.runtime.transport.messages import Heartbeat, Progress, WorkerInfo
 from cluster.runtime.transport.peer import Peer
+from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.mirror_store import MirrorStore
 
 _idempotent = ray.method(max_task_retries=-1)
@@ -49,6 +52,10 @@ class MirrorWorker:
         if not overlap(form.heads, query.heads):
             return form
         return form._replace(rows=np.stack([block.data[place] for block in blocks]))
+
+    def offer_kv(self, shard: int, queries: list[KVQuery], timeout_s: float) -> Endpoint:
+        host = ray.util.get_node_ip_address()
+        return kv_stream.offer(host, partial(self.read_kv, shard), queries, timeout_s)
 
     @_idempotent
     def end_shards(self, newest: int, keep: list[int]) -> None:

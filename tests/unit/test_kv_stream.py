@@ -1,0 +1,53 @@
+"""KV over a loopback connection."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from cluster.errors import PipelineError
+from cluster.kv_messages import KVData, KVQuery
+from cluster.runtime.transport import kv_stream, tcp
+
+QUERIES = [KVQuery(layer, 0, range(2), []) for layer in range(4)]
+
+
+def fetched(read, timeout_s=30):
+    endpoint = kv_stream.offer("127.0.0.1", read, QUERIES, timeout_s)
+    return kv_stream.receive(tcp.connect(endpoint, timeout_s), len(QUERIES), timeout_s)
+
+
+def data(query):
+    """The first is empty, and the others are larger than a socket's buffer."""
+    shape = query.layer, 3_000_001 * query.layer
+    rows = np.random.default_rng(query.layer).integers(256, size=shape, dtype=np.uint8)
+    return KVData(range(1, query.layer), "bfloat16", (2, query.layer), rows)
+
+
+def test_answers_arrive_whole_and_in_order():
+    for query, found in zip(QUERIES, fetched(data), strict=True):
+        assert found[:3] == data(query)[:3] and np.array_equal(found.rows, data(query).rows)
+
+
+def test_the_givers_error_reaches_the_taker():
+    def lacking(query):
+        if query.layer == 2:
+            raise PipelineError("its mirror lacks a block")
+        return data(query)
+
+    with pytest.raises(PipelineError, match="its mirror lacks a block"):
+        list(fetched(lacking))
+
+
+def test_a_giver_that_freezes_is_given_up():
+    thawed = threading.Event()
+    with pytest.raises(PipelineError, match="the KV stopped arriving"):
+        list(fetched(lambda query: thawed.wait() and data(query), timeout_s=1))
+    thawed.set()
+
+
+def test_an_offer_that_nobody_takes_is_withdrawn():
+    endpoint = kv_stream.offer("127.0.0.1", data, QUERIES, 0.01)
+    time.sleep(1)
+    assert tcp.connect(endpoint, 5) is None
