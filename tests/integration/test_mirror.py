@@ -68,7 +68,7 @@ def kill_rank(llm, stage, rank=0):
     ("family", "given"),
     [
         ("qwen3_5_text", {}),
-        pytest.param("gemma2", {}, marks=slow),
+        pytest.param("gemma2", {"link": "ray"}, marks=slow),
         pytest.param("deepseek_v4", {}, marks=slow),
         pytest.param("llama", {"tp": [1, 2]}, marks=slow),
     ],

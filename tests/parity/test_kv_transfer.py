@@ -18,7 +18,8 @@ from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
 from cluster.runtime import saved_trace
 from cluster.runtime.transport import kv_stream, tcp
-from cluster.runtime.worker.mirror_actor import MirrorWorker, _split
+from cluster.runtime.transport.messages import OfferedBlocks
+from cluster.runtime.worker.mirror_actor import MirrorWorker
 from tests.support import tiny
 
 PROMPT = list(range(40, 110))
@@ -31,12 +32,15 @@ def logits(stages, chunk):
     return boundary["logits"]
 
 
-def from_mirror(pools, manifest):
+def from_mirror(pools, manifest, by_tcp):
     """A `read` that goes through a mirror, which has copied what `manifest` names."""
     mirror = MirrorWorker()
     for pool, kept in zip(Pool, manifest, strict=True):
         mirror._store.begin(order := MirrorOrder(1, pool + 1, pool, kept.old, kept.serials, []))
-        mirror._store.finish(order, _split(pools.read_blocks(pool, kept.old), len(kept.old)))
+        offered = OfferedBlocks(parts := pools.read_blocks(pool, kept.old))
+        if by_tcp:
+            offered = kv_stream.offer_blocks("127.0.0.1", parts, len(kept.old), 30)
+        mirror._keep(order, offered, 30)
     return partial(mirror.read_kv, 1)
 
 
@@ -76,7 +80,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     for reader in (
         lambda p: p.read,
         lambda p: p.on_host(manifest).read,
-        partial(from_mirror, manifest=manifest),
+        *(partial(from_mirror, manifest=manifest, by_tcp=by_tcp) for by_tcp in (False, True)),
     ):
         first, rest = map(reader, pools)
 
@@ -95,7 +99,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     new[0, 3].kv_pools().take(same_ids, {0}, lambda asked: zip(map(pools[0].read, asked)))
     found.append(logits(new, step._replace(slot=0, from_slot=2)))
     expected = logits(old, step)
-    assert [np.array_equal(one, expected) for one in found] == [True] * 4
+    assert [np.array_equal(one, expected) for one in found] == [True] * 5
     assert not old[0, 1].loaded_weights([(1, 3)])
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ from cluster.runtime.executor.worker_handle import ProcessHandle
 
 logger = logging.getLogger("stagecoach")
 
-_REST_S, _RETRY_S = 0.2, 1.0  # After an order that leaves nothing to copy, and one that fails.
+# After an order that catches up, since each costs Ray milliseconds, and after one that fails.
+_REST_S, _RETRY_S = 0.5, 1.0
 # A step's message may wait on a link behind an order, so orders are sized to take this long.
 _ORDER_S, _FIRST_BYTES, _MOST_BYTES = 0.05, 1 << 20, 16 << 20
 
@@ -108,19 +110,22 @@ class Mirrors:
         sizes = [
             max(1, size) for size in (*(BLOCK_TOKENS * b for b in load.token_bytes), state_bytes)
         ]
-        clock, most_bytes = self._executor.clock, float(_FIRST_BYTES)
+        is_local = copy.host.node_id == chain.workers[place].node_id
+        least_bytes: float = _MOST_BYTES if is_local else _FIRST_BYTES
+        clock, most_bytes = self._executor.clock, least_bytes
         await asyncio.wait([copy.host.prepared])
         while not (chain.fault.done() or copy.host.loss):
-            most = [max(1, int(most_bytes // sizes[pool])) for pool in Pool]
+            most = [math.ceil(most_bytes / sizes[pool]) for pool in Pool]
             rest_s = _RETRY_S if (order := self._index.next_order(copy.shard, most)) else _REST_S
             with contextlib.suppress(WorkerError):  # Heartbeats find out who is lost, if anyone.
                 if order:
                     began, timeout_s = clock.monotonic(), self._settings.stage_timeout
+                    is_behind = sum(map(len, copy.shard.pending)) > len(order.blocks)
                     await copy.host.client.copy(order, source, chain.epoch, timeout_s)
                     self._index.complete(copy.shard, order)
                     took_s = clock.monotonic() - began
-                    rest_s = took_s if any(copy.shard.pending) else max(took_s, _REST_S)
+                    rest_s = took_s if is_behind else max(took_s, _REST_S)
                     if len(order.blocks) == most[order.pool]:
                         rate = len(order.blocks) * sizes[order.pool] / max(took_s, 1e-3)
-                        most_bytes = min(_MOST_BYTES, max(_FIRST_BYTES, rate * _ORDER_S))
+                        most_bytes = min(_MOST_BYTES, max(least_bytes, rate * _ORDER_S))
             await asyncio.sleep(rest_s)

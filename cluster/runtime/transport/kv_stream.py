@@ -1,6 +1,7 @@
 """KV from a worker or mirror to another: by TCP if it can be, since Ray copies it many times."""
 
 import contextlib
+import itertools
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +12,9 @@ import numpy as np
 import ray
 
 from cluster.errors import PipelineError, one_line
-from cluster.kv_messages import KVData, KVQuery
+from cluster.kv_messages import KVData, KVParts, KVQuery
 from cluster.runtime.transport import tcp
-from cluster.runtime.transport.messages import KVSource
+from cluster.runtime.transport.messages import KVSource, OfferedBlocks
 
 _CALLS_AHEAD = 3
 
@@ -60,26 +61,41 @@ class Fetcher:
 
 
 def receive(sock: socket.socket, count: int, timeout_s: float) -> Iterator[KVData]:
+    with reading(sock, timeout_s) as read:
+        for _ in range(count):
+            [size] = tcp.HEADER.unpack(read(np.empty(tcp.HEADER.size, np.uint8)))
+            header = msgspec.msgpack.decode(read(np.empty(size, np.uint8)), type=_Header | str)
+            if isinstance(header, str):
+                raise PipelineError(header)
+            read((rows := np.empty(header.rows, np.uint8)).reshape(-1))
+            yield KVData(range(*header.heads), header.dtype, header.shape, rows)
+
+
+def offer_blocks(host: str, parts: KVParts, count: int, timeout_s: float) -> OfferedBlocks:
+    def send(sock: socket.socket) -> None:
+        with contextlib.suppress(OSError), sock:
+            for row, part in itertools.product(range(count), parts.values()):
+                sock.sendall(part.rows[row].data)
+
+    forms = {key: part._replace(rows=part.rows[:0].copy()) for key, part in parts.items()}
+    return OfferedBlocks(forms, tcp.serve_once(host, timeout_s, send))
+
+
+@contextlib.contextmanager
+def reading(sock: socket.socket, timeout_s: float) -> Iterator[Callable[[np.ndarray], memoryview]]:
+    """Gives a function that fills an array of bytes."""
+
+    def read(array: np.ndarray) -> memoryview:
+        if stream.readinto(array.data) < array.size:
+            raise ConnectionError("its connection was closed")
+        return array.data
+
     sock.settimeout(timeout_s)
     try:
         with sock, sock.makefile("rb") as stream:
-            for _ in range(count):
-                [size] = tcp.HEADER.unpack(_read(stream, tcp.HEADER.size))
-                header = msgspec.msgpack.decode(_read(stream, size), type=_Header | str)
-                if isinstance(header, str):
-                    raise PipelineError(header)
-                rows = _read(stream, header.rows[0] * header.rows[1])
-                rows_2d = np.asarray(rows).reshape(header.rows)
-                yield KVData(range(*header.heads), header.dtype, header.shape, rows_2d)
+            yield read
     except OSError as error:
         raise PipelineError(f"the KV stopped arriving: {one_line(error)}") from error
-
-
-def _read(stream: Any, size: int) -> memoryview:
-    buffer = np.empty(size, np.uint8).data
-    if stream.readinto(buffer) < size:
-        raise ConnectionError("its connection was closed")
-    return buffer
 
 
 def _by_ray(source: KVSource, queries: Sequence[KVQuery], timeout_s: float) -> Iterator[KVData]:

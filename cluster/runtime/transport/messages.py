@@ -10,6 +10,7 @@ import msgspec
 
 from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
+from cluster.kv_messages import KVParts
 from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
 from cluster.runtime.transport.tcp import Endpoint
 
@@ -56,6 +57,13 @@ class KVSource(NamedTuple):
 
     peer: Any
     key: int
+
+
+class OfferedBlocks(NamedTuple):
+    """With an `endpoint`, `parts` have no rows. It sends each block's bytes in their order."""
+
+    parts: KVParts
+    endpoint: Endpoint | None = None
 
 
 class Hop(NamedTuple):

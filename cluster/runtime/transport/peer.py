@@ -33,8 +33,8 @@ class Peer:
         """And this."""
         return self.actor.offer_kv.remote(key, queries, timeout_s)
 
-    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> Any:
-        return self.actor.read_blocks.remote(epoch, pool, blocks)
+    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int], by_tcp: bool) -> Any:
+        return self.actor.read_blocks.remote(epoch, pool, blocks, by_tcp)
 
     def ping(self, wait_s: float) -> Any:
         return self.actor.ping.remote(wait_s)

@@ -72,7 +72,7 @@ class Listener:
 
 def serve_once(host: str, timeout_s: float, serve: Callable[[socket.socket], None]) -> Endpoint:
     """For a caller that will connect within `timeout_s`, or never."""
-    listener = Listener(host, timeout_s, lambda _: None, serve)
+    listener = Listener(host, timeout_s, lambda _: timer.cancel(), serve)
     timer = threading.Timer(timeout_s, listener.close)
     timer.daemon = True
     timer.start()

@@ -17,7 +17,7 @@ import psutil
 import ray
 
 from cluster.errors import PipelineError
-from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
+from cluster.kv_messages import KVData, KVManifest, KVQuery, Pool
 from cluster.runtime import saved_trace
 from cluster.runtime.transport import kv_stream, net
 from cluster.runtime.transport.messages import (
@@ -25,6 +25,7 @@ from cluster.runtime.transport.messages import (
     Heartbeat,
     Hop,
     KVSource,
+    OfferedBlocks,
     Progress,
     SavedTrace,
     SessionSpec,
@@ -171,8 +172,12 @@ class StageWorker:
         host = ray.util.get_node_ip_address()
         return kv_stream.offer(host, partial(self.read_kv, epoch), queries, timeout_s)
 
-    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int]) -> KVParts:
-        return self._sessions[epoch].read_blocks(pool, blocks)
+    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int], by_tcp: bool) -> OfferedBlocks:
+        parts = (session := self._sessions[epoch]).read_blocks(pool, blocks)
+        if not (by_tcp and session.spec.may_use_tcp):
+            return OfferedBlocks(parts)
+        host = ray.util.get_node_ip_address()
+        return kv_stream.offer_blocks(host, parts, len(blocks), session.spec.timeout_s)
 
     @_idempotent
     def ping(self, wait_s: float) -> None:

@@ -16,15 +16,15 @@ class MirrorStore(Generic[_Block]):
         self._latest: dict[int, int] = {}  # Each shard's latest order.
         self._newest, self._keep, self._lock = 0, set[int](), threading.Lock()
 
-    def begin(self, order: MirrorOrder) -> None:
-        """Free the blocks that it drops."""
+    def begin(self, order: MirrorOrder) -> list[_Block]:
+        """Returns the blocks that it drops."""
         with self._lock:
             if order.shard > self._newest or order.shard in self._keep:
                 self.shards.setdefault(order.shard, {})
-            if order.shard in self.shards:
-                self._latest[order.shard] = max(order.number, self._latest.get(order.shard, 0))
-                for serial in order.dropped:
-                    self.shards[order.shard].pop(serial, None)
+            if (blocks := self.shards.get(order.shard)) is None:
+                return []
+            self._latest[order.shard] = max(order.number, self._latest.get(order.shard, 0))
+            return [blocks.pop(serial) for serial in order.dropped if serial in blocks]
 
     def finish(self, order: MirrorOrder, blocks: Sequence[_Block]) -> None:
         """A later order may have dropped these blocks, which would then never be freed."""
