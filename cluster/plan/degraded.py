@@ -35,7 +35,8 @@ def best_effort(
     with contextlib.suppress(CapacityError, ConfigError):
         return plan_pipeline(model, nodes, settings)
     tokens = settings.cache.kv_cache_tokens or context_length(model, settings)
-    settings = settings.updated(kv_mirror="off", kv_cache_tokens=tokens)
+    # The mirrors are dropped later. Turning them off could change the number of state slots.
+    settings = settings.updated(kv_cache_tokens=tokens)
     nodes = [*nodes, *(_host_of(node) for node in nodes if node.gpus and node.cores > node.gpus)]
     # CPUs claim ever more memory until the model fits, so what is paged is spread over them.
     for step in range(_MOST_GROWTHS if any(not node.gpus for node in nodes) else 0):
@@ -77,7 +78,7 @@ def _within(plan: Plan, nodes: Sequence[Node]) -> Plan:
     true, stages = {node.id: node for node in nodes if not node.gpus}, list[PlannedStage]()
     for index, stage in enumerate(plan.stages):
         if (device := stage.device).is_gpu:
-            stages.append(stage)
+            stages.append(replace(stage, mirror=None))
             continue
         node, weights = true[device.node.id], stage.load.weight_bytes - stage.load.state_bytes
         memory = device.memory_bytes - USABLE_MEMORY * (

@@ -43,6 +43,10 @@ def test_a_thousand_faults_lose_no_token_and_leak_nothing():
     assert counts["streams finished"] > 1000
 
 
+def test_a_degraded_split_has_as_many_state_slots_as_the_scheduler_uses():
+    assert simulate(858)["degraded splits"]
+
+
 def test_a_seed_replays_exactly_in_any_process():
     def replay(hash_seed):
         command = [sys.executable, "-m", "benchmarks.simulate", "--seed=3"]

@@ -108,6 +108,7 @@ class Supervisor:
         return Handover(self.serving, new, self.engine_loop.scheduler, self.mirrors)
 
     async def new_chain(self, plan: Plan, exclusive: bool) -> Chain:
+        assert plan.pools == self.engine_loop.scheduler.pools, "the pools' ids must stay valid"
         workers = await self.pool.assign(plan, exclusive)
         self._epoch += 1
         source = self.model.source
