@@ -5,31 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cluster.config import PipelineSettings
-from cluster.messages import Batch, Span
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
+from cluster.plan.workload import Steps
 
 _LEAST_STEPS = 4
 _SHARED_ERROR = 2.0  # Up to this, a slowdown of every node at once is put down to the workload.
 _MEMORY_S = 3600  # After this long, a node that was left for being slow gets another chance.
-
-
-class DecodeWindow:
-    """Sums over some steps of decodes alone, which the cost model predicts best."""
-
-    def __init__(self) -> None:
-        self.steps = self.requests = self.context = 0
-        self.seconds = defaultdict[int, float](float)  # By position in the order of execution.
-
-    def add(self, batch: Batch, spans: Sequence[Span]) -> None:
-        if all(len(chunk.token_ids) == 1 for chunk in batch.chunks):
-            self.steps += 1
-            self.requests += len(batch.chunks)
-            self.context += sum(chunk.end for chunk in batch.chunks)
-            for position, span in enumerate(spans):
-                self.seconds[position] += span.end_s - span.start_s
 
 
 class NodeSlowdowns:
@@ -41,17 +25,17 @@ class NodeSlowdowns:
         self._surveyed: dict[str, Node] = {}
         self._slowdowns: dict[str, tuple[float, float]] = {}  # Each with when it was seen.
 
-    def observe(self, plan: Plan, window: DecodeWindow, now_s: float) -> None:
+    def observe(self, plan: Plan, decodes: Steps, now_s: float) -> None:
+        """Only decodes, which the cost model predicts best."""
         recent = self._slowdowns.items()
         self._slowdowns = {i: seen for i, seen in recent if now_s - seen[1] < _MEMORY_S}
-        if window.steps < _LEAST_STEPS:
+        if decodes.count < _LEAST_STEPS:
             return
-        step = window.requests / window.steps, window.context / window.requests
         nodes = [self._surveyed.get(s.device.node.id, s.device.node) for s in plan.stages]
-        loads = _loads(Costs(self._model, self._dtype, 1, *step, prompt_tokens=0), plan, nodes)
+        loads = _loads(decodes.costs(self._model, self._dtype), plan, nodes)
         measured, predicted = defaultdict[str, float](float), defaultdict[str, float](float)
         for position, part in enumerate(plan.ranges):
-            measured[nodes[part.stage].id] += window.seconds[position] / window.steps
+            measured[nodes[part.stage].id] += decodes.seconds[position] / decodes.count
         for node, load in zip(nodes, loads, strict=True):
             predicted[node.id] += load.compute_s
         ratios = {node_id: measured[node_id] / predicted[node_id] for node_id in predicted}

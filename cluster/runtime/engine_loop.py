@@ -11,7 +11,7 @@ from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
-from cluster.plan.balance import DecodeWindow
+from cluster.plan.workload import StepWindow
 from cluster.runtime.clock import Clock
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.stats import BatchTrace, StepStats
@@ -30,7 +30,7 @@ class EngineLoop:
     def __init__(self, scheduler: Scheduler, clock: Clock, spawn: Spawn) -> None:
         self.scheduler, self._clock, self._spawn = scheduler, clock, spawn
         self.after_scheduling: Callable[[], None] = lambda: None
-        self.stats, self.window = StepStats(), DecodeWindow()
+        self.stats, self.window = StepStats(), StepWindow()
         self._listeners: dict[Request, OnOutput] = {}
         self._chain: Chain | None = None
         self._collecting: asyncio.Task[None] | None = None
@@ -77,7 +77,7 @@ class EngineLoop:
         plan = chain.plan
         if not self._chain or self._chain.plan.ranges != plan.ranges:
             self.stats.split_changed()
-        self._chain, self.window = chain, DecodeWindow()
+        self._chain, self.window = chain, StepWindow()
         shape = plan.kv_blocks, len(plan.stages), chain.token_budget
         self.scheduler.switch(*shape, moved, chain.cached_blocks)
         self._collecting = self._spawn(self._collect(chain))

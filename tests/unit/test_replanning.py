@@ -1,6 +1,7 @@
 """Plans for a pipeline that is running: after a loss, for a move, and as nodes change speed."""
 
 import random
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,9 +12,10 @@ from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import Batch, Chunk, Span
 from cluster.plan import replan
-from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
+from cluster.plan.balance import NodeSlowdowns, gain
 from cluster.plan.move_memory import fits_beside
 from cluster.plan.planner import allowed, plan_pipeline
+from cluster.plan.workload import StepWindow, better_layers
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.shard_map import ShardMap
 from tests.unit.test_planner import model_of, node, plan, split
@@ -155,11 +157,11 @@ def gains(stage_seconds, nodes, **given):
     settings = load_settings("m", **given)
     current, pace, found = plan(MODEL, [A, B], stages=2), NodeSlowdowns(MODEL, settings), []
     for now_s, seconds in enumerate(stage_seconds):
-        window = DecodeWindow()
+        window = StepWindow()
         for _ in range(9):
             window.add(Batch(1, [Chunk([1], 99, [], None)] * 4), [Span(0, s) for s in seconds])
             window.add(Batch(2, [Chunk([1] * 9, 0, [], None)]), [Span(0, 99), Span(0, 0)])
-        pace.observe(current, window, now_s)
+        pace.observe(current, window.decodes, now_s)
         slowed = pace.slowed(nodes)
         better = replan.as_asked(MODEL, slowed, settings)
         found.append(round(gain(MODEL, settings, current, better, slowed), 1))
@@ -171,3 +173,20 @@ def test_a_node_that_turns_slow_or_joins_offers_a_gain_and_a_wrong_prediction_do
     assert gains([(0.5, 0.5)], [A, B, C]) == [1.5]
     # Idle nodes look no better, until every stage has slowed by far more than a workload would.
     assert gains([(0.5, 0.5), (0.9, 0.9), (3, 3)], [A, B, C, D], stages=2) == [1.0, 1.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stage_seconds", "window_s", "expected"),
+    [
+        (48, (7, 5), 7, (6, 6)),  # Prompts skip the head.
+        (1, (7, 9), 9, (8, 4)),
+        (1, (7, 9), 16, None),  # One stream.
+        (1, (7, 9), 14, None),  # Mostly idle.
+        (1, (7, 7.2), 8, None),
+    ],
+)
+def test_the_cut_that_suits_the_work_at_hand(tokens, stage_seconds, window_s, expected):
+    model, window = replace(MODEL, head_parameters=4 * 10**8), StepWindow()
+    window.add(Batch(1, [Chunk([1] * tokens, 99, [], None)]), [Span(0, s) for s in stage_seconds])
+    current = plan(model, [A, B], layers=[7, 5])
+    assert better_layers(model, "auto", current, window, window_s) == expected

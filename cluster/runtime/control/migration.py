@@ -33,7 +33,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
         began, split = clock.monotonic(), plan.summary()
         status.record("moving", f"{reason}: from {old.plan.summary()} to {split}")
         try:
-            if _both_fit(supervisor, old, plan):
+            if both_fit(supervisor, old, plan):
                 status.set("ready", f"{reason}: loading {split} in the background")
                 how = await _transfer_kv(supervisor, old, plan)
             else:
@@ -46,7 +46,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
         supervisor.set_ready()
 
 
-def _both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
+def both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
     stages = {worker: stage for (stage, _), worker in old.workers.items()}
     reused = {place: stages.get(worker) for place, worker in supervisor.pool.match(plan).items()}
     kv = supervisor.engine_loop.scheduler.kv.main

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from cluster.config.split import NO_CUTS
 from cluster.errors import CapacityError, ConfigError, PipelineError, StagecoachError, one_line
 from cluster.plan import replan
-from cluster.plan.balance import DecodeWindow, NodeSlowdowns, gain
+from cluster.plan.balance import NodeSlowdowns, gain
 from cluster.plan.degraded import layers_on_cpus
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import allowed, check_settings, nodes_of_replica
-from cluster.runtime.control.migration import Proposal, move
+from cluster.plan.planner import allowed, check_settings, nodes_of_replica, plan_pipeline
+from cluster.plan.workload import StepWindow, better_layers
+from cluster.runtime.control.migration import Proposal, both_fit, move
 from cluster.runtime.control.supervisor import Supervisor
 
 _WATCH_S, _RETRY_S = 2.0, 5.0
-_MIN_GAIN = 1.3
+_MIN_GAIN, _KEPT_KV = 1.3, 0.9
 _CONFIRMATIONS = 4  # A gain must be seen this many more times, spread over `rebalance_after`.
 
 
@@ -27,6 +31,7 @@ class Rebalancer:
         self._model = supervisor.model.description
         self._slowdowns = NodeSlowdowns(self._model, supervisor.settings)
         self._in_vain: tuple[list[Node], Plan] | None = None  # So as not to plan that again.
+        self._suited: Plan | None = None  # Cut for the work at hand, while that work lasts.
 
     async def repartition(self, split: Mapping[str, Any]) -> None:
         """`split` has settings such as `layers`. They also bind later automatic moves."""
@@ -85,23 +90,64 @@ class Rebalancer:
 
     async def rebalance_forever(self) -> None:
         supervisor, engine_loop, times_seen = self._supervisor, self._supervisor.engine_loop, 0
+        wanted = deque[tuple[int, ...] | None](maxlen=_CONFIRMATIONS + 1)
+        clock, began = supervisor.clock, supervisor.clock.monotonic()
         while True:
             chain = supervisor.serving
             await asyncio.sleep(supervisor.settings.cluster.rebalance_after / _CONFIRMATIONS)
-            window, engine_loop.window = engine_loop.window, DecodeWindow()
+            window, engine_loop.window = engine_loop.window, StepWindow()
+            window_s, began = clock.monotonic() - began, clock.monotonic()
             if (
                 chain is not supervisor.serving
                 or self._status.state != "ready"
                 or chain.plan.degraded
             ):
                 times_seen = 0
+                wanted.clear()
                 continue
-            self._slowdowns.observe(chain.plan, window, supervisor.clock.monotonic())
+            self._suited = self._suited if window.is_saturated(window_s) else None
+            self._slowdowns.observe(chain.plan, window.decodes, began)
             with contextlib.suppress(StagecoachError):  # A move records its own failure.
                 times_seen = times_seen + 1 if await self._better_plan() else 0
+                wanted.append(await self._layers_for(chain.plan, window, window_s))
                 if times_seen > _CONFIRMATIONS:
                     times_seen = 0
                     await move(supervisor, self._better_plan)
+                elif (layers := wanted[-1]) and wanted.count(layers) > _CONFIRMATIONS:
+                    wanted.clear()
+                    await move(supervisor, partial(self._recut, chain.plan, layers))
+
+    async def _layers_for(
+        self, plan: Plan, window: StepWindow, window_s: float
+    ) -> tuple[int, ...] | None:
+        """Not on GPUs, where all the KV would have to leave the device for so small a gain."""
+        settings = self._supervisor.settings
+        on_gpus = any(stage.device.is_gpu for stage in plan.stages)
+        if on_gpus or settings.split.has_cuts or settings.cluster.optimize == "latency":
+            return None
+        terms = self._model, settings.model.dtype, plan, window, window_s
+        return await self._executor.run_blocking(better_layers, *terms)
+
+    async def _recut(self, current: Plan, layers: tuple[int, ...]) -> Proposal | None:
+        """Only if it loads in the background, and costs little KV."""
+        supervisor, devices = self._supervisor, [stage.device for stage in current.stages]
+        if supervisor.serving.plan is not current:
+            return None
+        homes, ranks = zip(*((device.node.id, device.ranks) for device in devices), strict=True)
+        settings = supervisor.settings.updated(
+            **NO_CUTS | {"layers": layers, "nodes": homes, "tp": ranks}
+        )
+        nodes = await supervisor.usable_nodes()
+        plan = await self._executor.run_blocking(plan_pipeline, self._model, nodes, settings)
+        shard_map = await supervisor.shard_map(nodes)
+        if plan.kv_blocks < _KEPT_KV * current.kv_blocks or (
+            shard_map and not shard_map.can_load(plan)
+        ):
+            return None
+        if not both_fit(supervisor, supervisor.serving, plan):
+            return None
+        self._suited = plan
+        return Proposal(plan, "another cut suits the work at hand")
 
     async def _avoid_unavailable_nodes(self, may_degrade: bool = True) -> Proposal | None:
         current = self._supervisor.serving.plan
@@ -156,5 +202,7 @@ class Rebalancer:
             return "the split that was asked for fits again"
         if plan.is_like(current) or not current.node_ids <= {node.id for node in nodes}:
             return None
+        if self._suited and self._suited.is_like(current) and plan.node_ids == current.node_ids:
+            return None  # What was measured beats a prediction for other work.
         ratio = gain(self._model, settings, current, plan, nodes)
         return f"steps should be {ratio:.1f} times as fast" if ratio >= _MIN_GAIN else None
