@@ -40,6 +40,9 @@ class ModelSettings(Strict):
     quantize: Literal["int8", "int4"] | None = Field(
         None, description="round the weights to this as they load (default: leave them)"
     )
+    activations: Literal["auto", "int8"] = Field(
+        "auto", description="on CPUs, round what quantized weights multiply (auto: exact)"
+    )
     draft: str | None = Field(
         None,
         min_length=1,

@@ -27,6 +27,7 @@ class FusedStep:
     ) -> None:
         self._fused, self.head, self._last_position = fused, head, traced_model.max_positions - 1
         self._embed: Any = traced_model.model.get_input_embeddings()
+        self._embedding_scale = np.float32(getattr(traced_model.base, "embedding_multiplier", 1))
         self._rotary: Any = traced_model.rotary
         self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
 
@@ -50,10 +51,10 @@ class FusedStep:
     ) -> Any:
         if hidden is None:
             hidden = self._embed.forward(torch.from_numpy(np.array(tokens))).numpy()
+            hidden *= self._embedding_scale
         places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
         cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
-        cos, sin = np.array(cos_sin).swapaxes(0, 1).copy()
-        self._fused.update(hidden, cos, sin, layouts)
+        self._fused.update(hidden, np.array(cos_sin).swapaxes(0, 1).copy(), layouts)
         return hidden
 
     @torch.inference_mode()

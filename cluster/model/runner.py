@@ -10,11 +10,12 @@ import torch
 
 from cluster.messages import AttentionShape, blocks_for
 from cluster.model.attention_layer import AttentionLayer
-from cluster.model.backends.base import Backend, Inputs
+from cluster.model.backends.base import Backend, Inputs, agree
 from cluster.model.fused_step import FusedStep
 from cluster.model.hf.dataflow import BEFORE
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
+from cluster.model.layers.experts import is_experts
 from cluster.model.layers.linear import LayerProxy
 from cluster.model.layers.recurrent import Mixer, States
 
@@ -139,7 +140,9 @@ class Runner:
             for i in filter(images.adds_to, range(start, end)):
                 route[i] = LayerProxy(modules[i], images.add_level, i, self._traces[i], modules[i])
         elif layers in self.fused:
-            route[start] = LayerProxy(modules[start], self.fused[layers].run, _layouts(inputs))
+            for run in self.fused[layers].runs:
+                terms = self.fused[layers].run, run, _layouts(inputs)
+                route[start + run.first] = LayerProxy(modules[start + run.first], *terms)
         else:
             route[start:end] = self._layers[start:end]
         last = end - 1
@@ -190,9 +193,13 @@ class Runner:
         return head
 
     def try_fusing(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        """Fuse the range if the result matches Transformers' layers on this trial batch."""
+        """Fuse its blocks of experts, and then the range, if trials match Transformers' own."""
         operations, end = self.traced_model.trace.flow.operations, len(self.traced_model.layers)
-        if not all(self._may_fuse(i) and not self.traced_model.experts(i) for i in range(*layers)):
+        for index in (i for i in range(*layers) if not operations[i] & _THRESHOLD_OPS):
+            for block in self.traced_model.layers[index].children():
+                if is_experts(getattr(block, "experts", block)) and not is_experts(block):
+                    self.backend.fuse_experts(block)  # type: ignore[attr-defined]
+        if not all(map(self._may_fuse, range(*layers))):
             return
         caches = [self.caches[index] for index in range(*layers)]
         if not (fused := self.backend.fuse(self.traced_model.layers[slice(*layers)], caches)):
@@ -200,7 +207,7 @@ class Runner:
         inputs = self._at_far_positions(inputs)
         expected = self.run(layers, inputs, boundary, head=False)["hidden"]
         self.fused[layers] = fused
-        if not _agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
+        if not agree(self.run(layers, inputs, boundary, head=False)["hidden"], expected):
             del self.fused[layers]
         elif self.traced_model.rotary and not _THRESHOLD_OPS & (
             operations[BEFORE] | operations[end]
@@ -256,9 +263,9 @@ class Runner:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
         from cluster.model.backends.cpu_fusion import FusedHead
 
-        head = (
-            FusedHead.of(list(self.traced_model.after.values())) if self.is_last(layers) else None
-        )
+        after, config = list(self.traced_model.after.values()), self.traced_model.config
+        divisor = getattr(config, "logits_scaling", 1.0)
+        head = FusedHead.of(after, divisor) if self.is_last(layers) else None
         if self.is_last(layers) and (self.keeps_final or not head):
             return
         fused_step = FusedStep(self.traced_model, self.fused[layers], head)
@@ -272,7 +279,7 @@ class Runner:
                 return
             if head:
                 logits = torch.from_numpy(head.run(hidden[inputs.sampled_rows.tolist()]))
-                if not _agree(logits, self.run(layers, inputs, boundary, True)["logits"]):
+                if not agree(logits, self.run(layers, inputs, boundary, True)["logits"]):
                     return
             self.fused_steps[layers] = fused_step
 
@@ -306,10 +313,6 @@ class Runner:
 
 def _layouts(inputs: Inputs) -> tuple[Any, Any]:
     return inputs.layout, inputs.window_layout or inputs.layout
-
-
-def _agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
-    return bool(((ours - expected).abs().amax(dim=1) <= 1e-4 * expected.abs().amax(dim=1)).all())
 
 
 def _keep_hidden(

@@ -71,6 +71,7 @@ class Stage:
         kv_dtype: str = "auto",
         mtp: bool = False,
         images: bool = False,
+        activations: str = "auto",
         traced_model: TracedModel | None = None,
         weight_cache: "WeightCache | None" = None,
     ) -> None:
@@ -87,7 +88,7 @@ class Stage:
         check_cuts(traced_model.describe(dtype), [cut for layers in ranges for cut in layers])
         self._boundaries = {layers: traced_model.boundary(layers[0]) for layers in ranges}
         self._backend = backend = open_backend(
-            device, dtype, traced_model.stored_dtype, threads, kv_dtype
+            device, dtype, traced_model.stored_dtype, threads, kv_dtype, activations
         )
         is_unasked = dtype == "auto" and backend.dtype == torch.float16 != traced_model.stored_dtype
         if is_unasked and traced_model.family.overflows_float16:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 def save(traced_model: "TracedModel") -> SavedTrace:
     data = zlib.compress(cloudpickle.dumps(traced_model), 1)
-    return SavedTrace(_versions(), type(traced_model.base).__module__, data)
+    dtype = "" if traced_model.describe("auto").is_quantized else str(traced_model.stored_dtype)
+    return SavedTrace(_versions(), type(traced_model.base).__module__, data, dtype)
 
 
 def prepare(saved: SavedTrace | None) -> None:

@@ -27,6 +27,7 @@ def model_prefix(source: ModelSource) -> str:
 def precision_of(settings: ModelSettings) -> str:
     """The flags that round the weights. Rows hold this as text, so their ids do not change."""
     flags = {"dtype": settings.dtype, "quantize": settings.quantize or "auto"}
+    flags["activations"] = settings.activations
     return " ".join(f"--{k} {v}" for k, v in flags.items() if v != "auto") or AS_STORED
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import platform
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -142,6 +143,27 @@ def test_paged_attention(seed):
         torch.testing.assert_close(torch.cat(pieces), expected, atol=2e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_long_attention_is_the_same_to_the_bit_however_it_is_chunked(seed):
+    draw, length = random.Random(seed), 900
+    torch.manual_seed(seed)
+    size, window = draw.choice([20, 64, 128]), draw.choice([0, 0, 100, 300])
+    shape = AttentionShape(draw.choice([2, 6, 14]), 2, size, size**-0.5, window)
+    blocks, outputs = draw.sample(range(blocks_for(length)), blocks_for(length)), []
+    inputs = [3 * torch.randn(length, heads, size) for heads in (shape.heads, 2, 2)]
+    for threads, counts in (1, [length]), (2, [1, 1, 5, 48, 270]):
+        cache, pieces, done = PagedCache(shape, len(blocks)), [], 0
+        while count := min(length - done, draw.choice(counts)):
+            layout = BatchLayout.of([Chunk([0] * count, done, blocks, None)])
+            tensors = [tensor[done : done + count] for tensor in inputs]
+            pieces.append(cache.attend(*tensors, layout, jit.use_threads(threads)))
+            done += count
+        outputs.append(torch.cat(pieces))
+    assert torch.equal(*outputs)
+    expected = reference.attention(*inputs, shape.scale, window, 0.0)
+    torch.testing.assert_close(outputs[0], expected, atol=2e-4, rtol=1e-5)
+
+
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or simd.LANES == 8, reason="the tests above use 8 lanes here"
 )
@@ -170,3 +192,14 @@ def test_a_stage_finds_its_kernels_on_disk_even_from_another_copy(tiny_model, tm
         "assert not compiled.buffer, compiled.buffer[0][1].data"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_kernels_compile_for_aarch64_with_neon():
+    command = [sys.executable, "-m", "tests.support.cross_compile"]
+    assembly = subprocess.check_output(command, text=True)
+    assert len(re.findall(r"fmla\sv\d+\.4s", assembly)) > 1000
+    assert all(
+        name in assembly for name in ("layers", "attention", "rounded0", "experts", "floats0")
+    )

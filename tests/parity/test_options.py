@@ -58,7 +58,7 @@ def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, mo
     real = matmul.product
 
     def product(x, matrix, *rest):
-        sizes.extend([len(x)] * (matrix is head.product.record))
+        sizes.extend([len(x)] * (matrix is head.product._boxed))
         return real(x, matrix, *rest)
 
     monkeypatch.setattr(matmul, "product", product)

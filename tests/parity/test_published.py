@@ -172,6 +172,10 @@ def test_mxfp4(save):
     folder = variant(model, stored, quantization_config={"quant_method": "mxfp4"})
     assert_serves_as(folder, model)
     assert_stays_packed(folder, model)
+    [(_, exact)], [(_, rounded)] = (
+        Chain(folder, (0, 4), activations=kind).greedy([[1, 2, 3]], 1) for kind in ("auto", "int8")
+    )
+    assert 1e-5 < np.abs(rounded - exact).max() / np.ptp(exact) < 0.03
 
 
 def test_pickled_weights_are_refused_by_name(save):

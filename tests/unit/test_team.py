@@ -16,11 +16,12 @@ from cluster.quantization import Scheme
 TOO_MANY = 1 << 50  # No address space holds this many floats.
 
 
-def work_through(counters, steps, parts, threads, do):
+def work_through(steps, parts, threads, do):
+    counters = np.zeros(3, np.int64)
+
     def work():
-        while (taken := team.take(counters, steps, parts))[0] < steps:
-            do(*taken)
-            team.finish(counters)
+        while (taken := team.take(counters.ctypes.data, steps, parts))[0] < steps:
+            team.finish(counters.ctypes.data, do(*taken))
 
     with ThreadPoolExecutor(threads) as pool:
         for future in [pool.submit(work) for _ in range(threads)]:
@@ -29,31 +30,28 @@ def work_through(counters, steps, parts, threads, do):
 
 @pytest.mark.parametrize(("parts", "threads"), [(1, 1), (3, 1), (2, 2), (5, 3), (1, 4)])
 def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
-    counters, log = team.new_counters(), []
+    log = []
 
     def do(step, part):
         log.append((step, part))
         time.sleep(0.001 * (part == step % parts))  # The others would run ahead if they could.
         log.append((step, part))
+        return True
 
-    work_through(counters, 20, parts, threads, do)
-    team.raise_if_failed(counters)
+    work_through(20, parts, threads, do)
     assert sorted(log) == sorted(2 * [(step, part) for step in range(20) for part in range(parts)])
     assert log == sorted(log, key=lambda entry: entry[0])
 
 
 def test_a_failed_part_ends_the_work_for_all():
-    counters, begun = team.new_counters(), set()
+    begun = set()
 
     def do(step, part):
         begun.add(step)
-        if (step, part) == (2, 1):
-            team.fail(counters)
+        return (step, part) != (2, 1)
 
-    work_through(counters, 20, 3, 3, do)
+    work_through(20, 3, 3, do)
     assert begun == {0, 1, 2}
-    with pytest.raises(MemoryError, match="no memory"):
-        team.raise_if_failed(counters)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -66,6 +64,7 @@ def test_a_product_without_memory_is_an_error_and_not_a_result(threads):
         matmul.multiply(x, record, out, jit.use_threads(threads))
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_attention_without_memory_is_an_error_and_not_a_result(threads):
     cache, one = attention.PagedCache(AttentionShape(1, 1, 8, 1.0, 0, 0.0), 1), torch.ones(1, 1, 8)

@@ -5,29 +5,19 @@ have the layout of a weight panel (see `tile`), so the matmul inner loop compute
 outputs.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 
-from cluster.kernels.cpu import simd, team
-from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu import online_attention, team
+from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.memory import lazy_zeros
-from cluster.kernels.cpu.simd import LANES, floats_of
-from cluster.kernels.cpu.tile import FLOAT32, PANEL, TILE_ROWS, panel_tile
+from cluster.kernels.cpu.online_attention import CACHE
+from cluster.kernels.cpu.routine import compile_routine
+from cluster.kernels.cpu.simd import floats_at, floats_of, integers_at, rows_at
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
-
-# A layer's KV cache, as passed to a kernel. `keys`, `values` and `sinks` are addresses or 0.
-CACHE = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("keys", "values", "sinks", "heads", "kv_heads", "size", "width", "window")
-    ]
-    + [("is_chunked", np.int64)]
-    + [("scale", np.float32), ("soft_cap", np.float32)]
-)
-_GROUP_ROWS = 3 * TILE_ROWS  # Queries that share one pass over the keys and values.
 
 
 class PagedCache:
@@ -40,12 +30,12 @@ class PagedCache:
         self._keys = lazy_zeros((blocks, shape.kv_heads, shape.head_size, BLOCK_TOKENS))
         self._values = lazy_zeros((blocks, shape.kv_heads, BLOCK_TOKENS, shape.value_width))
         fields = (
-            self._keys.ctypes.data, self._values.ctypes.data,
+            online_attention.routine().address, self._keys.ctypes.data, self._values.ctypes.data,
             0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads,
             shape.head_size, shape.value_width, shape.window, shape.is_chunked,
             shape.scale, shape.soft_cap,
         )  # fmt: skip
-        self.record = np.array([fields], CACHE)[0]
+        self.record = np.array([fields], CACHE)
 
     def attend(
         self,
@@ -56,9 +46,12 @@ class PagedCache:
         threads: int,
     ) -> torch.Tensor:
         """Store the new keys and values, then attend. Tensors are [tokens, heads, head size]."""
-        out = torch.empty(query.shape)
-        q, k, v, o = (t.flatten(1).contiguous().numpy() for t in (query, key, value, out))
-        attend(q, k, v, self.record, layout, o, threads)
+        out, words, rows = torch.empty(query.shape), layout_words(layout), len(query)
+        q, k, v = (tensor.contiguous() for tensor in (query, key, value))
+        at, step = words.ctypes.data, 4 * self.shape.heads * self.shape.head_size
+        team.run(store_routine(), self.record, 1, at, k.data_ptr(), v.data_ptr(), rows, 0)
+        terms = at, q.data_ptr(), step, out.data_ptr(), step
+        team.run(online_attention.routine(), self.record, threads, *terms)
         return out
 
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
@@ -79,14 +72,21 @@ class PagedCache:
         self._values[blocks, heads, :, : self.shape.head_size] = values
 
 
-@kernel()
-def store_rows(key: Any, value: Any, cache: Any, layout: Any, first: int, last: int) -> None:
-    keys, values, size = simd.floats_at(cache.keys), simd.floats_at(cache.values), cache.size
-    for chunk in range(len(layout.blocks)):
-        for row in range(max(first, layout.starts[chunk]), min(last, layout.starts[chunk + 1])):
-            index, slot = divmod(layout.positions[row], BLOCK_TOKENS)
+def layout_words(layout: BatchLayout) -> np.ndarray:
+    """The addresses of its arrays, and then the shape of its `blocks`."""
+    return np.array([*(array.ctypes.data for array in layout), *layout.blocks.shape])
+
+
+@helper()
+def store_rows(key: Any, value: Any, cache: Any, layout: int, first: int, last: int) -> None:
+    keys, values, size = floats_at(cache.keys), floats_at(cache.values), cache.size
+    words = integers_at(layout)
+    starts, positions, blocks = integers_at(words[0]), integers_at(words[1]), integers_at(words[2])
+    for chunk in range(words[3]):
+        for row in range(max(first, starts[chunk]), min(last, starts[chunk + 1])):
+            index, slot = divmod(positions[row], BLOCK_TOKENS)
             for head in range(cache.kv_heads):
-                page = layout.blocks[chunk, index] * cache.kv_heads + head
+                page = blocks[chunk * words[4] + index] * cache.kv_heads + head
                 key_at = page * size * BLOCK_TOKENS + slot
                 value_at = (page * BLOCK_TOKENS + slot) * cache.width
                 source = floats_of(key, row, head * size)
@@ -97,187 +97,15 @@ def store_rows(key: Any, value: Any, cache: Any, layout: Any, first: int, last: 
                     values[value_at + i] = source[i]
 
 
-@kernel()
-def _first_seen(position: int, cache: Any) -> int:
-    if cache.is_chunked:
-        return position - position % cache.window
-    return max(0, position + 1 - cache.window) if cache.window else 0
+def _store(
+    cache: Any, part: int, parts: int, layout: int, key: int, value: int, rows: int, _: int
+) -> int:
+    width, (first, last) = cache.kv_heads * cache.size, team.share(rows, part, parts)
+    keys, values = rows_at(key, rows, width)[0], rows_at(value, rows, width)[0]
+    store_rows(keys, values, cache, layout, first, last)
+    return 1
 
 
-@kernel()
-def _exponentiate(
-    scores: Any, low: int, high: int, begin: int, end: int, cap: float, sink: float
-) -> Any:
-    """Exponentiate `scores[low:high]`, zero the rest of `[begin:end]`, and return the sum.
-
-    `sink` is the attention sink's score, which adds only to the sum.
-    """
-    if cap:
-        one, limit = simd.splat(1), simd.splat(cap)
-        for i in range(begin, end, LANES):
-            exponential = simd.exp(simd.load(scores, i) * simd.splat(2 / cap))
-            simd.store(scores, i, (exponential - one) / (exponential + one) * limit)
-    for i in range(begin, low):
-        scores[i] = -np.inf
-    for i in range(high, end):
-        scores[i] = -np.inf
-    peak = simd.splat(sink)
-    for i in range(begin, end, LANES):
-        peak = simd.maximum(peak, simd.load(scores, i))
-    peak, total = simd.splat(simd.lane_maximum(peak)), simd.splat(0)
-    for i in range(begin, end, LANES):
-        weights = simd.exp(simd.load(scores, i) - peak)
-        simd.store(scores, i, weights)
-        total = total + weights
-    return simd.lane_sum(total) + simd.lane_maximum(simd.exp(simd.splat(sink) - peak))
-
-
-@kernel()
-def _attend_rows(
-    queries: Any,
-    positions: Any,
-    sinks: Any,
-    cache: Any,
-    blocks: Any,
-    head: int,
-    next_head: int,
-    scores: Any,
-    attended: Any,
-) -> None:
-    """Attend from `queries`, at ascending `positions` of one sequence, over one KV head.
-
-    Decode is memory-bound, so its pass over the keys prefetches the values, and its pass over the
-    values prefetches the keys of `next_head`.
-    """
-    rows, size, width = len(queries), cache.size, cache.width
-    length = positions[rows - 1] + 1
-    first, last = _first_seen(positions[0], cache) // BLOCK_TOKENS, -(-length // BLOCK_TOKENS)
-    query_at, query_step = np.int64(queries.ctypes.data), queries.strides[0]
-    score_at, score_step = np.int64(scores.ctypes.data), scores.strides[0]
-    mixed_at, mixed_step = np.int64(attended.ctypes.data), attended.strides[0]
-
-    key_bytes, key_line = 4 * size * BLOCK_TOKENS, 4 * BLOCK_TOKENS
-    value_bytes, value_line = 4 * width * BLOCK_TOKENS, 4 * width
-    for index in range(first, last):
-        page = blocks[index] * cache.kv_heads + head
-        following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
-        upcoming = cache.keys + following * key_bytes
-        if next_head != head:
-            upcoming = cache.values + page * value_bytes
-        for row in range(0, rows, TILE_ROWS):
-            for slot in range(0, BLOCK_TOKENS, PANEL):
-                operands = (
-                    query_at + row * query_step, query_step,
-                    cache.keys + page * key_bytes + 4 * slot, key_line, size, 1,
-                    score_at + row * score_step + 4 * (index * BLOCK_TOKENS + slot), score_step,
-                )  # fmt: skip
-                ahead = 0, upcoming + 4 * slot * size, 4 * PANEL
-                panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
-
-    totals = np.empty(rows, np.float32)
-    for row in range(rows):
-        totals[row] = _exponentiate(
-            simd.floats_at(score_at + row * score_step), _first_seen(positions[row], cache),
-            positions[row] + 1, first * BLOCK_TOKENS, last * BLOCK_TOKENS, cache.soft_cap,
-            sinks[row],
-        )  # fmt: skip
-
-    for index in range(first, last):
-        page = blocks[index] * cache.kv_heads + head
-        following = blocks[min(index + 1, last - 1)] * cache.kv_heads + head
-        upcoming = cache.values + following * value_bytes
-        if next_head != head:
-            upcoming = cache.keys + (page + next_head - head) * key_bytes
-        # Slots past the end hold another request's stale values, and 0 * NaN is not 0.
-        filled = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
-        for row in range(0, rows, TILE_ROWS):
-            for column in range(0, size, PANEL):
-                operands = (
-                    score_at + row * score_step + 4 * index * BLOCK_TOKENS, score_step,
-                    cache.values + page * value_bytes + 4 * column, value_line, filled, 1,
-                    mixed_at + row * mixed_step + 4 * column, mixed_step,
-                )  # fmt: skip
-                ahead = index - first, upcoming + 4 * column * BLOCK_TOKENS, 4 * PANEL
-                panel_tile(FLOAT32, min(TILE_ROWS, rows - row), 1, operands, ahead)
-    for row in range(rows):
-        sums, total = simd.floats_at(mixed_at + row * mixed_step), simd.splat(totals[row])
-        for i in range(0, size, LANES):
-            simd.store(sums, i, simd.load(sums, i) / total)
-
-
-@kernel()
-def _attend_share(query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int) -> None:
-    """Process every `threads`-th group of queries. A row is one head of one token."""
-    size, group, scale = cache.size, cache.heads // cache.kv_heads, cache.scale
-    queries = np.empty((_GROUP_ROWS, size), np.float32)
-    positions = np.empty(_GROUP_ROWS, np.int64)
-    sinks = np.full(_GROUP_ROWS, -np.inf, np.float32)
-    scores = np.empty((_GROUP_ROWS, layout.blocks.shape[1] * BLOCK_TOKENS + LANES), np.float32)
-    attended = np.empty((_GROUP_ROWS, cache.width), np.float32)
-    task = 0
-    for chunk in range(len(layout.blocks)):
-        begin, end = layout.starts[chunk] * group, layout.starts[chunk + 1] * group
-        blocks = layout.blocks[chunk]
-        for head in range(cache.kv_heads):
-            for top in range(begin, end, _GROUP_ROWS):
-                task += 1
-                if task % threads != thread:
-                    continue
-                rows = min(_GROUP_ROWS, end - top)
-                for row in range(rows):
-                    token, member = divmod(top + row, group)
-                    positions[row] = layout.positions[token]
-                    if cache.sinks:
-                        sinks[row] = simd.floats_at(cache.sinks)[head * group + member]
-                    source = floats_of(query, token, (head * group + member) * size)
-                    target = floats_of(queries, row, 0)
-                    for i in range(size):
-                        target[i] = source[i] * scale
-                next_head = head + threads * (end - begin <= _GROUP_ROWS)
-                _attend_rows(
-                    queries[:rows],
-                    positions,
-                    sinks,
-                    cache,
-                    blocks,
-                    head,
-                    next_head,
-                    scores,
-                    attended,
-                )
-                for row in range(rows):
-                    token, member = divmod(top + row, group)
-                    source = floats_of(attended, row, 0)
-                    target = floats_of(out, token, (head * group + member) * size)
-                    for i in range(size):
-                        target[i] = source[i]
-
-
-@kernel()
-def attend_share(
-    counters: Any, query: Any, cache: Any, layout: Any, out: Any, thread: int, threads: int
-) -> None:
-    try:
-        _attend_share(query, cache, layout, out, thread, threads)
-    except Exception:  # Numba cannot catch a more specific exception.
-        team.fail(counters)
-
-
-@kernel(parallel=True)
-def attend(
-    query: Any, key: Any, value: Any, cache: Any, layout: Any, out: Any, threads: int
-) -> None:
-    """Each array has a row for each token, with its heads side by side."""
-    store_rows(key, value, cache, layout, np.int64(0), len(key))
-    counters = team.new_counters()
-    if threads == 1:
-        attend_share(counters, query, cache, layout, out, np.int64(0), threads)
-    else:
-        # Numba can pass arrays into a prange body, but not records or named tuples.
-        starts, positions, blocks = layout
-        boxed = np.empty(1, CACHE)
-        boxed[0] = cache
-        for thread in prange(threads):
-            shared = BatchLayout(starts, positions, blocks)
-            attend_share(counters, query, boxed[0], shared, out, np.int64(thread), threads)
-    team.raise_if_failed(counters)
+@cache
+def store_routine() -> Any:
+    return compile_routine(_store, "store", CACHE)

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from cluster.kernels.cpu import simd, tile
-from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.simd import LANES
 from cluster.kernels.cpu.tile import CACHE_LINE, INT64, RUN, Tile
 
@@ -23,13 +23,13 @@ PITCH = 4 * RUN + CACHE_LINE  # In bytes. A power of two would map all rows to o
 _STRIDE = 4
 
 
-@kernel()
+@helper()
 def gather_buffer(rows: int, depth: int) -> Any:
     """Allocate the buffer for `gather`. The tile that starts at row `i` uses it from row `i`."""
     return np.empty((rows, -(-depth // RUN) * PITCH // 4), np.float32)
 
 
-@kernel()
+@helper()
 def gather(x: int, x_step: int, rows: int, depth: int, target: int) -> None:
     for row in range(rows):
         for first in range(0, depth, RUN):

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from cluster.kernels.cpu import simd, tile
 from cluster.kernels.cpu.factors import TOTAL, UNIT, Factors
-from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.quantized_tile import KINDS, code_line_bytes
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
@@ -54,7 +54,7 @@ def _as_digits(context: Any, shifted: Any) -> Any:
     return shifted(shifted), generate
 
 
-@kernel()
+@helper()
 def split_run(values: Any, first: int, last: int, digits: Any, stats: Any) -> None:
     zero, rounder = simd.splat(0), simd.splat(_ROUNDER)
     peaks = simd.splat(1e-30)

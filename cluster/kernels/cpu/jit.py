@@ -80,6 +80,11 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+def helper() -> Callable[[Callable[..., Any]], Any]:
+    """For a function that only kernels call. It compiles sooner, and is cached inside them."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+
+
 def use_threads(threads: int) -> int:
     """Size the calling thread's pool, and return how many threads it really has."""
     threads = min(threads, numba.config.NUMBA_NUM_THREADS)

@@ -5,17 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 
 from cluster.kernels.cpu import simd, team, tile
 from cluster.kernels.cpu.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, gather_buffer
-from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.routine import MATRIX, call_routine, compile_routine
+from cluster.kernels.cpu.routine import (
+    MATRIX,
+    MATRIX_BYTES,
+    address_of,
+    call_routine,
+    compile_routine,
+    matrix_at,
+)
 from cluster.kernels.cpu.simd import LANES
 from cluster.kernels.cpu.tile import MAX_PANELS, PANEL, TILE_ROWS
 
-_KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
+KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
 # Prefetch distance, by cache level and then by row count. L2 holds more, and needs its prefetches
 # issued earlier.
@@ -47,8 +53,8 @@ class Panels:
         return torch.from_numpy(rows.reshape(*ids.shape, self.depth))
 
     def record(self, bias: torch.Tensor | None) -> Any:
-        """A `MATRIX` record, which holds raw addresses: keep `self` and the padded `bias` alive."""
-        record = np.zeros(1, MATRIX)[0]
+        """An array of one `MATRIX`. It holds addresses: keep `self` and the padded `bias` alive."""
+        record = np.zeros(1, MATRIX)
         record["panels"], record["depth"] = padded(self.columns) // PANEL, self.depth
         record["bias"] = 0 if bias is None else bias.data_ptr()
         for name, value in self.fields().items():
@@ -72,7 +78,7 @@ class PackedMatrix(Panels):
             self._by_column = lines.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
         numpy_compatible = torch.int16 if dtype == torch.bfloat16 else dtype
         self._numbers = self._by_column.view(numpy_compatible).numpy()
-        self.address, self.kind = memory.ctypes.data, _KINDS[dtype]
+        self.address, self.kind = memory.ctypes.data, KINDS[dtype]
 
     def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None:
         """Pack `piece` as `weight[column:, depth:]`. `column` must begin a panel."""
@@ -99,10 +105,10 @@ def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Te
 
 
 def product(x: np.ndarray, matrix: Any, columns: int, threads: int) -> np.ndarray:
-    if x.dtype != np.float32 or x.shape[1] != matrix["depth"]:
-        raise ValueError(f"expected float32 rows of {matrix['depth']}, got {x.dtype} {x.shape}")
+    if x.dtype != np.float32 or x.shape[1] != matrix["depth"][0]:
+        raise ValueError(f"expected float32 rows of {matrix['depth'][0]}, got {x.dtype} {x.shape}")
     out = np.empty((len(x), padded(columns)), np.float32)
-    multiply(x, matrix, out, threads)
+    multiply(np.ascontiguousarray(x), matrix, out, threads)
     return out[:, :columns]
 
 
@@ -150,49 +156,48 @@ def routine(kind: int) -> Any:
     return compile_routine(fill, f"floats{kind}")
 
 
-@kernel()
-def fill_panels(counters: Any, x: Any, matrix: Any, out: Any, first: int, last: int) -> None:
+@helper()
+def fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> bool:
+    """False if there was no memory to work in."""
     if first == last or not len(x):
-        return
+        return True
     sizes = len(x), first, last
     if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
-        team.fail(counters)
-        return
-    if matrix.gains:
-        gains = simd.floats_at(matrix.gains)
-        for row in range(len(x)):
-            sums = simd.floats_at(out[row].ctypes.data)
-            for i in range(first * PANEL, last * PANEL, LANES):
-                simd.store(sums, i, simd.load(sums, i) * simd.load(gains, i))
-    if matrix.bias:
-        bias = simd.floats_at(matrix.bias)
-        for row in range(len(x)):
-            sums = simd.floats_at(out[row].ctypes.data)
-            for i in range(first * PANEL, last * PANEL, LANES):
-                simd.store(sums, i, simd.load(sums, i) + simd.load(bias, i))
+        return False
+    for row in range(len(x) * (matrix.gains != 0)):
+        sums, gains = simd.floats_of(out, row, 0), simd.floats_at(matrix.gains)
+        for i in range(first * PANEL, last * PANEL, LANES):
+            simd.store(sums, i, simd.load(sums, i) * simd.load(gains, i))
+    for row in range(len(x) * (matrix.bias != 0)):
+        sums, bias = simd.floats_of(out, row, 0), simd.floats_at(matrix.bias)
+        for i in range(first * PANEL, last * PANEL, LANES):
+            simd.store(sums, i, simd.load(sums, i) + simd.load(bias, i))
+    return True
 
 
-@kernel(parallel=True)
-def multiply(x: Any, matrix: Any, out: Any, threads: int) -> None:
-    """Fill `out`, which is padded to whole panels. Columns of `x` past the depth are unread."""
-    panels, counters = matrix.panels, team.new_counters()
-    if threads == 1:
-        fill_panels(counters, x, matrix, out, np.int64(0), panels)
-    else:
-        boxed = np.empty(1, MATRIX)  # Numba can pass arrays into a prange body, but not records.
-        boxed[0] = matrix
-        for thread in prange(threads):
-            first, last = team.share(panels, np.int64(thread), threads)
-            fill_panels(counters, x, boxed[0], out, first, last)
-    team.raise_if_failed(counters)
+def _multiply(
+    matrices: Any, part: int, parts: int, count: int, rows: int, x_at: int, width: int, out_at: int
+) -> int:
+    """This part's share of the panels of `count` matrices, whose records are consecutive."""
+    (begin, end), is_done = team.share(count * matrices.panels, part, parts), True
+    panels, first_at = matrices.panels, address_of(matrices)
+    for index in range(begin // panels, -(-end // panels)):
+        x = simd.rows_at(x_at + 4 * index * rows * width, rows, width)[0]
+        out = simd.rows_at(out_at + 4 * index * rows * panels * PANEL, rows, panels * PANEL)[0]
+        first, last = max(0, begin - index * panels), min(panels, end - index * panels)
+        is_done &= fill_panels(x, matrix_at(first_at + index * MATRIX_BYTES), out, first, last)
+    return is_done
 
 
-@kernel(parallel=True)
-def multiply_each(x: Any, matrices: Any, out: Any) -> None:
-    """As `multiply`, for a matrix, an input and an output at each index."""
-    counters = team.new_counters()
-    for index in prange(len(matrices)):
-        fill_panels(
-            counters, x[index], matrices[index], out[index], np.int64(0), out.shape[2] // PANEL
-        )
-    team.raise_if_failed(counters)
+@cache
+def products() -> Any:
+    return compile_routine(_multiply, "products")
+
+
+def multiply(x: np.ndarray, matrices: np.ndarray, out: np.ndarray, threads: int) -> None:
+    """`x` and `out` have rows for each of `matrices`, which are records of one shape.
+
+    `out` is padded to whole panels. Columns of `x` past the depth are unread.
+    """
+    sizes = len(matrices), x.shape[-2], x.ctypes.data, x.shape[-1], out.ctypes.data
+    team.run(products(), matrices, threads, *sizes)

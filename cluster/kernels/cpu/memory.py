@@ -53,3 +53,9 @@ def _release_pages(slab: mmap.mmap, start: int, size: int) -> None:
         with contextlib.suppress(AttributeError, OSError):
             slab.madvise(mmap.MADV_NOHUGEPAGE, first, end - first)
         slab.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
+def aligned_floats(count: int) -> np.ndarray:
+    """Not cleared. A vector that straddles two cache lines takes twice as long to load or store."""
+    memory = np.empty(count + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:count]

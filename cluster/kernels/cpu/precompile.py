@@ -1,43 +1,53 @@
-"""Fill the kernel cache from a subprocess, since the compiler never releases its memory."""
+"""Fill the kernel cache from subprocesses, since the compiler never releases its memory."""
 
+import contextlib
 import hashlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
+from functools import partial
 
 import numba
-import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from cluster.kernels.cpu import jit, simd
+from cluster.kernels.cpu import attention, fused, jit, matmul, online_attention, simd
+
+# The longest first, since workers that start together take one each.
+_COMMON = {
+    "attention": [online_attention.routine, attention.store_routine],
+    "layers": [fused.routine, matmul.products],
+}
+_PARTS = _COMMON | {str(key): [partial(matmul.routine, kind)] for key, kind in matmul.KINDS.items()}
 
 
-def ensure_compiled() -> None:
-    """If this fails, the kernels are compiled on first use, which reports the error."""
-    # Different machines may share a home directory.
-    target = f"{sys.version} {numba.__version__} {simd.FEATURES}"
-    done = jit.cache_folder() / f"done-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
-    with FileLock(jit.cache_folder() / "lock"):
-        if not done.exists():
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            if not subprocess.run([sys.executable, "-m", __name__], env=environment).returncode:
-                done.touch()
+def ensure_compiled(dtypes: Iterable[str] = tuple(map(str, matmul.KINDS))) -> None:
+    """For weights of `dtypes`. What this leaves out, or fails at, is compiled on first use."""
+    names = [*_COMMON, *(name for name in dtypes if name in _PARTS)]
+    for timeout_s in 0, -1:
+        for name in names:
+            with contextlib.suppress(Timeout):
+                _compile(name, timeout_s)
 
 
 def load_kernels() -> None:
-    """Numba specialises on types, not sizes, so running each kernel on zero rows is enough."""
-    from cluster.kernels.cpu import attention, fused, matmul, tile
-    from cluster.messages import BatchLayout
+    for routines in _COMMON.values():
+        for routine in routines:
+            routine()
 
-    rows, layers = np.zeros((0, 2), np.float32), np.zeros(1, fused.LAYER)
-    layout = BatchLayout(np.zeros(1, np.int64), np.zeros(0, np.int64), np.zeros((0, 2), np.int64))
-    for kind in tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32:
-        matmul.routine(kind)
-    matmul.multiply(rows, layers[0]["query"], rows, 1)
-    attention.attend(rows, rows, rows, layers[0]["cache"], layout, rows, 1)
-    fused.normalise(rows, layers[0]["mlp_norm"], 1, 1, rows)
-    fused.run_layers(rows, layers, rows, rows, layout, 1)
+
+def _compile(name: str, timeout_s: float) -> None:
+    # Different machines may share a home directory.
+    target = f"{name} {sys.version} {numba.__version__} {simd.FEATURES}"
+    done = jit.cache_folder() / f"done-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
+    with FileLock(jit.cache_folder() / f"{name}.lock", timeout_s):
+        if not done.exists():
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            command = [sys.executable, "-m", __name__, name]
+            if not subprocess.run(command, env=environment).returncode:
+                done.touch()
 
 
 if __name__ == "__main__":
-    load_kernels()
+    for compile_one in _PARTS[sys.argv[1]]:
+        compile_one()

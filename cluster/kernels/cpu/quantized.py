@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cluster.kernels.cpu import integer_tile, quantized_tile, simd, tile
+from cluster.kernels.cpu import integer_tile, quantized_tile, rounded, simd, tile
 from cluster.kernels.cpu.factors import STATS, TOTAL, ZERO_KIND
-from cluster.kernels.cpu.jit import kernel
+from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels, padded
 from cluster.kernels.cpu.memory import Arena
 from cluster.kernels.cpu.routine import compile_routine
@@ -21,9 +21,18 @@ _ZERO_LINE = tile.line_bytes(ZERO_KIND)
 
 
 class QuantizedMatrix(Panels):
-    def __init__(self, columns: int, depth: int, scheme: Scheme, arena: Arena) -> None:
+    def __init__(
+        self,
+        columns: int,
+        depth: int,
+        scheme: Scheme,
+        arena: Arena,
+        passes: np.ndarray | None = None,
+    ) -> None:
+        """With `passes`, inputs are rounded to 8 bits, as many times over as it says just then."""
+        self._passes = passes if rounded.supports(scheme, depth) else None
         self.columns, self.depth, self._scheme = columns, depth, scheme
-        self._in_integers = integer_tile.supports(scheme, depth)
+        self._in_integers = self._passes is not None or integer_tile.supports(scheme, depth)
         interleave = integer_tile.INTERLEAVED if self._in_integers else 1
         shape = padded(columns) // PANEL, depth // interleave, PANEL * scheme.bits // 8, interleave
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
@@ -66,8 +75,14 @@ class QuantizedMatrix(Panels):
         return values * self._scales.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
 
     def fields(self) -> dict[str, int]:
+        kind, passes = self._scheme.kind, self._passes
+        if passes is None:
+            own = routine(kind, self._in_integers)
+        else:
+            own = rounded.routine(kind, self._scales.kind)
         return {
-            "routine": routine(self._scheme.kind, self._in_integers).address,
+            "routine": own.address,
+            "passes": 0 if passes is None else passes.ctypes.data,
             "weights": self._lines.data_ptr(),
             "scales": self._scales.address,
             "zeros": self._zeros.address if self._zeros else 0,
@@ -84,7 +99,7 @@ def _values(scheme: Scheme) -> np.ndarray:
     return QuantizedWeight(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
 
 
-@kernel()
+@helper()
 def _sum_run(values: Any, first: int, last: int) -> Any:
     whole, lanes = last - (last - first) % LANES, simd.splat(0)
     for i in range(first, whole, LANES):
@@ -95,7 +110,7 @@ def _sum_run(values: Any, first: int, last: int) -> Any:
     return total
 
 
-@kernel()
+@helper()
 def _compute_stats(matrix: Any, x: int, x_step: int, stats: Any, digits: Any) -> None:
     """Fill `stats` for as many input rows as it has, and `digits` too unless it is empty."""
     depth, group = matrix.depth, matrix.group

@@ -20,7 +20,9 @@ FEATURES = numba.config.CPU_FEATURES
 if FEATURES is None:
     FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in FEATURES else 8
-WIDENS_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("aarch64", "arm64")
+WIDENS_FLOAT16 = "+f16c" in FEATURES or "+neon" in FEATURES or platform.machine() == "arm64"
+_NAMES = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+avx": "AVX", "+sse2": "SSE2", "+neon": "NEON"}
+NAME = next((name for flag, name in _NAMES.items() if flag in FEATURES.split(",")), "no vectors")
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -115,6 +117,10 @@ def _emit_exp(builder: Any, x: Any) -> Any:
 floats_at = operation(
     _POINTER(types.int64), lambda b, address: b.inttoptr(address, ir.FloatType().as_pointer())
 )
+integers_at = operation(
+    types.CPointer(types.int64)(types.int64),
+    lambda b, address: b.inttoptr(address, ir.IntType(64).as_pointer()),
+)
 load = operation(_VECTOR(_POINTER, types.int64), lambda b, p, i: b.load(_at(b, p, i), align=4))
 store = operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
 splat = operation(_VECTOR(types.float32), emit_splat)
@@ -136,6 +142,12 @@ def floats_of(rows: Any, row: int, column: int) -> Any:
 def row_at(rows: Any, row: int) -> tuple[Any, int]:
     """A row's address, and the row stride in bytes."""
     return np.int64(rows.ctypes.data) + row * rows.strides[0], rows.strides[0]
+
+
+@numba.njit(inline="always")
+def rows_at(address: int, rows: int, columns: int) -> tuple[Any, int]:
+    """The matrix of floats that is there, and the address after it."""
+    return numba.carray(floats_at(address), (rows, columns)), address + 4 * rows * columns
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:

@@ -79,7 +79,15 @@ class Tile:
     def minimum(self, a: Any, b: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
-    def sum_lines(
+    def clear(self) -> None:
+        for total in self.sums.values():
+            self.builder.store(simd.constant(FLOATS, 0.0), total)
+
+    def sum_lines(self, *args: Any, **options: Any) -> None:
+        self.clear()
+        self.add_lines(*args, **options)
+
+    def add_lines(
         self,
         first: Any,
         last: Any,
@@ -87,10 +95,8 @@ class Tile:
         prefetch_ahead: Callable[[Any], None],
         stride: int = 1,
     ) -> None:
-        """Set `sums` to the products over lines `first` to `last`, unrolled by `stride`."""
+        """Add to `sums` the products over lines `first` to `last`, unrolled by `stride`."""
         builder = self.builder
-        for total in self.sums.values():
-            builder.store(simd.constant(FLOATS, 0.0), total)
         whole = builder.sub(last, builder.urem(builder.sub(last, first), INT64(stride)))
         with cgutils.for_range_slice(builder, first, whole, INT64(stride)) as (index, _):
             prefetch_ahead(index)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -10,9 +10,6 @@ from cluster.cache_spec import CacheSpec
 from cluster.kernels.pages import Pages, Tables
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
 from cluster.quantization import QuantizedWeight, Scheme
-
-if TYPE_CHECKING:
-    from cluster.model.backends.cpu_fusion import FusedLayers
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -140,7 +137,7 @@ class Backend(Protocol):
     def compile(self) -> None:
         """Prepare this thread, and the kernels that do not depend on the model."""
 
-    def fuse(self, layers: list[Any], caches: list[Any]) -> "FusedLayers | None":
+    def fuse(self, layers: list[Any], caches: list[Any]) -> Any:
         """One kernel for all of `layers`, if any. The caller must check that the two agree."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
@@ -164,3 +161,8 @@ def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Prod
         return backend.product(matrix, bias)
     product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
     return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))
+
+
+def agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether a fused kernel passes its trial."""
+    return bool(((ours - expected).abs().amax(-1) <= 1e-4 * expected.abs().amax(-1)).all())

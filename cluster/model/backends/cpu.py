@@ -1,6 +1,7 @@
 """A stage on a CPU: packed weights, Numba kernels, float32 arithmetic and NumPy boundaries."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from filelock import FileLock
 
 from cluster.cache_spec import CacheSpec
-from cluster.kernels.cpu import jit, row_attention
+from cluster.kernels.cpu import jit, rounded, row_attention
 from cluster.kernels.cpu.attention import PagedCache
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.memory import Arena
@@ -23,27 +24,33 @@ from cluster.messages import (
     in_window_pool,
     rope_positions,
 )
-from cluster.model.backends import cpu_fusion
+from cluster.model.backends import cpu_moe
 from cluster.model.backends.base import Inputs, cache_dtype, product_of
-from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped
-from cluster.model.backends.cpu_fusion import FusedLayers, PackedProduct
+from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped, PackedProduct
+from cluster.model.backends.cpu_fusion import FusedLayers
 from cluster.model.sampler import sample, score
 from cluster.quantization import Scheme
+
+# How often inputs are rounded. One for the process, since matrices outlive their stage.
+_PASSES = np.ones(1, np.int64)
 
 
 class CpuBackend:
     device, dtype, is_gpu = torch.device("cpu"), torch.float32, False
 
-    def __init__(self, dtype: str, threads: int, kv_dtype: str = "auto") -> None:
+    def __init__(
+        self, dtype: str, threads: int, kv_dtype: str = "auto", activations: str = "auto"
+    ) -> None:
         self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.arena = Arena()
+        self._passes = _PASSES if activations == "int8" else None
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         return PackedMatrix(columns, depth, self._weight_dtype or stored, self.arena)
 
     def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix:
-        return QuantizedMatrix(columns, depth, scheme, self.arena)
+        return QuantizedMatrix(columns, depth, scheme, self.arena, self._passes)
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self._weight_dtype or stored.dtype).float()
@@ -56,7 +63,7 @@ class CpuBackend:
         matrices = [self.matrix(columns, depth, weights.dtype) for _ in range(count)]
         for matrix, weight in zip(matrices, weights, strict=True):
             matrix.write(weight)
-        return CpuGrouped(matrices)
+        return CpuGrouped(matrices, self.threads)
 
     def experts(
         self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
@@ -95,21 +102,27 @@ class CpuBackend:
         query, key, value = query_key_value
         return cache.attend(query, key, value, layout, self.threads)
 
-    def compiling(self) -> FileLock:
-        return FileLock(jit.cache_folder() / "lock")  # One stage compiles; the rest load its cache.
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Trials run under it, and round no input, since that would magnify every difference."""
+        with FileLock(jit.cache_folder() / "lock"):  # One stage compiles; the rest load its cache.
+            _PASSES[0] = rounded.EXACT_PASSES
+            try:
+                yield
+            finally:
+                _PASSES[0] = 1
 
     def compile(self) -> None:
-        """Numba specialises on types, not sizes, so the smallest inputs are enough."""
+        """Routines are compiled as the weights and caches that need them are made."""
         jit.use_threads(self.threads)
-        x, layout = torch.zeros(1, 1, 1), BatchLayout.of([Chunk([0], 0, [0], None)])
-        self.product(self.matrix(1, 1, torch.float32), None)(x)
-        self.attend(self.cache(AttentionShape(1, 1, 1, 1.0), 1), layout, x, x, x)
 
     def fuse(self, layers: list[Any], caches: list[PagedCache]) -> FusedLayers | None:
         if not all(isinstance(cache, PagedCache) for cache in caches):
             return None
-        records = cpu_fusion.layer_records(layers, caches)
-        return None if records is None else FusedLayers(records, self.threads)
+        return FusedLayers.of(layers, caches, self.threads)
+
+    def fuse_experts(self, block: Any) -> None:
+        cpu_moe.try_fusing(block, self.threads, self.arena)
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)

@@ -1,4 +1,4 @@
-"""Stacks of matrices on a CPU: a layer's experts, and weights with a matrix for each head."""
+"""Products on a CPU: by one matrix, by a layer's experts, and by a matrix for each head."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,23 @@ import torch
 
 from cluster.kernels.cpu import matmul
 from cluster.model.backends.base import Product
+
+
+class PackedProduct:
+    """A linear layer's product. The fused kernel reads the same `record`."""
+
+    def __init__(self, matrix: matmul.Panels, bias: torch.Tensor | None, threads: int) -> None:
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias, (0, matmul.padded(len(bias)) - len(bias)))
+        self._matrix, self._bias, self._threads = matrix, bias, threads
+        self._boxed = matrix.record(bias)
+        self.record = self._boxed[0]
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return matmul.linear(x, self._boxed, self._matrix.columns, self._threads)
+
+    def of_rows(self, x: np.ndarray) -> np.ndarray:
+        return matmul.product(x, self._boxed, self._matrix.columns, self._threads)
 
 
 class Routes(NamedTuple):
@@ -37,12 +54,13 @@ class CpuExperts:
 
 
 class CpuGrouped:
-    def __init__(self, matrices: list[matmul.PackedMatrix]) -> None:
+    def __init__(self, matrices: list[matmul.PackedMatrix], threads: int) -> None:
         self._matrices, self.nbytes = matrices, sum(matrix.nbytes for matrix in matrices)
-        self._records = np.array([matrix.record(None) for matrix in matrices])
+        self._records = np.concatenate([matrix.record(None) for matrix in matrices])
+        self._threads = threads
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         columns, x = self._matrices[0].columns, x.transpose(0, 1).contiguous()
         out = torch.empty(*x.shape[:2], matmul.padded(columns))
-        matmul.multiply_each(x.numpy(), self._records, out.numpy())
+        matmul.multiply(x.numpy(), self._records, out.numpy(), self._threads)
         return out[..., :columns].transpose(0, 1)

@@ -38,10 +38,17 @@ def folder() -> Path:
 
 class WeightCache:
     def __init__(
-        self, source: ModelSource, dtype: str, most_bytes: int, resident_bytes: int | None = None
+        self,
+        source: ModelSource,
+        settings: object,
+        most_bytes: int,
+        resident_bytes: int | None = None,
     ) -> None:
-        """Weights past the first `resident_bytes` are paged, whatever `most_bytes` is."""
-        self._identity = repr((_identity_of(source), dtype, _packing_version()))
+        """`settings` are those that change how weights are packed.
+
+        Weights past the first `resident_bytes` are paged, whatever `most_bytes` is.
+        """
+        self._identity = repr((_identity_of(source), settings, _packing_version()))
         self._most_bytes, self.resident_bytes = most_bytes, resident_bytes
         self._unsaved: list[tuple[Path, list[np.ndarray]]] = []
 

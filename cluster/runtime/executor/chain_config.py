@@ -91,4 +91,5 @@ def session_spec(
         int(settings.cluster.weight_cache_gb * GB),
         weight_bytes - planned.paged_bytes if planned.paged_bytes else None,
         uses_tcp(settings.cluster.link),
+        settings.model.activations,
     )

@@ -67,7 +67,15 @@ def _node_reports(
     timeout_s: float,
     problems: list[str],
 ) -> list[Json]:
-    names = "versions", "resources", "interface", "ports", "niceness", "triton_needs"
+    names = (
+        "versions",
+        "resources",
+        "interface",
+        "ports",
+        "niceness",
+        "triton_needs",
+        "instructions",
+    )
     questions: dict[str, Any] = dict.fromkeys(names, ())
     questions |= {"check_model": (source,)} if source else {}
     calls = {
@@ -111,6 +119,7 @@ def _node_reports(
                 "gpus": node.gpus,
                 "gpu_name": resources and resources.gpu_name,
                 "free_memory_bytes": resources and resources.memory_bytes,
+                "instructions": found["instructions"],
                 "interface": found["interface"],
                 "versions": found["versions"] or {},
                 "ports": ports | (found["ports"] or {}),

@@ -35,7 +35,7 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
     matrices = [matmul.PackedMatrix(_SIDE, _SIDE, torch.bfloat16, arena) for _ in range(_MATRICES)]
     for matrix in matrices:
         matrix.write(weight)
-    precompile.ensure_compiled()
+    precompile.ensure_compiled([str(torch.bfloat16)])
     matmul.linear(weight[:1], matrices[0].record(None), _SIDE, 1)
 
     def seconds(rows: int) -> float:

@@ -90,6 +90,11 @@ class Probe:
                 found[package] = "none"
         return found
 
+    def instructions(self) -> str:
+        from cluster.kernels.cpu import byte_products, simd
+
+        return f"{simd.NAME}, with integers by {byte_products.FORM}"
+
     def triton_needs(self) -> list[str]:
         return toolchain.missing()
 

@@ -24,6 +24,7 @@ class SavedTrace(NamedTuple):
     versions: str
     module: str  # Of the model's class.
     data: bytes
+    dtype: str = ""  # Of its weights, unless they are quantized.
 
 
 class SessionSpec(NamedTuple):
@@ -50,6 +51,7 @@ class SessionSpec(NamedTuple):
     weight_cache_bytes: int = 0
     resident_bytes: int | None = None  # If so, weights past these are paged from disk.
     may_use_tcp: bool = True
+    activations: str = "auto"
 
 
 class KVSource(NamedTuple):

@@ -210,13 +210,13 @@ class StageWorker:
         self._on_progress("importing torch")
         import cluster.runtime.worker.session  # noqa: F401
 
+        saved_trace.prepare(self._trace)
         if not self._is_gpu:
             from cluster.kernels.cpu import precompile
 
             self._on_progress("compiling kernels (slow only the first time)")
-            precompile.ensure_compiled()
+            precompile.ensure_compiled([self._trace.dtype] if self._trace else [])
             precompile.load_kernels()
-        saved_trace.prepare(self._trace)
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
         self._ready_model = saved_trace.load(self._trace)
         gc.enable()

@@ -196,7 +196,7 @@ class Session:
         self._on_progress("building the model", 0, 0)
         if spec.device == "cpu" and (spec.weight_cache_bytes or spec.resident_bytes is not None):
             sizes = spec.weight_cache_bytes, spec.resident_bytes
-            self._weight_cache = WeightCache(spec.source, spec.dtype, *sizes)
+            self._weight_cache = WeightCache(spec.source, (spec.dtype, spec.activations), *sizes)
         return Stage(
             spec.source,
             list(spec.ranges.values()),
@@ -212,6 +212,7 @@ class Session:
             kv_dtype=spec.kv_dtype,
             mtp=spec.mtp,
             images=spec.images,
+            activations=spec.activations,
             traced_model=self._context.traced_model(),
             weight_cache=self._weight_cache,
         )

@@ -1,0 +1,100 @@
+"""`--activations int8`: the kernel on each kind of processor, and whole models."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from cluster import ConfigError
+from cluster.checkpoint.source import ModelSource
+from cluster.config import load_settings
+from cluster.kernels.cpu import matmul, rounded, simd
+from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.model.stage import Stage
+from cluster.quantization import Scheme
+from cluster.runtime.model_info import inspect_model
+from tests.parity.test_kernels import random_codes
+from tests.support import tiny
+from tests.support.in_process import PROMPTS, Chain
+
+
+def as_rounded(x):
+    blocks = x.unflatten(1, (-1, rounded.BLOCK))
+    peaks = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30)
+    return ((blocks * torch.tensor(127.0).div(peaks)).round().double() * (peaks / 127)).flatten(1)
+
+
+@pytest.mark.parametrize("kind", rounded.KINDS)
+def test_products(kind):
+    draw, passes = random.Random(kind), np.ones(1, np.int64)
+    torch.manual_seed(0)
+    for rows in [*range(1, 15), 48, 97, 200]:
+        columns, depth = draw.choice([1, 33, 97, 160, 259]), draw.choice([32, 96, 608])
+        scheme = Scheme(kind, draw.choice([32, 64, 128, 608]), torch.bfloat16, kind == "int4")
+        matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
+        codes = random_codes(columns, depth, scheme)
+        codes.codes[0] = 128 if kind == "int8" else 15  # With the first row, the largest sums.
+        matrix.write(codes)
+        weight, x = codes.widened(scheme).double(), torch.randn(rows, depth)
+        x[0] = -1
+        bound = 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
+        for passes[0], inputs in (rounded.EXACT_PASSES, x.double()), (1, as_rounded(x)):
+            ours = matmul.linear(x, matrix.record(None), columns, 1)
+            assert (ours - inputs @ weight.T).abs().max() <= bound
+        assert torch.equal(ours[-1:], matmul.linear(x[-1:], matrix.record(None), columns, 1))
+        x[0, 3] = draw.choice([torch.nan, torch.inf])
+        spoiled = matmul.linear(x, matrix.record(None), columns, 1)
+        assert not spoiled[0].isfinite().any() and torch.equal(spoiled[1:], ours[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [
+        ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw"),
+        ("alderlake", "+avx2,+fma,+f16c,+avxvnni"),
+        ("haswell", "+avx2,+fma,+f16c"),
+        ("x86-64", "+sse2"),
+    ],
+)
+def test_products_with_other_instructions(cpu, features):
+    if not set(features.split(",")) <= set(simd.FEATURES.split(",")):
+        pytest.skip("this processor lacks them")
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_products"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "3 passed" in run.stdout, run.stdout
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("llama", "int4"), ("qwen3_moe", "int8")])
+def test_output_is_near_the_exact_and_the_same_on_any_split_and_batch(tmp_path, family, quantize):
+    model = tiny.save_model(tmp_path, family, intermediate_size=96, moe_intermediate_size=64)
+    exact = Chain(model, (0, 4), quantize=quantize).greedy(PROMPTS, 1)
+    chains = [
+        Chain(model, cuts, quantize=quantize, activations="int8", threads=threads)
+        for cuts, threads in (((0, 4), 1), ((0, 1, 3, 4), 2))
+    ]
+    assert all(stage.fused_steps for chain in chains for stage in chain.stages)
+    together, alone = chains[0].greedy(PROMPTS, 6), [chains[1].greedy([p], 6)[0] for p in PROMPTS]
+    assert all(np.array_equal(a[1], b[1]) for a, b in zip(together, alone, strict=True))
+    errors = [
+        np.abs(a[1][0] - b[1][0]).max() / np.ptp(b[1]) for a, b in zip(alone, exact, strict=True)
+    ]
+    assert 1e-5 < np.median(errors) < 0.03
+
+
+def test_a_stage_that_keeps_anothers_weights_is_fused_too(tmp_path):
+    source = ModelSource.find(tiny.save_model(tmp_path, intermediate_size=96))
+    given = {"quantize": "int8", "activations": "int8"}
+    kept = Stage(source, [(0, 2)], **given).loaded_weights([(0, 3)])
+    assert kept and Stage(source, [(0, 3)], kept=kept, **given).fused_steps
+
+
+def test_it_is_refused_for_weights_that_are_not_quantized(tiny_model):
+    with pytest.raises(ConfigError, match="--activations int8 needs --quantize"):
+        inspect_model(load_settings(tiny_model, activations="int8"))

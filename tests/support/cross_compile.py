@@ -1,0 +1,61 @@
+"""Print the CPU kernels' assembly for aarch64: `python -m tests.support.cross_compile`.
+
+Numba compiles only for its own machine. So the kernels are made to emit what they would on Arm, and
+the IR that Numba lowers them to goes through LLVM's AArch64 backend.
+"""
+
+import os
+import re
+import tempfile
+
+import numba
+from llvmlite import binding
+from numba.core import codegen
+
+TRIPLE, FEATURES = "aarch64-unknown-linux-gnu", "+neon,+fp-armv8"
+
+
+def lowered_kernels():
+    modules, add = [], codegen.CPUCodeLibrary.add_ir_module
+
+    def recording(library, module):
+        modules.append(str(module))
+        add(library, module)
+
+    codegen.CPUCodeLibrary.add_ir_module = recording
+    numba.njit(lambda: 0)()  # Numba has now chosen this machine's own features.
+    numba.config.CPU_FEATURES = FEATURES
+    from cluster.kernels.cpu import (
+        matmul,
+        moe,
+        precompile,
+        quantized,
+        quantized_tile,
+        rounded,
+        simd,
+        tile,
+    )
+
+    assert simd.NAME == "NEON"
+    precompile.load_kernels()
+    moe.routine()
+    for kind in matmul.KINDS.values():
+        matmul.routine(kind)
+    for kind in quantized_tile.KINDS:
+        quantized.routine(kind, False)
+    for kind in rounded.KINDS:
+        rounded.routine(kind, tile.BFLOAT16)
+    return modules
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
+        texts = lowered_kernels()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(TRIPLE).create_target_machine(features=FEATURES, opt=1)
+    for text in texts:
+        assert "llvm.x86" not in text
+        module = binding.parse_assembly(re.sub(r"(?m)^target .*", "", text))
+        module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+        print(machine.emit_assembly(module))
