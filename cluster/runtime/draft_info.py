@@ -34,11 +34,11 @@ def inspect_draft(
     target: ModelSource, model: ModelDescription, settings: PipelineSettings
 ) -> DraftInfo | None:
     """None if the settings name no draft model."""
+    if settings.model.draft is None or settings.model.draft in (NGRAM, MTP):
+        return None
     from cluster.model.hf.families import read_family
     from cluster.model.hf.traced_model import TracedModel
 
-    if settings.model.draft is None or settings.model.draft in (NGRAM, MTP):
-        return None
     try:
         source = ModelSource.find(settings.model.draft)
         # Its time goes on reading weights, and a rounding error only costs a draft token.

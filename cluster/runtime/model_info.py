@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from cluster.plan.planner import check_settings
 from cluster.plan.split import settings_for
 from cluster.runtime import saved_trace
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
+from cluster.runtime.inspection_cache import remembered
 from cluster.runtime.transport.messages import SavedTrace
 
 _MOST_TEMPLATE_CHARACTERS = 1 << 20
@@ -50,6 +52,25 @@ class ModelInfo(NamedTuple):
         return settings.updated(**settings_for(self.shards.ranges) | {"tp": degrees})
 
 
+class _Asked(NamedTuple):
+    """The settings on which a model's description depends."""
+
+    dtype: str
+    quantize: str | None
+    kv_dtype: str
+    degrees: tuple[int, ...]
+    mtp: bool
+    images: bool
+    rounded: bool
+
+
+class _Found(NamedTuple):
+    description: ModelDescription
+    rounded: dict[str, ModelDescription]
+    why_no_images: str
+    trace: SavedTrace | None
+
+
 def inspect_model(
     settings: PipelineSettings,
     report: Callable[[str], None] = lambda _: None,
@@ -59,23 +80,49 @@ def inspect_model(
     chat_template = _read_template(path) if (path := settings.model.chat_template) else None
     source = ModelSource.find(settings.model.model, settings.model.revision)
     report(f"reading the config of {settings.model.model}")
-    # Slow to import, and a wrong name needs neither.
+    chosen, folder = settings.model, source.folder()
+    asked = _Asked(
+        chosen.dtype,
+        chosen.quantize,
+        settings.cache.kv_dtype,
+        tuple(sorted(settings.split.degrees)),
+        chosen.draft == MTP,
+        bool(chosen.max_images),
+        with_rounded,
+    )
+    found = remembered(folder, asked, lambda: _trace(folder, asked))
+    if chosen.activations == "int8" and not found.description.is_quantized:
+        raise ConfigError("--activations int8 needs --quantize, or a quantized checkpoint")
+    check_settings(found.description, settings)
+    draft = inspect_draft(source, found.description, settings)
+    with_draft = partial(replace, draft_bytes=draft.memory_bytes if draft else 0)
+    return ModelInfo(
+        source,
+        with_draft(found.description),
+        read_topology(folder),
+        draft,
+        chat_template,
+        {kind: with_draft(description) for kind, description in found.rounded.items()},
+        found.why_no_images,
+        found.trace,
+    )
+
+
+def _trace(folder: Path, asked: _Asked) -> _Found:
     from cluster.model.hf.mtp import MtpModel
     from cluster.model.hf.traced_model import TracedModel
     from cluster.model.hf.vision import VisionModel, VisionSpec
     from cluster.model.loading import tensor_plan
 
-    traced_model = TracedModel(folder := source.folder(), settings.model.quantize)
-    trace = None if with_rounded else saved_trace.save(traced_model)  # A plan starts no stage.
-    degrees = {*tensor_plan.legal_degrees(traced_model), *settings.split.degrees} - {1}
-    mtp = None
-    if settings.model.draft == MTP:
-        mtp = MtpModel(folder, traced_model, settings.model.quantize).describe_layer(0)
+    traced_model = TracedModel(folder, asked.quantize)
+    trace = None if asked.rounded else saved_trace.save(traced_model)  # A plan starts no stage.
+    degrees = {*tensor_plan.legal_degrees(traced_model), *asked.degrees} - {1}
+    mtp = MtpModel(folder, traced_model, asked.quantize).describe_layer(0) if asked.mtp else None
 
     encoder, why_no_images = None, "the server was started with --max-images 0"
     try:
         vision = VisionSpec.of(folder, family := traced_model.family)
-        if settings.model.max_images:
+        if asked.images:
             encoder = VisionModel(vision, family, traced_model.stored_dtype).describe()
     except ModelError as error:
         why_no_images = str(error)
@@ -83,26 +130,17 @@ def inspect_model(
     def describe(traced: TracedModel) -> ModelDescription:
         split_layers = {n: tensor_plan.rank_layers(traced, n) for n in sorted(degrees)}
         return replace(
-            traced.describe(settings.model.dtype),
+            traced.describe(asked.dtype),
             split_layers=split_layers,
             mtp=mtp,
             encoder=encoder,
-            kv_dtype=settings.cache.kv_dtype,
+            kv_dtype=asked.kv_dtype,
         )
 
     description = describe(traced_model)
-    check_settings(description, settings)
-    if draft := inspect_draft(source, description, settings):
-        description = replace(description, draft_bytes=draft.memory_bytes)
-    kinds = _SMALLER[settings.model.quantize] if not traced_model.family.quantization else ()
-    rounded = {
-        kind: replace(describe(traced_model.quantized(kind)), draft_bytes=description.draft_bytes)
-        for kind in kinds * with_rounded
-    }
-    shards = read_topology(folder)
-    return ModelInfo(
-        source, description, shards, draft, chat_template, rounded, why_no_images, trace
-    )
+    kinds = _SMALLER[asked.quantize] if not traced_model.family.quantization else ()
+    rounded = {kind: describe(traced_model.quantized(kind)) for kind in kinds * asked.rounded}
+    return _Found(description, rounded, why_no_images, trace)
 
 
 def _read_template(path: str) -> str:

@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
             ModelSource.find(settings.model.model, settings.model.revision),
             settings.cluster.address,
         )
-    with Progress() as progress, connected(address):
+    with Progress() as progress, connected(address, preload=()):
         progress.step("checking nodes and links")
         report = examine(source, arguments.timeout)
     if arguments.json:
@@ -39,12 +39,15 @@ def _draw(report: dict[str, Any]) -> None:
     from cluster.runtime.nodes.doctor import UNCHECKED
 
     out, access = drawing.console(), {None: "not given", "ok": "readable", UNCHECKED: "?"}
-    nodes = drawing.table("node", "devices", "free memory", "interface", "model", "versions")
+    nodes = drawing.table(
+        "node", "devices", "CPU kernels", "free memory", "interface", "model", "versions"
+    )
     for node in report["nodes"]:
         gpus = f", {node['gpus']} x {node['gpu_name'] or 'GPU'}" if node["gpus"] else ""
         nodes.add_row(
             node["address"],
             f"{node['cpus']} CPU{gpus}",
+            node["instructions"] or "?",
             size(node["free_memory_bytes"]) if node["free_memory_bytes"] else "?",
             node["interface"] or "?",
             access.get(node["model"], "unreadable"),

@@ -19,15 +19,21 @@ _TICKS_PER_SERVE_STATUS = 18  # Serve's status is slow to compute, and takes CPU
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    from cluster.runtime.model_info import inspect_model
-    from cluster.runtime.ray_env.connect import will_be_private
-    from serving.deploy.owner import States
-    from serving.deploy.serve_instance import check_port_is_free
-    from serving.deploy.server import serving
+    from cluster.runtime.ray_env import compat
+    from cluster.runtime.ray_env.connect import WORKERS, preparing, will_be_private
 
-    if will_be_private(settings.cluster.address):
-        check_port_is_free(settings.server)
+    # A lone replica takes the port itself. The proxy would add a Ray hop to every chunk.
+    is_alone, address = settings.cluster.replicas == 1, settings.cluster.address
+    variables = compat.private_serve_variables(settings.server.port if is_alone else None)
     with ExitStack() as stack:
+        stack.enter_context(preparing(address, variables, [*WORKERS, "serving.deploy.preload"]))
+        from cluster.runtime.model_info import inspect_model
+        from serving.deploy.owner import States
+        from serving.deploy.serve_instance import check_port_is_free
+        from serving.deploy.server import serving
+
+        if will_be_private(address):
+            check_port_is_free(settings.server)
         with Progress() as progress:
 
             def follow(states: States) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from cluster.config import Settings
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.ray_env.connect import preparing
 from serving.cli import drawing, stop_on_signals
 from serving.cli.progress import Progress
 from serving.local import LocalPipeline
@@ -13,11 +14,12 @@ from serving.local import LocalPipeline
 
 @contextlib.contextmanager
 def started(settings: Settings) -> Iterator[LocalPipeline]:
-    with Progress() as progress:
-        model = inspect_model(settings, progress.step)
-        progress.step("starting Ray")
-        local = LocalPipeline(model, settings, progress.follow)
-    with contextlib.closing(local):
-        stop_on_signals()  # Ray has put in a handler of its own.
-        drawing.show_split(drawing.console(sys.stderr), local.pipeline.describe()["stages"])
-        yield local
+    with preparing(settings.cluster.address, {}):
+        with Progress() as progress:
+            model = inspect_model(settings, progress.step)
+            progress.step("starting Ray")
+            local = LocalPipeline(model, settings, progress.follow)
+        with contextlib.closing(local):
+            stop_on_signals()  # Ray has put in a handler of its own.
+            drawing.show_split(drawing.console(sys.stderr), local.pipeline.describe()["stages"])
+            yield local

@@ -57,12 +57,6 @@ def check_address(settings: ServerSettings, only_if_given: bool = False) -> None
         )
 
 
-def private_variables(settings: Settings) -> dict[str, str]:
-    """A lone replica takes the port itself. The proxy would add a Ray hop to every chunk."""
-    is_alone = settings.cluster.replicas == 1
-    return compat.private_serve_variables(settings.server.port if is_alone else None)
-
-
 def claim_route(settings: Settings, private: bool) -> ServeApp:
     """Start Serve, or check that the running one has our address and a free route."""
     prefix = settings.server.route_prefix

@@ -78,18 +78,18 @@ class Server:
             ready = sum(state["state"] == "ready" for state in states.values())
             if self.status() == "RUNNING" and ready == self._settings.cluster.replicas:
                 return states
-            time.sleep(0.5)
+            time.sleep(0.2)
 
 
 @contextlib.contextmanager
 def serving(
     model: ModelInfo, settings: Settings, report: Callable[[str], None]
 ) -> Iterator[Server]:
-    """The application is still starting when this yields."""
+    """The application is still starting when this yields. A private Ray must be `preparing`."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     private = will_be_private(settings.cluster.address)
     report("starting Ray" if private else "joining Ray")
-    with connected(settings.cluster.address, serve_instance.private_variables(settings)):
+    with connected(settings.cluster.address):
         report("starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
         serve_app = serve_instance.claim_route(settings, private)

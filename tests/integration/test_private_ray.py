@@ -7,6 +7,8 @@ import sys
 import psutil
 import pytest
 
+from cluster.runtime.ray_env import compat
+
 # Ray's own limits are 15 s for an agent to report its port, and 30 s for it to answer.
 SLOW_AGENTS = """
 import os, sys, time
@@ -54,6 +56,25 @@ with connected("local"):
     in_a_job = ray.get(ray.remote(in_a_job_that_has_the_key).options(runtime_env=job).remote())
     print((key(), inherited), in_a_job)
 """
+FORKS = """
+import psutil, ray, sys
+from cluster.runtime.ray_env.connect import connected
+
+@ray.remote(num_cpus=0)
+class Actor:
+    def has_torch(self):
+        import sys
+        return "torch" in sys.modules
+
+with connected("local"):
+    found = [ray.get(Actor.remote().has_torch.remote())]
+    own = Actor.options(runtime_env={"env_vars": {"WORD": "own"}}).remote()
+    found.append(ray.get(own.has_torch.remote()))
+    [server] = [one for one in psutil.Process().children() if "--serve" in one.cmdline()]
+    server.kill()
+    later = [Actor.remote() for _ in range(4)]  # More than Ray keeps in reserve.
+    print(found, all(ray.get([actor.has_torch.remote() for actor in later])))
+"""
 
 
 def use_ray(program=USE_RAY, **variables):
@@ -94,3 +115,9 @@ def test_a_failure_to_start_is_one_line_with_its_cause(tmp_path):
 def test_workers_inherit_the_api_key_neither_from_the_command_nor_from_a_job():
     printed = use_ray(FIND_THE_KEY, STAGECOACH_API_KEY="the command's")
     assert printed == """("the command's", '') ("the job's", '', '')"""
+
+
+def test_workers_are_forked_with_their_imports_unless_they_cannot_be():
+    if sys.platform != "linux" or compat.has_gpus():
+        pytest.skip("workers are forked only on Linux, and without GPUs")
+    assert use_ray(FORKS) == "[True, False] False"

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import parameter, ray_constants, services, state
+from ray._private import accelerators, node, parameter, ray_constants, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 HEAD_RESOURCE = "node:__internal_head__"  # Only the head node has it.
+# The script by which a raylet starts each worker.
+SETUP_WORKER = str(Path(services.__file__).parent / "workers" / ray_constants.SETUP_WORKER_FILENAME)
 _AGENT_HTTP_PORT = "dashboard_agent_listen_port"
 AGENT_PORTS = (
     _AGENT_HTTP_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port",
@@ -55,6 +57,12 @@ def private_serve_variables(direct_port: int | None) -> dict[str, str]:
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
         "RAY_SERVE_PORT_QUARANTINE_S": "0",
     }
+
+
+def has_gpus() -> bool:
+    """Whether this machine has any, found as Ray does and without starting CUDA."""
+    manager: Any = accelerators.get_accelerator_manager_for_resource("GPU")
+    return bool(manager.get_current_node_num_accelerators())
 
 
 def draining_nodes() -> set[str]:
@@ -159,25 +167,35 @@ def loopback_with_new_token() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
-def stop_monitors() -> None:
-    """End the autoscaler, log monitor and dashboard of the Ray that this process started."""
-    node = ray._private.worker._global_node
-    for end in (node.kill_log_monitor, node.kill_monitor, node.kill_dashboard):
-        end(check_alive=False)
+@contextlib.contextmanager
+def without_monitors() -> Iterator[None]:
+    """A head started inside this has no autoscaler, log monitor or dashboard."""
+    names = "start_monitor", "start_log_monitor", "start_api_server"
+    usual = {name: getattr(node.Node, name) for name in names}
+    for name in names:
+        setattr(node.Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, method in usual.items():
+            setattr(node.Node, name, method)
 
 
 @contextlib.contextmanager
-def agents_on(ports: dict[str, int], sockets: Path | None = None) -> Iterator[None]:
+def agents_on(
+    ports: dict[str, int], sockets: Path | None = None, setup_worker: str | None = None
+) -> Iterator[None]:
     """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given.
 
     Its sockets go in the folder `sockets`, since Ray's own paths can be too long for one.
+    `setup_worker` takes the place of `SETUP_WORKER`.
     """
     names = {"raylet_socket_name": "raylet", "plasma_store_socket_name": "plasma"}
     paths = {key: str(sockets / name) for key, name in names.items()} if sockets else {}
     usual_parameters, usual_start = parameter.RayParams, services.start_ray_process
 
     def parameters(**given: Any) -> Any:
-        return usual_parameters(**{**given, **ports, **paths})
+        return usual_parameters(**{**given, **ports, **paths, "setup_worker_path": setup_worker})
 
     def start(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:

@@ -4,21 +4,23 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import ray
 
 from cluster.errors import ConfigError, PipelineError, one_line
 from cluster.runtime.ray_env import compat
-from cluster.runtime.ray_env.local import private_ray
+from cluster.runtime.ray_env.local import Prepared, prepared, private_ray
 from cluster.runtime.transport.net import why_not_connect
 
 _CONNECT_TIMEOUT_S = 5
+WORKERS = ("cluster.runtime.worker.preload",)  # What a private Ray imports once for all.
 
 _lock = threading.Lock()
 _stack = contextlib.ExitStack()
 _users = 0
 _address: str | None = None
+_prepared: Prepared | None = None
 
 
 def will_be_private(address: str | None) -> bool:
@@ -26,19 +28,39 @@ def will_be_private(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
+def preparing(
+    address: str | None, private_variables: Mapping[str, str], preload: Sequence[str] = WORKERS
+) -> Iterator[None]:
+    """If a `connected` inside this will start a private Ray, its slow imports begin now."""
+    global _prepared
+    with contextlib.ExitStack() as stack:
+        if will_be_private(address):
+            _prepared = stack.enter_context(prepared(private_variables, preload))
+        try:
+            yield
+        finally:
+            _prepared = None
+
+
+@contextlib.contextmanager
 def connected(
-    address: str | None, private_variables: Mapping[str, str] | None = None
+    address: str | None,
+    private_variables: Mapping[str, str] | None = None,
+    preload: Sequence[str] = WORKERS,
 ) -> Iterator[None]:
     """A process has one Ray. The last `with` to exit ends it, unless the caller started it."""
     global _users, _address
     with _lock:
         if not ray.is_initialized():
             _stack.close()
-            _address = _chosen(address)
-            _stack.enter_context(compat.without_worker_notices())
-            _stack.enter_context(
-                _joined(_address) if _address else private_ray(private_variables or {})
-            )
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(compat.without_worker_notices())
+                if _address := _chosen(address):
+                    stack.enter_context(_joined(_address))
+                else:
+                    own = prepared(private_variables or {}, preload)
+                    stack.enter_context(private_ray(_prepared or stack.enter_context(own)))
+                _stack.push(stack.pop_all())
         elif _users and address not in (None, "auto", _address or "local"):
             raise ConfigError(f"cannot join {address}: this process already uses another Ray")
         _users += 1

@@ -5,8 +5,10 @@ import logging
 import os
 import secrets
 import signal
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import psutil
@@ -14,12 +16,20 @@ import ray
 
 from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
-from cluster.runtime.ray_env import compat, liveness
+from cluster.runtime.ray_env import compat, fork_server, liveness
 from cluster.runtime.ray_env.run_folder import LOG_ROTATION, run_folder
 from cluster.runtime.transport.net import reserved_port
 
 PRIVATE_LABEL = "stagecoach/private"  # Its value is the id of the process that started this Ray.
 _OBJECT_STORE_BYTES = 256 << 20  # It holds only activations and KV in flight.
+
+
+class Prepared(NamedTuple):
+    """What a private Ray needs before it starts."""
+
+    home: Path
+    variables: dict[str, str]
+    setup_worker: str | None
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -56,7 +66,8 @@ def agent_ports() -> Iterator[dict[str, int]]:
 
 
 @contextlib.contextmanager
-def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
+def prepared(more_variables: Mapping[str, str], preload: Sequence[str]) -> Iterator[Prepared]:
+    """A fork server begins at once to import the modules in `preload`, if there are any."""
     variables = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -67,15 +78,37 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         **LOG_ROTATION,
         **more_variables,
     }
-    me = psutil.Process()
+    # An import may start CUDA, and a fork of that process could not use a GPU.
+    forks = bool(preload) and sys.platform == "linux" and not compat.has_gpus()
+    with contextlib.ExitStack() as held:
+        with _failing_to_start():
+            variables |= quiet_environment(home := held.enter_context(run_folder()))
+            if forks:
+                environment = os.environ | variables
+                server, own = fork_server.start(home, preload, environment, compat.SETUP_WORKER)
+                variables |= own
+                held.enter_context(server)
+                held.callback(server.kill)
+                parent = psutil.Process(server.pid)  # Its forks end first, so that it reaps them.
+                held.callback(lambda: _end(_with_descendants({parent})[1:]))
+        yield Prepared(home, variables, fork_server.__file__ if forks else None)
+
+
+@contextlib.contextmanager
+def private_ray(ready: Prepared) -> Iterator[None]:
+    me, (home, variables, setup_worker) = psutil.Process(), ready
     others, ours = set(me.children()), set[psutil.Process]()
     held = contextlib.ExitStack()
     try:
         try:
-            variables |= quiet_environment(home := held.enter_context(run_folder()))
             held.enter_context(compat.loopback_with_new_token())
-            ports = held.enter_context(agent_ports())
-            with _environment(variables), _sigterm_blocked(), compat.agents_on(ports, home):
+            with (
+                _failing_to_start(),
+                compat.agents_on(held.enter_context(agent_ports()), home, setup_worker),
+                compat.without_monitors(),  # They are slow to start, and poll all the time.
+                _environment(variables),
+                _sigterm_blocked(),
+            ):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -85,11 +118,8 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
                     logging_level=logging.ERROR,
                     **compat.private_init_options(home),
                 )
-        except Exception as error:  # Ray raises no narrower kind.
-            raise PipelineError(f"cannot start a private Ray: {one_line(error)}") from error
         finally:
             ours = set(me.children()) - others
-        compat.stop_monitors()  # Nothing here needs them, and they poll all the time.
         liveness.watch(me.pid)
         yield
     finally:
@@ -98,6 +128,14 @@ def private_ray(more_variables: Mapping[str, str]) -> Iterator[None]:
         _end(processes)
         held.close()
         liveness.watch(None)
+
+
+@contextlib.contextmanager
+def _failing_to_start() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises no narrower kind.
+        raise PipelineError(f"cannot start a private Ray: {one_line(error)}") from error
 
 
 @contextlib.contextmanager

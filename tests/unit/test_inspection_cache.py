@@ -1,0 +1,48 @@
+"""A model is inspected once, and again whenever that could give another answer."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from cluster.config import load_settings
+from cluster.runtime.model_info import inspect_model
+
+
+@pytest.fixture
+def model(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def described(model, **given):
+    return inspect_model(load_settings(model, **given)).description
+
+
+def test_a_second_inspection_imports_no_torch(model):
+    expected = described(model)
+    code = (
+        "import sys\n"
+        "from cluster.config import load_settings\n"
+        "from cluster.runtime.model_info import inspect_model\n"
+        f"print(inspect_model(load_settings({str(model)!r}, stages=2)).description)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{expected}\n"
+
+
+def test_another_config_or_setting_is_inspected_anew(model):
+    assert not described(model).is_quantized and described(model, quantize="int8").is_quantized
+    assert described(model, dtype="float32").bytes_per_parameter == 4
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    assert len(described(model).layers) == 3
+
+
+def test_a_damaged_entry_is_replaced(model, tmp_path):
+    expected = described(model)
+    [entry] = (tmp_path / "cache/stagecoach/models").iterdir()
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert described(model) == expected and entry.stat().st_size > 100
