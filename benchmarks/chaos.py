@@ -115,7 +115,7 @@ class Chaos:
                 if title.startswith("ray::IDLE") or not title:  # Ray's own pool comes and goes.
                     continue
                 part = "workers" if "StageWorker" in title else "the rest"
-                counts[f"Memory of {part}, MB"] += process.memory_info().rss / 1e6
+                counts[f"Memory of {part}, MB"] += process.memory_full_info().pss / 1e6
                 counts["Actors"] += title.startswith("ray::") and "Agent" not in title
                 counts["File descriptors"] += process.num_fds()
                 counts[f"Threads of {part}"] += process.num_threads()

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import median
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from benchmarks.speed_report import FIGURES, Figures, label, ratios
+from benchmarks.speed_report import FIGURES, Figures, faster_peer, label, ratios
 
 _INK, _FAINT, _BAR = "#1f2328", "#6e7781", "#9cc7f0"
-_WIDTH, _MARGIN, _PITCH = 760, 16, 36
-_LEFT, _RIGHT, _TOP = 160, 560, 60  # Of the bars.
+_WIDTH, _MARGIN, _PITCH = 820, 16, 28
+_LEFT, _RIGHT, _TOP = 190, 600, 60  # Of the bars.
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -21,8 +21,7 @@ def draw(figures: Figures) -> Element:
     scale = (_RIGHT - _LEFT) / max(1, *(x for row in rows for x in ratios(row)))
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {bottom + 44}")
     _set(svg, width=_WIDTH, font_family="sans-serif", font_size=13, fill=_INK, role="img")
-    model = Path(figures["model"]).name
-    title = f"Speed against llama.cpp: {model} on {figures['cores']} cores"
+    title = f"Speed against the faster of llama.cpp and OpenVINO, on {figures['cores']} cores"
     _add(svg, "title", title)
     _add(svg, "rect", width="100%", height="100%", fill="white")
     _add(svg, "text", title, x=_MARGIN, y=26, font_size=15, font_weight="bold")
@@ -36,12 +35,12 @@ def draw(figures: Figures) -> Element:
         for one in ratios(row):
             _add(svg, "circle", cx=_LEFT + scale * one, cy=y, r=2.5)
         ours, theirs = (median(turns[key] for turns in row["rounds"]) for key in ("ours", "theirs"))
-        rates = f"{ours:.1f} against {theirs:.1f} ({row['peer']})"
+        rates = f"{ours:.1f} against {theirs:.1f} ({faster_peer(row)})"
         _add(svg, "text", rates, x=_WIDTH - _MARGIN, y=y + 4, **_note("end"))
 
     level = _LEFT + scale
     _add(svg, "line", x1=level, x2=level, y1=_TOP, y2=bottom, stroke=_FAINT, stroke_dasharray=3)
-    _add(svg, "text", f"llama.cpp, 1{_TIMES}", x=level, y=_TOP - 6, **_note("middle"))
+    _add(svg, "text", f"The peer, 1{_TIMES}", x=level, y=_TOP - 6, **_note("middle"))
     _legend(svg, bottom + 22)
     return svg
 

@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
     parser.add_argument("--their-flag", action="append", default=[], help="for the commit's server")
     given = parser.parse_args()
     if given.rounds < 2:

@@ -42,12 +42,19 @@ def tokens_per_second(
     body, head = sum(layer.parameters for layer in model.layers), model.head_parameters
     width = sum(shape.heads * shape.head_size for x in model.layers if (shape := x.attention))
 
-    def step_s(flops_a_client: float) -> float:
-        read_s = (body + head) * bits / 8 / machine.bytes_per_s
+    def used(tokens: float) -> float:
+        """Parameters, of which the experts count only if one of the tokens chooses them."""
+        unused = (x.expert_parameters * (1 - x.chosen_share) ** tokens for x in model.layers)
+        return body - sum(unused)
+
+    def step_s(tokens_a_client: float, flops_a_client: float) -> float:
+        read_s = (used(work.clients * tokens_a_client) + head) * bits / 8 / machine.bytes_per_s
         return max(read_s, work.clients * flops_a_client / machine.flops_per_s)
 
-    prefill_s = step_s(2 * (body * prompt_tokens + head + width * prompt_tokens**2))
-    wave_s = prefill_s + (work.new_tokens - 1) * step_s(2 * (body + head))
+    prefill_s = step_s(
+        prompt_tokens, 2 * (used(1) * prompt_tokens + head + width * prompt_tokens**2)
+    )
+    wave_s = prefill_s + (work.new_tokens - 1) * step_s(1, 2 * (used(1) + head))
     return work.rate(round(work.clients * work.waves * prompt_tokens), work.waves * wave_s)
 
 

@@ -16,16 +16,16 @@ import numpy as np
 
 from benchmarks.workloads import WARM_UP, Workload, prompt
 
-_SEQUENCES, _CONTEXT, _BATCH = 16, 1280, 2048
+_CONTEXT, _BATCH = 20_480, 8192  # The context is divided among the sequences.
 
 
 class Peer:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, sequences: int = 1) -> None:
         self._llama = llama_cpp.Llama(path, n_ctx=32, verbose=False)
         options = llama_cpp.llama_context_default_params()
         options.n_threads = options.n_threads_batch = len(os.sched_getaffinity(0))
-        options.n_seq_max, options.n_batch = _SEQUENCES, _BATCH
-        options.n_ctx = _SEQUENCES * _CONTEXT
+        options.n_seq_max, options.n_batch = sequences, _BATCH
+        options.n_ctx = _CONTEXT
         self._context = llama_cpp.llama_init_from_model(self._llama.model, options)
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
 
@@ -71,7 +71,7 @@ class Peer:
 
 
 def time_workload(path: str, work: list[Any]) -> float:
-    peer = Peer(path)
+    peer = Peer(path, Workload(*work).clients)
     peer.tokens_per_second(WARM_UP)
     return peer.tokens_per_second(Workload(*work))
 

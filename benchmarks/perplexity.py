@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from transformers import AutoTokenizer
 
-from benchmarks.peer import KINDS, add_arguments, llama_cpp_peer
+from benchmarks.peer import KINDS, add_arguments, peers
 from benchmarks.speed_report import table
 from cluster.checkpoint.source import ModelSource
 from cluster.runtime.ray_env.connect import connected
@@ -49,6 +49,10 @@ def cells(logprobs: list[float], at_16_bits: list[float]) -> list[str]:
     return [f"{math.exp(-np.mean(logprobs)):.3f}", change(logprobs, at_16_bits)]
 
 
+def _flags(settings: dict[str, str]) -> str:
+    return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
@@ -60,8 +64,10 @@ def main() -> None:
     texts, forms = windows(given.model, given.windows), [None, *given.quantize]
     with connected("local"):
         ours = {form: our_logprobs(given.model, texts, quantize=form) for form in forms}
-        by_kv = {kv: our_logprobs(given.model, texts, kv_dtype=kv) for kv in ("bfloat16", "int8")}
-    with llama_cpp_peer(given) as peer:
+        others = [{"kv_dtype": kv} for kv in ("bfloat16", "int8")]
+        others += ({"quantize": form, "activations": "int8"} for form in given.quantize)
+        by_flags = {_flags(one): our_logprobs(given.model, texts, **one) for one in others}
+    with peers(given) as peer:
         theirs = {form: peer.ask("score", KINDS[form], texts) for form in forms}
 
     print(f"{len(ours[None]):,} scored tokens of Python {platform.python_version()}'s reference")
@@ -77,8 +83,8 @@ def main() -> None:
     )
     each = "Perplexity", "Against 16 bits"
     table(["Stagecoach", *each, "llama.cpp", *each, "Stagecoach against llama.cpp"], rows)
-    rows = ([kv, *cells(logprobs, ours[None])] for kv, logprobs in by_kv.items())
-    table(["--kv-dtype", "Perplexity", "Against float32"], rows)
+    rows = ([kv, *cells(logprobs, ours[None])] for kv, logprobs in by_flags.items())
+    table(["Flags", "Perplexity", "Against 16 bits"], rows)
 
 
 if __name__ == "__main__":

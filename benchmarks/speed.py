@@ -1,4 +1,4 @@
-"""Speed against llama.cpp, in turn, and what the server uses: `python -m benchmarks.speed`."""
+"""Speed against the peers, in turn, and what the server uses: `python -m benchmarks.speed`."""
 
 import argparse
 import json
@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 from benchmarks import limits, overhead
 from benchmarks.launch import served
-from benchmarks.peer import KINDS, LlamaCpp, add_arguments, llama_cpp_peer
+from benchmarks.peer import KINDS, LLAMA_CPP, OPENVINO, Peers, add_arguments, peers
 from benchmarks.processes import Usage, descendants, frozen, peak_bytes, titles
 from benchmarks.speed_report import FIGURES, Figures, label, report, save
-from benchmarks.workloads import WARM_UP, WORKLOADS, get, run
+from benchmarks.workloads import EXPERT_MODEL, WARM_UP, WORKLOADS, get, run
 from cluster.config import load_settings
+from cluster.plan.description import ModelDescription
 from cluster.runtime.model_info import inspect_model
 
 FLAGS = (
-    "--kv-cache-tokens=2048",  # Just what the crowd needs, so that an unused pool hides no waste.
-    "--stage-timeout=600",  # It must not take llama.cpp's turn for a lost stage.
+    "--kv-cache-tokens=6144",  # Just what deep needs, so that an unused pool hides no waste.
+    "--prefix-cache-tokens=1024",  # So that the warm-up fills it, as time does in any server.
+    "--stage-timeout=600",  # It must not take a peer's turn for a lost stage.
     "--spares=0",
     "--rebalance=never",
     "--address=local",
@@ -31,36 +33,48 @@ THAW_S = 0.5  # For every timer that came due while the server was frozen.
 
 class Row(NamedTuple):
     stages: int
-    quantize: str | None
+    quantize: str | None  # With activations in 8 bits, as both peers have them.
+    has_experts: bool
     workload: str
 
 
+_SERVERS = {
+    "": (2, None, False, ("solo", "long", "crowd", "deep")),
+    "int8-": (2, "int8", False, ("solo", "long", "crowd")),
+    "int4-": (2, "int4", False, ("solo", "long", "crowd")),
+    "experts-": (2, None, True, ("solo", "long", "crowd")),
+    "single-": (1, None, False, ("solo",)),
+    "single-int8-": (1, "int8", False, ("solo",)),
+    "single-int4-": (1, "int4", False, ("solo",)),
+    "single-experts-": (1, None, True, ("solo",)),
+}
 ROWS = {
-    "solo": Row(2, None, "solo"),
-    "long": Row(2, None, "long"),
-    "crowd": Row(2, None, "crowd"),
-    "single": Row(1, None, "solo"),
-    "int8": Row(1, "int8", "solo"),
-    "int4": Row(1, "int4", "solo"),
+    prefix + workload: Row(*server, workload)
+    for prefix, (*server, workloads) in _SERVERS.items()
+    for workload in workloads
 }
 
 
 class Comparison:
-    """Rows that share a server are run on one, which is frozen for each of llama.cpp's turns."""
+    """Rows that share a server are run on one, which is frozen for each of the peers' turns."""
 
-    def __init__(self, peer: LlamaCpp, rounds: int, output: Path, trace: Path | None) -> None:
+    def __init__(self, peer: Peers, rounds: int, output: Path, trace: Path | None) -> None:
         self._peer, self._rounds, self._output, self._trace = peer, rounds, output, trace
-        self._model = inspect_model(load_settings(peer.model)).description
+        self._dense, self._models = peer.model, dict[bool, ModelDescription]()
         self._cores = len(os.sched_getaffinity(0))
         self.figures: Figures = {"model": peer.model, "cores": self._cores, "rows": {}}
         self.figures["machine"] = self._machine = dict[str, limits.Machine]()  # By cores in use.
 
     def serve(self, names: list[str], with_usage: bool) -> None:
-        stages, quantize, *_ = ROWS[names[0]]
-        flags = [f"--stages={stages}", *FLAGS] + ([f"--quantize={quantize}"] if quantize else [])
+        stages, quantize, has_experts, _ = ROWS[names[0]]
+        rounding = [f"--quantize={quantize}", "--activations=int8"] if quantize else []
+        self._peer = self._peer._replace(model=EXPERT_MODEL if has_experts else self._dense)
+        self._models[has_experts] = inspect_model(load_settings(self._peer.model)).description
         self._peer.file(KINDS[quantize])
-        with served(self._peer.model, *flags) as port:
-            run(port, WARM_UP)
+        launched = time.monotonic()
+        with served(self._peer.model, f"--stages={stages}", *FLAGS, *rounding) as port:
+            self._start_s = time.monotonic() - launched
+            run(port, WORKLOADS["long"] if stages > 1 else WARM_UP)
             for name in names:
                 self.figures["rows"][name] = self._row(port, ROWS[name])
                 self._save()
@@ -85,7 +99,7 @@ class Comparison:
     def _save(self) -> None:
         for row in self.figures["rows"].values():
             work, prompt_tokens = WORKLOADS[row["workload"]], row["rounds"][0]["prompt_tokens"]
-            terms = self._model, _BITS[row["quantize"]], work, prompt_tokens
+            terms = self._models[row["has_experts"]], _BITS[row["quantize"]], work, prompt_tokens
             row["limits"] = {
                 cores: limits.tokens_per_second(machine, *terms)
                 for cores, machine in self._machine.items()
@@ -93,7 +107,11 @@ class Comparison:
         save(self.figures, self._output, order=ROWS)
 
     def _row(self, port: int, row: Row) -> Figures:
-        figures = row._asdict() | {"peer": KINDS[row.quantize], "rounds": []}
+        figures = row._asdict() | {
+            "peer": KINDS[row.quantize],
+            "start_s": self._start_s,
+            "rounds": [],
+        }
         for number in range(self._rounds):
             # Each goes first in turn, so that a steady drift favours neither.
             first, second = [self._theirs, self._ours][:: -1 if number % 2 else 1]
@@ -101,14 +119,18 @@ class Comparison:
             ours, theirs = turns["ours"], turns["theirs"]
             line = f"{label(figures)}: {ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}"
             print(line, file=sys.stderr)
+        with frozen(descendants()):
+            self._measure_machine()
         return figures
 
     def _theirs(self, port: int, row: Row) -> Figures:
+        """OpenVINO reads no GGUF file of that model with experts."""
+        terms = "time", KINDS[row.quantize], WORKLOADS[row.workload]
         with frozen(descendants()):
-            rate = self._peer.ask("time", KINDS[row.quantize], WORKLOADS[row.workload])
-            self._measure_machine()
+            engines = [LLAMA_CPP] + [OPENVINO] * (not row.has_experts)
+            rates = {engine: self._peer.ask(*terms, engine) for engine in engines}
         time.sleep(THAW_S)
-        return {"theirs": rate}
+        return {"theirs": max(rates.values()), "peers": rates}
 
     def _ours(self, port: int, row: Row) -> Figures:
         work, server = WORKLOADS[row.workload], descendants()
@@ -123,8 +145,9 @@ class Comparison:
             raise RuntimeError(f"a stage was replaced during the run: {state['events']}")
         spans = overhead.work_spans(get(port, "/v1/pipeline/trace"), began_s)
         spent = overhead.overhead_s(usage, state["stages"], spans, titles(server))
+        vocab_size = self._models[row.has_experts].vocab_size
         requests, machine_s = work.clients * work.waves, self._cores * seconds
-        spent["Sampling"] = requests * work.new_tokens * overhead.sampler_s(self._model.vocab_size)
+        spent["Sampling"] = requests * work.new_tokens * overhead.sampler_s(vocab_size)
         return {
             "ours": work.rate(prompt_tokens, seconds),
             "prompt_tokens": prompt_tokens / requests,
@@ -148,10 +171,10 @@ def main() -> None:
         parser.error("--rounds should be at least 1")
 
     chosen = [name for name in ROWS if name in given.rows]
-    with llama_cpp_peer(given) as peer:
+    with peers(given) as peer:
         contest = Comparison(peer, given.rounds, given.json, given.trace)
-        for (stages, _), names in groupby(chosen, lambda name: ROWS[name][:2]):
-            contest.serve(list(names), with_usage=stages > 1 and not given.no_idle)
+        for server, names in groupby(chosen, lambda name: ROWS[name][:3]):
+            contest.serve(list(names), with_usage=server == (2, None, False) and not given.no_idle)
     report(contest.figures)
 
 

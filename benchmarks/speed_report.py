@@ -9,6 +9,7 @@ from typing import Any
 
 FIGURES = Path("build/speed.json")
 Figures = dict[str, Any]
+_ENGINES = "llama.cpp", "OpenVINO"
 
 
 def save(figures: Figures, path: Path, order: Iterable[str]) -> None:
@@ -23,7 +24,17 @@ def save(figures: Figures, path: Path, order: Iterable[str]) -> None:
 
 def label(row: Figures) -> str:
     stages = f"{row['stages']} stage{'s' * (row['stages'] > 1)}"
-    return ", ".join(filter(None, [stages, row["quantize"], row["workload"]]))
+    return ", ".join(
+        filter(None, [stages, row["quantize"], "experts" * row["has_experts"], row["workload"]])
+    )
+
+
+def faster_peer(row: Figures) -> str:
+    return max(row["rounds"][0]["peers"], key=lambda engine: peer_rate(row, engine))
+
+
+def peer_rate(row: Figures, engine: str) -> float:
+    return median(turns["peers"].get(engine, 0) for turns in row["rounds"])
 
 
 def ratios(row: Figures) -> list[float]:
@@ -39,9 +50,11 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def report(figures: Figures) -> None:
     rows = figures["rows"]
-    heads = ["Row", "Stagecoach", "llama.cpp", "Ratio", "Round by round"]
-    table(heads, map(_speed, rows.values()))
-    _limits(figures)
+    heads = ["Row", "Stagecoach", *_ENGINES, "Ratio to the faster", "Rounds", "Share of the limit"]
+    table(heads, (_speed(row, figures["cores"]) for row in rows.values()))
+    _machine(figures)
+    starts = {label(row).rpartition(", ")[0]: f"{row['start_s']:.1f} s" for row in rows.values()}
+    table(["Server", "From launch to serving"], starts.items())
     if solo := rows.get("solo"):
         print(
             f"\n{label(solo)}: {_median(solo, 'cores'):.2f} cores in use, all processes counted. "
@@ -61,13 +74,16 @@ def _median(row: Figures, key: str) -> float:
     return median(turns[key] for turns in row["rounds"])
 
 
-def _speed(row: Figures) -> list[object]:
-    rounds = (f"{turns['ours']:.1f} / {turns['theirs']:.1f}" for turns in row["rounds"])
-    rates = f"{_median(row, 'ours'):.1f}", f"{_median(row, 'theirs'):.1f} ({row['peer']})"
-    return [label(row), *rates, f"{median(ratios(row)):.2f}", ", ".join(rounds)]
+def _speed(row: Figures, cores: int) -> list[object]:
+    ours, found = _median(row, "ours"), ratios(row)
+    rates = (
+        f"{rate:.1f}" if rate else "" for rate in (ours, *(peer_rate(row, e) for e in _ENGINES))
+    )
+    spread, share = f"{min(found):.2f} to {max(found):.2f}", ours / row["limits"][str(cores)]
+    return [label(row), *rates, f"**{median(found):.2f}**", spread, f"{share:.0%}"]
 
 
-def _limits(figures: Figures) -> None:
+def _machine(figures: Figures) -> None:
     speeds = sorted(figures["machine"].items(), key=lambda item: int(item[0]))
     table(
         ["Cores", "Memory read", "float32 arithmetic"],
@@ -76,15 +92,6 @@ def _limits(figures: Figures) -> None:
             for n, (read, flops) in speeds
         ),
     )
-    lines = []
-    for row in figures["rows"].values():
-        limit, ours = row["limits"][str(figures["cores"])], _median(row, "ours")
-        shares = f"{ours / limit:.0%}", f"{_median(row, 'theirs') / limit:.0%}"
-        lines.append([label(row), f"{limit:.1f}", *shares])
-        if row["stages"] > 1 and row["workload"] == "solo":
-            alone = row["limits"]["1"]
-            lines.append([f"{label(row)}, for one core", f"{alone:.1f}", f"{ours / alone:.0%}", ""])
-    table(["Row", "Limit", "Stagecoach", "llama.cpp"], lines)
 
 
 def _overhead(row: Figures) -> None:

@@ -1,4 +1,4 @@
-"""The three workloads, and a client that runs them over HTTP. Standard library only."""
+"""The workloads, and a client that runs them over HTTP. Standard library only."""
 
 import http.client
 import json
@@ -21,11 +21,13 @@ class Workload(NamedTuple):
 
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EXPERT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WARM_UP = Workload(1, 1, 1, 4)
 WORKLOADS = {
     "solo": Workload(clients=1, waves=3, sentences=2, new_tokens=64),
     "crowd": Workload(clients=16, waves=1, sentences=2, new_tokens=64),
     "long": Workload(clients=1, waves=2, sentences=100, new_tokens=2, counts_prompt=True),
+    "deep": Workload(clients=1, waves=1, sentences=590, new_tokens=2, counts_prompt=True),
 }
 _PHRASES = (
     ("The driver", "A tired porter", "Our guard", "One passenger", "The young groom"),

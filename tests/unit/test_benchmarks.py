@@ -58,15 +58,18 @@ def test_a_partial_run_keeps_the_other_rows_of_the_same_model(tmp_path):
     assert rows_after("b", long=4) == {"long": 4}
 
 
-def test_the_chart_draws_the_median_ratio_to_the_scale_of_llama_cpp():
-    rounds = [{"ours": ours, "theirs": theirs} for ours, theirs in ((30, 20), (20, 20), (20, 10))]
-    row = {"stages": 1, "quantize": "int8", "workload": "solo", "peer": "Q8_0"}
+def test_the_chart_draws_the_median_ratio_to_the_scale_of_the_faster_peer():
+    rounds = [
+        {"ours": ours, "theirs": theirs, "peers": {"llama.cpp": 9, "OpenVINO": theirs}}
+        for ours, theirs in ((30, 20), (20, 20), (20, 10))
+    ]
+    row = {"stages": 1, "quantize": "int8", "workload": "solo", "has_experts": False}
     svg = chart.draw({"model": "a/b", "cores": 2, "rows": {"int8": row | {"rounds": rounds}}})
     bar, [level] = svg.findall("rect")[1], svg.findall("line")
     left = float(bar.get("x"))
     unit = float(level.get("x1")) - left
     assert float(bar.get("width")) == 1.5 * unit
-    assert {"1 stage, int8, solo", "20.0 against 20.0 (Q8_0)"} <= set(svg.itertext())
+    assert {"1 stage, int8, solo", "20.0 against 20.0 (OpenVINO)"} <= set(svg.itertext())
 
 
 def test_a_slow_wire_keeps_packets_whole_and_in_order_both_ways():
