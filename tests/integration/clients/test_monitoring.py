@@ -71,6 +71,20 @@ def test_the_prefix_cache_shows_in_usage_and_in_counters(http):
     assert [Scrape(http)(name) - before(name) for name in names] == [140, 64]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 16}),
+    ],
+)
+def test_the_agents_routes_are_counted(http, path, body):
+    before = Scrape(http)
+    usage = http.post(path, json=body | {"model": "tiny"}).json()["usage"]
+    names = "vllm:request_success_total", "vllm:generation_tokens_total"
+    assert [Scrape(http)(name) - before(name) for name in names] == [1, usage["output_tokens"]]
+
+
 def test_counters_follow_requests_and_stages(http):
     wait_until(lambda: not Scrape(http)("vllm:num_requests_running"))
     before = Scrape(http)
