@@ -24,6 +24,7 @@ FLAGS = (
     "--prefix-cache-tokens=1024",  # So that the warm-up fills it, as time does in any server.
     "--stage-timeout=600",  # It must not take a peer's turn for a lost stage.
     "--spares=0",
+    "--weight-cache-gb=0",  # Writing it would take CPU from the first row.
     "--rebalance=never",
     "--address=local",
 )

@@ -27,7 +27,7 @@ WORKLOADS = {
     "solo": Workload(clients=1, waves=3, sentences=2, new_tokens=64),
     "crowd": Workload(clients=16, waves=1, sentences=2, new_tokens=64),
     "long": Workload(clients=1, waves=2, sentences=100, new_tokens=2, counts_prompt=True),
-    "deep": Workload(clients=1, waves=1, sentences=590, new_tokens=2, counts_prompt=True),
+    "deep": Workload(clients=1, waves=1, sentences=535, new_tokens=2, counts_prompt=True),
 }
 _PHRASES = (
     ("The driver", "A tired porter", "Our guard", "One passenger", "The young groom"),
