@@ -2,10 +2,13 @@
 
 import gc
 import os
+import tempfile
 
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # No test may join a cluster that it did not start.
+_NO_STATE = tempfile.TemporaryDirectory()  # Nor one that `stagecoach up` started.
+os.environ["XDG_STATE_HOME"] = _NO_STATE.name
 os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would hold up the other test workers.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Or those would starve Ray's actors.)
 gc.set_threshold(100_000)  # Imports go a fifth quicker.
@@ -13,6 +16,7 @@ gc.set_threshold(100_000)  # Imports go a fifth quicker.
 # Longest first, so that the workers end together.
 LONG_GROUPS = [
     "cluster",
+    "test_membership",
     "test_splits",
     "test_faults",
     "clients",

@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.launches import Launch, intercepted
 from cluster.cache_spec import CacheSpec
+from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.rounding import SCHEMES
 from cluster.kernels.gpu import block
 from cluster.kernels.gpu.attention import DeviceCache, index_scores
@@ -110,6 +111,7 @@ _OTHER_SCHEMES = {
     "FP8 e4m3": (Scheme("e4m3", 128, FP32), BF16),
     "FP8 e5m2": (Scheme("e5m2", 64, FP16), FP16),
     "MXFP4": (Scheme("e2m1", 32, BF16), BF16),
+    **{name: (TYPES[name].scheme, BF16) for name in ("Q4_1", "Q2_K", "Q4_K", "Q6_K")},
 }
 # What Llama 3.1 8B and Qwen3-30B-A3B launch, in bfloat16 and int4.
 USUAL: dict[str, Callable[[], None]] = {

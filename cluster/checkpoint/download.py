@@ -18,7 +18,7 @@ import tenacity
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import http_get, is_xet_available, repo_folder_name
-from huggingface_hub.utils import WeakFileLock, build_hf_headers
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, get_session, hf_raise_for_status
 from tqdm import tqdm
 
 from cluster.errors import ModelError
@@ -107,3 +107,17 @@ def reporter(on_progress: Callable[[int, int], None]) -> Any:
             on_progress(int(self.n), int(self.total or 0))
 
     return Reporter
+
+
+@with_retries
+def read_range(
+    name: str, commit: str, filename: str, offset: int, length: int
+) -> tuple[bytes, int]:
+    """Up to `length` bytes of a file, and its whole size."""
+    url = huggingface_hub.hf_hub_url(name, filename, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+        hf_raise_for_status(response)
+        if "Content-Range" not in response.headers:
+            raise ModelError("the server does not send parts of files")
+        return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])

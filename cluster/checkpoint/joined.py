@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cluster.checkpoint.tensor_file import RUN_BYTES, Box, Form, StoredTensor
+from cluster.checkpoint.tensor_file import RUN_BYTES, Box, Form, Readable
 from cluster.errors import ModelError
 
 
@@ -31,10 +31,10 @@ class JoinedTensor(NamedTuple):
 
     form: Form
     axis: int
-    parts: list[tuple[int, StoredTensor]]
+    parts: Sequence[tuple[int, Readable]]
 
     @classmethod
-    def whole(cls, stored: StoredTensor) -> "JoinedTensor":
+    def whole(cls, stored: Readable) -> "JoinedTensor":
         return cls(stored.form, 0, [(0, stored)])
 
     def box(self, part: Slice | None) -> Box:

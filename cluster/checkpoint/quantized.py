@@ -9,17 +9,18 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.awq import Awq
 from cluster.checkpoint.layouts.compressed import CompressedTensors
 from cluster.checkpoint.layouts.fp8 import Fp8
+from cluster.checkpoint.layouts.gguf import Gguf
 from cluster.checkpoint.layouts.gptq import Gptq
 from cluster.checkpoint.layouts.layout import Layout
-from cluster.checkpoint.layouts.matrix import StoredMatrix
+from cluster.checkpoint.layouts.matrix import Matrix
 from cluster.checkpoint.layouts.modelopt import ModelOpt
 from cluster.checkpoint.layouts.mxfp4 import Mxfp4
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError, one_line
 
 _LAYOUTS: dict[str, type[Layout]] = {
-    "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8, "gptq": Gptq,
-    "modelopt": ModelOpt, "mxfp4": Mxfp4,
+    "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8, "gguf": Gguf,
+    "gptq": Gptq, "modelopt": ModelOpt, "mxfp4": Mxfp4,
 }  # fmt: skip
 
 
@@ -47,7 +48,7 @@ class ModelWeights:
         parts = {name for tensors in self._quantized.values() for name in tensors}
         return [name for name in self.plain.names() if name not in parts] + list(self._quantized)
 
-    def matrix(self, name: str, transposed: bool = False) -> StoredMatrix | None:
+    def matrix(self, name: str, transposed: bool = False) -> Matrix | None:
         """None unless the tensor is quantized."""
         if not self._layout or name not in self._quantized:
             return None

@@ -1,29 +1,38 @@
-"""Where a model's files are: a folder, or one commit of a Hub repository."""
+"""Where a model's files are: a folder, GGUF files, or one commit of a Hub repository."""
 
-import errno
+import contextlib
+import hashlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
+from functools import cache
+from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
+import platformdirs
 from huggingface_hub import errors as hub_errors
 
-from cluster.errors import ModelError, one_line
+from cluster.checkpoint import hub
+from cluster.checkpoint.gguf import names as gguf_names
+from cluster.errors import ModelError
 
 # Called with the bytes done and the total bytes.
 OnProgress = Callable[[int, int], None]
 
 MODEL_FILE, META_FILE = "model.safetensors", "sharding_meta.json"
 INDEX_FILE, _SHARD = "model.safetensors.index.json", "model*-of-*.safetensors"
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
-_PICKLE = "pickle files, which can run code and are never loaded"
-_OTHER_FORMATS = {
-    "pytorch_model*.bin": _PICKLE, "*.pt": _PICKLE, "*.pth": _PICKLE,
-    "*.gguf": "GGUF files, which are not read",
-}  # fmt: skip
+WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
+_PICKLES = "pytorch_model*.bin", "*.pt", "*.pth"
+# Not every JSON or text file, since a model's folder may hold its owner's own.
+_SMALL_FILES = (
+    "config.json", "generation_config.json", "*processor_config.json", "*quant*_config.json",
+    INDEX_FILE, META_FILE, gguf_names.GGUF_INDEX, "tokenizer*.json", "special_tokens_map.json",
+    "added_tokens.json", "*vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model",
+    "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+_LARGEST_SMALL_FILE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -34,43 +43,93 @@ class ModelSource:
     commit: str | None
     # A job's working directory is unpacked at another path on each node.
     relative_name: str | None = None
+    gguf: tuple[str, ...] = ()  # The files in that folder or repository, if the model is GGUF.
+    stamp: str = field(default="", compare=False)  # It changes with a folder's files.
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelSource":
         """`revision` is a branch, a tag or a commit of a Hub repository."""
-        path = Path(model).expanduser()
-        if path.is_dir() and revision:
-            raise ModelError(f"{model} is a folder, so it has no revision {revision!r}")
+        path, (repository, _, quantization) = Path(model).expanduser(), model.partition(":")
+        if path.exists() and revision:
+            kind = "folder" if path.is_dir() else "file"
+            raise ModelError(f"{model} is a {kind}, so it has no revision {revision!r}")
         if path.is_dir():
             source = cls(str(path.absolute()), None, os.path.relpath(path))
+        elif path.is_file() and (gguf_names.is_gguf(model) or _begins_as_gguf(path)):
+            parts = gguf_names.parts_of(path.name)
+            source = cls(str(path.parent.absolute()), None, os.path.relpath(path.parent), parts)
+            if missing := [name for name in parts if not source.local(name)]:
+                raise ModelError(
+                    f"{model} is one of {len(parts)} parts, and {missing[0]} is missing"
+                )
         elif path.exists():
-            raise ModelError(f"{model} is a file: give the model's folder, or a .yaml config")
+            raise ModelError(
+                f"{model} is a file: give the model's folder, a .gguf file, or a .yaml config"
+            )
+        elif gguf_names.is_gguf(model) and not quantization:
+            raise ModelError(f"there is no file {model} (one on the Hub is OWNER/REPO:Q4_K_M)")
         elif model.startswith((".", "~", os.sep)):
             raise ModelError(f"there is no folder {model}")
+        elif quantization:
+            commit, names = hub.listing(repository, revision)
+            source = cls(
+                repository, commit, gguf=gguf_names.chosen(repository, names, quantization)
+            )
         else:
-            path = _download_small_files(model, revision)
-            source = cls(model, path.name)
-        if not (path / "config.json").is_file():
-            raise ModelError(f"{model} has no config.json, so it is not a Transformers model")
-        if not source.commit and _lacks_index(os.listdir(path)):
+            source = cls(model, (path := hub.small_files(model, revision)).name)
+        if not source.gguf and not (path / "config.json").is_file():
+            advice = source._gguf_advice(source._listed()) or "it is not a Transformers model"
+            raise ModelError(f"{model} has no config.json, so {advice}")
+        if not (source.commit or source.gguf) and _lacks_index(os.listdir(path)):
             raise source.no_weights()
-        return source
+        return source if source.commit else replace(source, stamp=source._stamp())
+
+    @property
+    def copies(self) -> Path:
+        """Where this node keeps what it has copied from others."""
+        return _cache("copies", self.name, self.commit, self.gguf, self.stamp)
 
     def folder(self) -> Path:
         """A local folder with the config, the tokenizer and the index of the weights."""
+        if folder := self.local_folder():
+            return folder
+        if self.gguf and (self.commit or all(map(self.local, self.gguf))):
+            return self._describe_gguf()
         if self.commit:
-            return _download_small_files(self.name, self.commit)
-        if os.path.isdir(self.name):
-            return Path(self.name)
-        if self.relative_name and Path(self.relative_name, "config.json").is_file():
-            return Path(self.relative_name)
-        raise ModelError(f"there is no model in {self.name} on this node")
+            return hub.small_files(self.name, self.commit)
+        raise ModelError(f"there is no model in {Path(self.name, *self.gguf[:1])} on this node")
+
+    def local_folder(self) -> Path | None:
+        """The same, if it is on this node already."""
+        own = self._described() if self.gguf else self._root()
+        with contextlib.suppress(ModelError):
+            if self.commit and not self.gguf:  # A download that was cut short leaves a folder too.
+                own = hub.small_files(self.name, self.commit, only_cached=True)
+            if (own / "config.json").is_file():
+                return own
+        return copied if (copied := self.copies / "small").is_dir() else None
+
+    def local(self, filename: str) -> Path | None:
+        """One file, if it is on this node."""
+        return path if (path := self._root() / filename).is_file() else None
+
+    def small_files(self) -> dict[str, Path]:
+        """All that a node needs but the weights, by name. Empty unless this node has them."""
+        if not (folder := self.local_folder()):
+            return {}
+        found = _matching(folder, _SMALL_FILES)
+        return {name: p for name, p in found.items() if p.stat().st_size <= _LARGEST_SMALL_FILE}
+
+    def weight_files(self) -> dict[str, Path]:
+        """Those that are on this node, by name."""
+        if self.gguf:
+            return {name: path for name in self.gguf if (path := self.local(name))}
+        return _matching(self._root(), WEIGHT_FILES)
 
     def fetch(self, filename: str, on_progress: OnProgress | None = None) -> Path | None:
         """One file, downloaded if need be. None if the model has no such file."""
         if not self.commit:
-            path = self.folder() / filename
-            return path if path.is_file() else None
+            return self.local(filename)
         from cluster.checkpoint.download import download  # A folder needs none of its libraries.
 
         try:
@@ -78,43 +137,89 @@ class ModelSource:
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
-            raise ModelError(f"cannot get {filename} of {self.name}: {_reason(error)}") from error
+            raise ModelError(
+                f"cannot get {filename} of {self.name}: {hub.reason(error)}"
+            ) from error
 
     def check_access(self) -> None:
-        """Raises unless this node could get the weights. It downloads none of them."""
-        folder = self.folder()
-        if any(folder.glob("*.safetensors")) or any(folder.glob("rank_*/*.safetensors")):
+        """Raises unless this node could get the weights by itself. It downloads none of them."""
+        if self.weight_files():
             return
         if not self.commit:
+            if not (self._root() / "config.json").is_file():
+                raise ModelError(
+                    f"there is no model in {Path(self.name, *self.gguf[:1])} on this node"
+                )
             raise self.no_weights()
         try:
-            files = _snapshot(
-                self.name, self.commit, allow_patterns=["*.safetensors"], dry_run=True
-            )
+            wanted = list(self.gguf or WEIGHT_FILES[:1])
+            files = hub.snapshot(self.name, self.commit, allow_patterns=wanted, dry_run=True)
         except Exception as error:
-            raise ModelError(f"cannot get the weights of {self.name}: {_reason(error)}") from error
+            why = hub.reason(error)
+            raise ModelError(f"cannot get the weights of {self.name}: {why}") from error
         if not files:
             raise self.no_weights()
 
     def no_weights(self) -> ModelError:
         """The error for a model that has no safetensors file, naming what it has instead."""
-        if not self.commit:
-            names = os.listdir(self.folder())
-        else:
-            try:
-                names = huggingface_hub.HfApi().list_repo_files(self.name, revision=self.commit)
-            except Exception:  # The list would only have made the message more exact.
-                names = []
-        if _lacks_index(names):
+        if _lacks_index(names := self._listed()):
             return ModelError(f"{self.name} has its weights in several files, but no {INDEX_FILE}")
+        if advice := self._gguf_advice(names):
+            return ModelError(f"{self.name} has no safetensors weights, so {advice}")
         for name in sorted(names):
-            for pattern, kind in _OTHER_FORMATS.items():
-                if fnmatch(name, pattern):
-                    return ModelError(
-                        f"{self.name} has no safetensors weights, only {kind} ({name})"
-                    )
+            if any(fnmatch(name, pattern) for pattern in _PICKLES):
+                return ModelError(
+                    f"{self.name} has no safetensors weights, only pickle files, which can run "
+                    f"code and are never loaded ({name})"
+                )
         where = "" if self.commit else " on this node"
         return ModelError(f"{self.name} has no safetensors weights{where} (no model.safetensors)")
+
+    def _root(self) -> Path:
+        if self.commit:
+            return hub.cached_folder(self.name, self.commit)
+        mark = self.gguf[0] if self.gguf else "config.json"
+        places = [Path(place) for place in (self.name, self.relative_name) if place]
+        return next((place for place in places if (place / mark).is_file()), places[0])
+
+    def _listed(self) -> list[str]:
+        """Only to make a message more exact."""
+        with contextlib.suppress(ModelError, OSError):
+            return (
+                hub.listing(self.name, self.commit)[1] if self.commit else os.listdir(self._root())
+            )
+        return []
+
+    def _gguf_advice(self, names: list[str]) -> str | None:
+        if not (models := gguf_names.models_among(names)):
+            return None
+        ending = f":{gguf_names.quantization_of(models[0])}" if self.commit else f"/{models[0]}"
+        return f"name one of its GGUF files, as in {self.name}{ending}"
+
+    def _stamp(self) -> str:
+        files = self.weight_files() | ({} if self.gguf else self.small_files())
+        stats = {name: path.stat() for name, path in sorted(files.items())}
+        return _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+
+    def _described(self) -> Path:
+        return _cache("gguf", self.name, self.gguf, self.commit or self._stamp(), _reader_version())
+
+    def _describe_gguf(self) -> Path:
+        from cluster.checkpoint.gguf.folder import write_folder
+        from cluster.checkpoint.gguf.parts import open_parts
+
+        target = self._described()
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+                paths = {name: self.local(name) for name in self.gguf}
+                parts = open_parts(paths, self.name, self.commit, Path(scratch))
+                write_folder(parts, written := Path(scratch, "folder"))
+                with contextlib.suppress(OSError):  # Another process was first.
+                    written.rename(target)
+        except OSError as error:
+            raise ModelError(f"cannot write in {target.parent}: {error.strerror}") from error
+        return target
 
 
 def _lacks_index(names: list[str]) -> bool:
@@ -122,42 +227,27 @@ def _lacks_index(names: list[str]) -> bool:
     return in_shards and not {INDEX_FILE, "model.safetensors"} & set(names)
 
 
-def _download_small_files(name: str, revision: str | None) -> Path:
-    try:
-        # Of what is in folders, only further chat templates are wanted.
-        nested = [f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja"]
-        return Path(_snapshot(name, revision, allow_patterns=_SMALL_FILES, ignore_patterns=nested))
-    except Exception as error:
-        raise ModelError(f"model '{name}' is not a folder, and {_reason(error)}") from error
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama's files have no ending."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
-def _snapshot(name: str, revision: str | None, **options: Any) -> Any:
-    from cluster.checkpoint.download import reporter, with_retries
-
-    options |= {"revision": revision, "tqdm_class": reporter(lambda *_: None)}
-    return with_retries(huggingface_hub.snapshot_download)(name, **options)
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): path for path in paths if os.path.isfile(path)}
 
 
-def _reason(error: BaseException) -> str:
-    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, hub_errors.HFValidationError):
-        return "it is not a valid Hub id"
-    if isinstance(error, hub_errors.GatedRepoError):
-        return "it is gated on the Hub: accept its terms there and set HF_TOKEN"
-    if isinstance(error, hub_errors.RevisionNotFoundError):
-        return "the Hub has no such revision of it"
-    if isinstance(error, hub_errors.HfHubHTTPError):
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            return (
-                f"the Hub does not offer it (HTTP {status}): "
-                "check the spelling, or set HF_TOKEN if it is private"
-            )
-        return f"the Hub answered HTTP {status}"
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-        cache = huggingface_hub.constants.HF_HUB_CACHE
-        return f"the Hub's cache, {cache}, cannot be written: set HF_HOME to a folder that can"
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
-        return "it is not in the local cache while HF_HUB_OFFLINE is set"
-    return f"the download from the Hub failed ({one_line(error)})"
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def _cache(kind: str, *identity: object) -> Path:
+    return Path(platformdirs.user_cache_dir("stagecoach"), kind, _digest(identity))
+
+
+@cache
+def _reader_version() -> str:
+    code = sorted(Path(gguf_names.__file__).parent.glob("*.py"))
+    return _digest([metadata.version("transformers"), *map(Path.read_bytes, code)])

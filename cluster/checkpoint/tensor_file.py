@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -45,6 +45,13 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
+
+
+class Readable(Protocol):
+    @property
+    def form(self) -> Form: ...
+
+    def read(self, box: Box) -> np.ndarray: ...
 
 
 class StoredTensor(NamedTuple):

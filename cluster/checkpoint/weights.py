@@ -3,27 +3,25 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
+from cluster.checkpoint.files import Files, OnFile
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
 from cluster.checkpoint.source import INDEX_FILE, META_FILE, MODEL_FILE, ModelSource
-from cluster.checkpoint.tensor_file import DTYPES, Form, StoredTensor, read_header
+from cluster.checkpoint.tensor_file import DTYPES, Form, Readable
 from cluster.errors import ModelError, one_line
 
 if TYPE_CHECKING:
+    from cluster.checkpoint.gguf.tensors import GgufTensors
     from cluster.checkpoint.shards import Shards
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_VALUES = 1 << 20
 ROW_MULTIPLE = 32  # Pieces begin on a panel of the packed layout.
-
-# Called with a file's name, its bytes done and its total bytes.
-OnFile = Callable[[str, int, int], None]
 
 
 class TensorInfo(NamedTuple):
@@ -32,34 +30,58 @@ class TensorInfo(NamedTuple):
 
 
 class Weights:
-    """An ordinary model or a shard folder. A file is downloaded when it is first needed."""
+    """Safetensors, shards or GGUF. A file is downloaded when it is first needed."""
 
     def __init__(
-        self, source: ModelSource, on_download: OnFile, on_verify: OnFile = lambda *_: None
+        self,
+        source: ModelSource,
+        on_download: OnFile,
+        on_verify: OnFile = lambda *_: None,
+        files: Files | None = None,
     ) -> None:
-        self._source, self._on_download = source, on_download
-        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        """`files` take the place of this node's own and of `on_download`."""
+        self._source, self._access = source, files or Files(source, on_download)
+        self._headers: dict[str, dict[str, Readable]] = {}
         self._files: dict[str, str] = {}
         self._shards: Shards | None = None
+        self.gguf: GgufTensors | None = None
         folder = source.folder()
+        if source.gguf:
+            from cluster.checkpoint.gguf import tensors
+
+            self.gguf = tensors.GgufTensors(folder, self._access.tensor)
+            self._files = {name: p.tensors[0].file for name, p in self.gguf.parameters.items()}
+            return
         if has_meta := os.path.lexists(folder / META_FILE):
             # Imported here, so that an ordinary model loads on a machine without pydantic.
             from cluster.checkpoint import meta, shards
 
             if isinstance(found := meta.read_meta(folder), meta.PipelineMeta):
-                self._shards = shards.Shards(folder, found, on_verify, self._fetch)
+                self._shards = shards.Shards(folder, found, on_verify, self._access.whole)
                 return
         if (index := folder / INDEX_FILE).is_file():
             try:
                 self._files = dict(json.loads(index.read_bytes())["weight_map"])
             except (ValueError, KeyError, TypeError) as error:
                 raise ModelError(f"{index} is malformed: {one_line(error)}") from error
-        elif has_meta and not self._fetch(MODEL_FILE):
+        elif has_meta and self._access.header(MODEL_FILE) is None:
             raise ModelError(
                 f"{source.name} is a training checkpoint: merge it with `stagecoach consolidate`"
             )
         else:
             self._files = dict.fromkeys(self._header(MODEL_FILE), MODEL_FILE)
+
+    @classmethod
+    def reporting(
+        cls, source: ModelSource, on_progress: OnFile, files: Files | None = None
+    ) -> "Weights":
+        """`on_progress` is told what is being done, in words."""
+        return cls(
+            source,
+            lambda name, *done: on_progress(f"downloading {name}", *done),
+            lambda name, *done: on_progress(f"checking {name}", *done),
+            files,
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in (self._shards.meta.tensors if self._shards else self._files)
@@ -89,7 +111,7 @@ class Weights:
 
     def pieces(self, name: str, part: Slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         """Runs of the rows of a tensor or of its `part`, each with its first row's index there."""
-        tensor = self._tensor(name, part)
+        tensor = self.tensor(name, part)
         shape, dtype = tensor.form.shape, getattr(torch, DTYPES[tensor.form.dtype][0])
         rows, *rest = tensor.box(part)
         step = rows_in_a_piece(math.prod(shape[1:]))
@@ -99,14 +121,26 @@ class Weights:
 
     def runs(self, name: str, part: Slice | None = None) -> Iterator[np.ndarray]:
         """The bytes of a tensor of any type, or of its `part`, in order."""
-        return self._tensor(name, part).runs(part)
+        return self.tensor(name, part).runs(part)
 
     def form(self, name: str) -> Form:
-        return (self._shards.meta.tensors[name] if self._shards else self._tensor(name)).form
+        if self.gguf:
+            return self.gguf.form(name)
+        return (self._shards.meta.tensors[name] if self._shards else self.tensor(name)).form
 
-    def _tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
+    def prefetch(self, names: Iterable[str]) -> None:
+        """Get these together, if they are on another node. Shards come as whole files."""
+        if self.gguf:
+            self._access.prefetch(part for name in names for part in self.gguf.stored(name))
+        elif not self._shards:
+            self._access.prefetch(self.tensor(name).parts[0][1] for name in names)
+
+    def tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
+        """It can be read at least within `part`."""
         if self._shards:
             return self._shards.tensor(name, part)
+        if self.gguf:
+            return JoinedTensor.whole(self.gguf.tensor(name))
         filename = self._files[name]
         if name not in (header := self._header(filename)):
             raise ModelError(
@@ -114,17 +148,14 @@ class Weights:
             )
         return JoinedTensor.whole(header[name])
 
-    def _header(self, filename: str) -> dict[str, StoredTensor]:
+    def _header(self, filename: str) -> dict[str, Readable]:
         if filename not in self._headers:
-            if (path := self._fetch(filename)) is None:
+            if (header := self._access.header(filename)) is None:
                 if filename == MODEL_FILE:
                     raise self._source.no_weights()
                 raise ModelError(f"{self._source.name} has no {filename}")
-            self._headers[filename] = read_header(path)
+            self._headers[filename] = header
         return self._headers[filename]
-
-    def _fetch(self, filename: str) -> Path | None:
-        return self._source.fetch(filename, lambda *done: self._on_download(filename, *done))
 
 
 def rows_in_a_piece(row_values: int) -> int:

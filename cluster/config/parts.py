@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from cluster.validation import Amount, Count, Natural, Positive, Secret, Strict, listed
 
+TOKEN_VARIABLE = "STAGECOACH_TOKEN"
 KEY_VARIABLE = "STAGECOACH_API_KEY"
 NGRAM, MTP = "ngram", "mtp"  # The values of `draft` that name no model.
 SEQS_PER_STEP = 64

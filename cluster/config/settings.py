@@ -59,7 +59,7 @@ _PART_OF = {key: name for name, kind in _PARTS.items() for key in kind.model_fie
 
 
 def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
-    """`model` is a Hub id, a folder or a YAML file. Overrides that are None are ignored."""
+    """`model` is a Hub id, a folder, GGUF or YAML. Overrides that are None are ignored."""
     model = os.fspath(model)
     given = {key: value for key, value in overrides.items() if value is not None}
     if key := os.environ.get(KEY_VARIABLE):  # Read here, since a replica may not inherit it.
@@ -69,14 +69,18 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
     replaced = replaced_by(given)
     stored = {k: v for k, v in read_yaml(model).items() if v is not None and k not in replaced}
     for key in ("model", "draft"):
-        if isinstance(name := stored.get(key), str) and not os.path.isdir(name):
+        if isinstance(name := stored.get(key), str) and not _is_model(Path(name)):
             beside = Path(model).parent / name
-            if name and name not in (NGRAM, MTP) and beside.is_dir():
+            if name and name not in (NGRAM, MTP) and _is_model(beside):
                 stored[key] = str(beside)
     if isinstance(name := stored.get("chat_template"), str) and not os.path.isfile(name):
         beside = Path(model).parent / name
         stored["chat_template"] = str(beside) if os.path.isfile(beside) else name
     return _grouped(stored | given, origin=model)
+
+
+def _is_model(path: Path) -> bool:
+    return os.path.isdir(path) or (path.suffix.lower() == ".gguf" and os.path.isfile(path))
 
 
 def _grouped(values: Mapping[str, Any], origin: str | None = None) -> Settings:

@@ -103,11 +103,7 @@ class Stage:
         plan = tensor_plan(traced_model, ranks, rank)
 
         traced_model.place(backend.device, backend.dtype)
-        weights = weights or Weights(
-            source,
-            on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
-            on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
-        )
+        weights = weights or Weights.reporting(source, on_progress)
         loader = Loader(traced_model, weights, backend, plan, self._group, kept or {}, weight_cache)
         mtp_model = None
         if mtp and any(end == len(traced_model.layers) for _, end in ranges):

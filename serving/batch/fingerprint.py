@@ -18,7 +18,9 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 def model_prefix(source: ModelSource) -> str:
     """The model's part of a row id. A folder is hashed by content, as its path varies by job."""
     digest = hashlib.sha256((source.commit or "").encode())
-    for pattern in () if source.commit else _FILES:
+    for name in source.gguf:
+        digest.update(name.encode() if source.commit else _sample(source.weight_files()[name]))
+    for pattern in () if source.commit or source.gguf else _FILES:
         for path in sorted(source.folder().glob(pattern)):
             digest.update(_sample(path))
     return ID_START + digest.hexdigest()[:8]

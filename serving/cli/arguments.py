@@ -4,19 +4,20 @@ import argparse
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
 from cluster.config import Settings, load_settings
-from cluster.config.parts import KEY_VARIABLE, ServerSettings
+from cluster.config.parts import KEY_VARIABLE, TOKEN_VARIABLE, ServerSettings
 from cluster.config.settings import FIELDS
 from cluster.config.split import SPLIT_FLAGS
 from cluster.validation import Secret
 from serving.api.guards.loopback import is_loopback
+from serving.cli.own_cluster import use_own_cluster
 
-_MODEL = "a Hub id, a folder, or a YAML file of settings"
+_MODEL = "a Hub id, a folder, FILE.gguf, OWNER/REPO:Q4_K_M, or a YAML file of settings"
 _HTTP_ONLY = set(ServerSettings.model_fields)
 _API_ONLY = _HTTP_ONLY | {"served_model_name", "tool_call_parser"}  # Batch files use these too.
 _URL = "http://127.0.0.1:8000"
@@ -28,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\d")  # As in `--offsets -1,1`.
 
     def error(self, message: str) -> NoReturn:
-        message = re.sub(r"(--api.?key[= ])\S+", r"\1...", message)  # Never echo a key.
+        message = re.sub(r"(-(?:api.?key|token)s?[= ])\S+", r"\1...", message)  # Never echo a key.
         self.exit(2, f"stagecoach: error: {message} (see {self.prog} --help)\n")
 
 
@@ -105,7 +106,41 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     doctor.add_argument("--address", help=FIELDS["address"].description)
     doctor.add_argument("--timeout", type=float, default=20, help="seconds a node has to answer")
     doctor.add_argument("--json", action="store_true")
+
+    up = command("up", "start a cluster on this machine, and print the line that joins another")
+    up.add_argument("--port", type=_between(1, 65535), help="where others join (default 6379)")
+    up.add_argument(
+        "--dashboard-port",
+        type=_between(1, 65535),
+        metavar="PORT",
+        help="for `ray job submit`, on loopback (default 8265)",
+    )
+    join = command("join", "add this machine to a cluster")
+    join.add_argument("head", metavar="HOST:PORT", help="as `stagecoach up` printed it")
+    token = os.environ.get(TOKEN_VARIABLE) or None
+    join.add_argument(
+        "--token", type=_key, default=token, required=not token, help=f"default: ${TOKEN_VARIABLE}"
+    )
+    for node in (up, join):
+        node.add_argument("--host", help="this machine's address or interface, if it has several")
+        node.add_argument(
+            "--cpus", type=_between(0, 4096), metavar="N", help="cores for stages (default: all)"
+        )
+    down = command("down", "move this machine's layers away, and end what `up` or `join` started")
+    down.add_argument("--force", action="store_true", help="end at once, as if the machine died")
+    down.add_argument(
+        "--timeout", type=_between(1, 86400), default=1800, help="seconds to wait (default 1800)"
+    )
     return parser.parse_args(argv)
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"should be from {least} to {most}")
+        return int(text)
+
+    return number
 
 
 def _key(text: str) -> str:
@@ -140,4 +175,6 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
             f"set {KEY_VARIABLE} or --api-key",
             stacklevel=1,
         )
+    if arguments.command != "shard" and not vars(arguments).get("cluster"):
+        use_own_cluster(settings.cluster.address)
     return settings

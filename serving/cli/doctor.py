@@ -8,6 +8,7 @@ from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.plan.shortfall import size
 from serving.cli import drawing
+from serving.cli.own_cluster import use_own_cluster
 from serving.cli.progress import Progress
 
 
@@ -15,8 +16,6 @@ def run(arguments: Namespace) -> int:
     if not 0 < arguments.timeout <= 3600:
         raise ConfigError(f"--timeout should be above 0 and at most 3600, not {arguments.timeout}")
     from cluster.checkpoint.source import ModelSource
-    from cluster.runtime.nodes.doctor import examine
-    from cluster.runtime.ray_env.connect import connected
 
     source, address = None, arguments.address
     if arguments.model:
@@ -25,6 +24,10 @@ def run(arguments: Namespace) -> int:
             ModelSource.find(settings.model.model, settings.model.revision),
             settings.cluster.address,
         )
+    use_own_cluster(address)
+    from cluster.runtime.nodes.doctor import examine
+    from cluster.runtime.ray_env.connect import connected
+
     with Progress() as progress, connected(address, preload=()):
         progress.step("checking nodes and links")
         report = examine(source, arguments.timeout)
@@ -36,9 +39,10 @@ def run(arguments: Namespace) -> int:
 
 
 def _draw(report: dict[str, Any]) -> None:
-    from cluster.runtime.nodes.doctor import UNCHECKED
+    from cluster.runtime.nodes.doctor import FROM_A_PEER, UNCHECKED
 
     out, access = drawing.console(), {None: "not given", "ok": "readable", UNCHECKED: "?"}
+    access[FROM_A_PEER] = FROM_A_PEER
     nodes = drawing.table(
         "node", "devices", "CPU kernels", "free memory", "interface", "model", "versions"
     )

@@ -60,6 +60,9 @@ def run(arguments: Namespace) -> None:
                     server.status()
                 if tick % _TICKS_PER_POLL == 0:
                     _check(server.states())
+                    if server.is_cluster_ending():
+                        server.on_log("stopping, since `stagecoach down` is ending the cluster")
+                        return server.finish()
         except KeyboardInterrupt:
             server.finish(wait_s=0)
 

@@ -12,6 +12,7 @@ from ray import serve
 from cluster.config import Settings
 from cluster.errors import PipelineError
 from cluster.runtime.model_info import ModelInfo
+from cluster.runtime.ray_env import departures
 from cluster.runtime.ray_env.calls import ON_HEAD, failure
 from cluster.runtime.ray_env.connect import connected, will_be_private
 from cluster.runtime.ray_env.liveness import ray_loss
@@ -34,6 +35,9 @@ class Server:
         if why := ray_loss():
             time.sleep(_FLUSH_S)  # The replica has seen it too, and is telling its clients.
             raise PipelineError(why)
+
+    def is_cluster_ending(self) -> bool:
+        return departures.EVERYONE in departures.announced()
 
     def states(self) -> States:
         self.check_ray()

@@ -36,6 +36,8 @@ def machines(tiny_model):
         shutil.copytree(tiny_model, head.disk / "project" / "model")
         (worker.disk / "site").mkdir()
         worker.environment["PYTHONPATH"] = f"{DISK}/site"
+        for host in head, worker:
+            host.environment["HF_HUB_CACHE"] = f"{DISK}/hub"
         head.start_ray()
         yield head, worker
 

@@ -193,15 +193,27 @@ def test_doctor_reports_nodes_and_links_and_names_what_is_wrong(head, worker, re
         said = stagecoach(head, "doctor", f"{DISK}/model", flags[0], flags[2], code=1).stdout
     assert f"2.0.1 on {WORKER}" in said
     assert f"{HEAD} cannot reach port {port} (Ray object manager) of {WORKER}" in said
-    assert f"node {WORKER}: there is no model in {DISK}/model" in said
+    assert "from a peer" in " ".join(said.split()) and "there is no model" not in said
 
 
 @pytest.mark.usefixtures("model_on_both")
-def test_a_worker_without_the_model_is_named_before_any_stage_loads(head, worker):
+@pytest.mark.parametrize("kind", ["folder", "shards", "hub"])
+def test_a_worker_without_the_model_copies_it_from_the_head(head, worker, tiny_model, kind):
+    """Neither host can reach the Hub, but the head has the model in its cache."""
     shutil.rmtree(worker.disk / "model")
-    flags = "--prompt=a", "--stages=2", f"--address={RAY_ADDRESS}"
-    said = stagecoach(head, "generate", f"{DISK}/model", *flags, code=1).stderr
-    assert f"error: node {WORKER} cannot load the model" in said and "loading" not in said
+    model = f"{DISK}/model"
+    if kind == "shards":
+        model = f"{DISK}/all-shards"
+        stagecoach(head, "shard", f"{DISK}/model", model, "--layers=3,1")
+    elif kind == "hub":
+        model, cached = "someone/tiny", head.disk / "hub" / "models--someone--tiny"
+        shutil.copytree(tiny_model, cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text("a" * 40)
+    flags = "--prompt=a", "--stages=2", "--max-tokens=9", "--json", f"--address={RAY_ADDRESS}"
+    answer = json.loads(stagecoach(head, "generate", model, *flags).stdout)
+    assert answer["token_ids"] == tiny.oracle_greedy(tiny_model, answer["prompt_token_ids"], 9)
+    assert {stage["address"] for stage in answer["stages"]} == {HEAD, WORKER}
 
 
 @pytest.mark.usefixtures("model_on_both")

@@ -6,6 +6,7 @@ import torch
 from cluster.checkpoint.rounding import SCHEMES, rounded
 from tests.gpu import DEVICE, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, random_prompts, save_two_layers
+from tests.parity.gguf import samples
 from tests.parity.quantized.models import from_sample, rounded_twin
 from tests.support.in_process import Chain, assert_as_transformers
 
@@ -38,6 +39,14 @@ def test_rounded_while_loading(tmp_path, family):
 )
 def test_a_published_layout(tmp_path, sample, family):
     assert_serves_as(*from_sample(sample, tmp_path, family))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "experts"])
+def test_a_gguf_file(name):
+    path, prompts = samples.sample(name), random_prompts(3)
+    chain = Chain(str(path), WHOLE, device=DEVICE, dtype="float32", max_graph_seqs=1)
+    samples.assert_as_transformers(path, prompts, chain.greedy(prompts, 2), name != "dense")
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 
 from benchmarks.gpu.launches import intercepted
+from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.kernels.gpu import cuda, dequantize, quantized
 from cluster.quantization import QuantizedWeight, Scheme
 from tests.gpu import ON_GPU, TORCH_DEVICE, needs_gpu
@@ -22,6 +23,7 @@ from tests.gpu.matrices import (
     matrix_of,
     random_piece,
 )
+from tests.parity.gguf.samples import random_blocks
 
 KINDS = "int8", "int4", "e4m3", "e5m2", "e2m1"
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NaN, in NumPy.
@@ -101,6 +103,15 @@ CASES = [
 @pytest.mark.parametrize(("scheme", "dtype", "rows", "columns", "depth"), CASES)
 def test_each_way_through_the_product(scheme, dtype, rows, columns, depth):
     assert_multiplies(scheme, dtype, rows, columns, depth)
+
+
+@pytest.mark.parametrize("rows", [2, 40, 257])
+@pytest.mark.parametrize("name", ["Q4_1", "Q3_K", "Q4_K", "Q6_K"])
+def test_mins_and_nested_scales(name, rows):
+    scheme, piece = TYPES[name].scheme, TYPES[name].unpacked(random_blocks(name, 19, 512))
+    x = torch.randn(rows, 512).half()
+    out = matrix_of(piece, scheme, FP16).multiply(x.to(TORCH_DEVICE))
+    assert_close(out, x.double() @ piece.widened(scheme).double().T, FP16)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.model.loading.tensor_plan import SPLIT_TYPES
+from tests.parity.gguf import samples
 from tests.parity.quantized.models import from_sample, rounded_twin
 from tests.support import tiny
 from tests.support.in_process import Chain, assert_as_transformers
@@ -126,6 +127,12 @@ def test_int8_is_rounded_alike_on_any_ranks(on_ranks, tmp_path):
     model = tiny.save_model(tmp_path / "model", num_hidden_layers=2, attention_bias=True)
     ranks = on_ranks(4, generate, model, (0, 2), "int8")
     assert_ranks_are_right(rounded_twin(model, "int8"), ranks)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_whose_blocks_are_cut_between_ranks(on_ranks):
+    path = samples.sample("dense")
+    samples.assert_as_transformers(path, PROMPTS, on_ranks(2, generate, str(path), (0, 2))[0])
 
 
 @pytest.mark.parametrize("sample", ["awq", "gptq-reordered"])

@@ -160,6 +160,9 @@ class World:
     async def draining(self):
         return {machine.node.id for machine in await self._listed() if machine.is_draining}
 
+    async def refuse_drain(self, node_ids, why):
+        """A simulated drain goes on regardless, as Ray's does."""
+
     async def survey(self, node, settings, timed):
         await asyncio.sleep(0.5)
         if self.machines[node.id].gate.is_open:

@@ -7,10 +7,13 @@ the IR that Numba lowers them to goes through LLVM's AArch64 backend.
 import os
 import re
 import tempfile
+from typing import get_args
 
 import numba
 from llvmlite import binding
 from numba.core import codegen
+
+from cluster.quantization import Kind
 
 TRIPLE, FEATURES = "aarch64-unknown-linux-gnu", "+neon,+fp-armv8"
 
@@ -25,26 +28,20 @@ def lowered_kernels():
     codegen.CPUCodeLibrary.add_ir_module = recording
     numba.njit(lambda: 0)()  # Numba has now chosen this machine's own features.
     numba.config.CPU_FEATURES = FEATURES
-    from cluster.kernels.cpu import (
-        matmul,
-        moe,
-        precompile,
-        quantized,
-        quantized_tile,
-        rounded,
-        simd,
-        tile,
-    )
+    from cluster.kernels.cpu import matmul, moe, precompile, quantized, rounded, simd, tile
+    from cluster.kernels.cpu.factors import Form
+    from cluster.kernels.cpu.nested_factors import NESTED
 
     assert simd.NAME == "NEON"
     precompile.load_kernels()
     moe.routine()
     for kind in matmul.KINDS.values():
         matmul.routine(kind)
-    for kind in quantized_tile.KINDS:
-        quantized.routine(kind, False)
-    for kind in rounded.KINDS:
-        rounded.routine(kind, tile.BFLOAT16)
+    k_quant = Form("int4", min(NESTED), has_mins=True)
+    for form in [*map(Form, get_args(Kind)), k_quant]:
+        quantized.routine(form, False)
+    for form in [*(Form(kind, tile.BFLOAT16) for kind in rounded.KINDS), k_quant]:
+        rounded.routine(form)
     return modules
 
 

@@ -1,6 +1,6 @@
 """Ray nodes as separate hosts: each has its own network, processes, name and disk. Needs root.
 
-The hosts are joined by one veth pair and have no route out.
+The hosts are joined by one veth pair, or by a bridge, and have no route out.
 """
 
 import contextlib
@@ -153,3 +153,38 @@ def two_hosts():
         for host in (head, worker):
             host.shell(f"ip address add {host.address}/24 dev wire && ip link set wire up")
         yield head, worker
+
+
+@contextlib.contextmanager
+def bare_hosts(count):
+    """A switch, then hosts that know nothing of Ray and have caches of their own.
+
+    The switch is also their gateway. It forwards nothing: see `packets_for_outside`.
+    """
+    with contextlib.ExitStack() as stack:
+        switch, *hosts = (
+            stack.enter_context(contextlib.closing(Host(f"host{n}", f"10.77.0.{n or 254}", "")))
+            for n in range(count + 1)
+        )
+        switch.shell(
+            "echo 0 > /proc/sys/net/ipv4/ip_forward && ip link add wire type bridge && "
+            f"ip address add {switch.address}/24 dev wire && ip link set wire up"
+        )
+        for number, host in enumerate(hosts):
+            wire = f"ip link add port{number} master wire up type veth peer wire netns {host.pid}"
+            switch.call(subprocess.run, wire.split(), check=True)
+            host.shell(
+                f"ip address add {host.address}/24 dev wire && ip link set wire up && "
+                f"ip route add default via {switch.address} && "
+                "mount --bind /dev/null /etc/resolv.conf && rm ray_bootstrap_config.yaml"
+            )
+            unset = "RAY_AUTH", "RAY_USAGE", "RAY_worker", "XDG_", "HF_"
+            host.environment = {
+                k: v for k, v in host.environment.items() if not k.startswith(unset)
+            }
+        yield switch, *hosts
+
+
+def packets_for_outside(switch):
+    names, counts, *_ = map(str.split, switch.shell("cat /proc/net/snmp").splitlines())
+    return int(counts[names.index("InAddrErrors")])

@@ -1,10 +1,14 @@
 """As much of the Hub's HTTP interface as a download uses, on loopback."""
 
+import contextlib
 import hashlib
 import json
 import re
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from huggingface_hub import constants
 
 REPO = "someone/tiny"
 
@@ -19,7 +23,25 @@ class Hub(ThreadingHTTPServer):
         self.token = None  # With one, the repository is gated.
         self.requests = 0
         self.outages = []  # Each is a method and the end of a path, to be answered once with 503.
-        self.sent = []  # Each file's name, and the byte from which it was sent.
+        self.sent = []  # Each file that was sent to its end, and from which byte.
+
+
+@contextlib.contextmanager
+def serving_as_the_hub(revisions, scratch, monkeypatch):
+    """This process then has an empty cache and no token."""
+    with Hub(revisions) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(scratch / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(scratch / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -58,14 +80,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
         if data is None:
             return self._reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        digest = hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1
+        digest = hashlib.sha256 if name.endswith((".safetensors", ".gguf")) else hashlib.sha1
         headers["ETag"] = f'"{digest(data).hexdigest()}"'
-        first = int(re.sub(r"\D", "", self.headers["Range"] or "0"))
-        if first:
-            headers["Content-Range"] = f"bytes {first}-{len(data) - 1}/{len(data)}"
-        if self.command == "GET":
+        first, last = (self.headers["Range"] or "bytes=0-").removeprefix("bytes=").split("-")
+        first, end = int(first), min(int(last or len(data)) + 1, len(data))
+        if is_part := bool(first or last):
+            headers["Content-Range"] = f"bytes {first}-{end - 1}/{len(data)}"
+        if self.command == "GET" and not last:
             hub.sent.append((name, first))
-        return self._reply(206 if first else 200, data[first:], headers)
+        return self._reply(206 if is_part else 200, data[first:end], headers)
 
     def _reply(self, status, body=b"", headers=None):
         self.send_response(status)

@@ -16,7 +16,7 @@ from cluster.errors import ModelError
 from cluster.model.stage import Stage
 from tests.support import tiny
 from tests.support.live import wait_until
-from tests.support.stand_in_hub import REPO, Hub
+from tests.support.stand_in_hub import REPO, serving_as_the_hub
 
 FILE = "model.safetensors"
 
@@ -36,17 +36,8 @@ def revisions(tmp_path_factory):
 
 @pytest.fixture
 def hub(revisions, tmp_path, monkeypatch):
-    with Hub(revisions) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
+    with serving_as_the_hub(revisions, tmp_path, monkeypatch) as hub:
         yield hub
-        hub.shutdown()
 
 
 @pytest.mark.parametrize(

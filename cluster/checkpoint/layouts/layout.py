@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from cluster.checkpoint.layouts.matrix import StoredMatrix
+from cluster.checkpoint.layouts.matrix import Matrix
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
@@ -26,12 +26,16 @@ class Layout(ABC):
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
         """How the config says that a module is stored. Only planning relies on this."""
 
+    def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
+        # Checkpoints store experts separately, under varying names, so one stands for all.
+        return self.scheme(f"{module}.0.down_proj" if role == "expert" else module, role, depth)
+
     @abstractmethod
     def find(self, weights: Weights) -> dict[str, list[str]]:
         """Each matrix's tensors, codes first, by the name that it would have unquantized."""
 
     @abstractmethod
-    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> StoredMatrix:
+    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> Matrix:
         """`transposed` says that the model has this weight as `[depth, columns]`."""
 
     def refusal(self, what: str) -> ModelError:

@@ -1,6 +1,7 @@
 """A stored quantized matrix, read as kernels take it: whole, one rank's part, or an expert."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.weights import Weights, rows_in_a_piece
 from cluster.errors import ModelError
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.quantization import BLOCK, QuantizedWeight, Scheme
 
 SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 
@@ -35,7 +36,7 @@ class Packed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StoredMatrix:
+class Matrix(ABC):
     """A `part` is a slice of the weight in the model's layout."""
 
     weights: Weights
@@ -43,25 +44,58 @@ class StoredMatrix:
     shape: tuple[int, ...]  # [columns, depth], preceded by the number of experts if stacked.
     scheme: Scheme
     transposed: bool  # The model has [depth, columns].
-    depth_first: bool  # The tensor of codes has the depth first.
-    per_word: tuple[int, int]  # The columns and the depth that one value of that tensor spans.
-    unpack: Callable[[torch.Tensor], torch.Tensor]  # Maps those values, columns first, to codes.
-    factors: Callable[[int], Factors]  # Takes an expert's index. A plain matrix is expert 0.
 
     @property
     def model_shape(self) -> tuple[int, ...]:
         *experts, columns, depth = self.shape
         return (*experts, depth, columns) if self.transposed else self.shape
 
+    @abstractmethod
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
-        """The stored tensors needed to read `part`. Scales are small, and stay whole."""
-        return dict.fromkeys(self.tensors) | {self.tensors[0]: self._words(part)}
+        """The stored tensors needed to read `part`."""
 
-    def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
+    @abstractmethod
+    def packed(self, part: Slice | None = None, expert: int = 0) -> Packed: ...
+
+    def widened(self, part: Slice | None = None) -> torch.Tensor:
+        """Dequantize to float32 in the model's shape, for a weight that no kernel multiplies."""
+        experts = range(math.prod(self.shape[:-2]))
+        whole = torch.stack(list(map(self.widened_expert, experts))).view(self.model_shape)
+        return whole.narrow(part.axis, part.start, part.end - part.start) if part else whole
+
+    def widened_expert(self, expert: int) -> torch.Tensor:
+        wide = self._widen(self.packed(None, expert))
+        return wide.T if self.transposed else wide
+
+    def _widen(self, packed: Packed) -> torch.Tensor:
+        wide = torch.cat([piece.widened(packed.scheme) for piece, _, _ in packed.pieces])
+        if packed.inputs is None:
+            return wide
+        return wide[:, packed.inputs.argsort()[: self.shape[-1]]]
+
+    def _spans(self, part: Slice | None) -> list[slice]:
+        """The columns and the depth of `part`."""
         spans = [slice(0, size) for size in self.shape[-2:]]
         if part:
             spans[part.axis ^ self.transposed] = slice(part.start, part.end)
-        columns, depth = spans
+        return spans
+
+
+@dataclass(frozen=True)
+class StoredMatrix(Matrix):
+    """One whose codes and scales are separate tensors."""
+
+    depth_first: bool  # The tensor of codes has the depth first.
+    per_word: tuple[int, int]  # The columns and the depth that one value of that tensor spans.
+    unpack: Callable[[torch.Tensor], torch.Tensor]  # Maps those values, columns first, to codes.
+    factors: Callable[[int], Factors]  # Takes an expert's index. A plain matrix is expert 0.
+
+    def stored(self, part: Slice | None) -> dict[str, Slice | None]:
+        """Scales are small, and stay whole."""
+        return dict.fromkeys(self.tensors) | {self.tensors[0]: self._words(part)}
+
+    def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
+        columns, depth = self._spans(part)
         scales, zeros, groups, gain = self.factors(expert)
         scheme, inputs, owners = self._regroup(groups, depth, scales.shape[1])
 
@@ -81,22 +115,6 @@ class StoredMatrix:
 
         width = depth.stop - depth.start if inputs is None else len(inputs)
         return Packed((columns.stop - columns.start, width), scheme, pieces(), inputs)
-
-    def widened(self, part: Slice | None = None) -> torch.Tensor:
-        """Dequantize to float32 in the model's shape, for a weight that no kernel multiplies."""
-        experts = range(math.prod(self.shape[:-2]))
-        whole = torch.stack(list(map(self.widened_expert, experts))).view(self.model_shape)
-        return whole.narrow(part.axis, part.start, part.end - part.start) if part else whole
-
-    def widened_expert(self, expert: int) -> torch.Tensor:
-        wide = self._widen(self.packed(None, expert))
-        return wide.T if self.transposed else wide
-
-    def _widen(self, packed: Packed) -> torch.Tensor:
-        wide = torch.cat([piece.widened(packed.scheme) for piece, _, _ in packed.pieces])
-        if packed.inputs is None:
-            return wide
-        return wide[:, packed.inputs.argsort()[: self.shape[-1]]]
 
     def _words(self, part: Slice | None) -> Slice | None:
         """The slice of the codes' tensor that is `part`, unless that would split a word."""
@@ -151,6 +169,8 @@ def scheme_of_part(scheme: Scheme, depth: int, width: int) -> Scheme:
     """The scheme for equal parts of the depth, which need not begin at a group boundary."""
     if width == depth:
         return scheme
+    if scheme.is_nested and width % BLOCK:
+        scheme = scheme._replace(scale_dtype=torch.float32)
     return scheme._replace(group=width if scheme.group >= depth else math.gcd(scheme.group, width))
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import product, starmap
+from typing import Any, NamedTuple, get_args
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from cluster.kernels.cpu import simd, tile
+from cluster.kernels.cpu.nested_factors import NESTED, load_factors
 from cluster.kernels.cpu.simd import FLOATS
-from cluster.kernels.cpu.tile import CACHE_LINE, IDLE_ROWS, INT64, RUN, Tile
+from cluster.kernels.cpu.tile import IDLE_ROWS, INT64, RUN, Tile
+from cluster.quantization import Kind
 
 ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
 # Statistics kept for each input row and run of lines: the row's sum over the run and, for the
@@ -17,11 +20,23 @@ ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
 TOTAL, UNIT, STATS = range(3)
 
 _PREFETCH_BYTES = 1024
+_FLOAT_KINDS = tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32
+
+
+class Form(NamedTuple):
+    """What a routine is compiled for. A tile is given its index in `FORMS`."""
+
+    kind: Kind
+    scale_kind: int | None = None  # None is any float, as the matrix says.
+    has_mins: bool = False  # They are where the zero points would be.
+
+
+FORMS = list(starmap(Form, product(get_args(Kind), (None, *_FLOAT_KINDS, *NESTED), (False, True))))
 
 
 class Factors:
-    def __init__(self, at: Tile, *extra: Any) -> None:
-        self._at, self._builder = at, at.builder
+    def __init__(self, form: Form, at: Tile, *extra: Any) -> None:
+        self._form, self._at, self._builder = form, at, at.builder
         self._group, self._scales, self._scale_kind, self._zeros, stats, self._stats_step = extra
         last = self._builder.add(at.at.depth, self._builder.sub(self._group, INT64(1)))
         self._groups = self._builder.sdiv(last, self._group)
@@ -61,6 +76,8 @@ class Factors:
             builder.store(simd.emit_multiply_add(builder, *terms), total)
 
     def subtract_stored_zeros(self) -> None:
+        if self._form.has_mins:
+            return
         with self._builder.if_then(self._builder.icmp_signed("!=", self._zeros, INT64(0))):
             self.subtract_zeros(
                 [self._line(self._zeros, ZERO_KIND, p) for p in range(self._at.panels)]
@@ -69,21 +86,24 @@ class Factors:
     def add_scaled(self) -> None:
         """Add the accumulators, times this group's scales, to the tile's output."""
         at, builder = self._at, self._builder
-        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(at.panels)]
-        for kind in (tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32):
+        known, panels = self._form.scale_kind, range(at.panels)
+        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in panels]
+        for kind in _FLOAT_KINDS if known is None else [known]:
             with builder.if_then(builder.icmp_signed("==", self._scale_kind, INT64(kind))):
                 for panel, cells in enumerate(held):
                     for half, scale in enumerate(self._line(self._scales, kind, panel)):
                         builder.store(scale, cells[half])
+        mins = [self._line(self._zeros, kind, panel) for panel in panels if self._form.has_mins]
         for (row, panel, half), total in at.sums.items():
             target = at.target(row, panel, half)
             scale, earlier = builder.load(held[panel][half]), builder.load(target, align=4)
             added = simd.emit_multiply_add(builder, builder.load(total), scale, earlier)
+            if mins:
+                minus_sum = builder.fneg(self.stat(row, TOTAL))
+                added = simd.emit_multiply_add(builder, minus_sum, mins[panel][half], added)
             builder.store(added, target, align=4)
 
     def _line(self, base: Any, kind: int, panel: int) -> list[Any]:
         at = self._at
         place = at.stepped(self._index, self._builder.mul(self._groups, at.at.spread), panel)
-        address = at.stepped(base, INT64(tile.line_bytes(kind)), place)
-        tile.prefetch(self._builder, address, 4 * CACHE_LINE)
-        return tile.load_line(self._builder, kind, address)
+        return load_factors(self._builder, kind, base, place)

@@ -15,9 +15,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cluster.kernels.cpu import simd, tile
-from cluster.kernels.cpu.factors import TOTAL, UNIT, Factors
+from cluster.kernels.cpu.factors import FORMS, TOTAL, UNIT, Factors
 from cluster.kernels.cpu.jit import helper
-from cluster.kernels.cpu.quantized_tile import KINDS, code_line_bytes
+from cluster.kernels.cpu.quantized_tile import code_line_bytes
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 from cluster.quantization import Scheme
@@ -83,7 +83,7 @@ def _load_codes(builder: Any, kind: str, address: Any) -> list[Any]:
 
 def _emit(number: int, at: Tile, *extra: Any) -> None:
     """The tile's `x` points at the digits from `split_run`, not at floats."""
-    kind, builder, factors = KINDS[number], at.builder, Factors(at, *extra)
+    kind, builder, factors = FORMS[number].kind, at.builder, Factors(FORMS[number], at, *extra)
     line_bytes = code_line_bytes(kind)
     sums = {cell: [cgutils.alloca_once(builder, WORDS) for _ in range(_DIGITS)] for cell in at.sums}
 

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 
 from cluster.kernels.cpu import integer_tile, quantized_tile, rounded, simd, tile
-from cluster.kernels.cpu.factors import STATS, TOTAL, ZERO_KIND
+from cluster.kernels.cpu.factors import FORMS, STATS, TOTAL, ZERO_KIND, Form
 from cluster.kernels.cpu.jit import helper
 from cluster.kernels.cpu.matmul import PackedMatrix, Panels, padded
 from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.nested_factors import NestedFactors, group_bytes
 from cluster.kernels.cpu.routine import compile_routine
 from cluster.kernels.cpu.simd import LANES, floats_of, row_at
 from cluster.kernels.cpu.tile import PANEL, RUN, TILE_ROWS
 from cluster.quantization import Kind, QuantizedWeight, Scheme
 
 _ROW_BLOCK = 8 * TILE_ROWS
-_ZERO_LINE = tile.line_bytes(ZERO_KIND)
 
 
 class QuantizedMatrix(Panels):
@@ -37,14 +37,20 @@ class QuantizedMatrix(Panels):
         shape = padded(columns) // PANEL, depth // interleave, PANEL * scheme.bits // 8, interleave
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
         groups = scheme.groups(depth)
-        self._scales = PackedMatrix(columns, groups, scheme.scale_dtype, arena)
+
+        def factors() -> NestedFactors | PackedMatrix:
+            if scheme.is_nested:
+                return NestedFactors(columns, depth, scheme.group, arena)
+            return PackedMatrix(columns, groups, scheme.scale_dtype, arena)
+
+        self._scales, self._mins = factors(), factors() if scheme.has_mins else None
         self._zeros = (
             PackedMatrix(columns, groups, torch.float16, arena) if scheme.has_zeros else None
         )
         self._gains = None
         if scheme.has_gains:
             self._gains = torch.from_numpy(arena.zeros((padded(columns),), np.float32))
-        parts = self._lines, self._scales, self._zeros, self._gains
+        parts = self._lines, self._scales, self._mins, self._zeros, self._gains
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
 
     def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
@@ -59,6 +65,8 @@ class QuantizedMatrix(Panels):
         self._scales.write(piece.scales, column, depth // self._scheme.group)
         if self._zeros and piece.zeros is not None:
             self._zeros.write(piece.zeros, column, depth // self._scheme.group)
+        if self._mins and piece.mins is not None:
+            self._mins.write(piece.mins, column, depth // self._scheme.group)
         if self._gains is not None and piece.gains is not None:
             self._gains[column : column + len(piece.gains)] = piece.gains
 
@@ -67,25 +75,32 @@ class QuantizedMatrix(Panels):
         codes = lines[ids // PANEL, :, ids % lines.shape[2]].reshape(len(ids), self.depth)
         if scheme.bits == 4:
             codes = np.where((ids % PANEL < LANES)[:, None], codes & 15, codes >> 4)
-        values = _values(scheme).take(codes)
+        values = _values(scheme.kind).take(codes)
+
+        def spread(factors: NestedFactors | PackedMatrix) -> np.ndarray:
+            return factors.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+
         if self._zeros:
-            values -= self._zeros.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+            values -= spread(self._zeros)
         if self._gains is not None:
             values *= self._gains.numpy()[ids, None]
-        return values * self._scales.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
+        values *= spread(self._scales)
+        return values - spread(self._mins) if self._mins else values
 
     def fields(self) -> dict[str, int]:
-        kind, passes = self._scheme.kind, self._passes
-        if passes is None:
-            own = routine(kind, self._in_integers)
+        scheme, passes, offsets = self._scheme, self._passes, self._zeros or self._mins
+        form = Form(scheme.kind, self._scales.kind, scheme.has_mins)
+        if passes is not None:
+            own = rounded.routine(form)
         else:
-            own = rounded.routine(kind, self._scales.kind)
+            is_usual = not (scheme.is_nested or scheme.has_mins)
+            own = routine(Form(scheme.kind) if is_usual else form, self._in_integers)
         return {
             "routine": own.address,
             "passes": 0 if passes is None else passes.ctypes.data,
             "weights": self._lines.data_ptr(),
             "scales": self._scales.address,
-            "zeros": self._zeros.address if self._zeros else 0,
+            "zeros": offsets.address if offsets else 0,
             "gains": 0 if self._gains is None else self._gains.data_ptr(),
             "group": self._scheme.group,
             "scale_kind": self._scales.kind,
@@ -93,8 +108,9 @@ class QuantizedMatrix(Panels):
 
 
 @cache
-def _values(scheme: Scheme) -> np.ndarray:
+def _values(kind: Kind) -> np.ndarray:
     """The value of each code, before zero point and scale."""
+    scheme = Scheme(kind, 1, torch.float32)
     codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
     return QuantizedWeight(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
 
@@ -129,8 +145,11 @@ def _compute_stats(matrix: Any, x: int, x_step: int, stats: Any, digits: Any) ->
 
 
 @cache
-def routine(kind: Kind, in_integers: bool) -> Any:
-    number, line = quantized_tile.KINDS.index(kind), quantized_tile.code_line_bytes(kind)
+def routine(form: Form, in_integers: bool) -> Any:
+    kind, number = form.kind, FORMS.index(form)
+    line = quantized_tile.code_line_bytes(kind)
+    known_line = 0 if form.scale_kind is None else group_bytes(form.scale_kind)
+    zero_line = known_line if form.has_mins else group_bytes(ZERO_KIND)
     max_panels = (integer_tile if in_integers else quantized_tile).MAX_PANELS
     max_rows = len(max_panels) - 1 if in_integers else quantized_tile.max_rows(kind)
 
@@ -138,7 +157,7 @@ def routine(kind: Kind, in_integers: bool) -> Any:
         matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
     ) -> int:
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
-        scale_line = PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
+        scale_line = known_line or PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
         blocks = -(-rows // _ROW_BLOCK)
         for block in range(blocks):
             top = rows * block // blocks
@@ -151,7 +170,7 @@ def routine(kind: Kind, in_integers: bool) -> Any:
             spread = -(-(last - first) // max_panels[min(height, max_rows)])
             for panel in range(first, first + spread):
                 panels = -(-(last - panel) // spread)
-                zeros = matrix.zeros + panel * groups * _ZERO_LINE if matrix.zeros else 0
+                zeros = matrix.zeros + panel * groups * zero_line if matrix.zeros else 0
                 scales = matrix.scales + panel * groups * scale_line
                 grouping = matrix.group, scales, matrix.scale_kind, zeros
                 for index in range(tiles):
@@ -171,4 +190,4 @@ def routine(kind: Kind, in_integers: bool) -> Any:
                         )
         return 1
 
-    return compile_routine(fill, f"{kind}{'integers' * in_integers}")
+    return compile_routine(fill, f"{'integers' if in_integers else 'quantized'}{number}")

@@ -6,18 +6,17 @@ then scaled.
 """
 
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from llvmlite import ir
 
 from cluster.kernels.cpu import simd, tile
-from cluster.kernels.cpu.factors import Factors
+from cluster.kernels.cpu.factors import FORMS, Factors
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.tile import CACHE_LINE, INT64, PANEL, Tile
 from cluster.quantization import Kind, Scheme
 
-KINDS: tuple[Kind, ...] = get_args(Kind)
 # Indexed by row count.
 MAX_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 
@@ -71,7 +70,7 @@ def _bias_correction(kind: Kind) -> Any:
 
 
 def _emit(number: int, at: Tile, *extra: Any) -> None:
-    kind, builder, factors = KINDS[number], at.builder, Factors(at, *extra)
+    kind, builder, factors = FORMS[number].kind, at.builder, Factors(FORMS[number], at, *extra)
     # Always 15, but opaque to LLVM, which would apply a constant mask to the bytes and then have to
     # widen them twice.
     low_bits = builder.add(builder.lshr(at.at.depth, INT64(40)), INT64(15))

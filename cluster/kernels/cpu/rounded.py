@@ -15,9 +15,10 @@ from numba.core import cgutils
 
 from cluster.kernels.cpu import byte_products, simd, tile
 from cluster.kernels.cpu.byte_products import INT8_OFFSET
-from cluster.kernels.cpu.factors import ZERO_KIND
+from cluster.kernels.cpu.factors import FORMS, ZERO_KIND, Form
 from cluster.kernels.cpu.integer_tile import INTERLEAVED
 from cluster.kernels.cpu.jit import helper
+from cluster.kernels.cpu.nested_factors import group_bytes, load_factors
 from cluster.kernels.cpu.routine import compile_routine
 from cluster.kernels.cpu.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.tile import CACHE_LINE, INT32, INT64, PANEL, Tile
@@ -35,12 +36,12 @@ _ROW_BLOCK, _PREFETCH_BYTES = 96, 1024
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds to an integer, left in the low bits.
 _FP4_ZERO = 12  # Twice an FP4 value is an integer, and with this added is not negative.
 _FP4_CODES = [int(2 * value) + _FP4_ZERO for value in E2M1]
-_ZERO_LINE = tile.line_bytes(ZERO_KIND)
 
 
 def supports(scheme: Scheme, depth: int) -> bool:
     fits = not depth % BLOCK and (scheme.group >= depth or not scheme.group % BLOCK)
-    return fits and scheme.kind in KINDS and scheme.has_zeros == (scheme.kind == "int4")
+    needs_zeros = scheme.kind == "int4" and not scheme.has_mins
+    return fits and scheme.kind in KINDS and scheme.has_zeros == needs_zeros
 
 
 def _emit_store_bytes(builder: Any, address: Any, shifted: Any) -> None:
@@ -84,7 +85,7 @@ def _round_row(x: int, depth: int, target: int, rest: int) -> None:
 
 def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: Any) -> None:
     """The tile's `x` points at rounded rows. Line `i` prefetches `ahead + i * step`."""
-    kind, scale_kind, (group, scales, zeros) = KINDS[number // 3], number % 3, grouping
+    (kind, scale_kind, has_mins), (group, scales, zeros) = FORMS[number], grouping
     builder, has_nibbles = at.builder, kind != "int8"
     groups = builder.sdiv(builder.add(at.at.depth, builder.sub(group, INT64(1))), group)
     line_bytes, panels = PANEL >> has_nibbles, range(at.panels)
@@ -111,11 +112,9 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
             halves = [byte_products.looked_up(builder, _FP4_CODES, half) for half in halves]
         return [byte_products.operand(builder, half, not has_nibbles) for half in halves]
 
-    def factors(base: Any, form: int, index: Any, panel: int) -> list[Any]:
+    def factors(base: Any, form: Any, index: Any, panel: int) -> list[Any]:
         place = at.stepped(index, builder.mul(groups, at.at.spread), panel)
-        address = at.stepped(base, INT64(tile.line_bytes(form)), place)
-        tile.prefetch(builder, address, 4 * CACHE_LINE)
-        return tile.load_line(builder, form, address)
+        return load_factors(builder, form, base, place)
 
     def add_block(first: Any, index: Any) -> None:
         block = builder.udiv(first, INT64(BLOCK))
@@ -132,16 +131,24 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
                     builder.store(byte_products.add_products(builder, *terms), count)
         for panel in panels:
             own_scales = factors(scales, scale_kind, index, panel)
-            own_zeros = factors(zeros, ZERO_KIND, index, panel) if kind == "int4" else []
+            own_mins = factors(zeros, scale_kind, index, panel) if has_mins else []
+            has_zeros = kind == "int4" and not has_mins
+            own_zeros = factors(zeros, ZERO_KIND, index, panel) if has_zeros else []
             if kind == "e2m1":
                 own_zeros = [simd.constant(FLOATS, float(_FP4_ZERO))] * 2
                 own_scales = [builder.fmul(s, simd.constant(FLOATS, 0.5)) for s in own_scales]
             for row, half in product(range(at.rows), range(2)):
                 term = builder.sitofp(builder.load(counts[row, panel, half]), FLOATS)
-                if has_nibbles:
+                if own_zeros or own_mins:
                     minus_sum = splat(row, block, _SUM, ir.FloatType())
+                if own_zeros:
                     term = simd.emit_multiply_add(builder, own_zeros[half], minus_sum, term)
-                scale = builder.fmul(own_scales[half], splat(row, block, _UNIT, ir.FloatType()))
+                scale = splat(row, block, _UNIT, ir.FloatType())
+                if own_mins:
+                    term = builder.fmul(term, own_scales[half])
+                    term = simd.emit_multiply_add(builder, own_mins[half], minus_sum, term)
+                else:
+                    scale = builder.fmul(own_scales[half], scale)
                 total = at.sums[row, panel, half]
                 builder.store(
                     simd.emit_multiply_add(builder, term, scale, builder.load(total)), total
@@ -164,9 +171,11 @@ _rounded_tile = tile.tiles(_emit, tile.shapes_within(_MAX_PANELS))
 
 
 @cache
-def routine(kind: str, scale_kind: int) -> Any:
-    number, line = 3 * KINDS.index(kind) + scale_kind, PANEL >> (kind != "int8")
-    scale_line = tile.line_bytes(scale_kind)
+def routine(form: Form) -> Any:
+    assert form.scale_kind is not None
+    number, line = FORMS.index(form), PANEL >> (form.kind != "int8")
+    scale_line = group_bytes(form.scale_kind)
+    zero_line = scale_line if form.has_mins else group_bytes(ZERO_KIND)
 
     def fill(
         matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
@@ -192,7 +201,7 @@ def routine(kind: str, scale_kind: int) -> Any:
             for panel in range(first, first + spread):
                 lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
                 scales = matrix.scales + panel * groups * scale_line
-                zeros = matrix.zeros + panel * groups * _ZERO_LINE
+                zeros = matrix.zeros + panel * groups * zero_line
                 for index in range(tiles):
                     begin, end = height * index // tiles, height * (index + 1) // tiles
                     operands = (

@@ -114,4 +114,4 @@ def _float_constants(dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 16 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
     sizes = {"ROWS": tile.rows, "LANES": tile.lanes, "STEP": step, "SPAN": step}
     options = {"WIDEN": must_widen(dtype), "num_warps": tile.warps, "num_stages": tile.stages}
-    return {"KIND": "float", "PACK": 1, "GROUP": 1, **sizes, **options}
+    return {"KIND": "float", "PACK": 1, "GROUP": 1, "MINS": False, **sizes, **options}

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from cluster.kernels.gpu.interpreter import kernel_range
-from cluster.kernels.gpu.quantized_kernel import tile_sums
+from cluster.kernels.gpu.quantized_kernel import scale_rows, tile_sums
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -70,7 +70,7 @@ def _float_sums(
 def multiply(
     x,  # [pairs / repeats, depth]
     weights,  # [experts, lanes, depth]: floats, or codes.
-    scales,  # [experts, groups, columns], or None for floats.
+    scales,  # [experts, scale count, columns], or None for floats.
     zeros,  # As `scales`, or None.
     biases,  # [experts, columns], or None
     out,  # [pairs, columns]
@@ -82,6 +82,7 @@ def multiply(
     KIND: tl.constexpr,
     PACK: tl.constexpr,
     GROUP: tl.constexpr,
+    MINS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
@@ -104,14 +105,14 @@ def multiply(
             x[:, None], in_tile[:, None], weights, column, columns, depth, STEP, WIDEN
         )
     else:
-        factors = expert * ((depth + GROUP - 1) // GROUP) * columns
+        factors = expert * scale_rows(scales, depth, GROUP) * columns
         scales += factors
         if zeros is not None:
             zeros += factors
         sums = tile_sums(
             x[None, :], in_tile[None, :], weights, scales, zeros,
             first_lane, first_lane * 0, (depth + STEP - 1) // STEP, columns, depth, columns,
-            KIND, PACK, GROUP, ROWS, LANES, STEP, SPAN, WIDEN,
+            KIND, PACK, GROUP, MINS, ROWS, LANES, STEP, SPAN, WIDEN,
         )  # fmt: skip
     if biases is not None:
         sums += tl.load(biases + expert * columns + column, column < columns, 0.0).to(tl.float32)

@@ -52,6 +52,7 @@ def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
         "KIND": scheme.kind,
         "PACK": 8 // scheme.bits,
         "GROUP": scheme.group,
+        "MINS": scheme.has_mins,
         "ROWS": tile.rows,
         "LANES": tile.lanes,
         "STEP": step,
@@ -71,11 +72,11 @@ class DeviceQuantizedMatrix:
         self.columns, self.depth, self.dtype = columns, depth, dtype
         self.scheme = canonical_scheme(scheme, depth)
         self._pack = 8 // scheme.bits
-        lanes, groups = _tiles(columns, self._pack), scheme.groups(depth)
+        lanes, groups = _tiles(columns, self._pack), scheme.scale_count(depth)
         self.codes = torch.empty(lanes, depth, dtype=torch.uint8, device=device)
         # A program reads one group's scales for many columns, so those are contiguous.
         self.scales = torch.empty(groups, columns, dtype=scheme.scale_dtype, device=device)
-        self.zeros = None
+        self.zeros = torch.empty_like(self.scales) if scheme.has_mins else None
         if scheme.has_zeros:
             self.zeros = torch.empty_like(self.scales, dtype=torch.float16)
         self.nbytes = sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
@@ -116,8 +117,9 @@ class DeviceQuantizedMatrix:
         group = depth // self.scheme.group
         _place(self.scales, piece.whole_scales().T, group, column)
         if self.zeros is not None:
-            assert piece.zeros is not None
-            _place(self.zeros, piece.zeros.T, group, column)
+            offsets = piece.mins if self.scheme.has_mins else piece.zeros
+            assert offsets is not None
+            _place(self.zeros, offsets.T, group, column)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         return self._widened(ids.contiguous(), 0, ids.numel()).view(*ids.shape, self.depth)
@@ -167,7 +169,7 @@ class DeviceQuantizedMatrix:
             quantized_kernel.widen_columns[grid](
                 ids, self.codes, self.scales, self.zeros, out, first, count, self.columns,
                 self.depth, self.scales.stride(0), self.scheme.kind, self._pack, self.scheme.group,
-                *_WIDEN_TILE,
+                self.scheme.has_mins, *_WIDEN_TILE,
             )  # fmt: skip
         return out
 

@@ -12,27 +12,80 @@ import triton.language as tl
 
 from cluster.kernels.gpu.dequantize import widen
 from cluster.kernels.gpu.interpreter import kernel_range
+from cluster.quantization import BLOCK
+
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
-def _add_span(sums, values, x, scales, zeros, at, present, SCALE_SUMS: tl.constexpr):
-    """`sums + weights @ x`. `at` indexes a scale and a zero point for each lane, or each code."""
-    scale = tl.load(scales + at, present, 0.0).to(tl.float32)
+def scale_rows(scales, depth, GROUP: tl.constexpr):
+    """As `Scheme.scale_count`."""
+    rows = (depth + GROUP - 1) // GROUP
+    if scales.dtype.element_ty == tl.int8:
+        rows += depth // _BLOCK * 2
+    return rows
+
+
+@triton.jit
+def _factor(factors, k, column, stride, present, GROUP: tl.constexpr):
+    """The scale, zero point or min of these columns at depth `k`, or 0 where there is none."""
+    if factors.dtype.element_ty == tl.int8:
+        block = factors + (k // _BLOCK * (2 + _BLOCK // GROUP)).to(tl.int64) * stride + column
+        low = tl.load(block, present, 0).to(tl.int32) & 0xFF
+        high = tl.load(block + stride, present, 0).to(tl.int32) & 0xFF
+        outer = (low | high << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+        inner = tl.load(block + (2 + k % _BLOCK // GROUP) * stride, present, 0)
+        value = outer.to(tl.float32) * inner.to(tl.float32)
+    else:
+        at = (k // GROUP).to(tl.int64) * stride + column
+        value = tl.load(factors + at, present, 0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
+def _add_span(
+    sums,
+    values,
+    x,
+    scales,
+    zeros,
+    k,
+    column,
+    stride,
+    present,
+    GROUP: tl.constexpr,
+    MINS: tl.constexpr,
+    SCALE_SUMS: tl.constexpr,
+):
+    """`sums + weights @ x`. `k` is the depth of the whole span's factors, or of each code's."""
+    scale = _factor(scales, k, column, stride, present, GROUP)
     if zeros is not None:
-        zero = tl.load(zeros + at, present, 0.0).to(tl.float32)
+        zero = _factor(zeros, k, column, stride, present, GROUP)
     if SCALE_SUMS:
         unscaled = tl.dot(values, x, input_precision="ieee")
         if zeros is not None:
             # Summing `x` with a matmul leaves the sums in the threads that need them.
-            ones = tl.full(values.shape, 1.0, x.dtype)
-            unscaled -= zero * tl.dot(ones, x, input_precision="ieee")
+            offset = zero * tl.dot(tl.full(values.shape, 1.0, x.dtype), x, input_precision="ieee")
+            if MINS:
+                sums -= offset
+            else:
+                unscaled -= offset
         sums += unscaled * scale
     else:
-        weights = values.to(tl.float32)
-        if zeros is not None:
-            weights -= zero
-        sums = tl.dot((weights * scale).to(x.dtype), x, sums, input_precision="ieee")
+        weights = _dequantized(values, scale, None if zeros is None else zero, MINS)
+        sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def _dequantized(values, scale, zero, MINS: tl.constexpr):
+    if zero is None:
+        weights = values.to(tl.float32) * scale
+    elif MINS:
+        weights = values.to(tl.float32) * scale - zero
+    else:
+        weights = (values.to(tl.float32) - zero) * scale
+    return weights
 
 
 @triton.jit
@@ -40,8 +93,8 @@ def tile_sums(
     x,  # [1, ROWS]: where each row begins.
     in_batch,  # [1, ROWS]
     codes,  # [lanes, depth]
-    scales,  # [groups, columns], with `stride` between groups.
-    zeros,  # As `scales`, or None.
+    scales,  # [scale count, columns], with `stride` between rows.
+    zeros,  # As `scales`, or None. With `MINS`, these are the mins.
     first_lane,
     first_step,
     end_step,
@@ -51,6 +104,7 @@ def tile_sums(
     KIND: tl.constexpr,
     PACK: tl.constexpr,  # Columns in a lane.
     GROUP: tl.constexpr,
+    MINS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,  # The depth that is loaded at once.
@@ -79,14 +133,20 @@ def tile_sums(
             if WIDEN:
                 inputs = inputs.to(tl.float32)
             packed = tl.load(codes + k[None, :], (k < depth)[None, :] & (column < columns), 0)
-            scaled = start if ONE_SCALE else k[None, :]
-            at, inside = (scaled // GROUP).to(tl.int64) * stride + column, scaled < depth
+            at = start if ONE_SCALE else k[None, :]
+            inside = at < depth
             present = inside & (column < columns)
             low = widen(packed, 0, KIND, inputs.dtype if SCALE_SUMS else tl.float16)
-            even = _add_span(even, low, inputs, scales, zeros, at, present, SCALE_SUMS)
+            even = _add_span(
+                even, low, inputs, scales, zeros, at, column, stride, present,
+                GROUP, MINS, SCALE_SUMS,
+            )  # fmt: skip
             if PACK == 2:
                 high, present = widen(packed, 4, KIND, low.dtype), inside & (column + 1 < columns)
-                odd = _add_span(odd, high, inputs, scales, zeros, at + 1, present, SCALE_SUMS)
+                odd = _add_span(
+                    odd, high, inputs, scales, zeros, at, column + 1, stride, present,
+                    GROUP, MINS, SCALE_SUMS,
+                )  # fmt: skip
 
     if PACK == 2:
         sums = tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 2)), (ROWS, 2 * LANES))
@@ -113,6 +173,7 @@ def multiply(
     KIND: tl.constexpr,
     PACK: tl.constexpr,
     GROUP: tl.constexpr,
+    MINS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
@@ -128,7 +189,7 @@ def multiply(
     sums = tile_sums(
         x + row[None, :] * depth, (row < rows)[None, :], codes, scales, zeros,
         first_lane, split * steps, end_step, columns, depth, stride,
-        KIND, PACK, GROUP, ROWS, LANES, STEP, SPAN, WIDEN,
+        KIND, PACK, GROUP, MINS, ROWS, LANES, STEP, SPAN, WIDEN,
     )  # fmt: skip
 
     column = (first_lane * PACK + tl.arange(0, LANES * PACK))[None, :]
@@ -165,6 +226,7 @@ def widen_columns(
     KIND: tl.constexpr,
     PACK: tl.constexpr,
     GROUP: tl.constexpr,
+    MINS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
@@ -177,10 +239,9 @@ def widen_columns(
     packed = tl.load(codes + column // PACK * depth + k, exists & (k < depth), 0)
     if PACK == 2:
         packed = tl.where(column % 2 == 0, packed, packed >> 4)
-    scaled = start if GROUP % STEP == 0 else k
-    at, present = (scaled // GROUP).to(tl.int64) * stride + column, exists & (scaled < depth)
-    weights = widen(packed, 0, KIND, tl.float16).to(tl.float32)
-    if zeros is not None:
-        weights -= tl.load(zeros + at, present, 0.0).to(tl.float32)
-    weights *= tl.load(scales + at, present, float("nan")).to(tl.float32)
+    at = start if GROUP % STEP == 0 else k
+    present = exists & (at < depth)
+    scale = tl.where(present, _factor(scales, at, column, stride, present, GROUP), float("nan"))
+    zero = None if zeros is None else _factor(zeros, at, column, stride, present, GROUP)
+    weights = _dequantized(widen(packed, 0, KIND, tl.float16), scale, zero, MINS)
     tl.store(out + index * depth + k, weights, (index < count) & (k < depth))

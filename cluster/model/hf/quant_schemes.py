@@ -60,7 +60,7 @@ class QuantSchemes:
         for matrix in _matrices(model, layers) if layout or quantize else ():
             scheme = None
             if layout:
-                scheme = _scheme_in_config(layout, matrix)
+                scheme = layout.scheme_of(matrix.path, matrix.name, matrix.role, matrix.shape[-1])
             elif quantize and (matrix.module, matrix.name) not in read_directly:
                 scheme = _rounding(quantize, matrix)
             if scheme:
@@ -95,10 +95,7 @@ class QuantSchemes:
             scheme, width = scheme._replace(group=step), width + scheme.groups(depth) * step // 2
         else:
             scheme = scheme_of_part(scheme, depth, width)
-        group_bytes = scheme.scale_dtype.itemsize + 2 * scheme.has_zeros
-        return (
-            -(-width * scheme.bits // 8) + scheme.groups(width) * group_bytes + 4 * scheme.has_gains
-        )
+        return scheme.column_bytes(width)
 
 
 def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
@@ -118,12 +115,6 @@ def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
             module in inside and isinstance(module, PackedLinear) and not hasattr(module, "grouped")
         ):
             yield _Matrix(module, path, "weight", "linear")
-
-
-def _scheme_in_config(layout: Layout, matrix: _Matrix) -> Scheme | None:
-    # Checkpoints store experts separately, under varying names, so one name represents them all.
-    module = f"{matrix.path}.0.down_proj" if matrix.role == "expert" else matrix.path
-    return layout.scheme(module, matrix.role, matrix.shape[-1])
 
 
 def _rounding(quantize: str, matrix: _Matrix) -> Scheme | None:

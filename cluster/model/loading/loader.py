@@ -1,7 +1,7 @@
 """Load a stage's modules from a checkpoint. A parameter with no tensor is an error."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -65,6 +65,7 @@ class Loader:
             }
             for path, module in modules.items()
         }
+        self._prefetch(source for own in sources.values() for source in own.values())
         sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
         done, total = 0, sum(sizes)
         for (path, module), size in zip(modules.items(), sizes, strict=True):
@@ -104,6 +105,11 @@ class Loader:
             raise ModelError(f"--draft mtp cannot load the MTP layer: {error}") from error
         own = {key: held for each in self.loaded_weights.values() for key, held in each.items()}
         self.loaded_weights = main | {MTP: own}
+
+    def _prefetch(self, sources: Iterable[_Source]) -> None:
+        kept = {name for name, *_ in self._kept}
+        new = (entry.stored(part) for entry, part in sources if entry.name not in kept)
+        self._weights.prefetch(name for stored in new for name in stored)
 
     def _fill_module(self, path: str, module: Any, sources: dict[str, _Source]) -> None:
         plain = dict(sources)

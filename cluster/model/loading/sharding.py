@@ -38,6 +38,8 @@ def write_shards(
     on_progress: OnProgress = lambda *_: None,
 ) -> None:
     """`degrees` has one entry for each stage. `out` must be new or empty."""
+    if source.gguf:
+        raise ConfigError("a GGUF file needs no shards: each node copies only its own layers of it")
     folder = source.folder()
     traced_model = TracedModel(folder)
     topology = Topology(tuple(sorted(ranges, key=lambda layers: layers.start)), tuple(degrees))
@@ -54,11 +56,7 @@ def write_shards(
         for rank in range(degree)
     ]
     with new_folder(out) as scratch:
-        weights = Weights(
-            source,
-            on_download=lambda name, *done: on_progress(f"downloading {name}", *done),
-            on_verify=lambda name, *done: on_progress(f"checking {name}", *done),
-        )
+        weights = Weights.reporting(source, on_progress)
         forms = weights.forms()
         weight_map = WeightMap(traced_model, weights)
         shares = [_share(traced_model, weight_map, topology, stage, plan) for stage, plan in plans]

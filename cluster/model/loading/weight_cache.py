@@ -159,13 +159,14 @@ def _padded(size: int) -> int:
 
 def _identity_of(source: ModelSource) -> object:
     if source.commit:
-        return source.name, source.commit
+        return source.name, source.commit, source.gguf
     root = source.folder().resolve()
     files = (
         path for kind in ("*.safetensors", "*.json", "*/*.safetensors") for path in root.glob(kind)
     )
     stats = ((str(path), path.stat()) for path in sorted(files) if path.exists())
-    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    own = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return own, source.stamp  # The weights may be another node's.
 
 
 @cache

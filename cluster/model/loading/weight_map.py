@@ -23,7 +23,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from cluster.checkpoint.layouts.matrix import Packed, StoredMatrix, side_by_side
+from cluster.checkpoint.layouts.matrix import Matrix, Packed, side_by_side
 from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.weights import ROW_MULTIPLE, Slice, Weights
 from cluster.errors import ModelError, one_line
@@ -69,7 +69,7 @@ class Entry:
 
 @dataclass(frozen=True, eq=False)
 class _Quantized(Entry):
-    matrix: StoredMatrix
+    matrix: Matrix
 
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
         return self.matrix.stored(part)

@@ -76,17 +76,24 @@ class Rebalancer:
             self._supervisor.replace_spares_and_mirrors()
             await self._registry.find_idle()
             try:
-                draining = await self._executor.cluster.draining()
-                if (
-                    self._status.state == "ready"
-                    and self._supervisor.serving.plan.node_ids & draining
-                ):
-                    await move(self._supervisor, self._avoid_unavailable_nodes)
+                await self._leave_draining_nodes()
                 if self._status.state == "ready" and self._supervisor.serving.plan.degraded:
                     await move(self._supervisor, self._less_degraded_plan)
             except StagecoachError as error:
                 self._status.record("move_failed", one_line(error))
                 await asyncio.sleep(_RETRY_S)
+
+    async def _leave_draining_nodes(self) -> None:
+        cluster = self._executor.cluster
+        draining = await cluster.draining()
+        if self._status.state == "ready" and (
+            ours := self._supervisor.serving.plan.node_ids & draining
+        ):
+            try:
+                await move(self._supervisor, self._avoid_unavailable_nodes)
+            except CapacityError as error:
+                await cluster.refuse_drain(ours, one_line(error))
+                raise
 
     async def rebalance_forever(self) -> None:
         supervisor, engine_loop, times_seen = self._supervisor, self._supervisor.engine_loop, 0

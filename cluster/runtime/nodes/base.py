@@ -41,6 +41,9 @@ class Cluster(Protocol):
     async def draining(self) -> set[str]:
         """The ids of the nodes that are about to be taken away."""
 
+    async def refuse_drain(self, node_ids: set[str], why: str) -> None:
+        """Tell whoever is draining these nodes that the pipeline cannot do without them."""
+
     async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
         """`node` with its real free memory and, if `timed`, its speed."""
 

@@ -18,7 +18,7 @@ from cluster.runtime.ray_env.compat import NICENESS_VARIABLE
 Json = dict[str, Any]
 _Key = TypeVar("_Key", bound=Hashable)
 
-UNCHECKED = "not checked in time"
+UNCHECKED, FROM_A_PEER = "not checked in time", "from a peer"
 _CONNECT_S = 3
 _ALL_PAIRS_UP_TO = 8  # Nodes. In a larger cluster each is checked with the head and its neighbour.
 _RAY_PORTS = {"Ray node manager": "NodeManagerPort", "Ray object manager": "ObjectManagerPort"}
@@ -85,11 +85,14 @@ def _node_reports(
     }
     answers, entries = _gather(calls, timeout_s), {e["NodeID"]: e for e in ray.nodes()}
     reports = []
+    is_held = any(name == "check_model" and a is None for (_, name), a in answers.items())
     for index, node in enumerate(nodes):
         found = {name: answers[index, name] for name in questions}
         failed = {n: failure(a) for n, a in found.items() if isinstance(a, Exception)}
         late = {name for name in failed if _is_late(found[name])}
         found |= dict.fromkeys(failed)
+        if is_copied := is_held and "check_model" in failed.keys() - late:
+            del failed["check_model"]
         if late:
             problems.append(
                 f"node {node.address} did not answer in {timeout_s:g} s. If it is busy, try a "
@@ -108,7 +111,10 @@ def _node_reports(
             )
         if node.gpus and (needs := " and ".join(found["triton_needs"] or ())):
             problems.append(f"node {node.address} cannot run GPU kernels without {needs}")
-        resources, model = found["resources"], failed.get("check_model", "ok")
+        resources, model = (
+            found["resources"],
+            FROM_A_PEER if is_copied else failed.get("check_model", "ok"),
+        )
         ports = {name: entries[node.id][key] for name, key in _RAY_PORTS.items()}
         reports.append(
             {

@@ -16,7 +16,8 @@ from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.base import StartupPlan
 from cluster.runtime.nodes.startup_plan import find_plan
-from cluster.runtime.ray_env import compat, liveness
+from cluster.runtime.peer_files import PeerFiles
+from cluster.runtime.ray_env import compat, departures, liveness
 from cluster.runtime.ray_env.calls import on_node, ray_errors_as
 from cluster.runtime.threads import in_thread
 
@@ -34,9 +35,10 @@ class RayCluster:
     ) -> StartupPlan:
         if not liveness.is_watching():
             liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
+        await _ask(_ensure_folder, model.source, settings.cluster.stage_timeout)
         found = await _ask(find_plan, model, settings, replica, report)
         if not model.has_local_shards:  # The plan has already put those where their folders are.
-            nodes = [node for node in found.nodes if node.id in found.plan.node_ids]
+            nodes = await self.nodes(use_gpus=False)
             await _ask(survey.check_access, model.source, nodes, settings.cluster)
         return found
 
@@ -54,7 +56,10 @@ class RayCluster:
         return await _ask(lambda: survey.free_part(survey.all_nodes(use_gpus)))
 
     async def draining(self) -> set[str]:
-        return await _ask(compat.draining_nodes)
+        return await _ask(lambda: compat.draining_nodes() | departures.announced())
+
+    async def refuse_drain(self, node_ids: set[str], why: str) -> None:
+        await _ask(departures.object_to, node_ids, why)
 
     async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
         return (await _ask(survey.surveyed, [node], settings, timed))[0]
@@ -77,6 +82,12 @@ class RayCluster:
 async def _ask(question: Callable[..., _T], *args: Any) -> _T:
     with ray_errors_as(PipelineError):
         return await in_thread(question, *args)
+
+
+def _ensure_folder(source: ModelSource, timeout_s: float) -> None:
+    """The command may have run on another node than the replica, which needs the tokenizer."""
+    with contextlib.closing(PeerFiles(source, lambda *_: None, timeout_s)) as files:
+        files.ensure_folder()
 
 
 def _nothing() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from cluster.checkpoint.meta import present_ranks
+from cluster.checkpoint.meta import present_ranks, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ClusterSettings
 from cluster.errors import ModelError, PipelineError
@@ -96,20 +96,14 @@ def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> l
 
 
 def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSettings) -> None:
-    """Raises if a node cannot get the model. One that is slow to say finds out as it loads."""
+    """Raises if no node can get the weights. If one is slow to say, the stages will find out."""
+    if not (why := _why_no_access(source)):
+        return
     here, check = ray.get_runtime_context().get_node_id(), ray.remote(_why_no_access).options
-    calls = {
-        node.id: check(num_cpus=0, **on_node(node.id)).remote(source)
-        for node in nodes
-        if node.id != here
-    }
-    deadline = time.monotonic() + settings.stage_timeout
-    for node in nodes:
-        with contextlib.suppress(ray.exceptions.RayError):
-            left_s = max(0.1, deadline - time.monotonic())
-            call = calls.get(node.id)
-            if why := ray.get(call, timeout=left_s) if call else _why_no_access(source):
-                raise ModelError(f"node {node.address} cannot load the model: {why}")
+    calls = [check(num_cpus=0, **on_node(n.id)).remote(source) for n in nodes if n.id != here]
+    with contextlib.suppress(ray.exceptions.RayError):
+        if all(ray.get(calls, timeout=settings.stage_timeout)):
+            raise ModelError(f"no node can load the model: {why}")
 
 
 def _why_no_access(source: ModelSource) -> str | None:
@@ -123,7 +117,13 @@ def _why_no_access(source: ModelSource) -> str | None:
 def rank_folders(
     source: ModelSource, nodes: Sequence[Node], timeout_s: float
 ) -> dict[str, set[int]]:
-    """The rank folders that each node has, by its id. A node that does not answer has none."""
+    """The rank folders that each node has, by its id. A node that does not answer has none.
+
+    If they are all here, where the pipeline runs, any node can copy any of them.
+    """
+    own, shards = set(_own_rank_folders(source)), read_topology(source.folder())
+    if shards and len(own) == sum(shards.degrees):
+        return dict.fromkeys((node.id for node in nodes), own)
     look = ray.remote(_own_rank_folders).options
     calls = {node.id: look(num_cpus=0, **on_node(node.id)).remote(source) for node in nodes}
     done, late = ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout_s)

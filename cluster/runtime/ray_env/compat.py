@@ -9,6 +9,11 @@ from typing import Any
 import ray
 from ray._private import accelerators, node, parameter, ray_constants, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
+
+# The head's key-value store.
+kv_get, kv_put = internal_kv._internal_kv_get, internal_kv._internal_kv_put
+kv_list, kv_delete = internal_kv._internal_kv_list, internal_kv._internal_kv_del
 
 HEAD_RESOURCE = "node:__internal_head__"  # Only the head node has it.
 # The script by which a raylet starts each worker.
@@ -68,6 +73,20 @@ def has_gpus() -> bool:
 def draining_nodes() -> set[str]:
     """The ids of the nodes that Ray is about to take away."""
     return set(state.state.get_draining_nodes())
+
+
+def head_node(address: str, token: str, timeout_s: float) -> Any:
+    """The head's `GcsNodeInfo`, if it has one. Ray's own client retries, and hides the cause."""
+    import grpc
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
+            gcs_service_pb2.GetAllNodeInfoRequest(),
+            metadata=[("authorization", f"Bearer {token}")],
+            timeout=timeout_s,
+        )
+    return next((n for n in reply.node_info_list if n.is_head_node and n.state == n.ALIVE), None)
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
@@ -188,14 +207,15 @@ def agents_on(
     """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given.
 
     Its sockets go in the folder `sockets`, since Ray's own paths can be too long for one.
-    `setup_worker` takes the place of `SETUP_WORKER`.
+    `setup_worker` takes the place of `SETUP_WORKER`. A head opens no port for Ray Client.
     """
     names = {"raylet_socket_name": "raylet", "plasma_store_socket_name": "plasma"}
     paths = {key: str(sockets / name) for key, name in names.items()} if sockets else {}
     usual_parameters, usual_start = parameter.RayParams, services.start_ray_process
 
     def parameters(**given: Any) -> Any:
-        return usual_parameters(**{**given, **ports, **paths, "setup_worker_path": setup_worker})
+        own = {"setup_worker_path": setup_worker, "ray_client_server_port": None}
+        return usual_parameters(**{**given, **ports, **paths, **own})
 
     def start(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import site
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -45,6 +46,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "HF_HOME": str(Path(cache, "huggingface")),
         "NUMBA_CACHE_DIR": platformdirs.user_cache_dir("stagecoach"),
         "TRITON_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),  # Where `pip install --user` puts packages.
     }
     return {
         **{name: os.path.expanduser(os.environ.get(name, path)) for name, path in caches.items()},

@@ -3,6 +3,7 @@
 During a move a worker has two sessions, which share their weights and their compute thread.
 """
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
+from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
 from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
@@ -22,6 +24,7 @@ from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import OnProgress, Stage
+from cluster.runtime.peer_files import PeerFiles
 from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
 from cluster.runtime.transport.channel import WorkerChannel
@@ -192,8 +195,14 @@ class Session:
         return self._context.compute.submit(work, *args).result()
 
     def _build(self, group: Any) -> Stage:
+        source, report = self.spec.source, self._on_progress
+        with contextlib.closing(PeerFiles(source, report, self.spec.timeout_s)) as files:
+            files.ensure_folder()
+            report("building the model", 0, 0)
+            return self._stage(group, Weights.reporting(source, report, files))
+
+    def _stage(self, group: Any, weights: Weights) -> Stage:
         spec = self.spec
-        self._on_progress("building the model", 0, 0)
         if spec.device == "cpu" and (spec.weight_cache_bytes or spec.resident_bytes is not None):
             sizes = spec.weight_cache_bytes, spec.resident_bytes
             self._weight_cache = WeightCache(spec.source, (spec.dtype, spec.activations), *sizes)
@@ -209,6 +218,7 @@ class Session:
             kept=self._reused,
             warm=False,
             quantize=spec.quantize,
+            weights=weights,
             kv_dtype=spec.kv_dtype,
             mtp=spec.mtp,
             images=spec.images,

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.errors import ModelError, one_line
 
 # What Transformers needs in order to read each kind of file, when there is no tokenizer.json.
@@ -17,13 +18,14 @@ _PACKAGES = {
 
 def load_tokenizer(folder: Path, chat_template: str | None) -> Any:
     """`chat_template` replaces the model's own."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # A model type's own class would split the text otherwise than the GGUF file says.
+    kind = PreTrainedTokenizerFast if (folder / GGUF_INDEX).is_file() else AutoTokenizer
 
     try:
         # The flag touches only the Mistral tokenizers that were published with the wrong regex.
-        loaded = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, fix_mistral_regex=True
-        )
+        loaded = kind.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=True)
     except Exception as error:
         problem = f"cannot load a tokenizer from {folder}: {one_line(error)}"
         raise ModelError(_advice(folder) or problem) from error

@@ -1,0 +1,1 @@
+"""GGUF files, read as the Transformers model that they hold."""

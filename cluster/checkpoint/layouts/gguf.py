@@ -1,0 +1,83 @@
+"""GGUF's quantized matrices, whose rows are blocks that hold both codes and scales."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cluster.checkpoint.gguf.blocks import TYPES, BlockType
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts.layout import Layout, Role
+from cluster.checkpoint.layouts.matrix import Matrix, Packed, scheme_of_part
+from cluster.checkpoint.weights import Weights, rows_in_a_piece
+from cluster.quantization import QuantizedWeight, Scheme
+
+
+class Gguf(Layout):
+    """Its config is the one that `gguf/folder.py` writes, with each parameter's type."""
+
+    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+        super().__init__(settings, config)
+        self._types: dict[str, str] = settings["types"]
+        if unknown := set(self._types.values()) - TYPES.keys():
+            raise self.refusal(f"type {min(unknown)!r}")
+        embeddings = (n for n in self._types if n.endswith(("embed_tokens.weight", "wte.weight")))
+        self._embedding = next(embeddings, "")  # A tied LM head has its type.
+
+    def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
+        return self.scheme_of(module, "weight", role, depth)
+
+    def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
+        kind = self._types.get(self._embedding if role == "embedding" else f"{module}.{parameter}")
+        return TYPES[kind].scheme if kind else None
+
+    def find(self, weights: Weights) -> dict[str, list[str]]:
+        return {name: [name] for name in self._types}
+
+    def open(self, weights: Weights, tensors: list[str], transposed: bool) -> Matrix:
+        kind, (*outer, row_bytes) = TYPES[self._types[tensors[0]]], weights.form(tensors[0]).shape
+        shape = *outer, row_bytes // sum(kind.sizes) * kind.weights
+        return _Blocks(weights, tensors, shape, kind.scheme, transposed, kind)
+
+
+@dataclass(frozen=True)
+class _Blocks(Matrix):
+    kind: BlockType
+
+    def stored(self, part: Slice | None) -> dict[str, Slice | None]:
+        return dict.fromkeys(self.tensors)
+
+    def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
+        (columns, depth), [name] = self._spans(part), self.tensors
+        width, step = depth.stop - depth.start, rows_in_a_piece(self.shape[-1])
+        scheme = scheme_of_part(self.scheme, self.shape[-1], width)
+
+        def pieces() -> Iterator[tuple[QuantizedWeight, int, int]]:
+            tensor, experts = self.weights.tensor(name), [range(expert, expert + 1)]
+            whole_rows = tensor.box(None)[-2:]
+            for first in range(columns.start, columns.stop, step):
+                rows = range(first, min(first + step, columns.stop))
+                data = tensor.read((*experts[: len(self.shape) - 2], rows, *whole_rows))
+                piece = self.kind.unpacked(data.reshape(len(rows), -1))
+                yield self._narrowed(piece, depth, scheme), first - columns.start, 0
+
+        inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
+        shape = columns.stop - columns.start, width
+        return Packed(shape, scheme, pieces(), None if inputs is None else inputs.int())
+
+    def _narrowed(self, piece: QuantizedWeight, depth: slice, scheme: Scheme) -> QuantizedWeight:
+        """One rank's part of the depth."""
+        if depth == slice(0, self.shape[-1]):
+            return piece
+
+        def own(factors: Any) -> Any:
+            if factors is None:
+                return None
+            if scheme.is_nested:
+                return factors[:, scheme.scale_count(depth.start) : scheme.scale_count(depth.stop)]
+            owners = torch.arange(depth.start, depth.stop, scheme.group) // self.scheme.group
+            return self.scheme.by_group(factors)[:, owners].to(scheme.scale_dtype)
+
+        codes = piece.codes[:, depth].contiguous()
+        return QuantizedWeight(codes, own(piece.scales), own(piece.zeros), None, own(piece.mins))

@@ -1,0 +1,78 @@
+"""The head's address, and the one at which other machines reach this one."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+
+from cluster.errors import ConfigError, PipelineError
+
+_CONNECT_S = 4
+# Bridges to this machine's own containers and virtual machines.
+_INTERNAL = "docker", "br-", "virbr", "veth", "cni", "flannel", "lxcbr", "lxdbr", "podman", "vmnet"
+
+
+def head_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            parts.hostname.encode("idna")
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"the head should be HOST:PORT, as `stagecoach up` prints it, not {address!r:.100}"
+    )
+
+
+def own_address(asked: str | None) -> str:
+    """`asked` is an address or an interface. Without it, there must be only one to choose."""
+    found = _addresses()
+    if asked:
+        chosen = [address for address, name in found.items() if asked in (address, name)]
+    else:
+        chosen = [address for address, name in found.items() if not name.startswith(_INTERNAL)]
+    chosen = [address for address in chosen if ":" not in address] or chosen
+    if len(chosen) == 1:
+        return chosen[0]
+    if not found:
+        raise ConfigError("this machine is on no network: `stagecoach serve` alone needs none")
+    listed = ", ".join(f"{address} ({found[address]})" for address in chosen or found)
+    wrong = f"no address {asked!r:.100}" if asked and not chosen else "several addresses"
+    raise ConfigError(
+        f"this machine has {wrong}: give --host the one that the others can reach, of {listed}"
+    )
+
+
+def both_ends(head: str) -> tuple[str, str]:
+    """The address from which this machine reaches the head, and the head's in numbers."""
+    host, port = host_and_port(head)
+    try:
+        with socket.create_connection((host, port), _CONNECT_S) as connection:
+            return connection.getsockname()[0], head_address(connection.getpeername()[0], port)
+    except socket.gaierror as error:
+        why, advice = error.strerror, "use the address that `stagecoach up` printed"
+    except ConnectionRefusedError:
+        why, advice = f"port {port} is closed", f"run `stagecoach up` on {host}, or open the port"
+    except OSError as error:
+        why = error.strerror or f"no answer in {_CONNECT_S} s"
+        advice = f"check that {host} is on this network, and that no firewall drops port {port}"
+    raise PipelineError(f"cannot reach {head} ({why}): {advice}")
+
+
+def _addresses() -> dict[str, str]:
+    """Each one's interface."""
+    states, found = psutil.net_if_stats(), {}
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries if name in states and states[name].isup else ():
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                address = ipaddress.ip_address(entry.address)
+                # Two machines joined by a cable have only IPv4's link-local addresses.
+                if not (address.is_loopback or (address.is_link_local and address.version == 6)):
+                    found[entry.address] = name
+    return found

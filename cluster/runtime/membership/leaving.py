@@ -1,0 +1,43 @@
+"""Let the cluster's pipelines finish with this node before it ends."""
+
+import time
+from collections.abc import Callable
+
+import ray
+
+from cluster.errors import PipelineError
+from cluster.runtime.membership.record import Membership
+from cluster.runtime.ray_env import compat, departures
+from cluster.runtime.ray_env.connect import connected
+
+_POLL_S = 0.5
+_FORCE = "The node stays: `stagecoach down --force` ends it anyway"
+
+
+def leave(member: Membership, timeout_s: float, report: Callable[[str], None]) -> None:
+    """Layers move off a node. The head runs the servers, so they finish their requests and end."""
+    with connected(member.head):
+        here = ray.get_runtime_context().get_node_id()
+        who = departures.EVERYONE if member.is_head else here
+        deadline = time.monotonic() + timeout_s
+        departures.announce(who)
+        try:
+            while _is_needed(None if member.is_head else here):
+                report("waiting for open requests" if member.is_head else "moving layers away")
+                if why := departures.objection(who):
+                    raise PipelineError(f"{why}. {_FORCE}")
+                if time.monotonic() > deadline:
+                    raise PipelineError(f"a pipeline still runs after {timeout_s:g} s. {_FORCE}")
+                time.sleep(_POLL_S)
+        except BaseException:
+            departures.withdraw(who)
+            raise
+
+
+def _is_needed(node_id: str | None) -> bool:
+    return any(
+        actor["State"] != "DEAD"
+        and actor["ActorClassName"] in ("StageWorker", "Owner")
+        and node_id in (None, actor["Address"]["NodeID"])
+        for actor in compat.actor_table()
+    )

@@ -1,0 +1,62 @@
+"""The processes that `up` or `join` started, and no others.
+
+Each inherits a variable. Ray's workers overwrite theirs with their title, so a process also counts
+if it is in the session of one that has it. Unlike a saved process id, this holds after a reboot.
+"""
+
+import contextlib
+import os
+import time
+
+import psutil
+
+from cluster.runtime.membership.record import state_folder
+from cluster.runtime.ray_env.liveness import is_running
+
+VARIABLE = "STAGECOACH_NODE"
+_GOODBYE_S, _END_S = 5, 30
+
+
+def mark() -> dict[str, str]:
+    return {VARIABLE: os.environ.get(VARIABLE) or str(state_folder())}
+
+
+def members() -> list[psutil.Process]:
+    """Never the caller."""
+    ours, sessions, marked = mark()[VARIABLE], {}, set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            sessions[process] = os.getsid(process.pid)
+            if process.environ().get(VARIABLE) == ours:
+                marked.add(sessions[process])
+    found = (process for process, session in sessions.items() if session in marked)
+    return [process for process in found if process.pid != os.getpid() and is_running(process)]
+
+
+def named(*names: str) -> list[psutil.Process]:
+    found = []
+    for process in members():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (process.name() in names)
+    return found
+
+
+def end_all() -> None:
+    """The daemon goes first, or it would start Ray again."""
+    doomed = members()
+    for process in doomed:
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == process.pid:
+                process.kill()
+    raylets = named("raylet")
+    for raylet in raylets:  # It then tells the head, which need not wait to find it dead.
+        with contextlib.suppress(psutil.Error):
+            raylet.terminate()
+    psutil.wait_procs(raylets, timeout=_GOODBYE_S)
+    deadline = time.monotonic() + _END_S
+    while doomed and time.monotonic() < deadline:
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(doomed, timeout=0.2)
+        doomed = list({*filter(is_running, doomed), *members()})

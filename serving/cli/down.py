@@ -1,0 +1,17 @@
+"""`stagecoach down`"""
+
+from argparse import Namespace
+
+from cluster.runtime.membership.lifecycle import down
+from serving.cli.progress import Progress
+
+
+def run(arguments: Namespace) -> None:
+    with Progress() as progress:
+        member = down(arguments.force, arguments.timeout, progress.step)
+    if not member:
+        print("Nothing that `stagecoach up` or `join` started runs on this machine.")
+    elif member.is_head:
+        print(f"The cluster at {member.head} has ended.")
+    else:
+        print(f"This machine has left the cluster at {member.head}.")

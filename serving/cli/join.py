@@ -1,0 +1,12 @@
+"""`stagecoach join`"""
+
+from argparse import Namespace
+
+from cluster.runtime.membership.lifecycle import join
+from serving.cli.progress import Progress
+
+
+def run(arguments: Namespace) -> None:
+    with Progress() as progress:
+        join(arguments.head, arguments.token, arguments.host, arguments.cpus, progress.step)
+    print(f"This machine has joined the cluster at {arguments.head}.")

@@ -1,0 +1,1 @@
+"""GGUF files, against Transformers on the same files."""

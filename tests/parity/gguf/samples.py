@@ -1,0 +1,65 @@
+"""The sample files, and Transformers reading them."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from cluster.checkpoint.gguf.blocks import TYPES
+from cluster.checkpoint.source import ModelSource
+
+FOLDER = Path(__file__).with_name("files")
+NAMES = sorted(path.stem for path in FOLDER.glob("*.gguf"))
+# Transformers cannot read these. Each has the logits of the model that it was made from beside it.
+LOSSLESS = "gpt-oss", "mixtral", "qwen35", "qwen35moe-fused"
+
+
+def sample(name):
+    return FOLDER / f"{name}.gguf"
+
+
+@functools.lru_cache(maxsize=2)
+def oracle(path, with_our_config=False):
+    """Our config has the settings that the file states and Transformers leaves out."""
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options["dtype"] = torch.float32
+    if with_our_config:
+        options["config"] = AutoConfig.from_pretrained(ModelSource.find(str(path)).folder())
+        del options["config"].quantization_config
+    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, **options).eval()
+
+
+@torch.inference_mode()
+def oracle_logits(path, tokens, with_our_config=False):
+    model = oracle(path, with_our_config)
+    return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def oracle_greedy(path, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(oracle_logits(path, tokens, True)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def random_blocks(name, rows, depth):
+    """Any bytes, but for those of the floats, which are of a usual size."""
+    draw, kind = np.random.default_rng(0), TYPES[name]
+    fields = []
+    for size in kind.sizes:
+        shape = rows, depth // kind.weights, size
+        if size == 2:
+            halves = draw.uniform(-0.01, 0.01, (*shape[:2], 1)).astype(np.float16)
+            fields.append(halves.view(np.uint8))
+        else:
+            fields.append(draw.integers(*((120, 128) if size == 1 else (256,)), size=shape))
+    return np.concatenate(fields, 2).astype(np.uint8).reshape(rows, -1)
+
+
+def assert_as_transformers(path, prompts, results, with_our_config=False):
+    for prompt, (tokens, logits) in zip(prompts, results, strict=True):
+        right = oracle_logits(path, prompt + tokens[:-1], with_our_config)[-len(tokens) :]
+        assert np.abs(logits - right).max() < 1e-3 and np.ptp(right, axis=1).min() > 0.1
+        assert tokens == right.argmax(axis=1).tolist()

@@ -1,0 +1,78 @@
+"""Whole models, from files that `llama-quantize` made."""
+
+import gguf
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
+from cluster.checkpoint.gguf.config import ARCHITECTURES
+from cluster.checkpoint.source import ModelSource
+from cluster.model.stage import Stage
+from serving.core.text.loading import load_tokenizer
+from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample
+from tests.parity.quantized.sizes import assert_planned_bytes
+from tests.support.in_process import PROMPTS, Chain
+
+# Transformers reads every setting of these by itself.
+READ_WHOLE = "dense", "lfm2", "qwen35moe"
+QUICK = "dense", "experts", "gpt-oss"
+
+
+def test_the_samples_have_every_architecture_and_type():
+    readers = [gguf.GGUFReader(sample(name)) for name in NAMES]
+    assert {r.fields["general.architecture"].contents() for r in readers} == set(ARCHITECTURES)
+    assert {t.tensor_type.name for r in readers for t in r.tensors} == {*TYPES, *FLOATS}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES]
+)
+def test_two_stages_give_what_transformers_gives(name):
+    chain = Chain(str(sample(name)), (0, 1, 6 if name == "gemma3" else 2))
+    results = chain.greedy(PROMPTS, 5)
+    if name in LOSSLESS:
+        first = np.stack([logits[0] for _, logits in results])
+        assert np.abs(first - np.load(sample(name).with_suffix(".npy"))).max() < 1e-3
+    else:
+        assert_as_transformers(sample(name), PROMPTS, results, name not in READ_WHOLE)
+    if name in ("dense", "experts"):
+        assert all(stage.fused_steps for stage in chain.stages)
+        assert_planned_bytes(str(sample(name)), chain)
+        held = sum(stage.weight_bytes for stage in chain.stages)
+        assert held < 1.45 * sample(name).stat().st_size  # Both stages hold a tied embedding.
+
+
+@pytest.mark.slow
+def test_rounded_activations_stay_near():
+    exact, near = (
+        Chain(str(sample("dense")), (0, 2), **given).greedy(PROMPTS, 1)
+        for given in ({}, {"activations": "int8"})
+    )
+    errors = [np.abs(a[1] - b[1]).max() / np.ptp(b[1]) for a, b in zip(near, exact, strict=True)]
+    assert 1e-5 < np.median(errors) < 0.05
+
+
+def test_a_stage_reads_only_its_own_tensors(tmp_path):
+    """The other layer's are made NaN."""
+    data, path = bytearray(sample("experts").read_bytes()), tmp_path / "spoiled.gguf"
+    for tensor in gguf.GGUFReader(sample("experts")).tensors:
+        if tensor.name.startswith(("blk.1.", "output")):
+            data[tensor.data_offset : tensor.data_offset + tensor.n_bytes] = (
+                b"\xff" * tensor.n_bytes
+            )
+    path.write_bytes(data)
+    chain = Chain(str(sample("experts")), (0, 1, 2))
+    right = chain.greedy(PROMPTS, 2)
+    chain.stages[0] = Stage(ModelSource.find(str(path)), [(0, 1)])
+    for (_, ours), (_, theirs) in zip(chain.greedy(PROMPTS, 2), right, strict=True):
+        assert np.array_equal(ours, theirs)
+
+
+def test_the_tokenizer_and_the_template_are_the_files():
+    path, text = sample("dense"), "hello wörld 1234 <s>\n\n  ta"
+    ours = load_tokenizer(ModelSource.find(str(path)).folder(), None)
+    theirs = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+    assert ours.encode(text) == theirs.encode(text) and ours.decode(ours.encode(text)) == text
+    chat = ours.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False)
+    assert chat == "<s>[user]hi"

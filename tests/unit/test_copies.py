@@ -1,0 +1,84 @@
+"""Copying a model's bytes from another node: checked, resumable, and nothing but the model."""
+
+import random
+import shutil
+from collections import namedtuple
+
+import pytest
+
+from cluster.checkpoint import copies
+from cluster.checkpoint.copies import Copies, PeerError, Span
+from cluster.checkpoint.source import ModelSource
+from cluster.errors import ModelError
+from cluster.runtime.file_server import FileServer, holdings
+from tests.parity.gguf.samples import sample
+
+CHUNK = 100
+DATA = random.Random(0).randbytes(2000)
+SPAN = Span("weights", 17, 1050)
+
+
+@pytest.fixture
+def fetch(tmp_path, monkeypatch):
+    """It has the sizes that it `sent`, and passes each answer and its number through `fault`."""
+    monkeypatch.setattr(copies, "CHUNK_BYTES", CHUNK)
+    (path := tmp_path / SPAN.filename).write_bytes(DATA)
+
+    def fetch(chunks):
+        for number, wanted in enumerate(chunks):
+            crc32, data = copies.answer(path, *wanted)
+            fetch.sent += [len(data)] if data else []
+            yield crc32, fetch.fault(number, data)
+
+    fetch.sent, fetch.fault = [], lambda _, data: data
+    return fetch
+
+
+def lose(_):
+    raise PeerError("its node died")
+
+
+@pytest.mark.parametrize("fault", [lose, lambda data: data[:-1], lambda data: data[::-1]])
+def test_a_copy_that_fails_is_not_used_and_goes_on_from_what_is_right(tmp_path, fetch, fault):
+    store, progress = Copies(tmp_path / "copies" / "model"), []
+    fetch.fault = lambda number, data: fault(data) if number == 6 else data
+    with pytest.raises(PeerError):
+        store.copy(SPAN, fetch, progress.append)
+    assert not store.path(SPAN).exists() and progress == list(range(100, 700, 100))
+
+    with store.path(SPAN).with_suffix(".partial").open("r+b") as file:
+        file.write(b"as after a power cut")
+    fetch.sent, fetch.fault = [], lambda _, data: data
+    assert store.copy(SPAN, fetch, progress.append).read_bytes() == DATA[17:1067]
+    assert fetch.sent == [100] * 5 + [50] and progress[-1] == SPAN.nbytes
+    store.copy(SPAN, lose, lose)
+
+
+def test_a_full_disk_loses_other_models_copies_and_then_says_so(tmp_path, monkeypatch):
+    (other := tmp_path / "other").mkdir()
+    usage = namedtuple("usage", "free")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(0 if other.exists() else 1 << 30))
+    Copies(tmp_path / "model").make_room([SPAN])
+    assert not other.exists()
+    with pytest.raises(ModelError, match=r"which has 1,073,741,824 free.*XDG_CACHE_HOME"):
+        Copies(tmp_path / "model").make_room([SPAN._replace(nbytes=1 << 30)])
+
+
+@pytest.mark.parametrize("name", ["../secret", "/etc/hostname", "notes.txt", "qwen3.gguf", ""])
+def test_a_node_gives_no_file_but_the_models(tiny_model, tmp_path, name):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    shutil.copy(sample("qwen3"), folder)
+    for path in tmp_path / "secret", folder / "notes.txt":
+        path.write_text("not for others")
+    source = ModelSource.find(str(folder))
+    server = FileServer(source)
+    assert server.read(Span("config.json", 0, 1), None)[1] == b"{"
+    assert list(holdings(source).weights) == ["model.safetensors"]
+    for ask in server.header, lambda name: server.read(Span(name, 0, 9), None):
+        with pytest.raises(ModelError, match="not a file of the model"):
+            ask(name)
+
+
+def test_a_peer_cannot_name_a_file_outside_the_copies(tmp_path):
+    with pytest.raises(PeerError, match="not the name of a model's file"):
+        Copies(tmp_path / "model").keep_small_files(tmp_path / "small", {"../x": tmp_path})
