@@ -161,17 +161,21 @@ def test_a_job_needs_the_token_and_runs_a_gguf_file_that_only_the_head_has(site)
 @pytest.mark.slow
 def test_a_joined_node_offers_all_its_free_memory(site):
     site.others[0].run(*site.join)
-    plan = site.head.run("stagecoach", "plan", "model", "--nodes=10.77.0.2", "--json")
-    [stage] = json.loads(plan.stdout)["stages"]
-    assert stage["memory_bytes"] > 0.8 * psutil.virtual_memory().available
+    flags = "--nodes=10.77.0.2", "--kv-mirror=off", "--spares=0", "--json"
+    plan = json.loads(site.head.run("stagecoach", "plan", "model", *flags).stdout)
+    [stage] = plan["stages"]
+    room = stage["kv_capacity_tokens"] * stage["kv_bytes"] / plan["kv_cache_tokens"]
+    assert 0.75 < room / psutil.virtual_memory().available < 0.9
 
 
 @pytest.mark.slow
 def test_nodes_leave_sleep_and_return_under_a_server_until_the_head_ends_it(site, request):
     head, (second, third) = site.head, site.others
-    second.run(*site.join)
-    third.run("stagecoach", "down", "--force")
+    for host in third, second, head:
+        host.run("stagecoach", "down", "--force")
     request.addfinalizer(lambda: head.run("stagecoach", "up"))
+    head.run("stagecoach", "up", "--cpus=1")  # So that two stages need two hosts.
+    second.run(*site.join, "--cpus=1")
     bystander = second.start("sleep", "900")
     flags = "--stages=2", "--spares=0", "--stage-timeout=10", "--rebalance-after=1"
     with serving(head, *flags) as (server, log):
@@ -187,7 +191,7 @@ def test_nodes_leave_sleep_and_return_under_a_server_until_the_head_ends_it(site
         assert homes(head) == [head.address] and traffic.describe()["recoveries"] == recoveries
         assert left_running(second) == [] and bystander.poll() is None
 
-        third.run(*site.join)
+        third.run(*site.join, "--cpus=1")
         wait_until(lambda: homes(head) == [head.address, third.address], 200, every_s=0.5)
         [raylet] = third.processes("raylet/raylet")
         with frozen(third.processes()):
