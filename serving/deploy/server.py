@@ -15,7 +15,7 @@ from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env import departures
 from cluster.runtime.ray_env.calls import ON_HEAD, failure
 from cluster.runtime.ray_env.connect import connected, will_be_private
-from cluster.runtime.ray_env.liveness import ray_loss
+from cluster.runtime.ray_env.liveness import is_watching, ray_loss
 from serving.deploy import serve_instance
 from serving.deploy.deployment import application
 from serving.deploy.owner import Owner, States
@@ -37,7 +37,8 @@ class Server:
             raise PipelineError(why)
 
     def is_cluster_ending(self) -> bool:
-        return departures.EVERYONE in departures.announced()
+        # A private Ray is not `down`'s to end, and a call to one that has just died would hang.
+        return not is_watching() and departures.EVERYONE in departures.announced()
 
     def states(self) -> States:
         self.check_ray()

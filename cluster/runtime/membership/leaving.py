@@ -11,6 +11,7 @@ from cluster.runtime.ray_env import compat, departures
 from cluster.runtime.ray_env.connect import connected
 
 _POLL_S = 0.5
+_ENDING = "waiting for servers and jobs to end, which `--force` does not"
 _FORCE = "The node stays: `stagecoach down --force` ends it anyway"
 
 
@@ -23,7 +24,7 @@ def leave(member: Membership, timeout_s: float, report: Callable[[str], None]) -
         departures.announce(who)
         try:
             while _is_needed(None if member.is_head else here):
-                report("waiting for open requests" if member.is_head else "moving layers away")
+                report(_ENDING if member.is_head else "moving layers away")
                 if why := departures.objection(who):
                     raise PipelineError(f"{why}. {_FORCE}")
                 if time.monotonic() > deadline:
