@@ -1,7 +1,7 @@
 """Models in published shapes, with random weights that are made on the device and never stored."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ def shapes_of(config: Any) -> dict[str, torch.Size]:
 class RandomWeights(Weights):
     def __init__(self, config: Any, device: torch.device) -> None:
         self._shapes, self._device = shapes_of(config), device
+        self.gguf = None
 
     def names(self) -> list[str]:
         return list(self._shapes)
@@ -62,6 +63,9 @@ class RandomWeights(Weights):
             return values.fill_(1)
         # Large embeddings keep tokens apart through the layers, so they choose different experts.
         return values.normal_(0, 1 if "embed" in name else 0.01)
+
+    def prefetch(self, names: Iterable[str]) -> None:
+        """They are made when they are read."""
 
     def pieces(self, name: str, part: Slice | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         yield 0, self.read(name, part)

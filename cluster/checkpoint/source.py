@@ -97,7 +97,9 @@ class ModelSource:
             return self._describe_gguf()
         if self.commit:
             return hub.small_files(self.name, self.commit)
-        raise ModelError(f"there is no model in {Path(self.name, *self.gguf[:1])} on this node")
+        if not self.gguf and self.weight_files():  # A training checkpoint has no config.
+            return self._root()
+        raise self._absent()
 
     def local_folder(self) -> Path | None:
         """The same, if it is on this node already."""
@@ -147,9 +149,7 @@ class ModelSource:
             return
         if not self.commit:
             if not (self._root() / "config.json").is_file():
-                raise ModelError(
-                    f"there is no model in {Path(self.name, *self.gguf[:1])} on this node"
-                )
+                raise self._absent()
             raise self.no_weights()
         try:
             wanted = list(self.gguf or WEIGHT_FILES[:1])
@@ -174,6 +174,9 @@ class ModelSource:
                 )
         where = "" if self.commit else " on this node"
         return ModelError(f"{self.name} has no safetensors weights{where} (no model.safetensors)")
+
+    def _absent(self) -> ModelError:
+        return ModelError(f"there is no model in {Path(self.name, *self.gguf[:1])} on this node")
 
     def _root(self) -> Path:
         if self.commit:

@@ -62,11 +62,9 @@ def test_doctor_warns_of_workers_with_a_low_priority(monkeypatch, niceness):
     assert all("RAY_worker_niceness=0" in warning for warning in report["warnings"])
 
 
-def test_a_node_without_the_weights_is_named_before_any_stage_starts(tiny_model, tmp_path):
+def test_weights_that_no_node_has_are_refused_before_any_stage_starts(tiny_model, tmp_path):
     copy = shutil.copytree(
         tiny_model, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors")
     )
-    with pytest.raises(
-        ModelError, match=r"node 127.0.0.1 cannot load the model: .* no safetensors"
-    ):
+    with pytest.raises(ModelError, match=r"no node can load the model: .* no safetensors"):
         LLM(str(copy), stages=2)

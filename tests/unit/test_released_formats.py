@@ -6,7 +6,6 @@ import shutil
 import signal
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ import yaml
 from safetensors.torch import load_file
 
 from cluster import consolidate_checkpoint, load_distributed_checkpoint, save_distributed_checkpoint
+from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from serving.batch.fingerprint import model_prefix
 from serving.batch.job import resumed
@@ -69,7 +69,7 @@ def rows_of(path):
 
 
 def prefix_of(folder=None, commit=None):
-    return model_prefix(SimpleNamespace(commit=commit, folder=lambda: folder))
+    return model_prefix(ModelSource(str(folder), commit))
 
 
 @pytest.fixture
