@@ -33,7 +33,8 @@ def test_products_and_lookups(name, rounds):
     matrix.write(piece)
     weight, ids = piece.widened(scheme).double(), np.array([0, 17, 160])
     assert np.allclose(matrix.rows(ids), weight[ids], rtol=1e-6, atol=1e-7)
-    assert matrix.nbytes == pytest.approx(192 * scheme.column_bytes(depth), rel=0.02)
+    planned = matmul.padded(columns) * scheme.column_bytes(depth)
+    assert matrix.nbytes == pytest.approx(planned, rel=0.02)
     for count in 1, 2, 3, 7, 8, 13, 97:
         x = torch.randn(count, depth)
         inputs = as_rounded(x) if rounds and rounded.supports(scheme, depth) else x.double()
