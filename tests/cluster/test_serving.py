@@ -104,6 +104,7 @@ def test_streams_outlive_a_whole_node_and_one_that_joins_is_used(head, worker, t
     assert_both_nodes_are_used_again(head, traffic)
 
 
+@pytest.mark.slow
 def test_with_no_node_left_requests_get_503_until_one_is_back(head, worker, traffic, tiny_model):
     traffic.survives_move(lambda: stagecoach(head, "drain", HEAD))
     assert homes(head) == [WORKER]
@@ -130,6 +131,7 @@ def test_a_node_that_ray_drains_is_left(head, worker, server, traffic, request):
     assert f"node {WORKER} is draining" in new_events[-2]["detail"] and homes(head) == [HEAD]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("server")
 def test_a_killed_job_finishes_its_streams_frees_everything_and_spares_other_applications(
     head, worker

@@ -49,7 +49,8 @@ def python_with_only(packages, folder):
 
 @without_gpu
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("has_ray", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_ray", [False, True])
 def test_the_whole_command_with_only_the_packages_that_its_doc_names(tmp_path, has_ray):
     basic, for_ray = documented_packages()
     python = python_with_only(basic + for_ray * has_ray, tmp_path / "venv")

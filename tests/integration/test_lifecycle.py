@@ -104,6 +104,7 @@ def container():
         yield kept | {"HOME": str(home), "TMPDIR": str(scratch)}
 
 
+@pytest.mark.slow
 def test_it_serves_in_a_container_and_ctrl_c_says_what_it_does(tmp_path, tiny_model, container):
     with serving(tmp_path, tiny_model, free_port(), AS_USER, container) as server:
         [choice] = server.http.post("/v1/completions", json=BODY).json()["choices"]
