@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from cluster.errors import ModelError, one_line
 
@@ -27,7 +27,7 @@ def small_files(name: str, revision: str | None, only_cached: bool = False) -> P
 def cached_folder(name: str, commit: str) -> Path:
     """Where the files of that commit are, of which there may be none."""
     repository = "--".join(["models", *name.split("/")])
-    return Path(huggingface_hub.constants.HF_HUB_CACHE, repository, "snapshots", commit)
+    return Path(constants.HF_HUB_CACHE, repository, "snapshots", commit)
 
 
 def listing(name: str, revision: str | None) -> tuple[str, list[str]]:
@@ -67,8 +67,8 @@ def reason(error: BaseException) -> str:
             )
         return f"the Hub answered HTTP {status}"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-        cache = huggingface_hub.constants.HF_HUB_CACHE
+        cache = constants.HF_HUB_CACHE
         return f"the Hub's cache, {cache}, cannot be written: set HF_HOME to a folder that can"
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         return "it is not in the local cache while HF_HUB_OFFLINE is set"
     return f"the download from the Hub failed ({one_line(error)})"

@@ -58,7 +58,10 @@ class PeerFiles(Files):
         """After this, the source's `folder` works here."""
         while not self.source.local_folder():
             if not (peer := self._having(lambda held: "config.json" in held.small, is_last=True)):
-                self.source.folder()
+                try:
+                    self.source.folder()
+                except ModelError as error:
+                    raise (self._with_peers_failures(error) or error) from None
                 return
             assert peer.holdings
             spans = {name: Span(name, 0, size) for name, size in peer.holdings.small.items()}
@@ -141,14 +144,18 @@ class PeerFiles(Files):
                 what = f"downloading {filename} on {peer.address}"
                 peer.download(filename, partial(self._on_progress, what))
                 return peer if peer.holdings and has_it(peer.holdings) else None
+        own = self._hub_failure or f"this node has no {filename} of {self.source.name}"
+        if failure := self._with_peers_failures(own) or self._hub_failure:
+            raise failure
+        return None
+
+    def _with_peers_failures(self, own: object) -> ModelError | None:
+        """This node's own reason with the others', if any of them failed."""
         silent = [
             f"node {peer.address} does not answer" for peer in self._usable() if not peer.holdings
         ]
-        own = self._hub_failure or f"this node has no {filename} of {self.source.name}"
         if others := [*self._failures.values(), *silent]:
-            raise ModelError(f"{own}, and no other could give it: {'; '.join(others[:3])}")
-        if self._hub_failure:
-            raise self._hub_failure
+            return ModelError(f"{own}, and no other could give it: {'; '.join(others[:3])}")
         return None
 
     @cached_property

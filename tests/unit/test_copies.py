@@ -1,7 +1,10 @@
 """Copying a model's bytes from another node: checked, resumable, and nothing but the model."""
 
+import os
 import random
 import shutil
+import subprocess
+import sys
 from collections import namedtuple
 
 import pytest
@@ -82,3 +85,17 @@ def test_a_node_gives_no_file_but_the_models(tiny_model, tmp_path, name):
 def test_a_peer_cannot_name_a_file_outside_the_copies(tmp_path):
     with pytest.raises(PeerError, match="not the name of a model's file"):
         Copies(tmp_path / "model").keep_small_files(tmp_path / "small", {"../x": tmp_path})
+
+
+def test_a_new_process_knows_what_its_hub_cache_holds(tmp_path):
+    """The Hub's client imports its parts lazily, and a worker has used none of them yet."""
+    (snapshot := tmp_path / "models--a--b" / "snapshots" / ("c" * 40)).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    code = (
+        "from cluster.checkpoint.source import ModelSource\n"
+        "print(*ModelSource('a/b', 'c' * 40).small_files())"
+    )
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=environment) == b"config.json\n"
+    )
