@@ -11,7 +11,7 @@ from cluster.kernels.cpu import simd
 from cluster.kernels.cpu.simd import LANES, WORDS
 
 BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _HAS = set(simd.FEATURES.split(","))
 
 if "+avx512vnni" in _HAS or (LANES == 8 and "+avxvnni" in _HAS):
@@ -70,11 +70,31 @@ def add_products(builder: Any, total: Any, codes: Any, inputs: Any) -> Any:
     elif signs is not None:
         is_negative = builder.icmp_signed("<", signs, ir.Constant(BYTES, None))
         inputs = builder.select(is_negative, builder.neg(inputs), inputs)
-    by_pairs, by_fours = (
-        ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
-        if LANES == 8
-        else ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
-    )
-    pairs = simd.emit_call(builder, by_pairs, _SHORTS, codes, inputs)
-    ones = ir.Constant(_SHORTS, [1] * _SHORTS.count)
-    return builder.add(total, simd.emit_call(builder, by_fours, WORDS, pairs, ones))
+    return _in_order(builder, builder.add(total, widened(builder, _pairs(builder, codes, inputs))))
+
+
+def short_steps(largest_code: int) -> int:
+    """How many times `add_pairs` can add to one total. 0 where `add_products` is no slower."""
+    return (2**15 - 1) // (2 * largest_code * 127) if FORM == "pairs of bytes" else 0
+
+
+def add_pairs(builder: Any, total: Any, codes: Any, inputs: Any) -> Any:
+    """Half the instructions of `add_products`, for small unsigned codes. Sums stay in 16 bits."""
+    pairs = _pairs(builder, builder.bitcast(codes[0], BYTES), builder.bitcast(inputs, BYTES))
+    return _in_order(builder, builder.add(total, pairs))
+
+
+def widened(builder: Any, pairs: Any) -> Any:
+    name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    return simd.emit_call(builder, name, WORDS, pairs, ir.Constant(SHORTS, [1] * SHORTS.count))
+
+
+def _in_order(builder: Any, total: Any) -> Any:
+    """Otherwise LLVM regroups the additions, and spills the products that wait for theirs."""
+    signature = ir.FunctionType(total.type, [total.type])
+    return builder.asm(signature, "", "=v,0", [total], side_effect=True)
+
+
+def _pairs(builder: Any, codes: Any, inputs: Any) -> Any:
+    name = "llvm.x86.avx2.pmadd.ub.sw" if LANES == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+    return simd.emit_call(builder, name, SHORTS, codes, inputs)

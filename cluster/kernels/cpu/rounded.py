@@ -29,13 +29,14 @@ EXACT_PASSES = 3  # Rounding what the last pass left, this many are as exact as 
 # A rounded block has its bytes, then its scale, minus its sum, and that times `INT8_OFFSET`.
 _UNIT, _SUM, _OFFSET, _BLOCK_BYTES = BLOCK, BLOCK + 4, BLOCK + 8, BLOCK + 12
 # Indexed by row count. A tall tile reads the codes less often, though its sums leave the registers.
-_MAX_PANELS = (1, 4, 2, 2, *[1] * 9) if LANES == 16 else (1, 2, 1, 1)
+_MAX_PANELS = (1, 4, 2, 2, *[1] * 9) if LANES == 16 else (1, 2, 1, 1, 1)
 _TILE_ROWS = len(_MAX_PANELS) - 1
 _PITCH = _TILE_ROWS * _BLOCK_BYTES  # A tile's rows are interleaved, so one register addresses all.
 _ROW_BLOCK, _PREFETCH_BYTES = 96, 1024
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds to an integer, left in the low bits.
 _FP4_ZERO = 12  # Twice an FP4 value is an integer, and with this added is not negative.
 _FP4_CODES = [int(2 * value) + _FP4_ZERO for value in E2M1]
+_LARGEST_CODE = {"int8": 255, "int4": 15, "e2m1": max(_FP4_CODES)}
 
 
 def supports(scheme: Scheme, depth: int) -> bool:
@@ -90,6 +91,8 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
     groups = builder.sdiv(builder.add(at.at.depth, builder.sub(group, INT64(1))), group)
     line_bytes, panels = PANEL >> has_nibbles, range(at.panels)
     counts = {cell: cgutils.alloca_once(builder, WORDS) for cell in at.sums}
+    shorts = {cell: cgutils.alloca_once(builder, byte_products.SHORTS) for cell in at.sums}
+    short_lines = INTERLEAVED * byte_products.short_steps(_LARGEST_CODE[kind])
 
     def splat(row: int, block: Any, offset: int, element: Any, more: Any = None) -> Any:
         start = at.stepped(at.at.x, INT64(_PITCH), block)
@@ -116,19 +119,32 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
         place = at.stepped(index, builder.mul(groups, at.at.spread), panel)
         return load_factors(builder, form, base, place)
 
+    def add_lines(first: Any, block: Any, span: tuple[int, int], totals: Any, add: Any) -> None:
+        with cgutils.for_range_slice(builder, *map(INT64, (*span, INTERLEAVED))) as (offset, _):
+            for panel in panels:
+                codes = codes_at(builder.add(first, offset), panel)
+                for row in range(at.rows):
+                    inputs = splat(row, block, 0, INT32, offset)
+                    for half, own in enumerate(codes):
+                        total = totals[row, panel, half]
+                        builder.store(add(builder, builder.load(total), own, inputs), total)
+
     def add_block(first: Any, index: Any) -> None:
         block = builder.udiv(first, INT64(BLOCK))
         for (row, *_), count in counts.items():
             has_offset = INT8_OFFSET and not has_nibbles
             start = splat(row, block, _OFFSET, INT32) if has_offset else simd.constant(WORDS, 0)
             builder.store(start, count)
-        with cgutils.for_range_slice(builder, INT64(0), INT64(BLOCK), INT64(4)) as (offset, _):
-            for panel in panels:
-                codes = codes_at(builder.add(first, offset), panel)
-                for row, half in product(range(at.rows), range(2)):
-                    count, inputs = counts[row, panel, half], splat(row, block, 0, INT32, offset)
-                    terms = builder.load(count), codes[half], inputs
-                    builder.store(byte_products.add_products(builder, *terms), count)
+        if not short_lines:
+            add_lines(first, block, (0, BLOCK), counts, byte_products.add_products)
+        for begin in range(0, BLOCK, short_lines) if short_lines else ():
+            for short in shorts.values():
+                builder.store(ir.Constant(byte_products.SHORTS, None), short)
+            span = begin, min(begin + short_lines, BLOCK)
+            add_lines(first, block, span, shorts, byte_products.add_pairs)
+            for cell, count in counts.items():
+                more = byte_products.widened(builder, builder.load(shorts[cell]))
+                builder.store(builder.add(builder.load(count), more), count)
         for panel in panels:
             own_scales = factors(scales, scale_kind, index, panel)
             own_mins = factors(zeros, scale_kind, index, panel) if has_mins else []

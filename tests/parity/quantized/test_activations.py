@@ -38,7 +38,8 @@ def test_products(kind):
         scheme = Scheme(kind, draw.choice([32, 64, 128, 608]), torch.bfloat16, kind == "int4")
         matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
         codes = random_codes(columns, depth, scheme)
-        codes.codes[0] = 128 if kind == "int8" else 15  # With the first row, the largest sums.
+        # With the first row, the largest sums.
+        codes.codes[0] = {"int8": 128, "int4": 15, "e2m1": 7}[kind]
         matrix.write(codes)
         weight, x = codes.widened(scheme).double(), torch.randn(rows, depth)
         x[0] = -1
