@@ -33,10 +33,11 @@ def rate(port: int, name: str, cut: list[int]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=45, help="for a cut to settle")
     given, rows = parser.parse_args(), []
-    with served(MODEL, *FLAGS) as port:
+    with served(given.model, *FLAGS) as port:
         planned = layers(port)
         for name, cut in [(name, settled(port, name, given.seconds)) for name in NAMES]:
             gain = "The same cut"
