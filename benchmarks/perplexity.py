@@ -66,7 +66,7 @@ def main() -> None:
         ours = {form: our_logprobs(given.model, texts, quantize=form) for form in forms}
         others = [{"kv_dtype": kv} for kv in ("bfloat16", "int8")]
         others += ({"quantize": form, "activations": "int8"} for form in given.quantize)
-        by_flags = {_flags(one): our_logprobs(given.model, texts, **one) for one in others}
+        by_flags = [(one, our_logprobs(given.model, texts, **one)) for one in others]
     with peers(given) as peer:
         theirs = {form: peer.ask("score", KINDS[form], texts) for form in forms}
 
@@ -83,8 +83,11 @@ def main() -> None:
     )
     each = "Perplexity", "Against 16 bits"
     table(["Stagecoach", *each, "llama.cpp", *each, "Stagecoach against llama.cpp"], rows)
-    rows = ([kv, *cells(logprobs, ours[None])] for kv, logprobs in by_flags.items())
-    table(["Flags", "Perplexity", "Against 16 bits"], rows)
+    rows = (
+        [_flags(one), *cells(logprobs, ours[None]), change(logprobs, theirs[one.get("quantize")])]
+        for one, logprobs in by_flags
+    )
+    table(["Flags", *each, "Against llama.cpp"], rows)
 
 
 if __name__ == "__main__":
