@@ -11,7 +11,6 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import platformdirs
 from huggingface_hub import errors as hub_errors
 
 from cluster.checkpoint import hub
@@ -247,6 +246,8 @@ def _digest(value: object) -> str:
 
 
 def _cache(kind: str, *identity: object) -> Path:
+    import platformdirs  # Here, so that a folder loads on a machine without it.
+
     return Path(platformdirs.user_cache_dir("stagecoach"), kind, _digest(identity))
 
 
