@@ -210,11 +210,11 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
     pytest.importorskip("triton")
 
     class Interpreted(StageWorker):
-        def __init__(self, *args):
+        def __init__(self, is_gpu, trace):
             import os
 
             os.environ["TRITON_INTERPRET"] = "1"
-            super().__init__(*args)
+            super().__init__(is_gpu, trace)
 
         def open_session(self, spec, keep):
             super().open_session(spec._replace(device="interpreter" if spec.stage else "cpu"), keep)

@@ -16,7 +16,6 @@ from cluster.messages import BatchResult, Chunk, Sampling, Scoring
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.sampler import sample
 from cluster.model.stage import Stage
-from cluster.runtime import saved_trace
 from tests.support import tiny
 
 _RANDOM = random.Random(0)
@@ -64,6 +63,16 @@ def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
         assert_scores_as_transformers(chain, model, PROMPTS[3], 2e-3)
 
 
+def trace_copies(source, quantize):
+    """As in a worker, each stage starts from a copy of one trace."""
+    try:
+        from cluster.runtime import saved_trace
+    except ModuleNotFoundError:  # The GPU tests also run without a worker's packages.
+        return lambda: None
+    trace = cache(lambda: saved_trace.save(TracedModel(source.folder(), quantize)))
+    return lambda: saved_trace.load(trace())
+
+
 class Chain:
     def __init__(self, model, cuts, devices=None, built=None, **options):
         """`devices` has one for each stage. `built` keeps stages, by range, for other chains."""
@@ -71,13 +80,10 @@ class Chain:
         self.ranges = list(pairwise(cuts))
         each = [{"device": name} for name in devices] if devices else [{}] * len(self.ranges)
         built = {} if built is None else built
-        # As in a worker, each stage starts from a copy of one trace.
-        trace = cache(
-            lambda: saved_trace.save(TracedModel(source.folder(), options.get("quantize")))
-        )
+        traced = trace_copies(source, options.get("quantize"))
         for layers, own in zip(self.ranges, each, strict=True):
             built[layers] = built.get(layers) or Stage(
-                source, [layers], traced_model=saved_trace.load(trace()), **options | own
+                source, [layers], traced_model=traced(), **options | own
             )
         self.stages = [built[layers] for layers in self.ranges]
 
