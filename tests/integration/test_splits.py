@@ -216,8 +216,10 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
             os.environ["TRITON_INTERPRET"] = "1"
             super().__init__(is_gpu, trace)
 
-        def open_session(self, spec, keep):
-            super().open_session(spec._replace(device="interpreter" if spec.stage else "cpu"), keep)
+        def open_session(self, spec, *rest):
+            super().open_session(
+                spec._replace(device="interpreter" if spec.stage else "cpu"), *rest
+            )
 
     monkeypatch.setattr(ray_executor, "StageWorker", Interpreted)
     given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
