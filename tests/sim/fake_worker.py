@@ -223,10 +223,13 @@ class FakeSession:
 
     def profile(self):
         self._check_gpu_is_free()
+        self._world.trial_steps[self.spec.epoch, self.spec.stage] += 1
         return self._world.random.choice([4, 100]) if self._world.has_small_pools else 100
 
     def allocate(self, blocks, old):
         assert self.is_loaded
+        ranks = self._world.trial_steps[self.spec.epoch, self.spec.stage]
+        assert ranks in (0, self.spec.ranks), "a trial step without all of its stage's ranks"
         self.memory, self._blocks, self._empty = empty_memory(), blocks, set(self.layers)
         self._form = blocks, self.spec.rank, self.spec.ranks
         if old and old.memory and not old.is_offloaded and old._form == self._form:

@@ -36,14 +36,14 @@ def simulate(seed):
     """Returns counts of what happened. The same seed always does the same."""
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         try:
-            return runner.run(_strictly(lambda: Simulation(seed).run()))
+            return runner.run(strictly(lambda: Simulation(seed).run()))
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
             replay = f"python -m benchmarks.simulate --seed {seed}"
             raise SimulationError(f"seed {seed}: {cause!r}. Replay it with `{replay}`") from error
 
 
-async def _strictly(make_work):
+async def strictly(make_work):
     """An exception in any callback or forgotten task fails the run, and is not just logged."""
     errors, work = [], asyncio.create_task(make_work())
 

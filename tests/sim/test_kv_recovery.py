@@ -61,6 +61,14 @@ async def test_two_lost_nodes_cost_only_the_unfinished_blocks(model, gpus, cache
     assert len(pipeline.chain.plan.stages) == 1
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("gpus", [0, 2])
+@in_virtual_time
+async def test_a_lost_rank_costs_only_the_unfinished_blocks(gpus, rank):
+    world, pipeline = await started([LARGE | {"gpus": gpus}], stages=1, tp=2)
+    assert await replayed(world, pipeline, {10: pipeline.chain.ranks[rank].client.die}) == 79 - 64
+
+
 @in_virtual_time
 async def test_a_slow_mirror_delays_no_step_and_more_is_replayed():
     seconds = {}

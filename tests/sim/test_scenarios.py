@@ -16,6 +16,7 @@ from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.transport.messages import WorkerInfo
 from tests.sim.clients import Clients
+from tests.sim.simulation import strictly
 from tests.sim.toy_model import ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
 from tests.sim.world import World
@@ -27,7 +28,7 @@ def in_virtual_time(test):
     @functools.wraps(test)
     def run(**arguments):
         with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
-            runner.run(test(**arguments))
+            runner.run(strictly(lambda: test(**arguments)))
 
     return run
 

@@ -68,6 +68,7 @@ class World:
         self.machines, self._workers, self._pids = {}, [], itertools.count(1)
         self.head_errors = 0  # While this is above 0, some questions to the cluster fail.
         self.has_small_pools, self.counts = False, Counter()
+        self.trial_steps = Counter()  # How many ranks ran one, by epoch and stage.
         self.on_call = lambda name: None  # Called as each call to a worker leaves.
 
     @property

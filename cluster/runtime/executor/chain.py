@@ -100,17 +100,18 @@ class Chain:
         """No other chain may have a batch in flight on these workers, from here on.
 
         The plan estimated a step's memory on each GPU. Measure it, and size the pool to fit. A GPU
-        that still has the pool of `old` is known to have room for that.
+        that still has the pool of `old` is known to have room for that. The other ranks of its
+        stage take that size too, since they cannot run a trial step without it.
         """
         await self._call(lambda rank: rank.client.warm_up(self.epoch))
         plan, old_blocks = self.plan, old.plan.kv_blocks if old else 0
-        occupied = self.gpus_with_pools_of(old) if old else []
+        occupied = {rank.spec.stage for rank in self.gpus_with_pools_of(old)} if old else set()
 
         async def blocks_that_fit(rank: Rank) -> int:
             stage = plan.stages[rank.spec.stage]
             if rank.spec.device == "cpu":
                 return stage.kv_capacity_tokens // BLOCK_TOKENS
-            if rank in occupied:
+            if rank.spec.stage in occupied:
                 return old_blocks
             main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
             kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
