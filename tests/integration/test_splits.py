@@ -210,18 +210,14 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
     pytest.importorskip("triton")
 
     class Interpreted(StageWorker):
-        def __init__(self, is_gpu, trace):
-            import os
-
-            os.environ["TRITON_INTERPRET"] = "1"
-            super().__init__(is_gpu, trace)
-
         def open_session(self, spec, *rest):
             super().open_session(
                 spec._replace(device="interpreter" if spec.stage else "cpu"), *rest
             )
 
+    interpreting = {"runtime_env": {"env_vars": {"TRITON_INTERPRET": "1"}}}
     monkeypatch.setattr(ray_executor, "StageWorker", Interpreted)
+    monkeypatch.setattr(ray_executor, "without_api_key", lambda: interpreting)
     given = {"dtype": "float32", "kv_cache_tokens": 128, "max_num_seqs": 2}
     with LLM(tiny_model, stages=2, chunks=2, link="collective", **given) as llm:
         stages = check(llm, tiny_model, PROMPTS[2:4])

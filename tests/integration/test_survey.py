@@ -1,6 +1,7 @@
 """Surveys and `doctor`, on a real Ray whose node is slow or lacks the model."""
 
 import shutil
+import time
 
 import psutil
 import pytest
@@ -40,6 +41,7 @@ def test_a_survey_that_times_out_is_tried_again_within_node_wait(tiny_model, mon
 
 def test_doctor_tells_a_slow_node_from_a_broken_one(tiny_model, monkeypatch):
     source = inspect_model(load_settings(tiny_model)).source
+    probe_with(monkeypatch, check_model=lambda probe, source: time.sleep(600))
     report = doctor.examine(source, 0.01)
     [problem] = report["problems"]
     assert "longer --timeout" in problem and "installed" not in problem
