@@ -31,15 +31,18 @@ class FusedStep:
         self._rotary: Any = traced_model.rotary
         self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
 
-    def run(self, chunks: list[Chunk], hidden: np.ndarray | None) -> dict[str, np.ndarray]:
+    def run(
+        self, chunks: list[Chunk], hidden: np.ndarray | None, with_head: bool = True
+    ) -> dict[str, np.ndarray]:
         """`hidden` is overwritten. It is None for the first range."""
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         layouts = layout, BatchLayout.of(windowed) if windowed else layout
         tokens = [token for chunk in chunks for token in chunk.token_ids]
-        hidden = self.layers(tokens, rope_positions(chunks, layout), layouts, hidden)
-        if not self.head:
-            return {"hidden": hidden}
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
+        only_kv = bool(self.head) and not rows
+        hidden = self.layers(tokens, rope_positions(chunks, layout), layouts, hidden, only_kv)
+        if not (self.head and with_head):
+            return {"hidden": hidden}
         return {"logits": self.head.run(hidden.take(rows, axis=0))}
 
     def layers(
@@ -48,13 +51,16 @@ class FusedStep:
         positions: np.ndarray,
         layouts: "Layouts",
         hidden: np.ndarray | None,
+        only_kv: bool = False,
     ) -> Any:
         if hidden is None:
             hidden = self._embed.forward(torch.from_numpy(np.array(tokens))).numpy()
             hidden *= self._embedding_scale
         places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
         cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
-        self._fused.update(hidden, np.array(cos_sin).swapaxes(0, 1).copy(), layouts)
+        self._fused.update(
+            hidden, np.array(cos_sin).swapaxes(0, 1).copy(), layouts, only_kv=only_kv
+        )
         return hidden
 
     @torch.inference_mode()

@@ -20,7 +20,7 @@ from cluster.model.layers.linear import LayerProxy
 from cluster.model.layers.recurrent import Mixer, States
 
 if TYPE_CHECKING:
-    from cluster.model.backends.cpu_fusion import FusedLayers
+    from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers
     from cluster.model.fused_block import FusedBlock
 
 Layers = tuple[int, int]
@@ -241,6 +241,13 @@ class Runner:
             fused = LayerProxy(modules[i], self._run_block, i)
             self._layers[i] = fused if i in self.fused_blocks else modules[i]
 
+    def fused_head(self) -> "FusedHead | None":
+        """Only a trial can show that it matches the model's own."""
+        from cluster.model.backends.cpu_fusion import FusedHead
+
+        divisor = getattr(self.traced_model.config, "logits_scaling", 1.0)
+        return FusedHead.of(list(self.traced_model.after.values()), divisor)
+
     def _may_fuse(self, index: int) -> bool:
         trace, operations = self._traces[index], self.traced_model.trace.flow.operations[index]
         is_plain = not (self._carries or trace.mixers or operations & _THRESHOLD_OPS)
@@ -261,11 +268,7 @@ class Runner:
 
     def _try_fused_step(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
-        from cluster.model.backends.cpu_fusion import FusedHead
-
-        after, config = list(self.traced_model.after.values()), self.traced_model.config
-        divisor = getattr(config, "logits_scaling", 1.0)
-        head = FusedHead.of(after, divisor) if self.is_last(layers) else None
+        head = self.fused_head() if self.is_last(layers) else None
         if self.is_last(layers) and (self.keeps_final or not head):
             return
         fused_step = FusedStep(self.traced_model, self.fused[layers], head)

@@ -62,7 +62,9 @@ def gain(
     nodes: Sequence[Node],
 ) -> float:
     """How many times as fast `other`, which was planned over `nodes`, is at what is optimized."""
-    loads = _loads(Costs(model, settings.model.dtype), current, nodes)
+    loads = _loads(
+        Costs(model, settings.model.dtype, head_share=current.head_share), current, nodes
+    )
     if settings.cluster.optimize == "latency":
         return sum(load.step_s for load in loads) / other.latency_s
     return max(load.step_s for load in loads) / other.slowest_s

@@ -6,7 +6,7 @@ from typing import Any
 from cluster.cache_spec import PoolSpec
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
-from cluster.plan.costs import Load
+from cluster.plan.costs import Costs, Load
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node
 from cluster.plan.split import LayerRange
@@ -38,6 +38,7 @@ class Plan:
     has_encoder: bool = False  # For images, on the stage with the embedding.
     why_no_mirror: str = ""
     degraded: str = ""  # Why it is slower than the split that it stands in for, if it is.
+    head_share: float = 0.0  # Of a crowd's decodes, those whose LM head runs on the first stage.
 
     @property
     def places(self) -> list[Place]:
@@ -59,6 +60,13 @@ class Plan:
     @property
     def kv_tokens(self) -> int:
         return self.kv_blocks * BLOCK_TOKENS
+
+    def steps_s(self, costs: Costs) -> list[float]:
+        """Each stage's time for another step than the planned one."""
+        return [
+            costs.of_ranges(stage.device, [r for r in self.ranges if r.stage == index]).step_s
+            for index, stage in enumerate(self.stages)
+        ]
 
     def kv_bytes(self, stage: int, blocks: int | None = None) -> int:
         """One rank's part of both pools, or at most what `blocks` in use would take of them."""
@@ -109,6 +117,7 @@ class Plan:
                     "end_layer": part.end,
                     "has_embedding": part.start == 0,
                     "has_lm_head": part is self.ranges[-1],
+                    "shares_lm_head": bool(self.head_share) and part.start == 0,
                     "stage": part.stage,
                     "address": device.node.address,
                     "device": "cuda" if device.is_gpu else "cpu",

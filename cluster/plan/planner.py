@@ -10,7 +10,7 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
-from cluster.plan import objectives, search
+from cluster.plan import head_sharing, objectives, search
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
 from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
@@ -32,6 +32,7 @@ _KV_TO_WEIGHTS, _FULL_REQUESTS, _SHORT_REQUEST = 8, 4, 1024
 def check_settings(model: ModelDescription, settings: PipelineSettings) -> None:
     """Refuse what no cluster could serve, before any is started or asked."""
     context_length(model, settings)
+    head_sharing.check_settings(model, settings)
     if settings.split.stage_count:
         _legal_ranges(model, settings, settings.split.stage_count)
 
@@ -102,7 +103,11 @@ def plan_pipeline(
     check_settings(model, settings)
     if settings.split.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
-    plan = _Planner(model, settings, candidate_devices(model, nodes, settings)).plan()
+    offer = candidate_devices(model, nodes, settings)
+    plan = _Planner(model, settings, offer).plan()
+    if head_sharing.may_share(model, settings, plan):
+        shared = _Planner(model, settings, offer, head_share=0.5).plan()
+        plan = shared if head_sharing.is_better(model, settings, shared, plan) else plan
     return with_mirrors(plan, settings.cache.kv_mirror)
 
 
@@ -134,7 +139,11 @@ def ranges_for_equal_stages(
 
 class _Planner:
     def __init__(
-        self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
+        self,
+        model: ModelDescription,
+        settings: PipelineSettings,
+        offer: Candidates,
+        head_share: float = 0.0,
     ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
         self._model, self._for_latency = model, settings.cluster.optimize == "latency"
@@ -144,7 +153,9 @@ class _Planner:
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
         self._request_tokens = min(length, self._least)
         self._pools = self._pools_on(offer.devices)
-        self._costs = Costs(model, settings.model.dtype, self._pools.state_slots)
+        self._costs = Costs(
+            model, settings.model.dtype, self._pools.state_slots, head_share=head_share
+        )
 
     def plan(self) -> Plan:
         count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
@@ -184,6 +195,7 @@ class _Planner:
             self._max_seqs(devices),
             pools,
             bool(self._model.encoder),
+            head_share=self._costs.head_share,
         )
 
     def _pools_on(self, devices: Sequence[Device]) -> PoolSpec:

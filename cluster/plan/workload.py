@@ -1,15 +1,14 @@
 """The steps that a pipeline has run of late, and the cuts that would suit them best.
 
-The LM head costs as much as several layers in a decode and nothing in a prompt, so no one cut suits
-both.
+The LM head costs as much as several layers in a decode and nothing in a prompt, so unless it is
+shared no one cut suits both.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 
-from cluster.messages import Batch, Span
+from cluster.messages import Batch, BatchResult
 from cluster.plan import search
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
@@ -23,31 +22,33 @@ class Steps:
     """Sums over some steps. A request here is a chunk that decodes or samples."""
 
     def __init__(self) -> None:
-        self.count = self.requests = self.context = self.prompt_tokens = 0
+        self.count = self.requests = self.context = self.prompt_tokens = self.shared_heads = 0
         self.seconds = defaultdict[int, float](float)  # By position in the order of execution.
 
-    def add(self, batch: Batch, spans: Sequence[Span]) -> None:
+    def add(self, batch: Batch, result: BatchResult) -> None:
         ends = [c.end for c in batch.chunks if c.sampling or len(c.token_ids) == 1]
         self.count += 1
         self.requests += len(ends)
         self.context += sum(ends)
         self.prompt_tokens += sum(len(chunk.token_ids) for chunk in batch.chunks) - len(ends)
-        for position, span in enumerate(spans):
+        self.shared_heads += bool(result.head_span)
+        for position, span in result.spans_by_position():
             self.seconds[position] += span.end_s - span.start_s
 
     def costs(self, model: ModelDescription, dtype: str) -> Costs:
         """Of the mean step."""
         requests, context = self.requests / self.count, self.context / max(1, self.requests)
-        return Costs(model, dtype, 1, requests, context, self.prompt_tokens / self.count)
+        prompt_tokens, head_share = self.prompt_tokens / self.count, self.shared_heads / self.count
+        return Costs(model, dtype, 1, requests, context, prompt_tokens, head_share)
 
 
 class StepWindow:
     def __init__(self) -> None:
         self.decodes, self.prompts = Steps(), Steps()
 
-    def add(self, batch: Batch, spans: Sequence[Span]) -> None:
+    def add(self, batch: Batch, result: BatchResult) -> None:
         has_prompt = any(len(chunk.token_ids) > 1 for chunk in batch.chunks)
-        (self.prompts if has_prompt else self.decodes).add(batch, spans)
+        (self.prompts if has_prompt else self.decodes).add(batch, result)
 
     @property
     def busy_s(self) -> list[float]:

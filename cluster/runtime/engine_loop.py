@@ -129,7 +129,7 @@ class EngineLoop:
         batch, sent_s = self._sent.pop(result.batch_id)
         to_timestamp = self._clock.time() - self._clock.monotonic()
         times = sent_s + to_timestamp, back_s + to_timestamp
-        self.stats.add(trace := BatchTrace.of(batch, *times, result.spans, chain.plan.ranges))
+        self.stats.add(trace := BatchTrace.of(batch, *times, result, chain.plan.ranges))
         if result.error == CANCELLED:
             return
         if result.error:
@@ -137,7 +137,7 @@ class EngineLoop:
             return
         # Steps that shared cores with the draft model would make its node look slow.
         if sent_s > self._draft_ran_s:
-            self.window.add(batch, result.spans)
+            self.window.add(batch, result)
         if isinstance(self.scheduler, SpeculativeScheduler):
             work_s = sum(span.end_s - span.start_s for span in result.spans)
             self.scheduler.timings.add(trace.tokens, work_s, back_s - sent_s)

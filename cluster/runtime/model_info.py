@@ -93,16 +93,19 @@ def inspect_model(
     found = remembered(folder, asked, lambda: _trace(folder, asked))
     if chosen.activations == "int8" and not found.description.is_quantized:
         raise ConfigError("--activations int8 needs --quantize, or a quantized checkpoint")
-    check_settings(found.description, settings)
+    shards = read_topology(folder)  # With those, the first stage's node may lack the final norm.
+    can_share_head = found.description.can_share_head and not shards
+    check_settings(replace(found.description, can_share_head=can_share_head), settings)
     draft = inspect_draft(source, found.description, settings)
-    with_draft = partial(replace, draft_bytes=draft.memory_bytes if draft else 0)
+    draft_bytes = draft.memory_bytes if draft else 0
+    as_served = partial(replace, draft_bytes=draft_bytes, can_share_head=can_share_head)
     return ModelInfo(
         source,
-        with_draft(found.description),
-        read_topology(folder),
+        as_served(found.description),
+        shards,
         draft,
         chat_template,
-        {kind: with_draft(description) for kind, description in found.rounded.items()},
+        {kind: as_served(description) for kind, description in found.rounded.items()},
         found.why_no_images,
         found.trace,
     )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cluster.messages import Batch, Span, blocks_for
+from cluster.messages import Batch, BatchResult, Span, blocks_for
 from cluster.plan.split import LayerRange
 
 KEPT_BATCHES = 4096
@@ -20,6 +20,7 @@ class BatchTrace(NamedTuple):
     back_s: float
     spans: list[Span]
     ranges: Sequence[LayerRange]  # One for each span, since the split may change later.
+    head_span: Span | None = None  # If the first stage ran the LM head.
 
     @classmethod
     def of(
@@ -27,7 +28,7 @@ class BatchTrace(NamedTuple):
         batch: Batch,
         sent_s: float,
         back_s: float,
-        spans: list[Span],
+        result: BatchResult,
         ranges: Sequence[LayerRange],
     ) -> "BatchTrace":
         tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
@@ -35,7 +36,9 @@ class BatchTrace(NamedTuple):
         ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
         starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
         requests = sum(start not in ends for start in starts)
-        return cls(batch.id, tokens, requests, sent_s, back_s, spans, ranges)
+        return cls(
+            batch.id, tokens, requests, sent_s, back_s, result.spans, ranges, result.head_span
+        )
 
 
 class StepStats:
@@ -52,6 +55,8 @@ class StepStats:
         for position, span in enumerate(trace.spans):
             self.busy_s[position] += span.end_s - span.start_s
             self.link_bytes[position] += span.received_bytes
+        if head := trace.head_span:
+            self.busy_s[0] += head.end_s - head.start_s
 
     def split_changed(self) -> None:
         self.busy_s.clear()

@@ -133,7 +133,7 @@ class World:
             mirror.die("its node died")
         return mirror
 
-    def channel(self, epoch, first, last):
+    def channel(self, epoch, first, last, turns=None):
         return FakeChannel(epoch, first, last)
 
     async def run_blocking(self, work, *args):

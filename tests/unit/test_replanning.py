@@ -10,7 +10,7 @@ import pytest
 from cluster.checkpoint.meta import Topology
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
-from cluster.messages import Batch, Chunk, Span
+from cluster.messages import Batch, BatchResult, Chunk, Span
 from cluster.plan import replan
 from cluster.plan.balance import NodeSlowdowns, gain
 from cluster.plan.move_memory import fits_beside
@@ -152,6 +152,10 @@ def test_a_full_gpu_can_stay_or_be_left_but_can_gain_no_layer():
     assert not fits_beside(MODEL, settings, old, old, {(0, 0): 0}, 1, 1)  # No GPU is free on b.
 
 
+def took(seconds):
+    return BatchResult(0, spans=[Span(0, s) for s in seconds])
+
+
 def gains(stage_seconds, nodes, **given):
     """The gain on offer after each window of steps, which took these times on stages a and b."""
     settings = load_settings("m", **given)
@@ -159,8 +163,8 @@ def gains(stage_seconds, nodes, **given):
     for now_s, seconds in enumerate(stage_seconds):
         window = StepWindow()
         for _ in range(9):
-            window.add(Batch(1, [Chunk([1], 99, [], None)] * 4), [Span(0, s) for s in seconds])
-            window.add(Batch(2, [Chunk([1] * 9, 0, [], None)]), [Span(0, 99), Span(0, 0)])
+            window.add(Batch(1, [Chunk([1], 99, [], None)] * 4), took(seconds))
+            window.add(Batch(2, [Chunk([1] * 9, 0, [], None)]), took([99, 0]))
         pace.observe(current, window.decodes, now_s)
         slowed = pace.slowed(nodes)
         better = replan.as_asked(MODEL, slowed, settings)
@@ -187,6 +191,6 @@ def test_a_node_that_turns_slow_or_joins_offers_a_gain_and_a_wrong_prediction_do
 )
 def test_the_cut_that_suits_the_work_at_hand(tokens, stage_seconds, window_s, expected):
     model, window = replace(MODEL, head_parameters=4 * 10**8), StepWindow()
-    window.add(Batch(1, [Chunk([1] * tokens, 99, [], None)]), [Span(0, s) for s in stage_seconds])
+    window.add(Batch(1, [Chunk([1] * tokens, 99, [], None)]), took(stage_seconds))
     current = plan(model, [A, B], layers=[7, 5])
     assert better_layers(model, "auto", current, window, window_s) == expected

@@ -163,17 +163,29 @@ class Layers:
             for step in (*range(_GATE), *(experts if layer["moe"]["count"] else (_GATE, _DOWN)))
         ]
         self.records, self._program = layers, np.array([*steps, (len(layers) - 1, _END)], np.int64)
+        self._steps_for_kv = steps.index((len(layers) - 1, _STORE)) + 1
         widths = [PANEL * int(layers[name]["panels"].max()) for name in ("query", "key", "gate")]
         fields = layers.ctypes.data, self._program.ctypes.data, len(self._program), size, 0, *widths
         self._job = np.array([fields], _JOB)
         for_experts = max(moe.row_floats(layer["moe"]) for layer in layers)
         self._row_floats = 2 * (sum(widths) + padded(size)) + for_experts
 
-    def run(self, hidden: np.ndarray, rope: np.ndarray, layout: BatchLayout, threads: int) -> None:
-        """Update `hidden` in place. `rope` is [cos and sin, rows, rotated columns]."""
+    def run(
+        self,
+        hidden: np.ndarray,
+        rope: np.ndarray,
+        layout: BatchLayout,
+        threads: int,
+        only_kv: bool = False,
+    ) -> None:
+        """Update `hidden` in place. `rope` is [cos and sin, rows, rotated columns].
+
+        With `only_kv` nothing will read `hidden`, so the last layer stops once its KV is stored.
+        """
         if not all(one.dtype == np.float32 and one.flags.c_contiguous for one in (hidden, rope)):
             raise ValueError("expected contiguous float32 rows")
         self._job["rotated"], words = rope.shape[2], layout_words(layout)
+        self._job["steps"] = self._steps_for_kv if only_kv else len(self._program)
         scratch = aligned_floats(CACHE_LINE + len(hidden) * self._row_floats)
         scratch[:CACHE_LINE] = 0
         arrays = hidden, rope, words, scratch

@@ -113,11 +113,17 @@ class FusedLayers:
         return hidden
 
     def update(
-        self, hidden: np.ndarray, rope: np.ndarray, layouts: Layouts, runs: list[Run] | None = None
+        self,
+        hidden: np.ndarray,
+        rope: np.ndarray,
+        layouts: Layouts,
+        runs: list[Run] | None = None,
+        only_kv: bool = False,
     ) -> None:
-        """`rope` is [cos and sin, rows, rotated columns]."""
-        for _, layers, is_windowed in runs or self.runs:
-            layers.run(hidden, rope, layouts[is_windowed], self._threads)
+        """`rope` is [cos and sin, rows, rotated columns]. See `fused.Layers.run`."""
+        for run in runs or self.runs:
+            is_cut_short = only_kv and run is self.runs[-1]
+            run.layers.run(hidden, rope, layouts[run.is_windowed], self._threads, is_cut_short)
 
 
 class FusedHead:
