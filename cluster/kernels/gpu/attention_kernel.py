@@ -47,7 +47,10 @@ def constants(shape: AttentionShape, itemsize: int, tile: Tile, is_int8: bool) -
         side = max(MIN_SIDE, min(64, _OPERAND_BYTES // (width * itemsize)))
         # For prompts, a square tile on four warps would spill registers.
         rows, keys = (rows, side) if rows == MIN_SIDE else (side, max(MIN_SIDE, side // 2))
-        warps = 8 if width > 256 else 4  # The sums alone would fill the registers of four warps.
+        # Wide sums, or a prompt's widened keys, would fill the registers of four warps.
+        warps = 8 if width > 256 or (is_int8 and rows > MIN_SIDE) else 4
+    elif shape.window and rows > MIN_SIDE:
+        keys //= 2  # Every iteration then has a mask, which takes registers too.
     return {
         "GROUP": group,
         "KV_HEADS": shape.kv_heads,
@@ -61,6 +64,8 @@ def constants(shape: AttentionShape, itemsize: int, tile: Tile, is_int8: bool) -
         "KEYS": keys,
         "LEAST": tile.least_split,
         "num_warps": warps,
+        # Left to choose for wide heads, the assembler spills in order to fit one more program.
+        "maxnreg": 255 if width == 256 and tile.rows > MIN_SIDE else None,
         "num_stages": tile.stages,
     }
 
