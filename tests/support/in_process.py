@@ -3,6 +3,7 @@
 import pickle
 import random
 from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 
 import numpy as np
@@ -65,10 +66,10 @@ def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
 
 def trace_copies(source, quantize):
     """As in a worker, each stage starts from a copy of one trace."""
-    try:
-        from cluster.runtime import saved_trace
-    except ModuleNotFoundError:  # The GPU tests also run without a worker's packages.
-        return lambda: None
+    if not all(map(find_spec, ("cloudpickle", "msgspec", "psutil"))):
+        return lambda: None  # The GPU tests also run without a worker's packages.
+    from cluster.runtime import saved_trace
+
     trace = cache(lambda: saved_trace.save(TracedModel(source.folder(), quantize)))
     return lambda: saved_trace.load(trace())
 

@@ -36,7 +36,7 @@ _ROW_BLOCK, _PREFETCH_BYTES = 96, 1024
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds to an integer, left in the low bits.
 _FP4_ZERO = 12  # Twice an FP4 value is an integer, and with this added is not negative.
 _FP4_CODES = [int(2 * value) + _FP4_ZERO for value in E2M1]
-_LARGEST_CODE = {"int8": 255, "int4": 15, "e2m1": max(_FP4_CODES)}
+_LARGEST_CODE = {"int4": 15, "e2m1": max(_FP4_CODES)}
 
 
 def supports(scheme: Scheme, depth: int) -> bool:
@@ -92,7 +92,7 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
     line_bytes, panels = PANEL >> has_nibbles, range(at.panels)
     counts = {cell: cgutils.alloca_once(builder, WORDS) for cell in at.sums}
     shorts = {cell: cgutils.alloca_once(builder, byte_products.SHORTS) for cell in at.sums}
-    short_lines = INTERLEAVED * byte_products.short_steps(_LARGEST_CODE[kind])
+    short_lines = INTERLEAVED * byte_products.short_steps(_LARGEST_CODE[kind]) if has_nibbles else 0
 
     def splat(row: int, block: Any, offset: int, element: Any, more: Any = None) -> Any:
         start = at.stepped(at.at.x, INT64(_PITCH), block)
@@ -129,15 +129,8 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
                         total = totals[row, panel, half]
                         builder.store(add(builder, builder.load(total), own, inputs), total)
 
-    def add_block(first: Any, index: Any) -> None:
-        block = builder.udiv(first, INT64(BLOCK))
-        for (row, *_), count in counts.items():
-            has_offset = INT8_OFFSET and not has_nibbles
-            start = splat(row, block, _OFFSET, INT32) if has_offset else simd.constant(WORDS, 0)
-            builder.store(start, count)
-        if not short_lines:
-            add_lines(first, block, (0, BLOCK), counts, byte_products.add_products)
-        for begin in range(0, BLOCK, short_lines) if short_lines else ():
+    def add_as_shorts(first: Any, block: Any) -> None:
+        for begin in range(0, BLOCK, short_lines):
             for short in shorts.values():
                 builder.store(ir.Constant(byte_products.SHORTS, None), short)
             span = begin, min(begin + short_lines, BLOCK)
@@ -145,6 +138,17 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
             for cell, count in counts.items():
                 more = byte_products.widened(builder, builder.load(shorts[cell]))
                 builder.store(builder.add(builder.load(count), more), count)
+
+    def add_block(first: Any, index: Any) -> None:
+        block = builder.udiv(first, INT64(BLOCK))
+        for (row, *_), count in counts.items():
+            has_offset = INT8_OFFSET and not has_nibbles
+            start = splat(row, block, _OFFSET, INT32) if has_offset else simd.constant(WORDS, 0)
+            builder.store(start, count)
+        if short_lines:
+            add_as_shorts(first, block)
+        else:
+            add_lines(first, block, (0, BLOCK), counts, byte_products.add_products)
         for panel in panels:
             own_scales = factors(scales, scale_kind, index, panel)
             own_mins = factors(zeros, scale_kind, index, panel) if has_mins else []

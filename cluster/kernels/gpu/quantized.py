@@ -45,6 +45,8 @@ def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
 @cache
 def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
     step = 32 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
+    if scheme.has_mins and scheme.group == _MIN_SPAN:
+        step = min(step, SOME.step)  # More groups' scales and mins would spill registers.
     span = math.gcd(step, scheme.group)
     if span < _MIN_SPAN:  # Per-weight scales and zero points take shared memory too.
         step = span = _MIN_SPAN

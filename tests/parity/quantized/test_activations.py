@@ -38,8 +38,8 @@ def test_products(kind):
         scheme = Scheme(kind, draw.choice([32, 64, 128, 608]), torch.bfloat16, kind == "int4")
         matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
         codes = random_codes(columns, depth, scheme)
-        # With the first row, the largest sums.
-        codes.codes[0] = {"int8": 128, "int4": 15, "e2m1": 7}[kind]
+        # With the first row, the largest sums of either sign.
+        codes.codes[0] = draw.choice({"int8": [127, 128], "int4": [0, 15], "e2m1": [7, 15]}[kind])
         matrix.write(codes)
         weight, x = codes.widened(scheme).double(), torch.randn(rows, depth)
         x[0] = -1
