@@ -7,11 +7,16 @@ time for the head, and one with the even cut, which suits prompts. They take tur
 import argparse
 import contextlib
 import os
+import time
 from statistics import geometric_mean, stdev
 
-from benchmarks.compare import Server, rate, server
+import numpy as np
+
+from benchmarks.compare import Server, server
+from benchmarks.processes import Usage, frozen
+from benchmarks.speed import THAW_S
 from benchmarks.speed_report import table
-from benchmarks.workloads import MODEL, WORKLOADS, get
+from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
 
 
 def layers(port: int) -> str:
@@ -19,14 +24,27 @@ def layers(port: int) -> str:
     return ",".join(str(stage["end_layer"] - stage["start_layer"]) for stage in stages)
 
 
-def row(name: str, servers: list[Server], rounds: int) -> list[str]:
-    work, rates = WORKLOADS[name]._replace(waves=1), [list[float]() for _ in servers]
-    for number in range(rounds):
-        for index in range(len(servers))[:: -1 if number % 2 else 1]:
-            others = [p for one in servers if one is not servers[index] for p in one[1]]
-            rates[index].append(rate(servers[index], others, work))
-    gains = [[a / b for a, b in zip(rates[0], other, strict=True)] for other in rates[1:]]
-    return [name, *(f"{geometric_mean(g):.2f} ± {stdev(g) / rounds**0.5:.2f}" for g in gains)]
+def turn(own: Server, servers: list[Server], name: str) -> tuple[float, float]:
+    """Tokens a second, and the cores that run steps, which does not drift with their speed."""
+    port, processes = own
+    with frozen([process for other in servers if other is not own for process in other[1]]):
+        time.sleep(THAW_S)
+        tokens_per_second(port, WARM_UP)
+        before = Usage.now(processes)
+        rate = tokens_per_second(port, WORKLOADS[name]._replace(waves=1))
+        usage = Usage.now(processes).since(before)
+    pids = (stage["pids"][0] for stage in get(port, "/v1/pipeline")["stages"])
+    return rate, sum(map(usage.busiest_thread_s, pids)) / usage.wall_s
+
+
+def rows_for(name: str, servers: list[Server], rounds: int) -> list[list[str]]:
+    ways = [-1 if number % 2 else 1 for number in range(rounds)]
+    found = np.array([[turn(one, servers, name) for one in servers[::w]][::w] for w in ways])
+    gains = found[:, :1] / found[:, 1:]  # By round, other server and measure.
+    return [
+        [name, measure, *(f"{geometric_mean(g):.3f} ± {stdev(g) / rounds**0.5:.3f}" for g in own)]
+        for measure, own in zip(("Speed", "Cores at work"), gains.T.tolist(), strict=True)
+    ]
 
 
 def main() -> None:
@@ -43,9 +61,11 @@ def main() -> None:
         servers = [start("--share-head=on"), start("--share-head=off")]
         count = get(servers[0][0], "/v1/pipeline")["stages"][-1]["end_layer"]
         servers.append(start("--share-head=off", f"--layers={count - count // 2},{count // 2}"))
+        for own in servers:  # Fills the prefix cache, since memory is slow at its first use.
+            turn(own, servers, "long")
         shared, *others = (layers(port) for port, _ in servers)
-        rows = [row(name, servers, given.rounds) for name in given.workloads]
-    table([f"Shared, on layers {shared}", *(f"Against {cut}" for cut in others)], rows)
+        rows = [row for name in given.workloads for row in rows_for(name, servers, given.rounds)]
+    table([f"Shared, on layers {shared}", "Measure", *(f"Against {cut}" for cut in others)], rows)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ def server(model: str, checkout: str, *flags: str) -> Iterator[Server]:
         yield port, [process for process in descendants() if process not in others]
 
 
-def rate(running: Server, others: list[psutil.Process], work: Workload) -> float:
-    with frozen(others):
+def rate(running: Server, other: Server, work: Workload) -> float:
+    with frozen(other[1]):
         time.sleep(THAW_S)
         tokens_per_second(running[0], WARM_UP)
         return tokens_per_second(running[0], work)
@@ -41,7 +41,7 @@ def row(name: str, ours: Server, theirs: Server, rounds: int) -> list[str]:
     work, pairs = WORKLOADS[name]._replace(waves=1), []
     for number in range(rounds):
         order = -1 if number % 2 else 1
-        turns = [(ours, theirs[1]), (theirs, ours[1])][::order]
+        turns = [(ours, theirs), (theirs, ours)][::order]
         pairs.append([rate(*turn, work) for turn in turns][::order])
         print(f"{name}: {pairs[-1][0]:.1f} / {pairs[-1][1]:.1f}", file=sys.stderr)
     ratios = [a / b for a, b in pairs]

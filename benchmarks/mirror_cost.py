@@ -27,8 +27,7 @@ def turn(port: int, name: str, is_mirrored: bool) -> tuple[float, float]:
         before = Usage.now(server)
         rate = tokens_per_second(port, WORKLOADS[name]._replace(waves=1))
         usage = Usage.now(server).since(before)
-    threads = (usage.threads[stage["pids"][0]].values() for stage in state["stages"])
-    steps_s = sum(max(thread[0] for thread in own) for own in threads)
+    steps_s = sum(usage.busiest_thread_s(stage["pids"][0]) for stage in state["stages"])
     return rate, usage.cores - steps_s / usage.wall_s
 
 

@@ -43,6 +43,10 @@ class Usage(NamedTuple):
             {pid: {tid: gain(pid, tid) for tid in tids} for pid, tids in self.threads.items()},
         )
 
+    def busiest_thread_s(self, pid: int) -> float:
+        """In a worker, that is the one that runs its steps."""
+        return max(thread.running_s for thread in self.threads[pid].values())
+
     @property
     def cores(self) -> float:
         return sum(self.process_s.values()) / self.wall_s
