@@ -26,8 +26,8 @@ def layers(port: int) -> str:
 
 def turn(own: Server, servers: list[Server], name: str) -> tuple[float, float]:
     """Tokens a second, and the cores that run steps, which does not drift with their speed."""
-    port, processes = own
-    with frozen([process for other in servers if other is not own for process in other[1]]):
+    port, processes = own.port, own.processes()
+    with frozen([one for other in servers if other is not own for one in other.processes()]):
         time.sleep(THAW_S)
         tokens_per_second(port, WARM_UP)
         before = Usage.now(processes)
@@ -59,7 +59,7 @@ def main() -> None:
             return stack.enter_context(server(given.model, os.getcwd(), *flags))
 
         servers = [start("--share-head=on"), start("--share-head=off")]
-        count = get(servers[0][0], "/v1/pipeline")["stages"][-1]["end_layer"]
+        count = get(servers[0].port, "/v1/pipeline")["stages"][-1]["end_layer"]
         servers.append(start("--share-head=off", f"--layers={count - count // 2},{count // 2}"))
         for own in servers:  # Fills the prefix cache, since memory is slow at its first use.
             turn(own, servers, "long")

@@ -10,30 +10,39 @@ import sys
 import time
 from collections.abc import Iterator
 from statistics import geometric_mean, median, stdev
+from typing import NamedTuple
 
 import psutil
 
 from benchmarks.launch import checkout_of, served
-from benchmarks.processes import descendants, frozen
+from benchmarks.processes import frozen
 from benchmarks.speed import FLAGS, THAW_S
 from benchmarks.speed_report import table
 from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, Workload, tokens_per_second
 
-Server = tuple[int, list[psutil.Process]]  # Its port and its processes.
+
+class Server(NamedTuple):
+    port: int
+    command: psutil.Process
+
+    def processes(self) -> list[psutil.Process]:
+        """As they are now. Some, such as its mirror, start after it is ready."""
+        return [self.command, *self.command.children(recursive=True)]
 
 
 @contextlib.contextmanager
 def server(model: str, checkout: str, *flags: str) -> Iterator[Server]:
-    others, environment = set(descendants()), os.environ | {"PYTHONPATH": checkout}
+    others, environment = set(psutil.Process().children()), os.environ | {"PYTHONPATH": checkout}
     with served(model, "--stages=2", *FLAGS, *flags, environment=environment, cwd=checkout) as port:
-        yield port, [process for process in descendants() if process not in others]
+        [command] = set(psutil.Process().children()) - others
+        yield Server(port, command)
 
 
 def rate(running: Server, other: Server, work: Workload) -> float:
-    with frozen(other[1]):
+    with frozen(other.processes()):
         time.sleep(THAW_S)
-        tokens_per_second(running[0], WARM_UP)
-        return tokens_per_second(running[0], work)
+        tokens_per_second(running.port, WARM_UP)
+        return tokens_per_second(running.port, work)
 
 
 def row(name: str, ours: Server, theirs: Server, rounds: int) -> list[str]:
