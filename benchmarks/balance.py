@@ -16,7 +16,7 @@ from benchmarks.compare import Server, server
 from benchmarks.processes import Usage, frozen
 from benchmarks.speed import THAW_S
 from benchmarks.speed_report import table
-from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second
+from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, get, tokens_per_second, wait_for_mirror
 
 
 def layers(port: int) -> str:
@@ -33,6 +33,7 @@ def turn(own: Server, servers: list[Server], name: str) -> tuple[float, float]:
         before = Usage.now(processes)
         rate = tokens_per_second(port, WORKLOADS[name]._replace(waves=1))
         usage = Usage.now(processes).since(before)
+    wait_for_mirror(port)
     pids = (stage["pids"][0] for stage in get(port, "/v1/pipeline")["stages"])
     return rate, sum(map(usage.busiest_thread_s, pids)) / usage.wall_s
 

@@ -18,7 +18,14 @@ from benchmarks.launch import checkout_of, served
 from benchmarks.processes import frozen
 from benchmarks.speed import FLAGS, THAW_S
 from benchmarks.speed_report import table
-from benchmarks.workloads import MODEL, WARM_UP, WORKLOADS, Workload, tokens_per_second
+from benchmarks.workloads import (
+    MODEL,
+    WARM_UP,
+    WORKLOADS,
+    Workload,
+    tokens_per_second,
+    wait_for_mirror,
+)
 
 
 class Server(NamedTuple):
@@ -42,7 +49,9 @@ def rate(running: Server, other: Server, work: Workload) -> float:
     with frozen(other.processes()):
         time.sleep(THAW_S)
         tokens_per_second(running.port, WARM_UP)
-        return tokens_per_second(running.port, work)
+        found = tokens_per_second(running.port, work)
+    wait_for_mirror(running.port)
+    return found
 
 
 def row(name: str, ours: Server, theirs: Server, rounds: int) -> list[str]:

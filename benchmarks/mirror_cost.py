@@ -9,18 +9,17 @@ from statistics import geometric_mean, mean, stdev
 
 import psutil
 
-from benchmarks.chaos import until
 from benchmarks.launch import served
 from benchmarks.processes import Usage, descendants, frozen
 from benchmarks.speed_report import table
-from benchmarks.workloads import MODEL, WORKLOADS, get, tokens_per_second
+from benchmarks.workloads import MODEL, WORKLOADS, get, tokens_per_second, wait_for_mirror
 
 FLAGS = "--stages=2", "--spares=0", "--stage-timeout=600", "--prefix-cache-tokens=2048"
 
 
 def turn(port: int, name: str, is_mirrored: bool) -> tuple[float, float]:
     """Tokens a second, and the cores in use by all but the stages' busiest threads."""
-    until(lambda: not get(port, "/v1/pipeline")["kv_mirror"]["pending_tokens"])
+    wait_for_mirror(port)
     state, server = get(port, "/v1/pipeline"), descendants()
     mirrors = [psutil.Process(one["pid"]) for one in state["kv_mirror"]["processes"]]
     with contextlib.nullcontext() if is_mirrored else frozen(mirrors):

@@ -14,7 +14,7 @@ from benchmarks.launch import served
 from benchmarks.peer import KINDS, LLAMA_CPP, OPENVINO, Peers, add_arguments, peers
 from benchmarks.processes import Usage, descendants, frozen, peak_bytes, titles
 from benchmarks.speed_report import FIGURES, Figures, label, report, save
-from benchmarks.workloads import EXPERT_MODEL, WARM_UP, WORKLOADS, get, run
+from benchmarks.workloads import EXPERT_MODEL, WARM_UP, WORKLOADS, get, run, wait_for_mirror
 from cluster.config import load_settings
 from cluster.plan.description import ModelDescription
 from cluster.runtime.model_info import inspect_model
@@ -140,6 +140,7 @@ class Comparison:
         prompt_tokens, seconds = run(port, work)
         client_s += time.process_time()
         usage = Usage.now(server).since(before)._replace(wall_s=seconds)
+        wait_for_mirror(port)
 
         state = get(port, "/v1/pipeline")
         if state["recoveries"]:

@@ -49,6 +49,12 @@ def get(port: int, path: str, host: str = "127.0.0.1") -> dict:
     return json.load(connection.getresponse())
 
 
+def wait_for_mirror(port: int) -> None:
+    """Call it before freezing a server. After a copy that took long, its mirror would rest."""
+    while get(port, "/v1/pipeline").get("kv_mirror", {}).get("pending_tokens"):
+        time.sleep(0.1)
+
+
 def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
     connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})

@@ -24,7 +24,8 @@ async def started(machines, model=(False, False), **given):
     world = World(random.Random(0), ToyModel(1000, *model), TIMEOUT_S)
     for traits in machines:
         world.add(**traits)
-    settings = load_settings("toy", stage_timeout=TIMEOUT_S, rebalance="never", **given).pipeline
+    given = {"stage_timeout": TIMEOUT_S, "rebalance": "never"} | given
+    settings = load_settings("toy", **given).pipeline
     await (pipeline := Pipeline(ModelInfo("toy", world.model.description), settings, world)).start()
     return world, pipeline
 
@@ -86,6 +87,20 @@ async def test_a_slow_mirror_delays_no_step_and_more_is_replayed():
     for machine in world.powered:
         machine.mirror_delay_s = 2.5
     assert await replayed(world, pipeline, {30: pipeline.chain.first.client.die}) == 99 - 64
+
+
+@in_virtual_time
+async def test_a_mirror_catches_up_soon_after_a_stall():
+    world, pipeline = await started([LARGE] * 2, stages=2, stage_timeout=200)
+    await asyncio.sleep(3)
+    for machine in world.powered:
+        machine.mirror_delay_s = 100
+    await replayed(world, pipeline, {})
+    for machine in world.powered:
+        machine.mirror_delay_s = 0
+    assert pipeline.describe()["kv_mirror"]["pending_tokens"]
+    await asyncio.sleep(100)
+    assert not pipeline.describe()["kv_mirror"]["pending_tokens"]
 
 
 @pytest.mark.parametrize(("fault", "tokens"), [("link", 79 - 64), ("stage", 79)])

@@ -21,6 +21,7 @@ logger = logging.getLogger("stagecoach")
 
 # After an order that catches up, since each costs Ray milliseconds, and after one that fails.
 _REST_S, _RETRY_S = 0.5, 1.0
+_MOST_REST_S = 5.0  # An order that took longer met a stall, and not a slow link.
 # A step's message may wait on a link behind an order, so orders are sized to take this long.
 _ORDER_S, _FIRST_BYTES, _MOST_BYTES = 0.05, 1 << 20, 16 << 20
 
@@ -128,4 +129,4 @@ class Mirrors:
                     if len(order.blocks) == most[order.pool]:
                         rate = len(order.blocks) * sizes[order.pool] / max(took_s, 1e-3)
                         most_bytes = min(_MOST_BYTES, max(least_bytes, rate * _ORDER_S))
-            await asyncio.sleep(rest_s)
+            await asyncio.sleep(min(rest_s, _MOST_REST_S))
