@@ -11,7 +11,7 @@ import statistics
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.launch import free_port, served
 from benchmarks.prefix import tokens
-from benchmarks.workloads import get, post
+from benchmarks.workloads import get, post, until
 
 MODEL, LAYERS, HOME = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, [12, 12, 6]
 NEW_TOKENS, CONTEXTS = 96, (30, 30, 2000, 2000)
@@ -33,14 +33,6 @@ ODDS = {
     "kill the spare": 5,
     "move": 50,
 }
-
-
-def until(condition: Callable[[], object], seconds: float = 300) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"still waiting after {seconds} s")
-        time.sleep(0.1)
 
 
 class Stream(threading.Thread):

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from multiprocessing import Process
 
 from benchmarks import processes
-from benchmarks.chaos import MODEL, until
+from benchmarks.chaos import MODEL
 from benchmarks.unequal import PORT, halve, served
-from benchmarks.workloads import Workload, get, tokens_per_second
+from benchmarks.workloads import Workload, get, tokens_per_second, until
 from tests.support.hosts import Host, two_hosts
 
 LOAD = Workload(clients=4, waves=1, sentences=1, new_tokens=64)

@@ -15,10 +15,10 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks import unequal
-from benchmarks.chaos import MODEL, until
+from benchmarks.chaos import MODEL
 from benchmarks.launch import checkout_of, served
 from benchmarks.prefix import tokens
-from benchmarks.workloads import get, post
+from benchmarks.workloads import get, post, until
 from tests.support.hosts import HEAD, two_hosts
 
 SHORT, LONG, PREFIX, NEW_TOKENS = 100, 5700, 900, 128

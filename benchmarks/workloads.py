@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -49,10 +50,17 @@ def get(port: int, path: str, host: str = "127.0.0.1") -> dict:
     return json.load(connection.getresponse())
 
 
+def until(condition: Callable[[], object], seconds: float = 300) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still waiting after {seconds} s")
+        time.sleep(0.1)
+
+
 def wait_for_mirror(port: int) -> None:
     """Call it before freezing a server. After a copy that took long, its mirror would rest."""
-    while get(port, "/v1/pipeline").get("kv_mirror", {}).get("pending_tokens"):
-        time.sleep(0.1)
+    until(lambda: not get(port, "/v1/pipeline").get("kv_mirror", {}).get("pending_tokens"))
 
 
 def post(port: int, path: str, body: dict) -> http.client.HTTPResponse:
