@@ -1,4 +1,4 @@
-"""Detect a chat template's support for tools and reasoning, and render conversations with it."""
+"""Render a conversation and its tools with the model's chat template."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from cluster.engine.images import PromptImages
 from cluster.errors import RequestError
 from serving.core.chat.calls import Calling
+from serving.core.chat.conventions import Conventions
 from serving.core.chat.folding import LABEL, History, outline_of, ways_to_fold
-from serving.core.chat.formats import HERMES, PARSERS, THINKING, Thinking, format_for
+from serving.core.chat.formats import Thinking
 from serving.core.chat.history import normalized
 from serving.core.chat.image_parts import render_with_images
 from serving.core.chat.writer import written_tools
@@ -59,23 +60,22 @@ class Turn(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, images: ImageReader) -> None:
-        self._tokenizer, self._images, source = tokenizer, images, tokenizer.template_source
-        self._format = format_for(source, tool_call_parser)
-        known = (t for hint, t in THINKING if hint in source or hint in tokenizer.added_ids)
-        self._thinking = next(known, None)
+        self._tokenizer, self._images = tokenizer, images
+        self._conventions = Conventions(tokenizer, tool_call_parser)
 
     def turn(self, chat: Chat, options: Options, context: int | None = None) -> Turn:
         if not self._tokenizer.template_source:
             problem = "this model has no chat template: send it a plain prompt"
             raise RequestError(problem, "messages")
-        if not (history := normalized(chat.messages, self._format or HERMES, urls := list[str]())):
+        form = self._conventions.history_format
+        if not (history := normalized(chat.messages, form, urls := list[str]())):
             raise RequestError("there are no messages", "messages")
         images = self._images.read(urls, context) if urls else []
         # Rendering copies a text several times, holding the GIL. So refuse first what cannot fit.
         for text in _shown_texts(history) if context else ():
             if len(text) >= HUGE:
                 self._tokenizer.encode(text, add_special_tokens=False, context=context)
-        calling = self._calling(options)
+        calling = self._conventions.calling(options)
         variables = {**_effort_variables(options.reasoning_effort), **chat.template_variables}
         try:
             with time_limit(_MOST_RENDER_S):
@@ -96,7 +96,7 @@ class ChatTemplate:
         # Templates write their BOS.
         ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
         placed = self._images.place(images, ids) if images else None
-        return Turn(ids, self._thinking_after(text.rstrip()), calling, placed)
+        return Turn(ids, self._conventions.thinking_after(text.rstrip()), calling, placed)
 
     def _render_with_images(
         self, history: History, variables: dict[str, Any], images: list[CheckedImage]
@@ -124,7 +124,7 @@ class ChatTemplate:
         tools = calling.parameters if calling and "tools" in variables else {}
         outline, labels = outline_of(history)
         tried, problem = set(), None
-        for fold in ways_to_fold(self._format or HERMES):
+        for fold in ways_to_fold(self._conventions.history_format):
             if (key := hash(repr(folded := fold(outline)))) in tried:
                 continue
             tried.add(key)
@@ -142,26 +142,6 @@ class ChatTemplate:
             except RequestError as error:
                 problem = problem or error
         raise problem or RequestError("the model's chat template leaves out messages", "messages")
-
-    def _thinking_after(self, prompt: str) -> Thinking | None:
-        for thinking in filter(None, [self._thinking, *(one for _, one in THINKING)]):
-            if prompt.endswith(thinking.opener):
-                return thinking._replace(is_open=True)
-        own = self._thinking
-        return None if own and prompt.endswith(own.closer) and not own.next_channel else own
-
-    def _calling(self, options: Options) -> Calling | None:
-        if not options.functions:
-            return None
-        if not self._format:
-            raise RequestError(
-                "this model's chat template cannot take tools, or has no format of calls that we "
-                f"know: if it writes one of {', '.join(PARSERS)}, give --tool-call-parser",
-                "tools",
-            )
-        parameters = {one["name"]: one.get("parameters", {}) for one in options.functions}
-        several = options.parallel_tool_calls and not options.tool_rule.is_single
-        return Calling(self._format, parameters, several, after_text=not options.structure)
 
 
 def _effort_variables(effort: str | None) -> dict[str, Any]:
