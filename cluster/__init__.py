@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     )
     from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 
+__version__ = "0.1.0"  # The build reads it from here.
+
 __all__ = [
     "CapacityError",
     "ColumnParallelLinear",

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from cluster import __version__
 from cluster.config import Settings, load_settings
 from cluster.config.parts import KEY_VARIABLE, TOKEN_VARIABLE, ServerSettings
 from cluster.config.settings import FIELDS
@@ -35,6 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="stagecoach", description="Serve a language model across machines.")
+    parser.add_argument("--version", action="version", version=f"stagecoach {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:

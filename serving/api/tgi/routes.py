@@ -1,10 +1,10 @@
 """The routes that TGI's clients call."""
 
 from contextlib import aclosing
-from importlib import metadata
 
 from fastapi import APIRouter, Response
 
+from cluster import __version__
 from serving.api.encoding import JsonResponse, event, json_response
 from serving.api.streaming import Events, event_stream
 from serving.api.tgi.errors import Route, status_and_body
@@ -16,7 +16,7 @@ from serving.core.threads import in_thread
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, pipeline, version = APIRouter(route_class=Route), generator.pipeline, _version()
+    routes, pipeline = APIRouter(route_class=Route), generator.pipeline
 
     async def prepare(body: GenerateBody, stream: bool) -> Reply:
         options = body.parameters.options(stream)
@@ -63,7 +63,7 @@ def router(generator: Generator) -> APIRouter:
                 "max_input_tokens": total - 1,
                 "max_total_tokens": total,
                 "router": "stagecoach",
-                "version": version,
+                "version": __version__,
             }
         )
 
@@ -74,10 +74,3 @@ async def _events(reply: Reply) -> Events:
     async with aclosing(reply.events()) as stream:
         async for events in stream:
             yield b"".join(map(event, events))
-
-
-def _version() -> str:
-    try:
-        return metadata.version("stagecoach-serve")
-    except metadata.PackageNotFoundError:  # A Ray job may bring the source alone.
-        return "unknown"
