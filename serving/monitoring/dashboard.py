@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import RedirectResponse
 
 _TYPES = {
     ".html": "text/html",
@@ -24,7 +25,7 @@ _HEADERS = {
 
 
 def router() -> APIRouter:
-    routes = APIRouter(prefix="/dashboard", include_in_schema=False)
+    routes = APIRouter(include_in_schema=False)
     files = {
         path.name: (path.read_bytes(), _TYPES[path.suffix])
         for path in Path(__file__).with_name("page").iterdir()
@@ -32,11 +33,15 @@ def router() -> APIRouter:
     }
     page = files.pop("index.html")  # Its relative links are right only from /dashboard.
 
-    @routes.get("")
+    @routes.api_route("/", methods=["GET", "HEAD"])
+    async def root() -> Response:
+        return RedirectResponse("dashboard")  # Relative, so that it keeps any prefix or proxy.
+
+    @routes.get("/dashboard")
     async def dashboard() -> Response:
         return Response(page[0], headers=_HEADERS, media_type=page[1])
 
-    @routes.get("/{name}")
+    @routes.get("/dashboard/{name}")
     async def asset(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)
