@@ -4,7 +4,8 @@ import base64
 import hashlib
 import threading
 from collections import OrderedDict
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cluster.engine.images import PromptImage, PromptImages
 from cluster.errors import ContextLengthError, ModelError, RequestError, one_line
@@ -25,6 +26,18 @@ class CheckedImage(NamedTuple):
     columns: int
 
 
+class UnusableImage(NamedTuple):
+    # The model takes none, it is past a stated limit, it would need fetching, or it is unreadable.
+    cause: Literal["model", "limit", "url", "file"]
+    reason: str
+
+    def refusal(self, number: int) -> RequestError:
+        """`number` counts a request's images from 1."""
+        if self.cause == "model":
+            return _refusal(f"this model takes no images, since {self.reason}")
+        return _refusal(f"image {number} cannot be used: {self.reason}")
+
+
 class ImageReader:
     def __init__(self, model: ModelInfo, most: int) -> None:
         self._model, self._most, self._lock = model, most, threading.Lock()
@@ -37,21 +50,27 @@ class ImageReader:
         return self._loaded().placeholder
 
     def read(self, urls: list[str], context: int | None) -> list[CheckedImage]:
+        images = []
+        for number, image in enumerate(self.check(urls, context), 1):
+            if isinstance(image, UnusableImage):
+                raise image.refusal(number)
+            images.append(image)
+        return images
+
+    def check(self, urls: list[str], context: int | None) -> Iterator[CheckedImage | UnusableImage]:
+        """One for each URL. Too many images, for the limit or the context, are an error."""
         if not self._model.description.encoder:
-            raise _refusal(f"this model takes no images, since {self._model.why_no_images}")
+            yield from [UnusableImage("model", self._model.why_no_images)] * len(urls)
+            return
         if len(urls) > self._most:
             raise _refusal(f"a request may have {self._most} images, not {len(urls)}")
-        images, tokens = [], 0
-        for number, url in enumerate(urls, 1):
-            try:
-                images.append(self._checked(_file_of(url)))
-            except ModelError as error:
-                raise _refusal(f"this model takes no images: {error}") from error
-            except Exception as error:  # Pillow and the processors raise many kinds.
-                raise _refusal(f"image {number} cannot be used: {one_line(error):.300}") from error
-            if (tokens := tokens + images[-1].tokens) > (context or tokens):
-                raise ContextLengthError.of(context or 0, tokens, "at least {} tokens", "messages")
-        return images
+        tokens = 0
+        for url in urls:
+            image = self._image_at(url)
+            tokens += image.tokens if isinstance(image, CheckedImage) else 0
+            if context and tokens > context:
+                raise ContextLengthError.of(context, tokens, "at least {} tokens", "messages")
+            yield image
 
     def place(self, images: list[CheckedImage], token_ids: list[int]) -> PromptImages:
         marker = self._spec.config.image_token_id
@@ -67,6 +86,22 @@ class ImageReader:
     def token_id(self) -> int:
         self._loaded()
         return self._spec.config.image_token_id
+
+    def _image_at(self, url: str) -> CheckedImage | UnusableImage:
+        header, _, encoded = url.partition(",")
+        if header[:5].lower() != "data:" or not header.lower().endswith(";base64"):
+            problem = "this server fetches no URL, so send it as data:image/png;base64,..."
+            return UnusableImage("url", problem)
+        if len(encoded) * 3 // 4 > MOST_BYTES:
+            return UnusableImage("limit", f"it has more than {MOST_BYTES} bytes")
+        try:
+            return self._checked(base64.b64decode(encoded))
+        except ModelError as error:
+            return UnusableImage("model", str(error))
+        except RequestError as error:
+            return UnusableImage("limit", str(error))
+        except Exception as error:  # Pillow and the processors raise many kinds.
+            return UnusableImage("file", f"{one_line(error):.300}")
 
     def _checked(self, data: bytes) -> CheckedImage:
         digest = hashlib.sha256(data).digest()
@@ -92,15 +127,6 @@ class ImageReader:
         return self._processor
 
 
-def _file_of(url: str) -> bytes:
-    header, _, encoded = url.partition(",")
-    if header[:5].lower() != "data:" or not header.lower().endswith(";base64"):
-        raise ValueError("this server fetches no URL, so send it as data:image/png;base64,...")
-    if len(encoded) * 3 // 4 > MOST_BYTES:
-        raise ValueError(f"it has more than {MOST_BYTES} bytes")
-    return base64.b64decode(encoded)
-
-
 def _check_pixels(data: bytes) -> None:
     from PIL import Image
 
@@ -111,7 +137,7 @@ def _check_pixels(data: bytes) -> None:
     except Image.UnidentifiedImageError:
         raise ValueError(f"its format is not one of {', '.join(IMAGE_FORMATS)}") from None
     if width * height > MOST_PIXELS:
-        raise ValueError(f"it has {width} by {height} pixels, which is more than {MOST_PIXELS}")
+        raise RequestError(f"it has {width} by {height} pixels, which is more than {MOST_PIXELS}")
 
 
 def _refusal(problem: str) -> RequestError:

@@ -51,7 +51,7 @@ class ImageProcessor:
             stored = transformers.ProcessorMixin.get_processor_dict(self._folder)[0]
             return self._load(stored, self._part(transformers.AutoImageProcessor))
         except Exception as error:
-            raise ModelError(f"cannot load its image processor: {one_line(error)}") from error
+            raise ModelError(f"its processor does not load: {one_line(error)}") from error
 
     def _part(self, auto_class: Any) -> Any:
         return auto_class.from_pretrained(self._folder, trust_remote_code=False)
