@@ -30,13 +30,18 @@ def host_and_port(address: str) -> tuple[str, int]:
     )
 
 
+def outward_addresses() -> list[str]:
+    """Those that another machine may reach."""
+    return [address for address, name in _addresses().items() if not name.startswith(_INTERNAL)]
+
+
 def own_address(asked: str | None) -> str:
     """`asked` is an address or an interface. Without it, there must be only one to choose."""
     found = _addresses()
     if asked:
         chosen = [address for address, name in found.items() if asked in (address, name)]
     else:
-        chosen = [address for address, name in found.items() if not name.startswith(_INTERNAL)]
+        chosen = outward_addresses()
     chosen = [address for address in chosen if ":" not in address] or chosen
     if len(chosen) == 1:
         return chosen[0]

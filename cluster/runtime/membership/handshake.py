@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 import ray
 
+from cluster import __version__
 from cluster.errors import PipelineError
 from cluster.runtime.membership.addresses import host_and_port
 from cluster.runtime.membership.record import Membership
@@ -31,7 +32,7 @@ def _versions() -> dict[str, str]:
         "Python": "{}.{}".format(*sys.version_info),
         "Ray": metadata.version("ray"),
         "Transformers": metadata.version("transformers"),
-        "Stagecoach": f"{metadata.version('stagecoach-serve')}-{code.hexdigest()[:8]}",
+        "Stagecoach": f"{__version__}-{code.hexdigest()[:8]}",
     }
 
 

@@ -177,9 +177,7 @@ def _mismatches(reports: list[Json]) -> list[str]:
     answering, problems = [report for report in reports if report["answers"]], []
     for package in answering[0]["versions"] if answering else ():
         versions = {report["address"]: report["versions"][package] for report in answering}
-        if package == "stagecoach-serve":  # A job may bring its own copy, which has no version.
-            versions = {address: found for address, found in versions.items() if found != "none"}
-        elif lacking := [address for address, found in versions.items() if found == "none"]:
+        if lacking := [address for address, found in versions.items() if found == "none"]:
             problems.append(f"{package} is not installed on {', '.join(lacking)}")
             continue
         if len(counts := Counter(versions.values())) > 1:

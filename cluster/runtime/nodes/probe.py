@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import psutil
 import ray
 
+from cluster import __version__
 from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
 from cluster.runtime.nodes import cgroups
 from cluster.runtime.transport import net
 
-_PACKAGES = ("stagecoach-serve", "ray", "torch", "transformers", "numba", "numpy")
+_PACKAGES = ("ray", "torch", "transformers", "numba", "numpy")
 _BULK_BYTES, _BULK_CALLS = 90_000, 24  # Small enough for Ray to carry inside the call.
 
 
@@ -82,7 +83,7 @@ class Probe:
         return Link(round_trip / 2, _BULK_BYTES * _BULK_CALLS / bulk)
 
     def versions(self) -> dict[str, str]:
-        found = {"python": platform.python_version()}
+        found = {"python": platform.python_version(), "stagecoach-serve": __version__}
         for package in _PACKAGES:
             try:
                 found[package] = metadata.version(package).partition("+")[0]
