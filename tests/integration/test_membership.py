@@ -6,12 +6,14 @@ import json
 import re
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from safetensors import safe_open
 
+import cluster
 from benchmarks.processes import frozen
 from tests.cluster.jobs import ask, assert_serves, homes
 from tests.parity.gguf.samples import oracle_greedy, sample
@@ -22,6 +24,26 @@ from tests.support.live import wait_until
 from tests.support.needs import unavailable
 
 COPIES = ".cache/stagecoach/copies"
+# It keeps `down` waiting, as a pipeline does, and writes how many nodes are leaving to a file.
+BUSY = """
+import os, time
+from serving.cli.own_cluster import use_own_cluster
+use_own_cluster(None)
+import ray
+from cluster.runtime.ray_env import calls, departures
+
+class StageWorker:
+    pass
+
+ray.init()
+here = calls.on_node(ray.get_runtime_context().get_node_id())
+worker = ray.remote(StageWorker).options(num_cpus=0, **here).remote()
+while True:
+    with open("leaving.new", "w") as file:
+        file.write(str(len(departures.announced())))
+    os.replace("leaving.new", "leaving")
+    time.sleep(0.1)
+"""
 
 
 def refusal(host, *arguments, before=()):
@@ -108,11 +130,19 @@ def test_a_wrong_token_or_port_gets_one_line(site, outsider):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("package", "name"), [("ray", "Ray"), ("stagecoach_serve", "Stagecoach")])
-def test_another_version_gets_one_line(site, outsider, package, name):
-    (found := outsider.disk / package / f"{package}-0.0.1.dist-info").mkdir(parents=True)
-    (found / "METADATA").write_text(f"Name: {package}\nVersion: 0.0.1\n")
-    line = refusal(outsider, *site.join[1:], before=["env", f"PYTHONPATH={DISK}/{package}"])
+@pytest.mark.parametrize(
+    ("name", "path", "text"),
+    [
+        ("Ray", "ray-0.0.1.dist-info/METADATA", "Name: ray\nVersion: 0.0.1\n"),
+        ("Stagecoach", "sitecustomize.py", "import cluster; cluster.__version__ = '0.0.1'"),
+    ],
+    ids=["ray", "stagecoach"],
+)
+def test_another_version_gets_one_line(site, outsider, name, path, text):
+    (found := outsider.disk / name / path).parent.mkdir(parents=True)
+    found.write_text(text)
+    paths = f"PYTHONPATH={DISK}/{name}:{Path(cluster.__file__).parents[1]}"
+    line = refusal(outsider, *site.join[1:], before=["env", paths])
     assert re.search(f"this machine has {name} 0.0.1.* and 10.77.0.1:6379 has .*: install", line)
 
 
@@ -166,6 +196,50 @@ def test_a_joined_node_offers_all_its_free_memory(site):
     [stage] = plan["stages"]
     room = stage["kv_capacity_tokens"] * stage["kv_bytes"] / plan["kv_cache_tokens"]
     assert 0.75 < room / psutil.virtual_memory().available < 0.9
+
+
+def kill(command):
+    for process in psutil.Process(command.pid).children():
+        process.kill()
+    command.wait()
+
+
+def raylets(host):
+    return host.processes("raylet/raylet")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_head", [False, True])
+def test_a_killed_down_leaves_no_mark(site, is_head):
+    host, again = (site.head, ["stagecoach", "up"]) if is_head else (site.others[0], site.join)
+    host.run(*again)
+    before, count = raylets(host), host.disk / "leaving"
+    busy = host.start("python", "-c", BUSY)
+    try:
+        wait_until(lambda: count.exists() and count.read_text() == "0", 120)
+        down = host.start("stagecoach", "down")
+        wait_until(lambda: count.read_text() == "1", 120)
+        kill(down)
+        wait_until(lambda: count.read_text() == "0")
+        host.run(*again)
+        assert raylets(host) == before
+    finally:
+        kill(busy)
+
+
+@pytest.mark.slow
+def test_the_next_command_starts_afresh_after_a_kill_while_ray_starts_or_ends(site, outsider):
+    joining = outsider.start(*site.join)
+    started = functools.partial(psutil.Process(joining.pid).children, recursive=True)
+    [first] = wait_until(lambda: [one for one in started() if one.name() == "raylet"], 120)
+    kill(joining)
+    outsider.run(*site.join)
+    [second], [daemon] = raylets(outsider), outsider.processes("membership.daemon")
+    daemon.kill()  # That is how `down` begins.
+    outsider.run(*site.join)
+    [third], [_] = raylets(outsider), outsider.processes("membership.daemon")
+    assert first != second != third
+    outsider.run("stagecoach", "down")
 
 
 @pytest.mark.slow

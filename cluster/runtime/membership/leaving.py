@@ -6,7 +6,7 @@ from collections.abc import Callable
 import ray
 
 from cluster.errors import PipelineError
-from cluster.runtime.membership.record import Membership
+from cluster.runtime.membership.record import Membership, mark_unfinished
 from cluster.runtime.ray_env import compat, departures
 from cluster.runtime.ray_env.connect import connected
 
@@ -33,6 +33,8 @@ def leave(member: Membership, timeout_s: float, report: Callable[[str], None]) -
         except BaseException:
             departures.withdraw(who)
             raise
+        mark_unfinished()  # From here on, the next command would end the node.
+        departures.confirm(who)
 
 
 def _is_needed(node_id: str | None) -> bool:

@@ -58,7 +58,7 @@ def down(force: bool, timeout_s: float, report: Report) -> Membership | None:
     """Returns what has ended, if anything."""
     with record.changing():
         member = record.recorded() if processes.members() else None
-        if member and not force and processes.named("raylet") and _reaches(member.head):
+        if member and not force and _has_ray() and _reaches(member.head):
             os.environ.update(member.variables)
             from cluster.runtime.membership.leaving import leave  # Ray is slow to import.
 
@@ -68,11 +68,15 @@ def down(force: bool, timeout_s: float, report: Report) -> Membership | None:
 
 
 def _current() -> Membership | None:
-    """None unless its Ray runs. What is left of one that does not is ended."""
-    if (member := record.recorded()) and processes.named("raylet"):
+    """None unless its Ray and its daemon run. What is left of any other is ended."""
+    if (member := record.recorded()) and _has_ray() and record.is_running():
         return member
     _end()
     return None
+
+
+def _has_ray() -> bool:
+    return not record.is_unfinished() and bool(processes.named("raylet"))
 
 
 def _is_done(current: Membership | None, wanted: Membership) -> bool:
@@ -93,6 +97,7 @@ def _reaches(head: str) -> bool:
 
 
 def _launch(member: Membership) -> None:
+    record.mark_unfinished()
     record.record(member)
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     try:
@@ -113,8 +118,10 @@ def _launch(member: Membership) -> None:
     except BaseException:
         _end()
         raise
+    record.mark_finished()
 
 
 def _end() -> None:
-    processes.end_all()
+    processes.end_all()  # The daemon goes first, which shows that this has begun.
     record.forget()
+    record.mark_finished()

@@ -60,6 +60,19 @@ def forget() -> None:
     machine_file("json").unlink(missing_ok=True)
 
 
+def mark_unfinished() -> None:
+    """Ray is being started or ended. If this command is killed, the next ends what is left."""
+    _write(machine_file("unfinished"), "")
+
+
+def mark_finished() -> None:
+    machine_file("unfinished").unlink(missing_ok=True)
+
+
+def is_unfinished() -> bool:
+    return machine_file("unfinished").exists()
+
+
 def own_token() -> str:
     """It is kept, so that the others can join again after the head restarts."""
     path = state_folder() / "token"
@@ -96,9 +109,13 @@ def changing() -> Iterator[None]:
 
 
 def _write(path: Path, text: str) -> None:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with _naming_failures(), open(os.open(path, flags, 0o600), "w") as file:
-        file.write(text)
+    """Whole or not at all, even if the power fails."""
+    draft, flags = machine_file("new"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with _naming_failures():
+        with open(os.open(draft, flags, 0o600), "w") as file:
+            print(text, end="", file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(path)
 
 
 @contextlib.contextmanager
