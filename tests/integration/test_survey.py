@@ -1,18 +1,24 @@
 """Surveys and `doctor`, on a real Ray whose node is slow or lacks the model."""
 
+import functools
+import os
+import re
 import shutil
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import ray
 
+from benchmarks.processes import frozen
 from cluster.config import load_settings
 from cluster.errors import ModelError, PipelineError
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.nodes import doctor, survey
 from cluster.runtime.nodes.probe import Probe
 from cluster.runtime.nodes.startup_plan import find_plan
+from cluster.runtime.ray_env import calls, compat
 from serving import LLM
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -70,3 +76,26 @@ def test_weights_that_no_node_has_are_refused_before_any_stage_starts(tiny_model
     )
     with pytest.raises(ModelError, match=r"no node can load the model: .* no safetensors"):
         LLM(str(copy), stages=2)
+
+
+def test_a_plan_knows_the_limit_at_which_the_raylet_kills_workers():
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    [limit] = re.findall(r"threshold at (\d+) bytes", (logs / "raylet.out").read_text())
+    share = int(limit) / ray._common.utils.get_system_memory()
+    in_a_worker = ray.get(ray.remote(compat.setting).remote(compat.MEMORY_THRESHOLD, 0))
+    assert compat.setting(compat.MEMORY_THRESHOLD, 0) == in_a_worker == pytest.approx(share)
+    assert share > 0.98
+
+
+def test_a_slow_call_is_awaited_and_a_frozen_actor_is_not():
+    class Helper:
+        def work(self, seconds):
+            time.sleep(seconds)
+            return os.getpid()
+
+    helper = ray.remote(Helper).options(max_concurrency=2).remote()
+    ping = functools.partial(helper.work.remote, 0)
+    process = psutil.Process(ray.get(ping()))
+    assert calls.get_unless_silent(helper.work.remote(3), ping, 3600) == process.pid
+    with frozen([process]), pytest.raises(ray.exceptions.GetTimeoutError):
+        calls.get_unless_silent(helper.work.remote(0), ping, 3600)

@@ -51,6 +51,7 @@ def _variables(folder: Path) -> dict[str, str]:
             [str(Path(sys.executable).parent), *os.get_exec_path()]
         ),  # For jobs.
         compat.NICENESS_VARIABLE: os.environ.get(compat.NICENESS_VARIABLE, "0"),
+        f"RAY_{compat.MEMORY_THRESHOLD}": str(compat.own_memory_threshold()),
         **compat.AGENT_WAIT,
         **compat.PATIENT_SERVE,
         **LOG_ROTATION,

@@ -15,7 +15,7 @@ import ray
 from cluster import __version__
 from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
-from cluster.runtime.nodes import cgroups
+from cluster.runtime.nodes import cgroups, memory
 from cluster.runtime.transport import net
 
 _PACKAGES = ("ray", "torch", "transformers", "numba", "numpy")
@@ -33,8 +33,7 @@ class Resources(NamedTuple):
 
 def cpu_resources() -> Resources:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    memory = min(psutil.virtual_memory().available, cgroups.free_memory())
-    return Resources(int(min(cores or 1, cgroups.cores())), int(memory))
+    return Resources(int(min(cores or 1, cgroups.cores())), memory.free_bytes())
 
 
 class Probe:

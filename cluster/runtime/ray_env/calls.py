@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import ray
 
@@ -11,7 +12,9 @@ from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
 from cluster.runtime.ray_env.compat import HEAD_RESOURCE
 
+_T = TypeVar("_T")
 ON_HEAD = {HEAD_RESOURCE: 0.001}
+_SLOW_S, _SILENT_S = 0.5, 2.0
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -24,6 +27,18 @@ def without_api_key() -> dict[str, Any]:
     # Only when needed, since a runtime environment makes a worker slower to start.
     is_set = os.environ.get(KEY_VARIABLE)
     return {"runtime_env": {"env_vars": {KEY_VARIABLE: ""}}} if is_set else {}
+
+
+def get_unless_silent(call: "ray.ObjectRef[_T]", ping: Callable[[], Any], timeout_s: float) -> _T:
+    """`ray.get`, but it times out early if the actor does not answer a `ping` either.
+
+    The actor must have started, and must keep a thread free for the ping.
+    """
+    deadline = time.monotonic() + timeout_s
+    while not ray.wait([call], timeout=_SLOW_S)[0] and time.monotonic() < deadline:
+        if not ray.wait([call, ping()], timeout=_SILENT_S)[0]:
+            break
+    return ray.get(call, timeout=0)
 
 
 @contextlib.contextmanager

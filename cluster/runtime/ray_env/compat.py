@@ -1,6 +1,7 @@
 """Every private name of Ray's that we use. Check each when Ray's minor version changes."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,9 @@ AGENT_PORTS = (
 AGENT_WAIT = {"RAY_agent_register_timeout_ms": "300000"}
 # Ray's default is 15, at which any other busy process starves the stages.
 NICENESS_VARIABLE = "RAY_worker_niceness"
+# Ray kills workers when this share of the memory is in use, by whatever program. Its default of
+# 0.95 would cost a large machine gigabytes that a model needs.
+MEMORY_THRESHOLD, _OWN_MEMORY_THRESHOLD = "memory_usage_threshold", 0.99
 _PRIVATE_CONFIG = {
     # No dashboard reads these three, and they take cores from the stages.
     "enable_metrics_collection": False,
@@ -38,7 +42,13 @@ _PRIVATE_CONFIG = {
 
 def private_init_options(folder: Path) -> dict[str, Any]:
     """Arguments of `ray.init`, for a Ray that keeps its files in `folder`."""
-    return {"_system_config": _PRIVATE_CONFIG, "_temp_dir": str(folder)}
+    config = _PRIVATE_CONFIG | {MEMORY_THRESHOLD: own_memory_threshold()}
+    return {"_system_config": config, "_temp_dir": str(folder)}
+
+
+def own_memory_threshold() -> float:
+    """For a Ray that we start."""
+    return setting(MEMORY_THRESHOLD, _OWN_MEMORY_THRESHOLD)
 
 
 # Serve kills a proxy that misses three such checks. A busy machine needs more than the default 5 s.
@@ -96,6 +106,16 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
 def actor_table() -> list[dict[str, Any]]:
     """Every actor, living or dead. The public API for this needs the dashboard."""
     return list(state.actors().values())
+
+
+def ended_jobs() -> set[str]:
+    return {job["JobID"] for job in state.jobs() if job["IsDead"]}
+
+
+def setting(name: str, default: float) -> float:
+    """A number in Ray's config, as a raylet with this process's environment has it."""
+    given = state.state.get_system_config() if ray.is_initialized() else {}
+    return float(given.get(name, os.environ.get(f"RAY_{name}", default)))
 
 
 def call_in_actor(actor: Any, function: Any) -> Any:
