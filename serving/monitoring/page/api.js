@@ -1,6 +1,9 @@
 // Calls to the server, with the API key if one has been given.
 
-const STORED_KEY = "stagecoach-api-key";
+import { count, number } from "./format.js";
+import { keep, kept } from "./kept.js";
+
+const MOST_KEY_CHARACTERS = 4096; // Well within what servers and proxies take in a header.
 
 export class Refusal extends Error {
   constructor(status, { message = `the server answered ${status}`, code, param } = {}) {
@@ -9,15 +12,28 @@ export class Refusal extends Error {
   }
 }
 
-export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+// Why no server could have this key, if so. With such a key, every request might fail.
+export function keyFault(text) {
+  if (text.length > MOST_KEY_CHARACTERS) {
+    return `That has ${count(text.length, "character")}, and a key has at most ${number(MOST_KEY_CHARACTERS)}.`;
+  }
+  return /^[!-~]+$/.test(text) ? "" : "A key has only ASCII letters, digits and marks, with no spaces.";
+}
 
-export function setKey(key) {
-  // As bytes, or a mistyped key would make fetch throw and never be asked for again.
-  sessionStorage.setItem(STORED_KEY, String.fromCharCode(...new TextEncoder().encode(key)));
+let key = kept("key");
+
+export const hasKey = () => key !== null;
+export const isKeyOnTrial = () => key !== kept("key");
+export const keepKey = () => keep("key", key);
+
+// A key outlives a reload only after `keepKey`, so that a bad one cannot shut the page out.
+export function tryKey(text) {
+  key = text;
+  keep("key", null);
 }
 
 export async function call(path, signal, body) {
-  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(STORED_KEY)}` } : {};
+  const headers = hasKey() ? { Authorization: `Bearer ${key}` } : {};
   if (body) headers["Content-Type"] = "application/json";
   const method = body ? "POST" : "GET";
   const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };

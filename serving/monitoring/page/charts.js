@@ -5,11 +5,17 @@ import { duration, number, percent } from "./format.js";
 import { KEPT_S, mean, now, rate } from "./history.js";
 
 const SIZE = 100; // Of the drawing, which is stretched to fit.
-const MEAN = () => "latest mean";
+const RECENT_S = 10;
 
-// A latency is known only when tokens come, so its line joins those moments, but no gap in polls.
-const latencies = (name) => ({ metrics }) =>
-  metrics.points(mean(name)).filter(([, value]) => value === null || Number.isFinite(value));
+// A latency is known only while tokens come. Its line breaks in between, and its last value stays.
+const latency = (name) => ({
+  points: ({ metrics }) => metrics.points(mean(name)),
+  shown: (points) => points.findLast(([, value]) => Number.isFinite(value)),
+  format: duration,
+  note: (_, time) => (now() - time > RECENT_S ? `mean of ${ago(now() - time)}` : "latest mean"),
+});
+
+const ago = (seconds) => (seconds < 60 ? `${Math.round(seconds)} s ago` : `${number(seconds / 60)} min ago`);
 
 const CHARTS = [
   {
@@ -20,20 +26,8 @@ const CHARTS = [
     note: ({ metrics }) =>
       `and ${number(metrics.latest(rate("vllm:prompt_tokens_total")) || 0)} prompt tokens/s`,
   },
-  {
-    id: "first-token",
-    title: "Time to first token",
-    points: latencies("vllm:time_to_first_token_seconds"),
-    format: duration,
-    note: MEAN,
-  },
-  {
-    id: "between-tokens",
-    title: "Time between tokens",
-    points: latencies("vllm:inter_token_latency_seconds"),
-    format: duration,
-    note: MEAN,
-  },
+  { id: "first-token", title: "Time to first token", ...latency("vllm:time_to_first_token_seconds") },
+  { id: "between-tokens", title: "Time between tokens", ...latency("vllm:inter_token_latency_seconds") },
   {
     id: "kv",
     title: "KV use",
@@ -100,9 +94,9 @@ export function drawCharts(history, isCurrent) {
 
   for (const chart of CHARTS) {
     const part = (name) => byId(chart.id).querySelector(`.${name}`);
-    const points = chart.points(history);
+    const points = chart.points(history).filter(([time]) => end - time <= span);
     const known = stretches(points, Number.isFinite);
-    const latest = isCurrent ? points.at(-1)?.[1] : null;
+    const [time, latest] = (chart.shown ? chart.shown(points) : points.at(-1)) ?? [];
     const values = known.flat().map(([, value]) => value);
     const top = ceiling(Math.max(0, ...values));
     const place = ([time, value]) => `${x(time)} ${(SIZE * (1 - value / top)).toFixed(2)}`;
@@ -111,8 +105,8 @@ export function drawCharts(history, isCurrent) {
     part("outages").setAttribute("d", outages.join(""));
     part("curve").setAttribute("d", curves.join(""));
     part("area").setAttribute("d", areas.join(""));
-    setText(part("value"), Number.isFinite(latest) ? chart.format(latest) : "–");
-    setText(part("note"), isCurrent ? chart.note(history) : "no data");
+    setText(part("value"), isCurrent && Number.isFinite(latest) ? chart.format(latest) : "–");
+    setText(part("note"), isCurrent ? chart.note(history, time) : "no data");
     setText(part("top"), chart.format(top));
     setText(part("since"), span % 60 ? `${span} s ago` : `${span / 60} min ago`);
   }

@@ -1,54 +1,50 @@
 // The box to chat in. A model with no chat template continues the text instead.
 
 import { call, events, explain } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId, setText } from "./dom.js";
 import { count, duration } from "./format.js";
 import { now } from "./history.js";
+import { advice, lengthsIn, TOO_LONG } from "./refusals.js";
+import { clearTranscript, keepChat, messages, startTranscript, Turn } from "./transcript.js";
 
-const TOO_LONG = "context_length_exceeded";
+const box = byId("message");
 
-let messages = [];
-let hasTemplate = true;
+let plainModel = null; // One that turned out to have no chat template. A restart may bring another.
 let running = null;
-let following = true; // Whether the transcript is scrolled to its end, and so should stay there.
+let current = null; // The turn that is being answered.
 
-export const focusChat = () => byId("message").focus({ preventScroll: true });
-
-function follow() {
-  if (following) byId("transcript").scrollTop = byId("transcript").scrollHeight;
-}
+const hasTemplate = () => plainModel !== byId("model").textContent;
 
 export function startChat() {
-  const transcript = byId("transcript");
+  box.value = startTranscript();
   byId("chat").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!running && byId("message").value.trim()) send(byId("message").value);
-    focusChat();
+    if (!running && box.value.trim()) send(box.value);
+    box.focus();
   });
-  byId("message").addEventListener("keydown", (event) => {
+  box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     byId("chat").requestSubmit();
   });
   byId("stop").addEventListener("click", () => {
     running?.abort();
-    focusChat();
+    box.focus();
   });
   byId("clear").addEventListener("click", () => {
     running?.abort();
-    messages = [];
-    transcript.replaceChildren();
-    byId("chat-note").textContent = "";
-    focusChat();
+    clearTranscript();
+    byId("chat-note").textContent = byId("unsent").textContent = "";
+    keepChat(box.value);
+    box.focus();
   });
-  let lastTop = 0;
-  transcript.addEventListener("scroll", () => {
-    const { scrollHeight, scrollTop, clientHeight } = transcript;
-    if (scrollHeight - scrollTop < clientHeight + 30) following = true;
-    else if (scrollTop < lastTop) following = false;
-    lastTop = scrollTop;
+  addEventListener("pagehide", () => {
+    running?.abort();
+    if (current?.hasBegun) current.write("ending", "Stopped.");
+    else if (current) takeBack(current);
+    current = null;
+    keepChat(box.value);
   });
-  new ResizeObserver(follow).observe(transcript); // It shrinks as the message box grows.
 }
 
 // Stop has a place of its own, so that a double click on Send cannot reach it.
@@ -58,86 +54,84 @@ function setRunning(controller) {
   byId("stop").hidden = !running;
 }
 
-async function ask(text, maxTokens) {
+const promptOf = (text, history) =>
+  hasTemplate() ? { messages: [...history, { role: "user", content: text }] } : { prompt: text };
+
+async function ask(text, history, maxTokens) {
   const temperature = byId("temperature").value;
-  const options = {
+  const body = {
+    ...promptOf(text, history),
     stream: true,
     stream_options: { include_usage: true },
     max_tokens: maxTokens,
     temperature: temperature === "" ? null : Number(temperature),
   };
-  if (hasTemplate) {
-    const body = { ...options, messages: [...messages, { role: "user", content: text }] };
-    try {
-      return await call("v1/chat/completions", running.signal, body);
-    } catch (error) {
-      if (!error.message.includes("no chat template")) throw error;
-      hasTemplate = false;
-      byId("chat-title").textContent = "Continue a text";
-      byId("message").placeholder = "This model has no chat template";
-    }
+  setText(byId("chat-title"), body.messages ? "Chat" : "Continue a text");
+  box.placeholder = body.messages ? "Send a message" : "This model has no chat template";
+  try {
+    return await call(body.messages ? "v1/chat/completions" : "v1/completions", running.signal, body);
+  } catch (error) {
+    if (!body.messages || !error.message.includes("no chat template")) throw error;
+    plainModel = byId("model").textContent;
+    return ask(text, history, maxTokens);
   }
-  return call("v1/completions", running.signal, { ...options, prompt: text });
 }
 
 // If Max tokens does not fit, the answer gets the room that is left.
-async function askWithinContext(text) {
+async function askWithinContext(text, history) {
   try {
-    return [await ask(text, Number(byId("max-tokens").value)), "Cut off at Max tokens."];
+    return [await ask(text, history, Number(byId("max-tokens").value)), "Cut off at Max tokens."];
   } catch (error) {
     if (error.code !== TOO_LONG || error.param !== "max_tokens") throw error;
-    const [, context, prompt] = error.message.match(/(\d+) tokens.*?(\d+) in the prompt/);
-    return [await ask(text, context - prompt), "Cut off at the end of the model's context."];
+    const { context, prompt } = lengthsIn(error);
+    return [await ask(text, history, context - prompt), "Cut off at the end of the model's context."];
   }
 }
 
-function advice(error) {
-  if (error.code !== TOO_LONG) return `Not sent: ${explain(error)}`;
-  const remedy = messages.length ? "Press Clear to start a new chat" : "Shorten the message";
-  return `Not sent: it does not fit the model's context. ${remedy}.`;
+async function answer(turn, history) {
+  const start = now();
+  const [response, cutOff] = await askWithinContext(turn.question, history);
+  for await (const { choices: [choice], usage } of events(response)) {
+    turn.write("reasoning", choice?.delta?.reasoning);
+    turn.write("answer", choice?.delta?.content ?? choice?.text);
+    if (choice?.finish_reason === "length") turn.write("ending", cutOff);
+    if (usage) {
+      byId("chat-note").textContent = `${count(usage.completion_tokens, "token")} in ${duration(now() - start)}`;
+    }
+  }
+  if (!turn.hasBegun && !turn.text("ending")) turn.write("ending", "No text.");
+}
+
+// A question that got no answer returns to the box, so the transcript is what the model has seen.
+function takeBack(turn) {
+  if (!turn.isShown) return;
+  turn.remove();
+  box.value = [turn.question, box.value].filter(Boolean).join("\n");
+}
+
+async function fail(turn, history, error) {
+  const { signal } = running;
+  if (turn.hasBegun) {
+    return signal.aborted ? turn.write("ending", "Stopped.") : turn.write("problem", `Cut off: ${explain(error)}`);
+  }
+  const hasHistory = hasTemplate() && history.length > 0;
+  const why = await advice(error, turn.question, promptOf(turn.question, []), hasHistory, signal);
+  if (!turn.isShown) return;
+  takeBack(turn);
+  byId("unsent").textContent = signal.aborted ? "Stopped." : `Not sent: ${why}`;
+  if (byId("chat").contains(document.activeElement)) byId("chat").scrollIntoView({ block: "nearest" });
 }
 
 async function send(text) {
-  const [transcript, conversation, start] = [byId("transcript"), messages, now()];
-  const parts = ["reasoning", "answer", "ending quiet", "problem"].map((name) => element("div", name));
-  const [reasoning, answer, ending, problem] = parts;
-  const [question, reply] = [element("div", "user", text), element("div", "assistant", ...parts)];
-  const write = (target, more) => {
-    if (more) target.append(more);
-    follow();
-  };
-  following = true;
-  write(transcript, question);
-  write(transcript, reply);
-  byId("send").scrollIntoView({ block: "nearest" });
-  byId("message").value = byId("chat-note").textContent = "";
+  const history = messages();
+  const turn = (current = new Turn({ question: text }));
+  box.value = byId("chat-note").textContent = byId("unsent").textContent = "";
   setRunning(new AbortController());
-  let failure = null;
-  try {
-    const [response, cutOff] = await askWithinContext(text);
-    for await (const { choices: [choice], usage } of events(response)) {
-      write(reasoning, choice?.delta?.reasoning);
-      write(answer, choice?.delta?.content ?? choice?.text);
-      if (choice?.finish_reason === "length") write(ending, cutOff);
-      if (usage) {
-        const tokens = count(usage.completion_tokens, "token");
-        byId("chat-note").textContent = `${tokens} in ${duration(now() - start)}`;
-      }
-    }
-  } catch (error) {
-    failure = error;
-  }
-  const hasBegun = Boolean(reasoning.textContent || answer.textContent);
-  if (running.signal.aborted) write(ending, "Stopped.");
-  else if (failure) write(problem, hasBegun ? `Cut off: ${explain(failure)}` : advice(failure));
-  if (failure && !hasBegun && question.isConnected) {
-    question.remove();
-    byId("message").value = [text, byId("message").value].filter(Boolean).join("\n");
-  } else {
-    conversation.push({ role: "user", content: text });
-    conversation.push({ role: "assistant", content: answer.textContent });
-    if (!reply.textContent) write(ending, "No text.");
-  }
-  if (document.activeElement === byId("stop")) focusChat();
+  turn.write("answer");
+  byId("chat-card").scrollIntoView({ block: "nearest" });
+  await answer(turn, history).catch((error) => current && fail(turn, history, error));
+  current = null;
+  keepChat(box.value);
+  if (document.activeElement === byId("stop")) box.focus();
   setRunning(null);
 }

@@ -1,8 +1,8 @@
 // Polls the server and keeps the page in step with it.
 
-import { call, explain, hasKey, parseCounters, setKey } from "./api.js";
+import { call, explain, hasKey, isKeyOnTrial, keepKey, keyFault, parseCounters, tryKey } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { focusChat, startChat } from "./chat.js";
+import { startChat } from "./chat.js";
 import { byId, element, fill, setText } from "./dom.js";
 import { count, number } from "./format.js";
 import { History } from "./history.js";
@@ -11,6 +11,7 @@ import { drawStages } from "./stages.js";
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
 const TRIES_PER_REPLICA = 3;
+const NEEDS_KEY = "This server needs its key. The page keeps it until this tab is closed.";
 const GOOD = ["ready", "recovered", "moved"];
 const BAD = ["failed", "closed", "unreachable", "silent", "lost", "move_failed", "draft_lost"];
 
@@ -36,6 +37,7 @@ async function poll() {
   try {
     await untilChosenAnswers("v1/pipeline", async (response) => {
       const state = await response.json();
+      if (isKeyOnTrial()) keepKey();
       historyOf(state.replica).addState(state);
       return state.replica;
     });
@@ -46,20 +48,27 @@ async function poll() {
     });
     problem = "";
   } catch (error) {
-    if (error.status === 401) return askForKey();
+    if (error.status === 401) return askForKey(hasKey() ? "The server refused that key." : NEEDS_KEY);
+    if (isKeyOnTrial()) return askForKey(`That key could not be checked: ${explain(error)}.`);
     problem = `No news: ${explain(error)}.`;
   }
   draw();
   setTimeout(poll, POLL_MS);
 }
 
-function askForKey() {
+function askForKey(why) {
+  tryKey(null);
   showState("locked", "");
   main.hidden = true;
   byId("unlock").hidden = false;
-  const note = "This server needs its key. The page keeps it until this tab is closed.";
-  setText(byId("key-note"), hasKey() ? "The server refused that key." : note);
+  setText(byId("key-note"), why);
   byId("key").focus();
+}
+
+// On a small screen the message box is far below what the user has just unlocked.
+function focusInView() {
+  const { top, bottom } = byId("message").getBoundingClientRect();
+  (top >= 0 && bottom <= innerHeight ? byId("message") : byId("pipeline-title")).focus();
 }
 
 function showState(state, detail) {
@@ -73,8 +82,8 @@ function chosenHistory() {
   const select = byId("replica");
   const states = histories.map((history) => history.state).filter(Boolean);
   const chosen = select.value || states[0].replica;
-  const labels = states.map(({ replica, state }) =>
-    [`Replica ${replica}: ${histories[replica].pipeline.silence ? "silent" : state}`, replica]);
+  const news = ({ replica, state }) => (problem || histories[replica].pipeline.silence ? "silent" : state);
+  const labels = states.map((state) => [`Replica ${state.replica}: ${news(state)}`, state.replica]);
   fill(select, labels, () => labels.map((label) => new Option(...label)));
   select.value = chosen;
   select.hidden = states[0].replicas === 1;
@@ -90,24 +99,25 @@ function showHealth({ state, pipeline }) {
 }
 
 function draw() {
-  if (!byId("unlock").hidden) return;
+  if (!byId("unlock").hidden || isKeyOnTrial()) return;
   if (!histories.some((history) => history.state)) return problem && showState("unreachable", problem);
   const history = chosenHistory();
   const { state } = history;
   const isCurrent = !problem && !history.pipeline.silence;
   main.hidden = false;
-  if (wantsFocus) focusChat();
-  wantsFocus = false;
   document.title = `${state.model} · Stagecoach`;
   showHealth(history);
   setText(byId("model"), state.model);
   const load = `${count(state.requests_running, "request")} running, ${number(state.requests_waiting)} waiting`;
-  setText(byId("load"), `${load}, ${count(state.preemptions, "preemption")} so far`);
+  setText(byId("load"), isCurrent ? `${load}, ${count(state.preemptions, "preemption")} so far` : "");
   const recoveries = count(state.recoveries, "recovery", "recoveries");
-  setText(byId("counts"), `${recoveries}, ${count(state.moves, "move")}`);
+  setText(byId("counts"), isCurrent ? `${recoveries}, ${count(state.moves, "move")}` : "");
+  byId("no-events").hidden = !isCurrent || state.events.length > 0;
   fill(byId("events"), state.events, (events) => events.map(eventRow).reverse());
   drawStages(history, isCurrent);
   drawCharts(history, isCurrent);
+  if (wantsFocus) focusInView();
+  wantsFocus = false;
 }
 
 function eventRow({ time, kind, detail }) {
@@ -126,8 +136,11 @@ function eventRow({ time, kind, detail }) {
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  setKey(byId("key").value.trim());
+  const key = byId("key").value.trim();
   byId("key").value = "";
+  if (keyFault(key)) return askForKey(keyFault(key));
+  tryKey(key);
+  showState("connecting", "");
   byId("unlock").hidden = true;
   wantsFocus = true;
   poll();

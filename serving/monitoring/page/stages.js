@@ -26,11 +26,11 @@ export function drawStages({ state, pipeline }, isCurrent) {
     const flow = pipeline.latest(rate(`link${before + 1}`));
     setText(label, isNaN(flow) || !isCurrent ? "–" : `${bytes(flow)}/s`);
   });
-  setText(byId("mirror"), `KV mirror: ${coverage(state.kv_mirror)}`);
+  setText(byId("mirror"), `KV mirror: ${isCurrent ? coverage(state.kv_mirror) : "–"}`);
   const idle = state.idle_nodes.map(({ address, cpus, gpus }) =>
     `${address} (${gpus ? count(gpus, "GPU") : count(cpus, "CPU")})`);
   setText(byId("idle"), `Idle nodes: ${idle.join(", ")}`);
-  byId("idle").hidden = !idle.length;
+  byId("idle").hidden = !isCurrent || !idle.length;
 }
 
 function coverage({ is_on, detail, covered_tokens, running_tokens }) {

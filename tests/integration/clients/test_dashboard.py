@@ -1,84 +1,29 @@
 """The status page in headless Chromium. It runs against the real server, and what that cannot be
 made to say is put into its answers on the way."""
 
-import contextlib
 import itertools
 import json
 import re
-import shutil
 
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks.launch import served
 from benchmarks.processes import descendants, frozen, titles
-from tests.integration.clients.conftest import KEY
+from tests.integration.clients.browser import (
+    LAPTOP,
+    PHONE,
+    assert_seen,
+    last_answer,
+    opened,
+    say,
+    unlock,
+)
 from tests.integration.clients.scripted import Scripted
-from tests.support.live import wait_until
-from tests.support.needs import unavailable
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-FLAGS = [
-    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]  # fmt: skip
-PATIENCE_MS = 90_000
-
-
-@pytest.fixture(scope="module")
-def tab(url):
-    """One for every test, since each new one costs a process."""
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        unavailable("there is no chromium on PATH")
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
-        tab = browser.new_page(reduced_motion="reduce")
-        tab.set_default_timeout(PATIENCE_MS)
-        yield tab
-        browser.close()
-
-
-@pytest.fixture
-def page(tab, url):
-    """No script may fail, break the page's policy or call another site."""
-    faults = []
-    listeners = {
-        "pageerror": lambda error: faults.append(error),
-        "console": lambda said: re.search("Policy|Trusted", said.text) and faults.append(said.text),
-        "request": lambda sent: sent.url.startswith(f"{url}/") or faults.append(sent.url),
-    }
-    for name, listener in listeners.items():
-        tab.on(name, listener)
-    yield tab
-    if tab.url.startswith(url):
-        tab.evaluate("sessionStorage.clear()")
-    for name, listener in listeners.items():
-        tab.remove_listener(name, listener)
-    tab.goto("about:blank")
-    tab.set_viewport_size({"width": 1280, "height": 720})
-    tab.unroute_all(behavior="ignoreErrors")
-    assert not faults
-
-
-def unlock(page, key=KEY):
-    page.get_by_label("API key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def say(page, text, max_tokens=12):
-    page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def last_answer(page):
-    expect(page.locator("#chat-note")).to_contain_text("token")
-    return page.locator(".answer").last.text_content()
 
 
 def test_its_files_need_no_key_and_its_data_does(url):
@@ -90,6 +35,35 @@ def test_its_files_need_no_key_and_its_data_does(url):
         assert {stranger.get(name).status_code for name in files} == {200}
         assert stranger.get("/dashboard/..%2Fdashboard.py").status_code == 404
         assert {stranger.get(path).status_code for path in ("/metrics", "/v1/pipeline")} == {401}
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_no_key_shuts_the_form_out_and_the_focus_stays_in_view(page, url, screen):
+    page.set_viewport_size(screen)
+    page.goto(f"{url}/dashboard")
+    note = page.locator("#key-note")
+    for key, words in [
+        ("k" * 100_000, "100,000 characters, and a key has at most 4,096"),
+        ("a\x01b", "only ASCII"),
+        ("k" * 4096, "refused that key"),
+        ("ключ", "only ASCII"),
+    ]:
+        unlock(page, key)
+        expect(note).to_contain_text(words)
+        assert_seen(note)
+    page.route("**/v1/pipeline", lambda route: route.fulfill(status=431))  # As a proxy may.
+    unlock(page)
+    expect(note).to_have_text("That key could not be checked: the server answered 431.")
+    page.unroute("**/v1/pipeline")
+    page.reload()
+    expect(note).to_contain_text("needs its key")
+
+    unlock(page)
+    expect(page.locator("#state")).to_have_text("ready")
+    assert_seen(page.locator(":focus"))
+    while not page.locator("#temperature:focus").count():
+        page.keyboard.press("Tab")
+        assert_seen(page.locator(":focus"))
 
 
 def test_it_asks_for_the_key_then_draws_the_pipeline_and_chats(page, url, http):
@@ -116,10 +90,6 @@ def test_it_asks_for_the_key_then_draws_the_pipeline_and_chats(page, url, http):
     expect(page.locator("#throughput .value")).to_have_text(re.compile(r"[\d.]+ tokens/s"))
     expect(page.locator(".busy").first).to_have_text(re.compile(r"\d+% busy"))
     assert page.locator("#between-tokens .curve").get_attribute("d")
-
-    say(page, "a" * 5000)
-    expect(page.locator(".problem").last).to_contain_text("Press Clear to start a new chat")
-    expect(page.get_by_label("Message")).to_have_value("a" * 5000)
 
 
 def test_under_a_prefix_names_and_output_stay_text(page, url, http, model):
@@ -162,6 +132,7 @@ def test_under_a_prefix_names_and_output_stay_text(page, url, http, model):
 
     page.route("**/v1/pipeline", lambda route: route.abort())
     expect(page.locator("#state")).to_have_text("unreachable")
+    expect(page.locator("#replica option")).to_contain_text(["silent"] * 2)
     page.unroute("**/v1/pipeline")
     expect(page.locator("#state")).to_have_text("recovering")
 
@@ -188,86 +159,43 @@ def test_a_rate_outlives_a_falling_gauge_but_not_a_restart(page, url):
     assert page.evaluate(RATES, scrapes) == ["NaN", "10", "20", "NaN", "3"]
 
 
-def opened(page, url):
-    page.goto(f"{url}/dashboard")
-    unlock(page)
-    expect(page.locator("#state")).to_have_text("ready")
-    return page.get_by_label("Message")
-
-
-@contextlib.contextmanager
-def stages_frozen(http):
-    stages = http.get("/v1/pipeline").json()["stages"]
-    with frozen([psutil.Process(stage["pids"][0]) for stage in stages]):
-        yield
-
-
-def test_an_answer_gets_the_room_that_is_left_and_its_end_is_marked(page, url, model):
-    (local := Scripted(model)).says("b" * 5000)
-
-    def answer(route):
-        given = local.post("/v1/chat/completions", json=route.request.post_data_json)
-        route.fulfill(status=given.status_code, headers=dict(given.headers), body=given.content)
-
-    page.route("**/completions", answer)
-    opened(page, url)
-    say(page, "a" * 4000)
-    expect(page.locator(".ending").last).to_have_text("Cut off at Max tokens.")
-    say(page, "Hi", max_tokens=256)
-    expect(page.locator(".ending").last).to_contain_text("end of the model's context")
-    assert last_answer(page) == "b" * 47
-
-
-def test_send_stop_and_the_keyboard(page, url, http):
-    box, stop = opened(page, url), page.get_by_role("button", name="Stop")
-    expect(box).to_be_focused()
-    say(page, "  ")
-    expect(page.locator(".user")).to_have_count(0)
-    with stages_frozen(http):
-        box.fill("hello")
-        page.get_by_role("button", name="Send").dblclick()
-        expect(stop).to_be_visible()
-        expect(box).to_be_focused()
-    assert last_answer(page) and page.locator(".user").all_text_contents() == ["hello"]
-    with stages_frozen(http):
-        say(page, "again")
-        stop.press("Enter")
-        expect(page.locator(".ending").last).to_have_text("Stopped.")
-    expect(box).to_be_focused()
-    expect(box).to_have_value("again")
-
-    page.route("**/completions", lambda route: route.abort())
-    say(page, "kept")
-    expect(page.locator(".problem").last).to_have_text("Not sent: the server cannot be reached")
-    expect(box).to_have_value("kept")
-
-
-ENDLESS_ANSWER = """() => {
-  const usual = window.fetch;
-  const line = { choices: [{ delta: { content: "line\\n".repeat(9) } }] };
-  const bytes = new TextEncoder().encode(`data: ${JSON.stringify(line)}\\n\\n`);
-  const body = new ReadableStream({ start: (out) => (window.more = () => out.enqueue(bytes)) });
-  window.fetch = (path, ...rest) => (path.endsWith("completions") ? new Response(body) : usual(path, ...rest));
+LATENCY_CHART = """async (state) => {
+  const { drawCharts } = await import("./dashboard/charts.js");
+  const { History } = await import("./dashboard/history.js");
+  const [history, clock, name] = [new History(), Date.now, "vllm:time_to_first_token_seconds"];
+  let [requests, seconds] = [0, 0];
+  for (let second = 0; second <= 240; second++) {
+    Date.now = () => 1000 * second;
+    if (second === 10 || second === 180) [requests, seconds] = [requests + 1, seconds + second / 100];
+    history.addState(state);
+    history.metrics.add({ [`${name}_count`]: requests, [`${name}_sum`]: seconds });
+  }
+  drawCharts(history, true);
+  Date.now = clock;
+  const part = (name) => document.querySelector(`#first-token .${name}`);
+  return [part("curve").getAttribute("d"), part("value").textContent, part("note").textContent];
 }"""  # noqa: E501
-NEWEST_IS_SHOWN = """() => {
-  const { scrollHeight, scrollTop, clientHeight } = document.getElementById("transcript");
-  return scrollHeight > 2 * clientHeight && scrollHeight - scrollTop - clientHeight < 2;
-}"""
 
 
-def test_on_a_phone_stop_and_the_newest_text_stay_in_view(page, url):
-    page.set_viewport_size({"width": 390, "height": 660})
-    box = opened(page, url)
-    page.evaluate(ENDLESS_ANSWER)
-    say(page, "go")
-    for typed in ("", "a\nb\nc\nd"):
-        page.evaluate("for (let i = 0; i < 6; i++) window.more()")
-        box.fill(typed)
-        wait_until(lambda: page.evaluate(NEWEST_IS_SHOWN))
-        for part in ("#stop", "#transcript"):
-            expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
-    for control in page.locator("#chat :is(button, input, textarea)").all():
-        assert min(control.bounding_box()[side] for side in ("width", "height")) >= 44
+def test_a_latency_is_not_drawn_across_idle_time(page, url, http):
+    page.goto(f"{url}/dashboard")
+    path, value, note = page.evaluate(LATENCY_CHART, http.get("/v1/pipeline").json())
+    strokes = [list(map(float, re.findall(r"[\d.]+", stroke))) for stroke in path.split("M")[1:]]
+    assert len(strokes) == 2
+    for stroke in strokes:
+        assert max(stroke[::2]) - min(stroke[::2]) < 2 and len(set(stroke[1::2])) == 1
+    assert (value, note) == ("1.8 s", "mean of 57 s ago")
+
+
+def test_every_stage_of_many_is_in_view(page, url, http):
+    state = http.get("/v1/pipeline").json()
+    state["stages"] = [state["stages"][1] | {"stage": number} for number in range(6)]
+    page.route("**/v1/pipeline", lambda route: route.fulfill(json=state))
+    page.set_viewport_size(LAPTOP)
+    opened(page, url)
+    expect(page.locator(".stage")).to_have_count(6)
+    for card in page.locator(".stage").all():
+        assert_seen(card)
 
 
 CONTRAST = """(tone) => {
@@ -305,6 +233,9 @@ def test_trouble_shows_as_lost_cards_and_gaps_in_the_charts(page, url, http):
     expect(page.locator("#detail")).to_have_text("No news: the server cannot be reached.")
     expect(page.locator(".lost .busy")).to_have_text(["no answer"] * 2)
     expect(page.locator(".chart .value")).to_have_text(["\u2013"] * 4)
+    assert not re.findall(
+        r"running|waiting|covers|Idle|recoveries|No stage", page.inner_text("main")
+    )
     page.evaluate("() => { const usual = Date.now; Date.now = () => usual() + 14000; }")
     page.unroute("**/v1/pipeline")
     expect(page.locator(".lost")).to_have_count(0)
