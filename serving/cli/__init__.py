@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from cluster.errors import StagecoachError, one_line
 from serving.cli.arguments import parse
+from serving.cli.terminal import fitted, note
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -19,13 +20,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    warnings.formatwarning = lambda message, *_, **__: f"stagecoach: warning: {message}\n"
+    warnings.formatwarning = _warning
     gc.set_threshold(100_000)  # Importing torch otherwise spends a fifth of its time collecting.
     stop_on_signals()
     try:
         code = import_module(f"serving.cli.{arguments.command}").run(arguments)
     except StagecoachError as error:
-        print(f"stagecoach: error: {one_line(error)}", file=sys.stderr)
+        note(f"stagecoach: error: {one_line(error)}")
         code = 1
     except KeyboardInterrupt:
         code = 130
@@ -33,6 +34,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 141
     sys.exit(code or 0)
+
+
+def _warning(message: Warning | str, *_: object, **__: object) -> str:
+    return fitted(f"stagecoach: warning: {message}\n", sys.stderr)
 
 
 def stop_on_signals() -> None:

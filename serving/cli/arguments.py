@@ -16,39 +16,68 @@ from cluster.config.settings import FIELDS
 from cluster.config.split import SPLIT_FLAGS
 from cluster.validation import Secret
 from serving.api.guards.loopback import is_loopback
+from serving.cli.examples import path_or_example
 from serving.cli.own_cluster import use_own_cluster
+from serving.cli.terminal import note, wrapped
 
 _MODEL = "a Hub id, a folder, FILE.gguf, OWNER/REPO:Q4_K_M, or a YAML file of settings"
 _HTTP_ONLY = set(ServerSettings.model_fields)
 _API_ONLY = _HTTP_ONLY | {"served_model_name", "tool_call_parser"}  # Batch files use these too.
 _URL = "http://127.0.0.1:8000"
+_WIDEST_CHOICES = 32  # A longer list goes into the help's text, which can wrap.
+
+
+class _Help(argparse.HelpFormatter):
+    """argparse's own would break an address or a flag at a hyphen, or wherever the line ends."""
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return wrapped(text, width)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n".join(indent + line for line in wrapped(text, width))
+
+    def _format_args(self, action: argparse.Action, default_metavar: str) -> str:
+        if _has_many_choices(action):
+            return "NAME"
+        return super()._format_args(action, default_metavar)
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        if not _has_many_choices(action):
+            return action.help
+        return f"{action.help}. One of {str(action.metavar).replace('|', ', ')}"
+
+
+def _has_many_choices(action: argparse.Action) -> bool:
+    return len(action.metavar or "") > _WIDEST_CHOICES
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # A later flag would break an abbreviation.
+        # A later flag would break an abbreviation.
+        super().__init__(allow_abbrev=False, formatter_class=_Help, **options)
         self._negative_number_matcher = re.compile(r"-\d")  # As in `--offsets -1,1`.
 
     def error(self, message: str) -> NoReturn:
         message = re.sub(r"(-(?:api.?key|token)s?[= ])\S+", r"\1...", message)  # Never echo a key.
-        self.exit(2, f"stagecoach: error: {message} (see {self.prog} --help)\n")
+        note(f"stagecoach: error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="stagecoach", description="Serve a language model across machines.")
     parser.add_argument("--version", action="version", version=f"stagecoach {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     serve = command("serve", "serve a model over HTTP")
-    serve.add_argument("model", metavar="MODEL", help=_MODEL)
+    serve.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
     serve.add_argument("--default-stages", type=int, help=argparse.SUPPRESS)  # For `make serve`.
     _add_settings(serve)
 
     generate = command("generate", "continue one prompt and exit")
-    generate.add_argument("model", metavar="MODEL", help=_MODEL)
+    generate.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
     generate.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
     generate.add_argument("--chat", action="store_true", help="send it as a chat message")
     generate.add_argument("--max-tokens", type=int, default=128, help="default 128")
@@ -62,7 +91,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_settings(generate, _API_ONLY | {"replicas"})
 
     batch = command("batch", "answer an OpenAI Batch file, or resume doing so")
-    batch.add_argument("model", metavar="MODEL", help=_MODEL)
+    batch.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
     batch.add_argument("-i", "--input", required=True, metavar="FILE", help="one request a line")
     batch.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="a new file, or one to resume"
@@ -70,13 +99,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_settings(batch, _HTTP_ONLY | {"replicas"})
 
     plan = command("plan", "show the split that would be served, without loading weights")
-    plan.add_argument("model", metavar="MODEL", help=_MODEL)
-    plan.add_argument("--cluster", metavar="FILE", help="nodes in YAML (default: the live cluster)")
+    plan.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
+    plan.add_argument(
+        "--cluster",
+        metavar="FILE",
+        type=path_or_example,
+        help="nodes in YAML (default: the live cluster)",
+    )
     plan.add_argument("--json", action="store_true")
     _add_settings(plan, _API_ONLY | {"chat_template"})
 
     shard = command("shard", "write one folder for each rank, so a node needs only its own")
-    shard.add_argument("model", metavar="MODEL", help=_MODEL)
+    shard.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
     shard.add_argument("out", metavar="OUT", help="a new or empty folder")
     _add_settings(shard, FIELDS.keys() - {*SPLIT_FLAGS, "revision"} | {"nodes"})
 
@@ -104,7 +138,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         client.add_argument("--json", action="store_true")
 
     doctor = command("doctor", "check every node and link of the cluster")
-    doctor.add_argument("model", metavar="MODEL", nargs="?", help="check that nodes can read it")
+    doctor.add_argument(
+        "model",
+        metavar="MODEL",
+        type=path_or_example,
+        nargs="?",
+        help="check that nodes can read it",
+    )
     doctor.add_argument("--address", help=FIELDS["address"].description)
     doctor.add_argument("--timeout", type=float, default=20, help="seconds a node has to answer")
     doctor.add_argument("--json", action="store_true")

@@ -4,9 +4,10 @@ from argparse import Namespace
 
 from cluster.checkpoint.consolidate import consolidate_checkpoint
 from serving.cli.progress import Progress
+from serving.cli.terminal import say
 
 
 def run(arguments: Namespace) -> None:
     with Progress() as progress:
         consolidate_checkpoint(arguments.folder, arguments.out, on_progress=progress.step)
-    print(f"Wrote {arguments.out}")
+    say(f"Wrote {arguments.out}")

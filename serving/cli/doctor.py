@@ -7,9 +7,10 @@ from typing import Any
 from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.plan.shortfall import size
-from serving.cli import drawing
 from serving.cli.own_cluster import use_own_cluster
 from serving.cli.progress import Progress
+from serving.cli.tables import show_table
+from serving.cli.terminal import say
 
 
 def run(arguments: Namespace) -> int:
@@ -41,14 +42,11 @@ def run(arguments: Namespace) -> int:
 def _draw(report: dict[str, Any]) -> None:
     from cluster.runtime.nodes.doctor import FROM_A_PEER, UNCHECKED
 
-    out, access = drawing.console(), {None: "not given", "ok": "readable", UNCHECKED: "?"}
-    access[FROM_A_PEER] = FROM_A_PEER
-    nodes = drawing.table(
-        "node", "devices", "CPU kernels", "free memory", "interface", "model", "versions"
-    )
+    access = {None: "not given", "ok": "readable", UNCHECKED: "?", FROM_A_PEER: FROM_A_PEER}
+    nodes = [["node", "devices", "CPU kernels", "free memory", "interface", "model", "versions"]]
     for node in report["nodes"]:
         gpus = f", {node['gpus']} x {node['gpu_name'] or 'GPU'}" if node["gpus"] else ""
-        nodes.add_row(
+        row = [
             node["address"],
             f"{node['cpus']} CPU{gpus}",
             node["instructions"] or "?",
@@ -56,17 +54,20 @@ def _draw(report: dict[str, Any]) -> None:
             node["interface"] or "?",
             access.get(node["model"], "unreadable"),
             ", ".join(map(" ".join, node["versions"].items())) or "?",
-        )
-    out.print(nodes, "")
+        ]
+        nodes.append(row)
+    show_table(nodes)
+    say()
     if report["links"]:
-        links = drawing.table("from", "to", "latency", "bandwidth")
+        links = [["from", "to", "latency", "bandwidth"]]
         for link in report["links"]:
             figures = f"{1e3 * link['latency_s']:.2f} ms", f"{size(link['bytes_per_s'])}/s"
-            links.add_row(link["from"], link["to"], *figures)
-        out.print(links, "")
+            links.append([link["from"], link["to"], *figures])
+        show_table(links, keys=2)
+        say()
     for warning in report["warnings"]:
-        out.print(f"Warning: {warning}", soft_wrap=True)
+        say(f"Warning: {warning}")
     for problem in report["problems"]:
-        out.print(f"Problem: {problem}", soft_wrap=True)
+        say(f"Problem: {problem}")
     if not report["problems"]:
-        out.print("No problems found.")
+        say("No problems found.")

@@ -4,14 +4,15 @@ from argparse import Namespace
 
 from cluster.runtime.membership.lifecycle import down
 from serving.cli.progress import Progress
+from serving.cli.terminal import say
 
 
 def run(arguments: Namespace) -> None:
     with Progress() as progress:
         member = down(arguments.force, arguments.timeout, progress.step)
     if not member:
-        print("Nothing that `stagecoach up` or `join` started runs on this machine.")
+        say("Nothing that `stagecoach up` or `join` started runs on this machine.")
     elif member.is_head:
-        print(f"The cluster at {member.head} has ended.")
+        say(f"The cluster at {member.head} has ended.")
     else:
-        print(f"This machine has left the cluster at {member.head}.")
+        say(f"This machine has left the cluster at {member.head}.")

@@ -4,9 +4,10 @@ from argparse import Namespace
 
 from cluster.runtime.membership.lifecycle import join
 from serving.cli.progress import Progress
+from serving.cli.terminal import say
 
 
 def run(arguments: Namespace) -> None:
     with Progress() as progress:
         join(arguments.head, arguments.token, arguments.host, arguments.cpus, progress.step)
-    print(f"This machine has joined the cluster at {arguments.head}.")
+    say(f"This machine has joined the cluster at {arguments.head}.")

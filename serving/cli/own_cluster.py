@@ -1,10 +1,10 @@
 """After `up` or `join`, a command that is given no address uses that cluster."""
 
 import os
-import sys
 import warnings
 
 from cluster.runtime.membership import record
+from serving.cli.terminal import note
 
 
 def use_own_cluster(address: str | None) -> None:
@@ -15,9 +15,7 @@ def use_own_cluster(address: str | None) -> None:
     if record.is_running():
         os.environ.update(member.variables, RAY_ADDRESS=member.head)
         where = "" if member.is_head else " (servers listen on its head)"
-        print(
-            f"using the cluster at {member.head}, from `{member.command}`{where}", file=sys.stderr
-        )
+        note(f"using the cluster at {member.head}, from `{member.command}`{where}")
     elif not address:
         warnings.warn(
             f"using this machine alone, since it is no longer in the cluster at {member.head}: "

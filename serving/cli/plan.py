@@ -23,6 +23,8 @@ from cluster.plan.split import partition_of
 from serving.cli import drawing
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress
+from serving.cli.tables import show_table
+from serving.cli.terminal import say
 
 Json = dict[str, Any]
 
@@ -129,29 +131,28 @@ def _mirrors(report: Json) -> str:
 
 
 def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
-    out = drawing.console()
-    out.print(f"{report['model']}{subtitle}\n")
-    drawing.show_split(out, report["stages"])
-    out.print(f"\nPredicted: {_in_words(report['tokens_per_second'])}.")
+    say(f"{report['model']}{subtitle}\n")
+    drawing.show_split(report["stages"])
+    say(f"\nPredicted: {_in_words(report['tokens_per_second'])}.")
     for flag, rates in report["better_options"].items():
-        out.print(f"With {flag}: {_in_words(rates)}.")
-    out.print(
+        say(f"With {flag}: {_in_words(rates)}.")
+    say(
         f"The KV pool holds {report['kv_cache_tokens']:,} tokens, and a request up to "
         f"{report['max_model_len']:,}. The slowest stage is predicted to take "
         f"{report['slowest_step_ms']:.1f} ms for a step of {STEP_REQUESTS} requests "
         f"that are {STEP_CONTEXT} tokens long, and {STEP_PROMPT_TOKENS} tokens of a prompt."
     )
-    out.print(_mirrors(report))
+    say(_mirrors(report))
     for note in report["notes"]:
-        out.print(f"{note}.")
+        say(f"{note}.")
     if proposal := report["proposal"]:
-        out.print(
+        say(
             f"With --tp {proposal['tp']}, a token would pass through all stages in "
             f"{proposal['all_stages_ms']:.1f} ms rather than {report['all_stages_ms']:.1f} ms, "
             f"and the slowest would take {proposal['slowest_step_ms']:.1f} ms."
         )
     if report["left_out"]:
-        out.print(f"Not used: {', '.join(report['left_out'])}.")
+        say(f"Not used: {', '.join(report['left_out'])}.")
     entries = (entry for stage in report["partition"] for chunk in stage for entry in chunk)
     has_modules = bool(settings.split.modules) or len({entry["module"] for entry in entries}) > 1
     if (
@@ -160,14 +161,14 @@ def _draw(settings: PipelineSettings, report: Json, subtitle: str) -> None:
         or settings.split.recompute
         or settings.split.mtp_layers
     ):
-        drawn = drawing.table("stage", "chunk", "entries", "kept for a backward pass")
+        rows = [("stage", "chunk", "entries", "kept for a backward pass")]
         for stage, chunks in enumerate(report["partition"]):
             for chunk, entries in enumerate(chunks):
                 kept = "" if chunk else size(report["backward_activation_bytes"][stage])
                 listed = _listed([Entry(**entry) for entry in entries], has_modules)
-                drawn.add_row("" if chunk else str(stage), str(chunk), listed, kept)
-        out.print()
-        out.print(drawn)
+                rows.append(("" if chunk else str(stage), str(chunk), listed, kept))
+        say()
+        show_table(rows, keys=2)
 
 
 def _listed(entries: list[Entry], with_modules: bool) -> str:

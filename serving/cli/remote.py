@@ -11,6 +11,7 @@ from typing import Any
 
 from cluster.errors import PipelineError
 from serving.cli import drawing
+from serving.cli.terminal import say
 
 State = dict[str, Any]  # One replica's answer to /v1/pipeline.
 
@@ -20,7 +21,7 @@ _EVENTS_SHOWN = 3
 
 class Remote:
     def __init__(self, arguments: Namespace) -> None:
-        url = arguments.url.rstrip("/").removesuffix("/v1")
+        url = arguments.url.rstrip("/").removesuffix("/v1").removesuffix("/dashboard")
         self._url = url if "://" in url else f"http://{url}"
         self._headers = {"Content-Type": "application/json"}
         if arguments.api_key:
@@ -60,7 +61,11 @@ class Remote:
             raise PipelineError(self._refusal(error)) from error
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
-            raise PipelineError(f"no Stagecoach answers at {self._url}: {reason}") from error
+            reason = getattr(reason, "strerror", None) or reason
+            raise PipelineError(
+                f"no Stagecoach answers at {self._url} ({reason}): if one is running, give "
+                "--url the address that it printed"
+            ) from error
         if not isinstance(state, dict) or not {"state", "stages", "replica"} <= state.keys():
             raise PipelineError(f"what answers at {self._url} is not Stagecoach")
         return state
@@ -79,26 +84,25 @@ def show(states: Sequence[State], as_json: bool) -> None:
     if as_json:
         print(json.dumps(states[0] | {"other_replicas": states[1:]}, indent=2))
         return
-    out = drawing.console()
     for state in states:
         replica = f", replica {state['replica']} of {state['replicas']}" * (state["replicas"] > 1)
-        out.print(f"{state['model']}{replica}: {state['state']}. {state['detail']}".strip())
+        say(f"{state['model']}{replica}: {state['state']}. {state['detail']}".strip())
         if state["stages"]:
-            drawing.show_split(out, state["stages"])
-            out.print(
+            drawing.show_split(state["stages"])
+            say(
                 f"{state['requests_running']} running, {state['requests_waiting']} waiting; "
                 f"{state['kv_used_tokens']:,} of {state['kv_cache_tokens']:,} KV tokens in use"
             )
-            drawing.show_memory(out, state)
+            drawing.show_memory(state)
             if mirror := state.get("kv_mirror"):
-                out.print(f"KV mirror: {_coverage(mirror)}")
+                say(f"KV mirror: {_coverage(mirror)}")
         if idle := state.get("idle_nodes"):
-            out.print(f"Idle nodes: {', '.join(map(_node, idle))}")
+            say(f"Idle nodes: {', '.join(map(_node, idle))}")
         if state["drained"]:
-            out.print(f"Drained: {', '.join(state['drained'])}")
+            say(f"Drained: {', '.join(state['drained'])}")
         for event in state["events"][-_EVENTS_SHOWN:]:
             when = time.strftime("%H:%M:%S", time.localtime(event["time"]))
-            out.print(f"{when} {event['kind'].replace('_', ' ')}: {event['detail']}")
+            say(f"{when} {event['kind'].replace('_', ' ')}: {event['detail']}")
 
 
 def _node(node: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 import itertools
 import signal
-import sys
 import time
 from argparse import Namespace
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from cluster.errors import PipelineError
 from serving.cli import drawing, stop_on_signals
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress
+from serving.cli.terminal import note, say
 
 _TICK_S, _TICKS_PER_POLL = 0.25, 6
 _TICKS_PER_SERVE_STATUS = 18  # Serve's status is slow to compute, and takes CPU from the stages.
@@ -48,9 +48,9 @@ def run(arguments: Namespace) -> None:
             states = server.wait_until_ready(follow)
         asked_to_stop: list[int] = []
         signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
-        server.on_log = lambda line: print(line, file=sys.stderr, flush=True)
+        server.on_log = note
         try:
-            _announce(settings, states, server.url)
+            _announce(settings, states, server.url, [])
             for tick in itertools.count(1):
                 time.sleep(_TICK_S)
                 server.check_ray()
@@ -74,11 +74,13 @@ def _check(states: dict[int, dict]) -> None:
             raise PipelineError(state["detail"])
 
 
-def _announce(settings: Settings, states: dict[int, dict], url: str) -> None:
-    out = drawing.console()
+def _announce(settings: Settings, states: dict[int, dict], url: str, others: list[str]) -> None:
     for replica, state in sorted(states.items()):
         if len(states) > 1:
-            out.print(f"Replica {replica}")
-        drawing.show_split(out, state["stages"])
-        drawing.show_memory(out, state)
-    out.print(f"Serving {settings.model.name} at {url}/v1", soft_wrap=True)
+            say(f"Replica {replica}")
+        drawing.show_split(state["stages"])
+        drawing.show_memory(state)
+    # In one write, since a script may stop reading at the first of these lines.
+    lines = [f"Serving {settings.model.name} at {url}/v1"]
+    lines += [f"Also at {other}/v1" for other in others]
+    say("\n".join([*lines, f"Status page and chat: {url}/dashboard"]))

@@ -7,6 +7,7 @@ from cluster.errors import ConfigError
 from cluster.plan.planner import ranges_for_equal_stages
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress
+from serving.cli.terminal import say
 
 
 def run(arguments: Namespace) -> None:
@@ -25,5 +26,5 @@ def run(arguments: Namespace) -> None:
     for stage in range(stages):
         layers = " and ".join(f"{p.start}-{p.end - 1}" for p in ranges if p.stage == stage)
         folders = rank_names(list(Topology(ranges, degrees).ranks_of(stage)))
-        print(f"stage {stage}: layers {layers} in {folders}")
-    print(f"Wrote {arguments.out}")
+        say(f"stage {stage}: layers {layers} in {folders}")
+    say(f"Wrote {arguments.out}")

@@ -21,5 +21,5 @@ def started(settings: Settings) -> Iterator[LocalPipeline]:
             local = LocalPipeline(model, settings, progress.follow)
         with contextlib.closing(local):
             stop_on_signals()  # Ray has put in a handler of its own.
-            drawing.show_split(drawing.console(sys.stderr), local.pipeline.describe()["stages"])
+            drawing.show_split(local.pipeline.describe()["stages"], sys.stderr)
             yield local

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import site
@@ -158,17 +159,26 @@ def server(program, *arguments):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     copy = tmp_path_factory.mktemp("sources")
-    for name in ("cluster", "serving", "pyproject.toml", "README.md"):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    for name in ("cluster", "configs", "serving"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
     return copy
 
 
-def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(sources, tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, sources]
+@pytest.fixture(scope="module")
+def program(sources, tmp_path_factory):
+    """From a wheel, which is built from the sdist."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "build", "--outdir", folder, sources]
     subprocess.run(build, check=True, capture_output=True)
-    program = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
-    config = ROOT / "configs/smollm2-135m.yaml"
+    return install(folder / "env", next(folder.glob("*.whl")))
+
+
+def test_from_a_wheel_it_serves_smollm2_to_the_openai_client(program):
+    config = "configs/smollm2-135m.yaml"  # The package's own, since this is not the checkout.
     with server(program, config, "--shutdown-wait=200") as (url, process, _, log):
+        wait_until(lambda: f"{url}/dashboard" in log.read_text())
         assert all(s in log.read_text() for s in ("loading the stages", "embed+0-", "-29+head"))
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
         question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -226,8 +236,40 @@ def test_from_a_git_url_it_serves(sources, tiny_model, tmp_path):
         os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
 
 
-def test_the_readme_shows_the_plan_that_its_command_prints(stagecoach, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def run_in(folder, *command):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+def test_outside_the_checkout_the_readmes_first_command_prints_its_plan(program, tmp_path):
     command, *shown = (ROOT / "README.md").read_text().split("```")[1].splitlines()[1:]
-    printed = stagecoach(*command.split()[2:]).splitlines()
-    assert len(shown) > 4 and set(shown) <= {line.rstrip() for line in printed}
+    printed = run_in(tmp_path, program, *command.split()[2:]).splitlines()
+    assert len(shown) > 4 and set(shown) <= set(printed)
+
+
+def test_every_example_that_the_manual_names_is_in_the_wheel(program):
+    [package] = program.parents[1].glob("lib/*/site-packages/serving")
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    named = {name for page in pages for name in re.findall(r"configs/[\w/.-]*\w", page.read_text())}
+    assert len(named) > 5 and [name for name in named if not (package / name).exists()] == []
+
+
+def test_an_example_never_stands_in_for_a_file_of_the_users_own(stagecoach, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = "plan", ROOT / "configs/70b", "--cluster=configs/clusters/home.yaml"
+    assert "example configs/clusters/home.yaml" in stagecoach(*plan, code=1)
+    (tmp_path / "configs").mkdir()
+    assert "cannot read configs/clusters/home.yaml" in stagecoach(*plan, code=1)
+
+
+def test_the_version_is_the_wheels_and_needs_no_installation(program, sources, tmp_path):
+    [installed] = program.parents[1].glob("lib/*/site-packages/stagecoach_serve-*.dist-info")
+    right = f"stagecoach {installed.stem.partition('-')[2]}\n"
+    assert run_in(tmp_path, program, "--version") == right
+    # As in a Ray job: the source alone, and no metadata of any package.
+    job = (
+        "import importlib.metadata as m, runpy, sys; m.Distribution.discover = lambda **_: iter(())"
+        "\ntry: runpy.run_module('serving', run_name='__main__')"
+        "\nfinally: print(*{'torch', 'ray', 'transformers'} & sys.modules.keys(), end='')"
+    )
+    assert run_in(sources, sys.executable, "-c", job, "--version") == right
