@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
         server.on_log = note
         try:
-            _announce(settings, states, server.url, [])
+            _announce(settings, states, server.url, server.other_urls)
             for tick in itertools.count(1):
                 time.sleep(_TICK_S)
                 server.check_ray()

@@ -8,8 +8,10 @@ from collections import deque
 from typing import Any
 
 import psutil
+import ray
 
 from cluster.runtime.ray_env.liveness import is_running
+from serving.deploy.urls import urls_of
 
 Event = dict[str, Any]
 States = dict[int, dict[str, Any]]  # Each replica's answer to /v1/pipeline.
@@ -31,6 +33,10 @@ class Owner:
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._stop_within_s: float | None = None
         self._stopping = asyncio.Event()
+
+    async def urls(self, host: str, port: int, route_prefix: str) -> list[str]:
+        """The command may run on another machine than the one that listens."""
+        return urls_of(host, port, route_prefix, ray.util.get_node_ip_address())
 
     async def join(self, replica: int, pid: int) -> list[Event]:
         """Returns the events of the replica whose place this one takes, if any."""

@@ -13,7 +13,7 @@ from cluster.config import Settings
 from cluster.errors import PipelineError
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env import departures
-from cluster.runtime.ray_env.calls import ON_HEAD, failure
+from cluster.runtime.ray_env.calls import ON_HEAD, failure, ray_errors_as
 from cluster.runtime.ray_env.connect import connected, will_be_private
 from cluster.runtime.ray_env.liveness import is_watching, ray_loss
 from serving.deploy import serve_instance
@@ -27,9 +27,12 @@ class Server:
     def __init__(self, settings: Settings, name: str, owner: Any) -> None:
         self.on_log: Callable[[str], None] = lambda _: None  # Called with the replicas' log lines.
         self._settings, self._name, self._owner = settings, name, owner
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.server.host, settings.server.host)
-        host = f"[{host}]" if ":" in host else host
-        self.url = f"http://{host}:{settings.server.port}{settings.server.route_prefix.rstrip('/')}"
+        server = settings.server
+        with ray_errors_as(PipelineError):
+            urls: list[str] = ray.get(
+                owner.urls.remote(server.host, server.port, server.route_prefix)
+            )
+        self.url, *self.other_urls = urls
 
     def check_ray(self) -> None:
         if why := ray_loss():
