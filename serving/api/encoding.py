@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from serving.core.threads import LARGE, in_thread
+from serving.core.threads import LARGE, checkpoint, in_thread
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 _AT_ONCE = 256  # Items of a list.
@@ -47,6 +47,7 @@ def _in_parts(content: Any) -> Iterator[bytes]:
         # Choices, and TGI's array of one, are the lists whose items may be large.
         one_by_one = isinstance(content[0], dict) and ("index" in content[0] or len(content) == 1)
         for start in range(0, len(content), 1 if one_by_one else _AT_ONCE):
+            checkpoint()
             yield b"," if start else b"["
             if one_by_one:
                 yield from _in_parts(content[start])

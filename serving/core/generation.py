@@ -23,7 +23,7 @@ from serving.core.images import ImageReader
 from serving.core.options import Defaults, Options, as_integer
 from serving.core.text.detokenizer import Detokenizer
 from serving.core.text.tokenizer import Tokenizer
-from serving.core.threads import in_thread
+from serving.core.threads import checkpoint, in_thread, size_of
 
 MOST_SEQUENCES = 2048  # Prompts times `n`.
 MOST_PROMPT_TOKENS = 1 << 23  # Times `n`, since each choice has a copy.
@@ -148,6 +148,7 @@ class Generator:
             raise RequestError(message, "prompt")
         await self.pipeline.available()
         size = options.n * sum(p.size if isinstance(p, Chat) else len(p) for p in prompts)
+        size += size_of(options.tools, options.json_schema, options.choice)
         return await in_thread(size, self._prepare, prompts, options)
 
     def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
@@ -155,6 +156,7 @@ class Generator:
         self.check_ids(options.logit_bias, "logit_bias")
         turns = []
         for prompt in prompts:  # The first that is too long spares the work on the rest.
+            checkpoint()
             turns.append(self.encode(prompt, options, self._context))
             self._length(turns[-1].token_ids, options)
         tokens = [turn.token_ids for turn in turns]
@@ -166,6 +168,7 @@ class Generator:
                 grammars[kind] = self._grammars.for_answer(options, turn.thinking, turn.calling)
             grammar, calling = grammars[kind]
             for number in range(options.n):
+                checkpoint()
                 request = self._request(turn, options, number, grammar)
                 if self.pipeline.scheduler.kv.cached:
                     request.reusable()  # Here, since hashing would hold up the event loop.

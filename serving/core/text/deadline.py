@@ -1,12 +1,16 @@
-"""Limit the time that a chat template may run. Some take time in the square of their messages."""
+"""Limit the CPU time of a chat template. Some take time in the square of their messages."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from serving.core.threads import checkpoint
+
+_LOOK_UPS_PER_CHECK = 64  # Reading the clock is a system call.
 _deadline = ContextVar("deadline", default=math.inf)
 
 
@@ -16,7 +20,7 @@ class TemplateTimeout(BaseException):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    token = _deadline.set(time.monotonic() + seconds)
+    token = _deadline.set(time.thread_time() + seconds)
     try:
         yield
     finally:
@@ -33,9 +37,13 @@ def obey_time_limit(source: str) -> None:
 
 
 def _checked(look_up: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    look_ups = itertools.count()
+
     def checked(value: Any, key: Any) -> Any:
-        if time.monotonic() > _deadline.get():
-            raise TemplateTimeout
+        if not next(look_ups) % _LOOK_UPS_PER_CHECK:
+            checkpoint()
+            if time.thread_time() > _deadline.get():
+                raise TemplateTimeout
         return look_up(value, key)
 
     return checked
