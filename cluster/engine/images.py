@@ -13,6 +13,7 @@ class PromptImage(NamedTuple):
     data: bytes
     positions: Sequence[int]  # Of the tokens that its features replace.
     columns: int = 0  # With M-RoPE, those tokens are a grid of this width.
+    cost: int = 0  # Of decoding its file, in pixels.
 
 
 class PromptImages:
@@ -22,7 +23,7 @@ class PromptImages:
         self._ends = [image.positions[-1] + 1 for image in images]
         self.whole_runs = [r for one in images for r in runs_of(one.positions) if is_bidirectional]
         self._shifts = [0]  # RoPE's, before each image and after the last.
-        for _, _, positions, columns in images:
+        for _, _, positions, columns, _ in images:
             side = max(columns, len(positions) // columns) if columns else len(positions)
             self._shifts.append(self._shifts[-1] + side - len(positions))
 
@@ -34,6 +35,19 @@ class PromptImages:
     def run_around(self, position: int) -> range | None:
         """A run that no chunk may cut at `position`."""
         return next((run for run in self.whole_runs if run.start < position < run.stop), None)
+
+    def cost_between(self, start: int, end: int) -> int:
+        """Of the images that begin there."""
+        return sum(image.cost for image in self._images if start <= image.positions[0] < end)
+
+    def affordable_end(self, start: int, end: int, room: int) -> int:
+        """A chunk may begin images for as long as it has `room`, and stops before the next."""
+        for image in self._images[bisect_left(self._ends, start + 1) :]:
+            if start <= image.positions[0] < end:
+                if room <= 0:
+                    return image.positions[0]
+                room -= image.cost
+        return end
 
     def chunk_fields(self, start: int, end: int) -> dict[str, Any]:
         index = first_index = bisect_left(self._ends, start + 1)

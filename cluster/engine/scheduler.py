@@ -22,6 +22,8 @@ _LONE_TRIES = 3  # A token that fails this often in a batch of its own fails its
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 4
 _MAIN_POOL_ONLY = PoolSpec()
 _STEPS_PER_SNAPSHOT, _LEAST_SNAPSHOT_TOKENS = 4, 256  # Within a prompt.
+# The first stage decodes images between its steps, so every stream waits for those in flight.
+_PIXELS_IN_FLIGHT = 8_000_000
 
 
 class Scheduler:
@@ -46,7 +48,8 @@ class Scheduler:
         self._max_tokens = self._budget = max_tokens
         self.max_running = max_running
         self._in_flight: dict[int, list[ScheduledChunk]] = {}
-        self._batches = self._good_steps = 0
+        self._stale: set[int] = set()
+        self._batches = self._good_steps = self.cancelled = 0
 
     @property
     def capacity_tokens(self) -> int:
@@ -104,11 +107,24 @@ class Scheduler:
                     budget -= count
         return self._launch(entries)
 
+    def newly_stale(self) -> list[int]:
+        """Batches in flight whose every chunk was rewound or aborted. Stages may skip them."""
+        found = [
+            batch_id
+            for batch_id, entries in self._in_flight.items()
+            if batch_id not in self._stale and all(e.attempt != e.request.attempt for e in entries)
+        ]
+        self._stale = (self._stale & self._in_flight.keys()) | set(found)
+        self.cancelled += len(found)
+        return found
+
     def complete(self, result: BatchResult) -> list[Output]:
         if (entries := self._in_flight.pop(result.batch_id, None)) is None:
             return []  # A late result from a chain that has failed.
         for entry in entries:
             self.kv.batch_returned(entry.allocation)
+        if result.batch_id in self._stale:
+            return []
         if result.error:
             return self._retry_smaller(entries, result.error)
         self._regrow(entries)
@@ -260,6 +276,10 @@ class Scheduler:
         if 0 < self.kv.window.total < self.kv.main.total:  # Leave room to keep every stage busy.
             room = self.kv.window.total * BLOCK_TOKENS - self.pools.window
             most = min(most, max(BLOCK_TOKENS, room // self._depth))
+        if request.images:
+            room = _PIXELS_IN_FLIGHT - _image_cost(entries, *self._in_flight.values())
+            if not (most := request.images.affordable_end(start, start + most, room) - start):
+                return 0
         if request.images and (run := request.images.run_around(start + 1)):
             most = max(most, run.stop - start)  # Past the budget, if it must be.
         while True:
@@ -347,6 +367,15 @@ def _deal_scores(entries: list[ScheduledChunk], scores: list[Sample]) -> None:
         own = [next(rest) for _ in chunk.scoring.targets] if chunk.scoring else []
         if request.scores and attempt == request.attempt:
             request.scores.samples += own
+
+
+def _image_cost(*batches: list[ScheduledChunk]) -> int:
+    return sum(
+        request.images.cost_between(chunk.start, chunk.end)
+        for entries in batches
+        for request, _, _, chunk in entries
+        if request.images and chunk.images
+    )
 
 
 def _is_suspect(request: Request) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from cluster.cache_spec import PoolSpec
 from cluster.engine.admission import MOST_OVERTAKES
+from cluster.engine.images import PromptImage, PromptImages
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Sample, Sampling
@@ -131,3 +132,36 @@ def test_waiting_for_a_shared_prefix_is_no_longer_than_computing_it():
     short = engine.add([2] * 96 + [4] * 9)
     engine.finish()
     assert engine.heard[short][0] <= 7 and short.cached_tokens == 96
+
+
+def with_photographs(engine, count):
+    request = engine.add([count] * (4 * count + 1))
+    images = [PromptImage(b"", b"", range(4 * n, 4 * n + 4), cost=25_000_000) for n in range(count)]
+    request.images = PromptImages(images)
+    return request
+
+
+def test_large_images_of_few_tokens_go_one_at_a_time_and_a_short_request_passes_them():
+    engine = Engine()
+    chats = [with_photographs(engine, count) for count in range(7, 11)]
+    engine.tick(2)
+    short = engine.add([99] * 30)
+    while engine.scheduler.running or engine.scheduler.waiting:
+        engine._in_flight += iter(engine.scheduler.next_batch, None)
+        assert sum(len(c.images) for batch in engine._in_flight for c in batch.chunks) <= 1
+        engine.tick()
+    assert engine.heard[short][0] <= 4 and all(engine.heard[chat] for chat in chats)
+
+
+def test_stages_may_skip_a_batch_once_all_of_its_clients_have_left():
+    scheduler = (engine := Engine()).scheduler
+    short, long = engine.add([1] * 30), engine.add([2] * 500)
+    shared, *own = iter(scheduler.next_batch, None)
+    scheduler.abort(long)
+    assert scheduler.newly_stale() == [batch.id for batch in own] != []
+    [output] = scheduler.complete(BatchResult(shared.id, [Sample(1)]))
+    assert output.request is short
+    for batch in own:
+        assert scheduler.complete(BatchResult(batch.id, error="cancelled")) == []
+    again = engine.add([2] * 500)
+    assert len(scheduler.next_batch().chunks[0].token_ids) == 48 and again.cached_tokens == 0

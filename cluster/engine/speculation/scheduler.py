@@ -13,7 +13,7 @@ from cluster.engine.request import Output, Request, ScheduledChunk
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.drafter import Drafter, DraftToken
 from cluster.engine.speculation.policy import MOST_ROWS, AcceptanceRates, Timings
-from cluster.messages import Batch, BatchResult, Chunk, Sample, blocks_for
+from cluster.messages import Batch, Chunk, Sample, blocks_for
 
 _OWN_BATCH_CHANCE = 0.25  # A draft token this likely to be accepted may have a batch of its own.
 _PROBE_EVERY, _PROBE_TOKENS = 16, 2  # While drafting does not pay, a few probes keep measuring.
@@ -40,9 +40,8 @@ class SpeculativeScheduler(Scheduler):
         """`sizes` are `Scheduler`'s arguments."""
         super().__init__(*sizes)
         self.drafter, self.acceptance, self.timings = drafter, AcceptanceRates(), Timings()
-        self.drafted = self.accepted = self.cancelled = 0  # Tokens, tokens and batches.
+        self.drafted = self.accepted = 0  # Tokens.
         self._ahead: dict[Request, _Lookahead] = {}
-        self._stale: set[int] = set()
         self._share = 0  # See `_rows_each`.
         self._since_verified = 0  # Tokens since a draft token was last verified.
 
@@ -53,24 +52,6 @@ class SpeculativeScheduler(Scheduler):
         for request in filter(self._may_speculate, self.running if self._share else ()):
             self._draft(request, self._lookahead(request))
         return super().next_batch() or self._follow_up()
-
-    def newly_stale(self) -> list[int]:
-        """Batches in flight whose every chunk has been rewound. Stages may skip them."""
-        found = [
-            batch_id
-            for batch_id, entries in self._in_flight.items()
-            if batch_id not in self._stale and all(e.attempt != e.request.attempt for e in entries)
-        ]
-        self._stale = (self._stale & self._in_flight.keys()) | set(found)
-        self.cancelled += len(found)
-        return found
-
-    def complete(self, result: BatchResult) -> list[Output]:
-        if result.batch_id not in self._stale:
-            return super().complete(result)
-        for entry in self._in_flight.pop(result.batch_id, ()):
-            self.kv.batch_returned(entry.allocation)
-        return []
 
     def switch(self, *args: Any, **named: Any) -> None:
         super().switch(*args, **named)
