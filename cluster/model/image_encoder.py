@@ -1,7 +1,6 @@
 """Turn an image's file into features, on the stage that has the embedding."""
 
 import inspect
-import io
 from collections import OrderedDict
 from typing import Any
 
@@ -13,6 +12,7 @@ from cluster.messages import ChunkImage
 from cluster.model.backends.base import Backend
 from cluster.model.hf.image_processor import ImageProcessor, Prepared
 from cluster.model.hf.vision import VisionModel, VisionSpec
+from cluster.model.pictures.picture import Picture
 
 _UNFINISHED_IMAGES = 4  # Those whose later rows may yet be asked for.
 _TRIAL_SIZE = 1920, 1080
@@ -31,7 +31,7 @@ class ImageEncoder:
     def encode(self, image: ChunkImage) -> torch.Tensor:
         """[rows, 1 + layers of deepstack, hidden size]"""
         known = self._unfinished.pop(image.digest, None)
-        prepared, tiles = known or (self._processor.prepare(image.data), {})
+        prepared, tiles = known or (self._processor.prepare(Picture(image.data).shown()), {})
         count = len(prepared.inputs["pixel_values"][0]) if self._spec.is_tiled else 1
         size, end = prepared.tokens // count, image.first + len(image.rows)
         # Tile by tile, a large image holds up other requests for less long.
@@ -46,8 +46,7 @@ class ImageEncoder:
 
     def trial(self) -> None:
         """Encode a screenshot's worth of pixels, for a measurement of the memory that it takes."""
-        Image.new("RGB", _TRIAL_SIZE).save(file := io.BytesIO(), "PNG")
-        self._run(self._processor.prepare(file.getvalue()).inputs, 0)
+        self._run(self._processor.prepare(Image.new("RGB", _TRIAL_SIZE)).inputs, 0)
 
     @torch.inference_mode()
     def _run(self, inputs: dict[str, Any], tile: int) -> torch.Tensor:

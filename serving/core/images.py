@@ -5,17 +5,22 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cluster.engine.images import PromptImage, PromptImages
 from cluster.errors import ContextLengthError, ModelError, RequestError, one_line
 from cluster.runtime.model_info import ModelInfo
+from serving.core.threads import LARGE, checkpoint, costing
 
 if TYPE_CHECKING:
     from cluster.model.hf.image_processor import ImageProcessor
 
-MOST_BYTES, MOST_PIXELS = 20 << 20, 25_000_000
+MOST_BYTES = 20 << 20
+_PIXELS_PER_CHARACTER = 8  # As work. A 4K screenshot is `LARGE`, and a photograph `HUGE`.
 _REMEMBERED = 1024  # An agent sends all its screenshots again in every turn.
+
+_Found = tuple[str, int, int, int]  # The last fields of a `CheckedImage`.
 
 
 class CheckedImage(NamedTuple):
@@ -24,6 +29,7 @@ class CheckedImage(NamedTuple):
     text: str  # These three are as in `Prepared`.
     tokens: int
     columns: int
+    cost: int  # As in `Picture`.
 
 
 class UnusableImage(NamedTuple):
@@ -40,9 +46,10 @@ class UnusableImage(NamedTuple):
 
 class ImageReader:
     def __init__(self, model: ModelInfo, most: int) -> None:
-        self._model, self._most, self._lock = model, most, threading.Lock()
+        self._model, self._most, self._remembering = model, most, threading.Lock()
         self._processor: ImageProcessor | None = None
-        self._known = OrderedDict[bytes, tuple[str, int, int]]()
+        self._known = OrderedDict[bytes, _Found | UnusableImage]()
+        self._layout = lru_cache(_REMEMBERED)(self._layout_of)  # Screenshots share a size.
 
     @property
     def placeholder(self) -> str:
@@ -66,6 +73,7 @@ class ImageReader:
             raise _refusal(f"a request may have {self._most} images, not {len(urls)}")
         tokens = 0
         for url in urls:
+            checkpoint()
             image = self._image_at(url)
             tokens += image.tokens if isinstance(image, CheckedImage) else 0
             if context and tokens > context:
@@ -79,7 +87,7 @@ class ImageReader:
             raise _refusal("the model's tokenizer and its image processor disagree")
         for image in images:
             own, positions = positions[: image.tokens], positions[image.tokens :]
-            placed.append(PromptImage(image.digest, image.data, own, image.columns))
+            placed.append(PromptImage(image.digest, image.data, own, image.columns, image.cost))
         return PromptImages(placed, self._spec.bidirectional != "none")
 
     @property
@@ -95,26 +103,43 @@ class ImageReader:
         if len(encoded) * 3 // 4 > MOST_BYTES:
             return UnusableImage("limit", f"it has more than {MOST_BYTES} bytes")
         try:
-            return self._checked(base64.b64decode(encoded))
+            data = base64.b64decode(encoded)
+        except ValueError as error:
+            return UnusableImage("file", one_line(error))
+        digest = hashlib.sha256(data).digest()
+        found = self._known.get(digest) or self._examined(data)
+        with self._remembering:
+            self._known[digest] = found
+            self._known.move_to_end(digest)
+            if len(self._known) > _REMEMBERED:
+                self._known.popitem(last=False)
+        return found if isinstance(found, UnusableImage) else CheckedImage(digest, data, *found)
+
+    def _examined(self, data: bytes) -> _Found | UnusableImage:
+        """All of it is decoded, so that a broken file never reaches the first stage."""
+        from cluster.model.pictures.picture import Picture
+
+        try:
+            picture = Picture(data)
+            # A processor may enlarge the smallest image to millions of pixels.
+            with costing(max(LARGE, picture.cost // _PIXELS_PER_CHARACTER)):
+                size = picture.shown().size
+                checkpoint()
+                text, tokens, columns = self._layout(size)
         except ModelError as error:
             return UnusableImage("model", str(error))
         except RequestError as error:
             return UnusableImage("limit", str(error))
         except Exception as error:  # Pillow and the processors raise many kinds.
             return UnusableImage("file", f"{one_line(error):.300}")
+        if not tokens:
+            return UnusableImage("file", "it is too small")
+        return text, tokens, columns, picture.cost
 
-    def _checked(self, data: bytes) -> CheckedImage:
-        digest = hashlib.sha256(data).digest()
-        if not (known := self._known.get(digest)):
-            _check_pixels(data)
-            processor = self._loaded()
-            with self._lock:  # One at a time, which bounds the memory that pixels take.
-                self._known[digest] = known = processor.prepare(data)[:3]
-                if len(self._known) > _REMEMBERED:
-                    self._known.popitem(last=False)
-        if not known[1]:
-            raise ValueError("it is too small")
-        return CheckedImage(digest, data, *known)
+    def _layout_of(self, size: tuple[int, int]) -> tuple[str, int, int]:
+        from PIL import Image
+
+        return self._loaded().prepare(Image.new("RGB", size))[:3]
 
     def _loaded(self) -> "ImageProcessor":
         from cluster.model.hf.families import read_family
@@ -125,19 +150,6 @@ class ImageReader:
             self._spec = VisionSpec.of(folder := self._model.source.folder(), read_family(folder))
             self._processor = processor_for(folder, self._spec.config)
         return self._processor
-
-
-def _check_pixels(data: bytes) -> None:
-    from PIL import Image
-
-    from cluster.model.hf.image_processor import IMAGE_FORMATS, open_image
-
-    try:
-        width, height = open_image(data).size
-    except Image.UnidentifiedImageError:
-        raise ValueError(f"its format is not one of {', '.join(IMAGE_FORMATS)}") from None
-    if width * height > MOST_PIXELS:
-        raise RequestError(f"it has {width} by {height} pixels, which is more than {MOST_PIXELS}")
 
 
 def _refusal(problem: str) -> RequestError:

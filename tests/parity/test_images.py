@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from cluster.config import load_settings
 from cluster.plan.split import LayerRange, partition_of
@@ -65,6 +65,9 @@ def test_in_chunks_beside_others_through_lost_stages_and_from_the_cache(tmp_path
         apart := ask(generator, asking(*other)), multimodal.oracle(model, other, 5)
     )
     assert cached(apart) < cached(again)
+    for size in (1, 1), (3, 3), (40, 1), (40, 3), (1, 65_535), (65_535, 1):
+        status, reply = post(generator, CHAT, messages=asking(noise(0, *size)), max_tokens=1)
+        assert status == 200 or (status == 400 and max(size) > 200), (size, reply)
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +113,23 @@ def test_a_file_as_a_camera_or_an_editor_saves_it(generator):
         f"DATA:image/jpeg;base64,{base64.encodebytes(base64.b64decode(encoded)).decode()}",
     ]
     assert [answer(url) for url in alike] == [answer(plain)] * len(alike)
+
+
+def test_black_writing_on_a_clear_ground_is_seen_on_white(generator, model):
+    ink = noise(0).convert("1")
+    clear = Image.merge("LA", [Image.new("L", ink.size), ink.convert("L")])
+    on_white = ImageOps.invert(ink).convert("RGB")
+    assert_as_transformers(ask(generator, asking(clear)), multimodal.oracle(model, [on_white], 5))
+
+
+def test_each_image_is_judged_by_itself_and_only_once(generator, monkeypatch):
+    reader = images.ImageReader(generator.pipeline.model, 9)
+    good, tall = url_of(noise(0)), url_of(Image.new("1", (1, 70_000)))
+    urls = [good, good[:1002], "https://a.example/b.png", tall]
+    first, *rest = found = list(reader.check(urls, None))
+    assert first.tokens == 35 and [one.cause for one in rest] == ["file", "url", "limit"]
+    monkeypatch.delattr(Image, "open")
+    assert list(reader.check(urls, None)) == found
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,14 @@
-"""From an image's file to the encoder's inputs and the prompt's text, as Transformers does it."""
+"""From an image's pixels to the encoder's inputs and the prompt's text, as Transformers does it."""
 
 import inspect
-import io
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 from PIL import Image
-from transformers.image_utils import load_image
 
 from cluster.errors import ModelError, one_line
-
-IMAGE_FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 
 
 class Prepared(NamedTuple):
@@ -20,11 +16,6 @@ class Prepared(NamedTuple):
     tokens: int  # In that text, those that features replace.
     columns: int  # As in `PromptImage`.
     inputs: dict[str, Any]  # The encoder's.
-
-
-def open_image(data: bytes) -> Image.Image:
-    """Only its header is read yet."""
-    return Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
 
 
 def processor_for(folder: Path, config: Any) -> "ImageProcessor":
@@ -41,8 +32,9 @@ class ImageProcessor:
     def placeholder(self) -> str:
         return self._loaded.image_token
 
-    def prepare(self, data: bytes) -> Prepared:
-        return self._prepare(self._loaded, load_image(open_image(data)))
+    def prepare(self, image: Image.Image) -> Prepared:
+        """`image` is RGB. All but the `inputs` depends only on its size."""
+        return self._prepare(self._loaded, image)
 
     @cached_property
     def _loaded(self) -> Any:
@@ -61,10 +53,9 @@ class ImageProcessor:
         names = set(inspect.signature(kind.__init__).parameters) - {"chat_template"}
         given = {name: value for name, value in stored.items() if name in names}
         given |= dict.fromkeys(kind.get_attributes())
-        given |= {
-            "image_processor": for_images,
-            "tokenizer": self._part(transformers.AutoTokenizer),
-        }
+        tokenizer = self._part(transformers.AutoTokenizer)
+        tokenizer("")  # The first call changes its settings, which two threads may not do at once.
+        given |= {"image_processor": for_images, "tokenizer": tokenizer}
         unchecked = {"check_argument_for_proper_class": lambda *_: None}
         return type(kind.__name__, (kind,), unchecked)(**given)
 
@@ -87,6 +78,8 @@ class _Pixtral(ImageProcessor):
 
     def _prepare(self, loaded: Any, image: Image.Image) -> Prepared:
         side = self._config.vision_config.patch_size * self._config.spatial_merge_size
+        if max(image.size) <= side:  # Transformers' encoder fails on an image of one token.
+            image = image.resize((2 * side, 2 * side))
         made = loaded([image], patch_size=side)
         rows, columns = (int(pixels) // side for pixels in made["image_sizes"][0])
         text = "[IMG_BREAK]".join([self.placeholder * columns] * rows) + "[IMG_END]"
