@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP, NGRAM
-from cluster.errors import ConfigError, ModelError, one_line
+from cluster.errors import ConfigError, ModelError
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
 from cluster.plan.devices import WORKER_BYTES, Device
@@ -67,9 +67,6 @@ def inspect_draft(
 
 
 def _vocabulary(source: ModelSource) -> dict[str, int]:
-    from transformers import AutoTokenizer
+    from cluster.checkpoint.tokenizer import open_tokenizer  # It imports Transformers.
 
-    try:
-        return AutoTokenizer.from_pretrained(source.folder(), trust_remote_code=False).get_vocab()
-    except Exception as error:
-        raise ModelError(f"cannot load a tokenizer of {source.name}: {one_line(error)}") from error
+    return open_tokenizer(source.folder()).get_vocab()

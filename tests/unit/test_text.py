@@ -237,18 +237,3 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path, default_file, with_to
     assert tokenizer.render_chat(HI.messages, {}) == "plain hi"
     shown = tokenizer.render_chat(HI.messages, {"tools": [{"a": "tools"}]})
     assert shown == ("tools" if with_tool_template else "plain hi")
-
-
-@pytest.mark.parametrize(
-    ("name", "package"),
-    [
-        ("tokenizer.model", "sentencepiece"),
-        ("tiktoken.model", "tiktoken"),
-        ("tekken.json", "mistral-common"),
-    ],
-)
-def test_a_tokenizer_that_cannot_be_read_says_what_to_install(tmp_path, name, package):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral"}))
-    (tmp_path / name).write_text("{}")
-    with pytest.raises(ModelError, match=f"{name}: run `pip install {package}"):
-        Tokenizer(tmp_path)

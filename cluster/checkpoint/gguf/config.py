@@ -1,120 +1,279 @@
-"""A GGUF file's settings as a Transformers config.
+"""A GGUF file's settings as a Transformers config, with llama.cpp's default for each.
 
-Transformers' mapping comes first. It leaves out some settings that the file states, such as RoPE
-scaling, and would then give another model than the file's. Those are added here.
+Transformers' own mapping skips the keys that it does not know, which gives another model than the
+file's. Here every key of the architecture is followed, or has a value that changes nothing, or
+the file is refused.
 """
 
-import math
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-import transformers
+from transformers import AutoConfig, PreTrainedConfig
 
 from cluster.checkpoint.gguf.header import Header
+from cluster.checkpoint.gguf.metadata import Amount, Count, Size
+from cluster.checkpoint.gguf.rope import rope_parameters
 from cluster.errors import ModelError
 
-# Each is tested against Transformers.
-ARCHITECTURES = (
-    "gemma2", "gemma3", "gpt-oss", "gpt2", "lfm2", "llama", "minimax-m2", "phi3", "qwen2",
-    "qwen2moe", "qwen3", "qwen35", "qwen35moe", "qwen3moe",
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_KV_HEADS, _WINDOW = "attention.head_count_kv", "attention.sliding_window"
+_EPSILON = "attention.layer_norm_rms_epsilon"
+# Where an architecture does not read one of these keys, these values of it change nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    _WINDOW: (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_shared_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "leading_dense_block_count": (0,),
+    "rope.section_order": ("tyxz",),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+}
+# Where an architecture does not read one of these, no value of it changes a text's logits.
+_IDLE = (
+    "vocab_size", "vocab_size_unpadded", "pooling_type", "rope.dimension_sections", _EPSILON,
+    "attention.layer_norm_epsilon",
 )  # fmt: skip
-ROPE_TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
-
-_HEAD = {"attention.key_length": "head_dim"}
-_EXPERTS = {"expert_feed_forward_length": "moe_intermediate_size"}
-_WINDOW = {"attention.sliding_window": "sliding_window"}
-_ALSO = {
-    "gemma2": {key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")},
-    "gpt-oss": _HEAD | _WINDOW | {"expert_feed_forward_length": "intermediate_size"},
-    "gpt2": {"context_length": "n_positions", "feed_forward_length": "n_inner"},
-    "llama": {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"},
-    "minimax-m2": {"expert_feed_forward_length": "intermediate_size"},
-    "phi3": _WINDOW,
-    "qwen2moe": _EXPERTS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
-    "qwen3": _HEAD,
-    "qwen3moe": _EXPERTS,
-}
-_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # No key says that these scale queries otherwise.
-_LLAMA3 = {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-_YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 
 
-def read_config(header: Header, first_part: Path) -> Any:
-    if (architecture := header.architecture) not in ARCHITECTURES:
-        raise ModelError(
-            f"{header.name} has the architecture {architecture!r:.100}, and GGUF files are read "
-            f"only for {', '.join(ARCHITECTURES)}: use the model's safetensors"
+class _Model:
+    """One file's config, while it is worked out."""
+
+    def __init__(self, header: Header) -> None:
+        self.header, self.stated = header, header.settings
+        blocks = self.stated.need("block_count", Size)
+        self.layers = blocks - self.stated.get("nextn_predict_layers", Count, 0)
+        found = {block[1] for name in header.tensors if (block := re.match(r"blk\.(\d+)", name))}
+        if not 0 < self.layers <= len(found):
+            raise self.stated.refusal("block_count", f"and tensors for {len(found)} blocks")
+        self.width, self.heads = self.size("embedding_length"), self.size("attention.head_count")
+        self.head = self.size("attention.key_length", self.width // self.heads)
+        self.stated.expect("attention.value_length", self.head)
+        self.rope = rope_parameters(header)
+        self.config: dict[str, object] = {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.size("context_length"),
+        }
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A file may state it for each layer."""
+        if not self.stated.is_list(key):
+            return self.stated.get(key, Size, default) if default else self.stated.need(key, Size)
+        if len(sizes := set(self.stated.need(key, list[Size]))) != 1:
+            raise self.stated.refusal(key)
+        return sizes.pop()
+
+    def like_llama(self) -> None:
+        self.config |= {
+            "head_dim": self.head,
+            "num_key_value_heads": self.size(_KV_HEADS, self.heads),
+            "rms_norm_eps": self.stated.need(_EPSILON, Amount),
+            "rope_parameters": self.rope,
+        }
+
+    def partial_rope(self) -> None:
+        self.rope["partial_rotary_factor"] = (
+            self.size("rope.dimension_count", self.head) / self.head
         )
-    settings = _by_transformers(header, first_part)
-    for key, name in _ALSO.get(architecture, {}).items():
-        settings |= {name: value} if (value := header.setting(key)) else {}
-    # Transformers looks only at the first part's tensors.
-    settings["tie_word_embeddings"] = "output.weight" not in header.tensors
-    settings["vocab_size"] = header.tensors["token_embd.weight"].shape[0]
-    width, heads = header.setting("embedding_length"), header.setting("attention.head_count")
-    if architecture == "llama" and settings.get("num_local_experts"):
-        settings["model_type"] = "mixtral"
-    if architecture == "llama" and "blk.0.attn_q.bias" in header.tensors:
-        settings["attention_bias"] = True
-    if architecture == "phi3":
-        settings["partial_rotary_factor"] = header.setting("rope.dimension_count") * heads / width
-    if architecture in _GEMMA_27B_LAYERS:
-        is_27b = header.setting("block_count") == _GEMMA_27B_LAYERS[architecture]
-        settings["query_pre_attn_scalar"] = width // heads if is_27b else settings["head_dim"]
-    scaling = _rope_scaling(header, settings)
-    if "rope_parameters" in settings:
-        settings["rope_parameters"] |= scaling
-    elif scaling:
-        settings["rope_scaling"] = scaling
-    if scaling.get("rope_type") == "longrope":
-        settings["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-    own = {key: value for key, value in settings.items() if not key.startswith("_")}
-    return transformers.AutoConfig.for_model(**own)
+
+    def experts(self, count_name: str, gating: int = 1) -> None:
+        """A `gating` of 1 is softmax, and 2 is sigmoid."""
+        count, used = self.size("expert_count"), self.size("expert_used_count")
+        if used > count:
+            raise self.stated.refusal("expert_used_count", f"of only {count} experts")
+        self.stated.expect("expert_gating_func", gating)
+        self.config |= {count_name: count, "num_experts_per_tok": used}
+
+    def windows(self, window: int, period: int) -> None:
+        """The last layer of each period sees everything."""
+        key = "attention.sliding_window_pattern"
+        if self.stated.is_list(key):
+            slides = self.stated.need(key, list[bool])
+        else:
+            period = self.stated.get(key, Count, period)
+            slides = [not period or i % period < period - 1 for i in range(self.layers)]
+        self.config["layer_types"] = [_SLIDING if window and s else _FULL for s in slides]
+        self.config |= {"sliding_window": window} if window else {}
+
+    def soft_cap(self, key: str, default: float) -> None:
+        self.config[key] = self.stated.get(key, Amount, default) or None
 
 
-def _by_transformers(header: Header, path: Path) -> dict[str, Any]:
-    if header.architecture != "gpt-oss":
-        return transformers.PreTrainedConfig.get_config_dict(path.parent, gguf_file=path.name)[0]
-    # Its reader fails on the RoPE scaling that every such file has, so only its table is used.
-    from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
-
-    names = GGUF_CONFIG_MAPPING["gpt_oss"]
-    found = {name: header.setting(key) for key, name in names.items() if name}
-    return {name: value for name, value in found.items() if value} | {"model_type": "gpt_oss"}
+def _llama(model: _Model) -> None:
+    model.like_llama()
+    if model.stated.get("expert_count", Count):
+        model.config["model_type"] = "mixtral"
+        model.experts("num_local_experts")
+    elif "blk.0.attn_q.bias" in model.header.tensors:
+        model.config["attention_bias"] = True
 
 
-def _rope_scaling(header: Header, settings: dict[str, Any]) -> dict[str, Any]:
-    def stated(key: str) -> Any:
-        return header.setting(f"rope.scaling.{key}")
-
-    original = {"original_max_position_embeddings": stated("original_context_length")}
-    if ROPE_TENSORS[0] in header.tensors:
-        return _llama3_scaling(header, settings["rope_theta"])
-    if ROPE_TENSORS[1] in header.tensors:
-        long, short = (header.floats(name).tolist() for name in ROPE_TENSORS[1:])
-        return {"rope_type": "longrope", "long_factor": long, "short_factor": short} | original
-    if (kind := stated("type") or "linear") == "none" or not stated("factor"):
-        return {}
-    if kind not in ("linear", "yarn"):
-        raise ModelError(f"{header.name} has {kind!r:.100} RoPE scaling, which is not read")
-    scaling = {"rope_type": kind, "factor": stated("factor")}
-    if kind == "yarn":
-        scaling |= original | {name: stated(key) for key, name in _YARN.items() if stated(key)}
-        scaling |= {"truncate": False} if header.architecture == "gpt-oss" else {}
-    return scaling
+def _gemma(model: _Model, layers_of_27b: int) -> None:
+    """No key says that the largest model scales its queries otherwise."""
+    model.like_llama()
+    is_27b = model.layers == layers_of_27b
+    model.config["query_pre_attn_scalar"] = model.width // model.heads if is_27b else model.head
 
 
-def _llama3_scaling(header: Header, theta: float) -> dict[str, Any]:
-    """The file has only the divisor of each frequency. All of Llama 3 differs only in the last."""
-    divisors = header.floats(ROPE_TENSORS[0])
-    low, high, original = _LLAMA3.values()
-    turns = original / (2 * math.pi * theta ** (np.arange(len(divisors)) / len(divisors)))
-    kept, factor = np.clip((turns - low) / (high - low), 0, 1), float(divisors[-1])
-    if not np.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-3):
-        raise ModelError(f"{header.name} scales RoPE otherwise than Llama 3, which is not read")
-    return {"rope_type": "llama3", "factor": factor, **_LLAMA3}
+def _gemma2(model: _Model) -> None:
+    _gemma(model, 46)
+    model.windows(model.size(_WINDOW, 4096), 2)
+    model.soft_cap("attn_logit_softcapping", 50.0)
+    model.soft_cap("final_logit_softcapping", 30.0)
+
+
+def _gemma3(model: _Model) -> None:
+    _gemma(model, 62)
+    model.windows(model.stated.get(_WINDOW, Count, 0), 6)
+    model.soft_cap("final_logit_softcapping", 0.0)
+    theta = model.stated.get("rope.freq_base_swa", Amount, 10_000.0)
+    theta = model.stated.get("rope.local.freq_base", Amount, theta)  # These two are Ollama's.
+    if full := model.stated.get("rope.global.freq_base", Amount):
+        model.rope["rope_theta"] = full
+    model.stated.expect("rope.scaling.attn_factor", 1.0)  # It would apply to every layer.
+    sliding = {"rope_type": "default", "rope_theta": theta}
+    model.config["rope_parameters"] = {_FULL: model.rope, _SLIDING: sliding}
+
+
+def _gpt_oss(model: _Model) -> None:
+    model.like_llama()
+    model.experts("num_local_experts")
+    model.windows(model.size(_WINDOW), 2)
+    model.config["intermediate_size"] = model.size("expert_feed_forward_length")
+
+
+def _gpt2(model: _Model) -> None:
+    model.stated.expect(_KV_HEADS, model.heads)
+    model.stated.expect("attention.key_length", model.width // model.heads)
+    model.config["n_inner"] = model.size("feed_forward_length")
+    model.config["layer_norm_epsilon"] = model.stated.need("attention.layer_norm_epsilon", Amount)
+
+
+def _lfm2(model: _Model) -> None:
+    kv_heads = model.stated.need(_KV_HEADS, list[Count])
+    model.stated.expect("attention.key_length", model.width // model.heads)
+    model.config |= {
+        "num_key_value_heads": max(kv_heads),
+        "layer_types": [_FULL if heads else "conv" for heads in kv_heads],
+        "norm_eps": model.stated.need(_EPSILON, Amount),
+        "conv_L_cache": model.size("shortconv.l_cache"),
+        "conv_bias": any(n.endswith("shortconv.in_proj.bias") for n in model.header.tensors),
+        "block_auto_adjust_ff_dim": False,
+        "rope_parameters": model.rope,
+    }
+
+
+def _minimax_m2(model: _Model) -> None:
+    model.like_llama()
+    model.partial_rope()
+    model.experts("num_local_experts", gating=2)
+    model.config["intermediate_size"] = model.size("expert_feed_forward_length")
+
+
+def _phi3(model: _Model) -> None:
+    model.like_llama()
+    model.partial_rope()
+    original = model.size("rope.scaling.original_context_length", model.size("context_length"))
+    model.config["original_max_position_embeddings"] = original
+    model.config["sliding_window"] = model.stated.get(_WINDOW, Count) or None
+
+
+def _qwen_experts(model: _Model) -> None:
+    model.experts("num_experts")
+    width = model.stated.get("expert_feed_forward_length", Size)  # Early files leave it out.
+    width = width or model.size("feed_forward_length") // model.size("expert_used_count")
+    model.config["moe_intermediate_size"] = width
+
+
+def _shared_expert(model: _Model) -> None:
+    width = model.stated.get("expert_shared_feed_forward_length", Size)
+    model.config["shared_expert_intermediate_size"] = width or model.size("feed_forward_length")
+
+
+def _qwen3_moe(model: _Model) -> None:
+    model.like_llama()
+    _qwen_experts(model)
+    model.stated.expect("expert_weights_norm", True)
+    model.config["norm_topk_prob"] = True
+
+
+def _qwen35(model: _Model) -> None:
+    model.like_llama()
+    model.partial_rope()
+    sections = model.stated.need("rope.dimension_sections", list[Count])
+    model.rope |= {"mrope_section": list(filter(None, sections)), "mrope_interleaved": True}
+    period, value_heads = model.size("full_attention_interval", 4), model.size("ssm.time_step_rank")
+    usual = [(layer + 1) % period > 0 for layer in range(model.layers)]
+    recurs = model.stated.get("attention.recurrent_layers", list[bool], usual)[: model.layers]
+    model.config |= {
+        "layer_types": ["linear_attention" if one else _FULL for one in recurs],
+        "linear_conv_kernel_dim": model.size("ssm.conv_kernel"),
+        "linear_key_head_dim": model.size("ssm.state_size"),
+        "linear_num_key_heads": model.size("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": model.size("ssm.inner_size") // value_heads,
+    }
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    steps: tuple[Callable[[_Model], None], ...]
+
+
+# Each is tested against Transformers.
+ARCHITECTURES = {
+    "gemma2": Architecture("gemma2", (_gemma2,)),
+    "gemma3": Architecture("gemma3_text", (_gemma3,)),
+    "gpt-oss": Architecture("gpt_oss", (_gpt_oss,)),
+    "gpt2": Architecture("gpt2", (_gpt2,)),
+    "lfm2": Architecture("lfm2", (_lfm2,)),
+    "llama": Architecture("llama", (_llama,)),
+    "minimax-m2": Architecture("minimax_m2", (_minimax_m2,)),
+    "phi3": Architecture("phi3", (_phi3,)),
+    "qwen2": Architecture("qwen2", (_Model.like_llama,)),
+    "qwen2moe": Architecture("qwen2_moe", (_Model.like_llama, _qwen_experts, _shared_expert)),
+    "qwen3": Architecture("qwen3", (_Model.like_llama,)),
+    "qwen35": Architecture("qwen3_5_text", (_qwen35,)),
+    "qwen35moe": Architecture("qwen3_5_moe_text", (_qwen35, _qwen_experts, _shared_expert)),
+    "qwen3moe": Architecture("qwen3_moe", (_qwen3_moe,)),
+}
+
+
+def read_config(header: Header) -> PreTrainedConfig:
+    if not (architecture := ARCHITECTURES.get(header.architecture)):
+        raise ModelError(
+            f"{header.name} has the architecture {header.architecture!r:.100}, and GGUF files are "
+            f"read only for {', '.join(ARCHITECTURES)}: use the model's safetensors"
+        )
+    if "token_embd.weight" not in header.tensors:
+        raise ModelError(f"{header.name} holds no model: it has no tensor token_embd.weight")
+    model = _Model(header)
+    model.config["model_type"] = architecture.model_type
+    if model.stated.has("feed_forward_length"):  # A model of experts needs none.
+        model.config["intermediate_size"] = model.size("feed_forward_length")
+    for step in architecture.steps:
+        step(model)
+    model.stated.ignore(*_IDLE)
+    implied = {
+        "rope.dimension_count": (model.head,),
+        "rope.freq_base_swa": (model.rope["rope_theta"],),
+    }
+    model.stated.check_all_are_read(_NEUTRAL | implied)
+    header.under("prism").check_all_are_read()  # Its weights are stored rotated.
+    return AutoConfig.for_model(
+        **model.config,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        tie_word_embeddings="output.weight" not in header.tensors,
+        vocab_size=header.tensors["token_embd.weight"].shape[0],
+    )

@@ -7,52 +7,50 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerFast
 
 from cluster.checkpoint.gguf import mapping
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.gguf.config import ROPE_TENSORS, read_config
+from cluster.checkpoint.gguf.config import read_config
 from cluster.checkpoint.gguf.fused import separate_tensors
 from cluster.checkpoint.gguf.header import Header, Part
 from cluster.checkpoint.gguf.names import GGUF_INDEX
+from cluster.checkpoint.gguf.rope import ROPE_TENSORS
+from cluster.checkpoint.gguf.tokenizer_files import write_tokenizer
+from cluster.checkpoint.gguf.vocabulary import read_vocabulary
 from cluster.errors import ModelError, one_line
 
-# llama.cpp knows these by name, so a file need not list them. Each counts if the template has it.
-_ENDS_OF_TURNS = (
-    "<end_of_turn>", "<|call|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|return|>",
-)  # fmt: skip
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
 
 
 def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
-    """`folder` is made in a scratch folder of the caller's."""
     header = Header(parts)
     header.check_types()
-    # Transformers would prefer any tokenizer's files that lie beside it.
-    (first := folder.with_name("model.gguf")).symlink_to(next(iter(parts.values())).path.absolute())
     try:
         header.tensors = separate_tensors(header)
-        config = read_config(header, first)
+        config = read_config(header)
         try:
             found = mapping.parameters(header.architecture, config, header.tensors)
             _check_all_are_used(header, found, config.num_hidden_layers)
         except ModelError as error:
             raise ModelError(f"{header.name} cannot be served: {error}") from error
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(first.parent, gguf_file=first.name)
     except ModelError:
         raise
-    except Exception as error:  # Transformers raises any kind for a key that is missing or wrong.
+    except (
+        Exception
+    ) as error:  # Transformers raises any kind for settings that do not fit together.
         raise ModelError(f"Transformers cannot read {header.name}: {one_line(error)}") from error
+    vocabulary = read_vocabulary(header)
+    if (size := len(vocabulary.ids)) > config.vocab_size:
+        raise ModelError(f"{header.name} has {size} tokens, but embeds only {config.vocab_size}")
     stored = {name: parameter.tensors[0].type for name, parameter in found.items()}
     if types := {name: kind for name, kind in stored.items() if kind in TYPES}:
         config.quantization_config = {"quant_method": "gguf", "types": types}
     else:
         config.dtype = next(FLOATS[k] for k in ("BF16", "F16", "F32") if k in stored.values())
     config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "generation_config.json").write_text(json.dumps(_generation(header, tokenizer)))
+    write_tokenizer(vocabulary, folder)
+    generation = {"eos_token_id": sorted(vocabulary.ends), **_sampling(header)}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
     index = {"architecture": header.architecture, "parameters": found}
     (folder / GGUF_INDEX).write_text(json.dumps(index))
 
@@ -68,13 +66,9 @@ def _check_all_are_used(header: Header, found: dict[str, mapping.Parameter], lay
             raise ModelError(f"{first.name} is {first.type}, and only matrices may be quantized")
 
 
-def _generation(header: Header, tokenizer: Any) -> dict[str, Any]:
-    ends = [header.value(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    named = *_ENDS_OF_TURNS, *["<|end|>"] * (header.architecture == "phi3")
-    added, template = tokenizer.get_added_vocab(), tokenizer.chat_template or ""
-    ends += [added.get(token) for token in named if token in template]
-    stated = {name: header.value(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+def _sampling(header: Header) -> dict[str, float]:
+    stated = {name: header.general.get(f"sampling.{key}", float) for key, name in _SAMPLING.items()}
     sampling = {name: round(value, 6) for name, value in stated.items() if value is not None}
-    if sampling:
-        sampling["do_sample"] = True
-    return {"eos_token_id": sorted({end for end in ends if end is not None}), **sampling}
+    if (top_k := header.general.get("sampling.top_k", int)) is not None:
+        sampling["top_k"] = top_k
+    return sampling | {"do_sample": True} if sampling else {}

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.gguf.header import Header, TensorRecord
+from cluster.checkpoint.gguf.container import TensorRecord
+from cluster.checkpoint.gguf.header import Header
 from cluster.checkpoint.tensor_file import Form
 
 
@@ -20,7 +21,7 @@ def stored_form(record: TensorRecord) -> Form:
 def _separated(header: Header, tensor: TensorRecord) -> Iterator[TensorRecord]:
     rows, offset = tensor.shape[0], tensor.offset
     if tensor.name.endswith(ending := "attn_qkv_gate.weight"):
-        gate = header.setting("ssm.inner_size")
+        gate = header.settings.need("ssm.inner_size", int)
         parts = {"attn_qkv": rows - gate, "attn_gate": gate}
     elif tensor.name.endswith(ending := "ssm_beta_alpha.weight"):
         parts = dict.fromkeys(("ssm_beta", "ssm_alpha"), rows // 2)

@@ -1,15 +1,17 @@
 """The metadata and the table of tensors of a model's GGUF files."""
 
+import mmap
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import gguf
 import numpy as np
 
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.errors import ModelError, one_line
+from cluster.checkpoint.gguf.container import Container, Damaged, TensorRecord
+from cluster.checkpoint.gguf.metadata import Metadata
+from cluster.errors import ModelError
 
 
 class Part(NamedTuple):
@@ -20,43 +22,30 @@ class Part(NamedTuple):
     known: int = sys.maxsize
 
 
-class TensorRecord(NamedTuple):
-    name: str
-    file: str
-    offset: int
-    type: str
-    shape: tuple[int, ...]  # In torch's order.
-
-
 class Header:
     def __init__(self, parts: Mapping[str, Part]) -> None:
         self._parts, self.tensors = parts, dict[str, TensorRecord]()
         self.name = next(iter(parts))
         for number, (name, part) in enumerate(parts.items()):
-            reader = _opened(name, part)
+            container = _opened(name, part)
             if not number:
-                self._fields = reader.fields
-            split = [reader.fields.get(f"split.{key}") for key in ("no", "count")]
-            found = [field.contents() for field in split if field] or [0, 1]
-            if found != [number, len(parts)] and (found[-1] > 1 or len(parts) > 1):
+                self._values = container.values
+            split = Metadata(name, container.values, "split")
+            own, count = split.get("no", int, 0), split.get("count", int, 1)
+            if (own, count) != (number, len(parts)) and (count > 1 or len(parts) > 1):
                 raise ModelError(
-                    f"{name} is part {found[0] + 1} of {found[-1]}: the parts need their first "
-                    f"names, from NAME-00001-of-{found[-1]:05}.gguf on"
+                    f"{name} is part {own + 1} of {count}: the parts need their first "
+                    f"names, from NAME-00001-of-{count:05}.gguf on"
                 )
-            for tensor in reader.tensors:
-                shape, kind = tuple(tensor.shape.tolist()[::-1]), tensor.tensor_type.name
-                record = TensorRecord(tensor.name, name, tensor.data_offset, kind, shape)
-                self.tensors[tensor.name] = record
-        self.architecture = str(self.value("general.architecture"))
-        if (kind := self.value("general.type") or "model") != "model":
+            self.tensors |= {tensor.name: tensor for tensor in container.tensors}
+        self.general = self.under("general")
+        if (kind := self.general.get("type", str, "model")) != "model":
             raise ModelError(f"{self.name} holds no language model: its type is {kind!r:.100}")
+        self.architecture = self.general.need("architecture", str)
+        self.settings = self.under(self.architecture)
 
-    def value(self, key: str) -> Any:
-        """None if the file does not say."""
-        return self._fields[key].contents() if key in self._fields else None
-
-    def setting(self, key: str) -> Any:
-        return self.value(f"{self.architecture}.{key}")
+    def under(self, prefix: str) -> Metadata:
+        return Metadata(self.name, self._values, prefix)
 
     def floats(self, name: str) -> np.ndarray:
         tensor = self.tensors[name]
@@ -72,26 +61,17 @@ class Header:
             )
 
 
-def _opened(name: str, part: Part) -> Any:
+def _opened(name: str, part: Part) -> Container:
     try:
         with part.path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise ModelError(f"{name} is not a GGUF file: it may be a failed download")
-        reader = gguf.GGUFReader(part.path)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return Container(name, data, part.known)
     except OSError as error:
         raise ModelError(f"cannot read {part.path}: {error.strerror}") from error
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        if "GGMLQuantizationType" in str(error):
-            number = "".join(filter(str.isdigit, str(error).rpartition("(")[2]))
-            raise ModelError(
-                f"{name} has tensors of ggml type {number}, which is not read"
-            ) from None
+    except Damaged as error:
         raise ModelError(
             f"{name} is truncated or damaged, at {part.path.stat().st_size:,} bytes: download it "
-            f"again ({one_line(error):.100})"
-        ) from error
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise ModelError(f"{name} is a big-endian GGUF file, which is not read")
-    if reader.data_offset > part.known:
-        raise ModelError(f"{name} has over {part.known:,} bytes of metadata: download it first")
-    return reader
+            f"again ({error})"
+        ) from None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cluster.checkpoint.gguf.header import TensorRecord
+from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.errors import ModelError
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from cluster.checkpoint.gguf.blocks import FLOATS
+from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.checkpoint.gguf.fused import stored_form
-from cluster.checkpoint.gguf.header import TensorRecord
 from cluster.checkpoint.gguf.mapping import Conversion, Parameter
 from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.tensor_file import Box, Form, Readable

@@ -1,0 +1,49 @@
+"""Write GGUF files with the keys that a test needs."""
+
+import functools
+
+import gguf
+
+from cluster.checkpoint.source import ModelSource
+from tests.parity.gguf.samples import sample
+
+
+@functools.cache
+def _read(name):
+    reader = gguf.GGUFReader(sample(name))
+    fields = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
+    return fields, reader.tensors
+
+
+def keys_of(name):
+    return dict(_read(name)[0])
+
+
+def write(path, keys, tensors=()):
+    """A key whose value is None is left out."""
+    writer = gguf.GGUFWriter(path, keys.get("general.architecture", "llama"))
+    for key, value in keys.items():
+        if value is not None and key != "general.architecture":
+            kind = gguf.GGUFValueType
+            writer.add_key_value(
+                key, value, kind.UINT32 if type(value) is int else kind.get_type(value)
+            )
+    for tensor in tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def edited(name, folder, changes):
+    """A copy of a sample. In `changes`, a key that begins with a dot is the architecture's."""
+    keys, tensors = _read(name)
+    own = keys["general.architecture"]
+    changes = {own + key if key[0] == "." else key: value for key, value in changes.items()}
+    return write(folder / f"{len(list(folder.iterdir()))}.gguf", keys | changes, tensors)
+
+
+def folder_of(path):
+    return ModelSource.find(str(path)).folder()
