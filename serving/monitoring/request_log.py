@@ -81,7 +81,8 @@ class RequestLog:
 
     def _log(self, scope: Scope, request_id: str, status: int, exchange: Exchange) -> None:
         method, path = scope["method"], scope["path"]
-        if method == "GET" and path_of(scope) in _POLLED:
+        is_page_file = status == 200 and path_of(scope).startswith("/dashboard/")
+        if method == "GET" and (is_page_file or path_of(scope) in _POLLED):
             return
         self._statuses[status] += 1
         path = quote(path[:200], errors="replace")  # So that a path cannot forge a log line.

@@ -59,7 +59,8 @@ export class History {
     });
     const split = JSON.stringify(state.stages.map((stage) => [stage.end_layer, stage.pids]));
     const kv = state.kv_used_tokens / state.kv_cache_tokens;
-    this.pipeline.add(counters, { kv, ready: state.state === "ready" }, split);
+    const hasRecovered = state.recoveries > this.state?.recoveries; // Perhaps between two polls.
+    this.pipeline.add(counters, { kv, ready: state.state === "ready" && !hasRecovered }, split);
     this.state = state;
   }
 }

@@ -39,6 +39,8 @@ async function poll() {
       const state = await response.json();
       if (isKeyOnTrial()) keepKey();
       historyOf(state.replica).addState(state);
+      // After a restart with fewer replicas, a chosen one might stay silent for ever.
+      histories.forEach((old, replica) => old.state?.replicas > state.replicas && delete histories[replica]);
       return state.replica;
     });
     await untilChosenAnswers("metrics", async (response) => {
@@ -81,7 +83,7 @@ function showState(state, detail) {
 function chosenHistory() {
   const select = byId("replica");
   const states = histories.map((history) => history.state).filter(Boolean);
-  const chosen = select.value || states[0].replica;
+  const chosen = histories[select.value] ? select.value : states[0].replica;
   const news = ({ replica, state }) => (problem || histories[replica].pipeline.silence ? "silent" : state);
   const labels = states.map((state) => [`Replica ${state.replica}: ${news(state)}`, state.replica]);
   fill(select, labels, () => labels.map((label) => new Option(...label)));

@@ -64,11 +64,13 @@ function card(stage, layers) {
 
 function facts(stage) {
   const device = stage.device === "cpu" ? `CPU, ${count(stage.threads, "thread")}` : stage.device_name;
-  const pids = stage.pids.length ? `, pid ${stage.pids.join(", ")}` : "";
   const [ranks, each] = stage.tp > 1 ? [`${stage.tp} × `, " a rank"] : ["", ""];
+  const runs = stage.pids.length ? [`${ranks}${device},`, `pid ${stage.pids.join(", ")}`] : [ranks + device];
+  // A line breaks between phrases, so that a number keeps its unit.
+  const phrases = (texts) => texts.flatMap((text) => [" ", element("span", "", text)]).slice(1);
   return Object.entries({
-    Node: `${stage.address} (${stage.node_id.slice(0, 8)})`,
-    Device: ranks + device + pids,
-    Memory: `${bytes(stage.weight_bytes)} weights, ${bytes(stage.kv_bytes)} KV${each}`,
-  }).flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+    Node: [stage.address, `(${stage.node_id.slice(0, 8)})`],
+    Device: runs,
+    Memory: [`${bytes(stage.weight_bytes)} weights,`, `${bytes(stage.kv_bytes)} KV${each}`],
+  }).flatMap(([name, texts]) => [element("dt", "", name), element("dd", "", ...phrases(texts))]);
 }

@@ -135,6 +135,8 @@ def test_under_a_prefix_names_and_output_stay_text(page, url, http, model):
     expect(page.locator("#replica option")).to_contain_text(["silent"] * 2)
     page.unroute("**/v1/pipeline")
     expect(page.locator("#state")).to_have_text("recovering")
+    states[:] = [state | {"replica": 0, "replicas": 1}] * 2  # It has restarted with one.
+    expect(page.locator("#state")).to_have_text("ready")
 
 
 RATES = """async (scrapes) => {
@@ -185,6 +187,24 @@ def test_a_latency_is_not_drawn_across_idle_time(page, url, http):
     for stroke in strokes:
         assert max(stroke[::2]) - min(stroke[::2]) < 2 and len(set(stroke[1::2])) == 1
     assert (value, note) == ("1.8 s", "mean of 57 s ago")
+
+
+def test_a_recovery_between_two_polls_is_shaded(page, url, http):
+    state = http.get("/v1/pipeline").json()
+    page.route("**/v1/pipeline", lambda route: route.fulfill(json=state))
+    opened(page, url)
+    shade = page.locator("#throughput .outages")
+    expect(shade).to_have_attribute("d", "")
+    state["recoveries"] += 1
+    expect(shade).to_have_attribute("d", re.compile("M"))
+
+
+def test_its_files_do_not_fill_the_log(model, caplog):
+    caplog.set_level("INFO", "stagecoach")
+    for path in ("/dashboard", "/dashboard/main.js", "/dashboard/none.js"):
+        Scripted(model).get(path)
+    logged = [said.getMessage().split()[1] for said in caplog.records if said.name == "stagecoach"]
+    assert logged == ["/dashboard", "/dashboard/none.js"]
 
 
 def test_every_stage_of_many_is_in_view(page, url, http):
