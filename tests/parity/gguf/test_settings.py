@@ -136,7 +136,7 @@ def test_no_key_of_the_format_is_passed_over(tmp_path, name):
     usual, own, idle = config_of(edited(name, tmp_path, base)), keys_of(name), set()
     for key in _known_keys():
         old = base.get(key, own.get(own["general.architecture"] + key))
-        path = edited(name, tmp_path, base | {key: 8 if old in (1, 2, 4) else 3})
+        path = edited(name, tmp_path, base | {key: 8 if old in (1, 2, 3, 4) else 3})
         with contextlib.suppress(ModelError, StrictDataclassError):
             idle |= {key} if config_of(path) == usual else set()
     assert ".vocab_size" in idle <= IDLE | IDLE_IN.get(name, set())
