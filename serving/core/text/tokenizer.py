@@ -10,6 +10,7 @@ from cluster.errors import ContextLengthError, RequestError, one_line
 from serving.core.text.deadline import obey_time_limit
 from serving.core.text.loading import load_tokenizer
 from serving.core.text.windows import WINDOW, encode_in_windows
+from serving.core.threads import checkpoint
 
 REPLACEMENT = "\ufffd"  # What half a character decodes to.
 MOST_TOKENS = 2_000_000  # In a text that need not fit the context.
@@ -69,6 +70,7 @@ class Tokenizer:
                 raise RequestError(f"the text has more than {MOST_TOKENS} tokens", "prompt")
 
         def encode_window(window: str) -> list[int]:
+            checkpoint()
             check_fits(len(ids := self._plain(window)) - _TOKENS_PER_CUT)
             return ids
 
@@ -112,6 +114,7 @@ class Tokenizer:
         known = [token for token in token_ids if token in self._known_ids]
         parts, start, length = list[str](), 0, 0
         while start < len(known):  # In parts, since the tokenizer holds the GIL as it decodes.
+            checkpoint()
             decode: Callable[[list[int]], str] = self.decode if start else self._decode
             for end in range(start + _DECODED_AT_ONCE, start + _DECODED_AT_ONCE + 8):
                 if not (part := decode(known[start:end])).endswith(REPLACEMENT):
