@@ -1,20 +1,24 @@
 """What the Messages and Responses dialects share: each is rewritten as a chat with one choice."""
 
+import json
+from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
 from pydantic import Field
 
 from cluster.errors import RequestError
-from serving.api.openai.requests import Body, template_variables
-from serving.core.blocks import Answer
+from serving.api.openai.requests import MOST_MESSAGES, Body, template_variables
+from serving.core.blocks import Answer, Change
 from serving.core.generation import Chat, Generator
-from serving.core.options import Options
+from serving.core.options import MOST_TOOLS, Options
+from serving.core.text.objects import as_object
 from serving.core.threads import in_thread
 
 Json = dict[str, Any]
 _T = TypeVar("_T")
 
 MOST_ITEMS = 65_536  # In one list of blocks, parts or items.
+MOST_KNOWN_TOOLS = 8 * MOST_TOOLS  # Most of them may be deferred.
 _WORDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 _EXTRAS = "temperature", "top_p", "top_k", "seed", "ignore_eos", "cache_salt", "priority"
 
@@ -38,9 +42,21 @@ class AgentBody(Body):
     def _chat(
         self, messages: list[Json], is_continued: bool, **options: Any
     ) -> tuple[Chat, Options]:
+        if not 0 < len(messages) <= MOST_MESSAGES:
+            problem = f"the conversation should make from 1 to {MOST_MESSAGES} messages"
+            raise RequestError(problem, "messages")
         variables = template_variables(self.chat_template_kwargs, is_continued)
         extras = {name: getattr(self, name) for name in _EXTRAS}
         return Chat(messages, variables), Options.checked(**extras, **options)
+
+
+class _NoAnswer(Answer):
+    """To put a prompt in the prefix cache. The one token that this takes is dropped."""
+
+    async def changes(self) -> AsyncGenerator[list[Change], None]:
+        await self.generation.whole()
+        self.finish_reason, self.generation.completion_tokens = "length", 0
+        yield []
 
 
 async def prepare_answer(
@@ -49,9 +65,9 @@ async def prepare_answer(
     """Agents ask for far more tokens than a context may have left, so that is no error."""
     chat, options = await in_thread(size, body.as_chat)
     generation = await generator.prepare([chat], options)
-    if max_tokens:
-        generation.limit(max_tokens)
-    return Answer(generation)
+    if max_tokens is not None:
+        generation.limit(max(1, max_tokens))
+    return _NoAnswer(generation) if max_tokens == 0 else Answer(generation)
 
 
 def member(item: Json, key: str, kind: type[_T], param: str, default: Any = None) -> _T:
@@ -84,13 +100,29 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def file_part(data: object = None, name: object = None) -> Json:
+    """Without data, it stands for a file that is stored elsewhere."""
+    return {"type": "file", "file": {"file_data": data, "filename": name}}
+
+
+def found_tools(names: list[str]) -> Json:
+    if not names:
+        return text_part("No tool was found.")
+    return text_part(f"The tool{'s' * (len(names) > 1)} {', '.join(names)} can now be called.")
+
+
+def arguments_object(arguments: str) -> Json:
+    """An object, even if the call was cut short or has a number that JSON has not."""
+    try:
+        json.dumps(parsed := as_object(arguments or "{}"), allow_nan=False)
+    except ValueError:
+        parsed = None
+    return {"unparsed_arguments": arguments} if parsed is None else parsed
+
+
 def function_tool(name: Any, given: Json, parameters: Any) -> Json:
     function = {"name": name, "description": given.get("description"), "parameters": parameters}
     return {"type": "function", "function": function | {"strict": given.get("strict") or None}}
-
-
-def unsupported(what: str, kind: Any, param: str) -> RequestError:
-    return RequestError(f"{param}: {what} of type {kind!r:.40} is not supported", param)
 
 
 def check_hosted_tools(kinds: list[Any], functions: list[Json]) -> None:

@@ -4,6 +4,8 @@ import re
 from typing import Any, NamedTuple
 
 MODES = "auto", "none", "required"
+LONGEST_TOOL_NAME = 128
+_NAME = re.compile(f"[A-Za-z0-9_.:-]{{1,{LONGEST_TOOL_NAME}}}")
 _FIELDS = {"description": str, "parameters": dict, "strict": bool}
 
 
@@ -14,8 +16,10 @@ def checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
         raise ValueError('a tool should be {"type": "function", "function": {"name": ...}}')
     function = {key: value for key, value in function.items() if value is not None}
     name = function.get("name")
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", name):
-        raise ValueError("a function's name should be up to 128 letters, digits and _ . : -")
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(
+            f"a function's name should be up to {LONGEST_TOOL_NAME} letters, digits and _ . : -"
+        )
     for key, kind in _FIELDS.items():
         if not isinstance(function.get(key, kind()), kind):
             raise ValueError(f"function.{key} has the wrong type")

@@ -9,7 +9,7 @@ import pytest
 from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
-from cluster.errors import CapacityError, ConfigError, RequestError
+from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
@@ -18,8 +18,6 @@ from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Node
 from cluster.plan.planner import check_settings, plan_pipeline
 from cluster.runtime.model_info import inspect_model
-from serving.api.openai.requests import ChatBody
-from serving.core.chat.history import normalized
 from serving.core.options import Defaults
 from tests.support import tiny
 from tests.support.tiny_configs import tiny_config
@@ -102,12 +100,6 @@ def test_eos_ids_of_a_multimodal_config(tmp_path, outer, right):
     config = {"eos_token_id": outer, "text_config": {"eos_token_id": 5}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert Defaults.read(tmp_path, tokenizer_eos=9).eos_ids == right
-
-
-def test_audio_in_a_request_is_refused():
-    message = {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}
-    with pytest.raises(RequestError, match=r"only text .* 'input_audio'"):
-        normalized(ChatBody(messages=[message]).chat().messages, None, [])
 
 
 BIG = [Node("big", "10.0.0.1", cores=8, memory_bytes=2000 * GB, gpus=1)]

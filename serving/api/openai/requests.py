@@ -31,7 +31,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "audio": (),
+    "web_search_options": (),
 }
+_LLAMA_CPP = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}  # Its names.
 # Refused in `chat_template_kwargs`: they control Transformers itself, or replace the template.
 _NOT_VARIABLES = {
     "chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "messages",
@@ -65,6 +67,7 @@ class GenerationBody(Body, Options):
     model_config = pydantic.ConfigDict(extra="allow")
 
     model: str | None = None
+    max_tokens: int | None = Field(None, ge=-1, description="-1 is the rest of the context.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -73,6 +76,14 @@ class GenerationBody(Body, Options):
     guided_json: Any = Field(None, description="A JSON schema, or the text of one.")
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, max_length=MOST_BRANCHES)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_llama_cpp(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        renamed = {ours: body[name] for name, ours in _LLAMA_CPP.items() if name in body}
+        return body | {name: one for name, one in renamed.items() if body.get(name) is None}
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
@@ -93,12 +104,15 @@ class GenerationBody(Body, Options):
         if len(asked) + len(self.structure) > 1:
             raise RequestError("ask for structured output in one way only", "response_format")
         changes |= asked
-        return Options.checked(**{n: getattr(self, n) for n in Options.model_fields} | changes)
+        values = {name: getattr(self, name) for name in Options.model_fields} | changes
+        # As in llama.cpp, -1 stands for no limit, and for no seed.
+        values |= {name: None for name in ("max_tokens", "seed") if values[name] == -1}
+        return Options.checked(**values)
 
 
 class CompletionBody(GenerationBody):
     prompt: Any = Field(description="Text or token ids, or a list of either.")
-    max_tokens: int | None = Field(16, ge=0)
+    max_tokens: int | None = Field(16, ge=-1)
     echo: bool = False
 
     def prompts(self) -> list[Prompt]:
@@ -120,7 +134,7 @@ class Message(Body):
     model_config = pydantic.ConfigDict(extra="allow")
 
     role: str = Field(pattern="^(system|developer|user|assistant|tool|function)$")
-    content: Any = Field("", description="Text, or a list of text and image parts.")
+    content: Any = Field("", description="Text, or a list of parts: text, images and files.")
 
     def as_dict(self) -> dict[str, Any]:
         return {**(self.model_extra or {}), "role": self.role, "content": self.content}
@@ -152,7 +166,7 @@ def template_variables(given: dict[str, Any], is_continued: bool) -> dict[str, A
 class ChatBody(Conversation, GenerationBody):
     model_config = pydantic.ConfigDict(extra="allow")
 
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=-1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
 
@@ -162,7 +176,8 @@ class ChatBody(Conversation, GenerationBody):
     def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        newer = self.max_completion_tokens
         return self._options(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self.max_tokens if newer is None else newer,
             logprobs=self.top_logprobs if self.logprobs else None,
         )

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 
-from serving.api.agents import Json, prepare_answer
+from cluster.errors import RequestError
+from serving.api.agents import Json, arguments_object, prepare_answer
 from serving.api.encoding import named_event
 from serving.api.openai.errors import status_and_body
 from serving.api.responses.requests import ResponsesBody
@@ -25,6 +26,7 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),
 }
 
 
@@ -51,7 +53,11 @@ class Reply:
 
     async def prepare(self, size: int) -> "Reply":
         body = self._body
-        self._answer = await prepare_answer(self._generator, body, body.max_output_tokens, size)
+        try:
+            self._answer = await prepare_answer(self._generator, body, body.max_tokens, size)
+        except RequestError as error:
+            error.param = "input" if error.param == "messages" else error.param
+            raise
         return self
 
     async def whole(self) -> Json:
@@ -110,8 +116,7 @@ class Reply:
     def _type(self, block: Block) -> str:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
-        is_custom = self._body.offered.origins[block.name].is_custom
-        return "custom_tool_call" if is_custom else "function_call"
+        return self._body.offered.origin_of(block.name).call_type
 
     def _item_id(self, block: Block) -> str:
         return f"{_ITEMS[self._type(block)][0]}_{self._id}{block.index}"
@@ -130,7 +135,10 @@ class Reply:
         if block.kind != "call":
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
             return item | own | {"content": [_part(kind, text)] * is_done}
-        name, namespace, _ = self._body.offered.origins[block.name]
+        if kind == "tool_search_call":
+            search = {"execution": "client", "arguments": arguments_object(text)}
+            return item | {"call_id": block.call_id} | search
+        name, namespace, _ = self._body.offered.origin_of(block.name)
         call = {"call_id": block.call_id, "name": name, _ITEMS[kind][2]: text}
         return item | call | ({"namespace": namespace} if namespace else {})
 
@@ -143,13 +151,13 @@ class Reply:
         if step == "open":
             yield {"type": "output_item.added", **output, "item": self._item(block, False)}
             yield from [{"type": "content_part.added", **at, "part": _part(kind, "")}] * has_part
-        elif step == "add" and kind != "custom_tool_call":
+        elif step == "add" and name and kind != "custom_tool_call":
             yield {"type": f"{name}.delta", **at, "delta": text, **more}
         elif step == "close":
             text = self._text(block)
             if kind == "custom_tool_call":  # Until now it was part of a JSON object.
                 yield {"type": f"{name}.delta", **at, "delta": text}
-            yield {"type": f"{name}.done", **at, key: text, **more}
+            yield from [{"type": f"{name}.done", **at, key: text, **more}] * bool(name)
             yield from [{"type": "content_part.done", **at, "part": _part(kind, text)}] * has_part
             yield {"type": "output_item.done", **output, "item": self._item(block, True)}
 

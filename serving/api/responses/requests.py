@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from cluster.errors import RequestError
-from serving.api.agents import AgentBody, Json, objects
-from serving.api.openai.requests import MOST_MESSAGES, Body
+from serving.api.agents import MOST_KNOWN_TOOLS, AgentBody, Json, objects
+from serving.api.openai.requests import Body
 from serving.api.openai.structure import structure_of
-from serving.api.responses.history import messages_of
-from serving.api.responses.tools import Tools, choice_of
+from serving.api.responses.history import History
+from serving.api.responses.tools import Tools
 from serving.core.generation import Chat
-from serving.core.options import MOST_TOOLS, Effort, Options, Small, SmallTools
+from serving.core.options import Effort, Options, Small, SmallTools
 
 _NOT_STORED = "this server stores no responses: send the whole conversation in input"
 _REFUSED = {
@@ -32,11 +32,17 @@ class Text(Body):
     format: Annotated[Json, Small] = {"type": "text"}
 
 
+class CacheOptions(Body):
+    prewarm: bool = False
+
+
 class ResponsesBody(AgentBody):
     input: Any = Field("", description="Text, or a list of items.")
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[Json], SmallTools] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tools: Annotated[list[Json], SmallTools] = Field(
+        [], max_length=MOST_KNOWN_TOOLS, fail_fast=True
+    )
     tool_choice: Annotated[Any, Small] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -47,32 +53,35 @@ class ResponsesBody(AgentBody):
     background: bool = False
     prompt: Any = None
     top_logprobs: int = 0
+    prompt_cache_options: CacheOptions = CacheOptions()
 
-    @cached_property
-    def items(self) -> list[Json]:
-        if isinstance(self.input, str):
-            return [{"role": "user", "content": self.input}] if self.input else []
-        return objects(self.input, "input")
+    @property
+    def max_tokens(self) -> int | None:
+        return 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
 
     @cached_property
     def offered(self) -> Tools:
-        added = (item.get("tools") for item in self.items if item.get("type") == "additional_tools")
-        return Tools(self.tools + [tool for tools in added for tool in objects(tools, "input")])
+        """`as_chat` adds those that the input brings."""
+        return Tools(self.tools)
 
     def as_chat(self) -> tuple[Chat, Options]:
         for name, reason in _REFUSED.items():
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported, since {reason}", name)
-        messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        messages += messages_of(self.items)
-        if not 0 < len(messages) <= MOST_MESSAGES:
-            raise RequestError(f"input should make from 1 to {MOST_MESSAGES} messages", "input")
+        history = History(self.offered, self.reasoning.effort, self.text.format)
+        if self.instructions:
+            history.add({"role": "system", "content": self.instructions})
+        if not isinstance(self.input, str):
+            history.add_all(objects(self.input, "input"))
+        elif self.input:
+            history.add({"role": "user", "content": self.input})
+        choice = self.offered.choose(self.tool_choice)
         return self._chat(
-            messages,
+            history.messages,
             False,
-            tools=self.offered.functions,
-            tool_choice=choice_of(self.tool_choice),
+            tools=self.offered.functions(),
+            tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
-            **dict(structure_of(self.text.format, {}, {})),
+            reasoning_effort=history.effort,
+            **dict(structure_of(history.format, {}, {})),
         )

@@ -19,6 +19,26 @@ History = list[Message]
 Fold = Callable[[History], History]
 
 LABEL = re.compile(r"zq\d+zq")
+MOST_CALLS_A_TURN = 256
+
+
+def entries_in(history: History) -> int:
+    return sum(1 + len(message.get("tool_calls", ())) for message in history)
+
+
+def uncrowded(form: CallFormat, history: History) -> History:
+    """Templates take time in the square of a turn's calls, so one with very many becomes text."""
+    folded: History = []
+    is_crowded = False
+    for is_result, group in itertools.groupby(history, lambda message: message["role"] == "tool"):
+        turns = list(group)
+        if is_result:
+            folded += [_merged(_results_as_text(turns))] if is_crowded else turns
+            continue
+        for turn in turns:
+            is_crowded = len(turn.get("tool_calls", ())) > MOST_CALLS_A_TURN
+            folded += _calls_as_text(form, [turn]) if is_crowded else [turn]
+    return folded
 
 
 def outline_of(history: History) -> tuple[History, set[str]]:
@@ -50,6 +70,7 @@ def ways_to_fold(form: CallFormat) -> Iterator[Fold]:
     calls: list[tuple[int, list[Fold]]] = [
         (0, []),
         (2, [_arguments_as_text]),
+        (3, [_text_as_reasoning, _one_call_a_turn]),
         (3, [_one_call_a_turn]),
         (6, [calls_as_text]),
         (8, [calls_as_text, _results_as_text]),
@@ -86,6 +107,24 @@ def _arguments_as_text(history: History) -> History:
     return [
         m | {"tool_calls": list(map(written, m["tool_calls"]))} if "tool_calls" in m else m
         for m in history
+    ]
+
+
+def _text_as_reasoning(history: History) -> History:
+    """In a turn of its own, text would end the last loop of tools, and hide its reasoning."""
+    answers = (
+        at for at, m in enumerate(history, 1) if m["role"] == "assistant" and "tool_calls" not in m
+    )
+    start = max(answers, default=0)
+    if not any(REASONING_KEYS[0] in message for message in history[start:]):
+        return history
+
+    def moved(message: Message) -> Message:
+        text = "\n\n".join(filter(None, [message.get(REASONING_KEYS[0]), message["content"]]))
+        return message | {"content": ""} | dict.fromkeys(REASONING_KEYS, text)
+
+    return history[:start] + [
+        moved(m) if "tool_calls" in m and m["content"] else m for m in history[start:]
     ]
 
 
@@ -147,6 +186,8 @@ def _one_turn(history: History) -> History:
 
 def _merged(messages: History) -> Message:
     merged = messages[-1] | {"content": "\n\n".join(m["content"] for m in messages if m["content"])}
+    if thoughts := [m[REASONING_KEYS[0]] for m in messages if REASONING_KEYS[0] in m]:
+        merged |= dict.fromkeys(REASONING_KEYS, "\n\n".join(thoughts))
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     return merged | {"tool_calls": calls} if calls else merged
 

@@ -1,32 +1,30 @@
 """Put a client's messages in the form that chat templates expect."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cluster.errors import RequestError
 from serving.core.chat.formats import CallFormat
-from serving.core.chat.image_parts import PART_BREAK, mark_of
+from serving.core.chat.writer import as_json
 from serving.core.text.objects import ObjectReader
+from serving.core.threads import checkpoint
 
 Message = dict[str, Any]
+Part = Mapping[str, object]
 
-REASONING_KEYS = (
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-)  # Templates differ in which they read.
+# Templates differ in which they read.
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+# A template may repeat a call's name and id in each result that names it.
+LONGEST_NAME, _LONGEST_ID = 1024, 256
 _ROLES = {"developer": "system", "function": "tool"}
-_TEXT_PARTS = "text", "refusal"
+_REASONING_LISTS = "reasoning_details", "thinking_blocks"  # OpenRouter's and LiteLLM's.
+_REASONING_PARTS = "thinking", "reasoning", "redacted_thinking"
 
 
-def normalized(
-    messages: Sequence[Mapping[str, Any]], form: CallFormat, urls: list[str]
-) -> list[Message]:
-    """Content is text, arguments are objects, and every call and result has a usable id.
-
-    Each image becomes a mark, and its URL is added to `urls`.
-    """
+def normalized(messages: Sequence[Mapping[str, Any]], form: CallFormat) -> list[Message]:
+    """Content is a list of parts, arguments are objects, and calls and results have usable ids."""
     history, objects, call_id = [], ObjectReader(), "call_0"
     usable: dict[str, str] = {}  # By the id that the client gave.
     for index, given in enumerate(messages):
@@ -34,10 +32,8 @@ def normalized(
             raise RequestError("each message should be an object with a role", "messages")
         message = {key: value for key, value in given.items() if value is not None}
         message["role"] = _ROLES.get(message["role"], message["role"])
-        texts = _text(message.get("content", ""), urls), _text(message.pop("refusal", ""), urls)
-        message["content"] = "\n".join(filter(None, texts))
-        given_reasoning = [message.pop(key) for key in REASONING_KEYS if key in message]
-        if reasoning := next((one for one in given_reasoning if one and type(one) is str), None):
+        message["content"] = _parts(message, objects)
+        if reasoning := _take_reasoning(message):
             message |= dict.fromkeys(REASONING_KEYS, reasoning)
         # Templates treat even an empty `tool_calls` as a call.
         if not isinstance(calls := message.pop("tool_calls", None) or [], list | tuple):
@@ -45,39 +41,79 @@ def normalized(
         if legacy := message.pop("function_call", None):
             calls = [*calls, {"function": legacy}]
         for number, call in enumerate(calls):
+            checkpoint()
             call = _call(call, objects)
-            call_id = str(call.get("id") or f"call_{index}_{number}")
+            call_id = _short(call.get("id") or f"call_{index}_{number}")
             usable[call_id] = form.usable_id(call_id, call["function"]["name"], number)
             message.setdefault("tool_calls", []).append(call | {"id": usable[call_id]})
         if message["role"] == "tool":
-            answered = str(message.get("tool_call_id", call_id))
+            answered = _short(message.get("tool_call_id", call_id))
             message["tool_call_id"] = usable.get(answered) or form.usable_id(answered)
         history.append(message)
     return history
 
 
-def _text(content: Any, urls: list[str]) -> str:
-    if isinstance(content, list | tuple):
-        known = len(urls)
-        texts = [_text_of_part(part, urls) for part in content]
-        return (PART_BREAK if len(urls) > known else "\n").join(texts)
-    if not isinstance(content, str):
-        raise RequestError("a message's content should be text or a list of parts", "messages")
-    return content
+def _short(call_id: object) -> str:
+    """Some providers keep a long signature in the id."""
+    if len(text := str(call_id)) <= _LONGEST_ID:
+        return text
+    return f"call_{hashlib.sha256(ascii(text).encode()).hexdigest()[:24]}"
 
 
-def _text_of_part(part: Any, urls: list[str]) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind == "image_url":
-        url = image.get("url") if isinstance(image := part.get(kind), Mapping) else image
-        if not isinstance(url, str):
-            raise RequestError("an image_url should have a url", "messages")
-        urls.append(url)
-        return mark_of(len(urls) - 1)
-    if kind not in _TEXT_PARTS or not isinstance(part.get(kind), str):
-        problem = f"only text and image_url can be sent, not a part of type {kind!r:.40}"
-        raise RequestError(problem, "messages")
-    return part[kind]
+def _parts(message: Message, objects: ObjectReader) -> list[Part]:
+    content, is_result = message.get("content", ""), message["role"] == "tool"
+    if is_result and isinstance(content, str) and (unpacked := _unpacked(content, objects)):
+        return unpacked
+    if not isinstance(content, list | tuple):
+        if not isinstance(content, str) and not is_result:
+            raise RequestError("a message's content should be text or a list of parts", "messages")
+        content = [content] if content != "" else []
+    parts: list[Part] = []
+    for part in (*content, *filter(None, [message.pop("refusal", "")])):
+        if isinstance(part, Mapping) and "type" in part:
+            parts.append(part)
+        elif isinstance(part, str) or is_result:  # Some clients send a result's JSON as it is.
+            parts.append({"type": "text", "text": part if isinstance(part, str) else as_json(part)})
+        else:
+            raise RequestError("each part of a content should have a type", "messages")
+    return parts + [{"type": "audio"}] * bool(message.pop("audio", None))
+
+
+def _unpacked(result: str, objects: ObjectReader) -> list[Part]:
+    """The AI SDK sends a result that has files as the JSON of its parts, base64 and all."""
+    if not result.startswith('[{"type":"') or '"mediaType":"' not in result:
+        return []
+    parts: list[Part] = []
+    for part in (objects.read(f'{{"parts":{result}}}') or {}).get("parts", ()):
+        match part:
+            case {"type": "text", "text": str()}:
+                parts.append(part)
+            case {"type": str(), "mediaType": str(kind), "data": str(data) | {"data": str(data)}}:
+                file = {"file_data": f"data:{kind};base64,{data}", "filename": part.get("filename")}
+                parts.append({"type": "file", "file": file})
+            case _:
+                return []
+    return parts
+
+
+def _take_reasoning(message: Message) -> str:
+    """Out of every place where a client may have put it."""
+    places = [message.pop(key, None) for key in (*REASONING_KEYS, *_REASONING_LISTS)]
+    if message["role"] == "assistant":
+        parts = message["content"]
+        places.append([part for part in parts if part["type"] in _REASONING_PARTS])
+        message["content"] = [part for part in parts if part["type"] not in _REASONING_PARTS]
+    return next(filter(None, map(_reasoning_in, places)), "")
+
+
+def _reasoning_in(value: object) -> str:
+    if isinstance(value, Mapping):
+        return _reasoning_in(
+            [value.get(key) for key in ("thinking", "reasoning", "text", "summary")]
+        )
+    if isinstance(value, list):
+        return "".join(map(_reasoning_in, value))
+    return value if isinstance(value, str) else ""
 
 
 def _call(call: Any, objects: ObjectReader) -> dict[str, Any]:
@@ -87,6 +123,8 @@ def _call(call: Any, objects: ObjectReader) -> dict[str, Any]:
     function = call.get("function")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError("each of tool_calls should have a function with a name", "messages")
+    if len(function["name"]) > LONGEST_NAME:
+        raise RequestError(f"a call's name may have {LONGEST_NAME} characters at most", "messages")
     if (arguments := objects.read(written := function.get("arguments") or {})) is None:
         # A call that `max_tokens` cut short is not JSON, but must not end the conversation.
         arguments = {"unparsed_arguments": written}

@@ -33,7 +33,7 @@ def render_with_images(
     `tokens` are the template's placeholder and the token that features replace.
     """
     order = [int(index) for m in history for index in _MARK.findall(m["content"]) if index]
-    history, variables = _spelt_out(history, tokens), _spelt_out(dict(variables), tokens)
+    history, variables = spelt_out(history, tokens), spelt_out(dict(variables), tokens)
     for content_of in _as_parts, partial(_inline, render, tokens[0]):
         try:
             shown = [
@@ -65,12 +65,12 @@ def _inline(render: Render, placeholder: str, content: str) -> str:
     return _MARK.sub(lambda mark: written if mark[1] else "\n", content)
 
 
-def _spelt_out(value: Any, tokens: Sequence[str]) -> Any:
-    """A user's text may name an image's token. A zero-width space keeps it from becoming one."""
+def spelt_out(value: Any, tokens: Sequence[str]) -> Any:
+    """Text may name a special token. A zero-width space keeps it from becoming one."""
     if isinstance(value, str):
         for token in tokens:
             value = value.replace(token, f"{token[0]}\u200b{token[1:]}")
         return value
     if isinstance(value, dict):
-        return {_spelt_out(key, tokens): _spelt_out(item, tokens) for key, item in value.items()}
-    return [_spelt_out(item, tokens) for item in value] if isinstance(value, list) else value
+        return {spelt_out(key, tokens): spelt_out(item, tokens) for key, item in value.items()}
+    return [spelt_out(item, tokens) for item in value] if isinstance(value, list) else value

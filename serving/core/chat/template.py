@@ -1,30 +1,34 @@
 """Render a conversation and its tools with the model's chat template."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from cluster.engine.images import PromptImages
-from cluster.errors import RequestError
+from cluster.errors import ContextLengthError, RequestError
+from serving.core.chat.asides import asides_in, keeping_reasoning
 from serving.core.chat.calls import Calling
+from serving.core.chat.contents import as_text, as_unicode
 from serving.core.chat.conventions import Conventions
-from serving.core.chat.folding import LABEL, History, outline_of, ways_to_fold
+from serving.core.chat.folding import LABEL, History, outline_of, uncrowded, ways_to_fold
 from serving.core.chat.formats import Thinking
 from serving.core.chat.history import normalized
-from serving.core.chat.image_parts import render_with_images
+from serving.core.chat.image_parts import render_with_images, spelt_out
+from serving.core.chat.variables import PROBE, check_size, variables_for
 from serving.core.chat.writer import written_tools
+from serving.core.documents import DocumentReader, KnownPdfs
 from serving.core.images import CheckedImage, ImageReader
 from serving.core.options import Options
 from serving.core.text.deadline import TemplateTimeout, time_limit
 from serving.core.text.tokenizer import Tokenizer
-from serving.core.threads import HUGE, LARGE
+from serving.core.threads import HUGE, size_of
 
 _MOST_RENDER_S = 60
-_LOW = "minimal", "low"
-_PROBE = [{"role": "user", "content": "?"}]
+_MOST_ADDED_TURNS = 1024  # By a fold. Some templates look at every pair of turns.
 
 Tool = dict[str, Any]
+Rendered = tuple[str, list[CheckedImage]]  # The images are in the order of the text.
 
 
 class Chat(NamedTuple):
@@ -33,15 +37,8 @@ class Chat(NamedTuple):
 
     @property
     def size(self) -> int:
-        """About how much work it is, in characters. The count of those stops at `LARGE`."""
-        values = chain.from_iterable(m.values() for m in self.messages if isinstance(m, Mapping))
-        size, unseen = 0, list(islice(values, LARGE))
-        while unseen and size < LARGE:
-            value = unseen.pop()
-            size += 16 + (len(value) if isinstance(value, str | list | dict) else 0)
-            if isinstance(value, list | dict) and size < LARGE:
-                unseen += value.values() if isinstance(value, dict) else value
-        return max(size, len(self.messages) ** 2 // 4)  # Some templates look at every pair.
+        """About how much work it is, in characters. Some templates look at every pair."""
+        return max(size_of(self.messages, self.template_variables), len(self.messages) ** 2 // 4)
 
 
 class Turn(NamedTuple):
@@ -61,46 +58,92 @@ class Turn(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, images: ImageReader) -> None:
         self._tokenizer, self._images = tokenizer, images
-        self._conventions = Conventions(tokenizer, tool_call_parser)
+        self._conventions, self._pdfs = Conventions(tokenizer, tool_call_parser), KnownPdfs()
 
     def turn(self, chat: Chat, options: Options, context: int | None = None) -> Turn:
         if not self._tokenizer.template_source:
             problem = "this model has no chat template: send it a plain prompt"
             raise RequestError(problem, "messages")
-        form = self._conventions.history_format
-        if not (history := normalized(chat.messages, form, urls := list[str]())):
+        if not (history := normalized(chat.messages, self._conventions.history_format)):
             raise RequestError("there are no messages", "messages")
-        images = self._images.read(urls, context) if urls else []
-        # Rendering copies a text several times, holding the GIL. So refuse first what cannot fit.
-        for text in _shown_texts(history) if context else ():
-            if len(text) >= HUGE:
-                self._tokenizer.encode(text, add_special_tokens=False, context=context)
-        calling = self._conventions.calling(options)
-        variables = {**_effort_variables(options.reasoning_effort), **chat.template_variables}
+        check_size(given := chat.template_variables, history)
+        calling, asides = self._conventions.calling(options), asides_in(history)
+        is_continued, documents = (
+            bool(given.get("continue_final_message")),
+            DocumentReader(self._pdfs),
+        )
+        history, images = as_text(history, is_continued, documents, self._images, context)
+        if context:
+            self._check_fits(history, context)
         try:
             with time_limit(_MOST_RENDER_S):
+                variables = variables_for(
+                    self._tokenizer.render_chat, options.reasoning_effort, given
+                )
                 # With `tool_choice` "none", hiding the tools is the best way to prevent calls.
                 if calling and (tools := self._tools_as_shown(options.tools, variables)):
                     variables["tools"] = tools
-                elif calling:
+                history = keeping_reasoning(history, asides, partial(self._sampled, variables))
+                if calling and "tools" not in variables:
                     functions = [tool["function"] for tool in options.tools]
                     history = _with_system(history, written_tools(calling.format, functions))
-                history = self._folded(history, variables, calling)
-                if images:
-                    text, images = self._render_with_images(history, variables, images)
-                else:
-                    text = self._tokenizer.render_chat(history, variables)
+                names = list(calling.parameters) if calling and "tools" in variables else []
+                text, images = self._rendered(history, variables, names, images)
         except TemplateTimeout:
             problem = f"the model's chat template takes over {_MOST_RENDER_S} s on these messages"
             raise RequestError(f"{problem}: send fewer", "messages") from None
         # Templates write their BOS.
-        ids = self._tokenizer.encode(text, add_special_tokens=False, context=context)
+        ids = self._tokenizer.encode(as_unicode(text), add_special_tokens=False, context=context)
         placed = self._images.place(images, ids) if images else None
         return Turn(ids, self._conventions.thinking_after(text.rstrip()), calling, placed)
 
-    def _render_with_images(
-        self, history: History, variables: dict[str, Any], images: list[CheckedImage]
-    ) -> tuple[str, list[CheckedImage]]:
+    def _check_fits(self, history: History, context: int) -> None:
+        """Rendering is slow, and copies a text several times. So refuse first what cannot fit."""
+        # A text takes a token, and a call one for its name and one to set that apart.
+        least = sum(bool(m["content"]) + 2 * len(m.get("tool_calls", ())) for m in history)
+        if least > context:
+            raise ContextLengthError.of(context, least, "at least {} tokens", "messages")
+        for text in _shown_texts(history):
+            if len(text) >= HUGE:
+                self._tokenizer.encode(as_unicode(text), add_special_tokens=False, context=context)
+
+    def _sampled(self, variables: dict[str, Any], sample: History) -> str:
+        return self._rendered(sample, variables | {"continue_final_message": False}, [], [])[0]
+
+    def _rendered(
+        self,
+        history: History,
+        variables: dict[str, Any],
+        tool_names: list[str],
+        images: list[CheckedImage],
+    ) -> Rendered:
+        """With the least folding that lets the template show every message, and the tools."""
+        form = self._conventions.history_format
+        history = uncrowded(form, history)
+        outline, labels = outline_of(history)
+        tried, problem = set(), None
+        for fold in ways_to_fold(form):
+            if (key := hash(repr(folded := fold(outline)))) in tried:
+                continue
+            tried.add(key)
+            if len(folded) > len(history) + _MOST_ADDED_TURNS or (
+                variables.get("continue_final_message")
+                and folded[-1]["role"] != history[-1]["role"]
+            ):
+                continue
+            try:
+                shown = self._tokenizer.render_chat(folded, variables)
+                if all(name in shown for name in tool_names) and labels <= {*LABEL.findall(shown)}:
+                    return _or_spelt_out(partial(self._as_it_is, variables, images), fold(history))
+            except RequestError as error:
+                problem = problem or error
+        raise problem or RequestError("the model's chat template leaves out messages", "messages")
+
+    def _as_it_is(
+        self, variables: dict[str, Any], images: list[CheckedImage], history: History
+    ) -> Rendered:
+        if not images:
+            return self._tokenizer.render_chat(history, variables), []
         tokens = self._images.placeholder, self._tokenizer.decode_whole([self._images.token_id])
         text, order = render_with_images(
             self._tokenizer.render_chat, history, variables, tokens, [one.text for one in images]
@@ -112,45 +155,17 @@ class ChatTemplate:
         for candidate in tools, list(map(_with_every_field, tools)):
             with contextlib.suppress(RequestError):
                 given = variables | {"tools": candidate, "continue_final_message": False}
-                shown = self._tokenizer.render_chat(_PROBE, given)
-                if shown != self._tokenizer.render_chat(_PROBE, given | {"tools": None}):
+                shown = self._tokenizer.render_chat(PROBE, given)
+                if shown != self._tokenizer.render_chat(PROBE, given | {"tools": None}):
                     return candidate
         return None
 
-    def _folded(
-        self, history: History, variables: dict[str, Any], calling: Calling | None
-    ) -> History:
-        """With the least folding that lets the template show every message, and the tools."""
-        tools = calling.parameters if calling and "tools" in variables else {}
-        outline, labels = outline_of(history)
-        tried, problem = set(), None
-        for fold in ways_to_fold(self._conventions.history_format):
-            if (key := hash(repr(folded := fold(outline)))) in tried:
-                continue
-            tried.add(key)
-            if (
-                variables.get("continue_final_message")
-                and folded[-1]["role"] != history[-1]["role"]
-            ):
-                continue
-            try:
-                shown = self._tokenizer.render_chat(folded, variables)
-                if not all(name in shown for name in tools):
-                    continue
-                if labels <= set(LABEL.findall(shown)):
-                    return fold(history)
-            except RequestError as error:
-                problem = problem or error
-        raise problem or RequestError("the model's chat template leaves out messages", "messages")
 
-
-def _effort_variables(effort: str | None) -> dict[str, Any]:
-    """Besides the effort itself, the switches of templates that know only on and off."""
-    if effort is None:
-        return {}
-    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-    budget = {"thinking_budget": 0} if effort == "none" else {}
-    return {"reasoning_effort": effort, "low_effort": effort in _LOW, **switches, **budget}
+def _or_spelt_out(render: Callable[[History], Rendered], history: History) -> Rendered:
+    """A template may refuse text that names its own markers, as a model that quotes them writes."""
+    with contextlib.suppress(RequestError):
+        return render(history)
+    return render(spelt_out(history, ["<|"]))
 
 
 def _with_every_field(tool: Tool) -> Tool:

@@ -117,6 +117,16 @@ def test_what_claude_code_sends(scripted):
     )
 
 
+def test_max_tokens_of_zero_only_fills_the_cache(url):
+    asked = HI | {"system": "Warm me up. " * 20}
+    with client_of(url) as client:
+        for warm in client.messages.create, lambda **asked: streamed(client, **asked):
+            message = warm(**asked | {"max_tokens": 0})
+            assert (message.content, message.stop_reason) == ([], "max_tokens")
+            assert message.usage.output_tokens == 0
+        assert message.usage.cache_read_input_tokens >= 224
+
+
 def test_a_last_assistant_message_is_continued(scripted):
     scripted.answers(" upon")
     post(scripted, messages=[*HI["messages"], {"role": "assistant", "content": "Once"}])
@@ -144,7 +154,10 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
             400,
             "too long: 5019 tokens > 4096",
         ),
-        ({"messages": [{"role": "user", "content": [PDF]}]}, 400, "source of type 'base64'"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, 400, "file cannot be used"),
+        ({"max_tokens": -1}, 400, "max_tokens"),
+        ({"thread": {"type": "continue", "previous_message_id": "a"}}, 400, "nothing is stored"),
+        ({"compaction": {"type": "summarize"}}, 400, "ask for a summary"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "should be text"),
         ({"tools": [{"type": "web_search_20250305"}]}, 400, "runs no tools itself"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "x"}}, 400, "not in tools"),

@@ -133,6 +133,33 @@ def test_what_codex_sends(scripted):
     assert f"[tool]patch[system]D</s>[assistant]{answer}</s>" in scripted.prompt
 
 
+def test_codex_searches_for_a_tool_and_calls_what_it_found(scripted):
+    query = {"type": "object", "properties": {"query": {"type": "string"}}}
+    search = {"type": "tool_search", "execution": "client", "parameters": query}
+    asked = {"input": [{"role": "user", "content": "hi"}], "tools": [search], "stream": True}
+    scripted.answers(
+        CALL.replace("weather", "tool_search").replace("zip", "query"),
+        CALL.replace("weather", "sky__weather"),
+    )
+    [call] = events_of(post(scripted, **asked))[-1].response.output
+    assert (call.type, call.execution) == ("tool_search_call", "client")
+    assert call.arguments == {"query": "007"}
+
+    found = {"type": "namespace", "name": "sky", "tools": [TOOLS[0] | {"defer_loading": True}]}
+    output = {"type": "tool_search_output", "call_id": call.call_id, "tools": [found]}
+    asked["input"] += [call.to_dict(), output] * 2
+    [call] = events_of(post(scripted, **asked))[-1].response.output
+    assert (call.type, call.namespace, call.name) == ("function_call", "sky", "weather")
+    assert scripted.prompt.startswith("[tool]tool_search[tool]sky__weather[user]")
+    assert "The tool sky__weather can now be called." in scripted.prompt
+
+
+def test_prewarming_gives_no_output(scripted):
+    scripted.answers("Hi")
+    response = post(scripted, prompt_cache_options={"prewarm": True}).json()
+    assert (response["output"], response["usage"]["output_tokens"]) == ([], 0)
+
+
 def test_an_answer_that_is_cut_short_is_incomplete(scripted):
     scripted.says("a" * 9)
     last = events_of(post(scripted, stream=True, max_output_tokens=3))[-1]
@@ -152,7 +179,8 @@ def test_a_failure_in_a_stream_is_its_last_event(scripted):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores no responses"),
         ({"background": True}, "background", "stores no responses"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input", "send the item itself"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "input_file"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "no files"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input", "compaction_trigger"),
         (
             {"input": [{"type": "function_call", "name": "f"}]},
             "input",

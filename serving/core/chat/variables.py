@@ -1,0 +1,41 @@
+"""What a chat template is told besides the messages and the tools."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import get_args
+
+from cluster.errors import RequestError
+from serving.core.chat.folding import History, entries_in
+from serving.core.chat.image_parts import Render
+from serving.core.options import Effort
+
+PROBE = [{"role": "user", "content": "?"}]
+MOST_REPEATED = 1 << 26  # Characters of variables, times messages and calls.
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+def variables_for(
+    render: Render, effort: Effort | None, given: Mapping[str, object]
+) -> dict[str, object]:
+    """Agents always name an effort, and some templates refuse all but a few: take the nearest."""
+    if effort is None:
+        return dict(given)
+    # These are for templates that know only on and off.
+    switches: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    switches["low_effort"] = effort in ("minimal", "low")
+    switches |= {"thinking_budget": 0} if effort == "none" else {}
+    rank = _EFFORTS.index
+    nearest = sorted(_EFFORTS[:0:-1], key=lambda other: abs(rank(other) - rank(effort)))
+    for name in [effort] if effort == "none" else nearest:
+        variables = {"reasoning_effort": name, **switches, **given}
+        with contextlib.suppress(RequestError):
+            render(PROBE, variables | {"continue_final_message": False})
+            return variables
+    return {**switches, **given}
+
+
+def check_size(given: Mapping[str, object], history: History) -> None:
+    """A template may write a variable, such as `eos_token`, for every message or call."""
+    if len(repr(given)) * entries_in(history) > MOST_REPEATED:
+        problem = f"their characters, times the messages and calls, may be {MOST_REPEATED} at most"
+        raise RequestError(f"chat_template_kwargs: {problem}", "chat_template_kwargs")
