@@ -13,7 +13,8 @@ import numpy as np
 
 from benchmarks.shards import in_new_process
 from benchmarks.speed_report import table
-from cluster.checkpoint.source import MODEL_FILE, ModelSource
+from cluster.checkpoint.identity import MODEL_FILE
+from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, write_tensors
 from cluster.kernels.cpu.precompile import ensure_compiled
 from cluster.messages import Chunk

@@ -62,3 +62,13 @@ def shared_ray():
 
     with connected("local", PATIENT_SERVE):
         yield
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """An empty cache folder, but for the kernels."""
+    from cluster.disk import caches
+
+    usual, root = caches.folder, tmp_path / "own cache"
+    monkeypatch.setattr(caches, "folder", lambda kind: root / kind if kind else usual(kind))
+    return root

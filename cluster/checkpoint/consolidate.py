@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cluster.checkpoint.identity import MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor
 from cluster.checkpoint.merge import merge, optimizer_split_dims
 from cluster.checkpoint.meta import (
@@ -18,8 +19,8 @@ from cluster.checkpoint.meta import (
 )
 from cluster.checkpoint.output import OnProgress, copy_companions, counter, new_folder, write_json
 from cluster.checkpoint.shards import Shards
-from cluster.checkpoint.source import MODEL_FILE
 from cluster.checkpoint.tensor_file import read_header, write_tensors
+from cluster.disk.memo import Version
 from cluster.errors import ModelError
 
 
@@ -65,9 +66,9 @@ def _merge_training(
     folder: Path, meta: TrainingMeta, report: OnProgress
 ) -> dict[str, dict[str, JoinedTensor]]:
     ranks = [folder / rank_name(rank) for rank in range(meta.world_size)]
-    models = [read_header(rank / MODEL_FILE) for rank in ranks]
+    models = [read_header(Version(rank / MODEL_FILE)) for rank in ranks]
     paths = [rank / OPTIMIZER_FILE for rank in ranks]
-    optimizers = [read_header(path) if path.exists() else {} for path in paths]
+    optimizers = [read_header(Version(path)) if path.exists() else {} for path in paths]
     if meta.strategy == "TensorParallel" and (
         lost := set(meta.split_dims).difference(*models, *optimizers)
     ):

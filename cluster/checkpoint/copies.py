@@ -1,7 +1,6 @@
-"""What a node has copied from others, on its disk: a file for each tensor, and the small files."""
+"""The weights that a node has copied from others, on its disk: a file for each tensor."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import zlib
@@ -11,6 +10,8 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from cluster.disk import caches, digests
+from cluster.disk.memo import Stamp, Version
 from cluster.errors import ModelError, PipelineError
 
 CHUNK_BYTES = 4 << 20
@@ -26,6 +27,10 @@ class Span(NamedTuple):
     offset: int
     nbytes: int
 
+    def chunks(self) -> Iterator["Span"]:
+        for start in range(0, self.nbytes, CHUNK_BYTES):
+            yield Span(self.filename, self.offset + start, min(CHUNK_BYTES, self.nbytes - start))
+
 
 # A chunk, and the CRC-32 of what an interrupted copy left in its place, if anything.
 Wanted = tuple[Span, int | None]
@@ -33,78 +38,75 @@ Wanted = tuple[Span, int | None]
 Fetch = Callable[[Iterable[Wanted]], Iterable[tuple[int, bytes | None]]]
 
 
-def answer(path: Path, chunk: Span, theirs: int | None) -> tuple[int, bytes | None]:
+def answer(version: Version, chunk: Span, theirs: int | None) -> tuple[int, bytes | None]:
     """The other side of a `Fetch`."""
-    with path.open("rb") as file:
+    with version.open() as file:
         data = os.pread(file.fileno(), min(chunk.nbytes, CHUNK_BYTES), chunk.offset)
     return (crc32 := zlib.crc32(data)), None if crc32 == theirs else data
 
 
+def receive(span: Span, path: Path, fetch: Fetch, on_progress: Callable[[int], None]) -> str:
+    """Only chunks that `path` lacks are sent. Returns the file's digest."""
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
+
+        def wanted(chunk: Span) -> Wanted:
+            have = os.pread(file.fileno(), chunk.nbytes, chunk.offset - span.offset)
+            return chunk, zlib.crc32(have) if len(have) == chunk.nbytes else None
+
+        answers = fetch(map(wanted, span.chunks()))
+        for (_, offset, size), (crc32, data) in zip(span.chunks(), answers, strict=True):
+            if data is not None:
+                if (len(data), zlib.crc32(data)) != (size, crc32):
+                    raise PeerError(f"{span.filename} arrived damaged or truncated")
+                if os.pwrite(file.fileno(), data, offset - span.offset) < size:
+                    raise ModelError(f"cannot write {path}: the disk is full")
+            on_progress(offset - span.offset + size)
+        file.truncate(span.nbytes)
+        os.fsync(file.fileno())
+        return digests.of_file(file.fileno())
+
+
 class Copies:
-    """A file has its name only once it is whole and checked. Stages on one node share the files."""
+    """Of one model. Stages on one node share the files."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def path(self, span: Span) -> Path:
-        return self._folder / hashlib.sha256(repr(tuple(span)).encode()).hexdigest()[:32]
+        return self._folder / digests.of_values(*span)
+
+    def get(self, span: Span) -> Version | None:
+        """None unless the copy is there, and no byte of it has changed since it was made."""
+        if digest := caches.read((path := self.path(span)).with_suffix(".digest")):
+            with contextlib.suppress(ModelError), Version(path).open() as file:
+                if digests.of_file(file.fileno()) == digest.decode():
+                    caches.mark_used(self._folder)
+                    return Version(path, Stamp.of(file))
+        return None
 
     def make_room(self, spans: Iterable[Span]) -> None:
-        """Other models' copies are removed if need be, the least recently used first."""
-        needed = sum(span.nbytes for span in spans if not self.path(span).exists())
+        """Other models' copies are removed if need be."""
+        needed = sum(span.nbytes for span in spans if not self.path(span).exists()) + _SPARE_BYTES
         with self._writing():
-            os.utime(self._folder)
-            others = sorted(
-                set(self._folder.parent.iterdir()) - {self._folder}, key=os.path.getmtime
-            )
-            while needed and (free := shutil.disk_usage(self._folder).free) < needed + _SPARE_BYTES:
-                if not others:
-                    raise ModelError(
-                        f"its copy of the weights needs {needed + _SPARE_BYTES:,} bytes in "
-                        f"{self._folder.parent}, which has {free:,} free: make room, or set "
-                        "XDG_CACHE_HOME"
-                    )
-                shutil.rmtree(others.pop(0), ignore_errors=True)
-
-    def copy(self, span: Span, fetch: Fetch, on_progress: Callable[[int], None]) -> Path:
-        """Goes on from where an earlier copy stopped. `on_progress` is given the bytes done."""
-        with self._writing():
-            if (path := self.path(span)).exists():
-                return path
-            partial = path.with_suffix(".partial")
-            with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
-                starts = range(0, span.nbytes, CHUNK_BYTES)
-
-                def wanted(start: int) -> Wanted:
-                    size = min(CHUNK_BYTES, span.nbytes - start)
-                    have = os.pread(file.fileno(), size, start)
-                    chunk = Span(span.filename, span.offset + start, size)
-                    return chunk, zlib.crc32(have) if len(have) == size else None
-
-                for start, (crc32, data) in zip(starts, fetch(map(wanted, starts)), strict=True):
-                    size = min(CHUNK_BYTES, span.nbytes - start)
-                    if data is not None:
-                        if (len(data), zlib.crc32(data)) != (size, crc32):
-                            raise PeerError(f"{span.filename} arrived damaged or truncated")
-                        if os.pwrite(file.fileno(), data, start) < size:
-                            raise ModelError(f"cannot write {partial}: the disk is full")
-                    on_progress(start + size)
-                os.fsync(file.fileno())
-            return partial.rename(path)
-
-    def keep_small_files(self, target: Path, copied: dict[str, Path]) -> None:
-        """Gather them under their own names, as one step."""
-        with self._writing():
-            if target.exists():
-                return
-            for name, path in copied.items():
-                if Path(name).is_absolute() or ".." in Path(name).parts:
-                    raise PeerError(f"{name!r:.100} is not the name of a model's file")
-                (place := target.with_suffix(".partial") / name).parent.mkdir(
-                    exist_ok=True, parents=True
+            caches.mark_used(self._folder)
+            others, disk = set(self._folder.parent.iterdir()), shutil.disk_usage(self._folder)
+            if not caches.evict(others - {self._folder}, needed - disk.free):
+                raise ModelError(
+                    f"its copy of the weights needs {needed:,} bytes in {self._folder.parent}, "
+                    f"which has {disk.free:,} free: make room, or set XDG_CACHE_HOME"
                 )
-                shutil.copyfile(path, place)
-            target.with_suffix(".partial").rename(target)
+
+    def copy(self, span: Span, fetch: Fetch, on_progress: Callable[[int], None]) -> Version:
+        """Goes on from a copy that stopped or was damaged. `on_progress` gets the bytes done."""
+        with self._writing():
+            if found := self.get(span):  # Another stage was first.
+                return found
+            unfinished = (path := self.path(span)).with_suffix(".partial")
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(unfinished)
+            digest = receive(span, unfinished, fetch, on_progress)
+            caches.write(path.with_suffix(".digest"), digest.encode())
+            return Version(unfinished.rename(path))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

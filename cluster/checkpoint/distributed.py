@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 import torch
 
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor
 from cluster.checkpoint.meta import (
     OPTIMIZER_FILE,
@@ -26,9 +27,9 @@ from cluster.checkpoint.meta import (
 )
 from cluster.checkpoint.output import scratch_folder, write_json, writing
 from cluster.checkpoint.shards import Shards
-from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.checkpoint.tensor_file import DTYPES, Form, read_header, write_tensors
 from cluster.checkpoint.weights import tensor_from
+from cluster.disk.memo import Version
 from cluster.errors import ConfigError, ModelError
 
 Tensors = Mapping[str, torch.Tensor]
@@ -174,5 +175,5 @@ def _write(path: Path, forms: dict[str, Form], tensors: Tensors) -> None:
 def _read(path: Path) -> dict[str, torch.Tensor]:
     return {
         name: tensor_from(stored.form, JoinedTensor.whole(stored).runs())
-        for name, stored in read_header(path).items()
+        for name, stored in read_header(Version(path)).items()
     }

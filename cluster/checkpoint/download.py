@@ -5,45 +5,29 @@ that it can get by Xet are left to it, since that is several times as fast.
 """
 
 import contextlib
-import hashlib
 import io
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import tenacity
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import http_get, is_xet_available, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, get_session, hf_raise_for_status
 from tqdm import tqdm
 
+from cluster.checkpoint.retries import Say, retried
+from cluster.disk import digests, memo
+from cluster.disk.digests import OnProgress
 from cluster.errors import ModelError
 
-_PASSING = 408, 429, 500, 502, 503, 504
+
+def download(name: str, commit: str, filename: str, on_progress: OnProgress, say: Say) -> Path:
+    return retried(lambda: _download(name, commit, filename, on_progress), say)
 
 
-def _is_passing(error: BaseException) -> bool:
-    cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
-    return isinstance(cause, HfHubHTTPError) and cause.response.status_code in _PASSING
-
-
-# The client retries a broken connection, but not every server error.
-with_retries = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_passing),
-    wait=tenacity.wait_exponential(max=30),
-    stop=tenacity.stop_after_attempt(7),
-    reraise=True,
-)
-
-
-@with_retries
-def download(
-    name: str, commit: str, filename: str, on_progress: Callable[[int, int], None]
-) -> Path:
+def _download(name: str, commit: str, filename: str, on_progress: OnProgress) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(name, filename, revision=commit)
     if isinstance(cached, str):
         return Path(cached)
@@ -57,9 +41,7 @@ def download(
     )
 
 
-def _fill_blob(
-    name: str, commit: str, filename: str, on_progress: Callable[[int, int], None]
-) -> None:
+def _fill_blob(name: str, commit: str, filename: str, on_progress: OnProgress) -> None:
     url = huggingface_hub.hf_hub_url(name, filename, revision=commit)
     remote = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True)
     # A large file's ETag is its SHA-256. Without one, a resumed download could not be verified.
@@ -83,17 +65,17 @@ def _fill_blob(
                     url, file, resume_size=done, headers=build_hf_headers(),
                     expected_size=remote.size, tqdm_class=reporter(on_progress),
                 )  # fmt: skip
-            file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if digest != remote.etag:
-            partial.unlink(missing_ok=True)
-            raise ModelError("it arrived damaged and was deleted, so try again")
-        with contextlib.suppress(FileNotFoundError):  # The other writer has finished.
-            partial.rename(blob)
+            file.flush()
+            if digests.of_file(file.fileno(), "sha256") != remote.etag:
+                partial.unlink(missing_ok=True)
+                raise ModelError("it arrived damaged and was deleted, so try again")
+            with contextlib.suppress(FileNotFoundError):  # The other writer has finished.
+                partial.rename(blob)
+                memo.remember(blob, file, "sha256", str(remote.etag))
         on_progress(remote.size, remote.size)
 
 
-def reporter(on_progress: Callable[[int, int], None]) -> Any:
+def reporter(on_progress: OnProgress) -> Any:
     """A progress bar for the Hub client that draws nothing and calls `on_progress`."""
 
     class Reporter(tqdm):
@@ -109,15 +91,18 @@ def reporter(on_progress: Callable[[int, int], None]) -> Any:
     return Reporter
 
 
-@with_retries
 def read_range(
     name: str, commit: str, filename: str, offset: int, length: int
 ) -> tuple[bytes, int]:
     """Up to `length` bytes of a file, and its whole size."""
     url = huggingface_hub.hf_hub_url(name, filename, revision=commit)
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
-    with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
-        hf_raise_for_status(response)
-        if "Content-Range" not in response.headers:
-            raise ModelError("the server does not send parts of files")
-        return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+
+    def read() -> tuple[bytes, int]:
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True) as response:
+            hf_raise_for_status(response)
+            if "Content-Range" not in response.headers:
+                raise ModelError("the server does not send parts of files")
+            return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+
+    return retried(read)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 import pydantic
 from pydantic import Field
 
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import Slice
-from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.checkpoint.tensor_file import Form
 from cluster.errors import ModelError
 from cluster.plan.split import LayerRange

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.meta import Folder
-from cluster.checkpoint.source import META_FILE, MODEL_FILE
 from cluster.errors import ConfigError, ModelError
 
 # Called with the current activity, the bytes done and the total bytes.

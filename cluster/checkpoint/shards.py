@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
 from cluster.checkpoint.meta import (
     PipelineMeta,
@@ -11,9 +12,17 @@ from cluster.checkpoint.meta import (
     rank_name,
     rank_names,
 )
-from cluster.checkpoint.source import META_FILE, MODEL_FILE
-from cluster.checkpoint.tensor_file import Checksum, StoredTensor, read_header, verify
+from cluster.checkpoint.tensor_file import StoredTensor, read_header
+from cluster.disk.memo import Content, Version, verified
 from cluster.errors import ModelError
+
+
+def rank_files(meta: PipelineMeta) -> dict[str, Content]:
+    """What each rank's file should hold, by its name."""
+    return {
+        f"{rank_name(rank)}/{MODEL_FILE}": Content(file.bytes, f"{file.crc32:08x}", "crc32")
+        for rank, file in enumerate(meta.files)
+    }
 
 
 class Shards:
@@ -24,7 +33,7 @@ class Shards:
         folder: Path,
         meta: PipelineMeta,
         on_verify: Callable[[str, int, int], None],
-        fetch: Callable[[str], Path | None] | None = None,
+        fetch: Callable[[str], Version | None] | None = None,
     ) -> None:
         """`fetch` finds a file that may not be in `folder` yet."""
         self._folder, self.meta, self._on_verify, self._fetch = folder, meta, on_verify, fetch
@@ -52,12 +61,11 @@ class Shards:
         if rank in self._headers:
             return self._headers[rank]
         filename = f"{rank_name(rank)}/{MODEL_FILE}"
-        path = self._fetch(filename) if self._fetch else self._folder / filename
-        if path is None or not path.is_file():
+        found = self._fetch(filename) if self._fetch else Version(self._folder / filename)
+        if found is None or not (path := found.path).is_file():
             return None
-        file = self.meta.files[rank]
-        verify(path, Checksum(file.bytes, file.crc32), partial(self._on_verify, filename))
-        header = read_header(path)
+        expected, on_progress = rank_files(self.meta)[filename], partial(self._on_verify, filename)
+        header = read_header(verified(path, expected, on_progress))
         listed = {
             name: form_of(record.form, record.parts()[rank])
             for name, record in self.meta.tensors.items()

@@ -1,53 +1,55 @@
 """Where a model's files are: a folder, GGUF files, or one commit of a Hub repository."""
 
 import contextlib
-import hashlib
+import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatch
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
-from cluster.checkpoint import hub
+from cluster.checkpoint import hub, own_folders, refusals
 from cluster.checkpoint.gguf import names as gguf_names
-from cluster.errors import ModelError
+from cluster.checkpoint.identity import (
+    ADAPTER_CONFIG,
+    INDEX_FILE,
+    MODEL_FILE,
+    Identity,
+    contents,
+    matching,
+    small_files_in,
+)
+from cluster.checkpoint.retries import Say, log_wait
+from cluster.checkpoint.tensor_file import read_header
+from cluster.disk import digests, memo
+from cluster.disk.digests import OnProgress
+from cluster.disk.memo import Version
+from cluster.errors import ModelError, one_line
 
-# Called with the bytes done and the total bytes.
-OnProgress = Callable[[int, int], None]
-
-MODEL_FILE, META_FILE = "model.safetensors", "sharding_meta.json"
-INDEX_FILE, _SHARD = "model.safetensors.index.json", "model*-of-*.safetensors"
-WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
-_PICKLES = "pytorch_model*.bin", "*.pt", "*.pth"
-# Not every JSON or text file, since a model's folder may hold its owner's own.
-_SMALL_FILES = (
-    "config.json", "generation_config.json", "*processor_config.json", "*quant*_config.json",
-    INDEX_FILE, META_FILE, gguf_names.GGUF_INDEX, "tokenizer*.json", "special_tokens_map.json",
-    "added_tokens.json", "*vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model",
-    "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja",
-)  # fmt: skip
-_LARGEST_SMALL_FILE = 256 << 20
+_WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Identifies the same files on every node. `commit` is None for a folder."""
+    """Says where to look on any node. `commit` is None for a folder.
+
+    With an `identity`, which `pinning.pinned` gives it, files that hold anything else are not used.
+    """
 
     name: str
     commit: str | None
     # A job's working directory is unpacked at another path on each node.
     relative_name: str | None = None
     gguf: tuple[str, ...] = ()  # The files in that folder or repository, if the model is GGUF.
-    stamp: str = field(default="", compare=False)  # It changes with a folder's files.
+    ignores_index: bool = False  # It has one, left over from weights that were saved earlier.
+    found_as: str = field(default="", compare=False)  # Its `version` when it was found.
+    identity: Identity | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> "ModelSource":
-        """`revision` is a branch, a tag or a commit of a Hub repository."""
+        """`revision` is a branch, a tag or a commit of a Hub repository. No weights are read."""
         path, (repository, _, quantization) = Path(model).expanduser(), model.partition(":")
         if path.exists() and revision:
             kind = "folder" if path.is_dir() else "file"
@@ -75,66 +77,111 @@ class ModelSource:
                 repository, commit, gguf=gguf_names.chosen(repository, names, quantization)
             )
         else:
-            source = cls(model, (path := hub.small_files(model, revision)).name)
-        if not source.gguf and not (path / "config.json").is_file():
-            advice = source._gguf_advice(source._listed()) or "it is not a Transformers model"
-            raise ModelError(f"{model} has no config.json, so {advice}")
-        if not (source.commit or source.gguf) and _lacks_index(os.listdir(path)):
-            raise source.no_weights()
-        return source if source.commit else replace(source, stamp=source._stamp())
+            source = cls(model, hub.small_files(model, revision).name)
+        if not source.gguf:
+            source._check_folder(model)
+            source = replace(source, ignores_index=source._has_left_over_index())
+        return replace(source, found_as=source.version())
 
     @property
-    def copies(self) -> Path:
-        """Where this node keeps what it has copied from others."""
-        return _cache("copies", self.name, self.commit, self.gguf, self.stamp)
+    def root(self) -> Path:
+        """The folder in which this node would have the model's own files."""
+        if self.commit:
+            return hub.cached_folder(self.name, self.commit)
+        mark = self.gguf[0] if self.gguf else "config.json"
+        places = [Path(place) for place in (self.name, self.relative_name) if place]
+        return next((place for place in places if (place / mark).is_file()), places[0])
+
+    @property
+    def kept_folder(self) -> Path:
+        """Where this node keeps the small files as they were when the model was pinned."""
+        assert self.identity
+        return own_folders.path_for(self.identity.small)
+
+    def version(self) -> str:
+        """It changes when this node's files do. It means nothing on another node."""
+        files = {} if self.gguf else small_files_in(self.root)
+        files |= self.weight_files() if self.gguf or not self.commit else {}
+        return digests.of_values({name: memo.key_of(files[name]) for name in sorted(files)})
 
     def folder(self) -> Path:
         """A local folder with the config, the tokenizer and the index of the weights."""
         if folder := self.local_folder():
             return folder
         if self.gguf and (self.commit or all(map(self.local, self.gguf))):
-            return self._describe_gguf()
-        if self.commit:
-            return hub.small_files(self.name, self.commit)
-        if not self.gguf and self.weight_files():  # A training checkpoint has no config.
-            return self._root()
-        raise self._absent()
+            own_folders.make(folder := self._described, self._describe_gguf)
+        elif self.commit:
+            folder = hub.small_files(self.name, self.commit)
+        elif self.gguf or not (self.weight_files() or self.local("config.json")):
+            raise self._absent()
+        else:  # A training checkpoint has no config.
+            folder = self.root
+        if changed := self.changed_in(folder):
+            raise ModelError(
+                f"{changed[0]} of {Path(self.name, *self.gguf[:1])} on this node is not as it was "
+                "when the model was started"
+            )
+        return folder
 
     def local_folder(self) -> Path | None:
         """The same, if it is on this node already."""
-        own = self._described() if self.gguf else self._root()
+        own = self._described if self.gguf else self.root
+        if self.identity:
+            return next((f for f in (own, self.kept_folder) if not self.changed_in(f)), None)
+        if self.gguf:
+            return own if own_folders.is_whole(own) else None
         with contextlib.suppress(ModelError):
-            if self.commit and not self.gguf:  # A download that was cut short leaves a folder too.
+            if self.commit:  # A download that was cut short leaves a folder too.
                 own = hub.small_files(self.name, self.commit, only_cached=True)
             if (own / "config.json").is_file():
                 return own
-        return copied if (copied := self.copies / "small").is_dir() else None
+        return None
+
+    def changed_in(self, folder: Path) -> list[str]:
+        """The small files that are not as they were pinned: altered, missing or new."""
+        if not self.identity:
+            return []
+        try:
+            found = contents(self.small_files(folder))
+        except (ModelError, OSError):
+            found = {}
+        return sorted({name for name, _ in found.items() ^ self.identity.small.items()})
 
     def local(self, filename: str) -> Path | None:
-        """One file, if it is on this node."""
-        return path if (path := self._root() / filename).is_file() else None
+        """One file, if it is on this node. It may hold anything: see `pinning.checked`."""
+        return path if (path := self.root / filename).is_file() else None
 
-    def small_files(self) -> dict[str, Path]:
+    def small_files(self, folder: Path | None = None) -> dict[str, Path]:
         """All that a node needs but the weights, by name. Empty unless this node has them."""
-        if not (folder := self.local_folder()):
+        if not (folder := folder or self.local_folder()):
             return {}
-        found = _matching(folder, _SMALL_FILES)
-        return {name: p for name, p in found.items() if p.stat().st_size <= _LARGEST_SMALL_FILE}
+        return own_folders.files_in(folder) if self.gguf else small_files_in(folder)
 
     def weight_files(self) -> dict[str, Path]:
         """Those that are on this node, by name."""
         if self.gguf:
             return {name: path for name in self.gguf if (path := self.local(name))}
-        return _matching(self._root(), WEIGHT_FILES)
+        return matching(self.root, _WEIGHT_FILES)
 
-    def fetch(self, filename: str, on_progress: OnProgress | None = None) -> Path | None:
+    def index(self) -> dict[str, str] | None:
+        """The file of each tensor, if there is a safetensors index."""
+        if self.ignores_index or not (path := self.folder() / INDEX_FILE).is_file():
+            return None
+        try:
+            return {k: os.fspath(v) for k, v in json.loads(path.read_bytes())["weight_map"].items()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ModelError(f"{path} is malformed: {one_line(error)}") from error
+
+    def fetch(
+        self, filename: str, on_progress: OnProgress = lambda *_: None, say: Say = log_wait
+    ) -> Path | None:
         """One file, downloaded if need be. None if the model has no such file."""
         if not self.commit:
             return self.local(filename)
         from cluster.checkpoint.download import download  # A folder needs none of its libraries.
 
         try:
-            return download(self.name, self.commit, filename, on_progress or (lambda *_: None))
+            return download(self.name, self.commit, filename, on_progress, say)
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
@@ -147,11 +194,11 @@ class ModelSource:
         if self.weight_files():
             return
         if not self.commit:
-            if not (self._root() / "config.json").is_file():
-                raise self._absent()
-            raise self.no_weights()
+            raise self.no_weights() if self.local("config.json") else self._absent()
+        if constants.HF_HUB_OFFLINE:  # It raises, and names the file.
+            self.fetch(min(self.gguf or (self.index() or {"": MODEL_FILE}).values()))
         try:
-            wanted = list(self.gguf or WEIGHT_FILES[:1])
+            wanted = list(self.gguf or _WEIGHT_FILES[:1])
             files = hub.snapshot(self.name, self.commit, allow_patterns=wanted, dry_run=True)
         except Exception as error:
             why = hub.reason(error)
@@ -160,73 +207,64 @@ class ModelSource:
             raise self.no_weights()
 
     def no_weights(self) -> ModelError:
-        """The error for a model that has no safetensors file, naming what it has instead."""
-        if _lacks_index(names := self._listed()):
-            return ModelError(f"{self.name} has its weights in several files, but no {INDEX_FILE}")
-        if advice := self._gguf_advice(names):
-            return ModelError(f"{self.name} has no safetensors weights, so {advice}")
-        for name in sorted(names):
-            if any(fnmatch(name, pattern) for pattern in _PICKLES):
-                return ModelError(
-                    f"{self.name} has no safetensors weights, only pickle files, which can run "
-                    f"code and are never loaded ({name})"
-                )
-        where = "" if self.commit else " on this node"
-        return ModelError(f"{self.name} has no safetensors weights{where} (no model.safetensors)")
+        return refusals.no_weights(self.name, self._listed(), bool(self.commit))
+
+    def _check_folder(self, model: str) -> None:
+        try:
+            names = os.listdir(self.root)
+        except FileNotFoundError:  # A repository may have no small files.
+            names = []
+        except OSError as error:
+            raise ModelError(f"cannot read {self.root}: {error.strerror}") from error
+        if ADAPTER_CONFIG in names or not self.commit:
+            refusals.check_no_adapter(model, self.root, {*names, *self._listed()})
+        if not self.local("config.json"):
+            advice = refusals.gguf_advice(self.name, self._listed(), bool(self.commit))
+            if self.commit and constants.HF_HUB_OFFLINE and not advice:
+                raise ModelError(f"cannot get config.json of {model}: {hub.NOT_CACHED}")
+            advice = advice or "it is not a Transformers model"
+            raise ModelError(f"{model} has no config.json, so {advice}")
+        refusals.check_weights_are_usual(model, self.root)
+        if not self.commit and refusals.lacks_index(names):
+            raise self.no_weights()
+
+    def _has_left_over_index(self) -> bool:
+        """Transformers reads a single file before an index, unless it is only a stray one."""
+        if self.commit or not (single := self.local(MODEL_FILE)) or not (index := self.index()):
+            return False
+        if MODEL_FILE in index.values():
+            return False
+        if not any(map(self.local, set(index.values()))):
+            return True
+        return 2 * len(index.keys() & read_header(Version(single)).keys()) > len(index)
 
     def _absent(self) -> ModelError:
         return ModelError(f"there is no model in {Path(self.name, *self.gguf[:1])} on this node")
 
-    def _root(self) -> Path:
-        if self.commit:
-            return hub.cached_folder(self.name, self.commit)
-        mark = self.gguf[0] if self.gguf else "config.json"
-        places = [Path(place) for place in (self.name, self.relative_name) if place]
-        return next((place for place in places if (place / mark).is_file()), places[0])
-
     def _listed(self) -> list[str]:
         """Only to make a message more exact."""
         with contextlib.suppress(ModelError, OSError):
-            return (
-                hub.listing(self.name, self.commit)[1] if self.commit else os.listdir(self._root())
-            )
+            return hub.listing(self.name, self.commit)[1] if self.commit else os.listdir(self.root)
         return []
 
-    def _gguf_advice(self, names: list[str]) -> str | None:
-        if not (models := gguf_names.models_among(names)):
-            return None
-        ending = f":{gguf_names.quantization_of(models[0])}" if self.commit else f"/{models[0]}"
-        return f"name one of its GGUF files, as in {self.name}{ending}"
-
-    def _stamp(self) -> str:
-        files = self.weight_files() | ({} if self.gguf else self.small_files())
-        stats = {name: path.stat() for name, path in sorted(files.items())}
-        return _digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
-
+    @property
     def _described(self) -> Path:
-        return _cache("gguf", self.name, self.gguf, self.commit or self._stamp(), _reader_version())
+        reader = metadata.version("transformers"), digests.of_code("checkpoint/gguf/**/*.py")
+        return own_folders.path_for(self.commit, self.gguf, self.found_as, reader)
 
-    def _describe_gguf(self) -> Path:
+    def _describe_gguf(self, folder: Path) -> None:
         from cluster.checkpoint.gguf.folder import write_folder
         from cluster.checkpoint.gguf.parts import open_parts
 
-        target = self._described()
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                paths = {name: self.local(name) for name in self.gguf}
-                parts = open_parts(paths, self.name, self.commit, Path(scratch))
-                write_folder(parts, written := Path(scratch, "folder"))
-                with contextlib.suppress(OSError):  # Another process was first.
-                    written.rename(target)
-        except OSError as error:
-            raise ModelError(f"cannot write in {target.parent}: {error.strerror}") from error
-        return target
-
-
-def _lacks_index(names: list[str]) -> bool:
-    in_shards = any(fnmatch(name, _SHARD) for name in names)
-    return in_shards and not {INDEX_FILE, "model.safetensors"} & set(names)
+        paths, before = {name: self.local(name) for name in self.gguf}, self.found_as
+        if self.identity:  # The files may be another node's equals, or have been put back.
+            before = self.version()
+            for name, path in paths.items():
+                if path and (expected := self.identity.weights.get(name)):
+                    memo.verified(path, expected)
+        write_folder(open_parts(paths, self.name, self.commit, folder.parent), folder)
+        if not self.commit and self.version() != before:
+            raise ModelError(f"{paths[self.gguf[0]]} was changed while it was being read")
 
 
 def _begins_as_gguf(path: Path) -> bool:
@@ -234,24 +272,3 @@ def _begins_as_gguf(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"GGUF"
     return False
-
-
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    paths = (path for pattern in patterns for path in folder.glob(pattern))
-    return {path.relative_to(folder).as_posix(): path for path in paths if os.path.isfile(path)}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
-
-
-def _cache(kind: str, *identity: object) -> Path:
-    import platformdirs  # Here, so that a folder loads on a machine without it.
-
-    return Path(platformdirs.user_cache_dir("stagecoach"), kind, _digest(identity))
-
-
-@cache
-def _reader_version() -> str:
-    code = sorted(Path(gguf_names.__file__).parent.glob("*.py"))
-    return _digest([metadata.version("transformers"), *map(Path.read_bytes, code)])

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from cluster.disk.memo import Version
 from cluster.errors import ModelError
 
 # By the name in a file: torch's name, and the bytes in one value.
@@ -56,8 +57,12 @@ class Readable(Protocol):
 
 class StoredTensor(NamedTuple):
     form: Form
-    path: Path
+    file: Version
     offset: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     def read(self, box: Box) -> np.ndarray:
         """Uses read() and not mmap, because mapped pages would count as this process's memory."""
@@ -68,38 +73,32 @@ class StoredTensor(NamedTuple):
             for end in (0, -1)
         )
         data = np.empty(last + 1 - first, np.uint8)
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + first)
-                if file.readinto(data.data) < len(data):
-                    raise ModelError(f"{self.path} was truncated while it was being read")
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        with self.file.open() as file:
+            file.seek(self.offset + first)
+            if file.readinto(data.data) < len(data):
+                raise ModelError(f"{self.path} was truncated while it was being read")
         return np.ndarray(tuple(map(len, box)), np.uint8, data.data, strides=strides)
 
 
 class Checksum(NamedTuple):
-    """CRC-32, since it is checked at every stage start and SHA-256 can be several times slower."""
-
     nbytes: int
     crc32: int
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(version: Version) -> dict[str, StoredTensor]:
     try:
         # The library checks that the header is sound and accounts for every byte of the file.
-        with path.open("rb") as file, safe_open(path, framework="np"):
+        with version.open() as file, safe_open(version.path, framework="np"):
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
-    except (SafetensorError, OSError) as error:
-        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
-        raise ModelError(f"cannot read {path}: {reason}") from error
+    except SafetensorError as error:
+        reason = f"it is truncated or damaged ({error})"
+        raise ModelError(f"cannot read {version.path}: {reason}") from error
     header.pop("__metadata__", None)
+    forms = {name: Form(entry["dtype"], tuple(entry["shape"])) for name, entry in header.items()}
     return {
-        name: StoredTensor(
-            Form(entry["dtype"], tuple(entry["shape"])), path, 8 + size + entry["data_offsets"][0]
-        )
-        for name, entry in header.items()
+        name: StoredTensor(form, version, 8 + size + header[name]["data_offsets"][0])
+        for name, form in forms.items()
     }
 
 
@@ -131,20 +130,3 @@ def write_tensors(
         file.flush()
         os.fsync(file.fileno())
     return Checksum(len(header) + end, crc32)
-
-
-def verify(path: Path, expected: Checksum, on_progress: Callable[[int, int], None]) -> None:
-    crc32 = 0
-    try:
-        if (size := path.stat().st_size) != expected.nbytes:
-            raise ModelError(
-                f"{path} is truncated or altered: it has {size} bytes, not {expected.nbytes}"
-            )
-        with path.open("rb") as file:
-            while data := file.read(RUN_BYTES):
-                crc32 = zlib.crc32(data, crc32)
-                on_progress(file.tell(), size)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
-    if crc32 != expected.crc32:
-        raise ModelError(f"{path} was altered: its checksum is not the one recorded")

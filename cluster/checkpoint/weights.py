@@ -1,6 +1,5 @@
 """Read chosen tensors, or slices of them, without holding any of them whole."""
 
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -9,11 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
-from cluster.checkpoint.files import Files, OnFile
+from cluster.checkpoint.files import Files
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
-from cluster.checkpoint.source import INDEX_FILE, META_FILE, MODEL_FILE, ModelSource
+from cluster.checkpoint.pinning import Report
+from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import DTYPES, Form, Readable
-from cluster.errors import ModelError, one_line
+from cluster.errors import ModelError
 
 if TYPE_CHECKING:
     from cluster.checkpoint.gguf.tensors import GgufTensors
@@ -32,15 +33,9 @@ class TensorInfo(NamedTuple):
 class Weights:
     """Safetensors, shards or GGUF. A file is downloaded when it is first needed."""
 
-    def __init__(
-        self,
-        source: ModelSource,
-        on_download: OnFile,
-        on_verify: OnFile = lambda *_: None,
-        files: Files | None = None,
-    ) -> None:
-        """`files` take the place of this node's own and of `on_download`."""
-        self._source, self._access = source, files or Files(source, on_download)
+    def __init__(self, source: ModelSource, report: Report, files: Files | None = None) -> None:
+        """`files` take the place of this node's own."""
+        self._source, self._access = source, files or Files(source, report)
         self._headers: dict[str, dict[str, Readable]] = {}
         self._files: dict[str, str] = {}
         self._shards: Shards | None = None
@@ -56,14 +51,14 @@ class Weights:
             # Imported here, so that an ordinary model loads on a machine without pydantic.
             from cluster.checkpoint import meta, shards
 
+            def on_verify(name: str, done: int, total: int) -> None:
+                report(f"checking {name}", done, total)
+
             if isinstance(found := meta.read_meta(folder), meta.PipelineMeta):
-                self._shards = shards.Shards(folder, found, on_verify, self._access.whole)
+                self._shards = shards.Shards(source.root, found, on_verify, self._access.whole)
                 return
-        if (index := folder / INDEX_FILE).is_file():
-            try:
-                self._files = dict(json.loads(index.read_bytes())["weight_map"])
-            except (ValueError, KeyError, TypeError) as error:
-                raise ModelError(f"{index} is malformed: {one_line(error)}") from error
+        if (index := source.index()) is not None:
+            self._files = index
         elif has_meta and self._access.header(MODEL_FILE) is None:
             raise ModelError(
                 f"{source.name} is a training checkpoint: merge it with `stagecoach consolidate`"
@@ -72,16 +67,12 @@ class Weights:
             self._files = dict.fromkeys(self._header(MODEL_FILE), MODEL_FILE)
 
     @classmethod
-    def reporting(
-        cls, source: ModelSource, on_progress: OnFile, files: Files | None = None
-    ) -> "Weights":
-        """`on_progress` is told what is being done, in words."""
-        return cls(
-            source,
-            lambda name, *done: on_progress(f"downloading {name}", *done),
-            lambda name, *done: on_progress(f"checking {name}", *done),
-            files,
-        )
+    def reporting(cls, source: ModelSource, report: Report, files: Files) -> "Weights":
+        return cls(source, report, files)
+
+    @property
+    def are_shards(self) -> bool:
+        return self._shards is not None
 
     def __contains__(self, name: str) -> bool:
         return name in (self._shards.meta.tensors if self._shards else self._files)

@@ -115,7 +115,7 @@ class Stage:
         plan = tensor_plan(traced_model, ranks, rank)
 
         traced_model.place(backend.device, backend.dtype)
-        weights = weights or Weights.reporting(source, on_progress)
+        weights = weights or Weights(source, on_progress)
         loader = Loader(traced_model, weights, backend, plan, self._group, kept or {}, weight_cache)
         mtp_model = None
         if mtp and any(end == len(traced_model.layers) for _, end in ranges):

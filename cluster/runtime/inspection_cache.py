@@ -1,46 +1,35 @@
 """What was found out about a model is kept on disk, since finding it needs seconds of imports."""
 
 import contextlib
-import hashlib
-import os
 import sys
-import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
 import cloudpickle
-import platformdirs
 
-import cluster
+from cluster.checkpoint.identity import contents, small_files_in
+from cluster.disk import caches, digests
 
 _T = TypeVar("_T")
 _KEPT = 32
 
 
 def remembered(model_folder: Path, settings: object, find: Callable[[], _T]) -> _T:
-    """`find` may depend on the model's JSON files, and on the `repr` of `settings`."""
-    folder = Path(platformdirs.user_cache_dir("stagecoach"), "models")
-    path = folder / _key(model_folder, settings)
-    with contextlib.suppress(Exception):  # A damaged file can raise any.
-        return cloudpickle.loads(path.read_bytes())
+    """`find` may depend on the model's small files, and on the `repr` of `settings`."""
+    path = caches.folder("models") / _key(model_folder, settings)
+    if stored := caches.read(path):
+        with contextlib.suppress(Exception):  # Another library may have moved a class.
+            return cloudpickle.loads(stored)
     found = find()
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(cloudpickle.dumps(found))
-        Path(file.name).replace(path)
-        for old in sorted(folder.iterdir(), key=lambda one: one.stat().st_mtime_ns)[:-_KEPT]:
-            old.unlink()
+    if _key(model_folder, settings) == path.name:  # Otherwise the files changed meanwhile.
+        caches.write(path, cloudpickle.dumps(found))
+        caches.keep_latest(path.parent.glob("*"), _KEPT)
     return found
 
 
 def _key(model_folder: Path, settings: object) -> str:
     versions = sys.version, *map(metadata.version, ("torch", "transformers"))
-    digest = hashlib.sha256(repr((str(model_folder), settings, versions)).encode())
-    code = Path(cluster.__file__).parent
-    for path in sorted([*code.rglob("*.py"), *code.rglob("*.txt"), *model_folder.glob("*.json")]):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    code, files = digests.of_code("**/*.py", "**/*.txt"), contents(small_files_in(model_folder))
+    return digests.of_values(str(model_folder), files, settings, versions, code)

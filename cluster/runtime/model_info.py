@@ -1,12 +1,13 @@
 """Find and describe a model, so that its faults show before any actor starts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from cluster.checkpoint.meta import Topology, read_topology
+from cluster.checkpoint.pinning import Report, pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP
@@ -73,13 +74,16 @@ class _Found(NamedTuple):
 
 def inspect_model(
     settings: PipelineSettings,
-    report: Callable[[str], None] = lambda _: None,
+    report: Report = lambda *_: None,
     with_rounded: bool = False,
 ) -> ModelInfo:
-    """Reads the config alone, and refuses settings that cannot work with it."""
-    chat_template = _read_template(path) if (path := settings.model.chat_template) else None
+    """Refuses settings that cannot work with the config, and only then pins the model.
+
+    `with_rounded` is for a plan, which starts no stage and so reads no weights.
+    """
+    chat_template = read_template(settings.model.chat_template)
     source = ModelSource.find(settings.model.model, settings.model.revision)
-    report(f"reading the config of {settings.model.model}")
+    report(f"reading the config of {settings.model.model}", 0, 0)
     chosen, folder = settings.model, source.folder()
     asked = _Asked(
         chosen.dtype,
@@ -97,6 +101,9 @@ def inspect_model(
     can_share_head = found.description.can_share_head and not shards
     check_settings(replace(found.description, can_share_head=can_share_head), settings)
     draft = inspect_draft(source, found.description, settings)
+    if not with_rounded:
+        source = pinned(source, report)
+        draft = draft and draft._replace(source=pinned(draft.source, report))
     draft_bytes = draft.memory_bytes if draft else 0
     as_served = partial(replace, draft_bytes=draft_bytes, can_share_head=can_share_head)
     return ModelInfo(
@@ -146,7 +153,9 @@ def _trace(folder: Path, asked: _Asked) -> _Found:
     return _Found(description, rounded, why_no_images, trace)
 
 
-def _read_template(path: str) -> str:
+def read_template(path: str | None) -> str | None:
+    if not path:
+        return None
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(_MOST_TEMPLATE_CHARACTERS + 1)

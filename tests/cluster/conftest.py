@@ -38,6 +38,7 @@ def machines(tiny_model):
         worker.environment["PYTHONPATH"] = f"{DISK}/site"
         for host in head, worker:
             host.environment["HF_HUB_CACHE"] = f"{DISK}/hub"
+            host.environment["XDG_CACHE_HOME"] = f"{DISK}/cache"  # Or they would share copies.
         head.start_ray()
         yield head, worker
 

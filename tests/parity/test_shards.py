@@ -62,7 +62,7 @@ def shard(source, out, *split):
 
 
 def weights_of(folder, on_verify=lambda *_: None):
-    return Weights(ModelSource(str(folder), None), print, on_verify)
+    return Weights(ModelSource(str(folder), None), on_verify)
 
 
 def tensors_in(folder):
@@ -146,7 +146,7 @@ def test_only_the_files_that_are_needed_are_checked(pristine):
     weights = weights_of(pristine, lambda name, *_: checked.add(name))
     weights.read(UP, Slice(0, 36, 72))
     weights.read("model.embed_tokens.weight")
-    assert checked == {"rank_3/model.safetensors"}
+    assert checked == {"checking rank_3/model.safetensors"}
 
 
 def test_missing_folders_are_named(shards, tmp_path):

@@ -14,7 +14,9 @@ from cluster.messages import Chunk, Sampling
 from cluster.model.loading import weight_cache
 from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import Stage
+from tests.parity.gguf.samples import sample
 from tests.support import tiny
+from tests.support.damage import damage, overwrite
 
 PLENTY = 10**9
 
@@ -27,16 +29,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "weights"
 
 
-def load(model, most_bytes=PLENTY, resident_bytes=None, **options):
+def load(model, most_bytes=PLENTY, resident_bytes=None, layers=4, **options):
     cache = WeightCache(source := ModelSource.find(model), "auto", most_bytes, resident_bytes)
-    stage = Stage(source, [(0, 4)], weight_cache=cache, **options)
+    stage = Stage(source, [(0, layers)], weight_cache=cache, **options)
     cache.save(lambda: True)
     return stage
 
 
-def logits(stage):
+def logits(stage, layers=4):
     stage.allocate(1)
-    return stage.forward((0, 4), [Chunk([5, 6, 7], 0, [0], Sampling(), 0)], {})["logits"]
+    return stage.forward((0, layers), [Chunk([5, 6, 7], 0, [0], Sampling(), 0)], {})["logits"]
 
 
 def mapped_bytes(folder):
@@ -84,6 +86,37 @@ def test_a_file_that_is_cut_short_or_of_other_weights_is_not_used(tmp_path, fold
     weights.write_bytes(data[:-9999] + bytes(9999))
     assert np.array_equal(logits(load(model)), changed := logits(load(model, 0)))
     assert not np.array_equal(changed, expected)
+
+
+@pytest.mark.parametrize("resident_bytes", [None, 0], ids=["read", "paged"])
+def test_any_damaged_file_is_found_bad_and_made_again(tiny_model, folder, resident_bytes):
+    expected = logits(load(tiny_model))
+    written = {path: path.read_bytes() for path in sorted(folder.iterdir())}
+    *others, first, second = written
+    for seed, path in enumerate(others):
+        damage(path, seed)
+    first.write_bytes(written[second])
+    assert np.array_equal(logits(load(tiny_model, PLENTY, resident_bytes)), expected)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == written
+
+
+def test_a_gguf_file_that_is_replaced_at_the_same_size_and_time_gives_its_own_weights(tmp_path):
+    path, data = tmp_path / "model.gguf", sample("qwen3").read_bytes()
+    path.write_bytes(data)
+    old = logits(load(str(path), layers=2), 2)
+    middle = len(data) * 3 // 4
+    overwrite(path, data[:middle] + bytes(3000) + data[middle + 3000 :])
+    new = logits(load(str(path), layers=2), 2)
+    assert np.array_equal(new, logits(load(str(path), 0, layers=2), 2))
+    assert not np.array_equal(new, old)
+
+
+def test_a_model_that_was_moved_or_given_another_template_keeps_its_files(tmp_path, folder):
+    load(tiny.save_model(tmp_path / "model"))
+    before, moved = set(folder.iterdir()), (tmp_path / "model").rename(tmp_path / "moved")
+    (moved / "chat_template.jinja").write_text("{{ messages }}")
+    load(str(moved))
+    assert set(folder.iterdir()) == before
 
 
 def test_the_cache_keeps_to_its_size(tiny_model, folder):

@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.token = None  # With one, the repository is gated.
         self.requests = 0
         self.outages = []  # Each is a method and the end of a path, to be answered once with 503.
+        self.limits = []  # The same with headers, to be answered once with 429.
         self.sent = []  # Each file that was sent to its end, and from which byte.
 
 
@@ -52,6 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
             if self.command == method and path.endswith(end):
                 hub.outages.remove((method, end))
                 return self._reply(503)
+        for method, end, headers in hub.limits:
+            if self.command == method and path.endswith(end):
+                hub.limits.remove((method, end, headers))
+                return self._reply(429, headers=headers)
         route = re.fullmatch(
             rf"(?:/api/models)?/{REPO}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         )

@@ -11,10 +11,16 @@ import pytest
 
 from cluster.checkpoint import copies
 from cluster.checkpoint.copies import Copies, PeerError, Span
+from cluster.checkpoint.identity import MODEL_FILE
+from cluster.checkpoint.pinning import pinned
 from cluster.checkpoint.source import ModelSource
+from cluster.disk.memo import Version
 from cluster.errors import ModelError
 from cluster.runtime.file_server import FileServer, holdings
 from tests.parity.gguf.samples import sample
+from tests.support.damage import damage, flip_a_bit
+
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 CHUNK = 100
 DATA = random.Random(0).randbytes(2000)
@@ -29,7 +35,7 @@ def fetch(tmp_path, monkeypatch):
 
     def fetch(chunks):
         for number, wanted in enumerate(chunks):
-            crc32, data = copies.answer(path, *wanted)
+            crc32, data = copies.answer(Version(path), *wanted)
             fetch.sent += [len(data)] if data else []
             yield crc32, fetch.fault(number, data)
 
@@ -52,15 +58,29 @@ def test_a_copy_that_fails_is_not_used_and_goes_on_from_what_is_right(tmp_path, 
     with store.path(SPAN).with_suffix(".partial").open("r+b") as file:
         file.write(b"as after a power cut")
     fetch.sent, fetch.fault = [], lambda _, data: data
-    assert store.copy(SPAN, fetch, progress.append).read_bytes() == DATA[17:1067]
+    assert store.copy(SPAN, fetch, progress.append).path.read_bytes() == DATA[17:1067]
     assert fetch.sent == [100] * 5 + [50] and progress[-1] == SPAN.nbytes
     store.copy(SPAN, lose, lose)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_copy_that_was_damaged_later_is_not_used_and_is_mended(tmp_path, fetch, seed):
+    store = Copies(tmp_path / "copies" / "model")
+    copy = store.copy(SPAN, fetch, print).path
+    assert store.get(SPAN).path == copy
+    damage(copy.with_suffix(".digest") if seed == 5 else copy, seed)
+    assert store.get(SPAN) is None
+    fetch.sent = []
+    store.copy(SPAN, fetch, print)
+    assert store.get(SPAN).path.read_bytes() == DATA[17:1067]
+    assert len(fetch.sent) == 1 or seed  # For one flipped bit.
+
+
 def test_a_full_disk_loses_other_models_copies_and_then_says_so(tmp_path, monkeypatch):
     (other := tmp_path / "other").mkdir()
-    usage = namedtuple("usage", "free")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(0 if other.exists() else 1 << 30))
+    (other / "tensor").write_bytes(bytes(SPAN.nbytes))
+    monkeypatch.setattr(copies, "_SPARE_BYTES", 1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(1 << 30))
     Copies(tmp_path / "model").make_room([SPAN])
     assert not other.exists()
     with pytest.raises(ModelError, match=r"which has 1,073,741,824 free.*XDG_CACHE_HOME"):
@@ -77,14 +97,24 @@ def test_a_node_gives_no_file_but_the_models(tiny_model, tmp_path, name):
     server = FileServer(source)
     assert server.read(Span("config.json", 0, 1), None)[1] == b"{"
     assert list(holdings(source).weights) == ["model.safetensors"]
+    assert server.prepare(name) == "it has no such file"
     for ask in server.header, lambda name: server.read(Span(name, 0, 9), None):
         with pytest.raises(ModelError, match="not a file of the model"):
             ask(name)
 
 
-def test_a_peer_cannot_name_a_file_outside_the_copies(tmp_path):
-    with pytest.raises(PeerError, match="not the name of a model's file"):
-        Copies(tmp_path / "model").keep_small_files(tmp_path / "small", {"../x": tmp_path})
+def test_a_node_gives_no_weights_but_those_that_were_pinned(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    server = FileServer(source := pinned(ModelSource.find(str(folder))))
+    assert (
+        server.prepare(MODEL_FILE) is None and server.read(Span(MODEL_FILE, 8, 1), None)[1] == b"{"
+    )
+    flip_a_bit(folder / MODEL_FILE, -1)
+    with pytest.raises(ModelError, match="was changed while it was being read"):
+        server.read(Span(MODEL_FILE, 8, 1), None)
+    assert "not of the model that was started" in FileServer(source).prepare(MODEL_FILE)
+    flip_a_bit(folder / "config.json", -1)
+    assert not holdings(source).small
 
 
 def test_a_new_process_knows_what_its_hub_cache_holds(tmp_path):

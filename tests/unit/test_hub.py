@@ -4,17 +4,23 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 from dataclasses import replace
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from cluster.checkpoint import download
+from cluster.checkpoint.files import Files
+from cluster.checkpoint.pinning import identity_of, pinned
 from cluster.checkpoint.source import ModelSource
+from cluster.disk import digests, memo
 from cluster.errors import ModelError
 from cluster.model.stage import Stage
 from tests.support import tiny
+from tests.support.damage import flip_a_bit
 from tests.support.live import wait_until
 from tests.support.stand_in_hub import REPO, serving_as_the_hub
 
@@ -119,6 +125,113 @@ def test_offline_mode_serves_what_is_cached_and_names_what_is_not(hub, monkeypat
     with pytest.raises(ModelError, match=r"cannot get model-.* HF_HUB_OFFLINE"):
         Stage(ModelSource.find(REPO), [(3, 4)])
     assert hub.requests == requests
+
+
+@pytest.fixture
+def snapshot(hub, revisions, tmp_path):
+    """All of a repository that has more files than a model needs, in the cache."""
+    hub.folders[hub.commits["single"]] = copy = shutil.copytree(revisions["single"], tmp_path / "m")
+    tiny.byte_tokenizer().save_pretrained(copy)
+    for name in "all_results.json", "merges.txt", "vocab.json", "tiny-Q8_0.gguf":
+        (copy / name).write_text("{}")
+    source = ModelSource.find(REPO, "single")
+    source.fetch("tiny-Q8_0.gguf")
+    return source.fetch(FILE).parent
+
+
+def test_offline_mode_serves_a_snapshot_that_lacks_only_what_is_not_read(snapshot, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in "all_results.json", "merges.txt", "vocab.json":
+        (snapshot / name).unlink()
+    source = pinned(ModelSource.find(REPO, "single"))
+    source.check_access()
+    assert source.folder() == snapshot and Stage(source, [(0, 4)], warm=False).weight_bytes
+    (snapshot / "config.json").unlink()
+    assert ModelSource.find(f"{REPO}:Q8_0", "single").gguf == ("tiny-Q8_0.gguf",)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [FILE, "config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"],
+)
+def test_offline_mode_names_a_file_that_is_needed(snapshot, monkeypatch, name):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (snapshot / name).unlink()
+    with pytest.raises(ModelError, match=f"cannot get {name} of {REPO}: .* HF_HUB_OFFLINE"):
+        ModelSource.find(REPO, "single").check_access()
+
+
+def test_weights_that_were_damaged_in_the_hubs_cache_are_fetched_again(snapshot, monkeypatch):
+    source, whole = pinned(ModelSource.find(REPO, "single")), (snapshot / FILE).read_bytes()
+    flip_a_bit(snapshot / FILE, -1)
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=f"{FILE} was altered"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        Files(source, print).whole(FILE)
+    assert Files(source, print).whole(FILE).path.read_bytes() == whole
+
+
+def test_weights_that_the_user_put_in_the_hubs_cache_are_refused_and_kept(snapshot):
+    (snapshot / FILE).unlink()
+    (snapshot / FILE).write_bytes(b"my own")
+    with pytest.raises(ModelError, match=f"{FILE} was altered"):
+        Files(pinned(ModelSource.find(REPO, "single")), print).whole(FILE)
+    assert (snapshot / FILE).read_bytes() == b"my own"
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_download_changes_no_identity_and_is_not_read_a_second_time(hub, monkeypatch):
+    monkeypatch.setattr(memo, "LEAST_BYTES", 1)
+    source = pinned(ModelSource.find(REPO, "single"))
+    source.fetch(FILE)
+    assert identity_of(ModelSource.find(REPO, "single")) == source.identity
+    monkeypatch.setattr(digests, "of_file", None)
+    assert Files(source, print).whole(FILE).stamp
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    usual, seconds = time.sleep, []
+    monkeypatch.setattr(time, "sleep", lambda s: seconds.append(s) if s >= 1 else usual(s))
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("method", "end", "headers"),
+    [
+        ("GET", "/single", {"RateLimit": '"api";r=0;t=280'}),
+        ("HEAD", "config.json", {"RateLimit": '"resolvers";r=0;t=280'}),
+        ("GET", "config.json", {"Retry-After": 280}),
+        ("HEAD", FILE, {"Retry-After": 280}),
+        ("GET", FILE, {"RateLimit": '"resolvers";r=0;t=280'}),
+    ],
+)
+def test_a_rate_limit_is_waited_out_as_told_and_that_is_said(
+    hub, slept, caplog, method, end, headers
+):
+    hub.limits += [(method, end, headers)] * 2
+    said = []
+    found = Files(ModelSource.find(REPO, "single"), lambda what, *_: said.append(what)).whole(FILE)
+    assert found.path.is_file() and not hub.limits and set(slept) == {281}
+    assert "the Hub limits requests: waiting 281 s, as it asks" in said + caplog.messages
+
+
+def test_a_rate_limit_may_give_a_date_and_a_very_long_one_is_an_error(hub, slept):
+    in_100_s = formatdate(time.time() + 100, usegmt=True)
+    hub.limits += [("GET", "/single", {"Retry-After": after}) for after in (in_100_s, 86400)]
+    with pytest.raises(ModelError, match="limits requests for another 86,401 s"):
+        ModelSource.find(REPO, "single")
+    assert len(slept) == 1 and 1 < slept[0] <= 101
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_a_repository_with_an_adapter_is_refused(hub, revisions, tmp_path, has_model):
+    hub.folders[hub.commits["single"]] = folder = tmp_path / "m"
+    shutil.copytree(revisions["single"], folder) if has_model else folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
+    (folder / "adapter_model.safetensors").write_text("never opened")
+    words = "has an adapter beside its model" if has_model else "is an adapter for some/base"
+    with pytest.raises(ModelError, match=words):
+        ModelSource.find(REPO, "single")
 
 
 def test_pickled_weights_are_refused_without_being_fetched(hub):

@@ -9,6 +9,7 @@ import pytest
 
 from cluster.config import load_settings
 from cluster.runtime.model_info import inspect_model
+from tests.support.damage import damage
 
 
 @pytest.fixture
@@ -41,8 +42,10 @@ def test_another_config_or_setting_is_inspected_anew(model):
     assert len(described(model).layers) == 3
 
 
-def test_a_damaged_entry_is_replaced(model, tmp_path):
+@pytest.mark.parametrize("seed", range(2))
+def test_a_damaged_entry_is_replaced(model, tmp_path, seed):
     expected = described(model)
     [entry] = (tmp_path / "cache/stagecoach/models").iterdir()
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert described(model) == expected and entry.stat().st_size > 100
+    damage(entry, seed)
+    damaged = entry.read_bytes()
+    assert described(model) == expected and entry.read_bytes() != damaged

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import Slice, form_of
 from cluster.checkpoint.meta import (
     STATE_FILE,
@@ -15,7 +16,7 @@ from cluster.checkpoint.meta import (
     rank_name,
 )
 from cluster.checkpoint.output import OnProgress, copy_companions, counter, new_folder, write_json
-from cluster.checkpoint.source import META_FILE, MODEL_FILE, ModelSource
+from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, write_tensors
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
@@ -56,7 +57,7 @@ def write_shards(
         for rank in range(degree)
     ]
     with new_folder(out) as scratch:
-        weights = Weights.reporting(source, on_progress)
+        weights = Weights(source, on_progress)
         forms = weights.forms()
         weight_map = WeightMap(traced_model, weights)
         shares = [_share(traced_model, weight_map, topology, stage, plan) for stage, plan in plans]

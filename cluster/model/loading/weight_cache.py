@@ -1,26 +1,25 @@
 """Packed weights on a CPU node's disk. A stage reads them in place of packing, or pages them.
 
 A file has the arrays of one matrix, or of one stack of experts, in the order of their allocation.
+Each is followed by its digest, and is checked before it is used.
 """
 
 import contextlib
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import platformdirs
 import torch
 import transformers
 from filelock import FileLock
 
-import cluster
+from cluster.checkpoint.pinning import identity_of
 from cluster.checkpoint.source import ModelSource
+from cluster.disk import caches, digests
 from cluster.errors import ModelError, one_line
 from cluster.kernels.cpu.memory import Arena
 
@@ -32,8 +31,12 @@ _ALIGNMENT = 64
 Load = Callable[[bool], Any]
 
 
+class _DamageError(Exception):
+    pass
+
+
 def folder() -> Path:
-    return Path(platformdirs.user_cache_dir("stagecoach"), "weights")
+    return caches.folder("weights")
 
 
 class WeightCache:
@@ -48,12 +51,12 @@ class WeightCache:
 
         Weights past the first `resident_bytes` are paged, whatever `most_bytes` is.
         """
-        self._identity = repr((_identity_of(source), settings, _packing_version()))
+        self._identity = identity_of(source).digest, settings, _packing_version()
         self._most_bytes, self.resident_bytes = most_bytes, resident_bytes
         self._unsaved: list[tuple[Path, list[np.ndarray]]] = []
 
     def load(self, key: object, arena: Arena, load: Load, is_paged: bool) -> Any:
-        path = folder() / hashlib.sha256(f"{self._identity}{key!r}".encode()).hexdigest()[:40]
+        path = folder() / digests.of_values(self._identity, key)
         if (self._most_bytes or is_paged) and (weight := _stored(path, arena, load, is_paged)):
             return weight
         arrays = list[np.ndarray]()
@@ -90,32 +93,40 @@ class WeightCache:
 
 
 def _stored(path: Path, arena: Arena, load: Load, is_paged: bool) -> Any:
-    """None unless its file is there, and whole."""
-    with contextlib.suppress(OSError, EOFError), path.open("rb", buffering=0) as file:
+    """None unless its file is there, and as it was written."""
+    with contextlib.suppress(OSError, _DamageError), path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         # Torch's mapping keeps no descriptor open, and a stage may have thousands.
         mapped = torch.from_file(str(path), False, size, dtype=torch.uint8) if is_paged else None
 
         def take(count: int) -> np.ndarray:
-            if (start := file.tell()) + count > size:
-                raise EOFError
+            if (start := file.tell()) + _padded(count) > size:
+                raise _DamageError
             array = _read(file, arena.take(count)) if mapped is None else mapped.numpy()[start:]
-            file.seek(start + _padded(count))
-            return array[:count]
+            ending = _ending(path, start, array := array[:count])
+            file.seek(start + count)
+            if file.read(len(ending)) != ending:
+                raise _DamageError
+            return array
 
         with _allocating(arena, take):
             weight = load(False)
-        with contextlib.suppress(OSError):
-            path.touch()
+        caches.mark_used(path)
         return weight if file.tell() == size else None
     return None
+
+
+def _ending(path: Path, start: int, array: np.ndarray) -> bytes:
+    """What follows an array in its file."""
+    seal = caches.seal(path, start.to_bytes(8), array.data)
+    return seal.ljust(_padded(len(array)) - len(array), b"\0")
 
 
 def _read(file: BinaryIO, array: np.ndarray) -> np.ndarray:
     rest = array.data
     while rest:
         if not (count := file.readinto(rest)):  # type: ignore[attr-defined]
-            raise EOFError
+            raise _DamageError
         rest = rest[count:]
     return array
 
@@ -125,23 +136,16 @@ def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         with (unfinished := Path(scratch, "file")).open("wb") as file:
             for array in arrays:
-                file.writelines([array.data, bytes(-len(array) % _ALIGNMENT)])
+                file.writelines([array.data, _ending(path, file.tell(), array)])
             file.flush()
-            os.fsync(file.fileno())  # Or a crash could leave zeros under its name.
+            os.fsync(file.fileno())  # Or a whole stage's unwritten pages would pile up in memory.
         unfinished.replace(path)
 
 
 def _make_room(size: int, most_bytes: int) -> bool:
-    files = [(path.stat(), path) for path in folder().rglob("*") if path.is_file()]
-    used, disk = sum(stat.st_size for stat, _ in files), shutil.disk_usage(folder())
+    used, disk = caches.size_of(folder()), shutil.disk_usage(folder())
     excess = max(used + size - most_bytes, size + _FREE_SHARE * disk.total - disk.free)
-    if excess > used:
-        return False
-    for stat, path in sorted(files, key=lambda pair: pair[0].st_mtime):
-        if excess > 0:
-            path.unlink()
-            excess -= stat.st_size
-    return True
+    return caches.evict(folder().iterdir(), excess)
 
 
 @contextlib.contextmanager
@@ -154,30 +158,17 @@ def _allocating(arena: Arena, source: Callable[[int], np.ndarray]) -> Iterator[N
 
 
 def _padded(size: int) -> int:
+    size += digests.DIGEST_BYTES
     return size + -size % _ALIGNMENT
 
 
-def _identity_of(source: ModelSource) -> object:
-    if source.commit:
-        return source.name, source.commit, source.gguf
-    root = source.folder().resolve()
-    files = (
-        path for kind in ("*.safetensors", "*.json", "*/*.safetensors") for path in root.glob(kind)
-    )
-    stats = ((str(path), path.stat()) for path in sorted(files) if path.exists())
-    own = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    return own, source.stamp  # The weights may be another node's.
-
-
-@cache
 def _packing_version() -> str:
     """The layout depends on this code, on Transformers' conversions and on the processor."""
     from cluster.kernels.cpu import (
         simd,
     )  # Every worker imports this file, and a GPU's has no Numba.
 
-    root, digest = Path(cluster.__file__).parent, hashlib.sha256()
-    for pattern in "quantization.py", "checkpoint/**/*.py", "kernels/cpu/*.py", "model/**/*.py":
-        for path in sorted(root.glob(pattern)):
-            digest.update(path.read_bytes())
-    return f"{digest.hexdigest()} {transformers.__version__} {simd.FEATURES}"
+    code = digests.of_code(
+        "quantization.py", "checkpoint/**/*.py", "kernels/cpu/*.py", "model/**/*.py"
+    )
+    return f"{code} {transformers.__version__} {simd.FEATURES}"

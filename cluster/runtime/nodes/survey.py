@@ -8,9 +8,11 @@ from typing import Any
 
 import ray
 
+from cluster.checkpoint import pinning
 from cluster.checkpoint.meta import present_ranks, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ClusterSettings
+from cluster.disk.memo import Content
 from cluster.errors import ModelError, PipelineError
 from cluster.plan.nodes import Link, Node
 from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources
@@ -82,8 +84,8 @@ def probes(nodes: Sequence[Node]) -> Iterator[list[Any]]:
 def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> list[Node]:
     """`nodes` with their real free memory and, if `timed`, their speeds and links."""
     usable = [node for node in nodes if node.slots]
-    here = ray.get_runtime_context().get_node_id()
-    if not timed and all(node.id == here and not node.gpus for node in usable):
+    # On any other Ray, only a worker has the environment in which its limit on memory is set.
+    if not timed and is_private(nodes) and not any(node.gpus for node in usable):
         found = [_limited(node, cpu_resources(), settings) for node in usable]
     else:
         with probes(usable) as actors:
@@ -96,7 +98,12 @@ def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> l
 
 
 def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSettings) -> None:
-    """Raises if no node can get the weights. If one is slow to say, the stages will find out."""
+    """Raises if no node can get the weights. If one is slow to say, the stages will find out.
+
+    It also completes the source's identity, with the files that the command's node lacks.
+    """
+    if source.identity and source.identity.missing:
+        pinning.complete(source.identity, _weights_on(nodes, source))
     if not (why := _why_no_access(source)):
         return
     here, check = ray.get_runtime_context().get_node_id(), ray.remote(_why_no_access).options
@@ -104,6 +111,29 @@ def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSe
     with contextlib.suppress(ray.exceptions.RayError):
         if all(ray.get(calls, timeout=settings.stage_timeout)):
             raise ModelError(f"no node can load the model: {why}")
+
+
+def _weights_on(nodes: Sequence[Node], source: ModelSource) -> dict[str, dict[str, Content]]:
+    """By each node's address. A first reading takes long, so only a node's death ends the wait."""
+    look, found = ray.remote(_own_weights).options, {}
+    calls = {n: look(num_cpus=0, max_retries=0, **on_node(n)).remote(source) for n in _ids(nodes)}
+    for node in nodes:
+        while not ray.wait([calls[node.id]], timeout=1)[0]:
+            if node.id not in _ids(all_nodes(use_gpus=False)):
+                break
+        with contextlib.suppress(ray.exceptions.RayError):
+            found[node.address] = ray.get(calls[node.id], timeout=1)
+    return found
+
+
+def _ids(nodes: Sequence[Node]) -> list[str]:
+    return [node.id for node in nodes]
+
+
+def _own_weights(source: ModelSource) -> dict[str, Content]:
+    assert source.identity
+    is_useful = any(map(source.local, source.identity.missing)) and pinning.has_same_config(source)
+    return pinning.local_contents(source, source.identity.weights) if is_useful else {}
 
 
 def _why_no_access(source: ModelSource) -> str | None:
@@ -137,10 +167,7 @@ def rank_folders(
 
 
 def _own_rank_folders(source: ModelSource) -> list[int]:
-    try:
-        return present_ranks(source.folder())
-    except ModelError:
-        return []
+    return present_ranks(source.root) if pinning.has_same_shards(source) else []
 
 
 def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
