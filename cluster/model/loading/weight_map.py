@@ -31,6 +31,8 @@ from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.vision import VisionModel
 from cluster.model.layers.experts import is_experts
+from cluster.model.layers.linear import PackedLinear
+from cluster.model.loading import unused
 
 # The conversions that only stack experts or join their columns, and so need no floats.
 _STACKING = [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)], [(Concatenate, 1)]
@@ -223,9 +225,14 @@ class WeightMap:
                 each = name.replace(rule.target_patterns[0], target)
                 sources = self._converted.setdefault(each, (rule, {}, name))[1]
                 sources.setdefault(pattern, []).append(stored)
+        self._unplaced = {name: self._plain[name] for name in self._plain.keys() - wanted}
+        if type(traced_model) is TracedModel:  # The others hold only a part of the checkpoint.
+            unused.check_unplaced(traced_model, dict(sorted(self._unplaced.items())))
 
     def find(self, name: str, shape: torch.Size) -> Entry:
-        module = self._model.get_submodule(name.rpartition(".")[0])
+        module = self._model.get_submodule(path := name.rpartition(".")[0])
+        if isinstance(module, PackedLinear) and (bias := self._unplaced.get(f"{path}.bias")):
+            unused.check_no_bias(self._weights.plain, bias)
         for alias in (name, _FORMER_NAMES.get(name, name), self._ties.get(name, name)):
             if stored := self._plain.get(alias):
                 if getattr(module, name.rpartition(".")[2]).is_floating_point():
