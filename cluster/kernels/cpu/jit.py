@@ -1,6 +1,6 @@
 """Compile kernels once, and keep them on disk."""
 
-import hashlib
+import io
 import os
 import shutil
 import tempfile
@@ -11,21 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numba
-import platformdirs
 from filelock import FileLock
-from numba.core.caching import UserProvidedCacheLocator
+from numba.core import caching
 
-from cluster import messages
+from cluster.disk import caches, digests
 from cluster.scratch import scratch_folder
 
 
 @cache
 def cache_folder() -> Path:
     """Named by a hash of all kernel sources, since Numba misses changes to a kernel's callees."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(messages.__file__)]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("stagecoach")
-    folder = Path(root, "kernels", digest)
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or caches.folder(""))
+    folder = root / "kernels" / digests.of_code("kernels/cpu/*.py", "messages.py")[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -46,7 +43,7 @@ def _writable_copy(folder: Path) -> Path:
     return copy
 
 
-class Locator(UserProvidedCacheLocator):
+class Locator(caching.UserProvidedCacheLocator):
     """Numba keys its cache by source path, so it would recompile for every Ray job."""
 
     @classmethod
@@ -60,14 +57,30 @@ class Locator(UserProvidedCacheLocator):
         return cache_folder().name
 
 
+class _CheckedFiles(caching.IndexDataCacheFile):
+    """Numba would fail on a damaged file at every start, or run it. This makes it a miss."""
+
+    @contextmanager
+    def _open_for_write(self, path: str) -> Iterator[io.BytesIO]:
+        yield (written := io.BytesIO())
+        caches.write(Path(path), written.getvalue())  # Numba's reader ignores what this adds.
+
+    def _load_index(self) -> dict[object, str]:
+        return super()._load_index() if caches.read(Path(self._index_path)) else {}
+
+    def _load_data(self, name: str) -> object:
+        return super()._load_data(name) if caches.read(Path(self._data_path(name))) else None
+
+
 @contextmanager
 def cached() -> Iterator[None]:
-    previous = numba.config.CACHE_LOCATOR_CLASSES
+    previous = numba.config.CACHE_LOCATOR_CLASSES, caching.IndexDataCacheFile
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
+    caching.IndexDataCacheFile = _CheckedFiles
     try:
         yield
     finally:
-        numba.config.CACHE_LOCATOR_CLASSES = previous
+        numba.config.CACHE_LOCATOR_CLASSES, caching.IndexDataCacheFile = previous
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
