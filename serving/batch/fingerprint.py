@@ -1,4 +1,7 @@
-"""Row ids, which hash the model and the request. Changing them breaks resuming older outputs."""
+"""Row ids and `precision`, which are a stored format: changing them breaks resuming older outputs.
+
+An id only samples the model's files. It is `conditions` that tells any two models apart.
+"""
 
 import hashlib
 import os

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from cluster.errors import BatchError
+from serving.batch.conditions import Conditions, differences
 from serving.batch.fingerprint import ID_START
 from serving.batch.lines import BadLine, Request
 
@@ -16,10 +17,13 @@ ELSEWHERE = "It was left as it is: choose another output file"
 
 
 class Output:
-    def __init__(self, path: Path, file: BinaryIO, prefix: str, precision: str) -> None:
+    def __init__(
+        self, path: Path, file: BinaryIO, prefix: str, precision: str, conditions: Conditions
+    ) -> None:
         """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`."""
         self.path, self._file, self._prefix = path, file, prefix
-        self._precision = precision
+        self._precision, self._conditions = precision, conditions
+        self._earlier_conditions: Conditions | None = None
         self.earlier: dict[str, int] = {}  # Line numbers of earlier runs' rows, by key.
         self.failures, self.first_failure = 0, ""
         self._torn_bytes, self._ends_line = 0, True
@@ -27,6 +31,13 @@ class Output:
             reader.seek(0)
             for number, line in enumerate(reader, 1):
                 self._read(number, line)
+
+    def confirm(self, conditions: Conditions) -> None:
+        """With what the pipeline really runs, before the first row is added."""
+        if changed := differences(conditions, self._conditions):
+            raise BatchError(f"the pipeline started with {changed[0]}: the files have just changed")
+        self._conditions = conditions
+        self._check(self._earlier_conditions)
 
     def mend(self) -> None:
         """Drop a truncated last row. Call it only once the file is known to match the input."""
@@ -44,8 +55,9 @@ class Output:
         self._add(line, None, {"code": line.code, "message": line.message})
 
     def _add(self, line: Request | BadLine, response: Any, error: Any) -> None:
-        row = {"id": self._prefix + line.key, "custom_id": line.custom_id}
+        row: dict[str, object] = {"id": self._prefix + line.key, "custom_id": line.custom_id}
         row |= {"response": response, "error": error, "precision": self._precision}
+        row |= {"made_with": self._conditions}
         self._append(json.dumps(row, separators=(",", ":"), allow_nan=False).encode() + b"\n")
         self._count(row)
 
@@ -61,9 +73,12 @@ class Output:
         try:
             row = json.loads(line)
             is_row = row["id"].startswith(ID_START)
+            then = {k: str(v) for k, v in row["made_with"].items()} if "made_with" in row else None
             self._count(row)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             is_row = False
+        if is_row:
+            self._check(then)
         if is_row and row["id"].startswith(self._prefix):
             if (precision := row.get("precision", self._precision)) != self._precision:
                 raise BatchError(
@@ -78,6 +93,14 @@ class Output:
         else:
             raise BatchError(f"line {number} of {self.path} is not a batch row. {ELSEWHERE}")
 
+    def _check(self, then: Conditions | None) -> None:
+        """Older rows do not say what they were made with, and only their ids tell."""
+        if then and (changed := differences(then, self._conditions)):
+            raise BatchError(
+                f"{self.path} holds answers made with {', '.join(changed[:5])}. {ELSEWHERE}"
+            )
+        self._earlier_conditions = then or self._earlier_conditions
+
     def _is_torn(self, line: bytes) -> bool:
         start = f'{{"id":"{self._prefix}'.encode()
         if self.earlier:
@@ -91,7 +114,7 @@ class Output:
 
 
 @contextlib.contextmanager
-def opened(path: Path, prefix: str, precision: str) -> Iterator[Output]:
+def opened(path: Path, prefix: str, precision: str, conditions: Conditions) -> Iterator[Output]:
     with contextlib.ExitStack() as stack:
         with _writing(path):
             if path.exists() and not path.is_file():
@@ -103,7 +126,7 @@ def opened(path: Path, prefix: str, precision: str) -> Iterator[Output]:
                 raise BatchError(f"another run is writing {path}") from None
             except OSError:
                 pass  # Not every file system has locks.
-            output = Output(path, file, prefix, precision)
+            output = Output(path, file, prefix, precision, conditions)
         yield output
         with _writing(path):
             os.fsync(file.fileno())

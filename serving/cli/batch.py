@@ -6,12 +6,15 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from cluster.checkpoint.pinning import identity_of, pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
+from cluster.runtime.model_info import read_template
+from serving.batch.conditions import WEIGHTS, conditions_of
 from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import Job, resumed
 from serving.cli.arguments import settings_of
-from serving.cli.progress import counting
+from serving.cli.progress import Progress, counting
 
 _JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of a job.
 
@@ -19,14 +22,22 @@ _JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
     source, target = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
-    prefix = model_prefix(ModelSource.find(settings.model.model, settings.model.revision))
+    template = read_template(settings.model.chat_template)
+    with Progress() as progress:
+        found = ModelSource.find(settings.model.model, settings.model.revision)
+        identity = identity_of(pinned(found, progress.step))
+    conditions = conditions_of(identity, template, settings)
+    if identity.missing:
+        del conditions[WEIGHTS]
     if _JOB_COPIES in target.absolute().parts:
         warnings.warn(
             f"{target.absolute()} is in Ray's temporary copy of the working directory, which is "
             "not sent back and which Ray may delete: give an absolute path to keep the output",
             stacklevel=1,
         )
-    with resumed(source, target, prefix, precision_of(settings.model)) as job:
+    with resumed(
+        source, target, model_prefix(found), precision_of(settings.model), conditions
+    ) as job:
         try:
             if job.done < job.total:
                 _answer(job, settings)
@@ -41,6 +52,8 @@ def _answer(job: Job, settings: Settings) -> None:
     from serving.cli.starting import started
 
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:
+        model = local.pipeline.model
+        job.output.confirm(conditions_of(identity_of(model.source), model.chat_template, settings))
         # As each request ends, another is already waiting.
         window = 2 * local.pipeline.scheduler.max_running
         local.run(job.run(partial(whole_reply, local.generator), window, on_row))
