@@ -56,14 +56,6 @@ class ImageReader:
         """What a chat template writes for an image."""
         return self._loaded().placeholder
 
-    def read(self, urls: list[str], context: int | None) -> list[CheckedImage]:
-        images = []
-        for number, image in enumerate(self.check(urls, context), 1):
-            if isinstance(image, UnusableImage):
-                raise image.refusal(number)
-            images.append(image)
-        return images
-
     def check(self, urls: list[str], context: int | None) -> Iterator[CheckedImage | UnusableImage]:
         """One for each URL. Too many images, for the limit or the context, are an error."""
         if not self._model.description.encoder:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import transformers
 from PIL import Image
 
+from cluster.checkpoint.tokenizer import open_tokenizer
 from cluster.errors import ModelError, one_line
 
 
@@ -41,19 +42,17 @@ class ImageProcessor:
         """At the first image, so that a model whose processor is broken still serves text."""
         try:
             stored = transformers.ProcessorMixin.get_processor_dict(self._folder)[0]
-            return self._load(stored, self._part(transformers.AutoImageProcessor))
+            load = transformers.AutoImageProcessor.from_pretrained
+            return self._load(stored, load(self._folder, trust_remote_code=False))
         except Exception as error:
             raise ModelError(f"its processor does not load: {one_line(error)}") from error
-
-    def _part(self, auto_class: Any) -> Any:
-        return auto_class.from_pretrained(self._folder, trust_remote_code=False)
 
     def _load(self, stored: dict[str, Any], for_images: Any) -> Any:
         kind = transformers.PROCESSOR_MAPPING[type(self._config)]
         names = set(inspect.signature(kind.__init__).parameters) - {"chat_template"}
         given = {name: value for name, value in stored.items() if name in names}
         given |= dict.fromkeys(kind.get_attributes())
-        tokenizer = self._part(transformers.AutoTokenizer)
+        tokenizer = open_tokenizer(self._folder)
         tokenizer("")  # The first call changes its settings, which two threads may not do at once.
         given |= {"image_processor": for_images, "tokenizer": tokenizer}
         unchecked = {"check_argument_for_proper_class": lambda *_: None}

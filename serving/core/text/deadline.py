@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from serving.core.threads import checkpoint
@@ -29,9 +30,12 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 def obey_time_limit(source: str) -> None:
     """Jinja has no timeout, but its sandbox sees each look-up that a template makes."""
+    from jinja2.sandbox import SandboxedEnvironment
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     sandbox = _compile_jinja_template(source).environment  # Transformers caches it.
+    # Templates written for llama.cpp change their own lists, which Transformers' sandbox forbids.
+    sandbox.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, sandbox)
     for name in {"getattr", "getitem"} - vars(sandbox).keys():
         setattr(sandbox, name, _checked(getattr(sandbox, name)))
 
