@@ -1,73 +1,98 @@
-"""How slow each node has turned, from the steps that it serves, and what a move would gain."""
+"""What measured steps say of the nodes that ran them, and what another split would gain."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from cluster.config import PipelineSettings
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription
-from cluster.plan.nodes import Node
+from cluster.plan.devices import Device
+from cluster.plan.nodes import Node, Speed
 from cluster.plan.plan import Plan
-from cluster.plan.workload import Steps
+from cluster.plan.split import LayerRange
+from cluster.plan.steps import Sample
 
-_LEAST_STEPS = 4
-_SHARED_ERROR = 2.0  # Up to this, a slowdown of every node at once is put down to the workload.
-_MEMORY_S = 3600  # After this long, a node that was left for being slow gets another chance.
-
-
-class NodeSlowdowns:
-    """Predictions are off by a factor that nodes share, so each is compared with the best seen."""
-
-    def __init__(self, model: ModelDescription, settings: PipelineSettings) -> None:
-        self._model, self._dtype = model, settings.model.dtype
-        self._best = float("inf")
-        self._surveyed: dict[str, Node] = {}
-        self._slowdowns: dict[str, tuple[float, float]] = {}  # Each with when it was seen.
-
-    def observe(self, plan: Plan, decodes: Steps, now_s: float) -> None:
-        """Only decodes, which the cost model predicts best."""
-        recent = self._slowdowns.items()
-        self._slowdowns = {i: seen for i, seen in recent if now_s - seen[1] < _MEMORY_S}
-        if decodes.count < _LEAST_STEPS:
-            return
-        nodes = [self._surveyed.get(s.device.node.id, s.device.node) for s in plan.stages]
-        loads = _loads(decodes.costs(self._model, self._dtype), plan, nodes)
-        measured, predicted = defaultdict[str, float](float), defaultdict[str, float](float)
-        for position, part in enumerate(plan.ranges):
-            measured[nodes[part.stage].id] += decodes.seconds[position] / decodes.count
-        for node, load in zip(nodes, loads, strict=True):
-            predicted[node.id] += load.compute_s
-        ratios = {node_id: measured[node_id] / predicted[node_id] for node_id in predicted}
-        self._best = min(self._best, *ratios.values())
-        usual = min(*ratios.values(), _SHARED_ERROR * self._best)
-        self._slowdowns |= {node_id: (ratio / usual, now_s) for node_id, ratio in ratios.items()}
-
-    def slowed(self, nodes: Sequence[Node]) -> list[Node]:
-        """Surveyed nodes, at the speeds that they have shown since."""
-        self._surveyed |= {node.id: node for node in nodes}
-        return [
-            replace(node, speed=node.best_speed.scaled(1 / self._slowdowns[node.id][0]))
-            if node.id in self._slowdowns
-            else node
-            for node in nodes
-        ]
+_FIXED_SHARE = 0.1  # Any step may cost a stage as much as this share of the model's layers.
+_CLEARLY = 1.5
+_ANY_NODE = Node("any", "any", 1, 0)
+_YARDSTICK = Device(_ANY_NODE, 1, 1, 1, 0, Speed.typical(4, gpu=False), ("any", -1))
 
 
-def gain(
-    model: ModelDescription,
-    settings: PipelineSettings,
-    current: Plan,
-    other: Plan,
-    nodes: Sequence[Node],
-) -> float:
-    """How many times as fast `other`, which was planned over `nodes`, is at what is optimized."""
-    loads = _loads(
-        Costs(model, settings.model.dtype, head_share=current.head_share), current, nodes
-    )
+def rated(plan: Plan, samples: Sequence[Sample], nodes: Sequence[Node]) -> list[Node]:
+    """`nodes` as timed, but for those of `plan` that ran its steps slower than the others did.
+
+    Predictions are off by a factor that nobody knows, so steps only compare nodes that ran them.
+    """
+    found = [_slowdowns(plan, sample, nodes) for sample in samples]
+    return [
+        replace(node, speed=node.best_speed.scaled(1 / median(one[node.id] for one in found)))
+        if found and node.id in plan.node_ids
+        else node
+        for node in nodes
+    ]
+
+
+def slower_than_timed(plan: Plan, samples: Sequence[Sample], nodes: Sequence[Node]) -> set[str]:
+    pairs = zip(nodes, rated(plan, samples, nodes), strict=True)
+    return {a.id for a, b in pairs if a.best_speed.flops > _CLEARLY * b.best_speed.flops}
+
+
+def _slowdowns(plan: Plan, sample: Sample, nodes: Sequence[Node]) -> dict[str, float]:
+    """A step's fixed cost, if charged to a few layers, would make their node look slow for ever.
+
+    So a node has the benefit of that doubt, unless it is the one that the others wait for.
+    """
+    measured, loads = _by_node(plan, sample), _loads(sample.costs, plan, nodes)
+
+    def assuming(fixed_layers: float) -> dict[str, float]:
+        predicted = defaultdict[str, float](float)
+        for index, (stage, load) in enumerate(zip(plan.stages, loads, strict=True)):
+            share = 1 + fixed_layers / len(plan.layer_set(index))
+            predicted[stage.device.node.id] += load.compute_s * share
+        ratios = {node_id: measured[node_id] / predicted[node_id] for node_id in measured}
+        return {node_id: ratio / min(ratios.values()) for node_id, ratio in ratios.items()}
+
+    plain, doubted = assuming(0), assuming(_FIXED_SHARE * plan.ranges[-1].end)
+    slowest = max(measured, key=measured.__getitem__)
+    return {i: plain[i] if i == slowest else min(plain[i], doubted[i]) for i in measured}
+
+
+def pace(plan: Plan, sample: Sample, settings: PipelineSettings) -> float:
+    """The time really taken for a unit of work, at what is optimized. Any two splits compare."""
+    by_stage = [0.0] * len(plan.stages)
+    for part, seconds in zip(plan.ranges, sample.seconds, strict=True):
+        by_stage[part.stage] += seconds
+    turn_s = sample.stretch * max(sample.seconds)
     if settings.cluster.optimize == "latency":
-        return sum(load.step_s for load in loads) / other.latency_s
-    return max(load.step_s for load in loads) / other.slowest_s
+        return turn_s * len(by_stage) / _work(sample)
+    return max(turn_s, *by_stage) / _work(sample)
+
+
+def node_paces(plan: Plan, sample: Sample) -> dict[str, float]:
+    """Each node's time for its part of a unit of work."""
+    return {node_id: s / _work(sample) for node_id, s in _by_node(plan, sample).items()}
+
+
+def predicted_s(
+    costs: Costs, plan: Plan, nodes: Sequence[Node], settings: PipelineSettings
+) -> float:
+    """For a step, at what is optimized and at the speeds of `nodes`."""
+    steps = [load.step_s for load in _loads(costs, plan, nodes)]
+    return float(sum(steps) if settings.cluster.optimize == "latency" else max(steps))
+
+
+def _work(sample: Sample) -> float:
+    whole = LayerRange(0, 0, len(sample.costs.model.layers))
+    return float(sample.costs.of_ranges(_YARDSTICK, [whole]).compute_s)
+
+
+def _by_node(plan: Plan, sample: Sample) -> dict[str, float]:
+    found = defaultdict[str, float](float)
+    for part, seconds in zip(plan.ranges, sample.seconds, strict=True):
+        found[plan.stages[part.stage].device.node.id] += seconds
+    return found
 
 
 def _loads(costs: Costs, plan: Plan, nodes: Sequence[Node]) -> list[Load]:
@@ -78,3 +103,20 @@ def _loads(costs: Costs, plan: Plan, nodes: Sequence[Node]) -> list[Load]:
         ranges = [part for part in plan.ranges if part.stage == index]
         loads.append(costs.of_ranges(replace(stage.device, speed=speed), ranges))
     return loads
+
+
+def gain(
+    model: ModelDescription,
+    settings: PipelineSettings,
+    current: Plan,
+    other: Plan,
+    nodes: Sequence[Node],
+    sample: Sample | None = None,
+) -> float:
+    """How many times as fast `other` should be, at the step of `sample` or else the planner's."""
+
+    def seconds(plan: Plan) -> float:
+        planned = Costs(model, settings.model.dtype, head_share=plan.head_share)
+        return predicted_s(sample.costs if sample else planned, plan, nodes, settings)
+
+    return seconds(current) / seconds(other)

@@ -49,6 +49,11 @@ class Plan:
         return {stage.device.node.id for stage in self.stages}
 
     @property
+    def addresses(self) -> set[str]:
+        """A machine that joins again has a new id, but the same address."""
+        return {stage.device.node.address for stage in self.stages}
+
+    @property
     def slowest_s(self) -> float:
         return max(stage.load.step_s for stage in self.stages)
 

@@ -40,6 +40,16 @@ def as_asked(model: ModelDescription, nodes: Sequence[Node], settings: PipelineS
     )
 
 
+def again(
+    model: ModelDescription, plan: Plan, nodes: Sequence[Node], settings: PipelineSettings
+) -> Plan:
+    """The split of `plan`, on its nodes or on those that now have their addresses."""
+    devices, present = [stage.device for stage in plan.stages], {node.id for node in nodes}
+    homes = tuple(d.node.id if d.node.id in present else d.node.address for d in devices)
+    split = settings_for(plan.ranges) | {"nodes": homes, "tp": tuple(d.ranks for d in devices)}
+    return plan_pipeline(model, nodes, settings.updated(**NO_CUTS | split))
+
+
 def falls_short(plan: Plan, settings: PipelineSettings) -> bool:
     """Whether a recovery or a drain has left fewer stages than were asked for."""
     return len(plan.stages) < (settings.split.stage_count or 0)
@@ -74,10 +84,18 @@ def resplit(
         legal = ", ".join(map(str, (1, *model.split_layers)))
         raise ConfigError(f"the model cannot take tp {min(illegal)}. These degrees would: {legal}")
     if stay and settings.split.stage_count == len(current.stages):
-        homes = tuple(stage.device.node.id for stage in current.stages)
         with contextlib.suppress(CapacityError):
-            return plan_pipeline(model, nodes, settings.updated(nodes=homes))
+            return in_same_order(model, current, nodes, settings)
     return plan_pipeline(model, nodes, settings)
+
+
+def in_same_order(
+    model: ModelDescription, current: Plan, nodes: Sequence[Node], settings: PipelineSettings
+) -> Plan:
+    """Each stage stays on its node."""
+    homes = tuple(stage.device.node.id for stage in current.stages)
+    count = {} if settings.split.stage_count else {"stages": len(homes)}
+    return plan_pipeline(model, nodes, settings.updated(nodes=homes, **count))
 
 
 def _plan_without_oversubscribing(

@@ -72,7 +72,7 @@ def explain_shortfall(
     largest = max(offered, key=lambda device: device.ranks * device.memory_bytes)
     if largest.memory_bytes > 0:
         count = math.ceil(short / largest.ranks / largest.memory_bytes)
-        unit = largest.name if largest.is_gpu else "node"
+        unit = largest.name if largest.is_gpu else "node" + "s" * (count > 1)
         remedies.append(f"at least {count} more {unit} like {largest.node.address}")
     else:
         remedies.append("a node with more memory")

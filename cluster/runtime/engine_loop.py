@@ -11,7 +11,7 @@ from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
-from cluster.plan.workload import StepWindow
+from cluster.plan.steps import StepWindow
 from cluster.runtime.clock import Clock
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.stats import BatchTrace, StepStats
@@ -34,8 +34,9 @@ class EngineLoop:
         self._listeners: dict[Request, OnOutput] = {}
         self._chain: Chain | None = None
         self._collecting: asyncio.Task[None] | None = None
-        self._sent: dict[int, tuple[Batch, float]] = {}  # By id, with when each was sent.
-        self._draft_ran_s = float("-inf")
+        # By id, with when each was sent and how many were then in flight.
+        self._sent: dict[int, tuple[Batch, float, int]] = {}
+        self._disturbed_s = float("-inf")  # Steps sent before this had to share their cores.
         self._is_paused, self._batch_returned = True, asyncio.Event()
 
     def submit(self, request: Request, listener: OnOutput) -> None:
@@ -85,8 +86,12 @@ class EngineLoop:
 
     def draft_changed(self) -> None:
         """The draft model has run a step or has been lost, so there may be batches to send."""
-        self._draft_ran_s = self._clock.monotonic()
+        self._disturbed_s = self._clock.monotonic()
         self._schedule()
+
+    def forget_steps(self) -> None:
+        """Something else has held up the stages, so recent steps say nothing of their speed."""
+        self.window, self._disturbed_s = StepWindow(), self._clock.monotonic()
 
     def _stop_collecting(self) -> None:
         self._is_paused = True
@@ -100,11 +105,10 @@ class EngineLoop:
 
     def _schedule(self) -> None:
         scheduler, chain = self.scheduler, self._chain
-        stale = scheduler.newly_stale() if isinstance(scheduler, SpeculativeScheduler) else []
-        if chain and stale:
+        if chain and (stale := scheduler.newly_stale()):
             chain.cancel(stale)
         while chain and not self._is_paused and (batch := scheduler.next_batch()):
-            self._sent[batch.id] = batch, self._clock.monotonic()
+            self._sent[batch.id] = batch, self._clock.monotonic(), len(self._sent) + 1
             chain.send(batch)
         self.after_scheduling()
 
@@ -126,7 +130,7 @@ class EngineLoop:
                 del self._listeners[output.request]
 
     def _record(self, result: BatchResult, back_s: float, chain: Chain) -> None:
-        batch, sent_s = self._sent.pop(result.batch_id)
+        batch, sent_s, in_flight = self._sent.pop(result.batch_id)
         to_timestamp = self._clock.time() - self._clock.monotonic()
         times = sent_s + to_timestamp, back_s + to_timestamp
         self.stats.add(trace := BatchTrace.of(batch, *times, result, chain.plan.ranges))
@@ -135,9 +139,9 @@ class EngineLoop:
         if result.error:
             logger.warning("%s. Its work is tried again in smaller batches.", result.error)
             return
-        # Steps that shared cores with the draft model would make its node look slow.
-        if sent_s > self._draft_ran_s:
-            self.window.add(batch, result)
+        if sent_s > self._disturbed_s:
+            turn_s = (back_s - sent_s) / max(in_flight, len(chain.plan.stages))
+            self.window.add(batch, result, turn_s)
         if isinstance(self.scheduler, SpeculativeScheduler):
             work_s = sum(span.end_s - span.start_s for span in result.spans)
             self.scheduler.timings.add(trace.tokens, work_s, back_s - sent_s)

@@ -17,8 +17,10 @@ from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.context_fit import lowering
 from cluster.plan.planner import context_length
+from cluster.runtime.control.ratings import Ratings
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever
+from cluster.runtime.control.speed_moves import SpeedMoves
 from cluster.runtime.control.status import State, Status
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.tasks import Tasks
@@ -83,7 +85,8 @@ class Pipeline:
             supervisor = Supervisor(
                 executor, model, settings, nodes, self._engine_loop, self._status, self._tasks.spawn
             )
-            self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, self.replica)
+            ratings = Ratings(supervisor, self.replica)
+            self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, ratings)
             self._draft = DraftHost(model.draft, supervisor, self._tasks) if model.draft else None
             starting = supervisor.start(plan, self._report, self._start_draft)
             await asyncio.gather(starting, executor.run_blocking(also))
@@ -100,7 +103,7 @@ class Pipeline:
         if self._draft:
             self._tasks.spawn(self._draft.replace_forever())
         if self.settings.cluster.rebalance == "auto":
-            self._tasks.spawn(self._rebalancer.rebalance_forever())
+            self._tasks.spawn(SpeedMoves(supervisor, ratings).run_forever())
 
     def check_ready(self) -> None:
         if self.state != "ready":

@@ -7,9 +7,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import ray
 
 from benchmarks import unequal
 from benchmarks.workloads import get, post
+from cluster.runtime.ray_env import compat
 from serving import LLM
 from tests.support import hosts, tiny
 from tests.support.faults import altered, repartition
@@ -93,6 +95,33 @@ def test_a_lost_mirror_means_a_replay_and_is_then_rebuilt(tmp_path):
     with LLM(model, stages=2, spares=0, prefix_cache_tokens=0) as llm:
         assert replayed_after(llm, tmp_path, kill_both) == 306
         assert replayed_after(llm, tmp_path, lambda: kill_rank(llm, 1)) == 306 - 288
+
+
+@slow
+@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.parametrize("link", ["auto", "ray"])
+@pytest.mark.parametrize("moment", ["before", "during"])
+def test_a_frozen_mirror_is_given_up_whatever_the_timeout(tmp_path, moment, link):
+    def freeze_at_second_read(mirror):
+        import os
+
+        read, calls = mirror._store.read, iter([False])
+        mirror._store.read = lambda *args: (
+            (next(calls, True) and os.kill(os.getpid(), signal.SIGSTOP)) or read(*args)
+        )
+
+    def strike():
+        [mirror] = llm._local.pipeline._supervisor.mirrors.hosts.values()
+        if moment == "before":
+            os.kill(mirror.pid, signal.SIGSTOP)
+        else:
+            ray.get(compat.call_in_actor(mirror.client.peer.actor, freeze_at_second_read))
+        kill_rank(llm, 1)
+
+    model = tiny.save_model(tmp_path, max_position_embeddings=512)
+    with LLM(model, stages=2, link=link, stage_timeout=3600) as llm:
+        assert replayed_after(llm, tmp_path, strike) == 306
+        print(llm.describe()["events"][-1]["detail"])
 
 
 def greedy(port):

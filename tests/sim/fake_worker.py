@@ -24,7 +24,7 @@ from tests.sim.network import Connection, Gate
 from tests.sim.toy_model import empty_memory
 
 DRAFT = "draft"  # The draft model's `source`.
-_LAYER_S, _LOAD_LAYER_S = 0.05, 0.2
+_LOAD_MODEL_S, _TIMING_S, _PIECE_S = 1.2, 1.6, 0.2
 
 
 class FakeProcess:
@@ -32,7 +32,7 @@ class FakeProcess:
         self.world, self.machine, self.reservation, self.pid = world, machine, reservation, pid
         self.peer, self.sessions = self, SessionTable()
         self.gate, self.is_alive = Gate(), True  # The gate is closed while it is frozen.
-        self.busy_until = 0.0
+        self.busy_until, self.kv_moved = 0.0, 0
         self._network, self._unanswered, self._heartbeats = world.network, {}, []
 
     def die(self, why="its process died"):
@@ -108,7 +108,7 @@ class FakeProcess:
         if answer in self._heartbeats:
             self._heartbeats.remove(answer)
             problems = {epoch: s.problem for epoch, s in self.sessions.items() if s.problem}
-            self._reply(answer, Heartbeat(Progress(), problems))
+            self._reply(answer, Heartbeat(Progress(), problems, 0, self.kv_moved))
 
 
 class FakeWorker(FakeProcess):
@@ -130,8 +130,8 @@ class FakeWorker(FakeProcess):
 
     async def load(self, epoch):
         session = self.sessions.get(epoch)
-        seconds = _LOAD_LAYER_S * len(session.layers - session.reused) if session else 0
-        await self._call("load", lambda: self.sessions[epoch].load(), seconds)
+        share = len(session.layers - session.reused) / self.world.model.layers if session else 0
+        await self._call("load", lambda: self.sessions[epoch].load(), share * _LOAD_MODEL_S)
 
     async def listen(self, epoch):
         return await self._call("listen", lambda: self.sessions[epoch].listen())
@@ -155,9 +155,42 @@ class FakeWorker(FakeProcess):
         await self._call("offload_kv", lambda: self.sessions[epoch].offload_kv(manifest))
 
     async def import_kv(self, epoch, manifest, sources):
-        await self._call(
-            "import_kv", lambda: self.sessions[epoch].import_kv(manifest, sources), 0.2
-        )
+        """It waits for a giver that is silent, until its timeout or until its chain is halted."""
+        givers = {peer: None for layer in sources for peer, _ in layer if peer is not self}
+
+        def take(pieces, waited_s):
+            try:
+                session = self.sessions[epoch]
+                needed = [peer for peer in givers if session.needs(peer, sources)]
+                if session.is_halted or not all(peer.is_alive for peer in needed):
+                    raise PipelineError("the KV stopped arriving")
+                if not all(map(self.reaches, needed)):
+                    if waited_s >= self.world.timeout_s:
+                        raise PipelineError("it did not answer in time")
+                    return self.after(_PIECE_S, take, pieces, waited_s + _PIECE_S)
+                for process in self, *needed:
+                    process.kv_moved += bool(needed)
+                if pieces > 1:
+                    return self.after(_PIECE_S, take, pieces - 1, 0)
+                return self._reply(answer, session.import_kv(manifest, sources))
+            except PipelineError as error:
+                return self._reply(answer, WorkerError(str(error)))
+
+        self.world.on_call("import_kv")
+        await (answer := self._request(lambda: self.after(_PIECE_S, take, self.world.kv_pieces, 0)))
+
+    async def time_kernels(self, epoch):
+        def timed():
+            return self.machine.timed().scaled(self.device.share * bool(self.sessions[epoch]))
+
+        now = self.world.clock.monotonic()
+        self.busy_until = max(self.busy_until, now) + _TIMING_S
+        self.world.counts["timings of stages"] += 1
+        return await self._call("time_kernels", timed, self.busy_until - now)
+
+    async def free_memory(self):
+        machine = self.machine
+        return await self._call("free_memory", lambda: machine.node.memory_bytes - machine.taken)
 
     def read_kv(self, epoch, layer, blocks, serials):
         return self.sessions[epoch].read(layer, blocks)
@@ -254,12 +287,12 @@ class FakeSession:
             raise PipelineError("it did not offload that block")
         return [self.memory[layer][block][:] for block in blocks]
 
+    def needs(self, giver, sources):
+        return any(peer is giver for layer in self._empty for peer, _ in sources[layer])
+
     def import_kv(self, manifest, sources):
         for layer in sorted(self._empty):
             old, new, serials = manifest[self._world.model.pool_of(layer)]
-            for peer, _ in sources[layer]:
-                if not (peer is self.worker or self.worker.reaches(peer)):
-                    raise PipelineError("it did not answer in time")
             # Only rank 0 computes here. The others must answer all the same.
             found = [peer.read_kv(key, layer, old, serials) for peer, key in sources[layer]]
             self.memory[layer].update(zip(new, found[0], strict=True))
@@ -284,7 +317,7 @@ class FakeSession:
     def receive(self, position, message):
         for ready in self._inboxes[position].admit(message[0], message):
             worker, (start, end) = self.worker, self.spec.ranges[position]
-            seconds = _LAYER_S * (end - start) * self._machine.slowdown / self._machine.speed
+            seconds = self._machine.step_s(self._world.model.layer_s * (end - start))
             seconds /= 20 if self.spec.source == DRAFT else 1
             now = self._world.clock.monotonic()
             worker.busy_until = max(worker.busy_until, now) + seconds

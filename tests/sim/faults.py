@@ -16,6 +16,7 @@ KINDS = {
     "split_network": 2, "delay_and_repeat_messages": 3, "slow_node": 2, "fail_loads": 2,
     "run_out_of_memory": 1, "fail_head_calls": 1, "step_wall_clock": 1, "join_node": 3,
     "preempt_node": 1, "drain_node": 2, "repartition": 5, "kill_mirror": 2, "slow_mirror": 2,
+    "slow_steps_only": 1,
 }  # fmt: skip
 _MOST_MACHINES = 5
 
@@ -95,6 +96,10 @@ class Faults:
 
     def slow_node(self):
         return self._raise_for_a_while(self._machine(), "slowdown", 3, longest_s=40)
+
+    def slow_steps_only(self):
+        """A timing of the node shows nothing wrong."""
+        return self._raise_for_a_while(self._machine(), "hidden_slowdown", 2, longest_s=40)
 
     def fail_loads(self):
         return self._raise_for_a_while(self._machine(), "loads_fail")

@@ -55,8 +55,9 @@ class Network:
 
     def send(self, a, b, deliver, *args, may_repeat=False):
         """As a Ray call travels: in no order and, if Ray may retry it, perhaps twice."""
+        slow_s = sum(end.delay_s for end in (a, b) if end and a is not b)
         for _ in range(1 + (may_repeat and self.unruly and self._random.random() < 0.3)):
-            self.loop.call_later(self.delay_s(), self._arrive, a, b, deliver, args)
+            self.loop.call_later(self.delay_s() + slow_s, self._arrive, a, b, deliver, args)
 
     def _arrive(self, a, b, deliver, args):
         for gate in self.gates(a, b):

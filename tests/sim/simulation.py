@@ -24,7 +24,7 @@ FAULTS_PER_SEED = 40
 _SETTLE_S = 300  # Of virtual time. It is far more than the longest back-off, and a start.
 _CALLS = (
     "prepare", "open_session", "load", "listen", "connect", "warm_up", "allocate", "offload_kv",
-    "import_kv",
+    "import_kv", "time_kernels",
 )  # fmt: skip
 
 
@@ -92,7 +92,11 @@ class Simulation:
 
     async def run(self):
         world, pipeline = self.world, self.pipeline
+        for machine in world.powered:  # What is timed at the start is soon out of date.
+            machine.slowdown = self.random.choice([1, 1, 4])
         await pipeline.start()
+        for machine in world.powered:
+            machine.slowdown = 1
         clients, faults = Clients(world, pipeline), Faults(world, pipeline, self._new_machine)
         async with asyncio.TaskGroup() as group:
             watching = group.create_task(self._watch(clients))
@@ -134,6 +138,8 @@ class Simulation:
             "speed": draw.choice([1, 1, 2]),
             "gpus": draw.randint(1, 2) if draw.random() < self._gpu_share else 0,
             "has_firewall": draw.random() < 0.15,
+            "noise": draw.choice([0, 0.3]),
+            "fixed_s": draw.choice([0, 0.02]),
         }
 
     def _add_machines(self):

@@ -137,9 +137,41 @@ async def test_too_few_nodes_serve_degraded_until_one_returns(machines, given, w
 
 
 @in_virtual_time
+async def test_a_degraded_split_has_as_many_state_slots_as_the_scheduler_uses():
+    world, pipeline = await started([{"memory_gb": 3.7}] * 2, (True, False), prefix_cache_tokens=0)
+    await replayed(world, pipeline, {5: lambda: world.power_off(node_of(world, pipeline, 1), 0)})
+    assert pipeline.chain.plan.degraded and pipeline.chain.plan.pools == pipeline.scheduler.pools
+
+
+@in_virtual_time
 async def test_neither_a_start_nor_a_drain_is_degraded():
     with pytest.raises(CapacityError, match="does not fit"):
         await started([SMALL])
     _, pipeline = await started([SMALL, SMALL])
     with pytest.raises(CapacityError, match="nowhere to go"):
         await pipeline.drain("node-1")
+
+
+@in_virtual_time
+async def test_a_recovery_plans_with_the_memory_that_is_free_now_and_later_with_more():
+    world, pipeline = await started([LARGE] * 2, stages=2)
+    (survivor := node_of(world, pipeline, 0)).taken = 5_400_000_000
+    world.power_off(node_of(world, pipeline, 1), 0)
+    await asyncio.sleep(30)
+    assert "of weights from disk" in pipeline.describe()["degraded"]
+    survivor.taken = 0
+    await asyncio.sleep(30)
+    assert not pipeline.describe()["degraded"]
+
+
+@in_virtual_time
+async def test_a_node_that_returns_short_of_memory_is_surveyed_again():
+    world, pipeline = await started([SMALL, SMALL])
+    world.power_off(node_of(world, pipeline, 1), 0)
+    await asyncio.sleep(30)
+    (back := world.add(**SMALL)).taken = 1_500_000_000
+    await asyncio.sleep(30)
+    assert pipeline.describe()["degraded"]
+    back.taken = 0
+    await asyncio.sleep(90)
+    assert not pipeline.describe()["degraded"]

@@ -3,14 +3,11 @@
 import asyncio
 import functools
 import random
-from dataclasses import replace
 
 import pytest
 
 from cluster.config import load_settings
-from cluster.engine.request import Request
 from cluster.errors import PipelineError
-from cluster.messages import Sampling
 from cluster.runtime.executor.worker_handle import ProcessHandle, WorkerHandle
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
@@ -33,12 +30,12 @@ def in_virtual_time(test):
     return run
 
 
-async def started(gpus=0, head_parameters=1, **given):
+async def started(gpus=0, **given):
     world = World(random.Random(0), ToyModel(1000, False), TIMEOUT_S)
     for _ in range(2):
         world.add(memory_gb=8, gpus=gpus)
     settings = load_settings("toy", stage_timeout=TIMEOUT_S, rebalance_after=10, **given).pipeline
-    model = ModelInfo("toy", replace(world.model.description, head_parameters=head_parameters))
+    model = ModelInfo("toy", world.model.description)
     await (pipeline := Pipeline(model, settings, world)).start()
     return world, pipeline
 
@@ -103,26 +100,6 @@ async def test_a_node_that_turns_slow_loses_layers_unless_that_is_turned_off(reb
     assert (layers["node-1"], events(pipeline)) == (
         (1, ["moving", "moved"]) if rebalance == "auto" else (3, [])
     )
-    assert not any(stream.done() for stream in streams)
-
-
-@pytest.mark.parametrize("given", [{}, {"layers": [4, 2]}, {"rebalance": "never"}])
-@in_virtual_time
-async def test_the_cut_follows_the_work_at_hand_unless_it_was_set(given):
-    """The plan leaves room for the head, which prompts do not use."""
-
-    async def send_prompts():
-        while True:
-            prompt, outputs = world.random.choices(range(1000), k=96), asyncio.Queue()
-            pipeline.submit(Request(list(prompt), 97, Sampling()), outputs.put_nowait)
-            assert [(await outputs.get()).sample.token_id] == world.model.answer(prompt, 1, 0)
-
-    world, pipeline = await started(head_parameters=500_000_000, **given)
-    assert pipeline.chain.plan.ranges[0].end == 4
-    streams = [asyncio.create_task(send_prompts()) for _ in range(3)]
-    await asyncio.sleep(120)
-    expected = (4, []) if given else (3, ["moving", "moved"])
-    assert (pipeline.chain.plan.ranges[0].end, events(pipeline)) == expected
     assert not any(stream.done() for stream in streams)
 
 

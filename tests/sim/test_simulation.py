@@ -37,14 +37,10 @@ def test_a_thousand_faults_lose_no_token_and_leak_nothing():
     reached = (
         *KINDS, "faults during a recovery", "faults during a move", "recoveries", "moves",
         "failed moves", "preemptions", "prefix cache hits", "draft tokens accepted",
-        "pools kept", "blocks read from mirrors", "degraded splits",
+        "pools kept", "blocks read from mirrors", "degraded splits", "timings of stages",
     )  # fmt: skip
     assert [name for name in reached if counts[name] < 10] == []
     assert counts["streams finished"] > 1000
-
-
-def test_a_degraded_split_has_as_many_state_slots_as_the_scheduler_uses():
-    assert simulate(858)["degraded splits"]
 
 
 def test_a_seed_replays_exactly_in_any_process():

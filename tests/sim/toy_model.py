@@ -8,7 +8,7 @@ from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for
 from cluster.plan.description import LayerDescription, ModelDescription
 
 LAYERS, CONTEXT = 6, 128
-_PARAMETERS = 250_000_000  # Of a layer. The planner then predicts about 50 ms for it.
+_PARAMETERS, _MODEL_S = 1_500_000_000, 0.3  # The planner predicts about this for a step.
 _SHAPE = AttentionShape(8, 2, 64, 0.125)
 _WINDOW = 20
 
@@ -19,9 +19,10 @@ class ToyModel:
     With `is_windowed`, two others see only the last few tokens.
     """
 
-    def __init__(self, vocab_size, is_recurrent, is_windowed=False):
+    def __init__(self, vocab_size, is_recurrent, is_windowed=False, layers=LAYERS):
+        self.layers, self.layer_s, parameters = layers, _MODEL_S / layers, _PARAMETERS // layers
         self.vocab_size, self.windowed = vocab_size, {0, 4} if is_windowed else set()
-        self.recurrent = set(range(1, LAYERS, 2)) if is_recurrent else set()
+        self.recurrent = set(range(1, layers, 2)) if is_recurrent else set()
         whole, half = (
             tuple(
                 LayerDescription(size, None, state_bytes=64)
@@ -29,9 +30,9 @@ class ToyModel:
                 else LayerDescription(
                     size, replace(_SHAPE, window=_WINDOW * (layer in self.windowed))
                 )
-                for layer in range(LAYERS)
+                for layer in range(layers)
             )
-            for size in (_PARAMETERS, _PARAMETERS // 2)
+            for size in (parameters, parameters // 2)
         )
         self.description = ModelDescription(whole, 1, 1, 0, 2, 512, vocab_size, CONTEXT, {2: half})
 
@@ -72,7 +73,7 @@ class ToyModel:
         tokens, start = list(prompt), 0
         for _ in range(count):
             chunk, start = Chunk(tokens[start:], start, blocks, None, 0), len(tokens)
-            hidden = self.forward(memory, range(LAYERS), chunk, chunk.token_ids)
+            hidden = self.forward(memory, range(self.layers), chunk, chunk.token_ids)
             tokens.append(self.sample(hidden, seed))
         return tokens[len(prompt) :]
 
@@ -89,4 +90,4 @@ def _through_window(memory, layer, chunk, hidden):
 
 def empty_memory():
     """By layer, and then by KV block or state slot."""
-    return [defaultdict(lambda: [-1] * BLOCK_TOKENS) for _ in range(LAYERS)]
+    return defaultdict(lambda: defaultdict(lambda: [-1] * BLOCK_TOKENS))

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from cluster.errors import PipelineError
 from cluster.plan.nodes import GB, Node, Speed
@@ -17,8 +17,10 @@ from tests.sim.virtual_time import VirtualClock
 
 
 class Machine:
-    def __init__(self, name, memory_gb, speed=1.0, gpus=0, has_firewall=False):
-        own_speed = Speed(1e10, 1e12).scaled(speed)
+    def __init__(
+        self, random, name, memory_gb, speed=1.0, gpus=0, has_firewall=False, noise=0.0, fixed_s=0.0
+    ):
+        self._random, own_speed = random, Speed(1e10, 1e12).scaled(speed)
         self.node = Node(name, name, 2, int(memory_gb * GB), own_speed, gpus)
         self.node = replace(self.node, host_memory_bytes=8 * GB * bool(gpus))
         self.mirror_delay_s = 0
@@ -27,6 +29,22 @@ class Machine:
         self.has_power, self.is_declared_dead, self.is_draining = True, False, False
         self.slowdown, self.loads_fail, self.is_short_of_memory = 1.0, 0, 0
         self.reservations = []
+        self.noise = noise  # Each step and each timing takes up to this share longer.
+        self.fixed_s = fixed_s  # For each step, however few its layers.
+        self.hidden_slowdown = 1.0  # Of steps, and not of timings.
+        self.taken = 0  # Bytes of its memory, by other programs.
+        self.delay_s = 0.0  # Of each message to or from it.
+
+    def step_s(self, work_s):
+        slowdown = self.slowdown * self.hidden_slowdown * self._noise()
+        return (work_s + self.fixed_s) * slowdown / self.speed
+
+    def timed(self):
+        speed, slowdown = self.node.speed, self.slowdown
+        return Speed(*(rate / slowdown / self._noise() for rate in astuple(speed)))
+
+    def _noise(self):
+        return 1 + (self.noise and self._random.uniform(0, self.noise))
 
     def __repr__(self):
         return self.node.id
@@ -68,6 +86,7 @@ class World:
         self.machines, self._workers, self._pids = {}, [], itertools.count(1)
         self.head_errors = 0  # While this is above 0, some questions to the cluster fail.
         self.has_small_pools, self.counts = False, Counter()
+        self.kv_pieces = 1  # Of each handover, which takes longer with more.
         self.trial_steps = Counter()  # How many ranks ran one, by epoch and stage.
         self.on_call = lambda name: None  # Called as each call to a worker leaves.
 
@@ -87,7 +106,7 @@ class World:
 
     def add(self, **traits):
         name = f"node-{len(self.machines)}"
-        self.machines[name] = Machine(name, **traits)
+        self.machines[name] = Machine(self.random, name, **traits)
         return self.machines[name]
 
     def power_off(self, machine, declared_after_s):
@@ -123,6 +142,7 @@ class World:
     def start_worker(self, device, reservation, trace):
         machine = self.machines[device.node.id]
         self._workers.append(worker := FakeWorker(self, machine, reservation, next(self._pids)))
+        worker.device = device
         if reservation not in machine.reservations:
             worker.die("its placement group was removed")
         return worker
@@ -141,7 +161,7 @@ class World:
         return work(*args)
 
     async def first_plan(self, model, settings, replica, report):
-        nodes = await self.free_nodes(True)
+        nodes = list(map(self._timed, await self.free_nodes(True)))
         return StartupPlan(plan_pipeline(model.description, nodes, settings), nodes, settings)
 
     async def loss(self):
@@ -167,7 +187,8 @@ class World:
     async def survey(self, node, settings, timed):
         await asyncio.sleep(0.5)
         if self.machines[node.id].gate.is_open:
-            return node
+            node = replace(node, memory_bytes=node.memory_bytes - self.machines[node.id].taken)
+            return self._timed(node) if timed else replace(node, speed=None)
         await asyncio.sleep(self.timeout_s)
         raise PipelineError(f"node {node.id} could not be surveyed")
 
@@ -175,6 +196,9 @@ class World:
         answered = asyncio.Event()
         self.network.send(None, self.machines[node_id], answered.set)
         await answered.wait()
+
+    def _timed(self, node):
+        return replace(node, speed=self.machines[node.id].timed())
 
     async def _listed(self):
         await asyncio.sleep(self.random.uniform(0, 0.01))

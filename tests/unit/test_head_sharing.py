@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.messages import Batch, BatchResult, Chunk, Sampling, Scoring, Span
-from cluster.plan.balance import NodeSlowdowns
+from cluster.plan.balance import rated
 from cluster.plan.nodes import Link
-from cluster.plan.workload import StepWindow
+from cluster.plan.steps import StepWindow
 from cluster.runtime.executor.head_turns import HeadTurns
 from tests.unit.test_planner import model_of, node, plan, split
 
@@ -83,9 +82,8 @@ def test_neither_end_looks_slow_for_running_the_head(shared):
         result = BatchResult(0, spans=[layers, Span(0, 10)])
         if number < shared:
             result = BatchResult(0, spans=[layers, layers], head_span=head)
-        window.add(Batch(0, [DECODE] * 4), result)
-    assert window.busy_s == [60 + 4 * shared, 100 - 4 * shared]
-    slowdowns = NodeSlowdowns(MODEL, load_settings("m"))
-    slowdowns.observe(current, window.decodes, 0)
-    a, b = (one.speed.flops for one in slowdowns.slowed(NODES))
+        window.add(Batch(0, [DECODE] * 4), result, 0)
+    sample = window.sample(MODEL, "auto", 0)
+    assert sample.seconds == [6 + 0.4 * shared, 10 - 0.4 * shared]
+    a, b = (one.speed.flops for one in rated(current, [sample], NODES))
     assert a == pytest.approx(b, rel=0.01)

@@ -13,9 +13,9 @@ from cluster.runtime.transport import kv_stream, tcp
 QUERIES = [KVQuery(layer, 0, range(2), []) for layer in range(4)]
 
 
-def fetched(read, timeout_s=30):
+def fetched(read, timeout_s=30, on_bytes=lambda count: None):
     endpoint = kv_stream.offer("127.0.0.1", read, QUERIES, timeout_s)
-    return kv_stream.receive(tcp.connect(endpoint, timeout_s), len(QUERIES), timeout_s)
+    return kv_stream.receive(tcp.connect(endpoint, timeout_s), len(QUERIES), timeout_s, on_bytes)
 
 
 def data(query):
@@ -44,6 +44,19 @@ def test_a_giver_that_freezes_is_given_up():
     thawed = threading.Event()
     with pytest.raises(PipelineError, match="the KV stopped arriving"):
         list(fetched(lambda query: thawed.wait() and data(query), timeout_s=1))
+    thawed.set()
+
+
+def test_a_taker_hears_of_each_byte_and_can_end_its_wait_for_a_frozen_giver():
+    thawed, counts = threading.Event(), []
+
+    def on_bytes(count):
+        counts.append(count)
+        if not count and sum(counts) > data(QUERIES[1]).rows.nbytes:
+            raise PipelineError("its chain was given up")
+
+    with pytest.raises(PipelineError, match="given up"):
+        list(fetched(lambda q: (q.layer < 2 or thawed.wait()) and data(q), 3600, on_bytes))
     thawed.set()
 
 

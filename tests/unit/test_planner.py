@@ -179,7 +179,7 @@ def test_too_many_stages_says_needed_against_free():
 def test_a_model_that_does_not_fit_says_by_how_much_and_the_advice_works():
     model, nodes = model_of([10**9] * 8, head=1), [node("a", 5), node("b", 5)]
     with pytest.raises(
-        CapacityError, match=r"needs 16\.0 GB .* 8\.0 GB short.* 3 more node like a"
+        CapacityError, match=r"needs 16\.0 GB .* 8\.0 GB short.* 3 more nodes like a"
     ):
         plan(model, nodes)
     long = replace(model_of([10**8] * 8), max_positions=2**20)

@@ -10,12 +10,9 @@ import pytest
 from cluster.checkpoint.meta import Topology
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
-from cluster.messages import Batch, BatchResult, Chunk, Span
 from cluster.plan import replan
-from cluster.plan.balance import NodeSlowdowns, gain
 from cluster.plan.move_memory import fits_beside
 from cluster.plan.planner import allowed, plan_pipeline
-from cluster.plan.workload import StepWindow, better_layers
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.shard_map import ShardMap
 from tests.unit.test_planner import model_of, node, plan, split
@@ -152,45 +149,9 @@ def test_a_full_gpu_can_stay_or_be_left_but_can_gain_no_layer():
     assert not fits_beside(MODEL, settings, old, old, {(0, 0): 0}, 1, 1)  # No GPU is free on b.
 
 
-def took(seconds):
-    return BatchResult(0, spans=[Span(0, s) for s in seconds])
-
-
-def gains(stage_seconds, nodes, **given):
-    """The gain on offer after each window of steps, which took these times on stages a and b."""
-    settings = load_settings("m", **given)
-    current, pace, found = plan(MODEL, [A, B], stages=2), NodeSlowdowns(MODEL, settings), []
-    for now_s, seconds in enumerate(stage_seconds):
-        window = StepWindow()
-        for _ in range(9):
-            window.add(Batch(1, [Chunk([1], 99, [], None)] * 4), took(seconds))
-            window.add(Batch(2, [Chunk([1] * 9, 0, [], None)]), took([99, 0]))
-        pace.observe(current, window.decodes, now_s)
-        slowed = pace.slowed(nodes)
-        better = replan.as_asked(MODEL, slowed, settings)
-        found.append(round(gain(MODEL, settings, current, better, slowed), 1))
-    return found
-
-
-def test_a_node_that_turns_slow_or_joins_offers_a_gain_and_a_wrong_prediction_does_not():
-    assert gains([(0.5, 0.5), (0.5, 1.5), (0.5, 0.5)], [A, B]) == [1.0, 2.0, 1.0]
-    assert gains([(0.5, 0.5)], [A, B, C]) == [1.5]
-    # Idle nodes look no better, until every stage has slowed by far more than a workload would.
-    assert gains([(0.5, 0.5), (0.9, 0.9), (3, 3)], [A, B, C, D], stages=2) == [1.0, 1.0, 3.0]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "stage_seconds", "window_s", "expected"),
-    [
-        (48, (7, 5), 7, (6, 6)),  # Prompts skip the head.
-        (1, (7, 9), 9, (8, 4)),
-        (1, (7, 9), 16, None),  # One stream.
-        (1, (7, 9), 14, None),  # Mostly idle.
-        (1, (7, 7.2), 8, None),
-    ],
-)
-def test_the_cut_that_suits_the_work_at_hand(tokens, stage_seconds, window_s, expected):
-    model, window = replace(MODEL, head_parameters=4 * 10**8), StepWindow()
-    window.add(Batch(1, [Chunk([1] * tokens, 99, [], None)]), took(stage_seconds))
-    current = plan(model, [A, B], layers=[7, 5])
-    assert better_layers(model, "auto", current, window, window_s) == expected
+def test_a_split_is_made_again_on_a_machine_that_has_a_new_id():
+    old, back = plan(MODEL, [A, B], nodes="b,a", layers=[5, 7]), replace(B, id="new")
+    again = replan.again(MODEL, old, [A, back, C], load_settings("m"))
+    assert split(again) == [("new", 5), ("a", 7)]
+    with pytest.raises(CapacityError):
+        replan.again(MODEL, old, [A, C], load_settings("m"))

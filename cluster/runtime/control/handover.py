@@ -1,14 +1,20 @@
 """Give a new chain the old one's KV: from workers that are alive, and from the others' mirrors."""
 
-from functools import cached_property
+import asyncio
+from functools import cached_property, partial
+from operator import attrgetter
+from typing import Any
 
 from cluster.engine.mirror_index import Shard
 from cluster.engine.scheduler import Scheduler
 from cluster.kv_messages import NO_KV, KVManifest, Pool
 from cluster.plan.move_memory import blocks_beside
 from cluster.plan.plan import Place
+from cluster.runtime.control import helpers
 from cluster.runtime.control.mirrors import Mirrors
+from cluster.runtime.executor.base import StageError
 from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.worker_handle import ProcessHandle
 from cluster.runtime.transport.messages import KVSource
 
 _IDLE_S = 5  # Streams wait about this long, at most, for blocks that only the prefix cache holds.
@@ -34,6 +40,21 @@ class Handover:
         if ranks:
             await self._new.offload_kv(self._old, ranks, self._everything)
 
+    async def load(self) -> None:
+        """Load the new chain. Any helper that stays silent for all that time is given up."""
+        is_loading = True
+
+        async def activity() -> object:
+            return object() if is_loading else None
+
+        checking = asyncio.create_task(helpers.check(self._helpers(), activity))
+        try:
+            await self._new.load()
+            is_loading = False
+            await self._new.unless_it_fails(checking)
+        finally:
+            checking.cancel()
+
     async def finish(self, has_room: bool = False) -> KVManifest:
         """Open the new chain, which has loaded. Returns what it has taken over."""
         old, new = self._old, self._new
@@ -50,8 +71,35 @@ class Handover:
                 for part in old.plan.ranges
                 for _ in range(part.start, part.end)
             ]
-            await new.import_kv(manifest, by_layer)
+            await self._import(manifest, by_layer)
         return manifest
+
+    async def _import(self, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
+        new, givers = self._new, self._helpers()
+
+        def halt_if_one_is_lost() -> None:
+            for giver in filter(attrgetter("loss"), givers):
+                why = f"its giver on node {giver.node.address} is lost: {giver.loss}"
+                new.halt(StageError(why, giver.node_id))
+
+        for giver in givers:
+            giver.listeners.append(halt_if_one_is_lost)
+        try:
+            with helpers.watching(givers, partial(helpers.kv_moved_by, new.workers.values())):
+                await new.import_kv(manifest, sources)
+        finally:
+            for giver in givers:
+                giver.listeners.remove(halt_if_one_is_lost)
+
+    def _helpers(self) -> list[ProcessHandle[Any]]:
+        """The processes that are needed only for their KV. A chain that serves needs its own."""
+        old, holders = self._old, self._holders()
+        if not old.fault.done() or not self._sources():
+            return []
+        copies = [self._mirrors.copy_of(place) for place in old.workers if place not in holders]
+        givers: list[ProcessHandle[Any]] = [old.workers[place] for place in holders]
+        givers += [copy.host for copy in copies if copy]
+        return [one for one in dict.fromkeys(givers) if one not in self._new.workers.values()]
 
     @cached_property
     def _everything(self) -> KVManifest:

@@ -1,12 +1,14 @@
 """A move: go from the split that is serving to another, without a fault."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from cluster.errors import PipelineError, one_line
 from cluster.kv_messages import Pool
 from cluster.plan.move_memory import fits_beside
 from cluster.plan.plan import Plan
+from cluster.runtime.control import helpers
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.executor.chain import Chain
@@ -29,6 +31,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
         old = supervisor.serving
         if not (proposal := await old.unless_it_fails(propose())):
             return
+        await old.unless_it_fails(helpers.check(supervisor.pool.spares))
         plan, reason = proposal
         began, split = clock.monotonic(), plan.summary()
         status.record("moving", f"{reason}: from {old.plan.summary()} to {split}")
@@ -61,8 +64,11 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     await old.unless_it_fails(new.load())
     await old.unless_it_fails(supervisor.engine_loop.pause())
     paused = supervisor.clock.monotonic()
+    # Streams wait for the newcomers, but need none of them. Losing one wastes its load.
+    newcomers = [worker for worker in new.workers.values() if worker not in old.workers.values()]
     try:
-        manifest = await old.unless_it_fails(supervisor.handover(new).finish(has_room=True))
+        with helpers.watching(newcomers, partial(helpers.kv_moved_by, old.workers.values()), 3):
+            manifest = await old.unless_it_fails(supervisor.handover(new).finish(has_room=True))
     except BaseException as error:
         if isinstance(error, StageError):  # The cause may be a dead worker that only `old` has.
             await old.unless_it_fails(old.check_workers())

@@ -81,9 +81,6 @@ class Mirrors:
             host.client.end_shards(self._newest, numbers)
         self._tasks = [self._spawn(self._copy(chain, *pair)) for pair in self._copies.items()]
 
-    async def check(self) -> None:
-        await asyncio.gather(*(host.check() for host in self.hosts.values() if not host.loss))
-
     def leave(self, node_id: str, why: str) -> None:
         if host := self.hosts.get(node_id):
             host.lose(why)

@@ -7,6 +7,7 @@ from collections import Counter
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.kv_messages import Pool
 from cluster.plan.plan import Plan
+from cluster.runtime.control import helpers
 from cluster.runtime.control.supervisor import HandoverError, Supervisor
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.executor.chain import Chain
@@ -93,7 +94,8 @@ class _Recovery:
         """Find which of the chain's workers are lost, and leave any node that is lost too."""
         pool, registry = self._supervisor.pool, self._supervisor.registry
         prepared = [worker for worker in pool.workers if worker.info]
-        await asyncio.gather(*(worker.check() for worker in prepared))
+        stages = [worker.check() for worker in prepared if worker.layers]
+        await asyncio.gather(*stages, helpers.check(pool.spares))
         losses = chain.losses()
         answering = {worker.node_id for worker in prepared if not worker.loss}
         unheard = sorted({loss.node_id for loss in losses} - answering)

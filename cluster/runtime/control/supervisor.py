@@ -13,6 +13,7 @@ from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.planner import allowed
 from cluster.plan.replan import replan
+from cluster.runtime.control import helpers, node_memory
 from cluster.runtime.control.handover import Handover
 from cluster.runtime.control.mirrors import Mirrors
 from cluster.runtime.control.status import Status
@@ -50,6 +51,7 @@ class Supervisor:
         self.pool = WorkerPool(executor, settings.cluster, model.trace)
         self.mirrors = Mirrors(executor, settings.cluster, engine_loop.scheduler.kv.mirrors, spawn)
         self.usual: Plan | None = None  # The latest plan that served and was not degraded.
+        self.chosen: Plan  # The latest that no loss or drain forced on it.
         self._active_since = 0.0
         self.chain: Chain | None = None  # The one that serves, or last did.
         self.next: Chain | None = None  # The one that is starting.
@@ -81,6 +83,7 @@ class Supervisor:
         report("warming up")
         await chain.size_pool()
         await chain.open()
+        self.chosen = chain.plan
         self.activate(chain)
 
     async def rebuild(self, plan: Plan, keeps_kv: bool = True) -> KVManifest:
@@ -93,13 +96,13 @@ class Supervisor:
         handover.drop_what_has_no_room()
         await new.open_sessions(old if old.kv_holders else None)
         await handover.free_changed_gpus()
-        await new.load()
+        await handover.load()
         try:
             manifest = await handover.finish()
         except StageError as error:
             if not new.is_open:
                 raise
-            await self.mirrors.check()
+            await helpers.check(self.mirrors.hosts.values())
             raise HandoverError(f"the KV could not be restored: {error}") from error
         self.activate(new, manifest)
         return manifest
@@ -155,8 +158,10 @@ class Supervisor:
     def labelled(self, plan: Plan) -> Plan:
         return labelled(plan, self.usual or plan)
 
-    async def usable_nodes(self, timed: bool = False) -> list[Node]:
-        return allowed(await self.registry.usable(self.pool.node_ids, timed), self.settings)
+    async def usable_nodes(self, settings: PipelineSettings | None = None) -> list[Node]:
+        nodes = allowed(await self.registry.usable(self.pool.node_ids), settings or self.settings)
+        ours = self.pool.workers, [*self.mirrors.hosts.values()], self.model.description.draft_bytes
+        return await node_memory.as_now(nodes, *ours)
 
     async def shard_map(self, nodes: Sequence[Node]) -> ShardMap | None:
         """Looked up afresh each time, since someone may copy a missing folder to a node."""

@@ -10,7 +10,7 @@ from cluster.errors import PipelineError
 from cluster.kv_messages import KVManifest, MirrorOrder
 from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device
-from cluster.plan.nodes import Node
+from cluster.plan.nodes import Node, Speed
 from cluster.runtime.clock import Clock
 from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.nodes.base import Cluster
@@ -111,6 +111,12 @@ class Worker(Process, Protocol):
         self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]
     ) -> None:
         """Copy KV and recurrent state into the other layers. `sources` are by layer."""
+
+    async def time_kernels(self, epoch: int) -> Speed:
+        """As a survey does, but on this rank's own threads or GPU, between two steps."""
+
+    async def free_memory(self) -> int:
+        """Its machine's, in bytes, as a survey would find it now."""
 
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
         """Pass these batches on without running them, if they have not begun."""

@@ -12,12 +12,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.kv_messages import KVManifest, MirrorOrder
 from cluster.plan.devices import Device
-from cluster.plan.nodes import Node
+from cluster.plan.nodes import Node, Speed
 from cluster.runtime.executor.base import StageError, Worker, WorkerError
 from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.executor.ray_channel import RayChannel
-from cluster.runtime.nodes import survey
+from cluster.runtime.nodes import memory, survey
 from cluster.runtime.nodes.ray_cluster import RayCluster
+from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import on_node, ray_errors_as, without_api_key
 from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
@@ -150,6 +151,12 @@ class RayWorker(RayProcess):
         self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]
     ) -> None:
         await _answer(self._actor.import_kv.remote(epoch, manifest, sources))
+
+    async def time_kernels(self, epoch: int) -> Speed:
+        return await _answer(self._actor.time_kernels.remote(epoch))
+
+    async def free_memory(self) -> int:
+        return await _answer(compat.call_in_actor(self._actor, lambda _: memory.free_bytes()))
 
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
         self._actor.cancel.remote(epoch, batch_ids)

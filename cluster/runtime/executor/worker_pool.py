@@ -28,6 +28,10 @@ class WorkerPool:
         return [worker for worker in self._workers if not worker.loss]
 
     @property
+    def spares(self) -> list[WorkerHandle]:
+        return [worker for worker in self.workers if not worker.layers]
+
+    @property
     def node_ids(self) -> set[str]:
         return {device.node.id for device in self._reservations.values()}
 

@@ -54,12 +54,12 @@ class Probe:
         return Resources(host.cores, free, torch.cuda.get_device_name(0), host.memory_bytes)
 
     def prepare(self, threads: int) -> None:
-        from cluster.runtime.nodes import microbench
+        from cluster.model.backends import microbench
 
         self._trial = None if self._gpus else microbench.cpu_trial(threads)
 
     def speed(self) -> Speed:
-        from cluster.runtime.nodes import microbench
+        from cluster.model.backends import microbench
 
         if self._trial:
             return self._trial()

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from cluster.config.parts import ClusterSettings
 from cluster.errors import ConfigError, PipelineError
-from cluster.plan.nodes import Node
+from cluster.plan.nodes import Node, Speed
 from cluster.plan.plan import Plan
 from cluster.runtime.clock import Clock
 from cluster.runtime.nodes.base import Cluster
@@ -37,6 +37,10 @@ class NodeRegistry:
         """Nodes on which a start failed lately, the latest first. They are a last resort."""
         latest = sorted(self._suspect_until, key=self._suspect_until.__getitem__, reverse=True)
         return [i for i in latest if self._suspect_until[i] > self._clock.monotonic()]
+
+    @property
+    def timed(self) -> set[str]:
+        return {node.id for node in self._known.values() if node.speed}
 
     def suspect(self, node_id: str) -> None:
         self._suspect_until[node_id] = self._clock.monotonic() + _SUSPECT_S
@@ -87,34 +91,47 @@ class NodeRegistry:
         reasons = await self.unavailable(addresses)
         return [f"node {addresses[node_id]} {reason}" for node_id, reason in reasons.items()]
 
-    async def usable(self, held: Collection[str], timed: bool = False) -> list[Node]:
+    async def usable(self, held: Collection[str]) -> list[Node]:
         """The nodes that we hold, and those with something free. New ones are surveyed."""
         free = await self._cluster.free_nodes(self._use_gpus)
         unavailable = await self.unavailable([node.id for node in free])
         free = [n for n in free if n.id not in unavailable and (n.slots or n.id in held)]
-        stale = [node for node in free if node.id not in held and self._is_stale(node, timed)]
-        await asyncio.gather(*(self._survey(node, timed) for node in stale))
+        stale = [node for node in free if node.id not in held and self._is_stale(node)]
+        await asyncio.gather(*(self._survey(node, timed=False) for node in stale))
         return [self._known[node.id] for node in free if node.id in self._known]
+
+    async def survey_again(self, idle: Node) -> None:
+        """Its free memory and its speed."""
+        for node in await self._cluster.free_nodes(self._use_gpus):
+            if node.id == idle.id and node.slots:
+                await self._survey(node, timed=True)
+
+    def rate(self, node_id: str, speed: Speed, unless_faster: bool = False) -> None:
+        if node := self._known.get(node_id):
+            if unless_faster and node.speed:
+                speed = Speed(*map(max, astuple(speed), astuple(node.speed)))
+            self._known[node_id] = replace(node, speed=speed)
 
     def close(self) -> None:
         for ping in self._pings.values():
             ping.cancel()
 
-    def _is_stale(self, node: Node, timed: bool) -> bool:
-        if not (known := self._known.get(node.id)):
-            return True
-        return (known.cores, known.gpus) != (node.cores, node.gpus) or (timed and not known.speed)
+    def _is_stale(self, node: Node) -> bool:
+        known = self._known.get(node.id)
+        return not known or (known.cores, known.gpus) != (node.cores, node.gpus)
 
     async def _survey(self, node: Node, timed: bool) -> None:
-        """A node is timed only once, since timing disturbs whatever else runs on it."""
-        before = self._known.pop(node.id, node)
-        with contextlib.suppress(PipelineError):
-            found = await self._cluster.survey(node, self._settings, timed and not before.speed)
-            if before.speed:
-                share = 1 if found.gpus else found.cores / max(1, before.cores)
-                found = replace(found, speed=before.speed.scaled(share))
-            # Surveyed alone, it could time only a link to itself. Assume the slowest known link.
-            links = [known.link for known in self._known.values()] or [node.link]
-            self._known[node.id] = replace(found, link=max(links, key=lambda k: k.latency_s))
-            return
-        await self.ping(node.id)
+        try:
+            found = await self._cluster.survey(node, self._settings, timed)
+        except PipelineError:
+            self._known.pop(node.id, None)
+            return await self.ping(node.id)
+        before = self._known.get(node.id)
+        if before and before.speed and not timed:
+            share = 1 if found.gpus else found.cores / max(1, before.cores)
+            found = replace(found, speed=before.speed.scaled(share))
+        # Surveyed alone, it could time only a link to itself. Assume the slowest known link.
+        links = [known.link for known in ([before] if before else self._known.values())]
+        link = max(links, key=lambda link: link.latency_s, default=node.link)
+        self._known[node.id] = replace(found, link=link)
+        return None

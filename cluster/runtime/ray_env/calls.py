@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
@@ -12,7 +12,6 @@ from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
 from cluster.runtime.ray_env.compat import HEAD_RESOURCE
 
-_T = TypeVar("_T")
 ON_HEAD = {HEAD_RESOURCE: 0.001}
 _SLOW_S, _SILENT_S = 0.5, 2.0
 
@@ -29,7 +28,7 @@ def without_api_key() -> dict[str, Any]:
     return {"runtime_env": {"env_vars": {KEY_VARIABLE: ""}}} if is_set else {}
 
 
-def get_unless_silent(call: "ray.ObjectRef[_T]", ping: Callable[[], Any], timeout_s: float) -> _T:
+def get_unless_silent(call: Any, ping: Callable[[], Any], timeout_s: float) -> Any:
     """`ray.get`, but it times out early if the actor does not answer a `ping` either.
 
     The actor must have started, and must keep a thread free for the ping.

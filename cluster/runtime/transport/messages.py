@@ -102,6 +102,7 @@ class Heartbeat(NamedTuple):
     progress: Progress
     problems: dict[int, str]  # By epoch: why a session cannot go on.
     resident_bytes: int = 0
+    kv_moved_bytes: int = 0  # Given or taken in handovers.
 
 
 class TensorMessage(msgspec.Struct, array_like=True, gc=False):

@@ -18,6 +18,7 @@ import ray
 
 from cluster.errors import PipelineError
 from cluster.kv_messages import KVData, KVManifest, KVQuery, Pool
+from cluster.plan.nodes import Speed
 from cluster.runtime import saved_trace
 from cluster.runtime.transport import kv_stream, net
 from cluster.runtime.transport.messages import (
@@ -58,7 +59,7 @@ class StageWorker:
         self._sessions: SessionTable[Session] = SessionTable()
         self._watch: DeviceWatch | None = None
         self._fault: str | None = None  # Why only a new process can use this GPU.
-        self._trace = trace
+        self._trace, self._kv_moved_bytes = trace, 0
         self._ready_model: TracedModel | None = None  # A spare has loaded its copy of the trace.
 
     def prepare(self) -> WorkerInfo:
@@ -73,7 +74,8 @@ class StageWorker:
         if fault := self._fault or (self._watch and self._watch.fault()):
             raise PipelineError(fault)
         problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
-        return Heartbeat(self._progress, problems, self._process.memory_info().rss)
+        resident_bytes = self._process.memory_info().rss
+        return Heartbeat(self._progress, problems, resident_bytes, self._kv_moved_bytes)
 
     def open_session(self, spec: SessionSpec, keep: int | None, beside: bool = False) -> None:
         from cluster.runtime.worker.device_watch import DeviceWatch
@@ -118,7 +120,12 @@ class StageWorker:
 
     def import_kv(self, epoch: int, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
         me, session = Peer(ray.get_runtime_context().current_actor), self._sessions[epoch]
-        fetcher = kv_stream.Fetcher(session.spec.timeout_s, session.spec.may_use_tcp)
+
+        def on_bytes(count: int) -> None:
+            session.raise_if_halted()
+            self._count_kv(count)
+
+        fetcher = kv_stream.Fetcher(session.spec.timeout_s, session.spec.may_use_tcp, on_bytes)
 
         def answers(source: KVSource, queries: list[KVQuery]) -> Iterator[KVData]:
             if source.peer == me:
@@ -132,6 +139,18 @@ class StageWorker:
                 yield from zip(*(answers(rank, asked) for rank in ranks), strict=True)
 
         session.import_kv(manifest, fetch)
+
+    def time_kernels(self, epoch: int) -> Speed:
+        from cluster.kernels.gpu import cuda
+        from cluster.model.backends import microbench
+
+        spec = self._sessions[epoch].spec
+        if (device := cuda.find_device(spec.device)).type == "cpu":
+            return self._compute.submit(microbench.cpu_trial(spec.threads)).result()
+        try:
+            return self._compute.submit(microbench.gpu_trial, device.index).result()
+        finally:
+            self._compute.submit(cuda.release_memory, device)
 
     @_idempotent
     def cancel(self, epoch: int, batch_ids: list[int]) -> None:
@@ -166,11 +185,14 @@ class StageWorker:
         return self._sessions[epoch].channel.results()
 
     def read_kv(self, epoch: int, query: KVQuery) -> KVData:
-        return self._sessions[epoch].read_kv(query)
+        data = self._sessions[epoch].read_kv(query)
+        self._count_kv(data.rows.nbytes)  # By Ray, nothing finer is seen of it.
+        return data
 
     def offer_kv(self, epoch: int, queries: list[KVQuery], timeout_s: float) -> Endpoint:
         host = ray.util.get_node_ip_address()
-        return kv_stream.offer(host, partial(self.read_kv, epoch), queries, timeout_s)
+        read = self._sessions[epoch].read_kv
+        return kv_stream.offer(host, read, queries, timeout_s, self._count_kv)
 
     def read_blocks(self, epoch: int, pool: Pool, blocks: list[int], by_tcp: bool) -> OfferedBlocks:
         parts = (session := self._sessions[epoch]).read_blocks(pool, blocks)
@@ -201,6 +223,9 @@ class StageWorker:
     def _model(self) -> "TracedModel | None":
         ready, self._ready_model = self._ready_model, None
         return ready or saved_trace.load(self._trace)
+
+    def _count_kv(self, moved_bytes: int) -> None:
+        self._kv_moved_bytes += moved_bytes
 
     def _on_progress(self, what: str, done: int = 0, total: int = 0) -> None:
         self._progress = Progress(what, done, total)

@@ -181,6 +181,11 @@ class Session:
             # NCCL's abort waits until no CUDA graph holds its communicator.
             self._context.compute.submit(step_loop.stage.release)
 
+    def raise_if_halted(self) -> None:
+        """This is how a load, a download or a copy of KV is cancelled."""
+        if self._halted.is_set():
+            raise PipelineError("its chain was given up")
+
     def wait_halted(self) -> bool:
         """False if its links still hold the GPU."""
         return not self._rendezvous or self._rendezvous.wait_closed()
@@ -273,8 +278,7 @@ class Session:
             self._on_error(PipelineError(f"it cannot reach the next stage ({failure(error)})"))
 
     def _on_progress(self, what: str, done: int, total: int) -> None:
-        if self._halted.is_set():  # Raising here is how a load or a download is cancelled.
-            raise PipelineError("its chain was given up")
+        self.raise_if_halted()
         self._context.on_progress(what, done, total)
 
     def _on_error(self, error: BaseException) -> None:

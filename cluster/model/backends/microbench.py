@@ -11,7 +11,7 @@ from cluster.plan.nodes import Speed
 _SIDE = 1024
 _MATRICES = 96  # 200 MB in all, far more than the CPU caches hold.
 # A window is long enough to show a CPU quota or a busy neighbour. Taking the best drops noise.
-_WINDOWS, _WINDOW_S = 5, 0.25
+_WINDOWS, _WINDOW_S = 4, 0.2
 
 
 def _seconds(work: Callable[[], None]) -> float:
@@ -36,7 +36,7 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
     for matrix in matrices:
         matrix.write(weight)
     precompile.ensure_compiled([str(torch.bfloat16)])
-    matmul.linear(weight[:1], matrices[0].record(None), _SIDE, 1)
+    matmul.products()
 
     def seconds(rows: int) -> float:
         x, out = weight[:rows].numpy(), torch.empty(rows, _SIDE).numpy()
