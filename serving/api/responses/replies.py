@@ -124,13 +124,20 @@ class Reply:
     def _text(self, block: Block) -> str:
         if self._type(block) != "custom_tool_call":
             return block.text
-        text = (as_object(block.text) or {}).get("input")
-        return text if isinstance(text, str) else block.text
+        if (arguments := as_object(block.text)) is None:
+            return ""  # A client would run whatever part of a broken call it was given.
+        return text if isinstance(text := arguments.get("input"), str) else block.text
+
+    def _is_cut(self, block: Block) -> bool:
+        if block.kind == "call":
+            return as_object(block.text) is None
+        return self._answer.finish_reason == "length" and block is self._answer.blocks[-1]
 
     def _item(self, block: Block, is_done: bool) -> Json:
         kind, text = self._type(block), self._text(block) if is_done else ""
-        is_cut = self._answer.finish_reason == "length" and block is self._answer.blocks[-1]
-        status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
+        status = (
+            "in_progress" if not is_done else "incomplete" if self._is_cut(block) else "completed"
+        )
         item = {"id": self._item_id(block), "type": kind, "status": status}
         if block.kind != "call":
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}

@@ -167,6 +167,16 @@ def test_an_answer_that_is_cut_short_is_incomplete(scripted):
     assert last.response.incomplete_details.reason == "max_output_tokens"
 
 
+@pytest.mark.parametrize("kind", ["function", "custom"])
+def test_only_a_whole_call_is_completed(scripted, kind):
+    scripted.says((call := CALL.replace("zip", "input")) + "\n" + call)
+    tools = [{"type": kind, "name": "weather"}]
+    for limit, right in (len(call), []), (len(call) + call.index("7"), ["incomplete"]):
+        output = post(scripted, tools=tools, max_output_tokens=limit).json()["output"]
+        assert [item["status"] for item in output] == ["completed", *right]
+    assert kind == "function" or [item["input"] for item in output] == ["007", ""]
+
+
 def test_a_failure_in_a_stream_is_its_last_event(scripted):
     scripted.says("Hi", PipelineError("it is down"))
     last = events_of(post(scripted, stream=True))[-1]
