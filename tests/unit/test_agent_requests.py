@@ -226,7 +226,7 @@ def test_a_call_of_a_tool_that_there_is_not_is_a_function_s():
         {"reasoning_details": [{"type": "reasoning.text", "text": "Hm."}]},
         {"thinking_blocks": [{"type": "thinking", "thinking": "Hm.", "signature": "s"}]},
         {"content": [{"type": "thinking", "thinking": [text("Hm.")]}, text("A", "output_text")]},
-        {"content": [text("Hm.", "reasoning"), "A"]},
+        {"content": [text("Hm.", "reasoning"), text("A")]},
     ],
 )
 def test_reasoning_where_other_providers_put_it(prompts, fields):

@@ -64,19 +64,21 @@ def _parts(message: Message, objects: ObjectReader) -> list[Part]:
     content, is_result = message.get("content", ""), message["role"] == "tool"
     if is_result and isinstance(content, str) and (unpacked := _unpacked(content, objects)):
         return unpacked
-    if not isinstance(content, list | tuple):
-        if not isinstance(content, str) and not is_result:
-            raise RequestError("a message's content should be text or a list of parts", "messages")
-        content = [content] if content != "" else []
-    parts: list[Part] = []
-    for part in (*content, *filter(None, [message.pop("refusal", "")])):
-        if isinstance(part, Mapping) and "type" in part:
-            parts.append(part)
-        elif isinstance(part, str) or is_result:  # Some clients send a result's JSON as it is.
-            parts.append({"type": "text", "text": part if isinstance(part, str) else as_json(part)})
-        else:
-            raise RequestError("each part of a content should have a type", "messages")
+    if isinstance(content, list | tuple) and all(_is_part(part) for part in content):
+        parts = list(content)
+    elif isinstance(content, str) or is_result:  # Some clients send a result's JSON as it is.
+        text = content if isinstance(content, str) else as_json(content)
+        parts = [{"type": "text", "text": text}] * bool(text)
+    else:
+        problem = "a message's content should be text, or a list of parts that each have a type"
+        raise RequestError(problem, "messages")
+    if refusal := message.pop("refusal", ""):
+        parts.append({"type": "refusal", "refusal": refusal})
     return parts + [{"type": "audio"}] * bool(message.pop("audio", None))
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, Mapping) and "type" in value
 
 
 def _unpacked(result: str, objects: ObjectReader) -> list[Part]:

@@ -68,10 +68,8 @@ class ChatTemplate:
             raise RequestError("there are no messages", "messages")
         check_size(given := chat.template_variables, history)
         calling, asides = self._conventions.calling(options), asides_in(history)
-        is_continued, documents = (
-            bool(given.get("continue_final_message")),
-            DocumentReader(self._pdfs),
-        )
+        is_continued = bool(given.get("continue_final_message"))
+        documents = DocumentReader(self._pdfs)
         history, images = as_text(history, is_continued, documents, self._images, context)
         if context:
             self._check_fits(history, context)
