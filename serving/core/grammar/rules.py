@@ -11,7 +11,8 @@ from llguidance import regex_to_lark
 from cluster.errors import RequestError
 from serving.core.chat.layout import KEY, NAME, WORD, pieces_of
 from serving.core.grammar.bounds import count_values
-from serving.core.grammar.schema import enforceable
+from serving.core.grammar.schema import Rewriter
+from serving.core.grammar.sets import JsonWithSets
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
@@ -30,6 +31,7 @@ class Rules:
         self._control_id, self._lines = control_id, list[str]()
         self.quoted: dict[str, set[str]] = {}  # As in `Calling`.
         self._values, self._numbers, self._named = 0, itertools.count(), dict[str, str]()
+        self._rewriter = Rewriter()
 
     def define(self, name: str, body: str) -> str:
         self._lines.append(f"{name}: {body}")
@@ -74,15 +76,26 @@ class Rules:
 
     def enforceable(self, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
         """Unless `strict`, a keyword that cannot be enforced is ignored."""
-        self._values = count_values(schema := enforceable(schema, strict), self._values)
+        return self.count(self._rewriter.enforceable(schema, strict))
+
+    def count(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Against the limit on all of a request's schemas."""
+        self._values = count_values(schema, self._values)
         return schema
 
     def json(self, schema: dict[str, Any], strict: bool = True) -> str:
         how = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        body = f"%json {json.dumps(self.enforceable(schema, strict) | {'x-guidance': how})}"
-        if body not in self._named:
-            self._named[body] = self.rule(body)
-        return self._named[body]
+        root = self.enforceable(schema, strict)
+
+        def compiled(part: dict[str, Any]) -> str:
+            body = f"%json {json.dumps(part | {'x-guidance': how})}"
+            if body not in self._named:
+                self._named[body] = self.rule(body)
+                if part is not root and "$defs" in part:  # These are copies.
+                    self.count(part["$defs"])
+            return self._named[body]
+
+        return JsonWithSets(self, root, compiled).whole()
 
     def answer(self, options: Options) -> str | None:
         """The expression for the structured output that `options` ask for, if any."""
