@@ -1,6 +1,8 @@
 """How one load of a model gets at its weight files: on this node's disk, or else from the Hub."""
 
+import contextlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from huggingface_hub import constants
@@ -11,6 +13,8 @@ from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, Readable, StoredTensor, read_header
 from cluster.disk.memo import Version
 from cluster.errors import ModelError
+
+_CHECKED_AT_ONCE = 4
 
 
 class Files:
@@ -26,6 +30,23 @@ class Files:
             on_progress = partial(self._report, f"checking {filename}")
             self._checked[filename] = pinning.checked(self.source, filename, path, on_progress)
         return self._checked.get(filename)
+
+    def check_together(self, filenames: Iterable[str]) -> None:
+        """The Hub's digest takes one core a file. `own` says later which of them are wrong."""
+        paths = {n: p for n in set(filenames) - set(self._checked) if (p := self.source.local(n))}
+        done, total = dict.fromkeys(paths, 0), sum(path.stat().st_size for path in paths.values())
+
+        def check(filename: str) -> None:
+            def on_progress(nbytes: int, _: int) -> None:
+                done[filename] = nbytes
+                self._report("checking the weights", sum(done.values()), total)
+
+            with contextlib.suppress(ModelError):
+                found = pinning.checked(self.source, filename, paths[filename], on_progress)
+                self._checked[filename] = found
+
+        with ThreadPoolExecutor(_CHECKED_AT_ONCE, "checks") as threads:
+            list(threads.map(check, paths))
 
     def whole(self, filename: str) -> Version | None:
         """None if the model has no such file."""

@@ -150,6 +150,7 @@ class PeerFiles(Files):
 
     def _copy_all(self, spans: list[Span]) -> None:
         missing = [span for span in spans if not self._copies.path(span).exists()]
+        self.check_together(span.filename for span in missing)
         if not (missing := [s for s in missing if isinstance(self._origin(s.filename), FilePeer)]):
             return
         self._copies.make_room(missing)

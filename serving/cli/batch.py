@@ -1,6 +1,5 @@
 """`stagecoach batch`"""
 
-import sys
 import warnings
 from argparse import Namespace
 from functools import partial
@@ -15,6 +14,7 @@ from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import Job, resumed
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress, counting
+from serving.cli.terminal import note
 
 _JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of a job.
 
@@ -35,9 +35,8 @@ def run(arguments: Namespace) -> None:
             "not sent back and which Ray may delete: give an absolute path to keep the output",
             stacklevel=1,
         )
-    with resumed(
-        source, target, model_prefix(found), precision_of(settings.model), conditions
-    ) as job:
+    prefix, precision = model_prefix(found), precision_of(settings.model)
+    with resumed(source, target, prefix, precision, conditions) as job:
         try:
             if job.done < job.total:
                 _answer(job, settings)
@@ -47,7 +46,7 @@ def run(arguments: Namespace) -> None:
 
 def _answer(job: Job, settings: Settings) -> None:
     if job.done:
-        print(f"resuming after {job.done:,} of {job.total:,} lines", file=sys.stderr)
+        note(f"resuming after {job.done:,} of {job.total:,} lines")
     from serving.api.offline import whole_reply
     from serving.cli.starting import started
 
@@ -66,4 +65,4 @@ def _sum_up(job: Job) -> None:
         lines.append(f"{output.failures:,} with an error, first: {output.first_failure:.300}")
     if job.done < job.total:
         lines.append("run the command again to answer the rest")
-    print(*lines, sep="\n", file=sys.stderr)
+    note("\n".join(lines))

@@ -7,18 +7,20 @@ import shutil
 import pytest
 
 from cluster.errors import BatchError
+from serving.batch.job import resumed
 from serving.cli import batch
 from serving.cli.arguments import parse
 from tests.support.damage import flip_a_bit
 from tests.unit.test_released_formats import BATCH, SHARDS
 
 
+async def echo(url, body):
+    return 200, body
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """The whole command, but for its pipeline, with one line left to answer."""
-
-    async def echo(url, body):
-        return 200, body
 
     def run(model, *flags):
         batch.run(parse(["batch", str(model), f"-i{BATCH / 'input.jsonl'}", "-oout.jsonl", *flags]))
@@ -79,6 +81,22 @@ def test_one_byte_of_weights_that_no_id_samples_is_refused(run, model):
     run(model)
     flip_a_bit(model / "model.safetensors", 5000)
     assert "made with other weights. " in refusal(run, model)
+
+
+def test_weights_that_only_other_nodes_have_are_compared_once_the_pipeline_runs(tmp_path):
+    def run(known_at_first, running):
+        with resumed(
+            BATCH / "input.jsonl", tmp_path / "out", "batch_req_", "", known_at_first
+        ) as job:
+            job.output.confirm(running)
+            asyncio.run(job.run(echo, 1, print))
+
+    with pytest.raises(BatchError, match="the pipeline started with other weights"):
+        run({"weights": "a"}, {"weights": "b"})
+    run({}, {"weights": "a"})
+    run({}, {"weights": "a"})
+    with pytest.raises(BatchError, match="holds answers made with other weights"):
+        run({}, {"weights": "b"})
 
 
 def test_what_changes_no_answer_may_change(run, model, tmp_path):

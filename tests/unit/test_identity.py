@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from cluster.checkpoint import own_folders, pinning
+from cluster.checkpoint.files import Files
 from cluster.checkpoint.identity import INDEX_FILE, MODEL_FILE, Identity
 from cluster.checkpoint.pinning import identity_of, pinned
 from cluster.checkpoint.source import ModelSource
@@ -80,6 +81,19 @@ def test_stages_that_start_together_read_a_file_once(model, hashed):
     with ThreadPoolExecutor(4) as threads:
         found = set(threads.map(memo.content_of, [model / MODEL_FILE] * 4))
     assert len(found) == len(hashed) == 1
+
+
+def test_files_that_are_checked_together_are_each_judged_alone(tmp_path):
+    source = pinned(ModelSource.find(tiny.save_model(tmp_path / "model", shard_size="100KB")))
+    wrong, *right = names = list(source.identity.weights)
+    flip_a_bit(source.root / wrong, -1)
+    said = []
+    files = Files(source, lambda *progress: said.append(progress))
+    files.check_together(names)
+    total = sum(content.size for content in source.identity.weights.values())
+    assert all(map(files.own, right)) and max(said) == ("checking the weights", total, total)
+    with pytest.raises(ModelError, match=f"{wrong} was altered"):
+        files.own(wrong)
 
 
 def test_a_home_that_cannot_be_written_still_remembers(model, hashed, own_cache, monkeypatch):
