@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import io
 import json
+import select
 import time
 from pathlib import Path
 
@@ -36,19 +37,27 @@ def timed(port: int, body: bytes) -> str:
     return f"{send(port, CHAT, body)[0]} after {time.perf_counter() - start_s:.2f} s"
 
 
-def used_until_idle(processes: list[psutil.Process]) -> float:
-    """Seconds of CPU time."""
+def used_s(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    def used() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    start = last = used()
+def wait_until_idle(processes: list[psutil.Process]) -> None:
     for _ in range(_PATIENCE_S):
+        before_s = used_s(processes)
         time.sleep(1)
-        if (now := used()) - last < _IDLE_SHARE:
-            break
-        last = now
-    return now - start
+        if used_s(processes) - before_s < _IDLE_SHARE:
+            return
+
+
+def leave_after(port: int, bodies: list[bytes], stay_s: float) -> int:
+    """Returns how many had no byte of an answer by then."""
+    with contextlib.ExitStack() as stack:
+        clients = [http.client.HTTPConnection("127.0.0.1", port) for _ in bodies]
+        for client, body in zip(clients, bodies, strict=True):
+            client.request("POST", CHAT, body, {"Content-Type": "application/json"})
+            stack.callback(client.close)
+        time.sleep(stay_s)
+        return len(clients) - len(select.select([one.sock for one in clients], [], [], 0)[0])
 
 
 def main() -> None:
@@ -75,18 +84,12 @@ def main() -> None:
             bodies = [
                 chat([(next(widths), 5000) for _ in range(7)], stream=n < 2) for n in range(4)
             ]
-            with contextlib.ExitStack() as clients:
-                for body in bodies:
-                    client = http.client.HTTPConnection("127.0.0.1", port)
-                    client.request("POST", CHAT, body, {"Content-Type": "application/json"})
-                    clients.callback(client.close)
-                time.sleep(stay_s)
-            start = sum(sum(process.cpu_times()[:2]) for process in ours)
-            answer = timed(port, chat([]))
-            so_far = sum(sum(process.cpu_times()[:2]) for process in ours) - start
+            unanswered = leave_after(port, bodies, stay_s)
+            start_s, answer = used_s(ours), timed(port, chat([]))
+            wait_until_idle(ours)
             print(
-                f"Four chats leave after {stay_s:g} s: 'hi' gets {answer}, and the server uses "
-                f"{so_far + used_until_idle(ours):.1f} s of CPU time until it is idle.",
+                f"Four chats leave after {stay_s:g} s, {unanswered} unanswered: 'hi' gets {answer},"
+                f" and the server is idle after {used_s(ours) - start_s:.1f} s of CPU time.",
                 flush=True,
             )
 
