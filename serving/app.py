@@ -12,6 +12,7 @@ from serving.api import admin, tgi
 from serving.api.anthropic import routes as anthropic
 from serving.api.encoding import JsonResponse
 from serving.api.guards.access import Access
+from serving.api.guards.hosts import OwnHosts
 from serving.api.guards.limits import BodyLimit, QueueLimit, StallLimit
 from serving.api.guards.refusal import error_response
 from serving.api.openai import routes as openai
@@ -53,5 +54,7 @@ def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id"],
         )
+    if not settings.api_key:
+        app.add_middleware(OwnHosts, settings)
     monitoring.attach(app, generator)
     return app

@@ -23,7 +23,15 @@ def _origin(text: str) -> str:
     return origin
 
 
+def _host_name(text: str) -> str:
+    """Any port is dropped, since a name is the same on all."""
+    if not (found := re.fullmatch(r"(\*|(?:\*\.)?[\w.-]+?)\.?(:\d+)?", text.lower(), re.ASCII)):
+        raise ValueError("should be a name such as llm.example or *.example, or *")
+    return found[1]
+
+
 Origin = Annotated[str, AfterValidator(_origin)]
+HostName = Annotated[str, AfterValidator(_host_name)]
 
 
 ToolCallParser = Literal[
@@ -148,6 +156,9 @@ class ServerSettings(Strict):
     )
     api_key: Secret | None = Field(
         None, description=f"the key that clients must send (default: ${KEY_VARIABLE}, else none)"
+    )
+    allowed_hosts: Annotated[tuple[HostName, ...], BeforeValidator(listed)] = Field(
+        (), description="further names that a server with no key answers to, such as llm.example"
     )
     cors_origins: Annotated[tuple[Origin, ...], BeforeValidator(listed)] = Field(
         (), description="sites whose pages may call the API, such as https://chat.example, or *"

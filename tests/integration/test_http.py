@@ -179,6 +179,11 @@ def test_the_proxy_keeps_a_body_that_comes_with_an_offer_of_http2(http):
     assert_an_offer_of_http2_is_passed_over(http.base_url)
 
 
+def test_the_proxy_passes_on_the_host_that_a_client_names(http):
+    for host, status in ("other.example", 403), ("chat.localhost:1", 200):
+        assert http.get("/v1/pipeline", headers={"Host": host}).status_code == status
+
+
 def test_a_stream_joins_to_the_whole_text_wherever_it_is_cut(http, tiny_model):
     """Random bytes are full of split characters, and of ids that the tokenizer lacks."""
     decode = AutoTokenizer.from_pretrained(tiny_model).decode

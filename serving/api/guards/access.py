@@ -1,7 +1,6 @@
 """The API key, and who may change the pipeline."""
 
 import logging
-import re
 import secrets
 
 from pydantic import SecretStr
@@ -9,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cluster.config.parts import KEY_VARIABLE
+from serving.api.guards.hosts import host_of
 from serving.api.guards.loopback import is_loopback
 from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads, path_of
 
@@ -38,9 +38,7 @@ class Access(Guard):
         if not local and not self._warned:  # Under `serve deploy`, the bind address is unknown.
             self._warned = True
             logger.warning("Other machines reach this server, and %s is not set.", KEY_VARIABLE)
-        # DNS rebinding can point a site's name at 127.0.0.1, but Host then still has that name.
-        host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
-        if changes_pipeline(scope) and not (local and is_loopback(host)):
+        if changes_pipeline(scope) and not (local and is_loopback(host_of(headers))):
             raise Refusal(
                 403,
                 "without an API key, the pipeline can be changed only over loopback: "
@@ -50,7 +48,8 @@ class Access(Guard):
 
 def _is_public(scope: Scope) -> bool:
     path = path_of(scope)
-    return only_reads(scope) and (path == "/health" or f"{path}/".startswith("/dashboard/"))
+    is_page = path in ("", "/") or f"{path}/".startswith("/dashboard/")
+    return only_reads(scope) and (is_page or path == "/health")
 
 
 def _check_key(headers: Headers, key: SecretStr) -> None:
