@@ -2,8 +2,9 @@
 
 import json
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from serving.core.grammar.bounds import PARSER_LIMITS
 from serving.core.grammar.rules import Rules
 
 _BYTES = LLTokenizer("byte")
@@ -13,14 +14,15 @@ class Grammar:
     def __init__(self, schema, strict=True):
         rules = Rules(lambda _: None)
         self.source = rules.source(rules.json(schema, strict))
-        limits = LLParserLimits(verbose_errors=False)
-        self._start = LLMatcher(_BYTES, self.source, log_level=0, limits=limits)
+        self._start = LLMatcher(_BYTES, self.source, log_level=0, limits=PARSER_LIMITS)
         self._start.compute_bitmask()
         self.error = self._start.get_error()
 
     def allows(self, value):
         matcher, text = self._start.deep_copy(), json.dumps(value, ensure_ascii=False).encode()
-        return matcher.try_consume_tokens(list(text)) == len(text) and matcher.is_accepting()
+        taken = matcher.try_consume_tokens(list(text))
+        assert not matcher.is_error(), matcher.get_error()
+        return taken == len(text) and matcher.is_accepting()
 
     def sample(self, draw, most=300):
         """What a model that writes at random would, or None if it goes on for too long."""

@@ -5,6 +5,7 @@ import json
 import random
 import re
 
+import jsonschema
 import pytest
 
 from cluster.errors import RequestError
@@ -93,6 +94,27 @@ def test_patterns_as_libraries_and_people_write_them(pattern, good, bad):
 )
 def test_javascript_s_own_syntax(pattern, good, bad):
     assert grammar_of(pattern).allows(good) and not grammar_of(pattern).allows(bad)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "more", "good", "bad"),
+    [
+        (r"^(?!\.)(?!.*\.\.)[a-z0-9_+.-]*[a-z0-9_+-]@([a-z0-9][a-z0-9-]*\.)+[a-z]{2,}$",
+         {"format": "email", "maxLength": 128}, "a.b@c.de", f"a..b@c.de {'a' * 124}@c.de"),
+        (r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[@$!%])(?!.*\s).+$",
+         {"minLength": 20, "maxLength": 254}, 'aA1!"\\é' * 3, f"aA1! {'aA1' * 9}"),
+        (r"^(?!.*(admin|root|password|select|drop|insert))", {"minLength": 8}, "admi-roo",
+         "a aaaaroot"),
+    ],
+    ids=itertools.count(),
+)  # fmt: skip
+def test_look_aheads_with_bounds_on_the_length(pattern, more, good, bad):
+    text = {"type": ["string", "null"], "pattern": pattern} | more
+    grammar = Grammar({"type": "array", "items": text, "minItems": 1, "maxItems": 1})
+    assert [one for one in (good, None, *bad.split()) if grammar.allows([one])] == [good, None]
+    draw = random.Random(0)
+    for written in filter(None, (grammar.sample(draw) for _ in range(10))):
+        jsonschema.validate(json.loads(written)[0], text)
 
 
 def test_a_map_s_names_may_have_a_look_ahead():

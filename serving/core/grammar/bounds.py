@@ -1,9 +1,11 @@
-"""Keep a schema from overflowing llguidance's stack, which would end the whole process."""
+"""Limits on llguidance's work. A schema that overflowed its stack would end the whole process."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from llguidance import LLParserLimits
 
 from cluster.errors import RequestError
 
@@ -11,6 +13,9 @@ _T = TypeVar("_T")
 
 MOST_VALUES = 10_000  # The compiler may recurse once for each, as along a chain of `$ref`.
 MOST_PROPERTIES = 400  # Per object. Compile time is quadratic in their number.
+# Verbose errors quote the answer. A string with several look-aheads and bounds on its length needs
+# more fuel than the default for one mask. This much takes a few tens of milliseconds.
+PARSER_LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=2_000_000)
 _STACK_BYTES = 256 << 20  # Only the pages that are touched use memory.
 _starting = threading.Lock()
 

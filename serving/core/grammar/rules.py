@@ -11,8 +11,8 @@ from llguidance import regex_to_lark
 from cluster.errors import RequestError
 from serving.core.chat.layout import KEY, NAME, WORD, pieces_of
 from serving.core.grammar.bounds import count_values
+from serving.core.grammar.json_rules import JsonRules
 from serving.core.grammar.schema import Rewriter
-from serving.core.grammar.sets import JsonWithSets
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
@@ -95,7 +95,7 @@ class Rules:
                     self.count(part["$defs"])
             return self._named[body]
 
-        return JsonWithSets(self, root, compiled).whole()
+        return JsonRules(self, root, compiled).whole()
 
     def answer(self, options: Options) -> str | None:
         """The expression for the structured output that `options` ask for, if any."""

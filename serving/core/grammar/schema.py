@@ -112,7 +112,7 @@ class Rewriter:
             self._pattern_bytes += sum(map(len, plain))
             if self._pattern_bytes > _MOST_PATTERN_BYTES:
                 raise Unenforceable("the request's patterns are too large without look-aheads")
-            if not _compiles("allOf", [{"pattern": one} for one in plain]):
+            if not all(_compiles("pattern", one) for one in plain):
                 raise Unenforceable
         except Unenforceable as error:
             self._problems[pattern] = str(error)
@@ -190,11 +190,15 @@ def _compiles(key: str, value: Any) -> bool:
 
 def is_valid(schema: Schema) -> bool:
     """Whether the compiler takes it, and some value fits it."""
+    return not problem_with(schema)
+
+
+def problem_with(schema: Schema) -> str:
     checkpoint()
-    return _is_valid(json.dumps(schema))
+    return _problem_with(json.dumps(schema))
 
 
 @lru_cache(maxsize=64)
-def _is_valid(schema: str) -> bool:
+def _problem_with(schema: str) -> str:
     check = partial(LLMatcher.validate_grammar, f"start: %json {schema}")
-    return not (on_deep_stack(check) if "$ref" in schema else check())
+    return on_deep_stack(check) if "$ref" in schema else check()

@@ -1,4 +1,4 @@
-"""The schemas within a schema."""
+"""A schema's keywords, and the schemas within it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,21 @@ _ONE = "items", "additionalItems", "additionalProperties"
 _LISTS = "items", "prefixItems", "anyOf", "oneOf", "allOf"
 _NAMED = "properties", "patternProperties", "$defs", "definitions"
 DEFINITIONS = {"$defs", "definitions"}
+BRANCHING = {"$ref", "anyOf", "oneOf", "allOf"}
+_SHAPING = {
+    "type", "items", "prefixItems", "additionalItems", "minItems", "maxItems", "uniqueItems",
+    "properties", "required", "additionalProperties",
+}  # fmt: skip
+UNCOMMON = {
+    "const", "enum", "not", "if", "contains", "unevaluatedItems", "patternProperties",
+    "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired",
+    "dependentSchemas", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
+}  # fmt: skip
+SCALAR = {
+    "minLength", "maxLength", "pattern", "format", "minimum", "maximum", "exclusiveMinimum",
+    "exclusiveMaximum", "multipleOf",
+}  # fmt: skip
+CONSTRAINTS = BRANCHING | _SHAPING | UNCOMMON | SCALAR  # Any other is an annotation.
 
 
 def with_each_part(schema: Schema, change: Callable[[Any], Any]) -> Schema:
@@ -22,6 +37,11 @@ def with_each_part(schema: Schema, change: Callable[[Any], Any]) -> Schema:
         elif key in _ONE:
             changed[key] = change(value)
     return changed
+
+
+def resolved(schema: Any, root: Schema) -> Any:
+    has_reference = isinstance(schema, dict) and "$ref" in schema
+    return target(schema["$ref"], root) if has_reference else schema
 
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:

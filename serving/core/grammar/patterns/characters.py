@@ -15,6 +15,7 @@ def span(first: int, last: int) -> int:
 
 ALL = span(0, _COUNT - 1) & ~span(0xD800, 0xDFFF)
 NEWLINE = 1 << ord("\n")
+QUOTING = 1 << ord('"') | 1 << ord("\\")
 _LINE_ENDS = NEWLINE | 1 << ord("\r") | span(0x2028, 0x2029)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 
@@ -28,7 +28,6 @@ MOST_LENGTH = 2000  # Of a pattern that needs rewriting.
 _MOST_WRITTEN, _MOST_CONDITIONS = 1 << 16, 32
 _ESCAPE_OR_CLASS = re.compile(r"\\.|(\[(?:\\.|[^\[\]\\])++\])", re.DOTALL)
 _CONTROLS = characters.span(0, 0x1F) & ~characters.NEWLINE
-_QUOTING = 1 << ord('"') | 1 << ord("\\")
 _BEFORE, _AFTER = -1, -2  # States before an automaton's first, and after its accepting ones.
 
 
@@ -55,8 +54,9 @@ def with_quotes_kept_out(pattern: str) -> str:
         checkpoint()
         with contextlib.suppress(Unenforceable):
             match parts_of(parse(found[1] or "")):
-                case (Characters(members),) if not _CONTROLS & ~members and _QUOTING & ~members:
-                    return characters.written(members & ~1)
+                case (Characters(members),) if members & _CONTROLS == _CONTROLS:
+                    if characters.QUOTING & ~members:
+                        return characters.written(members & ~1)
         return found[0]
 
     return _ESCAPE_OR_CLASS.sub(mended, pattern)
@@ -104,29 +104,34 @@ def _begins_with_skip(node: Node) -> bool:
     return any(isinstance(part, Repeat) and part.most is None for part in parts_of(node)[:1])
 
 
-def _as_it_is(node: Node) -> str | None:
-    """None if it has a look-ahead, or an anchor anywhere but at its ends."""
+def without_anchors(node: Node) -> tuple[bool, Node, bool]:
+    """Whether it begins with `^`, its middle, and whether it ends with `$`."""
     parts = parts_of(node)
     begins, ends = parts[:1] == (START,), parts[-1:] == (END,)
-    try:
-        inner = _written(Series(parts[begins : len(parts) - ends]))
-    except Unenforceable:
-        return None
-    return f"{'^' * begins}(?:{inner}){'$' * ends}"
+    return begins, Series(parts[begins : len(parts) - ends]), ends
 
 
-def _written(node: Node) -> str:
+def written(node: Node, atom: Callable[[int], str] = characters.written) -> str:
+    """It raises `Unenforceable` at an anchor or a look-around."""
     match node:
         case Characters(members):
             checkpoint()
-            return characters.written(members)
+            return atom(members)
         case Series(parts):
-            return "".join(map(_written, parts))
+            return "".join(written(part, atom) for part in parts)
         case Either(branches):
-            return f"(?:{'|'.join(map(_written, branches))})"
+            return f"(?:{'|'.join(written(branch, atom) for branch in branches)})"
         case Repeat(body, least, most):
-            return f"(?:{_written(body)}){{{least},{'' if most is None else most}}}"
+            return f"(?:{written(body, atom)}){{{least},{'' if most is None else most}}}"
     raise Unenforceable
+
+
+def _as_it_is(node: Node) -> str | None:
+    begins, inner, ends = without_anchors(node)
+    try:
+        return f"{'^' * begins}(?:{written(inner)}){'$' * ends}"
+    except Unenforceable:
+        return None
 
 
 def _through_automaton(automaton: Automaton) -> str:
@@ -137,7 +142,7 @@ def _through_automaton(automaton: Automaton) -> str:
         return f"^{characters.written(0)}$"
     outs: dict[int, dict[int, str]] = {state: {} for state in (_BEFORE, *live)}
     ins: dict[int, dict[int, str]] = {state: {} for state in (_AFTER, *live)}
-    written = lru_cache(None)(lambda own: characters.written(sum(classes[n] for n in own)))
+    atom = lru_cache(None)(lambda own: characters.written(sum(classes[n] for n in own)))
 
     def link(source: int, target: int, text: str) -> None:
         text = f"(?:{outs[source][target]}|{text})" if target in outs[source] else text
@@ -154,7 +159,7 @@ def _through_automaton(automaton: Automaton) -> str:
     link(_BEFORE, 0, "")
     for state in sorted(live):
         for target in live & set(row := moves[state]):
-            link(state, target, written(tuple(n for n, to in enumerate(row) if to == target)))
+            link(state, target, atom(tuple(n for n, to in enumerate(row) if to == target)))
         if accepts[state]:
             link(state, _AFTER, "")
     weights = {state: weight(state) for state in sorted(live)}

@@ -18,6 +18,7 @@ _GROUP = re.compile(r"\((\?:|\?<?[=!]|\?P?<\w+>|(?!\?))")
 _COUNTS = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(,?)([0-9]{0,9})\})\??")
 _NAMED = re.compile(r"\\[dDwWsS]|\\[pP]\{[\w=]+\}")
 _CODE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|[xu]\{([0-9a-fA-F]{1,5})\})")
+_LONG_CODE = re.compile(r"\\U(00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})")
 _LITERAL = re.compile(r"[^\\]|\\(?:[^0-9A-Za-z]|[tnvfr]|0(?![0-9]))")
 _CONTROLS = dict(zip("tnvfr0", "\t\n\v\f\r\0", strict=True))
 
@@ -140,6 +141,8 @@ class _Parser:
             return _END_OR_LAST_NEWLINE if is_wide and end[0] == "$" else END
         if self._take(r"\."):
             return self._one_of(ALL if "s" in self._flags else characters.dot(is_wide))
+        if self._take(r"\[\\s\\S\]|\[\\S\\s\]"):
+            return self._one_of(ALL)
         if opener := self._take(r"\[\^?"):
             is_negated = opener[0] == "[^"
             members = self._cased(self._listed(is_wide != is_negated))
@@ -179,7 +182,7 @@ class _Parser:
                 return characters.named(name[0], is_wide)
             except regex.error:
                 raise self.malformed() from None
-        if digits := self._take(_CODE):
+        if digits := self._take(_CODE) or self._take(_LONG_CODE):
             code = int("".join(digits.groups("")), 16)
         else:
             text = self._expect(_LITERAL)

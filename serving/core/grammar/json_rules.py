@@ -1,41 +1,37 @@
-"""What llguidance's JSON lacks: `uniqueItems` on items that have few values, and long integers.
+"""JSON that fits a schema, including what llguidance's compiler of schemas cannot do.
 
-Its compiler cannot call a rule of ours. So the objects and arrays around those are written here as
-it would write them, and it is given each part that holds none.
+That is `uniqueItems` on items that have few values, long integers, and strings with more conditions
+than it can check. It cannot call a rule of ours. So the objects and arrays around those are written
+here as it would write them, and it is given each part that holds none.
 """
 
+import contextlib
 import json
-import math
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from serving.core.chat.value_types import Schema, target
-from serving.core.grammar.schema import is_valid
-from serving.core.grammar.subschemas import DEFINITIONS, standing_alone, with_each_part
-from serving.core.options import as_integer
+from serving.core.grammar.members import members_of
+from serving.core.grammar.patterns.lexemes import json_string
+from serving.core.grammar.patterns.syntax import Unenforceable
+from serving.core.grammar.schema import is_valid, problem_with
+from serving.core.grammar.subschemas import (
+    BRANCHING,
+    CONSTRAINTS,
+    DEFINITIONS,
+    SCALAR,
+    UNCOMMON,
+    resolved,
+    standing_alone,
+    with_each_part,
+)
 
 MOST_MEMBERS = 64  # The bits in a rule's parameter.
-_MOST_VISITS = 256  # References may form a circle.
+_ENDLESS = 1 << 24  # More items than any answer has.
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _STRING = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'  # Each text has only one spelling in this.
 _TYPES = ["null", "boolean", "number", "string", "array", "object"]
-_KINDS: dict[type, str] = {str: "string", int: "integer"}
-_BRANCHING = {"$ref", "anyOf", "oneOf", "allOf"}
-_SHAPING = {
-    "type", "items", "prefixItems", "additionalItems", "minItems", "maxItems", "uniqueItems",
-    "properties", "required", "additionalProperties",
-}  # fmt: skip
-_UNWRITTEN = {
-    "const", "enum", "not", "if", "contains", "unevaluatedItems", "patternProperties",
-    "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired",
-    "dependentSchemas", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
-}  # fmt: skip
-_SCALAR = {
-    "minLength", "maxLength", "pattern", "format", "minimum", "maximum", "exclusiveMinimum",
-    "exclusiveMaximum", "multipleOf",
-}  # fmt: skip
-_CONSTRAINTS = _BRANCHING | _SHAPING | _UNWRITTEN | _SCALAR
+_OF_A_STRING = {"type", "pattern", "format", "allOf", "minLength", "maxLength"}
 
 
 class Definer(Protocol):
@@ -46,13 +42,15 @@ class Definer(Protocol):
     def count(self, schema: Schema) -> Schema: ...
 
 
-class JsonWithSets:
+class JsonRules:
     def __init__(self, rules: Definer, root: Schema, compiled: Callable[[Schema], str]) -> None:
         """`compiled` hands a schema to the compiler, which refuses any `uniqueItems` left in it."""
         self._rules, self._root, self._compiled = rules, root, compiled
-        self._holders = _holders_of_sets(root)
+        self._members: dict[int, list[Any]] = {}  # These three are by a schema's id.
+        self._strings: dict[int, str] = {}
         self._names: dict[int, str] = {}
         self._unwritten: list[Schema] = []
+        self._holders = _leading_to(self._is_ours, root)
 
     def whole(self) -> str:
         if id(self._root) not in self._holders:
@@ -61,6 +59,19 @@ class JsonWithSets:
         for schema in self._unwritten:  # It grows meanwhile, so no chain of references recurses.
             self._rules.define(self._names[id(schema)], self._body(schema) or self._plain(schema))
         return start
+
+    def _is_ours(self, schema: Schema) -> bool:
+        """Whether it needs a rule of ours, and we have one."""
+        members = None
+        if _has_long_integer(schema):
+            members = members_of(schema, self._root, _ENDLESS, self._rules.count)
+        elif schema.get("uniqueItems") is True:
+            members = members_of(schema.get("items"), self._root, MOST_MEMBERS, self._rules.count)
+        elif lexeme := _string_past_the_compiler(schema):
+            self._strings[id(schema)] = lexeme
+        if members is not None:
+            self._members[id(schema)] = self._rules.count({"members": members})["members"]
+        return id(schema) in self._members or id(schema) in self._strings
 
     def _value(self, schema: Any) -> str:
         if id(schema) not in self._holders:
@@ -80,19 +91,24 @@ class JsonWithSets:
 
     def _body(self, schema: Schema) -> str | None:
         """None if it has a keyword that only the compiler knows."""
-        keys = schema.keys() & _CONSTRAINTS
-        if keys & _BRANCHING:
-            branches = self._branches(schema, keys)
-            return branches and " | ".join(self._value(b) for b in branches if b is not False)
-        if _has_long_integer(schema) and len(keys - {"type"}) == 1:
-            return " | ".join(map(self._constant, self._members(schema, math.inf) or ()))
-        if keys & _UNWRITTEN:
+        keys, is_string = schema.keys() & CONSTRAINTS, id(schema) in self._strings
+        if _has_long_integer(schema) and id(schema) in self._members:
+            return " | ".join(map(self._constant, self._members[id(schema)]))
+        if keys & BRANCHING and not is_string:
+            branches = self._branches(schema, keys) or ()
+            return " | ".join(self._value(one) for one in branches if one is not False)
+        if keys & UNCOMMON:
             return None
-        kinds, ways = schema.get("type", _TYPES), []
+        kinds, ways = schema.get("type", _TYPES), list[str | None]()
         for kind in kinds if isinstance(kinds, list) else [kinds]:
-            scalar = {key: schema[key] for key in sorted(keys & _SCALAR)} | {"type": kind}
-            write = self._array if kind == "array" else self._object if kind == "object" else None
-            ways.append(write(schema) if write else self._plain(scalar))
+            if kind in ("array", "object"):
+                ways.append(self._array(schema) if kind == "array" else self._object(schema))
+            elif kind == "string" and is_string:
+                ways.append(self._rules.lexeme(self._strings[id(schema)]))
+            else:
+                ways.append(
+                    self._plain({k: schema[k] for k in sorted(keys & SCALAR)} | {"type": kind})
+                )
         return " | ".join(filter(None, ways)) if all(ways) else None
 
     def _branches(self, schema: Schema, keys: set[str]) -> list[Any] | None:
@@ -101,17 +117,13 @@ class JsonWithSets:
         if others or not isinstance(branches, list) or (key == "allOf" and branches[1:]):
             return None
         if "type" in keys:  # It says nothing new, as a rule.
-            resolved = (self._resolved(branch) for branch in branches)
-            if not all(isinstance(b, dict) and b.get("type") == schema["type"] for b in resolved):
+            opened = (resolved(branch, self._root) for branch in branches)
+            if not all(isinstance(b, dict) and b.get("type") == schema["type"] for b in opened):
                 return None
         if key != "oneOf":
             return branches
         # The compiler takes it only if no value fits two branches.
         return branches if is_valid(self._rules.count(_without_sets(self._alone(schema)))) else None
-
-    def _resolved(self, schema: Any) -> Any:
-        has_reference = isinstance(schema, dict) and "$ref" in schema
-        return target(schema["$ref"], self._root) if has_reference else schema
 
     def _object(self, schema: Schema) -> str | None:
         rules, others = self._rules, schema.get("additionalProperties", True)
@@ -139,17 +151,18 @@ class JsonWithSets:
         fixed, rest = schema.get("prefixItems", []), schema.get("items", True)
         if isinstance(rest, list):
             fixed, rest = rest, schema.get("additionalItems", True)
-        least, most = schema.get("minItems", 0), schema.get("maxItems", math.inf)
-        if not (isinstance(fixed, list) and type(least) is int and type(most) in (int, float)):
+        least, most = schema.get("minItems", 0), schema.get("maxItems", _ENDLESS)
+        if not (isinstance(fixed, list) and type(least) is type(most) is int):
             return None
-        most = min(most, len(fixed)) if rest is False else most
+        most = min(most, len(fixed) if rest is False else _ENDLESS)
         if not 0 <= least <= most or not most:
             return None
         if schema.get("uniqueItems") is True:
-            return None if fixed else self._set(rest, least, most)
-        items, tail = [self._value(one) for one in (fixed or [rest])[: int(min(most, 1e6))]], ""
+            members = self._members.get(id(schema))
+            return None if fixed or members is None else self._set(members, least, most)
+        items, tail = [self._value(one) for one in (fixed or [rest])[:most]], ""
         if most > len(items):
-            counts = max(0, least - len(items)), "" if most == math.inf else int(most) - len(items)
+            counts = max(0, least - len(items)), "" if most == _ENDLESS else most - len(items)
             tail = f"({_COMMA} {self._value(rest)}){{{counts[0]},{counts[1]}}}"
         for index, item in reversed(list(enumerate(items))):
             tail = self._rules.rule(
@@ -157,12 +170,12 @@ class JsonWithSets:
             )
         return f'"[" {tail} "]"'
 
-    def _set(self, items: Any, least: int, most: float) -> str | None:
+    def _set(self, members: list[Any], least: int, most: int) -> str | None:
         """The rule's parameter has a bit for each member, which is set once that is written."""
-        rules, members = self._rules, self._members(items, MOST_MEMBERS)
-        if members is None or len(members) < least:
+        if len(members) < least:
             return None
-        first, later, most = rules.fresh(), rules.fresh(), int(min(most, len(members)))
+        rules, most = self._rules, min(most, len(members))
+        first, later = rules.fresh(), rules.fresh()
         written = list(map(self._constant, members))
         # A count in a condition may be 63 at most.
         may_end = "is_ones(_)" if least == MOST_MEMBERS else f"bit_count_ge(_, {least})"
@@ -178,38 +191,9 @@ class JsonWithSets:
     def _constant(self, value: Any) -> str:
         return self._plain({"const": value}) if isinstance(value, dict | list) else _literal(value)
 
-    def _is_bare_enum(self, schema: Schema) -> bool:
-        """Then every listed value fits, and the compiler need not be asked about each."""
-        if schema.keys() & _CONSTRAINTS == {"$ref"}:
-            schema = self._resolved(schema)
-        if schema.keys() & _CONSTRAINTS - {"type"} != {"enum"} or type(schema["enum"]) is not list:
-            return False
-        kind = schema.get("type")
-        return not kind or all(_KINDS.get(type(one)) == kind for one in schema["enum"])
 
-    def _members(self, items: Any, most: float) -> list[Any] | None:
-        """Every value that fits `items`. None if there are too many."""
-        visits = iter(range(_MOST_VISITS))
-        if (candidates := _candidates(items, self._root, visits)) is None:
-            return None
-        distinct = {json.dumps(one, sort_keys=True): one for one in _whole_numbers(candidates)}
-        if len(distinct) > most:
-            return None
-        values = list(distinct.values())
-        if not values or self._is_bare_enum(items):
-            return self._rules.count({"members": values})["members"]
-        alone = self._rules.count(self._alone(items))
-        definitions = {key: alone.pop(key) for key in DEFINITIONS & alone.keys()}
-        if not is_valid(alone | definitions):
-            return None
-        each = [
-            self._rules.count({"allOf": [{"const": one}, alone]} | definitions) for one in values
-        ]
-        return [one for one, schema in zip(values, each, strict=True) if is_valid(schema)]
-
-
-def _holders_of_sets(root: Schema) -> set[int]:
-    """The ids of the schemas that have `uniqueItems`, or lead to one that has."""
+def _leading_to(is_wanted: Callable[[Schema], bool], root: Schema) -> set[int]:
+    """The ids of the wanted schemas, and of all that hold one or refer to one."""
     parents: dict[int, list[int]] = {id(root): []}
     unseen, found = [root], list[int]()
 
@@ -220,7 +204,7 @@ def _holders_of_sets(root: Schema) -> set[int]:
 
     while unseen:
         schema = unseen.pop()
-        found += [id(schema)] * (schema.get("uniqueItems") is True or _has_long_integer(schema))
+        found += [id(schema)] * is_wanted(schema)
         with_each_part({k: v for k, v in schema.items() if k not in DEFINITIONS}, visit)
         visit(target(schema.get("$ref"), root))
     holders = set[int]()
@@ -236,44 +220,29 @@ def _has_long_integer(schema: Schema) -> bool:
     return any(type(value) is int and abs(value) > 2**53 for value in values)
 
 
-def _candidates(schema: Any, root: Schema, visits: Iterator[int]) -> list[Any] | None:
-    """Values among which are all that fit. None if we know of no such list."""
-    if not isinstance(schema, dict) or next(visits, None) is None:
-        return [] if schema is False else None
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return values[: MOST_MEMBERS * _MOST_VISITS]
-    parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
-    for part in target(schema.get("$ref"), root), *parts:
-        if (values := _candidates(part, root, visits)) is not None:
-            return values
-    if isinstance(branches := schema.get("anyOf", schema.get("oneOf")), list):
-        each = [_candidates(branch, root, visits) for branch in branches]
-    else:
-        kinds = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
-        each = [_values_of_type(kind, schema) for kind in kinds]
-    return None if None in each else [value for values in each for value in values or ()]
+def _string_past_the_compiler(schema: Schema) -> str | None:
+    """It first proves that some text fits, and soon gives up. A lexeme is checked as it is written.
 
-
-def _values_of_type(kind: Any, schema: Schema) -> list[Any] | None:
-    if kind != "integer":
-        return [None] if kind == "null" else [True, False] if kind == "boolean" else None
-    low, high = (
-        schema.get(f"m{end}", schema.get(f"exclusiveM{end}")) for end in ("inimum", "aximum")
-    )
-    if not (isinstance(low, int | float) and isinstance(high, int | float)):
+    The patterns then stand for any `format`, whose regex only the compiler has.
+    """
+    keys, more = schema.keys() & CONSTRAINTS, schema.get("allOf", [])
+    if not ("pattern" in keys and keys - {"pattern", "type"} and keys <= _OF_A_STRING):
         return None
-    return list(islice(range(math.ceil(low), math.floor(high) + 1), MOST_MEMBERS + 1))
+    if type(more) is not list or any(type(m) is not dict or m.keys() != {"pattern"} for m in more):
+        return None
+    text = {key: value for key, value in schema.items() if key in keys} | {"type": "string"}
+    if "Unable to determine" not in problem_with(text).partition("\n")[0]:
+        return None
+    length = rf"^[\s\S]{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}$"
+    with contextlib.suppress(Unenforceable):
+        return json_string([length, *(one["pattern"] for one in (schema, *more))])
+    return None
 
 
 def _without_sets(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     return with_each_part({k: v for k, v in schema.items() if k != "uniqueItems"}, _without_sets)
-
-
-def _whole_numbers(value: Any) -> Any:
-    """To JSON Schema, 1.0 is 1."""
-    return json.loads(json.dumps(value), parse_float=lambda text: as_integer(float(text)))
 
 
 def _literal(value: Any) -> str:
