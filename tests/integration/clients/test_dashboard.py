@@ -21,6 +21,7 @@ from tests.integration.clients.browser import (
     say,
     unlock,
 )
+from tests.integration.clients.conftest import KEY
 from tests.integration.clients.scripted import Scripted
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -35,6 +36,16 @@ def test_its_files_need_no_key_and_its_data_does(url):
         assert {stranger.get(name).status_code for name in files} == {200}
         assert stranger.get("/dashboard/..%2Fdashboard.py").status_code == 404
         assert {stranger.get(path).status_code for path in ("/metrics", "/v1/pipeline")} == {401}
+
+
+def test_the_root_leads_a_browser_to_it(page, url, model):
+    page.goto(url)
+    assert page.url == f"{url}/dashboard"
+    assert_seen(page.get_by_label("API key"))
+    assert httpx.post(url, json={"inputs": "a"}, trust_env=False).status_code == 401
+    keyed = Scripted(model, api_key=KEY)
+    for path in ("", "/"):
+        assert keyed.get(path, prefix="/llm", follow_redirects=True).url.path == "/llm/dashboard"
 
 
 @pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
