@@ -1,6 +1,7 @@
 # kubectl apply -f configs/ray/rayservice.yaml, with the KubeRay operator installed.
 # `stagecoach:latest` stands for an image of your own in which Stagecoach is installed.
 # It listens on every interface, so set STAGECOACH_API_KEY in the head's container.
+# Without a key, list the service's names under `allowed_hosts` in `args`.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
