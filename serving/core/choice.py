@@ -73,7 +73,8 @@ class Choice:
             piece.text += text
             return
         was_reasoning = self._reader.is_reasoning
-        self._reader.read(text, piece, is_last=bool(piece.finish_reason))
+        is_last = bool(piece.finish_reason)
+        self._reader.read(text, piece, is_last, is_cut=is_last and finish != "stop")
         piece.reasoning_tokens += was_reasoning or self._reader.is_reasoning
         if finish == "stop" and self._reader.calls:
             piece.finish_reason = "tool_calls"

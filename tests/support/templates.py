@@ -45,7 +45,7 @@ TEMPLATES = {
 }  # fmt: skip
 
 
-def _calling(call, before="", between="", after="", thought=("<think>", "</think>"), tools=_TOOLS):
+def calling(call, before="", between="", after="", thought=("<think>", "</think>"), tools=_TOOLS):
     """In `call`, NAME is the tool's name and `a` its arguments."""
     call = call.replace("NAME", "{{ c.function.name }}")
     calls = "{% for c in m.tool_calls %}{% set a = c.function.arguments %}" + call
@@ -56,7 +56,7 @@ def _calling(call, before="", between="", after="", thought=("<think>", "</think
     return tools + "{% for m in messages %}" + turn + "{% endfor %}" + _END
 
 
-def _each(argument, between=""):
+def each_argument(argument, between=""):
     return (
         "{% for k, v in a.items() %}" + argument + "{{ " + repr(between) + " if not loop.last }}"
         "{% endfor %}"
@@ -71,6 +71,11 @@ _GEMMA_VALUE = (
     "{% elif v is sequence %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+_NESTED = (
+    "{% macro show(v) %}{% if v is mapping %}{% for k, x in v.items() %}<{{ k }}>{{ show(x) }}"
+    "</{{ k }}>{% endfor %}{% elif v is sequence and v is not string %}{% for x in v %}<item>"
+    "{{ show(x) }}</item>{% endfor %}{% else %}" + _PLAIN + "{% endif %}{% endmacro %}"
+)
 _DEEPSEEK = {"before": "<｜tool▁calls▁begin｜>", "after": "<｜tool▁calls▁end｜>", "tools": ""}
 _PYTHON = {"before": "<|tool_call_start|>[", "between": ", ", "after": "]<|tool_call_end|>"}
 _HARMONY = (
@@ -84,51 +89,88 @@ _HARMONY = (
     "<|call|>{% else %}<|channel|>final<|message|>{{ m.content }}<|return|>{% endif %}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
-# One for each format of calls.
+# One for each format of calls. From "typed tags" on, no entry knows them.
 CALLING = {
-    "hermes": _calling(f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n"),
-    "granite": _calling(_OBJECT, "<|tool_call|>[", ", ", "]"),
-    "mistral": _calling("[TOOL_CALLS]NAME[CALL_ID]{{ c.id[:9] }}[ARGS]{{ a | tojson }}"),
-    "qwen-xml": _calling(
+    "hermes": calling(f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n"),
+    "granite": calling(_OBJECT, "<|tool_call|>[", ", ", "]"),
+    "mistral": calling("[TOOL_CALLS]NAME[CALL_ID]{{ c.id[:9] }}[ARGS]{{ a | tojson }}"),
+    "qwen-xml": calling(
         "<tool_call>\n<function=NAME>\n"
-        + _each("<parameter={{ k }}>\n" + _PLAIN + "\n</parameter>\n")
+        + each_argument("<parameter={{ k }}>\n" + _PLAIN + "\n</parameter>\n")
         + "</function>\n</tool_call>",
         between="\n",
     ),
-    "seed, with Python's values": _calling(
-        "<seed:tool_call>\n<function=NAME>\n" + _each("<parameter={{ k }}>{{ v }}</parameter>\n")
+    "seed, with Python's values": calling(
+        "<seed:tool_call>\n<function=NAME>\n"
+        + each_argument("<parameter={{ k }}>{{ v }}</parameter>\n")
         + "</function>\n</seed:tool_call>",
         thought=("<seed:think>", "</seed:think>"),
     ),
-    "glm, with no line ends": _calling(
-        "<tool_call>NAME" + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _PLAIN + "</arg_value>")
+    "glm, with no line ends": calling(
+        "<tool_call>NAME"
+        + each_argument("<arg_key>{{ k }}</arg_key><arg_value>" + _PLAIN + "</arg_value>")
         + "</tool_call>"
     ),
     "harmony": _HARMONY,
-    "gemma": _GEMMA_VALUE + _calling(
+    "gemma": _GEMMA_VALUE + calling(
         "<|tool_call>call:NAME{{ show(a) }}<tool_call|>",
         thought=("<|channel>thought\n", "\n<channel|>"),
     ),
-    "deepseek": _calling(
+    "deepseek": calling(
         "<｜tool▁call▁begin｜>NAME{{ '<｜tool▁sep｜>' + a }}<｜tool▁call▁end｜>", **_DEEPSEEK
     ),
-    "deepseek, fenced": _calling(
+    "deepseek, fenced": calling(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
         "```json\n{{ '' + a }}\n```<｜tool▁call▁end｜>",
         between="\n", **_DEEPSEEK,
     ),
-    "kimi": _calling(
+    "kimi": calling(
         "<|tool_call_begin|>functions.NAME:{{ loop.index0 }}<|tool_call_argument_begin|>"
         "{{ a | tojson }}<|tool_call_end|>",
         "<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>",
     ),
-    "pythonic": _calling("NAME(" + _each("{{ k }}={{ '%r' % (v,) }}", ", ") + ")", **_PYTHON),
-    "pythonic, with no escapes": _calling(
-        "NAME(" + _each(
+    "pythonic": calling(
+        "NAME(" + each_argument("{{ k }}={{ '%r' % (v,) }}", ", ") + ")", **_PYTHON
+    ),
+    "pythonic, with no escapes": calling(
+        "NAME(" + each_argument(
             """{% set arg_value = v %}{{ k }}={{ "'" + arg_value + "'" if v is string else v }}""",
             ", ",
         ) + ")",
         **_PYTHON,
+    ),
+    "typed tags": calling(
+        '<｜X｜invoke name="NAME">\n' + each_argument(
+            '<｜X｜parameter name="{{ k }}" string="{{ (v is string) | lower }}">' + _PLAIN
+            + "</｜X｜parameter>\n"
+        ) + "</｜X｜invoke>",
+        "\n\n<｜X｜calls>\n", "\n", "\n</｜X｜calls>",
+    ),
+    "the name as a key": calling('{"NAME": {{ a | tojson }}}', "<|tools|>[", ", ", "]<|done|>"),
+    "other keys, and a number": calling(
+        '{"n": "{{ loop.index0 }}", "tool": "NAME", "input": {{ a | tojson }}}',
+        "<|ACT|>[\n  ", ",\n  ", "\n]<|END_ACT|>", thought=("<|MULL|>", "<|END_MULL|>"),
+    ),
+    "arguments first": calling('<do>{"args": {{ a | tojson }}, "verb": "NAME"}</do>'),
+    "odd brackets": calling(
+        "⟦call NAME⟧" + each_argument("⟦arg {{ k }}⟧" + _PLAIN + "⟦/arg⟧") + "⟦/call⟧",
+        thought=("⟦muse⟧", "⟦/muse⟧"),
+    ),
+    "no brackets": calling(
+        "@@run NAME@@ {{ a | tojson }} @@done@@", between="\n", thought=("~~hmm~~", "~~so~~")
+    ),
+    "keys as nested tags": _NESTED + calling('<use tool="NAME">{{ show(a) }}</use>'),
+    "the name in the closing tag": calling(
+        "<tool:NAME>\n" + each_argument("<arg:{{ k }}>" + _PLAIN + "</arg>\n") + "</tool:NAME>"
+    ),
+    "JSON in tags": calling(
+        "[CALL]NAME" + each_argument("[KEY]{{ k }}[IS]{{ v | tojson }}[/KEY]") + "[/CALL]"
+    ),
+    "CDATA where it is needed": calling(
+        '<f name="NAME">' + each_argument(
+            '<p name="{{ k }}">{% if v is string and "<" in v %}<![CDATA[{{ v }}]]>{% else %}'
+            + _PLAIN + "{% endif %}</p>"
+        ) + "</f>"
     ),
 }  # fmt: skip
 

@@ -115,6 +115,11 @@ def tool_template(family="hermes"):
     """Writes what `CHAT_TEMPLATE` does, but for tools, calls, and a variable `thought`."""
     call = CALLS[family][0].replace("NAME", "{{ c.function.name }}")
     call = call.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+    if family == "mistral":  # Its calls share one list.
+        call = call.replace("[TOOL_CALLS] [", "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}")
+        call = call.removesuffix("]") + "{{ ']' if loop.last }}"
+    if "mistral" in family:
+        call += "{{ raise_exception('An id has 9 characters') if c.id | length != 9 }}"
     return (
         "{{ bos_token }}{% for t in tools or [] %}[tool]{{ t.function.name }}{% endfor %}"
         "{% for m in messages %}[{{ m.role }}]{{ m.tool_call_id }}{{ m.content }}"

@@ -2,109 +2,27 @@
 
 import json
 import random
+import re
 from functools import partial
-from pathlib import Path
 
 import jsonschema
 import pytest
 
-from serving.core.chat.formats import format_for
-from serving.core.chat.layout import markers_in
-from serving.core.chat.reader import Parts, Reader
-from serving.core.chat.template import Chat, ChatTemplate
-from serving.core.grammar.matcher import Compiler, Matcher
-from serving.core.options import Options
-from serving.core.text.tokenizer import Tokenizer
+from serving.core.chat.formats import Literals, Tagged
 from tests.support import tiny
-from tests.support.templates import CALLING, published
-
-ALL = CALLING | published()
-HI = [{"role": "user", "content": "hi"}]
-PLACE = {"type": "object", "properties": {"x": {"type": "number"}, "tag": {"type": "string"}}}
-FIELDS = {
-    "zip": {"type": "string", "pattern": "^[0-9]{3}$"},
-    "code": {"type": "string", "description": "Any text"},
-    "days": {"type": "integer", "minimum": 1, "maximum": 9},
-    "fast": {"type": "boolean"},
-    "unit": {"type": "string", "enum": ["C", "deg F"]},
-    "note": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
-    "sizes": {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 3},
-    "place": {"$ref": "#/$defs/place"},
-    "day": {"type": "string", "format": "date"},
-    "either": {"type": ["string", "integer"], "maxLength": 2, "minimum": 50},
-}
-SCHEMA = {"type": "object", "properties": FIELDS, "required": ["zip", "days"]}
-SCHEMA |= {"additionalProperties": False, "$defs": {"place": PLACE}}
-CODE = 'if a < b:\n\tprint("it\'s", {\'é\': [1]}, "C:\\new")\n'
-ARGUMENTS = {"zip": "007", "code": CODE, "days": 2, "fast": True, "unit": "deg F", "note": None}
-ARGUMENTS |= {"sizes": [1, 2], "place": {"x": -1.5, "tag": "7"}}
-CALLS = [("get.weather", ARGUMENTS), ("get", {})]
-
-
-def tools(strict=False):
-    weather = {"name": "get.weather", "description": "Now", "parameters": SCHEMA, "strict": strict}
-    return [{"function": {"name": "get"}}, {"function": weather}]
-
-
-def turn_of(calls, **more):
-    made = [{"id": f"c{name}", "function": {"name": name, "arguments": a}} for name, a in calls]
-    return {"role": "assistant", "tool_calls": made, **more}
-
-
-class Model:
-    """A template, with a tokenizer that has its markers as special tokens or spells them out."""
-
-    def __init__(self, source, folder, as_tokens):
-        made, self.form = tiny.byte_tokenizer(), format_for(source, "auto")
-        if as_tokens:
-            plain = {"</parameter>", "</function>"}
-            thinking = [marker for marker in markers_in(source) if "think>" in marker]
-            channels = ["<|start|>", "<|end|>", "<|channel>", "<channel|>"]
-            made.add_tokens(sorted({*self.form.markers, *thinking, *channels} - plain), True)
-        made.save_pretrained(folder)
-        self.tokenizer = Tokenizer(Path(folder), source)
-        self.template = ChatTemplate(self.tokenizer, "auto", None)
-        self.compiler = Compiler(self.tokenizer, self.tokenizer.size, frozenset([tiny.EOS]))
-
-    def prompt(self, messages, variables=None, **options):
-        turn = self.template.turn(Chat(messages, variables or {}), Options.checked(**options))
-        return self.tokenizer.decode_whole(turn.token_ids)
-
-    def written(self, calls, **more):
-        """The calls, as the template shows them in a history."""
-        shown = self.prompt([*HI, turn_of(calls, **more)], {"add_generation_prompt": False})
-        start = shown.index(self.form.trigger if self.form.end != "<|call|>" else " to=f")
-        ends = markers_in(self.form.tail, self.form.closer) or ["]" if self.form.closer else "}"]
-        return shown[start : shown.rindex(ends[-1]) + len(ends[-1])]
-
-    def matcher(self, **options):
-        options = Options.checked(**options)
-        turn = self.template.turn(Chat(HI), options)
-        grammar, calling = self.compiler.for_answer(options, turn.thinking, turn.calling)
-        return turn._replace(calling=calling), grammar and Matcher(grammar, self.compiler.eos_ids)
-
-    def answer(self, text, draw=None, closes=True, **options):
-        """Reasoning, text and calls, or None if the grammar forbids the answer."""
-        turn, matcher = self.matcher(**options)
-        if closes and turn.thinking and turn.thinking.is_open:
-            text = turn.thinking.closer + text
-        for token in [*self.tokenizer.encode(text, False), tiny.EOS] if matcher else ():
-            if not int.from_bytes(matcher.mask(True), "little") >> token & 1:
-                return None
-            matcher.advance(token)
-        return read(turn, text, draw)
-
-
-def read(turn, text, draw=None):
-    reader, parts = Reader(turn.thinking, turn.calling), Parts()
-    while text:
-        size = draw.randint(1, 9) if draw else len(text)
-        reader.read(text[:size], parts, is_last=not (text := text[size:]))
-    return (
-        parts.reasoning,
-        parts.text,
-        [(c.name, json.loads(c.arguments)) for c in parts.tool_calls],
-    )
+from tests.support.callers import (
+    ALL,
+    ARGUMENTS,
+    CALLS,
+    FIELDS,
+    HI,
+    SCHEMA,
+    Model,
+    read,
+    tools,
+    turn_of,
+)
+from tests.support.templates import CALLING
 
 
 @pytest.fixture(
@@ -127,8 +45,11 @@ def test_rendered_calls_are_read_back_wherever_they_are_cut(model):
 
 def test_the_grammar_allows_rendered_calls_and_no_wrong_ones(model):
     arguments = ARGUMENTS | {"code": "a <b"}
-    if model.form.trigger == "<|tool_call_start|>" or "seed" in model.form.trigger:
-        del arguments["place"]  # Under a grammar, what is nested is JSON and not Python.
+    # Under a grammar, what is nested is JSON, and not Python or tags.
+    if model.form.trigger == "<|tool_call_start|>" or "{'x'" in model.written(CALLS[:1]):
+        del arguments["place"]
+    if getattr(model.form.syntax, "item", ""):
+        del arguments["place"], arguments["sizes"]
     calls = [("get.weather", arguments), *as_many_as_it_makes(model)[1:]]
     wrong = {"days": 10}, {"zip": "07"}, {"unit": "K"}, {"sizes": []}, {"other": 1}
     for asked in {"tools": tools(True)}, {"tools": tools(), "tool_choice": "required"}:
@@ -145,25 +66,34 @@ def test_allowed_tools_are_the_only_ones_called_and_all_are_shown(model, mode):
     assert model.prompt(HI, **asked) == model.prompt(HI, tools=tools())
     assert model.answer(model.written(CALLS[1:]), **asked) == ("", "", CALLS[1:])
     assert not model.answer(model.written([("get.weather", {"zip": "007", "days": 1})]), **asked)
-    text = "<|channel|>final<|message|>" * (model.form.end == "<|call|>") + "Hello"
+    thinking = model.matcher(**asked)[0].thinking
+    text = (thinking.answer_channel if thinking else "") + "Hello"
     assert model.answer(text, **asked) == (("", "Hello", []) if mode == "auto" else None)
+
+
+def value_end(syntax, so_far):
+    if not isinstance(syntax, Tagged):
+        return [syntax.quote] if isinstance(syntax, Literals) else []
+    return [syntax.spellings[0].after.rstrip().replace("{key}", max(FIELDS, key=so_far.rfind))]
 
 
 def test_whatever_the_grammar_allows_is_a_call_that_fits(model):
     draw, size = random.Random(0), model.tokenizer.size
-    named, opening = {"function": {"name": "get.weather"}}, model.written(CALLS[1:]).split("get")[0]
+    named, opening = (
+        {"function": {"name": "get.weather"}},
+        re.split("get|{}", model.written(CALLS[1:]))[0],
+    )
     closing = set(model.tokenizer.encode("\"'}]),<>/\n", False)) | set(range(tiny.EOS, size))
     for _ in range(6):
         turn, matcher = model.matcher(tools=tools(True), tool_choice=named)
         ids = []
         # Reasoning is skipped, and so is most of a text whose end is many bytes.
         script = [turn.thinking.closer] if turn.thinking and turn.thinking.is_open else []
-        ends = ["\n</parameter>", "</parameter>", "</arg_value>", '<|"|>']
         while ids[-1:] != [tiny.EOS]:
             mask = int.from_bytes(matcher.mask(True), "little")
             allowed = [token for token in range(size) if mask >> token & 1]
             if len(allowed) > 150 and draw.random() < 0.3:
-                script = script or [end for end in ends if end.strip() in model.form.markers][:1]
+                script = script or value_end(model.form.syntax, model.tokenizer.decode(ids))
             forced = model.tokenizer.encode(script.pop(), False) if script else []
             if not forced or matcher._matcher().validate_tokens(forced) < len(forced):
                 if opening not in model.tokenizer.decode(ids):

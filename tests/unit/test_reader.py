@@ -8,9 +8,11 @@ import typing
 import pytest
 
 from cluster.config.parts import ToolCallParser
-from serving.core.chat import formats
+from serving.core.chat import named_formats
 from serving.core.chat.calls import Calling
-from serving.core.chat.formats import (
+from serving.core.chat.formats import CallFormat, Thinking
+from serving.core.chat.layout import markers_in
+from serving.core.chat.named_formats import (
     CHANNELS,
     GEMMA,
     GLM,
@@ -22,14 +24,11 @@ from serving.core.chat.formats import (
     MISTRAL_NAME_FIRST,
     PYTHONIC,
     QWEN_XML,
-    CallFormat,
-    Thinking,
-    format_for,
-)  # fmt: skip
+)
 from serving.core.chat.reader import Parts, Reader
 from serving.core.chat.writer import written_calls
 
-FORMATS = [form for form in vars(formats).values() if isinstance(form, CallFormat)]
+FORMATS = [form for forms in named_formats.PARSERS.values() for form in forms]
 TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
 TOOLS = {"f": {"properties": TYPES}, "g": {}}
 MAY_THINK = Thinking("<think>", "</think>")
@@ -50,7 +49,7 @@ CASES = [
     (HERMES, '<tool_call>{"name": "g", "arguments": "{\\"a\\":1}"}', "", [("g", '{"a":1}')]),
     (HERMES, '<tool_call>{"name": "g", "arguments": {"a": [1', "", [("g", '{"a": [1')]),
     (HERMES, '<tool_call>{"name": "g", "arguments": {"a": 1</tool_call>', "", [("g", '{"a": 1')]),
-    (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', UNCHANGED, []),
+    (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', "", [("other", "{}")]),
     (HERMES, 'a <tool_call> b <tool_call>{"na', UNCHANGED, []),
     (HERMES, f"\n{F} \n", UNCHANGED, []),
     (LLAMA, f"{F}; {G}", "", BOTH),
@@ -66,11 +65,12 @@ CASES = [
         "",
         BOTH,
     ),
-    (QWEN_XML, "<tool_call>\n<function=gone>\n</function>\n</tool_call>", UNCHANGED, []),
+    (QWEN_XML, "<tool_call>\n<function=gone>\n</function>\n</tool_call>", "", [("gone", "{}")]),
     (QWEN_XML, "<tool_call><function=g></function> Done", " Done", BOTH[1:]),
     (QWEN_XML, "<tool_call><function=f><parameter=s>\nHal", "", [("f", '{"s": "Hal')]),
-    (QWEN_XML, "<tool_call><function=f><parameter=n>7</parameter>", "", [("f", '{"n": 7')]),
-    (GLM, "<tool_call>gone</tool_call>", UNCHANGED, []),
+    (QWEN_XML, "<tool_call><function=f><parameter=n>7</parameter>", "", [("f", '{"n": 7}')]),
+    (GLM, "<tool_call>gone</tool_call>", "", [("gone", "{}")]),
+    (GLM, "Write <tool_call> and </tool_call> around it", UNCHANGED, []),
     (KIMI, "<|tool_calls_section_begin|> no", UNCHANGED, []),
     (GEMMA, "<|tool_call>call:g{a:b c,d:[1,],}", "", [("g", '{"a": "b c", "d": [1]}')]),
     (
@@ -142,7 +142,9 @@ def test_any_jumble_reads_alike_however_it_is_cut_and_loses_no_text():
         form = draw.choice(FORMATS)
         call = written_calls(form, [{"name": "f", "arguments": {"s": "a", "n": [1]}}])
         starts = [call[: draw.randint(0, len(call))] for _ in range(6)]
-        answer = "".join(draw.choices(bits + starts + form.markers * 2, k=draw.randint(0, 14)))
+        answer = "".join(
+            draw.choices(bits + starts + markers_in(*form.layouts) * 2, k=draw.randint(0, 14))
+        )
         places = sorted(draw.choices(range(len(answer) + 1), k=6))
         _, text, calls = whole = read([answer], None, form)
         assert read([*answer, ""], None, form) == read(cut(answer, places), None, form) == whole
@@ -163,11 +165,8 @@ def test_one_call_only_and_none_inside_a_structured_answer():
     assert read([answer], None, HERMES, after_text=False) == ("", answer, [])
 
 
-def test_the_setting_overrules_the_template():
-    assert {"auto", *formats.PARSERS} == set(typing.get_args(ToolCallParser))
-    assert format_for("<invoke>", "auto") is None
-    assert format_for('ipython "parameters"', "auto") is LLAMA
-    assert format_for("<tool_call>", "mistral") is MISTRAL
+def test_each_parser_can_be_named_in_the_settings():
+    assert {"auto", *named_formats.PARSERS} == set(typing.get_args(ToolCallParser))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +216,9 @@ def test_channels_as_gpt_oss_writes_them(answer, expected):
 
 
 def test_granite_s_response_tags_are_dropped_only_after_reasoning():
-    thinking, answer = dict(formats.THINKING)["<response></response>"], "<response>b</response>"
+    thinking, answer = (
+        named_formats.UNSHOWN_THINKING["<response></response>"],
+        "<response>b</response>",
+    )
     assert read([f"<think>a</think>{answer}"], thinking) == ("a", "b", [])
     assert read([answer], thinking) == ("", answer, [])

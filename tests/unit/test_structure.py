@@ -287,7 +287,7 @@ def test_a_stop_token_that_the_grammar_forces_is_not_held_off(plain):
 @pytest.mark.parametrize(
     "city",
     [
-        {"pattern": "^(?!x)"}, {"pattern": r"(a)\1"}, {"pattern": "("}, {"pattern": r"\bRom"},
+        {"pattern": "(?<!ab)c"}, {"pattern": r"(a)\1"}, {"pattern": "("}, {"uniqueItems": True},
         {"patternProperties": {"a": {}, "b": {}}}, {"$ref": "#/$defs/none"}, {"type": "str"},
         {"$ref": "other.json"}, {"multipleOf": 1e-30}, {"not": {"type": "null"}},
     ],

@@ -1,15 +1,14 @@
 """A message, whole or as events."""
 
-import json
 import uuid
 from collections.abc import Iterator
 from contextlib import aclosing
 
-from serving.api.agents import Json
+from serving.api.agents import Json, arguments_object
 from serving.api.encoding import named_event
 from serving.api.streaming import Events
 from serving.core.blocks import Answer, Block, Change
-from serving.core.text.objects import as_object
+from serving.core.chat.writer import as_json
 
 _SIGNATURE = "unsigned"  # Some clients do not send back thinking that has none.
 _DELTAS = {
@@ -73,13 +72,20 @@ def _events(change: Change) -> Iterator[Json]:
     if step == "open":
         yield {"type": "content_block_start", **at, "content_block": _content(block, "")}
     elif step == "add":
-        kind, key = _DELTAS[block.kind]
-        yield {"type": "content_block_delta", **at, "delta": {"type": kind, key: text}}
+        # Clients parse part of an input as if it were all, so it is sent once it has ended.
+        yield _delta(block, "" if block.kind == "call" else text)
     else:
+        if block.kind == "call":
+            yield _delta(block, as_json(arguments_object(block.text)))
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", **at, "delta": delta}
         yield {"type": "content_block_stop", **at}
+
+
+def _delta(block: Block, text: str) -> Json:
+    kind, key = _DELTAS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
 
 def _content(block: Block, text: str) -> Json:
@@ -87,13 +93,9 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "thinking", "thinking": text, "signature": _SIGNATURE * bool(text)}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(text)}
-
-
-def _input(arguments: str) -> Json:
-    """It must be an object, even if the call was cut short or has a number that JSON has not."""
-    try:
-        json.dumps(parsed := as_object(arguments or "{}"), allow_nan=False)
-    except ValueError:
-        parsed = None
-    return {"unparsed_arguments": arguments} if parsed is None else parsed
+    return {
+        "type": "tool_use",
+        "id": block.call_id,
+        "name": block.name,
+        "input": arguments_object(text),
+    }

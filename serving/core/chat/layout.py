@@ -7,9 +7,14 @@ one that means nothing to us. Its whitespace is how the model usually writes it.
 import re
 from functools import cache
 
-NAME, KEY, WORD = "{name}", "{key}", "{word}"
-_MARKER = re.compile(r"<[^<>{}\s]+>|\[[A-Z_/]+\]")
-_PIECE = re.compile(rf"({NAME}|{KEY}|{WORD}|\s+|{_MARKER.pattern})")
+NAME, KEY, WORD = SLOTS = "{name}", "{key}", "{word}"
+SLOT = re.compile("|".join(SLOTS))
+_LEFT, _RIGHT = "«‹⟦⟨⟪⦃〈《「『【〔〖", "»›⟧⟩⟫⦄〉》」』】〕〗"  # noqa: RUF001
+_BRACKETED = rf"<[^<>{{0}}]+>|\[/?[A-Z][A-Z_]*\]|[{_LEFT}][^{_LEFT}{_RIGHT}{{0}}]+[{_RIGHT}]"
+MARKER = re.compile(_BRACKETED.format(r"{}\s"))
+_PIECE = re.compile(rf"({SLOT.pattern}|\s+|{MARKER.pattern})")
+_TAG = re.compile(r"({}|\s*\n\s*)".format(_BRACKETED.format(r"\n")))
+_PUNCTUATION = "[]{}(),:;\"' \n"
 
 
 @cache
@@ -18,6 +23,35 @@ def pieces_of(layout: str) -> tuple[str, ...]:
     return tuple(filter(None, _PIECE.split(layout)))
 
 
+@cache
+def tags_of(layout: str) -> tuple[str, ...]:
+    """Markers with their attributes, line ends, and the text between them."""
+    return tuple(filter(None, _TAG.split(layout)))
+
+
 def markers_in(*layouts: str) -> list[str]:
-    """Any of these may be one special token."""
-    return list(dict.fromkeys(marker for one in layouts for marker in _MARKER.findall(one)))
+    return list(dict.fromkeys(marker for one in layouts for marker in MARKER.findall(one)))
+
+
+def is_marked(layout: str) -> bool:
+    """Whether its fixed text tells it from prose and from plain JSON."""
+    return len(SLOT.sub("", layout).strip(_PUNCTUATION)) > 2
+
+
+def marked_tags(*layouts: str) -> list[str]:
+    return [tag.strip() for one in layouts for tag in tags_of(one) if is_marked(tag)]
+
+
+def fixed_start(layout: str) -> str:
+    """What comes before its first slot."""
+    return SLOT.split(layout.lstrip(), maxsplit=1)[0]
+
+
+def lacking_a_tag(layout: str) -> list[str]:
+    """Each way to leave out one tag, other than one with a name or a key."""
+    tags = tags_of(layout)
+    return [
+        "".join(tags[:index] + tags[index + 1 :]).lstrip()
+        for index, tag in enumerate(tags)
+        if tag.strip() and NAME not in tag and KEY not in tag
+    ]

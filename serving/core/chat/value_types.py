@@ -1,6 +1,6 @@
 """The JSON types that a schema allows, for formats in which every value is plain text."""
 
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -53,9 +53,31 @@ def types_of(schema: Any, root: Schema) -> frozenset[str]:
     return of(schema) or ANY
 
 
-def argument_schema(parameters: Schema, key: str) -> Any:
-    if isinstance(referred := target(parameters.get("$ref"), parameters), dict):
-        parameters = referred
-    listed = parameters.get("properties")
-    unlisted = parameters.get("additionalProperties")
-    return listed.get(key, unlisted) if isinstance(listed, dict) else unlisted
+def listed_in(schema: Any, root: Schema) -> dict[str, Any]:
+    """The schemas of an object's listed members, by their keys."""
+    listed = [part.get("properties") for part in _parts(schema, root)]
+    each = [one for one in listed if isinstance(one, dict)]
+    if len(each) == 1:
+        return each[0]
+    merged: dict[str, Any] = {}
+    for key, member in (pair for one in each for pair in one.items()):
+        merged.setdefault(key, {"anyOf": []})["anyOf"].append(member)
+    return merged
+
+
+def argument_schema(schema: Any, key: str | None, root: Schema) -> Any:
+    """Of an object's member or, with no key, of a list's items."""
+    if key is not None and key in (listed := listed_in(schema, root)):
+        return listed[key]
+    keyword = "items" if key is None else "additionalProperties"
+    return next((part[keyword] for part in _parts(schema, root) if keyword in part), None)
+
+
+def _parts(schema: Any, root: Schema) -> list[Schema]:
+    """The schema, with those that it refers to or combines."""
+    parts = [schema] if isinstance(schema, dict) else []
+    for part in islice(parts, _MOST_VISITS):  # It grows as it is walked.
+        branches = (part[key] for key in _BRANCHES if isinstance(part.get(key), list))
+        inner = target(part.get("$ref"), root), *chain.from_iterable(branches)
+        parts += (one for one in inner[:_MOST_VISITS] if isinstance(one, dict))
+    return parts[:_MOST_VISITS]

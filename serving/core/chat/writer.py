@@ -1,11 +1,12 @@
 """Write tools and calls as text, for a template that has no place for them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from serving.core.chat.formats import CallFormat, Literals, Tagged
+from serving.core.chat.formats import CallFormat, Envelope, Literals, Tagged
 from serving.core.chat.layout import KEY, NAME, WORD
+from serving.core.chat.value_types import type_of
 
 Function = dict[str, Any]
 
@@ -46,15 +47,27 @@ def written_literal(syntax: Literals, value: Any, brackets: str = "") -> str:
 
 
 def _call(form: CallFormat, index: int, name: str, arguments: dict[str, Any]) -> str:
-    if form.is_object:
-        body = as_json({"name": name, form.arguments_key: arguments})
-    elif isinstance(syntax := form.syntax, Tagged):
-        body = "".join(
-            syntax.before.replace(KEY, key)
-            + (value if isinstance(value, str) else as_json(value)).join([syntax.padding] * 2)
-            + syntax.after
-            for key, value in arguments.items()
-        )
+    head, tail, syntax = form.heads[0], form.tail, form.syntax
+    if isinstance(syntax, Tagged):
+        body = _tagged(syntax, arguments.items())
+    elif isinstance(syntax, Literals):
+        body = written_literal(syntax, arguments, syntax.brackets)
     else:
-        body = written_literal(syntax, arguments, syntax.brackets) if syntax else as_json(arguments)
-    return form.heads[0].replace(WORD, str(index)).replace(NAME, name) + body + form.tail
+        body = as_json(arguments)
+    if isinstance(syntax, Envelope):
+        head, tail = head + syntax.before, syntax.after + tail
+    return body.join(one.replace(WORD, str(index)).replace(NAME, name) for one in (head, tail))
+
+
+def _tagged(syntax: Tagged, pairs: Iterable[tuple[str, Any]]) -> str:
+    def written(key: str, value: Any) -> str:
+        if syntax.item and isinstance(value, dict):
+            text = _tagged(syntax, value.items())
+        elif syntax.item and isinstance(value, list):
+            text = _tagged(syntax, ((syntax.item, item) for item in value))
+        else:
+            text = value if isinstance(value, str) and not syntax.is_json else as_json(value)
+        before, after, _ = syntax.spelling(frozenset([type_of(value)]))
+        return before.replace(KEY, key) + text + after.replace(KEY, key)
+
+    return syntax.comma.join(written(*pair) for pair in pairs)

@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from cluster.errors import RequestError, one_line
 from serving.core.chat.calls import Calling
 from serving.core.chat.formats import Thinking
-from serving.core.grammar.answer import grammar_of
+from serving.core.grammar.answer import constrains_calls, grammar_of
 from serving.core.grammar.bounds import on_deep_stack
-from serving.core.grammar.rules import Rules
+from serving.core.grammar.layouts import LayoutRules
 from serving.core.options import Options
 from serving.core.text.tokenizer import Tokenizer
 
@@ -33,14 +33,15 @@ class Compiler:
         self, options: Options, thinking: Thinking | None, calling: Calling | None
     ) -> tuple[LLMatcher | None, Calling | None]:
         """The grammar, unless the answer is unconstrained, and how to read calls under it."""
-        rules, fields = Rules(self._control_id), options.structure + ["tools"] * bool(calling)
-        if (source := grammar_of(options, thinking, calling, rules)) is None:
+        if not (options.structure or constrains_calls(options)):
             return None, calling
-        return self._compiled(source, *fields), calling and calling._replace(quoted=rules.quoted)
-
-    def _control_id(self, text: str) -> int | None:
-        token = self._tokenizer.added_ids.get(text)
-        return token if token is not None and self._tokens().is_special_token(token) else None
+        formats = filter(None, [thinking, calling and calling.format])
+        ids = {one: self._tokenizer.added_ids[one] for form in formats for one in form.tokens}
+        special = {text: id_ for text, id_ in ids.items() if self._tokens().is_special_token(id_)}
+        rules = LayoutRules(special, self.eos_ids)
+        source = grammar_of(options, thinking, calling, rules)
+        matcher = self._compiled(source, *options.structure, *["tools"] * bool(calling))
+        return matcher, calling and calling._replace(is_constrained=True, quoted=rules.quoted)
 
     def _compile(self, source: str, *fields: str) -> LLMatcher:
         """`fields` names the request fields behind the grammar, for the error message."""

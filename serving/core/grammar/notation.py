@@ -10,9 +10,11 @@ from llguidance import LLMatcher, regex_to_lark
 
 from cluster.errors import RequestError
 from serving.core.chat.formats import Literals, Tagged
+from serving.core.chat.layout import KEY
 from serving.core.chat.value_types import Schema, target, types_of
 from serving.core.chat.writer import as_json, written_literal
-from serving.core.grammar.rules import Rules
+from serving.core.grammar.layouts import LayoutRules
+from serving.core.grammar.subschemas import standing_alone
 
 _RULED = {"type", "$ref", "anyOf", "const", "enum", "minLength", "maxLength", "pattern", "items"}
 _RULED |= {"minItems", "maxItems", "properties", "required", "additionalProperties"}
@@ -32,12 +34,15 @@ _LOOKS_LIKE = {"boolean": "[tT]rue|[fF]alse", "null": "null|None"}
 
 
 class Notation:
-    def __init__(self, rules: Rules, syntax: Tagged | Literals, root: Schema, strict: bool) -> None:
+    def __init__(
+        self, rules: LayoutRules, syntax: Tagged | Literals, root: Schema, strict: bool
+    ) -> None:
         self._rules, self._syntax, self._strict = rules, syntax, strict
         self._root = rules.enforceable(root, strict)
         self._named: dict[str, str] = {}  # So that a reference may lead back to itself.
         self.quoted: set[str] = set()  # Tagged arguments that may be text, and yet are JSON.
         self._has_json_text = False
+        self._padding = self._closer = ""  # After the tagged argument at hand.
 
     def arguments(self) -> str:
         schema = self._root
@@ -48,7 +53,7 @@ class Notation:
             problem = f"tools cannot be enforced: in this model's calls, {min(unknown):.40} "
             raise RequestError(problem + "cannot apply to the arguments as a whole", "tools")
         if isinstance(self._syntax, Tagged):
-            return self._members(schema, "")
+            return self._members(schema, self._rules.layout(self._syntax.comma))
         return self._object(self._syntax, schema, self._syntax.brackets)
 
     def _members(self, schema: Schema, comma: str) -> str:
@@ -61,7 +66,9 @@ class Notation:
         members = [self._member(k, one) for k, one in schemas.items() if one is not False]
         first, later = rules.fresh(), rules.fresh()
         extra = ""
-        if others is not False:
+        # A grammar cannot repeat a key that it does not know in the closing tag.
+        is_keyed = isinstance(self._syntax, Tagged) and KEY in self._syntax.spellings[0].after
+        if others is not False and not is_keyed:
             unlisted = rules.lexeme(" & ".join([_KEY, *(f"~{json.dumps(key)}" for key in listed)]))
             extra = self._member(None, others, unlisted)
         if not 0 < len(members) <= _MOST_IN_ANY_ORDER:
@@ -85,15 +92,24 @@ class Notation:
         rules, syntax, written = self._rules, self._syntax, any_key or json.dumps(key)
         if isinstance(syntax, Literals):
             return rules.rule(f"{written} {json.dumps(syntax.assign)} {self._value(schema)}")
+        types = types_of(schema, self._root)
+        spelling = syntax.spelling(types)
         self._named, self._has_json_text = {}, False
-        value = self._value(schema, types := types_of(schema, self._root))
+        self._padding, self._closer = spelling.trail, spelling.closer(key or "")
+        value = self._value(schema, types)
         # A lexeme of plain text would swallow a number, and could not be told from a list.
         is_mixed = "string" in types and not types <= {"string", *_LOOKS_LIKE}
-        if key is not None and (self._has_json_text or is_mixed):
-            self.quoted.add(key)
+        if syntax.is_json or (key is not None and (self._has_json_text or is_mixed)):
+            self.quoted.add(key or "")
             value = self._json(schema if isinstance(schema, dict) else {})
-        before, after = rules.layout(syntax.before, written), rules.layout(syntax.after, skipped=1)
-        return rules.rule(f"{before} {json.dumps(syntax.padding)} {value} {after}")
+        alike = [
+            one for one in syntax.spellings if one.after == spelling.after and one.types & types
+        ]
+        before = " | ".join(
+            rules.layout(one.before.rstrip(), written) for one in alike or [spelling]
+        )
+        gap = rules.layout(spelling.after[len(spelling.after.rstrip()) :] * bool(self._closer))
+        return rules.rule(f"({before}) {json.dumps(spelling.lead)} {value} {gap}")
 
     def _value(self, schema: Any, types: frozenset[str] = frozenset()) -> str:
         """A tagged value includes its closing tag, and `types` are all that its argument allows."""
@@ -105,7 +121,7 @@ class Notation:
         return self._named[key]
 
     def _ways(self, schema: Schema, types: frozenset[str]) -> list[str]:
-        keys = schema.keys()
+        keys = set(schema)
         if keys == {"$ref"} and (referred := target(schema["$ref"], self._root)) is not None:
             return [self._value(referred, types)]
         if keys == {"anyOf"} and schema["anyOf"] and isinstance(schema["anyOf"], list):
@@ -113,6 +129,11 @@ class Notation:
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if values and isinstance(values, list) and len(keys - {"type"}) == 1:
             return list(map(self._constant, values))
+        more = schema.get("allOf")  # A look-ahead becomes several patterns.
+        if isinstance(more, list) and all(
+            isinstance(p, dict) and [*p] == ["pattern"] for p in more
+        ):
+            keys = keys - {"allOf"}
         if values is not None or keys & (_UNRULED | {"$ref", "anyOf"}):
             return [self._json(schema)]
         named = schema.get("type", _ALL_TYPES)
@@ -147,50 +168,45 @@ class Notation:
         if not _are_counts(least, most):
             return None
         conditions = [f"/(?s:.{{{least},{most}}})/"]
-        if "pattern" in schema:
-            if not (pattern := _whole_match(str(schema["pattern"]))):
+        for one in (one for one in (schema, *schema.get("allOf", ())) if "pattern" in one):
+            if not (pattern := _whole_match(str(one["pattern"]))):
                 return None
             conditions.append(pattern)
         if isinstance(syntax, Tagged):
             conditions += [
                 f"~/\\s*({_LOOKS_LIKE[kind]})\\s*/" for kind in sorted(types & _LOOKS_LIKE.keys())
             ]
-            return self._text_until(conditions, syntax.padding, syntax.after.strip())
+            return self._tagged_text(conditions)
         if len(syntax.quote) > 1:
-            return f"{rules.marker(syntax.quote)} {self._text_until(conditions, '', syntax.quote)}"
-        plain = self._text_until([*conditions, r"/[^\\]*/"], "", syntax.quote)
+            return f"{rules.layout(syntax.quote)} {rules.text_until(conditions, '', syntax.quote)}"
+        plain = rules.text_until([*conditions, r"/[^\\]*/"], "", syntax.quote)
         return f"{json.dumps(syntax.quote)} {plain} | {self._json(schema | {'type': 'string'})}"
 
-    def _text_until(self, conditions: list[str], padding: str, closer: str) -> str:
-        """One lexeme with its closer, since a greedy one would swallow the start of that."""
-        rules, anything = self._rules, "/(?s:.*)/"
-        text = " & ".join([*conditions, f"~({anything} {json.dumps(closer)} {anything})"])
-        if not rules.is_token(closer):
-            return rules.lexeme(f"({text}) {json.dumps(padding + closer)}")
-        return f"{rules.lexeme(f'({text}) {json.dumps(padding)}')} {rules.marker(closer)}"
+    def _tagged_text(self, conditions: list[str]) -> str:
+        """With no closing tag, a value ends at its padding."""
+        padding, closer = (self._padding, self._closer) if self._closer else ("", self._padding)
+        return self._rules.text_until(conditions, padding, closer)
 
     def _constant(self, value: Any) -> str:
         syntax = self._syntax
         if isinstance(syntax, Tagged):
             spellings = {value} if isinstance(value, str) else {as_json(value), repr(value)}
-            return self._text_until([self._one_of(spellings)], syntax.padding, syntax.after.strip())
+            return self._tagged_text([self._one_of(spellings)])
         if not isinstance(value, str):
             return self._one_of({as_json(value), written_literal(syntax, value)})
         if len(syntax.quote) == 1:
             return self._one_of({as_json(value), *({repr(value)} & {f"'{value}'"})})
-        quote = self._rules.marker(syntax.quote)
+        quote = self._rules.layout(syntax.quote)
         return f"{quote} {self._one_of({value})} {quote}"
 
     def _one_of(self, texts: set[str]) -> str:
         return f"({' | '.join(map(json.dumps, sorted(texts)))})"
 
     def _json(self, schema: Schema) -> str:
-        if "$ref" in json.dumps(schema):
-            schema = schema | {k: v for k, v in self._root.items() if k in ("$defs", "definitions")}
         self._has_json_text |= "string" in types_of(schema, self._root)
-        value = self._rules.json(schema, self._strict)
-        if isinstance(syntax := self._syntax, Tagged):
-            value += f" {json.dumps(syntax.padding)} {self._rules.marker(syntax.after.strip())}"
+        value = self._rules.json(standing_alone(schema, self._root), self._strict)
+        if isinstance(self._syntax, Tagged):
+            value += f" {json.dumps(self._padding)} {self._rules.layout(self._closer)}"
         return value
 
 
@@ -198,9 +214,13 @@ def _whole_match(pattern: str) -> str | None:
     """A schema's pattern may match anywhere, but a lexeme matches all its text."""
     begins, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
     inner = pattern[begins : len(pattern) - ends]
-    anything = "" if (begins or ends) and "|" in inner else "(?s:.*)"
-    whole = f"{anything * (not begins)}({inner}){anything * (not ends)}"
-    lexeme = f"/{regex_to_lark(whole, 'dw')}/"
+    is_one_group = inner.startswith("(?:") and inner.endswith(")") and _lexeme(inner[3:-1])
+    anything = "" if (begins or ends) and "|" in inner and not is_one_group else "(?s:.*)"
+    return _lexeme(f"{anything * (not begins)}({inner}){anything * (not ends)}")
+
+
+def _lexeme(regex: str) -> str | None:
+    lexeme = f"/{regex_to_lark(regex, 'dw')}/"
     return None if LLMatcher.validate_grammar(f"start: {lexeme}") else lexeme
 
 

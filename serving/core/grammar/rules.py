@@ -2,21 +2,17 @@
 
 import itertools
 import json
-import re
-from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from cluster.errors import RequestError
-from serving.core.chat.layout import KEY, NAME, WORD, pieces_of
 from serving.core.grammar.bounds import count_values
 from serving.core.grammar.json_rules import JsonRules
 from serving.core.grammar.schema import Rewriter
 from serving.core.options import Options
 
 ANY_TEXT = "/(?s:.+)/"
-_IS_WORDLIKE = re.compile(r"[\w{]")
 # Token forcing would tokenize all the fixed text ahead at every step, on the event loop.
 _HEADER = '%llguidance {"no_forcing": true}'
 # Given free whitespace, a weak model may write nothing else.
@@ -26,10 +22,8 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 class Rules:
     """Each method returns an expression to use in later rules."""
 
-    def __init__(self, control_id: Callable[[str], int | None]) -> None:
-        """`control_id` returns a marker's id if it is a special token, which text cannot match."""
-        self._control_id, self._lines = control_id, list[str]()
-        self.quoted: dict[str, set[str]] = {}  # As in `Calling`.
+    def __init__(self) -> None:
+        self._lines = list[str]()
         self._values, self._numbers, self._named = 0, itertools.count(), dict[str, str]()
         self._rewriter = Rewriter()
 
@@ -40,39 +34,11 @@ class Rules:
     def source(self, start: str) -> str:
         return "\n".join([_HEADER, f"start: {start}", *self._lines])
 
-    def marker(self, text: str) -> str:
-        token = self._control_id(text)
-        return json.dumps(text) if token is None else f"<[{token}]>"
-
-    def is_token(self, marker: str) -> bool:
-        return self._control_id(marker) is not None
-
     def rule(self, body: str) -> str:
         return self.define(self.fresh(), body)
 
     def lexeme(self, body: str) -> str:
         return self.define(self.fresh().upper(), body)
-
-    def layout(self, layout: str, filling: str = "", skipped: int = 0) -> str:
-        """`filling` is the expression for its name or key. The first pieces may be `skipped`."""
-        pieces, parts = pieces_of(layout), []
-        for index, piece in list(enumerate(pieces))[skipped:]:
-            if piece.isspace():  # It may be left out, unless two words would then run together.
-                beside = pieces[index - 1 : index + 2 : 2] if index else ()
-                is_needed = len(beside) == 2 and all(map(_IS_WORDLIKE.match, beside))
-                parts.append(json.dumps(piece) + "?" * (not is_needed))
-            else:
-                slots = {NAME: filling, KEY: filling, WORD: "/[A-Za-z0-9]{1,16}/"}
-                parts.append(slots.get(piece) or self.marker(piece))
-        return " ".join(parts)
-
-    def through(self, marker: str) -> str:
-        """Any text, up to and including the first `marker`."""
-        expression = f"{ANY_TEXT}? {self.marker(marker)}"
-        if self.is_token(marker):
-            return expression
-        self.define(f"{(name := self.fresh())}[lazy]", expression)
-        return name
 
     def enforceable(self, schema: dict[str, Any], strict: bool) -> dict[str, Any]:
         """Unless `strict`, a keyword that cannot be enforced is ignored."""

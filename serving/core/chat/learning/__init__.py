@@ -1,0 +1,1 @@
+"""Learn how a model writes calls and reasoning, from what its template renders."""

@@ -1,0 +1,1 @@
+"""Read tool calls as models really write them, while they arrive."""
