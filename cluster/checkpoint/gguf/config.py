@@ -55,6 +55,8 @@ class _Model:
         found = {block[1] for name in header.tensors if (block := re.match(r"blk\.(\d+)", name))}
         if not 0 < self.layers <= len(found):
             raise self.stated.refusal("block_count", f"and tensors for {len(found)} blocks")
+        shapes = (one.shape for one in header.tensors.values() if one.name.startswith("blk."))
+        self._widest = max(map(max, shapes))
         self.width, self.heads = self.size("embedding_length"), self.size("attention.head_count")
         self.head = self.size("attention.key_length", self.width // self.heads)
         self.stated.expect("attention.value_length", self.head)
@@ -63,10 +65,16 @@ class _Model:
             "num_hidden_layers": self.layers,
             "hidden_size": self.width,
             "num_attention_heads": self.heads,
-            "max_position_embeddings": self.size("context_length"),
+            "max_position_embeddings": self.number("context_length"),
         }
 
     def size(self, key: str, default: int | None = None) -> int:
+        """One that shapes a layer's tensors. With a damaged one, the model takes gigabytes."""
+        if (size := self.number(key, default)) > self._widest:
+            raise self.stated.refusal(key, "which is more than any of its layers' tensors has")
+        return size
+
+    def number(self, key: str, default: int | None = None) -> int:
         """A file may state it for each layer."""
         if not self.stated.is_list(key):
             return self.stated.get(key, Size, default) if default else self.stated.need(key, Size)
@@ -128,7 +136,7 @@ def _gemma(model: _Model, layers_of_27b: int) -> None:
 
 def _gemma2(model: _Model) -> None:
     _gemma(model, 46)
-    model.windows(model.size(_WINDOW, 4096), 2)
+    model.windows(model.number(_WINDOW, 4096), 2)
     model.soft_cap("attn_logit_softcapping", 50.0)
     model.soft_cap("final_logit_softcapping", 30.0)
 
@@ -149,14 +157,14 @@ def _gemma3(model: _Model) -> None:
 def _gpt_oss(model: _Model) -> None:
     model.like_llama()
     model.experts("num_local_experts")
-    model.windows(model.size(_WINDOW), 2)
+    model.windows(model.number(_WINDOW), 2)
     model.config["intermediate_size"] = model.size("expert_feed_forward_length")
 
 
 def _gpt2(model: _Model) -> None:
     model.stated.expect(_KV_HEADS, model.heads)
     model.stated.expect("attention.key_length", model.width // model.heads)
-    model.config["n_inner"] = model.size("feed_forward_length")
+    model.config["n_inner"] = model.number("feed_forward_length")
     model.config["layer_norm_epsilon"] = model.stated.need("attention.layer_norm_epsilon", Amount)
 
 
@@ -184,7 +192,7 @@ def _minimax_m2(model: _Model) -> None:
 def _phi3(model: _Model) -> None:
     model.like_llama()
     model.partial_rope()
-    original = model.size("rope.scaling.original_context_length", model.size("context_length"))
+    original = model.number("rope.scaling.original_context_length", model.number("context_length"))
     model.config["original_max_position_embeddings"] = original
     model.config["sliding_window"] = model.stated.get(_WINDOW, Count) or None
 
@@ -192,13 +200,13 @@ def _phi3(model: _Model) -> None:
 def _qwen_experts(model: _Model) -> None:
     model.experts("num_experts")
     width = model.stated.get("expert_feed_forward_length", Size)  # Early files leave it out.
-    width = width or model.size("feed_forward_length") // model.size("expert_used_count")
+    width = width or model.number("feed_forward_length") // model.size("expert_used_count")
     model.config["moe_intermediate_size"] = width
 
 
 def _shared_expert(model: _Model) -> None:
     width = model.stated.get("expert_shared_feed_forward_length", Size)
-    model.config["shared_expert_intermediate_size"] = width or model.size("feed_forward_length")
+    model.config["shared_expert_intermediate_size"] = width or model.number("feed_forward_length")
 
 
 def _qwen3_moe(model: _Model) -> None:
@@ -213,7 +221,10 @@ def _qwen35(model: _Model) -> None:
     model.partial_rope()
     sections = model.stated.need("rope.dimension_sections", list[Count])
     model.rope |= {"mrope_section": list(filter(None, sections)), "mrope_interleaved": True}
-    period, value_heads = model.size("full_attention_interval", 4), model.size("ssm.time_step_rank")
+    period, value_heads = (
+        model.number("full_attention_interval", 4),
+        model.size("ssm.time_step_rank"),
+    )
     usual = [(layer + 1) % period > 0 for layer in range(model.layers)]
     recurs = model.stated.get("attention.recurrent_layers", list[bool], usual)[: model.layers]
     model.config |= {
@@ -261,7 +272,7 @@ def read_config(header: Header) -> PreTrainedConfig:
     model = _Model(header)
     model.config["model_type"] = architecture.model_type
     if model.stated.has("feed_forward_length"):  # A model of experts needs none.
-        model.config["intermediate_size"] = model.size("feed_forward_length")
+        model.config["intermediate_size"] = model.number("feed_forward_length")
     for step in architecture.steps:
         step(model)
     model.stated.ignore(*_IDLE)

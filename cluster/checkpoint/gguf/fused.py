@@ -21,7 +21,10 @@ def stored_form(record: TensorRecord) -> Form:
 def _separated(header: Header, tensor: TensorRecord) -> Iterator[TensorRecord]:
     rows, offset = tensor.shape[0], tensor.offset
     if tensor.name.endswith(ending := "attn_qkv_gate.weight"):
-        gate = header.settings.need("ssm.inner_size", int)
+        if not 0 < (gate := header.settings.need("ssm.inner_size", int)) < rows:
+            raise header.settings.refusal(
+                "ssm.inner_size", f"which does not fit {tensor.name:.100}"
+            )
         parts = {"attn_qkv": rows - gate, "attn_gate": gate}
     elif tensor.name.endswith(ending := "ssm_beta_alpha.weight"):
         parts = dict.fromkeys(("ssm_beta", "ssm_alpha"), rows // 2)

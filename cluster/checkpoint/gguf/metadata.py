@@ -8,8 +8,9 @@ import msgspec
 from cluster.errors import ModelError
 
 T = TypeVar("T")
-Size = Annotated[int, msgspec.Meta(ge=1, lt=1 << 31)]
-Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_LARGEST = 1 << 24  # Above the longest context of any model. Planning takes time in proportion.
+Size = Annotated[int, msgspec.Meta(ge=1, le=_LARGEST)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=_LARGEST)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 

@@ -104,7 +104,8 @@ def _pre_tokenizer(stated: Metadata, model: str, name: str | None) -> PreTokeniz
 
 def _tokens(stated: Metadata) -> tuple[dict[str, int], list[int]]:
     listed = stated.need("ggml.tokens", list[str])
-    texts = [text or f"[EMPTY_{token}]" for token, text in enumerate(listed)]
+    # llama.cpp reads them as C's strings.
+    texts = [text.partition("\0")[0] or f"[EMPTY_{token}]" for token, text in enumerate(listed)]
     if len(ids := {text: token for token, text in enumerate(texts)}) < len(texts):
         [(text, count)] = Counter(texts).most_common(1)
         raise ModelError(f"{stated.file} has the token {text!r:.100} {count} times")
