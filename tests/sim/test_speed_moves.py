@@ -116,6 +116,16 @@ async def test_a_slow_node_loses_layers_and_gets_them_back_when_it_recovers(kind
     assert len(site.moves) == 2 and 14 <= site.layers(second) <= 18, site.moves
 
 
+@pytest.mark.parametrize("seed", range(3))
+@in_virtual_time
+async def test_a_node_at_half_speed_loses_layers_despite_noise(seed):
+    _, second = (site := Site(seed=seed, noise=0.6)).machines
+    await site.start()
+    second.slowdown = 2
+    await asyncio.sleep(150)
+    assert 8 <= site.layers(second) <= 13 and len(site.moves) <= 1, site.moves
+
+
 @in_virtual_time
 async def test_a_node_that_was_busy_at_the_start_is_not_left_out_for_good():
     _, second = (site := Site()).machines
@@ -177,8 +187,9 @@ async def test_a_move_that_fails_is_tried_less_and_less():
 @pytest.mark.parametrize("seed", range(4))
 @in_virtual_time
 async def test_bursts_and_noise_move_nothing(seed):
-    site = Site(3, seed, noise=0.6)
-    await site.start()
+    await (site := Site(3, seed, noise=0)).start()
+    for machine in site.machines:
+        machine.noise = 0.6
     for _ in range(12):
         (machine := site.world.random.choice(site.machines)).slowdown = 4
         await asyncio.sleep(site.world.random.uniform(0, AFTER_S / 2))

@@ -10,7 +10,7 @@ from cluster.plan.plan import Plan
 from cluster.runtime.control.supervisor import Supervisor
 
 # A plan that means less loading is taken, unless a fresh one should be this many times as fast.
-_BEATS_THE_ORDER, _BEATS_THE_OLD = 1.1, 1.3
+_BEATS_THE_ORDER, _BEATS_THE_OLD = 1.1, 1.25
 
 
 async def best_plans(supervisor: Supervisor, nodes: Sequence[Node]) -> list[Plan]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from statistics import median
 
 from cluster.errors import StagecoachError
 from cluster.plan import balance, replan
@@ -16,7 +17,8 @@ from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.trials import SAME_NODES, Holds, Record, Trial
 from cluster.runtime.executor.chain import Chain
 
-_GAINS, _RETURN_GAINS = (1.3, 1.2), (1.1, 1.1)  # At the planner's step, and at the real ones.
+_GAIN = 1.25  # In the median, both at the planner's step and at the real ones.
+_LEAST_GAIN = 1.1  # In every sample, and for a return to the machines that served before.
 _RETURN_MAY_COST = 1.3  # A machine also brings back room for KV, and a home for the mirror.
 _FAILED_S, _IN_VAIN_S = 120, 900  # Before such a move is first tried again.
 _AS_ASKED = "the split that was asked for fits again"
@@ -92,16 +94,17 @@ class SpeedMoves:
         return None
 
     def _gain(self, record: Record, plan: Plan, nodes: Sequence[Node]) -> float | None:
-        """The least that any recent sample promises, if that is worth a move."""
+        """What the recent samples promise, if that is worth a move."""
         current, samples, settings = record
         terms = self._supervisor.model.description, settings, current, plan
-        (planned, real), gains = _RETURN_GAINS if self._is_return(plan) else _GAINS, []
+        planned, real = [], []
         for own in [[sample] for sample in samples] or [[]]:
             rated = balance.rated(current, own, nodes)
-            gains.append(balance.gain(*terms, rated))
-            if gains[-1] < planned or balance.gain(*terms, rated, *own) < real:
-                return None
-        return min(gains)
+            planned.append(balance.gain(*terms, rated))
+            real.append(balance.gain(*terms, rated, *own))
+        ratio = min(median(planned), median(real))
+        needed = _LEAST_GAIN if self._is_return(plan) else _GAIN
+        return ratio if ratio >= needed and min(real) >= _LEAST_GAIN else None
 
     def _is_return(self, plan: Plan) -> bool:
         """To the machines that served until one was lost."""
