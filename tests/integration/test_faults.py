@@ -255,7 +255,7 @@ def test_a_failed_move_leaves_the_old_split_serving(llm, traffic, monkeypatch, r
     with traffic.expecting("move_failed" if room else "recovered") as new_events:
         hidden = weights.rename(weights.with_suffix(".hidden"))
         try:
-            with pytest.raises(PipelineError, match=r"did not start: no node has model.safetensors"):
+            with pytest.raises(PipelineError, match="did not start: no node has model"):
                 repartition(llm, layers=[1, 2, 1])
         finally:
             hidden.rename(weights)

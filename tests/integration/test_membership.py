@@ -103,9 +103,8 @@ def test_four_commands_to_a_first_token_and_then_a_host_dies(site, tiny_model):
             own = [f"layers.{n}." for n in layers] + ["model.norm"] * (3 in layers)
             own += ["embed_tokens"] * (0 in layers or 3 in layers)
             [folder] = (host.disk / COPIES).iterdir()
-            copied = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
-            small = sum(path.stat().st_size for path in (folder / "small").iterdir())
-            assert copied - small == sum(n for k, n in sizes.items() if any(o in k for o in own))
+            copied = sum(path.stat().st_size for path in folder.iterdir() if not path.suffix)
+            assert copied == sum(n for k, n in sizes.items() if any(o in k for o in own))
 
         with Traffic.over(functools.partial(ask, head)).expecting("recovered") as new_events:
             third.lose_power()

@@ -78,10 +78,12 @@ def test_weights_that_no_node_has_are_refused_before_any_stage_starts(tiny_model
         LLM(str(copy), stages=2)
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="Ray watches memory only on Linux")
 def test_a_plan_knows_the_limit_at_which_the_raylet_kills_workers():
-    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
-    [limit] = re.findall(r"threshold at (\d+) bytes", (logs / "raylet.out").read_text())
-    share = int(limit) / ray._common.utils.get_system_memory()
+    [raylet] = (child for child in psutil.Process().children() if child.name() == "raylet")
+    [log] = {Path(file.path) for file in raylet.open_files() if file.path.endswith("raylet.out")}
+    [sizes] = re.findall(r"threshold at (\d+) bytes.*system memory bytes: (\d+)", log.read_text())
+    share = int(sizes[0]) / int(sizes[1])
     in_a_worker = ray.get(ray.remote(compat.setting).remote(compat.MEMORY_THRESHOLD, 0))
     assert compat.setting(compat.MEMORY_THRESHOLD, 0) == in_a_worker == pytest.approx(share)
     assert share > 0.98

@@ -184,6 +184,15 @@ async def test_a_move_that_fails_is_tried_less_and_less():
     assert 2 <= len(site.moves) <= 3
 
 
+@in_virtual_time
+async def test_no_move_begins_once_the_models_files_are_gone():
+    _, second = (site := Site()).machines
+    await site.start()
+    second.slowdown, site.world.has_weights = 3, False
+    await asyncio.sleep(150)
+    assert site.moves == []
+
+
 @pytest.mark.parametrize("seed", range(4))
 @in_virtual_time
 async def test_bursts_and_noise_move_nothing(seed):

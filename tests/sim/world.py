@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from dataclasses import astuple, replace
 
-from cluster.errors import PipelineError
+from cluster.errors import ModelError, PipelineError
 from cluster.plan.nodes import GB, Node, Speed
 from cluster.plan.planner import plan_pipeline
 from cluster.runtime.executor.base import StageError
@@ -86,6 +86,7 @@ class World:
         self.machines, self._workers, self._pids = {}, [], itertools.count(1)
         self.head_errors = 0  # While this is above 0, some questions to the cluster fail.
         self.has_small_pools, self.counts = False, Counter()
+        self.has_weights = True
         self.kv_pieces = 1  # Of each handover, which takes longer with more.
         self.trial_steps = Counter()  # How many ranks ran one, by epoch and stage.
         self.on_call = lambda name: None  # Called as each call to a worker leaves.
@@ -163,6 +164,10 @@ class World:
     async def first_plan(self, model, settings, replica, report):
         nodes = list(map(self._timed, await self.free_nodes(True)))
         return StartupPlan(plan_pipeline(model.description, nodes, settings), nodes, settings)
+
+    async def check_weights(self, model, settings):
+        if not self.has_weights:
+            raise ModelError("no node can load the model")
 
     async def loss(self):
         await asyncio.Event().wait()

@@ -152,6 +152,8 @@ class SpeedMoves:
         async def propose() -> Proposal | None:
             nonlocal is_begun
             if supervisor.serving is chain and supervisor.settings is settings:
+                # The move may unload weights that could then not be read again.
+                await supervisor.executor.cluster.check_weights(supervisor.model, settings.cluster)
                 is_begun = not await supervisor.registry.unavailable(proposal.plan.node_ids)
             return proposal if is_begun else None
 

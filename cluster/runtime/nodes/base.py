@@ -29,6 +29,9 @@ class Cluster(Protocol):
     ) -> StartupPlan:
         """Waits up to `node_wait` for enough nodes, and `report`s what it is doing."""
 
+    async def check_weights(self, model: ModelInfo, settings: ClusterSettings) -> None:
+        """Raises `ModelError` if no node can get them."""
+
     async def loss(self) -> str:
         """Returns only if the cluster as a whole dies, with the reason."""
 

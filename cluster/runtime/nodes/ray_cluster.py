@@ -37,10 +37,13 @@ class RayCluster:
             liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
         await _ask(_ensure_folder, model.source, settings.cluster.stage_timeout)
         found = await _ask(find_plan, model, settings, replica, report)
-        if not model.has_local_shards:  # The plan has already put those where their folders are.
-            nodes = await self.nodes(use_gpus=False)
-            await _ask(survey.check_access, model.source, nodes, settings.cluster)
+        await self.check_weights(model, settings.cluster)
         return found
+
+    async def check_weights(self, model: ModelInfo, settings: ClusterSettings) -> None:
+        if not model.has_local_shards:  # A plan puts those where their folders are.
+            nodes = await self.nodes(use_gpus=False)
+            await _ask(survey.check_access, model.source, nodes, settings)
 
     async def loss(self) -> str:
         if not liveness.is_watching():

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from cluster.disk import caches
 from cluster.scratch import scratch_folder
 
 KEPT_RUNS = 3
@@ -29,10 +29,9 @@ def run_folder() -> Iterator[Path]:
 
 def _remove_old_runs(root: Path) -> None:
     ended = []
-    for folder in sorted(root.glob("run-*"), key=lambda path: path.stat().st_mtime_ns):
+    for folder in root.glob("run-*"):
         before = folder.stat()
         with contextlib.suppress(Timeout), FileLock(folder / "lock", timeout=0):
             ended.append(folder)
         os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))  # Locking may change it.
-    for folder in ended[: max(0, len(ended) - KEPT_RUNS + 1)]:
-        shutil.rmtree(folder, ignore_errors=True)
+    caches.keep_latest(ended, KEPT_RUNS - 1)

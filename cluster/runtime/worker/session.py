@@ -3,7 +3,6 @@
 During a move a worker has two sessions, which share their weights and their compute thread.
 """
 
-import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import OnProgress, Stage
-from cluster.runtime.peer_files import PeerFiles
+from cluster.runtime.peer_files import loading
 from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
 from cluster.runtime.transport.channel import WorkerChannel
@@ -201,10 +200,9 @@ class Session:
 
     def _build(self, group: Any) -> Stage:
         source, report = self.spec.source, self._on_progress
-        with contextlib.closing(PeerFiles(source, report, self.spec.timeout_s)) as files:
-            files.ensure_folder()
+        with loading(source, report, self.spec.timeout_s) as files:
             report("building the model", 0, 0)
-            return self._stage(group, Weights.reporting(source, report, files))
+            return self._stage(group, Weights(source, report, files))
 
     def _stage(self, group: Any, weights: Weights) -> Stage:
         spec = self.spec
