@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from huggingface_hub import constants
 
 from cluster.checkpoint import hub, pinning
+from cluster.checkpoint.identity import Identity
 from cluster.checkpoint.pinning import Report
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, Readable, StoredTensor, read_header
@@ -76,3 +78,14 @@ class Files:
 
     def prefetch(self, tensors: Iterable[Readable]) -> None:
         """These will soon be read."""
+
+
+def with_sound_parts(source: ModelSource, report: Report) -> ModelSource:
+    """A GGUF file from the Hub is checked before its config is read, since it holds that too."""
+    if not (source.commit and source.gguf):
+        return source
+    files = Files(replace(source, identity=Identity({}, {}, source.commit, source.gguf)), report)
+    files.check_together(names := source.weight_files())
+    for name in names:
+        files.whole(name)
+    return replace(source, found_as=source.version())

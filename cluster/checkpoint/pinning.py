@@ -9,7 +9,6 @@ from pathlib import Path
 from cluster.checkpoint import hub
 from cluster.checkpoint.identity import (
     META_FILE,
-    MODEL_FILE,
     Identity,
     config_among,
     contents,
@@ -32,7 +31,7 @@ def pinned(source: ModelSource, report: Report = lambda *_: None) -> ModelSource
     folder = source.folder()
     small, weights = contents(source.small_files(folder)), _recorded_in_shards(folder)
     if weights is None:
-        names = source.gguf or sorted(set((source.index() or {"": MODEL_FILE}).values()))
+        names = source.weight_names()
         if source.commit:
             names = [n for n in names if source.local(n) and not _published(source, n)]
         weights = dict.fromkeys(names) | local_contents(source, names, report)

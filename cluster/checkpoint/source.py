@@ -172,6 +172,10 @@ class ModelSource:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"{path} is malformed: {one_line(error)}") from error
 
+    def weight_names(self) -> list[str]:
+        """The files that the model reads, wherever they are. Not for shards."""
+        return sorted(self.gguf or set((self.index() or {}).values()) or [MODEL_FILE])
+
     def fetch(
         self, filename: str, on_progress: OnProgress = lambda *_: None, say: Say = log_wait
     ) -> Path | None:
@@ -196,7 +200,7 @@ class ModelSource:
         if not self.commit:
             raise self.no_weights() if self.local("config.json") else self._absent()
         if constants.HF_HUB_OFFLINE:  # It raises, and names the file.
-            self.fetch(min(self.gguf or (self.index() or {"": MODEL_FILE}).values()))
+            self.fetch(self.weight_names()[0])
         try:
             wanted = list(self.gguf or _WEIGHT_FILES[:1])
             files = hub.snapshot(self.name, self.commit, allow_patterns=wanted, dry_run=True)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from cluster.checkpoint.files import with_sound_parts
 from cluster.checkpoint.meta import Topology, read_topology
 from cluster.checkpoint.pinning import Report, pinned
 from cluster.checkpoint.source import ModelSource
@@ -83,6 +84,7 @@ def inspect_model(
     """
     chat_template = read_template(settings.model.chat_template)
     source = ModelSource.find(settings.model.model, settings.model.revision)
+    source = source if with_rounded else with_sound_parts(source, report)
     report(f"reading the config of {settings.model.model}", 0, 0)
     chosen, folder = settings.model, source.folder()
     asked = _Asked(

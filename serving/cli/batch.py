@@ -5,6 +5,7 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from cluster.checkpoint.files import with_sound_parts
 from cluster.checkpoint.pinning import identity_of, pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> None:
     template = read_template(settings.model.chat_template)
     with Progress() as progress:
         found = ModelSource.find(settings.model.model, settings.model.revision)
-        identity = identity_of(pinned(found, progress.step))
+        identity = identity_of(pinned(with_sound_parts(found, progress.step), progress.step))
     conditions = conditions_of(identity, template, settings)
     if identity.missing:
         del conditions[WEIGHTS]

@@ -16,9 +16,12 @@ from cluster.checkpoint import download
 from cluster.checkpoint.files import Files
 from cluster.checkpoint.pinning import identity_of, pinned
 from cluster.checkpoint.source import ModelSource
+from cluster.config import load_settings
 from cluster.disk import digests, memo
 from cluster.errors import ModelError
 from cluster.model.stage import Stage
+from cluster.runtime.model_info import inspect_model
+from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.damage import flip_a_bit
 from tests.support.live import wait_until
@@ -168,6 +171,18 @@ def test_weights_that_were_damaged_in_the_hubs_cache_are_fetched_again(snapshot,
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         Files(source, print).whole(FILE)
     assert Files(source, print).whole(FILE).path.read_bytes() == whole
+
+
+def test_a_gguf_file_that_was_damaged_in_the_hubs_cache_gives_no_config(hub, tmp_path):
+    hub.folders[hub.commits["main"]] = folder = tmp_path / "m"
+    folder.mkdir()
+    name = shutil.copy(sample("qwen3"), folder / "tiny-Q4_0.gguf").name
+    settings = load_settings(f"{REPO}:Q4_0").pipeline
+    source = inspect_model(settings).source
+    path, key = source.fetch(name), b"rope.freq_base"
+    flip_a_bit(path, path.read_bytes().index(key) + len(key) + 6)
+    assert inspect_model(settings).source.identity == source.identity
+    assert path.read_bytes() == sample("qwen3").read_bytes()
 
 
 def test_weights_that_the_user_put_in_the_hubs_cache_are_refused_and_kept(snapshot):

@@ -122,7 +122,8 @@ def _weights_on(nodes: Sequence[Node], source: ModelSource) -> dict[str, dict[st
             if node.id not in _ids(all_nodes(use_gpus=False)):
                 break
         with contextlib.suppress(ray.exceptions.RayError):
-            found[node.address] = ray.get(calls[node.id], timeout=1)
+            if offer := ray.get(calls[node.id], timeout=1):
+                found[node.address] = offer
     return found
 
 
