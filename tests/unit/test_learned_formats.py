@@ -1,5 +1,8 @@
 """What is learned from a template, and what happens when nothing can be."""
 
+import random
+import re
+
 import pytest
 
 from cluster.errors import RequestError
@@ -113,3 +116,40 @@ def test_the_types_of_plain_text_come_from_every_branch_of_the_schema(model):
     made, calls = model(CALLING["qwen-xml"]), [("f", {"zip": "7", "id": "true"})]
     options = Options.checked(tools=[{"function": {"name": "f", "parameters": schema}}])
     assert read(made.template.turn(Chat(HI), options), made.written(calls))[2] == calls
+
+
+TAGS = [
+    ("<#>", "</#>"), ("<|#_begin|>", "<|#_end|>"), ("[#]", "[/#]"), ("[[#]]", "[[/#]]"),
+    ("@@#@@", "@@end_#@@"), ("⟪#⟫", "⟪/#⟫"), ("<<#>>", "<</#>>"), ("(#)", "(/#)"), ("§#§", "§/#§"),
+]  # fmt: skip
+VALUE = "{{ v if v is string else v | tojson }}"
+SHAPES = [
+    '+do+{"tool": "NAME", "args": {{ a | tojson }}}!do!',
+    "+do++name+NAME!name!+args+{{ a | tojson }}!args!!do!",
+    "+do+NAME" + each_argument("+key+{{ k }}!key!+val+" + VALUE + "!val!") + "!do!",
+    "+do NAME+\n" + each_argument("+arg {{ k }}+" + VALUE + "!arg!\n") + "!do!",
+    "+do+NAME\n" + each_argument("+arg+{{ k }}=" + VALUE + "!arg!") + "!do!",
+    "+do+NAME(" + each_argument("{{ k }}={{ v | tojson }}", ", ") + ")!do!",
+]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_shape_with_any_tags_is_read_and_enforced(model, seed):
+    draw = random.Random(seed)
+    (opening, closing), in_section = draw.choice(TAGS), draw.random() < 0.5
+
+    def tagged(text):
+        text = re.sub(r"\+(.+?)\+", lambda word: opening.replace("#", word[1]), text)
+        return re.sub(r"!(\w+)!", lambda word: closing.replace("#", word[1]), text)
+
+    around = map(tagged, ("+all+", "\n", "!all!")) if in_section else ()
+    thought = tagged("+mull+"), tagged("!mull!")
+    source = calling(tagged(draw.choice(SHAPES)), *around, thought=thought)
+    made = model(source, as_tokens=draw.random() < 0.5)
+    calls = [("get.weather", {"zip": "007", "code": "a <b\n", "days": 2}), ("get", {})]
+    shown = made.prompt([*HI, turn_of(calls, reasoning="Hm.")], {"add_generation_prompt": False})
+    answer = shown.partition("[assistant]")[2].removesuffix("</s>")
+    assert made.answer(answer, draw, tools=tools()) == ("Hm.", "", calls)
+    for asked in {"tools": tools(True)}, {"tools": tools(), "tool_choice": "required"}:
+        assert made.answer(answer, **asked) == ("Hm.", "", calls)
+        assert made.answer(answer.replace("007", "07"), **asked) is None

@@ -10,7 +10,11 @@ from functools import cache
 NAME, KEY, WORD = SLOTS = "{name}", "{key}", "{word}"
 SLOT = re.compile("|".join(SLOTS))
 _LEFT, _RIGHT = "«‹⟦⟨⟪⦃〈《「『【〔〖", "»›⟧⟩⟫⦄〉》」』】〕〗"  # noqa: RUF001
-_BRACKETED = rf"<[^<>{{0}}]+>|\[/?[A-Z][A-Z_]*\]|[{_LEFT}][^{_LEFT}{_RIGHT}{{0}}]+[{_RIGHT}]"
+_WORD = r"/?[A-Za-z][\w|:-]*"
+_BRACKETED = "|".join([
+    "<<[^<>{0}]+>>", "<[^<>{0}]+>", rf"\[\[{_WORD}\]\]", rf"\[{_WORD}\]", rf"\({_WORD}\)",
+    f"[{_LEFT}][^{_LEFT}{_RIGHT}{{0}}]+[{_RIGHT}]",
+])  # fmt: skip
 MARKER = re.compile(_BRACKETED.format(r"{}\s"))
 _PIECE = re.compile(rf"({SLOT.pattern}|\s+|{MARKER.pattern})")
 _TAG = re.compile(r"({}|\s*\n\s*)".format(_BRACKETED.format(r"\n")))
@@ -35,7 +39,8 @@ def markers_in(*layouts: str) -> list[str]:
 
 def is_marked(layout: str) -> bool:
     """Whether its fixed text tells it from prose and from plain JSON."""
-    return len(SLOT.sub("", layout).strip(_PUNCTUATION)) > 2
+    fixed = SLOT.sub("", layout).strip(_PUNCTUATION)
+    return len(fixed) > 2 or not fixed.isascii() or any(map(str.isalnum, fixed))
 
 
 def marked_tags(*layouts: str) -> list[str]:

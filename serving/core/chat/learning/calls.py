@@ -12,6 +12,7 @@ from serving.core.chat.layout import MARKER, NAME, WORD, is_marked
 from serving.core.chat.learning.affixes import common_end, common_start
 from serving.core.chat.learning.arguments import notations
 from serving.core.chat.learning.probe import (
+    ANSWER,
     KEYS,
     NAMES,
     PARAMETERS,
@@ -41,6 +42,7 @@ class CallLearner:
     def __init__(self, probe: Probe, thinking: Thinking | None) -> None:
         self._probe, self._thinking = probe, thinking
         self._prompt = probe.prompt(**switches(True))
+        self._before_answer = probe.answer().partition(ANSWER)[0]
         self._count = next((n for n in (2, 1) if self._written([(f, {}) for f in NAMES[:n]])), 0)
         self._hard: list[Call] = [(NAMES[0], _HARD), (NAMES[1], {})][: self._count]
 
@@ -65,7 +67,9 @@ class CallLearner:
         """As the model would write them: with no empty reasoning before, and no end of turn."""
         text = self._probe.before_end(after_prompt(self._probe.calls(calls), self._prompt))
         if thinking := self._thinking:
-            empty = [thinking.opener, thinking.closer, *thinking.frames]
+            # A closer alone is the template's only if a plain answer has it too.
+            is_own = thinking.closer in self._before_answer or thinking.opener in text
+            empty = [thinking.opener, *[thinking.closer] * is_own, *thinking.frames]
             while found := next((one for one in empty if text.lstrip().startswith(one)), None):
                 text = text.lstrip().removeprefix(found)
         return without_leading_ids(text.strip())

@@ -21,7 +21,9 @@ def shown_thinking(probe: Probe) -> Thinking | None:
     header = min(filter(str.strip, shared), key=len, default="")
     to_answer = answered.partition(THOUGHT)[2].partition(ANSWER)[0]
     to_call = called.partition(THOUGHT)[2].partition(NAMES[0])[0]
-    if THOUGHT in answered:
+    if THOUGHT in answered and to_call.lstrip().startswith(to_answer.strip()):
+        closer = to_answer.strip()
+    elif THOUGHT in answered:
         closer = _common_pieces(to_answer, to_call).strip() or to_answer.strip()
     else:
         call_start = common_end(to_call, probe.calls([(NAMES[0], {})]).partition(NAMES[0])[0])

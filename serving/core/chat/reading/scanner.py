@@ -163,7 +163,8 @@ class Scanner:
             if self.at > start and (char == pieces[index + 1][0] or not _IN_NAME.match(char)):
                 end, name = self.at, self.since(start)
                 if (yield from self._pieces(pieces, index + 1)) is not None:
-                    return None if MARKER.search(name) else name
+                    is_two = index and MARKER.fullmatch(pieces[0]) and pieces[0] in name
+                    return None if is_two else name
                 self.at = end
             is_loose = index and (char == " " or (pieces[index] == KEY and char not in "<>\n"))
             if not (is_loose or _NAME.fullmatch(char)) or (char == "/" and self.at == start):
