@@ -4,19 +4,18 @@ import re
 import threading
 from functools import lru_cache, partial
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from cluster.errors import RequestError, one_line
 from serving.core.chat.calls import Calling
 from serving.core.chat.formats import Thinking
 from serving.core.grammar.answer import constrains_calls, grammar_of
-from serving.core.grammar.bounds import on_deep_stack
+from serving.core.grammar.bounds import PARSER_LIMITS, on_deep_stack
 from serving.core.grammar.layouts import LayoutRules
 from serving.core.options import Options
 from serving.core.text.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 16
-_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the answer.
 
 
 class Compiler:
@@ -101,7 +100,7 @@ class Matcher:
 
 
 def _build(tokens: LLTokenizer, source: str) -> LLMatcher:
-    matcher = LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokens, source, log_level=0, limits=PARSER_LIMITS)
     matcher.compute_bitmask()  # Some grammar errors appear only at the first mask.
     return matcher
 
