@@ -66,10 +66,6 @@ class Weights:
         else:
             self._files = dict.fromkeys(self._header(MODEL_FILE), MODEL_FILE)
 
-    @classmethod
-    def reporting(cls, source: ModelSource, report: Report, files: Files) -> "Weights":
-        return cls(source, report, files)
-
     @property
     def are_shards(self) -> bool:
         return self._shards is not None

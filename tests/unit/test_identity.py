@@ -20,6 +20,7 @@ from cluster.disk import caches, digests, memo
 from cluster.disk.memo import Content
 from cluster.errors import ModelError
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.peer_files import loading
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.damage import damage, flip_a_bit, overwrite
@@ -130,17 +131,26 @@ def test_the_digest_is_of_weights_and_config_and_not_of_paths_or_templates(model
 @pytest.mark.parametrize("is_in_place", [True, False])
 def test_weights_that_change_before_or_during_a_load_are_not_read(model, tmp_path, is_in_place):
     source, path = pinned(ModelSource.find(str(model))), model / MODEL_FILE
-    loading, data = Weights(source, print), path.read_bytes()
-    expected = loading.read(NORM)
+    begun, data = Weights(source, print), path.read_bytes()
+    expected = begun.read(NORM)
     if not is_in_place:
         os.replace(shutil.copy2(path, tmp_path / "new"), path)
     flip_a_bit(path, -1)
     with pytest.raises(ModelError, match=f"{MODEL_FILE} was changed while it was being read"):
-        loading.read(NORM)
+        begun.read(NORM)
     with pytest.raises(ModelError, match=f"{MODEL_FILE} was altered.* not of the model that was"):
         Weights(source, print)
     overwrite(path, data)
     assert torch.equal(Weights(source, print).read(NORM), expected)
+
+
+def test_a_config_that_changes_during_a_load_fails_it_and_the_next_has_the_old_one(model):
+    source, config = pinned(ModelSource.find(str(model))), model / "config.json"
+    before, words = config.read_bytes(), "config.json was changed while it was being read"
+    with pytest.raises(ModelError, match=words), loading(source, print, 1):
+        config.write_text("{}")
+    with loading(source, print, 1):
+        assert (source.folder() / "config.json").read_bytes() == before
 
 
 def test_files_that_change_while_the_model_is_inspected_are_not_pinned(model):
