@@ -79,7 +79,7 @@ class Handover:
 
         def halt_if_one_is_lost() -> None:
             for giver in filter(attrgetter("loss"), givers):
-                why = f"its giver on node {giver.node.address} is lost: {giver.loss}"
+                why = f"the process that had it on node {giver.node.address} is lost: {giver.loss}"
                 new.halt(StageError(why, giver.node_id))
 
         for giver in givers:

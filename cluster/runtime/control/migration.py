@@ -36,7 +36,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
         began, split = clock.monotonic(), plan.summary()
         status.record("moving", f"{reason}: from {old.plan.summary()} to {split}")
         try:
-            if both_fit(supervisor, old, plan):
+            if _both_fit(supervisor, old, plan):
                 status.set("ready", f"{reason}: loading {split} in the background")
                 how = await _transfer_kv(supervisor, old, plan)
             else:
@@ -49,7 +49,7 @@ async def move(supervisor: Supervisor, propose: Callable[[], Awaitable[Proposal 
         supervisor.set_ready()
 
 
-def both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
+def _both_fit(supervisor: Supervisor, old: Chain, plan: Plan) -> bool:
     stages = {worker: stage for (stage, _), worker in old.workers.items()}
     reused = {place: stages.get(worker) for place, worker in supervisor.pool.match(plan).items()}
     kv = supervisor.engine_loop.scheduler.kv.main
@@ -66,8 +66,9 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     paused = supervisor.clock.monotonic()
     # Streams wait for the newcomers, but need none of them. Losing one wastes its load.
     newcomers = [worker for worker in new.workers.values() if worker not in old.workers.values()]
+    kv_given = partial(helpers.kv_moved_by, old.workers.values())
     try:
-        with helpers.watching(newcomers, partial(helpers.kv_moved_by, old.workers.values()), 3):
+        with helpers.watching(newcomers, kv_given, patience=3):
             manifest = await old.unless_it_fails(supervisor.handover(new).finish(has_room=True))
     except BaseException as error:
         if isinstance(error, StageError):  # The cause may be a dead worker that only `old` has.

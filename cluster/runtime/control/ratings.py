@@ -125,10 +125,7 @@ class Ratings:
             return False
         if recent[0].end_s <= reference.end_s:
             return False
-        then, now = (
-            balance.node_paces(plan, reference),
-            [balance.node_paces(plan, s) for s in recent],
-        )
+        then, *now = (balance.node_paces(plan, sample) for sample in (reference, *recent))
         drifts = [median(one[node_id] for one in now) / then[node_id] for node_id in then]
         drifts += [1.0] * has_idle
         return max(drifts) > _DRIFT * min(drifts)
