@@ -12,7 +12,7 @@ _BYTES = LLTokenizer("byte")
 
 class Grammar:
     def __init__(self, schema, strict=True):
-        rules = Rules(lambda _: None)
+        rules = Rules()
         self.source = rules.source(rules.json(schema, strict))
         self._start = LLMatcher(_BYTES, self.source, log_level=0, limits=PARSER_LIMITS)
         self._start.compute_bitmask()

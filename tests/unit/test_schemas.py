@@ -51,7 +51,8 @@ def answers(tiny_model):
     [
         pydantic.UUID4, pathlib.Path, bytes, pydantic.SecretStr, pydantic.Base64Bytes,
         pydantic.IPvAnyAddress, dict[Colour, Digit], dict[uuid.UUID, Digit],
-        dict[Literal["a", "b"], Digit], dict[pydantic.constr(min_length=2), Digit],
+        set[Colour], dict[Literal["a", "b"], Digit],
+        dict[pydantic.constr(min_length=2), Digit],
     ],
 )  # fmt: skip
 def test_pydantic_reads_what_its_own_schema_forces(answers, kind):
@@ -72,6 +73,8 @@ def test_pydantic_reads_what_its_own_schema_forces(answers, kind):
         text(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
         text(r"^(?=.*[A-Z])(?=.*\d)[a-zA-Z\d]{2,4}$"),
         text(r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?)?)$"),
+        text(r"(?!^\d+$)^(?!.*b)[ab\d]{1,3}$"),
+        {"type": "array", "items": {"enum": ["a", "b", "c"]}, "uniqueItems": True, "minItems": 3},
         {"anyOf": [{"not": {}}, SMALL]},
         {"properties": {"format": SMALL, "not": SMALL}, "required": ["format", "not"],
          "type": "object", "additionalProperties": False},

@@ -131,8 +131,8 @@ def _with_known_branches(schema: Schema, root: Schema) -> Schema:
 
     def opened(branch: Any) -> Any:
         referred = target(branch.get("$ref"), root) if isinstance(branch, dict) else None
-        has_type = isinstance(referred, dict) and "type" in referred
-        return {"type": referred["type"]} | branch if has_type else branch
+        kind = referred.get("type") if isinstance(referred, dict) else None
+        return {"type": kind} | branch if kind else branch
 
     if isinstance(branches := schema.get("oneOf"), list) and branches[1:]:
         schema["oneOf"] = list(map(opened, branches))

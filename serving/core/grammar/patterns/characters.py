@@ -32,7 +32,10 @@ def named(escape: str, is_wide: bool) -> int:
         return named(escape, False) | ALL & ~span(0, 0x7F)
     everything = np.arange(_COUNT, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     if escape[1] == "p":
-        runs = [run.span() for run in regex.finditer(f"{escape}+", everything)]
+        try:
+            runs = [run.span() for run in regex.finditer(f"{escape}+", everything)]
+        except regex.error as error:
+            raise LookupError(escape) from error
     else:
         flags = re.UNICODE if is_wide else re.ASCII
         runs = [run.span() for run in re.finditer(f"{escape}+", everything, flags)]

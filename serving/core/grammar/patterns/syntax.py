@@ -7,8 +7,6 @@ where it must not match, so that whatever fits the result fits the pattern for a
 import re
 from dataclasses import dataclass
 
-import regex
-
 from serving.core.grammar.patterns import characters
 from serving.core.grammar.patterns.characters import ALL, NEWLINE, span
 
@@ -180,7 +178,7 @@ class _Parser:
         if name := self._take(_NAMED):
             try:
                 return characters.named(name[0], is_wide)
-            except regex.error:
+            except LookupError:
                 raise self.malformed() from None
         if digits := self._take(_CODE) or self._take(_LONG_CODE):
             code = int("".join(digits.groups("")), 16)
