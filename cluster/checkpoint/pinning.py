@@ -113,6 +113,8 @@ def complete(identity: Identity, offers: Mapping[str, Mapping[str, Content]]) ->
                     f"nodes {giver[name]} and {address} have different files as {name}: put the "
                     "right one on the machine that runs the command"
                 )
+    for name in identity.missing:  # So that no later survey changes the identity.
+        del identity.weights[name]
 
 
 def _recorded_in_shards(folder: Path) -> dict[str, Content | None] | None:

@@ -8,7 +8,8 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save
 
-from cluster import PipelineError
+from cluster import ModelError, PipelineError
+from cluster.runtime.nodes import survey
 from serving import LLM
 from tests.support import tiny
 from tests.support.damage import overwrite
@@ -76,6 +77,9 @@ def test_a_move_that_would_mix_weights_fails_and_the_old_chain_serves_on(
         with pytest.raises(PipelineError, match=CAUSE):
             repartition(llm, layers=[1, 3])
         assert llm.describe()["state"] == "ready" and answers_as_before()
+        pipeline = llm._local.pipeline  # An automatic move asks this first.
+        with pytest.raises(ModelError, match=f"no node can load the model: .*{CAUSE}"):
+            survey.check_access(pipeline.model.source, [], pipeline.settings.cluster)
 
 
 @pytest.mark.slow

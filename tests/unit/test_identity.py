@@ -201,9 +201,9 @@ def test_files_that_the_commands_node_lacks_come_from_nodes_that_agree_with_it()
     ours, other, second, third = (Content(1, digest) for digest in "abcd")
     found = Identity({}, {"1": ours, "2": None, "3": None})
     pinning.complete(found, {"x": {"1": other, "2": third}, "y": {"1": ours, "2": second}})
-    assert found.weights == {"1": ours, "2": second, "3": None}
+    assert found.weights == {"1": ours, "2": second}
     with pytest.raises(ModelError, match="nodes x and y have different files as 3"):
-        pinning.complete(found, {"x": {"3": third}, "y": {"3": other}})
+        pinning.complete(Identity({}, {"3": None}), {"x": {"3": third}, "y": {"3": other}})
 
 
 def test_eviction_takes_the_least_recently_used_and_nothing_in_vain(tmp_path):

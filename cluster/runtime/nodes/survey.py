@@ -140,6 +140,9 @@ def _own_weights(source: ModelSource) -> dict[str, Content]:
 def _why_no_access(source: ModelSource) -> str | None:
     try:
         source.check_access()
+        for name in source.identity.weights if source.identity and not source.commit else ():
+            if path := source.local(name):
+                pinning.checked(source, name, path, lambda *_: None)
     except ModelError as error:
         return str(error)
     return None
