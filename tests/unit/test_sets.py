@@ -10,10 +10,12 @@ import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 
+from tests.support.callers import ALL, Model
 from tests.support.grammars import Grammar
 
 Colour = enum.Enum("Colour", {"red": "red", "green": "green"})
 LETTERS = {"enum": ["a", "ab", 'é"']}
+DAYS = {"enum": [1, 2]}
 
 
 def set_of(items, **more):
@@ -141,3 +143,17 @@ def test_a_long_integer_keeps_its_digits():
     schema = {"type": "object", "properties": {"id": {"enum": [number := 1234567890123456789, 1]}}}
     grammar = Grammar(schema)
     assert grammar.allows({"id": number}) and not grammar.allows({"id": int(float(number))})
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_set_and_a_look_ahead_in_a_tool_s_arguments_in_every_format(name, tmp_path):
+    model = Model(ALL[name], tmp_path, True)
+    listed = {"city": {"type": "string", "pattern": "^(?!x)(?!.*y).+$"}, "days": set_of(DAYS)}
+    function = {"name": "f", "parameters": {"properties": listed}, "strict": True}
+    asked = {"tools": [{"type": "function", "function": function}]}
+    good = [{"city": "Rome"}] + [{"days": [2, 1]}] * (not getattr(model.form.syntax, "item", ""))
+    for arguments in good:
+        calls = [("f", arguments)]
+        assert model.answer(model.written(calls), **asked) == ("", "", calls)
+    for arguments in {"city": "xi"}, {"city": "Troy"}, {"days": [1, 1]}:
+        assert not model.answer(model.written([("f", arguments)]), **asked)
