@@ -1,6 +1,5 @@
 """`stagecoach batch`"""
 
-import warnings
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -13,16 +12,15 @@ from cluster.runtime.model_info import read_template
 from serving.batch.conditions import WEIGHTS, conditions_of
 from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import Job, resumed
+from serving.batch.keeping import kept
 from serving.cli.arguments import settings_of
 from serving.cli.progress import Progress, counting
 from serving.cli.terminal import note
 
-_JOB_COPIES = "working_dir_files"  # Where Ray unpacks the working directory of a job.
-
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
-    source, target = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
+    source, target = Path(arguments.input).expanduser(), kept(Path(arguments.output).expanduser())
     template = read_template(settings.model.chat_template)
     with Progress() as progress:
         found = ModelSource.find(settings.model.model, settings.model.revision)
@@ -30,12 +28,6 @@ def run(arguments: Namespace) -> None:
     conditions = conditions_of(identity, template, settings)
     if identity.missing:
         del conditions[WEIGHTS]
-    if _JOB_COPIES in target.absolute().parts:
-        warnings.warn(
-            f"{target.absolute()} is in Ray's temporary copy of the working directory, which is "
-            "not sent back and which Ray may delete: give an absolute path to keep the output",
-            stacklevel=1,
-        )
     prefix, precision = model_prefix(found), precision_of(settings.model)
     with resumed(source, target, prefix, precision, conditions) as job:
         try:

@@ -252,10 +252,17 @@ def test_a_finished_job_starts_no_pipeline_and_says_where_its_output_is(
     model = model_folder(copy / "model")  # No pipeline could start from it.
     Files(copy).run(prefix=model_prefix(ModelSource.find(model)))
     monkeypatch.chdir(copy)
-    with pytest.warns(UserWarning, match="Ray may delete"):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    rows, kept = (copy / "out.jsonl").read_text(), tmp_path / "data/stagecoach/batch/_ray_pkg_1"
+    for _ in range(2):
         batch.run(parse(["batch", "model", "-i", "in.jsonl", "-o", "out.jsonl"]))
-    said = capsys.readouterr().err
-    assert f"6 of 6 lines have a row in {copy}/out.jsonl\n3 with an error, first: line 3" in said
+        said = capsys.readouterr().err
+        assert (
+            f"6 of 6 lines have a row in {kept}/out.jsonl\n3 with an error, first: line 3" in said
+        )
+        assert (copy / "out.jsonl").read_text() == rows
+        (copy / "out.jsonl").unlink()  # As Ray does, when it deletes its copy.
+    assert (kept / "out.jsonl").read_text() == rows
 
 
 def test_a_run_is_not_resumed_with_weights_that_are_rounded_differently(files):
