@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     )
     from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 
-__version__ = "0.1.0"  # The build reads it from here.
+__version__ = "0.2.0"  # The build reads it from here.
 
 __all__ = [
     "CapacityError",

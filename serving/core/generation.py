@@ -180,11 +180,10 @@ class Generator:
     def _choice(self, index: int, turn: Turn, options: Options) -> Choice:
         tokenizer = self.tokenizer
         hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
-        if markers := turn.markers:
-            hidden_ids -= {tokenizer.added_ids.get(marker) for marker in markers}
+        hidden_ids -= {tokenizer.added_ids[token] for token in turn.tokens}
         keep_stop = options.include_stop_str_in_output
         text = Detokenizer(tokenizer, options.stop, keep_stop, options.min_tokens, hidden_ids)
-        reader = Reader(turn.thinking, turn.calling) if markers else None
+        reader = Reader(turn.thinking, turn.calling) if turn.thinking or turn.calling else None
         return Choice(index, text, reader, is_empty=options.max_tokens == 0)
 
     def _request(

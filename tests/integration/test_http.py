@@ -153,7 +153,10 @@ def test_clients_that_leave_harm_no_other_and_free_their_blocks(http, tiny_model
                 *(client.post("/v1/completions", json=body(p)) for p in prompts)
             )
             for leaver in draw.sample(leavers, 32):
-                await asyncio.sleep(draw.random() / 10)
+                # Paced by steps, so that their count does not grow with the machine's speed.
+                due = seen["steps"] + draw.randint(1, 15)
+                while seen["steps"] < due and not leaver.done():
+                    seen = (await client.get("/v1/pipeline")).json()
                 leaver.cancel()
             return await stayers
 

@@ -20,10 +20,6 @@ class Thinking(NamedTuple):
     tokens: tuple[str, ...] = ()  # The vocabulary's added tokens in these layouts.
 
     @property
-    def markers(self) -> list[str]:
-        return [self.opener, self.closer, *self.tokens]
-
-    @property
     def layouts(self) -> list[str]:
         return [self.opener, self.closer, *self.frames]
 
@@ -95,10 +91,6 @@ class CallFormat(NamedTuple):
     bare: bool = False  # At the start of an answer, a call needs no opener.
     ids: str = ""  # What the template needs as an id: "short", or a layout with `{index}`.
     tokens: tuple[str, ...] = ()  # The vocabulary's added tokens in these layouts.
-
-    @property
-    def markers(self) -> list[str]:
-        return [self.trigger, *self.tokens]
 
     @property
     def trigger(self) -> str:

@@ -50,9 +50,10 @@ class Turn(NamedTuple):
     images: PromptImages | None = None
 
     @property
-    def markers(self) -> list[str]:
-        thinking = self.thinking.markers if self.thinking else []
-        return thinking + (self.calling.format.markers if self.calling else [])
+    def tokens(self) -> list[str]:
+        """The added tokens that its reader must see, even if they are special."""
+        formats = self.thinking, self.calling and self.calling.format
+        return [token for form in formats if form for token in form.tokens]
 
 
 class ChatTemplate:
