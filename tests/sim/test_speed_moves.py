@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -182,6 +183,18 @@ async def test_a_move_that_fails_is_tried_less_and_less():
     second.slowdown, site.machines[0].loads_fail = 3, 1
     await asyncio.sleep(1000)
     assert 2 <= len(site.moves) <= 3
+
+
+@in_virtual_time
+async def test_a_survivor_gets_no_more_stages_than_cores_while_the_asked_split_must_wait():
+    _, second = (site := Site()).machines
+    for machine in site.machines:
+        machine.node = replace(machine.node, cores=1)
+    await site.start(streams=0, stages=2)
+    await site.cut_off(second, 100)
+    assert site.moves == []
+    await asyncio.sleep(100)
+    assert len(site.moves) == 1 and site.layers(second)
 
 
 @in_virtual_time

@@ -22,7 +22,8 @@ async def best_plans(supervisor: Supervisor, nodes: Sequence[Node]) -> list[Plan
     if not (fresh := await _loadable(supervisor, nodes, replan.as_asked, model, nodes, settings)):
         return []
     current = supervisor.serving.plan
-    if fresh.node_ids == current.node_ids and len(fresh.stages) == len(current.stages):
+    is_recut = fresh.node_ids == current.node_ids and len(fresh.stages) == len(current.stages)
+    if is_recut and not replan.falls_short(current, settings):
         # Stages that change places would each have to load every layer.
         terms = model, current, nodes, settings
         kept = await _loadable(supervisor, nodes, replan.in_same_order, *terms)
