@@ -39,6 +39,14 @@ def slower_than_timed(plan: Plan, samples: Sequence[Sample], nodes: Sequence[Nod
     return {a.id for a, b in pairs if a.best_speed.flops > _CLEARLY * b.best_speed.flops}
 
 
+def change_since(plan: Plan, nodes: Sequence[Node]) -> float:
+    """How many times its nodes' relative speeds differ from those that it was made for."""
+    speeds = {node.id: node.best_speed for node in nodes}
+    planned = (stage.device.node for stage in plan.stages)
+    changes = [speeds[node.id].flops / node.best_speed.flops for node in planned]
+    return max(changes) / min(changes)
+
+
 def _slowdowns(plan: Plan, sample: Sample, nodes: Sequence[Node]) -> dict[str, float]:
     """A step's fixed cost, if charged to a few layers, would make their node look slow for ever.
 

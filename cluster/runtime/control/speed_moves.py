@@ -18,7 +18,8 @@ from cluster.runtime.control.trials import SAME_NODES, Holds, Record, Trial
 from cluster.runtime.executor.chain import Chain
 
 _GAIN = 1.25  # In the median, both at the planner's step and at the real ones.
-_LEAST_GAIN = 1.1  # In every sample, and for a return to the machines that served before.
+_LEAST_GAIN = 1.1  # In every sample. It is enough after a real change, or a machine's return.
+_REAL_CHANGE = 1.6  # In a node's speed. Noise seldom gives so much for so long.
 _RETURN_MAY_COST = 1.3  # A machine also brings back room for KV, and a home for the mirror.
 _FAILED_S, _IN_VAIN_S = 120, 900  # Before such a move is first tried again.
 _AS_ASKED = "the split that was asked for fits again"
@@ -103,7 +104,8 @@ class SpeedMoves:
             planned.append(balance.gain(*terms, rated))
             real.append(balance.gain(*terms, rated, *own))
         ratio = min(median(planned), median(real))
-        needed = _LEAST_GAIN if self._is_return(plan) else _GAIN
+        change = balance.change_since(current, balance.rated(current, samples, nodes))
+        needed = _LEAST_GAIN if change >= _REAL_CHANGE or self._is_return(plan) else _GAIN
         return ratio if ratio >= needed and min(real) >= _LEAST_GAIN else None
 
     def _is_return(self, plan: Plan) -> bool:
