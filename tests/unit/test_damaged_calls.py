@@ -165,9 +165,24 @@ def test_prose_about_calls_stays_text(form, answer):
 
 
 def test_a_damaged_call_does_not_reach_a_tool_that_is_ruled_out():
-    calling = Calling(QWEN_XML, {"other": {}}, is_constrained=True)
+    calling = Calling(QWEN_XML, {"other": {}}, allows=lambda *_: True)
     answer = xml(PORT, "Leith", END).removeprefix("<tool_call>\n")
     assert heard(Turn([], None, calling), answer) == ("", answer, [])
+
+
+@pytest.mark.parametrize("as_tokens", [True, False])
+@pytest.mark.parametrize(("template", "tag"), [
+    ("hermes", "<tool_call>"), ("qwen-xml", "<tool_call>"), ("qwen-xml", "</parameter>\n"),
+])  # fmt: skip
+def test_a_mended_call_of_a_strict_tool_still_fits_its_schema(tmp_path, template, tag, as_tokens):
+    model = Model(ALL[template], tmp_path, as_tokens)
+    schema = TIDE | {"properties": FIELDS | {"days": {"type": "integer", "maximum": 9}}}
+    turn, _ = model.matcher(
+        tools=[{"function": {"name": "tide", "parameters": schema, "strict": True}}]
+    )
+    for days, expected in (2, LEITH), (31, None):
+        text = model.written([("tide", LEITH | {"days": days})]).replace(tag, "", 1)
+        assert heard(turn, text) == ("", "", [("tide", expected)])
 
 
 def test_prose_is_not_held_back_by_what_might_have_been_a_call():

@@ -1,6 +1,6 @@
 """The calls that a request allows, and a call as clients get it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ class Calling(NamedTuple):
     parameters: Mapping[str, Schema]  # By the name of each tool that may be called.
     several: bool = True
     after_text: bool = True  # False for structured output, whose strings may contain an opener.
-    is_constrained: bool = False  # By a grammar.
+    # Under a grammar: whether it would have allowed a call of this name with these arguments.
+    allows: Callable[[str, str], bool] | None = None
     quoted: Mapping[str, Container[str]] = {}  # Tagged arguments that the grammar makes JSON.
 
 

@@ -3,16 +3,20 @@
 import re
 import threading
 from functools import lru_cache, partial
+from itertools import takewhile
 
 from llguidance import LLMatcher, LLTokenizer
 
 from cluster.errors import RequestError, one_line
 from serving.core.chat.calls import Calling
-from serving.core.chat.formats import Thinking
+from serving.core.chat.contents import as_unicode
+from serving.core.chat.formats import CallFormat, Thinking
+from serving.core.chat.writer import written_calls
 from serving.core.grammar.answer import constrains_calls, grammar_of
 from serving.core.grammar.bounds import PARSER_LIMITS, on_deep_stack
 from serving.core.grammar.layouts import LayoutRules
 from serving.core.options import Options
+from serving.core.text.objects import as_object
 from serving.core.text.tokenizer import Tokenizer
 
 _KEPT_GRAMMARS = 16
@@ -40,7 +44,22 @@ class Compiler:
         rules = LayoutRules(special, self.eos_ids)
         source = grammar_of(options, thinking, calling, rules)
         matcher = self._compiled(source, *options.structure, *["tools"] * bool(calling))
-        return matcher, calling and calling._replace(is_constrained=True, quoted=rules.quoted)
+        if not calling:
+            return matcher, None
+        thought = thinking.closer + thinking.next_channel if thinking and thinking.is_open else ""
+        allows = partial(self._allows, matcher, thought, calling.format)
+        return matcher, calling._replace(allows=allows, quoted=rules.quoted)
+
+    def _allows(
+        self, compiled: LLMatcher, thought: str, form: CallFormat, name: str, arguments: str
+    ) -> bool:
+        if (parsed := as_object(arguments)) is None:
+            return False
+        text = as_unicode(written_calls(form, [{"name": name, "arguments": parsed}]))
+        ids = self._tokenizer.encode(thought + text, add_special_tokens=False)
+        ids = list(takewhile(lambda token: token not in self.eos_ids, ids))
+        matcher = compiled.deep_copy()
+        return matcher.consume_tokens(ids) and matcher.is_accepting()
 
     def _compile(self, source: str, *fields: str) -> LLMatcher:
         """`fields` names the request fields behind the grammar, for the error message."""

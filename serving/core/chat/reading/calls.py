@@ -27,7 +27,7 @@ _SPARE_BRACES = re.compile(r"[\s}]*")
 class _Call:
     def __init__(self, start: Start) -> None:
         self.start, self.name, self.is_sent = start, "", False
-        self.held: list[str] = []
+        self.is_mended, self.parts = start.is_damaged, list[str]()
 
 
 class CallReader:
@@ -110,6 +110,9 @@ class CallReader:
             is_whole, is_closed = yield from self._arguments(call.name)
         if call.name:
             is_whole, is_ended = yield from self._end(is_whole, is_closed)
+            # A grammar took what lacks a tag for free text, and so did not hold it to its schema.
+            if is_whole and call.is_mended and (allows := self._calling.allows):
+                is_whole = allows(call.name, "".join(call.parts) + "}")
             self._emit("}" * is_whole)
             if self._thought is not None and is_whole and (is_ended or start.is_sure):
                 self._thought.append(call)
@@ -156,12 +159,14 @@ class CallReader:
         """Whether they are whole so far, and whether they had a closing bracket of their own."""
         scanner, syntax, calling = self._scanner, self._form.syntax, self._calling
         if isinstance(syntax, Tagged):
-            quoted = calling.quoted.get(name, ()) if calling.is_constrained else None
+            quoted = calling.quoted.get(name, ()) if calling.allows else None
             schema = calling.parameters.get(name, {})
             endings = [ending.replace(NAME, name) for ending in self._endings]
             endings += [one.layout for one in self._laters if is_marked(fixed_start(one.layout))]
             reader = TaggedReader(scanner, self._balance, syntax, schema, quoted, self._emit)
-            return (yield from reader.arguments(endings)), False
+            is_whole = yield from reader.arguments(endings)
+            self._call.is_mended |= reader.lacks_closer
+            return is_whole, False
         yield from scanner.skip()
         bracket = syntax.brackets[0] if isinstance(syntax, Literals) else "{"
         if (yield from scanner.peek()) != bracket:
@@ -229,7 +234,7 @@ class CallReader:
         is_offered = name in calling.parameters
         is_prose = self._is_quoting or is_spaced or call.start.needs_name
         # Under a grammar, a wrong name is that of a tool which `tool_choice` rules out.
-        if not is_offered and (is_prose or calling.is_constrained):
+        if not is_offered and (is_prose or calling.allows):
             return False
         call.name = name
         is_sure = call.start.is_sure or (self._form.bare and not call.start.is_damaged)
@@ -242,13 +247,12 @@ class CallReader:
             return
         call.is_sent, self._is_muted = True, bool(self.count) and not self._calling.several
         if not self._is_muted:
-            self._add(ToolCall(self.count, "".join(call.held), self._form.new_id(), call.name))
+            self._add(ToolCall(self.count, "".join(call.parts), self._form.new_id(), call.name))
             self.count += 1
 
     def _emit(self, text: str) -> None:
-        if not self._call.is_sent:
-            self._call.held.append(text)
-        elif text and not self._is_muted:
+        self._call.parts.append(text)
+        if text and self._call.is_sent and not self._is_muted:
             self._add(ToolCall(self.count - 1, text))
 
 

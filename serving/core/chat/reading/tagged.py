@@ -60,7 +60,7 @@ class TaggedReader:
             for lacking in lacking_a_tag(one.before)
             if not lacking.endswith(KEY)
         ]
-        self._lacks_closer = False  # A value ended without its closing tag.
+        self.lacks_closer = False  # A value ended without its closing tag.
         self._has_stray_closer = False  # Which may have ended an argument that lacks its opener.
         self._is_garbled = False
 
@@ -72,7 +72,7 @@ class TaggedReader:
         self._emit("{")
         if (given := (yield from self._members(self._root, endings, 0))) is None:
             return False
-        if self._lacks_closer and (self._has_stray_closer or self._scanner.is_cut):
+        if self.lacks_closer and (self._has_stray_closer or self._scanner.is_cut):
             return False
         unused = listed_in(self._root, self._root).keys() - given
         return not (self._is_garbled or (self._has_stray_closer and unused))
@@ -165,7 +165,7 @@ class TaggedReader:
         before = scanner.since(max(argument.start, scanner.at - 1))
         is_laid_out = before in ("", "\n") or not argument.gap
         if is_end := is_laid_out or not key or (key in argument.unused and before != " "):
-            self._lacks_closer = True
+            self.lacks_closer = True
             text = scanner.text[argument.start : here]
             self._is_garbled |= _ends_misclosed(text, argument.closer)
         return is_end
