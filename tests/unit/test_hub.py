@@ -214,8 +214,8 @@ def slept(monkeypatch):
     ("method", "end", "headers"),
     [
         ("GET", "/single", {"RateLimit": '"api";r=0;t=280'}),
-        ("HEAD", "config.json", {"RateLimit": '"resolvers";r=0;t=280'}),
-        ("GET", "config.json", {"Retry-After": 280}),
+        ("HEAD", "/config.json", {"RateLimit": '"resolvers";r=0;t=280'}),
+        ("GET", "/config.json", {"Retry-After": 280}),
         ("HEAD", FILE, {"Retry-After": 280}),
         ("GET", FILE, {"RateLimit": '"resolvers";r=0;t=280'}),
     ],
