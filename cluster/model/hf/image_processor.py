@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import transformers
 from PIL import Image
 
-from cluster.checkpoint.tokenizer import open_tokenizer
 from cluster.errors import ModelError, one_line
 
 
@@ -48,6 +47,9 @@ class ImageProcessor:
             raise ModelError(f"its processor does not load: {one_line(error)}") from error
 
     def _load(self, stored: dict[str, Any], for_images: Any) -> Any:
+        # Here, so that a stage of text runs on a machine without the tokenizers' libraries.
+        from cluster.checkpoint.tokenizer import open_tokenizer
+
         kind = transformers.PROCESSOR_MAPPING[type(self._config)]
         names = set(inspect.signature(kind.__init__).parameters) - {"chat_template"}
         given = {name: value for name, value in stored.items() if name in names}
