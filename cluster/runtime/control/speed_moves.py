@@ -17,7 +17,7 @@ from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.trials import SAME_NODES, Holds, Record, Trial
 from cluster.runtime.executor.chain import Chain
 
-_GAIN = 1.25  # In the median, both at the planner's step and at the real ones.
+_GAIN = 1.25  # In all samples but one, both at the planner's step and at the real ones.
 _LEAST_GAIN = 1.1  # In every sample. It is enough after a real change, or a machine's return.
 _REAL_CHANGE = 1.6  # In a node's speed. Noise seldom gives so much for so long.
 _RETURN_MAY_COST = 1.3  # A machine also brings back room for KV, and a home for the mirror.
@@ -105,8 +105,13 @@ class SpeedMoves:
             real.append(balance.gain(*terms, rated, *own))
         ratio = min(median(planned), median(real))
         change = balance.change_since(current, balance.rated(current, samples, nodes))
-        needed = _LEAST_GAIN if change >= _REAL_CHANGE or self._is_return(plan) else _GAIN
-        return ratio if ratio >= needed and min(real) >= _LEAST_GAIN else None
+        if change >= _REAL_CHANGE or self._is_return(plan):
+            is_enough = ratio >= _LEAST_GAIN
+        else:  # This is asked for ever, so noise would in the end lift a median over any bar.
+            is_enough = sum(min(pair) < _GAIN for pair in zip(planned, real, strict=True)) < min(
+                2, len(real)
+            )
+        return ratio if is_enough and min(real) >= _LEAST_GAIN else None
 
     def _is_return(self, plan: Plan) -> bool:
         """To the machines that served until one was lost."""
