@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from statistics import median
 
@@ -124,7 +125,11 @@ def gain(
     """How many times as fast `other` should be, at the step of `sample` or else the planner's."""
 
     def seconds(plan: Plan) -> float:
-        planned = Costs(model, settings.model.dtype, head_share=plan.head_share)
-        return predicted_s(sample.costs if sample else planned, plan, nodes, settings)
+        if not sample:
+            costs = Costs(model, settings.model.dtype, head_share=plan.head_share)
+        else:  # A slow first stage may be relieved of the head, as well as of layers.
+            costs = copy(sample.costs)
+            costs.head_share = min(costs.head_share, plan.head_share)
+        return predicted_s(costs, plan, nodes, settings)
 
     return seconds(current) / seconds(other)

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.messages import Batch, BatchResult, Chunk, Sampling, Scoring, Span
-from cluster.plan.balance import rated
+from cluster.plan.balance import gain, rated
+from cluster.plan.costs import Costs
 from cluster.plan.nodes import Link
-from cluster.plan.steps import StepWindow
+from cluster.plan.steps import Sample, StepWindow
 from cluster.runtime.executor.head_turns import HeadTurns
 from tests.unit.test_planner import model_of, node, plan, split
 
@@ -87,3 +89,11 @@ def test_neither_end_looks_slow_for_running_the_head(shared):
     assert sample.seconds == [6 + 0.4 * shared, 10 - 0.4 * shared]
     a, b = (one.speed.flops for one in rated(current, [sample], NODES))
     assert a == pytest.approx(b, rel=0.01)
+
+
+def test_a_move_that_takes_the_head_off_a_slow_first_stage_is_credited_with_that():
+    shared, usual = (plan(MODEL, NODES, layers=[6, 6], share_head=mode) for mode in ("on", "off"))
+    slowed = [replace(NODES[0], speed=NODES[0].best_speed.scaled(0.4)), NODES[1]]
+    terms = MODEL, load_settings("m").pipeline, shared, usual, slowed
+    sample = Sample(Costs(MODEL, "auto", head_share=0.5), [1, 1], 1, False, 99, 0)
+    assert gain(*terms, sample) == pytest.approx(gain(*terms)) and gain(*terms) > 1.25
