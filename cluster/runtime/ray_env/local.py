@@ -43,6 +43,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     caches = {
         "XDG_CACHE_HOME": cache,
+        "XDG_DATA_HOME": str(Path.home() / ".local/share"),  # A job's batch output goes there.
         "HF_HOME": str(Path(cache, "huggingface")),
         "NUMBA_CACHE_DIR": platformdirs.user_cache_dir("stagecoach"),
         "TRITON_HOME": str(Path.home()),
