@@ -87,7 +87,7 @@ class Reader:
     def _may_mend(self) -> bool:
         """A call that lacks its opening tag does not begin in the middle of a word."""
         in_word = not self._scanner.at and (self._previous.isalnum() or self._previous == "_")
-        is_word = self._scanner.has_more and self._scanner.ahead.isalnum()
+        is_word = self._scanner.ahead.isalnum()
         return self._scanner.at >= self._tried and not (in_word and is_word)
 
     def _take(self) -> str:

@@ -14,14 +14,18 @@ MOST_REPEATED = 1 << 26  # Characters of variables, times messages and calls.
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
+def thinking_switches(is_on: bool) -> dict[str, object]:
+    """For templates that know only on and off."""
+    return dict.fromkeys(("enable_thinking", "thinking"), is_on)
+
+
 def variables_for(
     render: Render, effort: Effort | None, given: Mapping[str, object]
 ) -> dict[str, object]:
     """Agents always name an effort, and some templates refuse all but a few: take the nearest."""
     if effort is None:
         return dict(given)
-    # These are for templates that know only on and off.
-    switches: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    switches = thinking_switches(effort != "none")
     switches["low_effort"] = effort in ("minimal", "low")
     switches |= {"thinking_budget": 0} if effort == "none" else {}
     rank = _EFFORTS.index

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable
 
 from serving.core.chat.layout import KEY, NAME, WORD, pieces_of
-from serving.core.grammar.rules import Rules
+from serving.core.grammar.rules import ANY_TEXT, Rules
 
 ANYTHING = "/(?s:.*)/"
 _IS_WORDLIKE = re.compile(r"[\w{]")
@@ -52,7 +52,7 @@ class LayoutRules(Rules):
         if not rest:
             self.define(f"{(name := self.fresh())}[lazy]", f"{ANYTHING} {json.dumps(marker)}")
             return name
-        text = self.lexeme(f"{ANYTHING} {json.dumps(spelt)}") if spelt else "/(?s:.+)/?"
+        text = self.lexeme(f"{ANYTHING} {json.dumps(spelt)}") if spelt else f"{ANY_TEXT}?"
         return f"{text} {self.layout(''.join(rest))}"
 
     def _pieces(self, layout: str) -> list[str]:

@@ -21,11 +21,11 @@ from serving.core.chat.learning.probe import (
     Call,
     Probe,
     after_prompt,
-    switches,
     with_words,
     without_leading_ids,
 )
 from serving.core.chat.reader import Parts, Reader
+from serving.core.chat.variables import thinking_switches
 
 _ARGUMENTS = dict(zip(KEYS, TEXTS, strict=True))
 _HARD = {
@@ -41,7 +41,7 @@ _BODY = "\0"  # Stands for a call's arguments, or for its whole envelope.
 class CallLearner:
     def __init__(self, probe: Probe, thinking: Thinking | None) -> None:
         self._probe, self._thinking = probe, thinking
-        self._prompt = probe.prompt(**switches(True))
+        self._prompt = probe.prompt(**thinking_switches(True))
         self._before_answer = probe.answer().partition(ANSWER)[0]
         self._count = next((n for n in (2, 1) if self._written([(f, {}) for f in NAMES[:n]])), 0)
         self._hard: list[Call] = [(NAMES[0], _HARD), (NAMES[1], {})][: self._count]

@@ -8,6 +8,7 @@ from cluster.errors import RequestError
 from serving.core.chat.history import REASONING_KEYS, Message
 from serving.core.chat.layout import MARKER, WORD
 from serving.core.chat.learning.affixes import common_start
+from serving.core.chat.variables import thinking_switches
 from serving.core.chat.writer import as_json
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -37,10 +38,6 @@ _TOOLS = [
 ]
 
 
-def switches(is_thinking: bool) -> dict[str, Any]:
-    return dict.fromkeys(("enable_thinking", "thinking"), is_thinking)
-
-
 class Probe:
     """Each method gives the text from the end of the user's question on, or "" if it is refused."""
 
@@ -61,7 +58,7 @@ class Probe:
 
     def answer(self, content: str = ANSWER, *later: Message, thought: bool = False) -> str:
         message = {"role": "assistant", "content": content} | _reasoning(thought)
-        return self._shown([message, *later], switches(True))
+        return self._shown([message, *later], thinking_switches(True))
 
     def earlier_answer(self, content: str = ANSWER) -> str:
         return self.answer(content, {"role": "user", "content": "?"})
@@ -86,7 +83,7 @@ class Probe:
             ]
             message = {"role": "assistant", "tool_calls": made, **rest}
             message |= _reasoning(thought)
-            text = self._shown([message, *results * answered], switches(True))
+            text = self._shown([message, *results * answered], thinking_switches(True))
             return text if all(name in text for name, _ in calls) else ""
 
         for written in dict, as_json:

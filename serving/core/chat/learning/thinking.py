@@ -6,7 +6,8 @@ from itertools import takewhile
 from serving.core.chat.formats import Thinking
 from serving.core.chat.layout import MARKER, markers_in, pieces_of
 from serving.core.chat.learning.affixes import common_end, common_start
-from serving.core.chat.learning.probe import ANSWER, NAMES, THOUGHT, Probe, after_prompt, switches
+from serving.core.chat.learning.probe import ANSWER, NAMES, THOUGHT, Probe, after_prompt
+from serving.core.chat.variables import thinking_switches
 
 _CLOSING = re.compile(r"\W{1,2}/")
 
@@ -63,7 +64,7 @@ def stripped_thinking(probe: Probe, source: str) -> Thinking | None:
 
 
 def _prompts(probe: Probe) -> list[str]:
-    return [probe.prompt(**switches(True)), probe.prompt(**switches(False))]
+    return [probe.prompt(**thinking_switches(True)), probe.prompt(**thinking_switches(False))]
 
 
 def _common_pieces(one: str, other: str) -> str:

@@ -2,7 +2,8 @@
 
 import re
 
-from serving.core.chat.reading.literals import CONSTANTS, PYTHON, literal
+from serving.core.chat.named_formats import PYTHON
+from serving.core.chat.reading.literals import CONSTANTS, literal
 from serving.core.chat.reading.scanner import Emit, Scanner, Waiting
 from serving.core.chat.writer import as_json
 

@@ -15,7 +15,6 @@ _BARE, _HEX = re.compile(r"""[^,:=(){}\[\]<"']*"""), re.compile(r"[0-9a-fA-F]")
 _NAME, _LIST_END = re.compile(r"[\w.-]*"), re.compile(r"[\s\]]*")
 _ESCAPES = dict(zip("ntrbf0\\'\"/\n", [*"\n\t\r\b\f\0\\'\"/", ""], strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-PYTHON = Literals("()", "=", ", ", "'", ("True", "False", "None"))
 
 
 def literal(

@@ -12,8 +12,9 @@ from typing import Any
 
 from serving.core.chat.formats import Spelling, Tagged
 from serving.core.chat.layout import KEY, fixed_start, lacking_a_tag
+from serving.core.chat.named_formats import PYTHON
 from serving.core.chat.reading.balance import Balance
-from serving.core.chat.reading.literals import PYTHON, literal
+from serving.core.chat.reading.literals import literal
 from serving.core.chat.reading.scanner import Emit, Scanner, Waiting, all_but
 from serving.core.chat.value_types import Schema, argument_schema, listed_in, type_of, types_of
 from serving.core.chat.writer import as_json
