@@ -183,13 +183,6 @@ class Span(NamedTuple):
     received_bytes: int = 0  # The size of the activations that it received.
 
 
-class HeadInput(NamedTuple):
-    """The last layer's float32 output, on its way to the first stage's LM head."""
-
-    data: bytes
-    is_fused: bool  # Both stages must round alike.
-
-
 @dataclass(slots=True)
 class BatchResult:
     """A sample for each chunk that wanted one, then for each scored token. Or else an error."""
@@ -198,11 +191,6 @@ class BatchResult:
     samples: list[Sample] = field(default_factory=list)
     error: str | None = None
     spans: list[Span] = field(default_factory=list)
-    head_input: HeadInput | None = None  # In place of samples, until the first stage has those.
-    head_span: Span | None = None  # If the first stage ran the LM head.
-
-    def spans_by_position(self) -> list[tuple[int, Span]]:
-        return [*enumerate(self.spans), *([(0, self.head_span)] if self.head_span else [])]
 
 
 # The named tensors that pass from one layer range to the next.

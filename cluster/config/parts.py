@@ -122,9 +122,6 @@ class ClusterSettings(Strict):
     link: Literal["auto", "ray", "collective"] = Field(
         "auto", description="how activations travel (auto: collective between GPUs, else sockets)"
     )
-    share_head: Literal["auto", "on", "off"] = Field(
-        "auto", description="on CPUs, the first stage runs a tied LM head too (auto: if faster)"
-    )
     node_wait: Amount = Field(30, description="seconds to wait for a cluster to have room")
     stage_timeout: Positive = Field(
         30, description="seconds without a heartbeat after which a stage counts as lost"

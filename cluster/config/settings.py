@@ -54,6 +54,7 @@ class _AllKeys(
 
 
 FIELDS = _AllKeys.model_fields
+RETIRED_KEYS = frozenset({"share_head"})  # Stored files may have these, which mean nothing now.
 _PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Settings)}
 _PART_OF = {key: name for name, kind in _PARTS.items() for key in kind.model_fields}
 
@@ -66,8 +67,8 @@ def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
         given.setdefault("api_key", key)
     if not model.lower().endswith((".yaml", ".yml")) or os.path.isdir(model):
         return _grouped({"model": model, **given})
-    replaced = replaced_by(given)
-    stored = {k: v for k, v in read_yaml(model).items() if v is not None and k not in replaced}
+    ignored = {*replaced_by(given), *RETIRED_KEYS}
+    stored = {k: v for k, v in read_yaml(model).items() if v is not None and k not in ignored}
     for key in ("model", "draft"):
         if isinstance(name := stored.get(key), str) and not _is_model(Path(name)):
             beside = Path(model).parent / name

@@ -31,9 +31,7 @@ class FusedStep:
         self._rotary: Any = traced_model.rotary
         self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
 
-    def run(
-        self, chunks: list[Chunk], hidden: np.ndarray | None, with_head: bool = True
-    ) -> dict[str, np.ndarray]:
+    def run(self, chunks: list[Chunk], hidden: np.ndarray | None) -> dict[str, np.ndarray]:
         """`hidden` is overwritten. It is None for the first range."""
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         layouts = layout, BatchLayout.of(windowed) if windowed else layout
@@ -41,7 +39,7 @@ class FusedStep:
         rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
         only_kv = bool(self.head) and not rows
         hidden = self.layers(tokens, rope_positions(chunks, layout), layouts, hidden, only_kv)
-        if not (self.head and with_head):
+        if not self.head:
             return {"hidden": hidden}
         return {"logits": self.head.run(hidden.take(rows, axis=0))}
 

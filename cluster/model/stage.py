@@ -16,7 +16,6 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import (
     BLOCK_TOKENS,
     Chunk,
-    HeadInput,
     LogitsEdits,
     Sample,
     Sampling,
@@ -38,7 +37,6 @@ from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.mtp_head import MtpHead
 from cluster.model.runner import Layers, Runner
 from cluster.model.scoring import run_and_score
-from cluster.model.shared_head import SharedHead
 from cluster.plan.description import check_cuts
 
 if TYPE_CHECKING:
@@ -84,7 +82,6 @@ class Stage:
         activations: str = "auto",
         traced_model: TracedModel | None = None,
         weight_cache: "WeightCache | None" = None,
-        shares_head: bool = False,
     ) -> None:
         """On a GPU, up to `max_graph_seqs` decodes run as one CUDA graph. 0 turns graphs off.
 
@@ -92,8 +89,7 @@ class Stage:
         runs, so another stage may be serving meanwhile, and `warm_up` must follow. `weights` are
         read in place of the source's own. With `mtp`, the last stage's samples come with guesses.
         With `images`, chunks may have those, and the first stage holds the vision encoder.
-        A `traced_model` must be one that no other stage has used. With `shares_head`, a stage on a
-        CPU can `step_head` though it lacks the last layer.
+        A `traced_model` must be one that no other stage has used.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self._traced_model = traced_model = traced_model or TracedModel(source.folder(), quantize)
@@ -122,7 +118,6 @@ class Stage:
             mtp_model = MtpModel(source.folder(), traced_model, quantize)
             mtp_model.check_stored(weights.names())
         modules = {k: v for layers in ranges for k, v in traced_model.modules_of(*layers).items()}
-        modules |= traced_model.after if shares_head else {}
         loader.fill(modules, partial(on_progress, "loading weights"))
         self._vision = VisionSpec.of(source.folder(), traced_model.family) if images else None
         self._encoder = None
@@ -134,7 +129,6 @@ class Stage:
             self._encoder = ImageEncoder(encoder, self._vision, processor, backend)
         self._runner = runner = Runner(traced_model, backend, ranges, plan.shapes)
         self._runners, self._mtp = [runner], None
-        self._shared_head = SharedHead(runner) if shares_head else None
         if mtp_model:
             mtp_model.place(self.device, self.dtype)
             loader.fill_mtp(mtp_model, partial(on_progress, "loading the MTP layer"))
@@ -224,28 +218,17 @@ class Stage:
             samples = self._mtp.guess(chunks, torch.as_tensor(final), samples)
         return samples + output.get("scores", [])
 
-    def step_to_head(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> HeadInput:
-        """The last range, for chunks of one token that sample. Another stage runs `step_head`."""
-        hidden = self.forward(layers, chunks, boundary, with_head=False)["hidden"]
-        return HeadInput(hidden.tobytes(), is_fused=layers in self.fused_steps)
-
-    def step_head(self, chunks: list[Chunk], head_input: HeadInput) -> list[Sample]:
-        assert self._shared_head
-        return self._sample(chunks, self._shared_head.logits(chunks, head_input))
-
-    def forward(
-        self, layers: Layers, chunks: list[Chunk], boundary: Tensors, with_head: bool = True
-    ) -> dict[str, Any]:
+    def forward(self, layers: Layers, chunks: list[Chunk], boundary: Tensors) -> dict[str, Any]:
         """Return the next boundary or, from the last range, `logits` for the chunks that sample.
 
         If any chunk is scored, the last range returns `scores` too.
         """
-        is_last = with_head and self._runner.is_last(layers)
+        is_last = self._runner.is_last(layers)
         is_scored = is_last and any(chunk.scoring for chunk in chunks)
         images = self._images(layers, chunks, boundary)
         if not (is_scored or images) and (fused_step := self.fused_steps.get(layers)):
             hidden = self._own_array(boundary["hidden"]) if layers[0] else None
-            return fused_step.run(chunks, hidden, with_head)
+            return fused_step.run(chunks, hidden)
         head = is_last and any(chunk.sampling for chunk in chunks)
         incoming = {name: self._receive(boundary[name]) for name in self._boundaries[layers]}
         if is_scored:
@@ -348,8 +331,6 @@ class Stage:
                     k: self._receive(v) for k, v in self._random_boundary(layers, count).items()
                 }
                 try_fusing(layers, self._backend.inputs(trial), boundary)
-            if self._shared_head:
-                self._shared_head.warm_up()
         # Outside the lock, since here a rank waits for others that may still be waiting for the
         # lock.
         for layers in self._runner.ranges:

@@ -28,12 +28,12 @@ class Rates(NamedTuple):
 def rates(model: ModelDescription, plan: Plan, settings: PipelineSettings) -> Rates:
     context = min(CONTEXT, context_length(model, settings), plan.kv_tokens)
 
-    def steps(requests: float, head_share: float = 0.0) -> list[float]:
-        return plan.steps_s(Costs(model, settings.model.dtype, 1, requests, context, 0, head_share))
+    def steps(requests: float) -> list[float]:
+        return plan.steps_s(Costs(model, settings.model.dtype, 1, requests, context, 0))
 
     streams = min(plan.max_seqs, plan.kv_tokens // context)
     batches = min(streams, len(plan.stages))  # In flight. Each waits for its own last tokens.
-    crowded = steps(streams / batches, plan.head_share * (batches == len(plan.stages)))
+    crowded = steps(streams / batches)
     return Rates(1 / sum(steps(1)), streams / max(sum(crowded), batches * max(crowded)), streams)
 
 

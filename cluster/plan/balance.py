@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 from statistics import median
 
@@ -123,13 +122,6 @@ def gain(
     sample: Sample | None = None,
 ) -> float:
     """How many times as fast `other` should be, at the step of `sample` or else the planner's."""
-
-    def seconds(plan: Plan) -> float:
-        if not sample:
-            costs = Costs(model, settings.model.dtype, head_share=plan.head_share)
-        else:  # A slow first stage may be relieved of the head, as well as of layers.
-            costs = copy(sample.costs)
-            costs.head_share = min(costs.head_share, plan.head_share)
-        return predicted_s(costs, plan, nodes, settings)
-
-    return seconds(current) / seconds(other)
+    costs = sample.costs if sample else Costs(model, settings.model.dtype)
+    now_s, then_s = (predicted_s(costs, plan, nodes, settings) for plan in (current, other))
+    return now_s / then_s

@@ -48,10 +48,7 @@ class Costs:
         requests: float = STEP_REQUESTS,
         context: float = STEP_CONTEXT,
         prompt_tokens: float = STEP_PROMPT_TOKENS,
-        head_share: float = 0.0,
     ) -> None:
-        """The first stage runs the LM head for `head_share` of the steps."""
-        self.head_share = head_share
         self._requests, self._context, self._tokens = requests, context, requests + prompt_tokens
         self.model, self._dtype, self._state_slots = model, dtype, state_slots
         self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
@@ -83,19 +80,18 @@ class Costs:
         size = self.bytes_per_parameter(device)
 
         head = model.packed_head.bytes_of(model.head_parameters, size)
-        sampled = self.head_share * first + (1 - self.head_share) * last
         embeds = first | (last & bool(model.mtp))
         embedding = embeds * model.packed_embedding.bytes_of(model.embedding_parameters, size)
         tied = (embeds & last) * model.packed_tied.bytes_of(model.tied_parameters, size)
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
-            (read + sampled * head) / speed.bytes_per_s,
-            (self._tokens * multiplied + self._requests * sampled * model.head_parameters)
+            (read + last * head) / speed.bytes_per_s,
+            (self._tokens * multiplied + self._requests * last * model.head_parameters)
             * (2 / speed.flops),
         )
         compute_s += np.maximum(kv_read / speed.bytes_per_s, attention_flops / speed.flops)
         row_bytes = first * size * model.hidden_size
-        row_bytes = row_bytes + sampled * 4 * _SAMPLER_PASSES * model.vocab_size
+        row_bytes = row_bytes + last * 4 * _SAMPLER_PASSES * model.vocab_size
         compute_s += self._requests * row_bytes / speed.bytes_per_s
 
         value_bytes = self._tokens * (size if device.is_gpu else 4)
@@ -109,8 +105,6 @@ class Costs:
         link_s = (
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
-        shared_s = link.latency_s + self._requests * 4 * model.hidden_size / link.bytes_per_s
-        link_s = link_s + (first != last) * self.head_share * shared_s
         fixed_bytes = held + last * head + embedding - tied + self._state_slots * state_bytes
         fixed_bytes += first * model.encoder_parameters * size
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)

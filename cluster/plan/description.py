@@ -70,7 +70,6 @@ class ModelDescription:
     mtp: LayerDescription | None = None  # With it, the last stage holds the embedding too.
     kv_dtype: str = "auto"
     encoder: EncoderDescription | None = None  # None unless images are served.
-    can_share_head: bool = False  # The first stage has its weights, and it reads only `hidden`.
 
     @property
     def encoder_parameters(self) -> int:

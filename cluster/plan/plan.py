@@ -38,7 +38,6 @@ class Plan:
     has_encoder: bool = False  # For images, on the stage with the embedding.
     why_no_mirror: str = ""
     degraded: str = ""  # Why it is slower than the split that it stands in for, if it is.
-    head_share: float = 0.0  # Of a crowd's decodes, those whose LM head runs on the first stage.
 
     @property
     def places(self) -> list[Place]:
@@ -122,7 +121,6 @@ class Plan:
                     "end_layer": part.end,
                     "has_embedding": part.start == 0,
                     "has_lm_head": part is self.ranges[-1],
-                    "shares_lm_head": bool(self.head_share) and part.start == 0,
                     "stage": part.stage,
                     "address": device.node.address,
                     "device": "cuda" if device.is_gpu else "cpu",

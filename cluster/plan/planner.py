@@ -10,7 +10,7 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import BLOCK_TOKENS, blocks_for
-from cluster.plan import head_sharing, objectives, search
+from cluster.plan import objectives, search
 from cluster.plan.costs import Costs, Load
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
 from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
@@ -32,7 +32,6 @@ _KV_TO_WEIGHTS, _FULL_REQUESTS, _SHORT_REQUEST = 8, 4, 1024
 def check_settings(model: ModelDescription, settings: PipelineSettings) -> None:
     """Refuse what no cluster could serve, before any is started or asked."""
     context_length(model, settings)
-    head_sharing.check_settings(model, settings)
     if settings.split.stage_count:
         _legal_ranges(model, settings, settings.split.stage_count)
 
@@ -105,9 +104,6 @@ def plan_pipeline(
         return proposal
     offer = candidate_devices(model, nodes, settings)
     plan = _Planner(model, settings, offer).plan()
-    if head_sharing.may_share(model, settings, plan):
-        shared = _Planner(model, settings, offer, head_share=0.5).plan()
-        plan = shared if head_sharing.is_better(model, settings, shared, plan) else plan
     return with_mirrors(plan, settings.cache.kv_mirror)
 
 
@@ -139,11 +135,7 @@ def ranges_for_equal_stages(
 
 class _Planner:
     def __init__(
-        self,
-        model: ModelDescription,
-        settings: PipelineSettings,
-        offer: Candidates,
-        head_share: float = 0.0,
+        self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
     ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
         self._model, self._for_latency = model, settings.cluster.optimize == "latency"
@@ -153,9 +145,7 @@ class _Planner:
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
         self._request_tokens = min(length, self._least)
         self._pools = self._pools_on(offer.devices)
-        self._costs = Costs(
-            model, settings.model.dtype, self._pools.state_slots, head_share=head_share
-        )
+        self._costs = Costs(model, settings.model.dtype, self._pools.state_slots)
 
     def plan(self) -> Plan:
         count = self._offer.stages or min(len(self._devices), len(self._model.cuts) + 1)
@@ -195,7 +185,6 @@ class _Planner:
             self._max_seqs(devices),
             pools,
             bool(self._model.encoder),
-            head_share=self._costs.head_share,
         )
 
     def _pools_on(self, devices: Sequence[Device]) -> PoolSpec:

@@ -32,8 +32,7 @@ class _Steps:
     """A request here is a chunk that decodes or samples."""
 
     def __init__(self) -> None:
-        self.count = self.requests = self.context = self.prompt_tokens = self.shared_heads = 0
-        self.longest_contexts = 0
+        self.count = self.requests = self.context = self.prompt_tokens = self.longest_contexts = 0
         self.seconds = defaultdict[int, float](float)
 
     def add(self, batch: Batch, result: BatchResult) -> None:
@@ -43,14 +42,12 @@ class _Steps:
         self.context += sum(ends)
         self.longest_contexts += max(chunk.end for chunk in batch.chunks)
         self.prompt_tokens += sum(len(chunk.token_ids) for chunk in batch.chunks) - len(ends)
-        self.shared_heads += bool(result.head_span)
-        for position, span in result.spans_by_position():
+        for position, span in enumerate(result.spans):
             self.seconds[position] += span.end_s - span.start_s
 
     def mean_costs(self, model: ModelDescription, dtype: str) -> Costs:
         requests, context = self.requests / self.count, self.context / max(1, self.requests)
-        prompt_tokens, head_share = self.prompt_tokens / self.count, self.shared_heads / self.count
-        return Costs(model, dtype, 1, requests, context, prompt_tokens, head_share)
+        return Costs(model, dtype, 1, requests, context, self.prompt_tokens / self.count)
 
 
 class StepWindow:

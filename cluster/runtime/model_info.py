@@ -99,15 +99,14 @@ def inspect_model(
     found = remembered(folder, asked, lambda: _trace(folder, asked))
     if chosen.activations == "int8" and not found.description.is_quantized:
         raise ConfigError("--activations int8 needs --quantize, or a quantized checkpoint")
-    shards = read_topology(folder)  # With those, the first stage's node may lack the final norm.
-    can_share_head = found.description.can_share_head and not shards
-    check_settings(replace(found.description, can_share_head=can_share_head), settings)
+    shards = read_topology(folder)
+    check_settings(found.description, settings)
     draft = inspect_draft(source, found.description, settings)
     if not with_rounded:
         source = pinned(source, report)
         draft = draft and draft._replace(source=pinned(draft.source, report))
     draft_bytes = draft.memory_bytes if draft else 0
-    as_served = partial(replace, draft_bytes=draft_bytes, can_share_head=can_share_head)
+    as_served = partial(replace, draft_bytes=draft_bytes)
     return ModelInfo(
         source,
         as_served(found.description),

@@ -20,7 +20,6 @@ class BatchTrace(NamedTuple):
     back_s: float
     spans: list[Span]
     ranges: Sequence[LayerRange]  # One for each span, since the split may change later.
-    head_span: Span | None = None  # If the first stage ran the LM head.
 
     @classmethod
     def of(
@@ -36,9 +35,7 @@ class BatchTrace(NamedTuple):
         ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
         starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
         requests = sum(start not in ends for start in starts)
-        return cls(
-            batch.id, tokens, requests, sent_s, back_s, result.spans, ranges, result.head_span
-        )
+        return cls(batch.id, tokens, requests, sent_s, back_s, result.spans, ranges)
 
 
 class StepStats:
@@ -55,8 +52,6 @@ class StepStats:
         for position, span in enumerate(trace.spans):
             self.busy_s[position] += span.end_s - span.start_s
             self.link_bytes[position] += span.received_bytes
-        if head := trace.head_span:
-            self.busy_s[0] += head.end_s - head.start_s
 
     def split_changed(self) -> None:
         self.busy_s.clear()

@@ -63,5 +63,4 @@ def show_memory(state: Mapping[str, Any]) -> None:
 def _layers(entry: Mapping[str, Any]) -> str:
     first, last = entry["start_layer"], entry["end_layer"] - 1
     span = f"{first}-{last}" if last > first else str(first)
-    has_head = entry["has_lm_head"] or entry.get("shares_lm_head", False)
-    return "embed+" * entry["has_embedding"] + span + "+head" * has_head
+    return "embed+" * entry["has_embedding"] + span + "+head" * entry["has_lm_head"]

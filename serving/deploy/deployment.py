@@ -14,6 +14,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from cluster.config import Settings, load_settings
+from cluster.config.settings import RETIRED_KEYS
 from cluster.errors import ConfigError, StagecoachError
 from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo, inspect_model
@@ -154,6 +155,6 @@ def build_app(args: Mapping[str, Any]) -> Any:
     given = {key.replace("-", "_"): value for key, value in args.items()}
     if not isinstance(model := given.pop("model", None), str):
         raise ConfigError("the application needs a 'model': a Hub id, a folder or a YAML file")
-    settings = load_settings(model, **given)
+    settings = load_settings(model, **{k: v for k, v in given.items() if k not in RETIRED_KEYS})
     check_address(settings.server, only_if_given=True)
     return application(inspect_model(settings), settings)

@@ -38,9 +38,6 @@ def chrome_trace(trips: Sequence[BatchTrace]) -> dict[str, Any]:
             event = _slice(f"layers {part.start}-{part.end - 1}", "work", *map(_us, span[:2]))
             event["args"] = counts | {"received_bytes": span.received_bytes}
             work[part.stage].append(event)
-        if trip.head_span:
-            event = _slice("LM head", "work", *map(_us, trip.head_span[:2]))
-            work[trip.ranges[0].stage].append(event | {"args": counts})
     for stage, slices in sorted(work.items()):
         pid = _ENGINE + 1 + stage
         events += _names(pid, f"stage {stage}")

@@ -154,7 +154,7 @@ class World:
             mirror.die("its node died")
         return mirror
 
-    def channel(self, epoch, first, last, turns=None):
+    def channel(self, epoch, first, last):
         return FakeChannel(epoch, first, last)
 
     async def run_blocking(self, work, *args):

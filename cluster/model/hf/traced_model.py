@@ -137,7 +137,6 @@ class TracedModel:
             packed_embedding=self.schemes.packing(self.before.values()),
             packed_head=self.schemes.packing(self.after.values()),
             packed_tied=self.schemes.packing(tied),
-            can_share_head=bool(tied) and len(self.layers) not in self.trace.flow.illegal_cuts,
         )
 
     def describe_layer(

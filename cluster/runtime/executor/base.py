@@ -12,7 +12,6 @@ from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node, Speed
 from cluster.runtime.clock import Clock
-from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.nodes.base import Cluster
 from cluster.runtime.transport.messages import (
     FormedLink,
@@ -170,10 +169,7 @@ class Executor(Protocol):
 
     def start_mirror(self, node: Node) -> Mirror: ...
 
-    def channel(
-        self, epoch: int, first: Worker, last: Worker, turns: HeadTurns | None = None
-    ) -> Channel:
-        """With `turns`, the two ends share the LM head."""
+    def channel(self, epoch: int, first: Worker, last: Worker) -> Channel: ...
 
     async def run_blocking(self, work: Callable[..., _T], *args: Any) -> _T:
         """Run slow, pure work such as planning, without holding up the event loop."""

@@ -17,7 +17,6 @@ from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor import chain_config
 from cluster.runtime.executor.base import Executor, StageError, Worker, WorkerError
 from cluster.runtime.executor.chain_config import NodePair
-from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.executor.worker_handle import WorkerHandle
 from cluster.runtime.transport.messages import FormedLink, Hop, KVSource, SessionSpec
 from cluster.runtime.transport.tcp import Endpoint
@@ -62,8 +61,7 @@ class Chain:
             for place in plan.places
         ]
         self.first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
-        turns = HeadTurns(len(plan.stages)) if plan.head_share else None
-        self._channel = executor.channel(epoch, self.first.client, self._last.client, turns)
+        self._channel = executor.channel(epoch, self.first.client, self._last.client)
         # The workers that still have its KV. Those that have offloaded it have only `offloaded`.
         self.kv_holders, self.on_host = dict(workers), set[WorkerHandle]()
         self.offloaded: KVManifest | None = None

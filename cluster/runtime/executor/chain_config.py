@@ -92,5 +92,4 @@ def session_spec(
         weight_bytes - planned.paged_bytes if planned.paged_bytes else None,
         uses_tcp(settings.cluster.link),
         settings.model.activations,
-        bool(plan.head_share) and stage == plan.ranges[0].stage,
     )

@@ -8,7 +8,6 @@ import msgspec
 
 from cluster.messages import Batch, BatchResult
 from cluster.runtime.executor.base import LinkError, WorkerError
-from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.ray_env.calls import ray_errors_as
 from cluster.runtime.threads import in_thread
 from cluster.runtime.transport import messages, tcp
@@ -29,9 +28,9 @@ class _Stream(NamedTuple):
 
 
 class RayChannel:
-    def __init__(self, epoch: int, first: Peer, last: Peer, turns: HeadTurns | None) -> None:
+    def __init__(self, epoch: int, first: Peer, last: Peer) -> None:
         self._epoch, self._first, self._last = epoch, first, last
-        self._numbers, self._head_numbers, self._turns = itertools.count(), itertools.count(), turns
+        self._numbers = itertools.count()
         self._to_first: _Stream | None = None
         self._to_last: _Stream | None = None
 
@@ -43,45 +42,27 @@ class RayChannel:
 
     def send(self, batch: Batch) -> None:
         message, edits = messages.split_edits(next(self._numbers), batch)
-        if self._turns and self._turns.is_for_first(batch):
-            message.skips_head, message.has_edits, edits = True, False, None
-        self._send_to_first(message)
+        if self._to_first:
+            self._to_first.send(messages.encode(message))
+        else:
+            self._first.send_batch(self._epoch, 0, messages.encode(message))
         if edits and self._to_last:
             self._to_last.send(messages.encode(edits))
         elif edits:
             self._last.send_edits(self._epoch, messages.encode(edits))
 
     async def results(self) -> list[BatchResult]:
-        results = await self._receive(self._last, self._to_last)
-        for result in results:
-            batch = self._turns and self._turns.returned(result.batch_id)
-            if batch and result.head_input:
-                message = messages.for_head(next(self._head_numbers), batch, result.head_input)
-                self._send_to_first(message)
-                if not (answers := await self._receive(self._first, self._to_first)):
-                    return []  # It has been halted.
-                result.samples, result.error = answers[0].samples, answers[0].error
-                result.head_input, [result.head_span] = None, answers[0].spans
-        return results
+        if not self._to_last:
+            with ray_errors_as(WorkerError):
+                return messages.decode_results(await self._last.results(self._epoch))
+        try:
+            return messages.decode_results(await self._to_last.receive())
+        except (OSError, EOFError, msgspec.DecodeError) as error:
+            raise LinkError from error
 
     def close(self) -> None:
         for stream in filter(None, (self._to_first, self._to_last)):
             stream.writer.transport.abort()
-
-    def _send_to_first(self, message: messages.BatchMessage) -> None:
-        if self._to_first:
-            self._to_first.send(messages.encode(message))
-        else:
-            self._first.send_batch(self._epoch, 0, messages.encode(message))
-
-    async def _receive(self, peer: Peer, stream: _Stream | None) -> list[BatchResult]:
-        if not stream:
-            with ray_errors_as(WorkerError):
-                return messages.decode_results(await peer.results(self._epoch))
-        try:
-            return messages.decode_results(await stream.receive())
-        except (OSError, EOFError, msgspec.DecodeError) as error:
-            raise LinkError from error
 
 
 async def _open(endpoint: tcp.Endpoint | None, timeout_s: float) -> _Stream | None:

@@ -14,7 +14,6 @@ from cluster.kv_messages import KVManifest, MirrorOrder
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node, Speed
 from cluster.runtime.executor.base import StageError, Worker, WorkerError
-from cluster.runtime.executor.head_turns import HeadTurns
 from cluster.runtime.executor.ray_channel import RayChannel
 from cluster.runtime.nodes import memory, survey
 from cluster.runtime.nodes.ray_cluster import RayCluster
@@ -65,10 +64,8 @@ class RayExecutor:
         actor = ray.remote(MirrorWorker).options(num_cpus=0, **options, **on_node(node.id))
         return RayMirror(actor.remote())
 
-    def channel(
-        self, epoch: int, first: Worker, last: Worker, turns: HeadTurns | None = None
-    ) -> RayChannel:
-        return RayChannel(epoch, first.peer, last.peer, turns)
+    def channel(self, epoch: int, first: Worker, last: Worker) -> RayChannel:
+        return RayChannel(epoch, first.peer, last.peer)
 
     async def run_blocking(self, work: Callable[..., _T], *args: Any) -> _T:
         return await in_thread(work, *args)

@@ -33,10 +33,7 @@ class WorkerChannel:
 
         def accept_batches(position: int, sock: socket.socket) -> None:
             sender = "the previous stage" if position else "the engine"
-            connection = self._connection(sock, sender)
-            if self._spec.shares_head and not position:
-                self._to_engine = connection
-            connection.listen(partial(on_batch, position))
+            self._connection(sock, sender).listen(partial(on_batch, position))
 
         def accept_engine(sock: socket.socket) -> None:
             self._to_engine = self._connection(sock, "the engine")

@@ -11,7 +11,7 @@ import msgspec
 from cluster.cache_spec import PoolSpec
 from cluster.checkpoint.source import ModelSource
 from cluster.kv_messages import KVParts
-from cluster.messages import Batch, BatchResult, Chunk, HeadInput, LogitsEdits, Span
+from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
 from cluster.runtime.transport.tcp import Endpoint
 
 LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
@@ -52,7 +52,6 @@ class SessionSpec(NamedTuple):
     resident_bytes: int | None = None  # If so, weights past these are paged from disk.
     may_use_tcp: bool = True
     activations: str = "auto"
-    shares_head: bool = False  # It has the first range, and runs the LM head when it is asked to.
 
 
 class KVSource(NamedTuple):
@@ -123,8 +122,6 @@ class BatchMessage(msgspec.Struct, array_like=True):
     activations: Activations = {}
     spans: list[Span] = []
     error: str | None = None
-    skips_head: bool = False  # The last range returns a `HeadInput`.
-    head_input: HeadInput | None = None  # If so, only the head is to run. These count from 0 too.
 
 
 class EditsMessage(msgspec.Struct, array_like=True):
@@ -160,11 +157,6 @@ def split_edits(number: int, batch: Batch) -> tuple[BatchMessage, EditsMessage |
         return BatchMessage(number, batch), None
     plain = Batch(batch.id, with_edits(batch.chunks, [None] * len(edits)))
     return BatchMessage(number, plain, has_edits=True), EditsMessage(number, edits)
-
-
-def for_head(number: int, batch: Batch, head_input: HeadInput) -> BatchMessage:
-    chunks = [chunk._replace(blocks=[], window_blocks=None) for chunk in batch.chunks]
-    return BatchMessage(number, Batch(batch.id, chunks), head_input=head_input)
 
 
 def without_image_files(batch: Batch) -> Batch:

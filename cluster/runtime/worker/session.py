@@ -228,7 +228,6 @@ class Session:
             activations=spec.activations,
             traced_model=self._context.traced_model(),
             weight_cache=self._weight_cache,
-            shares_head=spec.shares_head,
         )
 
     def _save_weights(self, cache: WeightCache) -> None:

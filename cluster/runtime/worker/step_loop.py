@@ -11,7 +11,7 @@ from typing import Any
 
 from cluster.errors import one_line
 from cluster.kernels.gpu import cuda
-from cluster.messages import Batch, BatchResult, Chunk, HeadInput, Span
+from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime.transport import activations, messages
 from cluster.runtime.transport.activations import InlineLink, Link, Tensors
@@ -45,7 +45,6 @@ class StepLoop:
         self._halted = halted
         self._links: dict[int, Link] = {0: InlineLink()}  # By the position that they feed.
         self._inboxes = {position: ReorderBuffer[BatchMessage]() for position in spec.ranges}
-        self._head_inbox = ReorderBuffer[BatchMessage]()
         self._followers: list[Peer] = []
         self._steps_led, self._follow_inbox = 0, ReorderBuffer[FollowMessage]()
         # Batch ids. Bounded, since an id that arrives after its batch is never looked up.
@@ -56,12 +55,9 @@ class StepLoop:
         self._followers = followers
 
     def receive(self, position: int, message: BatchMessage) -> None:
-        inbox = self._head_inbox if message.head_input else self._inboxes[position]
+        inbox = self._inboxes[position]
         with self._reporting_errors(), inbox.lock:
             for ready in inbox.admit(message.number, message):
-                if ready.head_input:
-                    self._submit(self._run_head, ready.batch, ready.head_input)
-                    continue
                 wait_for_input = self._links[position].receive(ready.activations)
                 self._submit(self._run, position, ready, wait_for_input)
 
@@ -97,17 +93,12 @@ class StepLoop:
             chunks = messages.with_edits(chunks, edits.edits)
         start_s, began = time.time(), time.monotonic()
         output: Any = {}
-        head_input = None
         if message.batch.id in self.cancelled:
             message.error = CANCELLED
         if not message.error:
             try:
                 boundary = self._lead(position, message.batch.chunks, boundary)
-                layers = self._spec.ranges[position]
-                if is_last and message.skips_head:
-                    head_input = self.stage.step_to_head(layers, chunks, boundary)
-                else:
-                    output = self.stage.step(layers, chunks, boundary)
+                output = self.stage.step(self._spec.ranges[position], chunks, boundary)
             except Exception as error:
                 if self._followers:  # They are stuck in an all-reduce, so the stage is lost.
                     raise
@@ -119,21 +110,10 @@ class StepLoop:
         end_s = start_s + time.monotonic() - began
         message.spans.append(Span(start_s, end_s, sum(part.nbytes for part in boundary.values())))
         if is_last:
-            result = BatchResult(
-                message.batch.id, output or [], message.error, message.spans, head_input
-            )
+            result = BatchResult(message.batch.id, output or [], message.error, message.spans)
             self._channel.send_result(result)
         else:
             self._links[position + 1].send(output, partial(self._send, position + 1, message))
-
-    def _run_head(self, batch: Batch, head_input: HeadInput) -> None:
-        result, start_s, began = BatchResult(batch.id), time.time(), time.monotonic()
-        try:
-            result.samples = self.stage.step_head(batch.chunks, head_input)
-        except Exception as error:
-            result.error = f"{self._spec.name} failed: {one_line(error)}"
-        result.spans = [Span(start_s, start_s + time.monotonic() - began, len(head_input.data))]
-        self._channel.send_result(result)
 
     def _send(self, position: int, message: BatchMessage, output: Activations) -> None:
         message.activations, message.batch = output, messages.without_image_files(message.batch)

@@ -46,8 +46,7 @@ function link(stage) {
 function card(stage, layers) {
   const { start_layer: start, end_layer: end } = stage;
   const range = end - start === 1 ? `layer ${start}` : `layers ${start}–${end - 1}`;
-  const head = stage.has_lm_head || stage.shares_lm_head;
-  const holds = [stage.has_embedding && "embedding", range, head && "head"];
+  const holds = [stage.has_embedding && "embedding", range, stage.has_lm_head && "head"];
   const title = element("h3", "", `Stage ${stage.stage}`);
   const ticks = Array.from({ length: layers }, (_, layer) =>
     element("span", start <= layer && layer < end ? "held" : ""),
