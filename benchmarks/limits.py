@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from benchmarks.workloads import Workload
-from cluster.kernels.cpu import simd
+from cluster.kernels.cpu.base import simd
 from cluster.plan.description import ModelDescription
 
 _TRIES = 7

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from cluster.config import load_settings
 from cluster.errors import CapacityError
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import GB, Link, Node, Speed, read_nodes
-from cluster.plan.planner import plan_pipeline
 from cluster.runtime.model_info import inspect_model
 
 CLUSTERS = Path(__file__).parent.parent / "configs/clusters"

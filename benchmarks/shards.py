@@ -20,7 +20,7 @@ from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
-from cluster.plan.planner import ranges_for_equal_stages
+from cluster.plan.choosing.planner import ranges_for_equal_stages
 
 LIMIT = 0.25  # Of the model's size.
 

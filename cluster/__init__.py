@@ -15,7 +15,7 @@ from cluster.errors import (
     RequestError,
     StagecoachError,
 )
-from cluster.plan.schedule import PipelineSchedule, PipelineStage
+from cluster.plan.splits.schedule import PipelineSchedule, PipelineStage
 
 if TYPE_CHECKING:
     from cluster.checkpoint.consolidate import consolidate_checkpoint

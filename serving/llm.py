@@ -9,7 +9,7 @@ from typing import Any, Self
 from cluster.config import load_settings
 from cluster.errors import RequestError
 from cluster.messages import Sample
-from cluster.plan.schedule import PipelineSchedule
+from cluster.plan.splits.schedule import PipelineSchedule
 from cluster.runtime.model_info import inspect_model
 from serving.core.generation import Chat, Prompt
 from serving.core.options import Options

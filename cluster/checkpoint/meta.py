@@ -13,7 +13,7 @@ from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.tensor_file import Form
 from cluster.errors import ModelError
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 OPTIMIZER_FILE, STATE_FILE = "optimizer.safetensors", "training_state.json"
 TRAINING_VERSION, PIPELINE_VERSION = 2, 3

@@ -8,7 +8,7 @@ import numpy as np
 from cluster.cache_spec import CacheSpec
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.devices import Device
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 # A plan's times are for one step of this many requests, each decoding after this many tokens.
 STEP_REQUESTS, STEP_CONTEXT = 8, 128

@@ -9,7 +9,7 @@ from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs, Load
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 Place = tuple[int, int]  # A stage, and a rank in it.
 _MAIN_POOL_ONLY = PoolSpec()

@@ -6,12 +6,12 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP, NGRAM
 from cluster.errors import ConfigError, ModelError
+from cluster.plan.choosing.planner import context_length
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
 from cluster.plan.devices import WORKER_BYTES, Device
 from cluster.plan.nodes import Node
-from cluster.plan.planner import context_length
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 _ANY_NODE = Node("any", "any", cores=1, memory_bytes=0)
 _ANY_CPU = Device(_ANY_NODE, 1, 1, 1.0, 0, _ANY_NODE.best_speed, ("any", 0))

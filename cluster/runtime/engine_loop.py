@@ -11,7 +11,7 @@ from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
-from cluster.plan.steps import StepWindow
+from cluster.plan.running.steps import StepWindow
 from cluster.runtime.clock import Clock
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.stats import BatchTrace, StepStats

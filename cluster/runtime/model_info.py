@@ -13,9 +13,9 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP
 from cluster.errors import ConfigError, ModelError
+from cluster.plan.choosing.planner import check_settings
 from cluster.plan.description import ModelDescription
-from cluster.plan.planner import check_settings
-from cluster.plan.split import settings_for
+from cluster.plan.splits.split import settings_for
 from cluster.runtime import saved_trace
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
 from cluster.runtime.inspection_cache import remembered

@@ -15,8 +15,8 @@ from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
-from cluster.plan.context_fit import lowering
-from cluster.plan.planner import context_length
+from cluster.plan.choosing.context_fit import lowering
+from cluster.plan.choosing.planner import context_length
 from cluster.runtime.control.ratings import Ratings
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever

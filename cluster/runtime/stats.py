@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cluster.messages import Batch, BatchResult, Span, blocks_for
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 KEPT_BATCHES = 4096
 

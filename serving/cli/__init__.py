@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from cluster.errors import StagecoachError, one_line
 from serving.cli.arguments import parse
-from serving.cli.terminal import fitted, note
+from serving.cli.display.terminal import fitted, note
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(100_000)  # Importing torch otherwise spends a fifth of its time collecting.
     stop_on_signals()
     try:
-        code = import_module(f"serving.cli.{arguments.command}").run(arguments)
+        code = import_module(f"serving.cli.commands.{arguments.command}").run(arguments)
     except StagecoachError as error:
         note(f"stagecoach: error: {one_line(error)}")
         code = 1

@@ -16,9 +16,9 @@ from cluster.config.settings import FIELDS
 from cluster.config.split import SPLIT_FLAGS
 from cluster.validation import Secret
 from serving.api.guards.loopback import is_loopback
+from serving.cli.display.terminal import note, wrapped
 from serving.cli.examples import path_or_example
 from serving.cli.own_cluster import use_own_cluster
-from serving.cli.terminal import note, wrapped
 
 _MODEL = "a Hub id, a folder, FILE.gguf, OWNER/REPO:Q4_K_M, or a YAML file of settings"
 _HTTP_ONLY = set(ServerSettings.model_fields)

@@ -4,7 +4,7 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
-from serving.cli.terminal import note
+from serving.cli.display.terminal import note
 
 _FOLDER = "configs"
 

@@ -4,7 +4,7 @@ import os
 import warnings
 
 from cluster.runtime.membership import record
-from serving.cli.terminal import note
+from serving.cli.display.terminal import note
 
 
 def use_own_cluster(address: str | None) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cluster.errors import PipelineError
-from serving.cli import drawing
-from serving.cli.terminal import say
+from serving.cli.display import drawing
+from serving.cli.display.terminal import say
 
 State = dict[str, Any]  # One replica's answer to /v1/pipeline.
 

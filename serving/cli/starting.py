@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from cluster.config import Settings
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.ray_env.connect import preparing
-from serving.cli import drawing, stop_on_signals
-from serving.cli.progress import Progress
+from serving.cli import stop_on_signals
+from serving.cli.display import drawing
+from serving.cli.display.progress import Progress
 from serving.local import LocalPipeline
 
 

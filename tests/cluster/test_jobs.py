@@ -10,7 +10,7 @@ import yaml
 
 from cluster.checkpoint.source import ModelSource
 from cluster.model.loading.sharding import write_shards
-from cluster.plan.split import ranges_from_counts
+from cluster.plan.splits.split import ranges_from_counts
 from tests.cluster.conftest import ROOT
 from tests.cluster.jobs import (
     PROMPT,

@@ -6,8 +6,8 @@ import sys
 
 import psutil
 
-from serving.cli import batch
 from serving.cli.arguments import parse
+from serving.cli.commands import batch
 from tests.support import tiny
 from tests.support.live import wait_until
 

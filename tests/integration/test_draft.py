@@ -13,8 +13,8 @@ from cluster import ConfigError, ModelError
 from cluster.config import load_settings
 from cluster.engine.request import Request
 from cluster.messages import Sampling
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import GB, Node
-from cluster.plan.planner import plan_pipeline
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.ray_env import compat
 from serving import LLM

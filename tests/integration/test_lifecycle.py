@@ -18,7 +18,8 @@ from huggingface_hub import constants
 from benchmarks.launch import free_port
 from benchmarks.processes import frozen, titles
 from cluster.checkpoint.source import ModelSource
-from cluster.kernels.cpu import jit, precompile
+from cluster.kernels.cpu import precompile
+from cluster.kernels.cpu.base import jit
 from tests.support import tiny
 from tests.support.live import events, is_running, wait_until
 from tests.support.needs import unavailable

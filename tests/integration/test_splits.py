@@ -14,7 +14,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.messages import Sampling
 from cluster.model.loading.sharding import write_shards
 from cluster.model.sampler import sample
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.executor import ray_executor
 from cluster.runtime.ray_env import compat
 from cluster.runtime.worker.actor import StageWorker

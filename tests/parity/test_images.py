@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from cluster.config import load_settings
-from cluster.plan.split import LayerRange, partition_of
+from cluster.plan.splits.split import LayerRange, partition_of
 from cluster.runtime.model_info import inspect_model
 from serving.core import images
 from tests.support import multimodal

@@ -15,10 +15,12 @@ import pytest
 import torch
 
 from cluster.kernels import reference
-from cluster.kernels.cpu import jit, matmul, precompile, simd
-from cluster.kernels.cpu.attention import PagedCache
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu import precompile
+from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.base import jit, simd
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
 from cluster.quantization import Kind, QuantizedWeight, Scheme
 

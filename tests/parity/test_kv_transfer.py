@@ -9,7 +9,7 @@ import pytest
 
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
-from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.base.memory import Arena
 from cluster.kv_messages import KeptBlocks, MirrorOrder, Pool
 from cluster.messages import Chunk, Sampling
 from cluster.model import kv_transfer

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from cluster.kernels.cpu import matmul
+from cluster.kernels.cpu.dense import matmul
 from cluster.model import scoring
 from serving.core.options import Options
 from tests.support import tiny

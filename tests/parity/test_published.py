@@ -14,7 +14,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.errors import ModelError
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from tests.support import tiny
 from tests.support.checkpoints import FILE, UP, edit_config, variant
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers

@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from cluster.kernels.cpu import jit, row_attention
-from cluster.kernels.cpu.attention import PagedCache
-from cluster.kernels.cpu.row_attention import CpuRowCache
+from cluster.kernels.cpu.attention import row_attention
+from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.attention.row_attention import CpuRowCache
+from cluster.kernels.cpu.base import jit
 from cluster.messages import BatchLayout, Chunk
 from tests.support import caches
 

@@ -24,7 +24,7 @@ from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
 from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.loading.weight_map import WeightMap
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from tests.support import tiny
 
 ONE = [LayerRange(0, 0, 4)]

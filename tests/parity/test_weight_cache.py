@@ -8,8 +8,8 @@ import pytest
 
 from cluster import ModelError
 from cluster.checkpoint.source import ModelSource
-from cluster.kernels.cpu.matmul import PackedMatrix
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu.dense.matmul import PackedMatrix
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import Chunk, Sampling
 from cluster.model.loading import weight_cache
 from cluster.model.loading.weight_cache import WeightCache

@@ -9,7 +9,7 @@ from collections import Counter
 
 from cluster.config import load_settings
 from cluster.errors import CapacityError
-from cluster.plan.planner import plan_pipeline
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.runtime.draft_info import DraftInfo
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline

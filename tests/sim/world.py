@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import astuple, replace
 
 from cluster.errors import ModelError, PipelineError
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import GB, Node, Speed
-from cluster.plan.planner import plan_pipeline
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.nodes.base import StartupPlan
 from tests.sim.fake_mirror import FakeMirror

@@ -28,9 +28,14 @@ def lowered_kernels():
     codegen.CPUCodeLibrary.add_ir_module = recording
     numba.njit(lambda: 0)()  # Numba has now chosen this machine's own features.
     numba.config.CPU_FEATURES = FEATURES
-    from cluster.kernels.cpu import matmul, moe, precompile, quantized, rounded, simd, tile
-    from cluster.kernels.cpu.factors import Form
-    from cluster.kernels.cpu.nested_factors import NESTED
+    from cluster.kernels.cpu import precompile
+    from cluster.kernels.cpu.base import simd, tile
+    from cluster.kernels.cpu.dense import matmul
+    from cluster.kernels.cpu.layers import moe
+    from cluster.kernels.cpu.quantized import matrix as quantized
+    from cluster.kernels.cpu.quantized import rounded
+    from cluster.kernels.cpu.quantized.factors import Form
+    from cluster.kernels.cpu.quantized.nested_factors import NESTED
 
     assert simd.NAME == "NEON"
     precompile.load_kernels()

@@ -6,8 +6,8 @@ import pytest
 
 from cluster.config import load_settings
 from cluster.messages import Batch, BatchResult, Chunk, Span
-from cluster.plan import balance
-from cluster.plan.steps import StepWindow
+from cluster.plan.running import balance
+from cluster.plan.running.steps import StepWindow
 from tests.unit.test_planner import model_of, node, plan
 
 MODEL = replace(model_of([10**7] * 32), head_parameters=1, vocab_size=1)

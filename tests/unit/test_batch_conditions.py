@@ -8,8 +8,8 @@ import pytest
 
 from cluster.errors import BatchError
 from serving.batch.job import resumed
-from serving.cli import batch
 from serving.cli.arguments import parse
+from serving.cli.commands import batch
 from tests.support.damage import flip_a_bit
 from tests.unit.test_released_formats import BATCH, SHARDS
 

@@ -14,8 +14,8 @@ from cluster.config import load_settings
 from cluster.errors import BatchError, PipelineError
 from serving.batch.fingerprint import model_prefix, precision_of
 from serving.batch.job import resumed
-from serving.cli import batch
 from serving.cli.arguments import parse
+from serving.cli.commands import batch
 
 PREFIX = "batch_req_0123abcd"
 

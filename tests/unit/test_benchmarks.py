@@ -11,7 +11,7 @@ from benchmarks.slow_wire import SlowWire
 from benchmarks.workloads import WORKLOADS
 from cluster.messages import AttentionShape, Span
 from cluster.plan.description import LayerDescription, ModelDescription
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.stats import BatchTrace
 from serving.monitoring.trace import chrome_trace
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster.kernels.cpu import jit
+from cluster.kernels.cpu.base import jit
 from tests.support.damage import damage
 
 

@@ -13,10 +13,10 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.stage import Stage
-from cluster.plan.context_fit import lowering, plan_with_longest_context
+from cluster.plan.choosing.context_fit import lowering, plan_with_longest_context
+from cluster.plan.choosing.planner import check_settings, plan_pipeline
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.nodes import GB, Node
-from cluster.plan.planner import check_settings, plan_pipeline
 from cluster.runtime.model_info import inspect_model
 from serving.core.options import Defaults
 from tests.support import tiny

@@ -7,7 +7,7 @@ import pytest
 from cluster import PipelineSchedule, PipelineStage
 from cluster.config import load_settings
 from cluster.errors import ConfigError
-from cluster.plan.split import given_ranges, partition_of, ranges_from_counts, settings_for
+from cluster.plan.splits.split import given_ranges, partition_of, ranges_from_counts, settings_for
 
 
 def partition(layers, /, **given):

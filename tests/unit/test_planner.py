@@ -10,12 +10,17 @@ import pytest
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
-from cluster.plan import advice
+from cluster.plan.choosing import advice
+from cluster.plan.choosing.planner import (
+    candidate_devices,
+    nodes_of_replica,
+    plan_pipeline,
+    propose_degree,
+)
 from cluster.plan.costs import Costs
 from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.nodes import GB, Link, Node, Speed
-from cluster.plan.planner import candidate_devices, nodes_of_replica, plan_pipeline, propose_degree
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 SHAPE = AttentionShape(8, 2, 64, 0.125)
 

@@ -10,9 +10,9 @@ import pytest
 from cluster.checkpoint.meta import Topology
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan import replan
-from cluster.plan.move_memory import fits_beside
-from cluster.plan.planner import allowed, plan_pipeline
+from cluster.plan.choosing.planner import allowed, plan_pipeline
+from cluster.plan.running import replan
+from cluster.plan.running.move_memory import fits_beside
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.shard_map import ShardMap
 from tests.unit.test_planner import model_of, node, plan, split

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from cluster.kernels.cpu import attention, jit, matmul, team
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu.attention import paged as attention
+from cluster.kernels.cpu.base import jit, team
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk
 from cluster.quantization import Scheme
 

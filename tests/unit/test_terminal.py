@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from serving.cli import doctor, main, remote
-from serving.cli.progress import Progress
-from serving.cli.tables import laid_out
-from serving.cli.terminal import note, wrapped
+from serving.cli import main, remote
+from serving.cli.commands import doctor
+from serving.cli.display.progress import Progress
+from serving.cli.display.tables import laid_out
+from serving.cli.display.terminal import note, wrapped
 from tests.unit.test_released_surface import command_parsers
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -9,11 +9,13 @@ import torch
 from filelock import FileLock
 
 from cluster.cache_spec import CacheSpec
-from cluster.kernels.cpu import jit, rounded, row_attention
-from cluster.kernels.cpu.attention import PagedCache
-from cluster.kernels.cpu.matmul import PackedMatrix, Panels
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu.attention import row_attention
+from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.base import jit
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.dense.matmul import PackedMatrix, Panels
+from cluster.kernels.cpu.quantized import rounded
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.kernels.pages import Pages, Tables
 from cluster.messages import (
     AttentionShape,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cluster.kernels.cpu import matmul
+from cluster.kernels.cpu.dense import matmul
 from cluster.model.backends.base import Product
 
 

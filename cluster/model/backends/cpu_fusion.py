@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cluster.kernels.cpu import fused
-from cluster.kernels.cpu.attention import PagedCache
+from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.layers import fused
 from cluster.messages import BatchLayout
 from cluster.model.backends.cpu_experts import PackedProduct
 from cluster.model.backends.cpu_moe import FusedMoe, activation_of, record_of

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from cluster.kernels.cpu import gates, matmul, moe
-from cluster.kernels.cpu.matmul import PackedMatrix
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.tile import PANEL
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.dense.matmul import PackedMatrix
+from cluster.kernels.cpu.layers import gates, moe
 from cluster.model.backends.base import agree
 from cluster.model.backends.cpu_experts import PackedProduct
 

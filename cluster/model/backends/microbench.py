@@ -27,8 +27,10 @@ def _seconds(work: Callable[[], None]) -> float:
 
 def cpu_trial(threads: int) -> Callable[[], Speed]:
     """Compiles and allocates. Returns the timing itself, to run once every node is ready."""
-    from cluster.kernels.cpu import jit, matmul, precompile
-    from cluster.kernels.cpu.memory import Arena
+    from cluster.kernels.cpu import precompile
+    from cluster.kernels.cpu.base import jit
+    from cluster.kernels.cpu.base.memory import Arena
+    from cluster.kernels.cpu.dense import matmul
 
     torch.set_num_threads(1)
     arena, weight = Arena(), torch.randn(_SIDE, _SIDE)

@@ -25,7 +25,7 @@ from cluster.model.hf.weightless import own_tensors
 from cluster.model.loading.tensor_plan import TensorPlan, tensor_plan
 from cluster.model.loading.weight_map import WeightMap
 from cluster.plan.description import check_cuts
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 
 # What one rank holds, by stored name. None is the whole tensor.
 _Share = dict[str, Slice | None]

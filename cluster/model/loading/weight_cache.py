@@ -21,7 +21,7 @@ from cluster.checkpoint.pinning import identity_of
 from cluster.checkpoint.source import ModelSource
 from cluster.disk import caches, digests
 from cluster.errors import ModelError, one_line
-from cluster.kernels.cpu.memory import Arena
+from cluster.kernels.cpu.base.memory import Arena
 
 LEAST_BYTES = 1 << 16  # A smaller matrix is packed sooner than its file is opened.
 _FREE_SHARE = 0.1  # Of the disk, which the cache leaves to others.
@@ -164,11 +164,9 @@ def _padded(size: int) -> int:
 
 def _packing_version() -> str:
     """The layout depends on this code, on Transformers' conversions and on the processor."""
-    from cluster.kernels.cpu import (
-        simd,
-    )  # Every worker imports this file, and a GPU's has no Numba.
+    from cluster.kernels.cpu.base import simd
 
     code = digests.of_code(
-        "quantization.py", "checkpoint/**/*.py", "kernels/cpu/*.py", "model/**/*.py"
+        "quantization.py", "checkpoint/**/*.py", "kernels/cpu/**/*.py", "model/**/*.py"
     )
     return f"{code} {transformers.__version__} {simd.FEATURES}"

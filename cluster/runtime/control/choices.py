@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan import replan
-from cluster.plan.balance import gain
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
+from cluster.plan.running import replan
+from cluster.plan.running.balance import gain
 from cluster.runtime.control.supervisor import Supervisor
 
 # A plan that means less loading is taken, unless a fresh one should be this many times as fast.

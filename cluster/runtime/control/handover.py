@@ -8,8 +8,8 @@ from typing import Any
 from cluster.engine.mirror_index import Shard
 from cluster.engine.scheduler import Scheduler
 from cluster.kv_messages import NO_KV, KVManifest, Pool
-from cluster.plan.move_memory import blocks_beside
 from cluster.plan.plan import Place
+from cluster.plan.running.move_memory import blocks_beside
 from cluster.runtime.control import helpers
 from cluster.runtime.control.mirrors import Mirrors
 from cluster.runtime.executor.base import StageError

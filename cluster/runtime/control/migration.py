@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cluster.errors import PipelineError, one_line
 from cluster.kv_messages import Pool
-from cluster.plan.move_memory import fits_beside
 from cluster.plan.plan import Plan
+from cluster.plan.running.move_memory import fits_beside
 from cluster.runtime.control import helpers
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.executor.base import StageError

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Awaitable, Collection, Iterable, Sequence
 from statistics import median
 
-from cluster.plan import balance
+from cluster.plan.choosing.planner import nodes_of_replica
 from cluster.plan.nodes import Node, Speed
-from cluster.plan.planner import nodes_of_replica
-from cluster.plan.steps import Sample, StepWindow
+from cluster.plan.running import balance
+from cluster.plan.running.steps import Sample, StepWindow
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.executor.base import WorkerError
 from cluster.runtime.executor.chain import Chain, Rank

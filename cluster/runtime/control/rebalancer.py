@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.errors import CapacityError, PipelineError, StagecoachError, one_line
-from cluster.plan import replan
-from cluster.plan.degraded import layers_on_cpus
+from cluster.plan.choosing.planner import check_settings
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import check_settings
+from cluster.plan.running import replan
+from cluster.plan.running.degraded import layers_on_cpus
 from cluster.runtime.control import choices
 from cluster.runtime.control.migration import Proposal, move
 from cluster.runtime.control.ratings import Ratings

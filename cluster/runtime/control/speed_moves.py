@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from statistics import median
 
 from cluster.errors import StagecoachError
-from cluster.plan import balance, replan
+from cluster.plan.choosing.objectives import NEAR_TIE
 from cluster.plan.nodes import Node
-from cluster.plan.objectives import NEAR_TIE
 from cluster.plan.plan import Plan
+from cluster.plan.running import balance, replan
 from cluster.runtime.control import choices
 from cluster.runtime.control.migration import Proposal, move
 from cluster.runtime.control.ratings import SAMPLES, Ratings

@@ -8,11 +8,11 @@ from functools import partial
 from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
-from cluster.plan.degraded import best_effort, labelled
+from cluster.plan.choosing.planner import allowed
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import allowed
-from cluster.plan.replan import replan
+from cluster.plan.running.degraded import best_effort, labelled
+from cluster.plan.running.replan import replan
 from cluster.runtime.control import helpers, node_memory
 from cluster.runtime.control.handover import Handover
 from cluster.runtime.control.mirrors import Mirrors

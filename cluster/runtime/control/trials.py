@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cluster.config import PipelineSettings
-from cluster.plan import balance
 from cluster.plan.nodes import Node, Speed
 from cluster.plan.plan import Plan
-from cluster.plan.steps import Sample
+from cluster.plan.running import balance
+from cluster.plan.running.steps import Sample
 
 SAME_NODES = ""  # In place of a node's id: any move that brings in no node.
 _LEAST_SAMPLES = 3

@@ -91,7 +91,8 @@ class Probe:
         return found
 
     def instructions(self) -> str:
-        from cluster.kernels.cpu import byte_products, simd
+        from cluster.kernels.cpu.base import simd
+        from cluster.kernels.cpu.quantized import byte_products
 
         return f"{simd.NAME}, with integers by {byte_products.FORM}"
 

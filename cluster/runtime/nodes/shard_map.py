@@ -8,10 +8,10 @@ from cluster.checkpoint.meta import Topology, rank_names
 from cluster.config import PipelineSettings
 from cluster.config.split import NO_CUTS
 from cluster.errors import CapacityError
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
-from cluster.plan.planner import plan_pipeline
-from cluster.plan.split import settings_for
+from cluster.plan.splits.split import settings_for
 from cluster.runtime.model_info import ModelInfo
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from cluster.config import PipelineSettings
 from cluster.config.parts import ClusterSettings
 from cluster.errors import CapacityError, PipelineError
-from cluster.plan.context_fit import plan_with_longest_context
+from cluster.plan.choosing.context_fit import plan_with_longest_context
+from cluster.plan.choosing.planner import candidate_devices, nodes_of_replica
 from cluster.plan.nodes import Node
-from cluster.plan.planner import candidate_devices, nodes_of_replica
-from cluster.plan.split import given_ranges
+from cluster.plan.splits.split import given_ranges
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.base import StartupPlan

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from cluster.checkpoint.gguf.blocks import TYPES
-from cluster.kernels.cpu import matmul, rounded
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.quantized import rounded
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from tests.parity.gguf.samples import random_blocks
 from tests.parity.quantized.test_activations import as_rounded
 

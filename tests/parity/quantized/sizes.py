@@ -3,10 +3,10 @@
 import pytest
 
 from cluster.config import load_settings
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.costs import Costs
 from cluster.plan.nodes import GB, Node
-from cluster.plan.planner import plan_pipeline
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.model_info import inspect_model
 
 

@@ -12,9 +12,11 @@ import torch
 from cluster import ConfigError
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
-from cluster.kernels.cpu import matmul, rounded, simd
-from cluster.kernels.cpu.memory import Arena
-from cluster.kernels.cpu.quantized import QuantizedMatrix
+from cluster.kernels.cpu.base import simd
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.quantized import rounded
+from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.model.stage import Stage
 from cluster.quantization import Scheme
 from cluster.runtime.model_info import inspect_model

@@ -12,7 +12,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import ConfigError, ModelError
 from cluster.model.loading.sharding import write_shards
-from cluster.plan.split import LayerRange
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.model_info import inspect_model
 from tests.parity.quantized.make_samples import MAKERS, digest
 from tests.parity.quantized.models import from_sample, notes_of, open_sample

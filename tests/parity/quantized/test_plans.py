@@ -6,8 +6,8 @@ import pytest
 
 from cluster.config import load_settings
 from cluster.errors import CapacityError
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import GB, Node
-from cluster.plan.planner import plan_pipeline
 from cluster.runtime.model_info import inspect_model
 
 LLAMA_70B = {

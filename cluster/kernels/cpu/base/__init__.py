@@ -1,0 +1,1 @@
+"""What every kernel is built from: vectors, tiles, threads, memory and the compiler."""

@@ -1,0 +1,87 @@
+"""Lets threads work through a series of steps in one parallel region, since one per step is slow.
+
+A step has several parts, and begins once the previous step is done. Any thread can claim any part,
+and holds none while it waits. So a thread that starts late or is descheduled delays no other.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange, types
+
+from cluster.kernels.cpu.base import simd
+from cluster.kernels.cpu.base.jit import helper, kernel
+from cluster.kernels.cpu.base.routine import call_routine
+from cluster.kernels.cpu.base.tile import INT32, INT64
+
+_TAKEN, _DONE, _FAILED = 0, 8, 16  # Byte offsets of the counters of parts, which begin at zero.
+
+
+def _count_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, INT64.as_pointer())
+
+
+def _emit_take(builder: Any, address: Any, seen: Any) -> Any:
+    swap = builder.cmpxchg(
+        _count_at(builder, address), seen, builder.add(seen, INT64(1)), "monotonic"
+    )
+    return builder.extract_value(swap, 1)
+
+
+_read = simd.operation(
+    types.int64(types.int64), lambda b, address: b.load_atomic(_count_at(b, address), "acquire", 8)
+)
+_increment = simd.operation(
+    types.int64(types.int64),
+    lambda b, address: b.atomic_rmw("add", _count_at(b, address), INT64(1), "release"),
+)
+_increment_if_equal = simd.operation(types.boolean(types.int64, types.int64), _emit_take)
+_sched_yield = simd.operation(types.int32(), lambda b: simd.emit_call(b, "sched_yield", INT32))
+
+
+def run(routine: Any, boxed: np.ndarray, threads: int, *numbers: int) -> None:
+    """Each thread calls `routine` with the record, its own number, `threads` and five `numbers`."""
+    launch = _run_alone if threads == 1 else _run_together
+    if not launch(routine.address, boxed.ctypes.data, threads, *numbers):
+        raise MemoryError("a kernel found no memory to work in")
+
+
+@kernel()
+def _run_alone(routine: int, record: int, _: int, a: int, b: int, c: int, d: int, e: int) -> int:
+    return call_routine(routine, record, (0, 1, a, b, c, d, e))
+
+
+@kernel(parallel=True)
+def _run_together(
+    routine: int, record: int, threads: int, a: int, b: int, c: int, d: int, e: int
+) -> bool:
+    done = 0
+    for thread in prange(threads):
+        done += call_routine(routine, record, (np.int64(thread), threads, a, b, c, d, e))
+    return done == threads
+
+
+@kernel()
+def take(counters: int, steps: int, parts: int) -> tuple[int, int]:
+    """Wait for a runnable part and claim it. Return (step, part); step is `steps` at the end."""
+    while True:
+        taken = _read(counters + _TAKEN)
+        step, part = taken // parts, taken % parts
+        if step == steps or _read(counters + _FAILED):
+            return steps, part
+        if _read(counters + _DONE) < step * parts:
+            _sched_yield()
+        elif _increment_if_equal(counters + _TAKEN, taken):
+            return step, part
+
+
+@kernel()
+def finish(counters: int, is_done: bool) -> None:
+    """A part that is not done, for want of memory, ends the work for all."""
+    _increment(counters + (_DONE if is_done else _FAILED))
+
+
+@helper()
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and end of one part, when `count` items are split evenly into `parts`."""
+    return count * part // parts, count * (part + 1) // parts

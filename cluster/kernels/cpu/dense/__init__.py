@@ -1,0 +1,1 @@
+"""Products with weights in 16 or 32 bits."""

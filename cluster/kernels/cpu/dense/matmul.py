@@ -1,0 +1,203 @@
+"""Matrix products over weights that were packed once into panels."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from cluster.kernels.cpu.base import simd, team, tile
+from cluster.kernels.cpu.base.jit import helper
+from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.base.routine import (
+    MATRIX,
+    MATRIX_BYTES,
+    address_of,
+    call_routine,
+    compile_routine,
+    matrix_at,
+)
+from cluster.kernels.cpu.base.simd import LANES
+from cluster.kernels.cpu.base.tile import MAX_PANELS, PANEL, TILE_ROWS
+from cluster.kernels.cpu.dense.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, gather_buffer
+
+KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
+_ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
+# Prefetch distance, by cache level and then by row count. L2 holds more, and needs its prefetches
+# issued earlier.
+_PREFETCH_BYTES = {
+    1: (0, 1024, 1024, 2048, 2048, 2048, 2048, 4096, 4096),
+    2: (0, 1024, 1024, 4096, 4096, 4096, 4096, 8192, 8192),
+}[tile.BUSY_LEVEL]
+
+
+def padded(columns: int) -> int:
+    return columns + -columns % PANEL
+
+
+class Panels:
+    """The weight of a linear layer or an embedding, `[columns, depth]` before packing."""
+
+    columns: int
+    depth: int
+
+    def fields(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        """`weight[ids]` in float32, so that a tied embedding needs no second copy."""
+        rows = np.ascontiguousarray(self.rows(ids.numpy().ravel()))
+        return torch.from_numpy(rows.reshape(*ids.shape, self.depth))
+
+    def record(self, bias: torch.Tensor | None) -> Any:
+        """An array of one `MATRIX`. It holds addresses: keep `self` and the padded `bias` alive."""
+        record = np.zeros(1, MATRIX)
+        record["panels"], record["depth"] = padded(self.columns) // PANEL, self.depth
+        record["bias"] = 0 if bias is None else bias.data_ptr()
+        for name, value in self.fields().items():
+            record[name] = value
+        return record
+
+
+class PackedMatrix(Panels):
+    def __init__(self, columns: int, depth: int, dtype: torch.dtype, arena: Arena) -> None:
+        if dtype == torch.float16 and not simd.WIDENS_FLOAT16:
+            dtype = torch.float32
+        self.columns, self.depth = columns, depth
+        panels = padded(columns) // PANEL
+        memory = arena.zeros((panels, depth, PANEL * dtype.itemsize), np.uint8)
+        lines = torch.from_numpy(memory).view(dtype)
+        self.nbytes = memory.nbytes
+        # The same memory as [panel, half, lane, depth], the row order of the unpacked weight.
+        if dtype == torch.bfloat16:
+            self._by_column = lines.view(panels, depth, LANES, 2).permute(0, 3, 2, 1)
+        else:
+            self._by_column = lines.view(panels, depth, 2, LANES).permute(0, 2, 3, 1)
+        numpy_compatible = torch.int16 if dtype == torch.bfloat16 else dtype
+        self._numbers = self._by_column.view(numpy_compatible).numpy()
+        self.address, self.kind = memory.ctypes.data, KINDS[dtype]
+
+    def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None:
+        """Pack `piece` as `weight[column:, depth:]`. `column` must begin a panel."""
+        if padding := -len(piece) % PANEL:
+            piece = torch.nn.functional.pad(piece, (0, 0, 0, padding))
+        panels = slice(column // PANEL, (column + len(piece)) // PANEL)
+        lines = slice(depth, depth + piece.shape[1])
+        self._by_column[panels, :, :, lines] = piece.unflatten(0, (-1, 2, LANES))
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        found = self._numbers[np.unravel_index(ids, self._numbers.shape[:3])]
+        if self.kind == tile.BFLOAT16:
+            return np.left_shift(found, 16, dtype=np.int32).view(np.float32)
+        return found.astype(np.float32)
+
+    def fields(self) -> dict[str, int]:
+        return {"routine": routine(self.kind).address, "weights": self.address}
+
+
+def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Tensor:
+    """`x @ weight.T + bias` for a `MATRIX` record."""
+    out = product(x.reshape(-1, x.shape[-1]).contiguous().numpy(), matrix, columns, threads)
+    return torch.from_numpy(out).contiguous().view(*x.shape[:-1], columns)
+
+
+def product(x: np.ndarray, matrix: Any, columns: int, threads: int) -> np.ndarray:
+    if x.dtype != np.float32 or x.shape[1] != matrix["depth"][0]:
+        raise ValueError(f"expected float32 rows of {matrix['depth'][0]}, got {x.dtype} {x.shape}")
+    out = np.empty((len(x), padded(columns)), np.float32)
+    multiply(np.ascontiguousarray(x), matrix, out, threads)
+    return out[:, :columns]
+
+
+@cache
+def routine(kind: int) -> Any:
+    line = tile.line_bytes(kind)
+
+    def fill(
+        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
+    ) -> int:
+        depth = matrix.depth
+        if rows <= TILE_ROWS:
+            # A tile's panels are far apart, so each read stream continues into the next tile.
+            spread = -(-(last - first) // MAX_PANELS[rows])
+            for panel in range(first, first + spread):
+                lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
+                operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
+                ahead = 0, lines + _PREFETCH_BYTES[rows], line
+                tile.stream_tile(kind, rows, panels, operands, ahead)
+            return 1
+        blocks = -(-rows // _ROW_BLOCK)
+        gathered = gather_buffer(-(-rows // blocks) * GATHERS, depth)
+        for block in range(blocks):
+            top = rows * block // blocks
+            height = rows * (block + 1) // blocks - top
+            tiles = -(-height // BULK_ROWS)
+            # Each tile prefetches a share of the next panel, so memory is never idle.
+            step = -(-line // tiles)
+            for panel in range(first, last):
+                lines = matrix.weights + panel * line * depth
+                for index in range(tiles):
+                    begin, end = height * index // tiles, height * (index + 1) // tiles
+                    source = x + (top + begin) * x_step, x_step
+                    inputs = simd.row_at(gathered, begin) if GATHERS else source
+                    if GATHERS and panel == first:
+                        gather(source[0], x_step, end - begin, depth, inputs[0])
+                    operands = (
+                        inputs[0], inputs[1], lines, line, depth, 1,
+                        out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
+                    )  # fmt: skip
+                    lead = (line + index * step) * depth if tiles > 1 else _PREFETCH_BYTES[-1]
+                    bulk_tile(kind, end - begin, 1, operands, (0, lines + lead, step))
+        return 1
+
+    return compile_routine(fill, f"floats{kind}")
+
+
+@helper()
+def fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> bool:
+    """False if there was no memory to work in."""
+    if first == last or not len(x):
+        return True
+    sizes = len(x), first, last
+    if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
+        return False
+    for row in range(len(x) * (matrix.gains != 0)):
+        sums, gains = simd.floats_of(out, row, 0), simd.floats_at(matrix.gains)
+        for i in range(first * PANEL, last * PANEL, LANES):
+            simd.store(sums, i, simd.load(sums, i) * simd.load(gains, i))
+    for row in range(len(x) * (matrix.bias != 0)):
+        sums, bias = simd.floats_of(out, row, 0), simd.floats_at(matrix.bias)
+        for i in range(first * PANEL, last * PANEL, LANES):
+            simd.store(sums, i, simd.load(sums, i) + simd.load(bias, i))
+    return True
+
+
+def _multiply(
+    matrices: Any, part: int, parts: int, count: int, rows: int, x_at: int, width: int, out_at: int
+) -> int:
+    """This part's share of the panels of `count` matrices, whose records are consecutive."""
+    (begin, end), is_done = team.share(count * matrices.panels, part, parts), True
+    panels, first_at = matrices.panels, address_of(matrices)
+    for index in range(begin // panels, -(-end // panels)):
+        x = simd.rows_at(x_at + 4 * index * rows * width, rows, width)[0]
+        out = simd.rows_at(out_at + 4 * index * rows * panels * PANEL, rows, panels * PANEL)[0]
+        first, last = max(0, begin - index * panels), min(panels, end - index * panels)
+        is_done &= fill_panels(x, matrix_at(first_at + index * MATRIX_BYTES), out, first, last)
+    return is_done
+
+
+@cache
+def products() -> Any:
+    return compile_routine(_multiply, "products")
+
+
+def multiply(x: np.ndarray, matrices: np.ndarray, out: np.ndarray, threads: int) -> None:
+    """`x` and `out` have rows for each of `matrices`, which are records of one shape.
+
+    `out` is padded to whole panels. Columns of `x` past the depth are unread.
+    """
+    sizes = len(matrices), x.shape[-2], x.ctypes.data, x.shape[-1], out.ctypes.data
+    team.run(products(), matrices, threads, *sizes)

@@ -1,0 +1,1 @@
+"""Whole layers and blocks of experts, each in one call."""

@@ -1,0 +1,1 @@
+"""Choose a plan for a model on some nodes."""

@@ -1,0 +1,1 @@
+"""Judge the plan that is running, and choose the next one."""

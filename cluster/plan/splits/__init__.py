@@ -1,0 +1,1 @@
+"""Splits as users ask for them, before any node is known."""
