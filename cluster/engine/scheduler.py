@@ -5,12 +5,15 @@ it has, under one budget: decodes first, and then prompts in the order of `turns
 """
 
 import math
+from collections.abc import Container
 
 from cluster.cache_spec import PoolSpec
 from cluster.engine import kv_manifest
 from cluster.engine.admission import WaitingQueue
 from cluster.engine.kv_cache import Allocation, KVCacheManager
 from cluster.engine.request import Finish, Output, Request, ScheduledChunk, rank
+from cluster.engine.speculation.policy import Timings
+from cluster.engine.speculation.speculator import Load, Speculator
 from cluster.engine.turns import PromptTurns
 from cluster.errors import RequestError
 from cluster.kv_messages import NO_KV, KVManifest
@@ -39,6 +42,7 @@ class Scheduler:
     ) -> None:
         """Recurrent state needs a slot for each running request, and more for snapshots."""
         self.pools, self.kv = pools, KVCacheManager(blocks, pools)
+        self.speculator: Speculator | None = None
         self.running: list[Request] = []  # In the order of admission.
         self._queue, self._turns = WaitingQueue(), PromptTurns()
         self.waiting = self._queue.requests
@@ -82,30 +86,17 @@ class Scheduler:
             self._queue.remove(request)
 
     def next_batch(self) -> Batch | None:
-        self._admit()
-        prompts = [request for request in self.running if request.unsent > bool(request.sent)]
-        # One extra batch in flight hides link latency for prompts. For decodes it would only
-        # split the same rows over more steps, each of which reads all the weights.
-        if self.in_flight >= self._depth + bool(prompts):
+        if speculator := self.speculator:
+            sizes = self.in_flight, self._depth, self._budget, self.max_running
+            entries = self._fill(speculator.draft(Load(self.running, len(self.waiting), *sizes)))
+            entries += speculator.chunks_behind(entries, self.kv)
+        else:
+            entries = self._fill()
+        if not entries:
             return None
-        entries: list[ScheduledChunk] = []
-        budget, preemptions = self._budget, self.preemptions
-        decodes = [request for request in self.running if request.unsent == 1 and request.sent]
-        for turns, most in (
-            (decodes, -(-len(self.running) // self._depth)),
-            (self._turns.order(prompts), budget),
-        ):
-            most += len(entries)
-            for request in turns:
-                if budget <= 0 or len(entries) == most:
-                    break
-                was_preempted = self.preemptions > preemptions and request not in self.running
-                if was_preempted or self._holds_back(request, entries):
-                    continue
-                if count := self._make_room(request, min(request.unsent, budget), entries):
-                    entries.append(self._take(request, count))
-                    budget -= count
-        return self._launch(entries)
+        self._batches += 1
+        self._in_flight[self._batches] = entries
+        return Batch(self._batches, [entry.chunk for entry in entries])
 
     def newly_stale(self) -> list[int]:
         """Batches in flight whose every chunk was rewound or aborted. Stages may skip them."""
@@ -114,7 +105,7 @@ class Scheduler:
             for batch_id, entries in self._in_flight.items()
             if batch_id not in self._stale and all(e.attempt != e.request.attempt for e in entries)
         ]
-        self._stale = (self._stale & self._in_flight.keys()) | set(found)
+        self._stale.update(found)
         self.cancelled += len(found)
         return found
 
@@ -124,6 +115,7 @@ class Scheduler:
         for entry in entries:
             self.kv.batch_returned(entry.allocation)
         if result.batch_id in self._stale:
+            self._stale.remove(result.batch_id)
             return []
         if result.error:
             return self._retry_smaller(entries, result.error)
@@ -144,7 +136,7 @@ class Scheduler:
         Requests wait to resume from whatever the next chain takes over of the prefix cache.
         `crash` says what went wrong, if a request in flight may have caused it.
         """
-        in_flight, self._in_flight = self._in_flight, {}
+        in_flight, self._in_flight, self._stale = self._in_flight, {}, set()
         for pool in self.kv.pools:
             pool.prefixes.most_idle = math.inf
         for entry in (entry for entries in in_flight.values() for entry in entries):
@@ -204,6 +196,8 @@ class Scheduler:
         was_cut = self._budget < self._max_tokens
         self._budget = min(self._budget, max_tokens) if was_cut else max_tokens
         self._depth, self._max_tokens = depth, max_tokens
+        if self.speculator:
+            self.speculator.timings = Timings()
         self._admit()  # Before the blocks that they wait for count against the prefix cache.
         for pool in self.kv.pools:
             pool.trim()
@@ -213,12 +207,31 @@ class Scheduler:
         """Not if there is no slot for a snapshot."""
         return not 0 < self.pools.state_slots <= self.max_running
 
-    def _launch(self, entries: list[ScheduledChunk]) -> Batch | None:
-        if not entries:
-            return None
-        self._batches += 1
-        self._in_flight[self._batches] = entries
-        return Batch(self._batches, [entry.chunk for entry in entries])
+    def _fill(self, held_back: Container[Request] = ()) -> list[ScheduledChunk]:
+        self._admit()
+        prompts = [request for request in self.running if request.unsent > bool(request.sent)]
+        # One extra batch in flight hides link latency for prompts. For decodes it would only
+        # split the same rows over more steps, each of which reads all the weights.
+        if self.in_flight >= self._depth + bool(prompts):
+            return []
+        entries: list[ScheduledChunk] = []
+        budget, preemptions = self._budget, self.preemptions
+        decodes = [request for request in self.running if request.unsent == 1 and request.sent]
+        for turns, most in (
+            (decodes, -(-len(self.running) // self._depth)),
+            (self._turns.order(prompts), budget),
+        ):
+            most += len(entries)
+            for request in turns:
+                if budget <= 0 or len(entries) == most:
+                    break
+                was_preempted = self.preemptions > preemptions and request not in self.running
+                if was_preempted or request in held_back or self._holds_back(request, entries):
+                    continue
+                if count := self._make_room(request, min(request.unsent, budget), entries):
+                    entries.append(self._take(request, count))
+                    budget -= count
+        return entries
 
     def _holds_back(self, request: Request, entries: list[ScheduledChunk]) -> bool:
         """A request suspected of crashes, always the last admitted, runs alone to confirm that."""
@@ -315,6 +328,8 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
+        if self.speculator:
+            self.speculator.forget(request)
         self.kv.release(request.allocation)
         request.allocation = Allocation()
         request.rewind(0)
@@ -328,6 +343,8 @@ class Scheduler:
         if sample.error:
             finish = "error"
         else:
+            if self.speculator:
+                self._settle_run(request, *self.speculator.verify(request, [sample]))
             request.tokens.append(sample.token_id)
             request.lone_failures = 0
             if sample.token_id in request.stop_ids:
@@ -337,6 +354,12 @@ class Scheduler:
         if finish:
             self._evict(request)
         return Output(request, sample, finish)
+
+    def _settle_run(self, request: Request, accepted: int, is_wrong: bool) -> None:
+        request.sent += accepted
+        if is_wrong:
+            request.rewind(request.sent)
+            self.kv.rewind(request.allocation, request.sent)
 
     def _retry_smaller(self, entries: list[ScheduledChunk], error: str) -> list[Output]:
         """Halve the budget until the work fits, or until the token at fault stands alone."""

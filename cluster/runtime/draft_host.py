@@ -3,9 +3,8 @@
 import asyncio
 from dataclasses import replace
 
-from cluster.config.parts import ClusterSettings
 from cluster.engine.speculation.model import ModelDrafter
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
+from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import PipelineError
 from cluster.messages import Batch
 from cluster.runtime.control.supervisor import Supervisor
@@ -27,11 +26,11 @@ class DraftHost:
     def __init__(self, draft: DraftInfo, supervisor: Supervisor, tasks: Tasks) -> None:
         self._draft, self._supervisor, self._tasks = draft, supervisor, tasks
         self._engine_loop, self._clock = supervisor.engine_loop, supervisor.clock
-        self._settings: ClusterSettings = supervisor.settings.cluster
-        scheduler = self._engine_loop.scheduler
-        assert isinstance(scheduler, SpeculativeScheduler)
-        assert isinstance(scheduler.drafter, ModelDrafter)
-        self._scheduler, self._drafter = scheduler, scheduler.drafter
+        self._settings = supervisor.settings.cluster
+        vocab_sizes = draft.description.vocab_size, supervisor.model.description.vocab_size
+        caches = supervisor.settings.cache.prefix_cache_tokens != 0
+        self._drafter = ModelDrafter(draft.context, *vocab_sizes, caches)
+        self.speculator = Speculator(self._drafter)
         self._worker: WorkerHandle | None = None
         self._channel: Channel | None = None
         self._stepping: asyncio.Task[None] | None = None
@@ -121,7 +120,7 @@ class DraftHost:
             self._drafter.is_answering = False
             self._engine_loop.draft_changed()
 
-        stall_s = max(_MIN_STALL_S, self._scheduler.timings.trip_s)
+        stall_s = max(_MIN_STALL_S, self.speculator.timings.trip_s)
         timer = asyncio.get_running_loop().call_later(stall_s, on_stall)
         try:
             async with asyncio.timeout(stall_s + self._settings.stage_timeout):

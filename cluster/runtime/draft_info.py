@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
-from cluster.config.parts import MTP, NGRAM
+from cluster.engine.speculation.registry import DRAFTERS
 from cluster.errors import ConfigError, ModelError
 from cluster.plan.choosing.planner import context_length
 from cluster.plan.costs import Costs
@@ -34,7 +34,7 @@ def inspect_draft(
     target: ModelSource, model: ModelDescription, settings: PipelineSettings
 ) -> DraftInfo | None:
     """None if the settings name no draft model."""
-    if settings.model.draft is None or settings.model.draft in (NGRAM, MTP):
+    if settings.model.draft is None or settings.model.draft in DRAFTERS:
         return None
     from cluster.model.hf.families import read_family
     from cluster.model.hf.traced_model import TracedModel
@@ -46,9 +46,8 @@ def inspect_draft(
         description = TracedModel(source.folder(), quantize).describe("auto")
         source.check_access()
     except ModelError as error:
-        raise ModelError(
-            f"the draft is not '{NGRAM}', '{MTP}' or a usable model: {error}"
-        ) from error
+        named = ", ".join(map(repr, DRAFTERS))
+        raise ModelError(f"the draft is not {named} or a usable model: {error}") from error
     if description.has_state:
         raise ConfigError(f"{settings.model.draft} cannot be a draft, since it has recurrent state")
     ours, theirs = _vocabulary(target), _vocabulary(source)

@@ -7,7 +7,6 @@ from typing import Any
 
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
 from cluster.errors import PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
@@ -105,7 +104,7 @@ class EngineLoop:
 
     def _schedule(self) -> None:
         scheduler, chain = self.scheduler, self._chain
-        if chain and (stale := scheduler.newly_stale()):
+        if chain and scheduler.in_flight and (stale := scheduler.newly_stale()):
             chain.cancel(stale)
         while chain and not self._is_paused and (batch := scheduler.next_batch()):
             self._sent[batch.id] = batch, self._clock.monotonic(), len(self._sent) + 1
@@ -142,6 +141,6 @@ class EngineLoop:
         if sent_s > self._disturbed_s:
             turn_s = (back_s - sent_s) / max(in_flight, len(chain.plan.stages))
             self.window.add(batch, result, turn_s)
-        if isinstance(self.scheduler, SpeculativeScheduler):
+        if speculator := self.scheduler.speculator:
             work_s = sum(span.end_s - span.start_s for span in result.spans)
-            self.scheduler.timings.add(trace.tokens, work_s, back_s - sent_s)
+            speculator.timings.add(trace.tokens, work_s, back_s - sent_s)

@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cluster.config import PipelineSettings
-from cluster.config.parts import MTP
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
-from cluster.engine.speculation.model import ModelDrafter
-from cluster.engine.speculation.mtp import MtpDrafter
-from cluster.engine.speculation.ngram import NgramDrafter
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
+from cluster.engine.speculation.registry import DRAFTERS
+from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
@@ -39,7 +36,7 @@ class Pipeline:
     ) -> None:
         self.model, self.settings, self.replica = model, settings, replica
         self.max_model_len = context_length(model.description, settings)
-        self.scheduler = _scheduler_for(model, settings)
+        self.scheduler = Scheduler(0, 1, 1, settings.scheduler.max_seqs)  # A chain brings its pool.
         self._executor, self._clock = executor, executor.clock
         self._status, self._tasks = Status(self._clock), Tasks(lambda why: self._end("failed", why))
         self._engine_loop = EngineLoop(self.scheduler, self._clock, self._tasks.spawn)
@@ -87,7 +84,11 @@ class Pipeline:
             )
             ratings = Ratings(supervisor, self.replica)
             self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, ratings)
-            self._draft = DraftHost(model.draft, supervisor, self._tasks) if model.draft else None
+            if model.draft:
+                self._draft = DraftHost(model.draft, supervisor, self._tasks)
+                self.scheduler.speculator = self._draft.speculator
+            elif settings.model.draft:
+                self.scheduler.speculator = Speculator(DRAFTERS[settings.model.draft]())
             starting = supervisor.start(plan, self._report, self._start_draft)
             await asyncio.gather(starting, executor.run_blocking(also))
             self._report("")
@@ -228,15 +229,16 @@ class Pipeline:
         }
 
     def _describe_draft(self) -> dict[str, Any] | None:
-        if not isinstance(scheduler := self.scheduler, SpeculativeScheduler):
+        if not self.settings.model.draft:
             return None
+        speculator = self.scheduler.speculator  # None until there is a plan.
         return {
             "model": self.settings.model.draft,
             "is_ready": self._draft.is_ready if self._draft else not self.model.draft,
             "pid": self._draft and self._draft.pid,
-            "drafted_tokens": scheduler.drafted,
-            "accepted_tokens": scheduler.accepted,
-            "cancelled_batches": scheduler.cancelled,
+            "drafted_tokens": speculator.drafted if speculator else 0,
+            "accepted_tokens": speculator.accepted if speculator else 0,
+            "cancelled_batches": self.scheduler.cancelled,
         }
 
     async def _fail_with_the_cluster(self) -> None:
@@ -262,16 +264,3 @@ class Pipeline:
             self._draft.close()
         if self._supervisor:
             self._supervisor.close()
-
-
-def _scheduler_for(model: ModelInfo, settings: PipelineSettings) -> Scheduler:
-    """It has no KV pool until a chain is attached."""
-    max_seqs, target = settings.scheduler.max_seqs, model.description
-    if draft := model.draft:
-        vocab_sizes = draft.description.vocab_size, target.vocab_size
-        drafter = ModelDrafter(draft.context, *vocab_sizes, settings.cache.prefix_cache_tokens != 0)
-        return SpeculativeScheduler(drafter, 0, 1, 1, max_seqs)
-    if settings.model.draft:
-        own = MtpDrafter() if settings.model.draft == MTP else NgramDrafter()
-        return SpeculativeScheduler(own, 0, 1, 1, max_seqs)
-    return Scheduler(0, 1, 1, max_seqs)

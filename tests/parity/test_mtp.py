@@ -9,8 +9,9 @@ from transformers.modeling_layers import MtpModel
 
 from cluster.config import load_settings
 from cluster.engine.request import Request
+from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.mtp import MtpDrafter
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
+from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import ConfigError, ModelError
 from cluster.messages import BatchResult, Chunk, Sampling
 from cluster.runtime.model_info import inspect_model
@@ -51,7 +52,8 @@ def test_guesses_that_are_right_or_wrong_change_no_token(tmp_path, family):
         (0, 2, 4),
         mtp=True,
     )
-    scheduler = SpeculativeScheduler(MtpDrafter(), 16, 2, 32, 2, chain.pools())
+    scheduler = Scheduler(16, 2, 32, 2, chain.pools())
+    scheduler.speculator = speculator = Speculator(MtpDrafter())
     chain.allocate(16, scheduler.pools)
     prompts = [[token % 4 for token in prompt] for prompt in PROMPTS[1:3]]
     requests = [Request(list(prompt), len(prompt) + 24, Sampling()) for prompt in prompts]
@@ -62,7 +64,7 @@ def test_guesses_that_are_right_or_wrong_change_no_token(tmp_path, family):
             scheduler.complete(BatchResult(batch.id, chain.step(batch.chunks)))
     for prompt, request in zip(prompts, requests, strict=True):
         assert request.tokens == prompt + tiny.oracle_greedy(model, prompt, 24)
-    assert 0 < scheduler.accepted < scheduler.drafted
+    assert 0 < speculator.accepted < speculator.drafted
 
 
 def test_the_plan_counts_the_layer_its_kv_and_the_embedding(tmp_path):

@@ -249,7 +249,7 @@ class Simulation:
                 "failed moves": events["move_failed"],
                 "preemptions": scheduler.preemptions,
                 "prefix cache hits": scheduler.prefix_hits,
-                "draft tokens accepted": getattr(scheduler, "accepted", 0),
+                "draft tokens accepted": getattr(scheduler.speculator, "accepted", 0),
                 "virtual seconds": round(self.world.clock.monotonic()),
             }
         )

@@ -11,7 +11,7 @@ from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Scheduler
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
+from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import RequestError
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling, blocks_for
@@ -146,7 +146,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
     running, most_tokens = draw.randint(1, 8), draw.choice([3, 20, 1000, 1000])
     scheduler = Scheduler(blocks, stages, budget, running, pools := random_pools(draw, running))
     if draft_host := draft_host and draft_host(draw):
-        scheduler = SpeculativeScheduler(draft_host.drafter, blocks, stages, budget, running, pools)
+        scheduler.speculator = Speculator(draft_host.drafter)
     cached, common = draw.choice([0, 1, 9, 9]), [draw.randrange(VOCAB) for _ in range(80)]
     scheduler.switch(blocks, stages, budget, cached=cached)
     pipeline, late, counts = FakePipeline(stages, blocks, most_tokens, pools), [], Counter()

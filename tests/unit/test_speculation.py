@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter, deque
+from itertools import islice, repeat
 
 import pytest
 
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import DraftToken
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.speculation.drafter import Drafter, DraftToken
 from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.policy import Timings
-from cluster.engine.speculation.scheduler import SpeculativeScheduler
+from cluster.engine.speculation.speculator import Speculator
 from cluster.messages import BatchResult, Sample, Sampling
 from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, edited, simulate_all
 
@@ -22,11 +24,13 @@ class CheckedDrafter(ModelDrafter):
     """Its model is the target itself, so a draft token that is wrong by accident shows bad KV."""
 
     def propose(self, request, draft_tokens):
-        answer = super().propose(request, draft_tokens)
-        if isinstance(answer, DraftToken) and answer.confidence == 1:
-            logits_edits = request.next_sampling(draft_tokens).logits_edits
-            assert answer.token_id == edited([*request.tokens, *draft_tokens], logits_edits)
-        return answer
+        run = super().propose(request, draft_tokens)
+        for answer in islice(run, 1):  # It calls this again for the next.
+            if isinstance(answer, DraftToken) and answer.confidence == 1:
+                logits_edits = request.next_sampling(draft_tokens).logits_edits
+                assert answer.token_id == edited([*request.tokens, *draft_tokens], logits_edits)
+            yield answer
+        yield from run
 
 
 class FakeDraftHost:
@@ -41,7 +45,7 @@ class FakeDraftHost:
     def turn(self, scheduler, pipeline):
         """True if the engine may have something new to send."""
         draw, drafter = self._draw, self.drafter
-        scheduler.timings.trip_s = 1.0
+        scheduler.speculator.timings.trip_s = 1.0
         pipeline.cancelled |= {batch for batch in scheduler.newly_stale() if draw.random() < 0.8}
         self._counts["skipped"] += pipeline.skipped
         pipeline.skipped = 0
@@ -63,9 +67,9 @@ class FakeDraftHost:
         if self._step:
             self._answer()
         assert self.drafter.kv.main.free == self.drafter.blocks
-        return self._counts + Counter(
-            right=scheduler.accepted, wrong=scheduler.drafted - scheduler.accepted
-        )
+        drafted, right = scheduler.speculator.drafted, scheduler.speculator.accepted
+        assert not scheduler.speculator._ahead
+        return self._counts + Counter(right=right, wrong=drafted - right)
 
     def _answer(self):
         draw, samples = self._draw, []
@@ -91,19 +95,18 @@ def test_no_draft_token_reaches_the_prefix_cache_or_outlasts_a_preemption():
     assert min(counts[kind] for kind in ("right", "wrong", "hits", "preemptions")) > 5, counts
 
 
-class Counting:
+class Counting(Drafter):
     """The model counts upwards. So does this draft, but for the tokens in `misses`."""
 
     def __init__(self, propose_s=0.0, misses=()):
         self.propose_s, self.misses, self.calls = propose_s, misses, 0
 
     def propose(self, request, draft_tokens):
-        self.calls += 1
-        token = [*request.tokens, *draft_tokens][-1] + 1
-        return DraftToken(-token if token in self.misses else token, 0.95)
-
-    def observe(self, request, sample):
-        pass
+        token = [*request.tokens, *draft_tokens][-1]
+        while True:
+            self.calls += 1
+            token = -(token + 1) if token + 1 in self.misses else token + 1
+            yield DraftToken(token, 0.95)
 
     def forget(self, request):
         pass
@@ -111,8 +114,9 @@ class Counting:
 
 def started(drafter, depth, requests=1, width=4):
     """Each request has had its first token."""
-    scheduler = SpeculativeScheduler(drafter, 900, depth, 64, 64)
-    scheduler.timings.trip_s, scheduler.timings.width = 1.0, width
+    scheduler = Scheduler(900, depth, 64, 64)
+    scheduler.speculator = speculator = Speculator(drafter)
+    speculator.timings.trip_s, speculator.timings.width = 1.0, width
     for _ in range(requests):
         scheduler.add(Request([0], 999, Sampling()))
     answer(scheduler, scheduler.next_batch())
@@ -130,13 +134,13 @@ def rows(batch):
 
 def run(scheduler, steps):
     """The draft tokens that were sent in so many steps."""
-    flying, before = deque(), scheduler.drafted
+    flying, before = deque(), scheduler.speculator.drafted
     for _ in range(steps):
         flying += iter(scheduler.next_batch, None)
         answer(scheduler, flying.popleft())
     for batch in flying:
         answer(scheduler, batch)
-    return scheduler.drafted - before
+    return scheduler.speculator.drafted - before
 
 
 def test_draft_tokens_fill_the_pipe_and_those_behind_a_wrong_one_are_cancelled():
@@ -189,9 +193,9 @@ def test_drafting_stops_while_draft_tokens_miss_and_returns_when_they_hit(propos
 @pytest.mark.parametrize(("propose_s", "waits"), [(0.05, True), (0.9, False)])
 def test_a_token_waits_only_for_a_draft_that_is_quick_enough(propose_s, waits):
     scheduler = started(drafter := Counting(propose_s), depth=2)
-    drafter.propose = lambda *_: "soon"
+    drafter.propose = lambda *_: iter(["soon"])
     assert (scheduler.next_batch() is None) == waits
-    drafter.propose = lambda *_: None
+    drafter.propose = lambda *_: iter([])
     assert (scheduler.next_batch() is None) != waits
 
 
@@ -216,8 +220,17 @@ def test_one_late_step_does_not_keep_batches_narrow():
 @pytest.mark.parametrize(("width", "sent"), [(2, [1]), (8, [1, 2])])
 def test_a_doubtful_draft_token_rides_only_where_rows_are_cheap(width, sent):
     scheduler = started(drafter := Counting(), depth=1, width=width)
-    drafter.propose = lambda *_: DraftToken(2, 0.2)
+    drafter.propose = lambda *_: repeat(DraftToken(2, 0.2))
     assert rows(scheduler.next_batch()) == sent
+
+
+@pytest.mark.parametrize(
+    ("tokens", "verdict"), [([2, 3], (2, False)), ([2, 3, 9], (2, True)), ([9], (0, True))]
+)
+def test_a_run_may_be_verified_at_once(tokens, verdict):
+    scheduler = started(Counting(), depth=1)
+    assert rows(scheduler.next_batch()) == [1, 2, 3, 4]
+    assert scheduler.speculator.verify(*scheduler.running, list(map(Sample, tokens))) == verdict
 
 
 def test_draft_tokens_steer_as_the_same_tokens_would_and_leave_no_trace():
@@ -234,6 +247,8 @@ def test_draft_tokens_steer_as_the_same_tokens_would_and_leave_no_trace():
 
 def test_ngram_continues_the_longest_match_and_then_its_own_draft_tokens():
     drafter, request = NgramDrafter(), Request([1, 2, 3, 70_000, 9, 3, 5, 8], 99, Sampling())
-    assert drafter.propose(request, []) is None
+    assert not list(drafter.propose(request, []))
     request.tokens += [1, 2]
-    assert [drafter.propose(request, past).token_id for past in ([], [3], [4, 3])] == [3, 70_000, 5]
+    runs = (islice(drafter.propose(request, past), 3) for past in ([], [3], [4, 3]))
+    expected = [[3, 70_000, 9], [70_000, 9, 3], [5, 8, 1]]
+    assert [[one.token_id for one in run] for run in runs] == expected

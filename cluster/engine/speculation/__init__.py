@@ -1,5 +1,5 @@
 """Speculative decoding: draft tokens go down the chain right behind the last real token.
 
-`scheduler.py` sends and verifies them, `policy.py` says how many are worth it, and `ngram.py` and
-`model.py` each propose them, behind the interface in `drafter.py`.
+`speculator.py` sends and verifies them, and `policy.py` says how many are worth it. They come from
+a `Drafter`: one of `registry.py`, or the draft model of `model.py`.
 """

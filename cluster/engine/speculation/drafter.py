@@ -1,7 +1,8 @@
 """The interface of whatever proposes draft tokens."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from cluster.engine.request import Request
 from cluster.messages import Sample
@@ -12,19 +13,19 @@ class DraftToken(NamedTuple):
     confidence: float  # From 0 to 1, by the drafter's own account.
 
 
-# "soon" means that a token is coming and is worth waiting for. None means do not wait.
-Proposal = DraftToken | Literal["soon"] | None
+# It is read only as far as is worth it. "soon" ends it: more is coming, and is worth waiting for.
+Run = Iterator[DraftToken | Literal["soon"]]
 
 
-class Drafter(Protocol):
-    @property
-    def propose_s(self) -> float:
-        """How long it takes to propose one token."""
+class Drafter(ABC):
+    propose_s = 0.0  # How long it takes to propose one token.
 
-    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
-        """The token after the request's tokens and `draft_tokens`. It never blocks."""
+    @abstractmethod
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Run:
+        """The tokens after the request's own and `draft_tokens`. It never blocks."""
 
-    def observe(self, request: Request, sample: Sample) -> None:
-        """`sample` is about to be appended to the request's tokens."""
+    def observe(self, request: Request, sample: Sample) -> None:  # noqa: B027
+        """`sample` is about to become the request's last token."""
 
+    @abstractmethod
     def forget(self, request: Request) -> None: ...

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cluster.cache_spec import PoolSpec
 from cluster.engine.kv_cache import Allocation, KVCacheManager
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import DraftToken, Proposal
+from cluster.engine.speculation.drafter import Drafter, DraftToken, Run
 from cluster.messages import Chunk, Sample, blocks_for
 
 _STEP_TOKENS = 64  # A long prompt is prefilled in chunks of this size, in the background.
@@ -37,7 +37,7 @@ class _DraftKV:
         return wanted[agreed:]
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Call `next_step`, then `complete` or `lose_kv`. One step runs at a time."""
 
     def __init__(
@@ -52,27 +52,20 @@ class ModelDrafter:
         self._running: list[tuple[Request, _DraftKV, Chunk]] = []
         self.lose_kv()
 
-    @property
-    def propose_s(self) -> float:
-        return min(self._step_s, default=0.0)
-
-    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
-        if len(request.tokens) + len(draft_tokens) > self._context:
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Run:
+        if (length := len(request.tokens) + len(draft_tokens)) > self._context:
             self.forget(request)
-            return None
-        if not self.is_answering:
-            return None
-        copy = self._copies.get(request) or self._begin(request)
-        lacking = copy.align(request.tokens, draft_tokens)
-        if not lacking and copy.answer:
-            return copy.answer if 0 <= copy.answer.token_id < self._target_vocab_size else None
-        if not self.kv.grow(copy.allocation, blocks_for(len(request.tokens) + len(draft_tokens))):
-            return None
-        self._asked[request] = list(draft_tokens)
-        return "soon" if len(lacking) <= _STEP_TOKENS else None
-
-    def observe(self, request: Request, sample: Sample) -> None:
-        """It reads the request's tokens when it is asked."""
+        elif self.is_answering:
+            copy = self._copies.get(request) or self._begin(request)
+            lacking = copy.align(request.tokens, draft_tokens)
+            if not lacking and (answer := copy.answer):
+                if 0 <= answer.token_id < self._target_vocab_size:
+                    yield answer
+                    yield from self.propose(request, [*draft_tokens, answer.token_id])
+            elif self.kv.grow(copy.allocation, blocks_for(length)):
+                self._asked[request] = list(draft_tokens)
+                if len(lacking) <= _STEP_TOKENS:
+                    yield "soon"
 
     def forget(self, request: Request) -> None:
         self._asked.pop(request, None)
@@ -94,6 +87,7 @@ class ModelDrafter:
         self._asked.clear()  # The scheduler asks again for the tokens that it still wants.
         if all(len(chunk.token_ids) <= 2 for *_, chunk in running):
             self._step_s.append(took_s)
+            self.propose_s = min(self._step_s)
         for request, copy, chunk in running:
             if chunk.sampling:
                 sample = next(rest)

@@ -4,20 +4,17 @@ import math
 from collections.abc import Sequence
 
 from cluster.engine.request import Request
-from cluster.engine.speculation.drafter import DraftToken, Proposal
+from cluster.engine.speculation.drafter import Drafter, DraftToken, Run
 from cluster.messages import Sample
 
 
-class MtpDrafter:
-    propose_s = 0.0
-
+class MtpDrafter(Drafter):
     def __init__(self) -> None:
         self._guesses: dict[Request, tuple[int, float] | None] = {}
 
-    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Proposal:
-        if draft_tokens or not (guess := self._guesses.get(request)):
-            return None
-        return DraftToken(guess[0], math.exp(guess[1]))
+    def propose(self, request: Request, draft_tokens: Sequence[int]) -> Run:
+        if not draft_tokens and (guess := self._guesses.get(request)):
+            yield DraftToken(guess[0], math.exp(guess[1]))
 
     def observe(self, request: Request, sample: Sample) -> None:
         self._guesses[request] = sample.guess
