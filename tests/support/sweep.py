@@ -26,7 +26,7 @@ from tests.support import tiny
 from tests.support.in_process import assert_right_at_every_cut
 from tests.support.tiny_configs import tiny_config
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 MARK = "<!-- The sweep writes everything below. -->"
 DECODERS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _ROW = re.compile(r"^\| `(\S+)` \| (supported|refused) \| (.*) \|$", re.MULTILINE)
