@@ -1,14 +1,16 @@
 """This checkout's speed against another commit's: `python -m benchmarks.compare COMMIT`.
 
-Both serve at once, and take turns while the other is frozen.
+Both serve at once, and take turns while the other is frozen. The rows are `benchmarks.speed`'s.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 import time
 from collections.abc import Iterator
+from itertools import groupby
 from statistics import geometric_mean, median, stdev
 from typing import NamedTuple
 
@@ -16,13 +18,16 @@ import psutil
 
 from benchmarks.launch import checkout_of, served
 from benchmarks.processes import frozen
-from benchmarks.speed import FLAGS, THAW_S
+from benchmarks.speed import FLAGS, ROWS, THAW_S
 from benchmarks.speed_report import table
 from benchmarks.workloads import (
+    EXPERT_MODEL,
     MODEL,
     WARM_UP,
     WORKLOADS,
     Workload,
+    post,
+    prompt,
     tokens_per_second,
     wait_for_mirror,
 )
@@ -54,9 +59,16 @@ def rate(running: Server, other: Server, work: Workload) -> float:
     return found
 
 
+def is_same_output(ours: Server, theirs: Server) -> bool:
+    """To the last bit of each logprob."""
+    body = {"prompt": prompt(10), "max_tokens": 24, "seed": 1, "logprobs": 3, "echo": True}
+    one, other = (json.load(post(own.port, "/v1/completions", body)) for own in (ours, theirs))
+    return one["choices"] == other["choices"]
+
+
 def row(name: str, ours: Server, theirs: Server, rounds: int) -> list[str]:
     # One wave at a time: the shorter the turns, the less the machine drifts between them.
-    work, pairs = WORKLOADS[name]._replace(waves=1), []
+    work, pairs = WORKLOADS[ROWS[name].workload]._replace(waves=1), []
     for number in range(rounds):
         order = -1 if number % 2 else 1
         turns = [(ours, theirs), (theirs, ours)][::order]
@@ -72,18 +84,23 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:3])
     parser.add_argument("--their-flag", action="append", default=[], help="for the commit's server")
     given = parser.parse_args()
     if given.rounds < 2:
         parser.error("--rounds should be at least 2")
-    with (
-        checkout_of(given.commit) as folder,
-        server(given.model, os.getcwd()) as ours,
-        server(given.model, folder, *given.their_flag) as theirs,
-    ):
-        rows = [row(name, ours, theirs, given.rounds) for name in given.workloads]
-    table(["Workload", "This checkout", given.commit, "Ratio, with its standard error"], rows)
+    rows = []
+    with checkout_of(given.commit) as folder:
+        for _, [*names] in groupby(given.rows, lambda name: ROWS[name][:3]):
+            model = EXPERT_MODEL if ROWS[names[0]].has_experts else given.model
+            flags = ROWS[names[0]].flags
+            with (
+                server(model, os.getcwd(), *flags) as ours,
+                server(model, folder, *flags, *given.their_flag) as theirs,
+            ):
+                output = "same" if is_same_output(ours, theirs) else "differs"
+                rows += [[*row(name, ours, theirs, given.rounds), output] for name in names]
+    table(["Row", "This checkout", given.commit, "Ratio, with its standard error", "Output"], rows)
 
 
 if __name__ == "__main__":

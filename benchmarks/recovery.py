@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--hosts", action="store_true")
-    parser.add_argument("--against", metavar="COMMIT", help="time its short context too")
+    parser.add_argument("--against", metavar="COMMIT", help="time it too, on one node")
     given = parser.parse_args()
     print(
         "| Server | Context | Median pause | Range | Ratio to the first row |\n" + "|---" * 5 + "|"
@@ -128,7 +128,8 @@ def main() -> None:
         found = run(hits)
     if given.against:
         with checkout_of(given.against) as folder, on_one_node(folder) as run:
-            row(given.against, SHORT, run(pauses, SHORT, given.rounds), short)
+            for length in SHORT, LONG:
+                row(given.against, length, run(pauses, length, given.rounds), short)
     print(
         "\nOf {} repeated tokens, {} are cached, {} after a kill and {} after a move".format(
             PREFIX, *found

@@ -38,6 +38,11 @@ class Row(NamedTuple):
     has_experts: bool
     workload: str
 
+    @property
+    def flags(self) -> list[str]:
+        rounding = [f"--quantize={self.quantize}", "--activations=int8"] if self.quantize else []
+        return [f"--stages={self.stages}", *rounding]
+
 
 _SERVERS = {
     "": (2, None, False, ("solo", "long", "crowd", "deep")),
@@ -68,12 +73,11 @@ class Comparison:
 
     def serve(self, names: list[str], with_usage: bool) -> None:
         stages, quantize, has_experts, _ = ROWS[names[0]]
-        rounding = [f"--quantize={quantize}", "--activations=int8"] if quantize else []
         self._peer = self._peer._replace(model=EXPERT_MODEL if has_experts else self._dense)
         self._models[has_experts] = inspect_model(load_settings(self._peer.model)).description
         self._peer.file(KINDS[quantize])
         launched = time.monotonic()
-        with served(self._peer.model, f"--stages={stages}", *FLAGS, *rounding) as port:
+        with served(self._peer.model, *ROWS[names[0]].flags, *FLAGS) as port:
             self._start_s = time.monotonic() - launched
             run(port, WORKLOADS["long"] if stages > 1 else WARM_UP)
             for name in names:
