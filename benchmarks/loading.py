@@ -20,6 +20,7 @@ from cluster.kernels.cpu.precompile import ensure_compiled
 from cluster.messages import Chunk
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.weightless import own_tensors
+from cluster.model.spec import StageSpec
 from cluster.model.stage import Stage
 
 BLOCK, LAYER = 128, (1, 2)
@@ -69,7 +70,8 @@ def trace(folder: Path) -> None:
 
 
 def load_and_step(folder: Path) -> None:
-    stage = Stage(ModelSource.find(str(folder)), [LAYER], threads=2)
+    stage = Stage(StageSpec(ModelSource.find(str(folder)), [LAYER], threads=2))
+    stage.warm_up()
     hidden = np.ones((4, 7168), np.float32)
     output = stage.step(LAYER, [Chunk([0] * 4, 0, [0], None)], {"hidden": hidden})
     assert isinstance(output, dict) and np.isfinite(output["hidden"]).all()

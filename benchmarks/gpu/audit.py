@@ -22,6 +22,8 @@ from benchmarks.gpu.launches import Launch, intercepted
 from benchmarks.gpu.models import NAMES, config_of, random_stage
 from benchmarks.gpu.speed import WORKLOADS, Workload, median_seconds
 from cluster.kernels.gpu import cuda
+from cluster.model.backends.base import Wanted
+from cluster.model.steps.cuda import GraphStep
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh"}
 _KERNELS = {"topk": 2}  # On CUDA it selects, and then sorts.
@@ -88,7 +90,8 @@ def decode_step(kind: str, quantize: str | None, layers: int) -> Dispatched:
     config = config_of(kind, tiny=True, num_hidden_layers=layers)
     stage = random_stage(config, "interpreter", 2, quantize=quantize, max_graph_seqs=2)
     chunks = Workload("", 2, 5, 1).chunks(config.vocab_size)
-    if not stage.graphs.covers((0, layers), chunks):
+    step = stage.compiler.steps[0, layers]
+    if not (isinstance(step, GraphStep) and step.covers(chunks, Wanted(logits=True))):
         raise RuntimeError("the step would not be a CUDA graph")
     with counted() as counts:  # On a CPU, replaying a graph dispatches all that it would hold.
         stage.step((0, layers), chunks, {})

@@ -11,6 +11,7 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import TensorInfo, Weights
 from cluster.kernels.gpu import cuda
+from cluster.model.spec import StageSpec
 from cluster.model.stage import Stage
 
 NAMES = {"dense": "Llama 3.1 8B", "experts": "Qwen3-30B-A3B"}
@@ -77,7 +78,10 @@ def random_stage(config: Any, device: str, blocks: int, **options: Any) -> Stage
     weights, layers = RandomWeights(config, cuda.find_device(device)), (0, config.num_hidden_layers)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        stage = Stage(ModelSource.find(folder), [layers], device=device, weights=weights, **options)
+        stage = Stage(
+            StageSpec(ModelSource.find(folder), [layers], device, **options), weights=weights
+        )
+    stage.warm_up()
     stage.allocate(blocks)
     for cache in stage._runner.caches.values():
         cache.keys.normal_()

@@ -134,8 +134,8 @@ def time_stagecoach(
     stage = random_stage(config, device, blocks, max_graph_seqs=rows, **options)
     system = f"Stagecoach, {options['quantize'] or options['dtype']}"
     layers = config.num_hidden_layers
-    graphs = "with" if stage.graphs else "WITHOUT"
-    print(f"{system}: {len(stage.fused_blocks)} of {layers} layers fused, {graphs} graphs")
+    graphs = "with" if stage.compiler.steps != stage.compiler.eager else "WITHOUT"
+    print(f"{system}: {len(stage.compiler.fused)} of {layers} layers fused, {graphs} graphs")
     for work in workloads:
         step = partial(stage.step, (0, layers), work.chunks(config.vocab_size), {})
         if errors := {sample.error for sample in step()} - {None}:

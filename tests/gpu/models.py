@@ -4,10 +4,9 @@ import random
 
 import torch
 
-from cluster.checkpoint.source import ModelSource
-from cluster.model.stage import Stage
 from tests.gpu import DEVICE
 from tests.support import tiny
+from tests.support.in_process import stage_of
 from tests.support.tiny_configs import settings_for
 
 WHOLE = (0, 2)
@@ -29,7 +28,7 @@ def save_two_layers(folder, family="llama", dtype=torch.float32, **overrides):
 
 
 def open_stage(model, ranges=(WHOLE,), blocks=8, **options):
-    stage = Stage(ModelSource.find(model), ranges, **{"device": DEVICE} | options)
+    stage = stage_of(model, ranges, **{"device": DEVICE} | options)
     stage.allocate(blocks, 2)
     return stage
 

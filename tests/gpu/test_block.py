@@ -86,7 +86,7 @@ def test_the_gate(dtype):
 )
 def test_the_trial_accepts_only_the_same_arithmetic(tmp_path, family, changes, is_fused, dtype):
     stage = open_stage(save_two_layers(tmp_path, family, **changes), dtype=dtype, max_graph_seqs=0)
-    assert list(stage.fused_blocks) == list(range(*WHOLE)) * is_fused
+    assert sorted(stage.compiler.fused) == list(range(*WHOLE)) * is_fused
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -95,7 +95,8 @@ def test_joined_weights_are_held_once_and_stay_put_for_the_next_stage(tmp_path, 
     model, options = save_two_layers(tmp_path), {"quantize": quantize, "max_graph_seqs": 0}
 
     def storages(stage):
-        attention = stage.fused_blocks[0].layer.self_attn
+        assert 0 in stage.compiler.fused
+        attention = stage._traced_model.layers[0].self_attn
         matrices = [getattr(attention, f"{name}_proj").product.matrix for name in "qk"]
         return {(m.codes if quantize else m.weight).untyped_storage().data_ptr() for m in matrices}
 

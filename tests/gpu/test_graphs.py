@@ -8,14 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.launches import intercepted
-from cluster.checkpoint.source import ModelSource
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling
-from cluster.model.cuda_graphs import bucket_sizes
+from cluster.model.backends.base import BOUNDARY, Wanted
 from cluster.model.runner import Runner
-from cluster.model.stage import Stage
+from cluster.model.steps.cuda import bucket_sizes
 from tests.gpu import DEVICE, ON_GPU
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
+from tests.support.in_process import stage_of, steps_of
 
 FIRST, LAST = (0, 1), (1, 2)
 EXACT = {"device": DEVICE, "dtype": "float32"}
@@ -64,8 +64,8 @@ def model(tmp_path_factory):
 
 
 def through_both_ranges(stage, chunks):
-    boundary = stage.forward(FIRST, chunks, {})
-    return boundary["hidden"], stage.forward(LAST, chunks, boundary)["logits"]
+    boundary = stage.step(FIRST, chunks, {})
+    return boundary["hidden"], stage.forward(LAST, chunks, boundary).logits
 
 
 def test_bucket_sizes():
@@ -89,8 +89,7 @@ def test_bucket_sizes():
 def test_replays_equal_eager_steps_and_outlive_later_ones(tmp_path, family, taped, monkeypatch):
     model = save_two_layers(tmp_path, family)
     eager, graphed = (
-        Stage(ModelSource.find(model), [FIRST, LAST], max_graph_seqs=most, **EXACT)
-        for most in (0, 4)
+        stage_of(model, [FIRST, LAST], max_graph_seqs=most, **EXACT) for most in (0, 4)
     )
     chunk = partial(Chunk, sampling=Sampling())
     prompts = zip(random_prompts(3, 31, 2), (0, 3, 2), strict=True)
@@ -121,19 +120,21 @@ def test_padding_rows_write_only_to_the_spare_block(model):
 
 
 def test_other_batches_run_eagerly(model):
-    graphs = open_stage(model, [FIRST, LAST], max_graph_seqs=2).graphs
+    steps = open_stage(model, [FIRST, LAST], max_graph_seqs=2).compiler.steps
+    first = partial(steps[FIRST].covers, wanted=BOUNDARY)
+    last = partial(steps[LAST].covers, wanted=Wanted(logits=True))
     decode, unsampled = Chunk([1], 0, [0], Sampling()), Chunk([1], 0, [1], None)
-    assert graphs.covers(LAST, [decode] * 2) and graphs.covers(FIRST, [decode, unsampled])
-    assert not graphs.covers(LAST, [decode] * 3)
-    assert not graphs.covers(LAST, [decode, unsampled])
-    assert not graphs.covers(FIRST, [decode, Chunk([1, 2], 0, [1], None)])
+    assert last([decode] * 2) and first([decode, unsampled])
+    assert not last([decode] * 3) and not last([decode], wanted=Wanted(logits_of=True))
+    assert not last([decode, unsampled])
+    assert not first([decode, Chunk([1, 2], 0, [1], None)])
 
 
 def assert_falls_back(model, caplog, reason):
     stage, decode = open_stage(model), [Chunk([1], 0, [0], Sampling())]
     stage.allocate(4)
     [warning] = [record.message for record in caplog.records if "CUDA graphs" in record.message]
-    assert stage.graphs is None and reason in warning
+    assert steps_of(stage) == {"EagerStep"} and reason in warning
     eager = open_stage(model, max_graph_seqs=0)
     assert stage.step(WHOLE, decode, {}) == eager.step(WHOLE, decode, {})
 
@@ -152,7 +153,7 @@ def test_a_capture_that_cuda_itself_refuses(model, taped, monkeypatch, caplog):
 
     def run_and_read(*args, **options):
         output = run(*args, **options)
-        next(iter(output.values())).sum().item()
+        (output.hidden if output.logits is None else output.logits).sum().item()
         return output
 
     monkeypatch.setattr(Runner, "run", run_and_read)

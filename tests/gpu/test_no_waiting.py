@@ -13,6 +13,7 @@ from cluster.model.backends import cuda_sampler
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
 from tests.support import tiny
+from tests.support.in_process import steps_of
 
 FIRST, LAST = (0, 1), (1, 2)
 SAMPLING = Sampling(temperature=0.8, top_p=0.9, top_k=5, logprobs=2)
@@ -77,7 +78,7 @@ def on_meta(monkeypatch):
 def assert_only_samples_are_read(model, chunks, request):
     reads = request.getfixturevalue("on_meta")  # Patch only after the model is saved.
     stage = open_stage(model, [FIRST, LAST], max_graph_seqs=1)
-    assert stage.graphs
+    assert steps_of(stage) == {"GraphStep"}
     reads.clear()
     with DeviceOnly():
         boundary = stage.step(FIRST, chunks, {})
@@ -113,8 +114,8 @@ def test_cuda_sees_no_synchronisation(tmp_path, family, options):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for chunks in (MIXED, DECODES):
-            logits = stage.forward(LAST, chunks, stage.step(FIRST, chunks, {}))["logits"]
+            logits = stage.forward(LAST, chunks, stage.step(FIRST, chunks, {})).logits
             chosen = cuda_sampler.choose(logits, [(SAMPLING, 4)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert stage.graphs and chosen.isfinite().all()
+    assert steps_of(stage) == {"GraphStep"} and chosen.isfinite().all()

@@ -8,7 +8,7 @@ from tests.gpu import DEVICE, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, random_prompts, save_two_layers
 from tests.parity.gguf import samples
 from tests.parity.quantized.models import from_sample, rounded_twin
-from tests.support.in_process import Chain, assert_as_transformers
+from tests.support.in_process import Chain, assert_as_transformers, steps_of
 
 
 def assert_serves_as(folder, twin, **options):
@@ -29,7 +29,8 @@ def assert_serves_as(folder, twin, **options):
 )
 def test_rounded_while_loading(tmp_path, family):
     model = save_two_layers(tmp_path / "model", family, tie_word_embeddings=True)
-    assert assert_serves_as(model, rounded_twin(model, "int4"), quantize="int4").graphs
+    stage = assert_serves_as(model, rounded_twin(model, "int4"), quantize="int4")
+    assert steps_of(stage) == {"GraphStep"}
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from cluster.runtime.worker.actor import StageWorker
 from cluster.runtime.worker.session import Session, WorkerContext
 from tests.gpu import ON_GPU
 from tests.support import strict_nccl
+from tests.support.in_process import steps_of
 from tests.support.live import wait_until
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the stand-ins are for a machine with no GPU")
@@ -149,7 +150,7 @@ def test_aborts_that_wait_for_each_other_all_end():
 def test_halting_frees_the_graphs_that_would_block_an_abort(tiny_model):
     ranks = loaded([spec_of(tiny_model, 0, 1, rank=rank, ranks=2) for rank in range(2)])
     together(lambda session: (session.warm_up(), session.allocate(1)), ranks)
-    assert all(session.stage.graphs for session in ranks)
+    assert steps_of(*(session.stage for session in ranks)) == {"GraphStep"}
     together(Session.halt, ranks)
     assert together(Session.wait_halted, ranks) == [True, True]
     assert [group.has_ended for group in strict_nccl.groups] == [True, True]

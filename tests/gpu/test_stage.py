@@ -13,7 +13,12 @@ from cluster.model.layers import recurrent
 from tests.gpu import DEVICE, ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 from tests.support import tiny
-from tests.support.in_process import Chain, assert_as_transformers, assert_scores_as_transformers
+from tests.support.in_process import (
+    Chain,
+    assert_as_transformers,
+    assert_scores_as_transformers,
+    steps_of,
+)
 from tests.support.mtp import save_with_mtp
 
 EXACT = {"device": DEVICE, "dtype": "float32"}
@@ -41,7 +46,7 @@ def test_every_family(tmp_path, family):
     model, prompts = save_two_layers(tmp_path, family), random_prompts(39)
     chain = Chain(model, (0, 1, 2), max_graph_seqs=1, **EXACT)
     assert_as_transformers(model, prompts, chain.greedy(prompts, 8 if ON_GPU else 2, budget=64))
-    assert all(stage.graphs for stage in chain.stages)
+    assert steps_of(*chain.stages) == {"GraphStep"}
 
 
 @pytest.mark.slow
@@ -52,7 +57,7 @@ def test_experts_sinks_latents_state_and_shared_kv(tmp_path, family):
         model, (0, 1, tiny.oracle(model).config.num_hidden_layers), max_graph_seqs=2, **EXACT
     )
     assert_as_transformers(model, prompts, chain.greedy(prompts, 2, budget=10))
-    assert all(stage.graphs for stage in chain.stages)
+    assert steps_of(*chain.stages) == {"GraphStep"}
 
 
 @pytest.mark.slow
@@ -94,7 +99,7 @@ def test_mtp_and_int8_kv_as_on_a_cpu(tmp_path):
     skip_without_cpu_kernels()
     model, found = save_with_mtp(tmp_path, "glm4_moe"), []
     for options in {}, EXACT | {"max_graph_seqs": 1}:
-        chain = Chain(model, (0, 4), mtp=True, kv_dtype="int8", **options)
+        chain = Chain(model, (0, 4), head="mtp", kv_dtype="int8", **options)
         chain.allocate(1, chain.pools())
         chunks = Chunk([1, 2, 3], 0, [0], Sampling()), Chunk([4], 3, [0], Sampling())
         found.append([x for chunk in chunks for x in chain.step([chunk])[0].guess])
@@ -152,7 +157,7 @@ def test_a_boundary_of_any_kind_is_taken_and_left_unchanged(model, device):
     read_only.flags.writeable = False
     forms = [read_only, read_only.astype(np.float16), hidden.double().T.contiguous().T]
     forms += [hidden.to(TORCH_DEVICE, torch.bfloat16), hidden]
-    first, *rest = (stage.forward((1, 2), chunks, {"hidden": form})["logits"] for form in forms)
+    first, *rest = (stage.forward((1, 2), chunks, {"hidden": form}).logits for form in forms)
     assert all((logits == first).all() for logits in rest)
     assert np.array_equal(hidden, read_only)
 

@@ -103,10 +103,10 @@ def test_the_stages_work_at_the_same_time(llm, prompts):
 
 def test_nan_logits_fail_only_their_own_request(llm, expected):
     def spoiled(real, chunks):
-        logits = real()["logits"]
+        outputs = real()
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.sampling):
-            logits[row] *= float("nan") if chunk.token_ids[0] == 255 else 1
-        return {"logits": logits}
+            outputs.logits[row] *= float("nan") if chunk.token_ids[0] == 255 else 1
+        return outputs
 
     with altered(llm, [2], spoiled), ThreadPoolExecutor() as pool:
         others = pool.submit(llm.generate, PROMPTS, **OPTIONS)

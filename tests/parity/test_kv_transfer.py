@@ -15,12 +15,12 @@ from cluster.messages import Chunk, Sampling
 from cluster.model import kv_transfer
 from cluster.model.hf.trace import Trace
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.stage import Stage
 from cluster.runtime import saved_trace
 from cluster.runtime.transport import kv_stream, tcp
 from cluster.runtime.transport.messages import OfferedBlocks
 from cluster.runtime.worker.mirror_actor import MirrorWorker
 from tests.support import tiny
+from tests.support.in_process import stage_of
 
 PROMPT = list(range(40, 110))
 
@@ -28,8 +28,8 @@ PROMPT = list(range(40, 110))
 def logits(stages, chunk):
     boundary = {}
     for layers, stage in stages.items():
-        boundary = stage.forward(layers, [chunk], boundary)
-    return boundary["logits"]
+        boundary, found, _ = stage.forward(layers, [chunk], boundary)
+    return found
 
 
 def from_mirror(pools, manifest, by_tcp):
@@ -54,7 +54,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     source = ModelSource.find(tiny.save_model(tmp_path, family))
     trace = saved_trace.save(TracedModel(source.folder()))
     monkeypatch.setattr(kv_transfer, "_PIECE_BYTES", 1)
-    old = {layers: Stage(source, [layers], kv_dtype=kv_dtype) for layers in [(0, 1), (1, 4)]}
+    old = {layers: stage_of(source, [layers], kv_dtype=kv_dtype) for layers in [(0, 1), (1, 4)]}
     for stage in old.values():
         stage.allocate(9, 3)
     logits(old, Chunk(PROMPT, 0, [7, 2, 5], Sampling(), 2, None, [1, 8, 4]))
@@ -64,7 +64,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     monkeypatch.setattr(Weights, "read", None)
     monkeypatch.setattr(Trace, "__init__", None)  # Nor may the model be traced.
     new = {
-        layers: Stage(
+        layers: stage_of(
             source, [layers], kept=kept, kv_dtype=kv_dtype, traced_model=saved_trace.load(trace)
         )
         for layers in [(0, 3), (3, 4)]

@@ -25,7 +25,7 @@ from tests.support.mtp import save_with_mtp
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_guesses_are_those_of_transformers(tmp_path, family, monkeypatch):
     model, prompt = save_with_mtp(tmp_path, family), PROMPTS[2]
-    chain, sampling = Chain(model, (0, 3, 4), mtp=True), Sampling()
+    chain, sampling = Chain(model, (0, 3, 4), head="mtp"), Sampling()
     chain.allocate(2, chain.pools())
     chain.step([Chunk(prompt[:40], 0, [0, 1], None, next_token=prompt[40])])
     [sample] = chain.step([Chunk(prompt[40:], 40, [0, 1], sampling)])
@@ -50,7 +50,7 @@ def test_guesses_that_are_right_or_wrong_change_no_token(tmp_path, family):
     chain = Chain(
         model := save_with_mtp(tmp_path, family, vocab_size=4, bos_token_id=0, eos_token_id=1),
         (0, 2, 4),
-        mtp=True,
+        head="mtp",
     )
     scheduler = Scheduler(16, 2, 32, 2, chain.pools())
     scheduler.speculator = speculator = Speculator(MtpDrafter())
@@ -76,7 +76,7 @@ def test_the_plan_counts_the_layer_its_kv_and_the_embedding(tmp_path):
         intermediate_size=96,
         moe_intermediate_size=32,
     )
-    assert_planned_bytes(model, Chain(model, (0, 3, 4), mtp=True), draft="mtp")
+    assert_planned_bytes(model, Chain(model, (0, 3, 4), head="mtp"), draft="mtp")
 
 
 def test_a_model_without_the_layer_is_refused(tmp_path):
@@ -84,11 +84,11 @@ def test_a_model_without_the_layer_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="config names none"):
         inspect_model(load_settings(model, draft="mtp").pipeline)
     with pytest.raises(ModelError, match="checkpoint stores none"):
-        Chain(tiny.save_model(tmp_path, "deepseek_v3"), (3, 4), mtp=True)
+        Chain(tiny.save_model(tmp_path, "deepseek_v3"), (3, 4), head="mtp")
     model = save_with_mtp(tmp_path, "deepseek_v3")
     save_file(
         {k: v for k, v in load_file(Path(model, FILE)).items() if "hnorm" not in k},
         Path(model, FILE),
     )
     with pytest.raises(ModelError, match=r"cannot load the MTP layer.*hnorm"):
-        Chain(model, (3, 4), mtp=True)
+        Chain(model, (3, 4), head="mtp")

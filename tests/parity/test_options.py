@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from cluster.kernels.cpu.dense import matmul
-from cluster.model import scoring
+from cluster.model.heads import lm
 from serving.core.options import Options
 from tests.support import tiny
 from tests.support.in_process import PROMPTS
@@ -64,12 +64,14 @@ def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, mo
     monkeypatch.setattr(matmul, "product", product)
     generator.pipeline.reset(budget=512)
     _, reply = post(generator, prompt=[7] * 512, echo=True, logprobs=0, max_tokens=0)
-    assert (sum(sizes), max(sizes)) == (512, scoring.ROWS_AT_ONCE)
+    assert (sum(sizes), max(sizes)) == (512, lm.ROWS_AT_ONCE)
     assert reply["usage"]["completion_tokens"] == 0
 
 
 def test_a_head_that_cannot_run_apart_scores_in_one_pass(generator, tiny_model, monkeypatch):
-    flow = generator.pipeline.chain.stages[-1]._traced_model.trace.flow
+    stage = generator.pipeline.chain.stages[-1]
+    monkeypatch.setattr(stage.compiler, "steps", stage.compiler.eager)
+    flow = stage._traced_model.trace.flow
     monkeypatch.setattr(flow, "illegal_cuts", {4})
     [choice] = complete(generator, LONG, echo=True, logprobs=1, max_tokens=1)
     assert_scored_as_transformers(tiny_model, choice)

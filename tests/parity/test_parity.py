@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cluster.errors import ConfigError
 from cluster.model.backends.cpu_moe import FusedMoe
 from tests.support import tiny
-from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut
+from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut, steps_of
 
 
 def expected_from(model, prompts, count):
@@ -150,9 +150,9 @@ WIDE_EXPERTS = {"moe_intermediate_size": 64}  # A multiple of the kernels' panel
 def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family, options):
     model = tiny.save_model(tmp_path, family, **options)
     fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
-    assert all(stage.fused for stage in fused.stages)
-    assert "gemma" in family or all(stage.fused_steps for stage in fused.stages)
-    assert not any(stage.fused for stage in general.stages)
+    assert all(stage.compiler.fused for stage in fused.stages)
+    assert "gemma" in family or steps_of(*fused.stages) == {"FusedStep"}
+    assert not any(stage.compiler.fused for stage in general.stages)
     assert_same(found := fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
     other = Chain(model, (0, 1, 4), threads=2).greedy(PROMPTS[::-1], 8)[::-1]
     assert all(np.array_equal(a[1], b[1]) for a, b in zip(found, other, strict=True))
@@ -176,7 +176,7 @@ def test_experts_are_fused_though_their_layers_are_not(tmp_path, family):
     ],
 )
 def test_layers_that_only_look_common_are_not_fused(tmp_path, family, options):
-    assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].fused
+    assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].compiler.fused
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

@@ -10,9 +10,8 @@ from cluster.checkpoint.source import ModelSource
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Chunk, Sample, Sampling
-from cluster.model.stage import Stage
 from tests.support import tiny
-from tests.support.in_process import PROMPTS
+from tests.support.in_process import PROMPTS, stage_of
 
 POISON = -7
 
@@ -93,7 +92,7 @@ def hybrid(tmp_path_factory):
 @pytest.mark.slow
 def test_a_real_model_in_a_v_recovers_from_batches_that_fail_halfway(hybrid):
     source, ranges = ModelSource.find(hybrid), [(0, 1), (1, 2), (2, 3), (3, 4)]
-    outer, inner = Stage(source, ranges[::3]), Stage(source, ranges[1:3])
+    outer, inner = stage_of(source, ranges[::3]), stage_of(source, ranges[1:3])
     scheduler = Scheduler(6, 2, 32, max_running=2, pools=PoolSpec(state_slots=2))
     requests = [Request(list(prompt), len(prompt) + 4, Sampling()) for prompt in PROMPTS]
     for stage in outer, inner:
@@ -115,7 +114,7 @@ def test_a_real_model_in_a_v_recovers_from_batches_that_fail_halfway(hybrid):
 
 
 def test_a_stage_counts_its_state_and_refuses_a_chunk_without_a_slot(hybrid):
-    stage = Stage(ModelSource.find(hybrid), [(0, 1)])
+    stage = stage_of(hybrid, [(0, 1)])
     convolution, heads = (2 * 2 * 16 + 4 * 16) * 4, 4 * 16 * 16
     assert stage.state_bytes_per_request == 4 * (convolution + heads)
     needed = stage.weight_bytes + 3 * stage.state_bytes_per_request

@@ -20,7 +20,7 @@ from cluster.model.loading.tensor_plan import SPLIT_TYPES
 from tests.parity.gguf import samples
 from tests.parity.quantized.models import from_sample, rounded_twin
 from tests.support import tiny
-from tests.support.in_process import Chain, assert_as_transformers
+from tests.support.in_process import Chain, assert_as_transformers, steps_of
 
 CPU_WORKERS, GPU_WORKERS = slice(0, 4), slice(4, 6)
 WITHOUT_A_PLAN = ("gpt2", "opt", "stablelm")
@@ -79,7 +79,7 @@ def on_ranks(tmp_path_factory):
 
 def generate(group, model, cuts, quantize=None):
     chain = Chain(model, cuts, group=group, quantize=quantize)
-    assert not any(stage.fused for stage in chain.stages)
+    assert not any(stage.compiler.fused for stage in chain.stages)
     return chain.greedy(PROMPTS, 2, budget=32)
 
 
@@ -176,7 +176,11 @@ def generate_on_the_gpu_backend(group, model, prompts, failing_rank):
     capture = mock.Mock(side_effect=RuntimeError if group.rank() == failing_rank else lambda w: w)
     with mock.patch.object(cuda.Recorder, "capture", capture):
         results = chain.greedy(prompts, 2)
-    return results, bool(chain.stages[0].graphs), sys.modules.keys() & {"numba", "ray"}
+    return (
+        results,
+        steps_of(chain.stages[0]) == {"GraphStep"},
+        sys.modules.keys() & {"numba", "ray"},
+    )
 
 
 @pytest.mark.parametrize("failing_rank", [None, 1])

@@ -13,10 +13,10 @@ from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import Chunk, Sampling
 from cluster.model.loading import weight_cache
 from cluster.model.loading.weight_cache import WeightCache
-from cluster.model.stage import Stage
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.damage import damage, overwrite
+from tests.support.in_process import stage_of
 
 PLENTY = 10**9
 
@@ -31,14 +31,14 @@ def folder(tmp_path, monkeypatch):
 
 def load(model, most_bytes=PLENTY, resident_bytes=None, layers=4, **options):
     cache = WeightCache(source := ModelSource.find(model), "auto", most_bytes, resident_bytes)
-    stage = Stage(source, [(0, layers)], weight_cache=cache, **options)
+    stage = stage_of(source, [(0, layers)], weight_cache=cache, **options)
     cache.save(lambda: True)
     return stage
 
 
 def logits(stage, layers=4):
     stage.allocate(1)
-    return stage.forward((0, layers), [Chunk([5, 6, 7], 0, [0], Sampling(), 0)], {})["logits"]
+    return stage.forward((0, layers), [Chunk([5, 6, 7], 0, [0], Sampling(), 0)], {}).logits
 
 
 def mapped_bytes(folder):

@@ -16,6 +16,7 @@ from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult, Chunk, Sampling, Scoring
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.sampler import sample
+from cluster.model.spec import StageSpec
 from cluster.model.stage import Stage
 from tests.support import tiny
 
@@ -74,6 +75,21 @@ def trace_copies(source, quantize):
     return lambda: saved_trace.load(trace())
 
 
+def stage_of(model, ranges, warm=True, **options):
+    """`options` are fields of `StageSpec`, or arguments of `Stage`."""
+    source = model if isinstance(model, ModelSource) else ModelSource.find(str(model))
+    fields = {name: options.pop(name) for name in options.keys() & StageSpec._fields}
+    stage = Stage(StageSpec(source, ranges, **fields), **options)
+    if warm:
+        stage.warm_up()
+    return stage
+
+
+def steps_of(*stages):
+    """By name, since a GPU's tests cannot import the CPU's steps."""
+    return {type(step).__name__ for stage in stages for step in stage.compiler.steps.values()}
+
+
 class Chain:
     def __init__(self, model, cuts, devices=None, built=None, **options):
         """`devices` has one for each stage. `built` keeps stages, by range, for other chains."""
@@ -83,7 +99,7 @@ class Chain:
         built = {} if built is None else built
         traced = trace_copies(source, options.get("quantize"))
         for layers, own in zip(self.ranges, each, strict=True):
-            built[layers] = built.get(layers) or Stage(
+            built[layers] = built.get(layers) or stage_of(
                 source, [layers], traced_model=traced(), **options | own
             )
         self.stages = [built[layers] for layers in self.ranges]
@@ -117,10 +133,10 @@ class Chain:
             for batch in batches:
                 boundary = {}
                 for stage, layers in zip(self.stages, self.ranges, strict=True):
-                    boundary = stage.forward(layers, batch.chunks, boundary)
+                    boundary, found, _ = stage.forward(layers, batch.chunks, boundary)
                 samples = []
                 wanted = [chunk for chunk in batch.chunks if chunk.sampling]
-                rows = torch.as_tensor(boundary["logits"]).float().cpu().numpy()
+                rows = torch.as_tensor(found).float().cpu().numpy() if wanted else []
                 for chunk, row in zip(wanted, rows, strict=True):
                     logits[chunk.sampling.seed][chunk.end] = row
                     samples.append(sample(row, chunk.sampling, chunk.end))

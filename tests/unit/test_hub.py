@@ -19,11 +19,11 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.disk import digests, memo
 from cluster.errors import ModelError
-from cluster.model.stage import Stage
 from cluster.runtime.model_info import inspect_model
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.damage import flip_a_bit
+from tests.support.in_process import stage_of
 from tests.support.live import wait_until
 from tests.support.stand_in_hub import REPO, serving_as_the_hub
 
@@ -60,7 +60,7 @@ def hub(revisions, tmp_path, monkeypatch):
 def test_a_stage_fetches_no_file_that_it_does_not_need(hub, revisions, layers, prefixes):
     files = json.loads(Path(revisions["main"], f"{FILE}.index.json").read_text())["weight_map"]
     needed, reports = {file for name, file in files.items() if name.startswith(prefixes)}, []
-    Stage(ModelSource.find(REPO), [layers], on_progress=lambda *report: reports.append(report))
+    stage_of(REPO, [layers], on_progress=lambda *report: reports.append(report))
     assert sorted(name for name, _ in hub.sent if name.endswith(".safetensors")) == sorted(needed)
     assert needed < set(files.values())
     finished = {what for what, done, total in reports if done == total}
@@ -121,12 +121,12 @@ def test_a_gated_model_needs_the_token(hub, monkeypatch):
 
 
 def test_offline_mode_serves_what_is_cached_and_names_what_is_not(hub, monkeypatch):
-    loaded = Stage(ModelSource.find(REPO), [(0, 1)]).weight_bytes
+    loaded = stage_of(REPO, [(0, 1)]).weight_bytes
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     requests = hub.requests
-    assert Stage(ModelSource.find(REPO), [(0, 1)]).weight_bytes == loaded
+    assert stage_of(REPO, [(0, 1)]).weight_bytes == loaded
     with pytest.raises(ModelError, match=r"cannot get model-.* HF_HUB_OFFLINE"):
-        Stage(ModelSource.find(REPO), [(3, 4)])
+        stage_of(REPO, [(3, 4)])
     assert hub.requests == requests
 
 
@@ -148,7 +148,7 @@ def test_offline_mode_serves_a_snapshot_that_lacks_only_what_is_not_read(snapsho
         (snapshot / name).unlink()
     source = pinned(ModelSource.find(REPO, "single"))
     source.check_access()
-    assert source.folder() == snapshot and Stage(source, [(0, 4)], warm=False).weight_bytes
+    assert source.folder() == snapshot and stage_of(source, [(0, 4)], warm=False).weight_bytes
     (snapshot / "config.json").unlink()
     assert ModelSource.find(f"{REPO}:Q8_0", "single").gguf == ("tiny-Q8_0.gguf",)
 
@@ -306,4 +306,4 @@ def test_weights_in_several_files_need_their_index(hub, revisions, tmp_path):
     with pytest.raises(ModelError, match=f"but no {FILE}.index.json"):
         ModelSource.find(str(copy))
     with pytest.raises(ModelError, match=f"but no {FILE}.index.json"):
-        Stage(ModelSource.find(REPO), [(0, 1)])
+        stage_of(REPO, [(0, 1)])

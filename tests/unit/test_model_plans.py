@@ -7,12 +7,10 @@ from dataclasses import replace
 import pytest
 
 from cluster.cache_spec import PoolSpec
-from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.stage import Stage
 from cluster.plan.choosing.context_fit import lowering, plan_with_longest_context
 from cluster.plan.choosing.planner import check_settings, plan_pipeline
 from cluster.plan.description import LayerDescription, ModelDescription
@@ -20,6 +18,7 @@ from cluster.plan.nodes import GB, Node
 from cluster.runtime.model_info import inspect_model
 from serving.core.options import Defaults
 from tests.support import tiny
+from tests.support.in_process import stage_of
 from tests.support.tiny_configs import tiny_config
 
 DENSE = LayerDescription(10**7, AttentionShape(8, 8, 64, 0.125))
@@ -183,7 +182,7 @@ def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, kv_dty
         return sum(a.nbytes for a in {id(a): a for a in arrays if a.shape}.values())
 
     folder = tiny.save_model(tmp_path, family)
-    stage = Stage(ModelSource.find(folder), [(0, 4)], kv_dtype=kv_dtype, warm=False)
+    stage = stage_of(folder, [(0, 4)], kv_dtype=kv_dtype, warm=False)
     settings = load_settings(folder, stages=1, kv_dtype=kv_dtype)
     nodes = [Node("n", "10.0.0.1", cores=2, memory_bytes=8 * GB)]
     [planned] = plan_pipeline(inspect_model(settings).description, nodes, settings).stages

@@ -9,11 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import ModelError
-from cluster.model.stage import Stage
 from cluster.runtime.model_info import inspect_model
+from tests.support.in_process import stage_of
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -73,7 +72,7 @@ def test_a_config_that_names_other_weights_is_refused(model):
 
 def load_with(model, tensors):
     save_file(load_file(model / "model.safetensors") | tensors, model / "model.safetensors")
-    return Stage(ModelSource.find(str(model)), [(0, 4)], warm=False)
+    return stage_of(model, [(0, 4)], warm=False)
 
 
 @pytest.mark.parametrize(

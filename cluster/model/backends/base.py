@@ -1,17 +1,24 @@
 """The interface between a stage and its device. The code above it is device-independent."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from cluster.cache_spec import CacheSpec
+from cluster.kernels.gpu import cuda
 from cluster.kernels.pages import Pages, Tables
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling
 from cluster.quantization import QuantizedWeight, Scheme
 
 Product = Callable[[torch.Tensor], torch.Tensor]
+# A CPU stage returns NumPy arrays, a GPU stage returns torch tensors, and both accept either.
+Array = np.ndarray | torch.Tensor
+Boundary = Mapping[str, Array]  # The tensors between two ranges.
+_Array = TypeVar("_Array", bound=Array, covariant=True)
 
 
 class Inputs(NamedTuple):
@@ -28,6 +35,33 @@ class Inputs(NamedTuple):
     def layout_in(self, window: int) -> Any:
         """For a cache with this window, or with none."""
         return (window and self.window_layout) or self.layout
+
+
+class Wanted(NamedTuple):
+    """Which `Outputs` a step must compute. With none, it need only store the batch's KV."""
+
+    hidden: bool = False
+    logits: bool = False
+    logits_of: bool = False
+
+
+BOUNDARY = Wanted(hidden=True)  # What is wanted of every range but the last.
+
+
+class Outputs(NamedTuple, Generic[_Array]):
+    boundary: Mapping[str, _Array]  # After the range's last layer, with a row for each token.
+    logits: _Array | None = None  # Of `sampled_rows`.
+    logits_of: Callable[[list[int]], _Array] | None = None  # Runs the LM head on any rows.
+
+    @property
+    def hidden(self) -> _Array:
+        return self.boundary["hidden"]
+
+    @property
+    def sampled(self) -> _Array:
+        """`logits`, where they were wanted."""
+        assert self.logits is not None
+        return self.logits
 
 
 class Matrix(Protocol):
@@ -94,7 +128,6 @@ class Backend(Protocol):
     dtype: torch.dtype  # The dtype of activations.
     kv_dtype: str
     threads: int
-    is_gpu: bool  # If so, steps use CUDA graphs, and activations count against the memory budget.
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
 
@@ -114,6 +147,8 @@ class Backend(Protocol):
     def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
         """One layer's KV pool. `sinks` has a score for each head, which enters every softmax."""
 
+    def bytes_per_token(self, spec: CacheSpec) -> int: ...
+
     def tables(self, layout: Any) -> Tables: ...
 
     def index_scores(
@@ -131,25 +166,33 @@ class Backend(Protocol):
 
     def attend(self, cache: Any, layout: Any, *query_key_value: torch.Tensor) -> torch.Tensor: ...
 
-    def compiling(self) -> AbstractContextManager[Any]:
-        """A lock against processes compiling the same kernels. Wait for no process under it."""
-
-    def compile(self) -> None:
-        """Prepare this thread, and the kernels that do not depend on the model."""
-
-    def fuse(self, layers: list[Any], caches: list[Any]) -> Any:
-        """One kernel for all of `layers`, if any. The caller must check that the two agree."""
+    def compiling(self) -> AbstractContextManager[None]:
+        """Prepare this thread, and keep other processes from compiling. Wait for none under it."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
 
-    def export(self, tensor: torch.Tensor) -> Any:
+    def export(self, tensor: torch.Tensor) -> Array:
         """Convert `tensor` to the type in which it leaves the stage."""
 
-    def sample(self, logits: Any, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-        """One sample for each exported row, with its settings and position."""
+    def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+        """One sample for each row, with its settings and position."""
 
-    def score(self, logits: Any, wanted: list[tuple[int, int]]) -> list[Sample]:
-        """For each exported row and its (token, n), the logprobs of that token and the top n."""
+    def score(self, logits: Array, wanted: list[tuple[int, int]]) -> list[Sample]:
+        """For each row and its (token, n), the logprobs of that token and the top n."""
+
+
+def sampled_rows(chunks: Sequence[Chunk]) -> list[int]:
+    """The rows of a batch whose next tokens are wanted."""
+    ends = accumulate(len(chunk.token_ids) for chunk in chunks)
+    return [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling]
+
+
+def received(backend: Backend, values: Array) -> torch.Tensor:
+    """A private copy, on the backend's device and in its dtype."""
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(values.copy())  # Torch refuses read-only or reversed arrays.
+    own = torch.empty(values.shape, dtype=backend.dtype, device=backend.device)
+    return cuda.copy_in(own, values.detach())
 
 
 def cache_dtype(backend: Backend, spec: CacheSpec) -> torch.dtype:

@@ -26,10 +26,8 @@ from cluster.messages import (
     in_window_pool,
     rope_positions,
 )
-from cluster.model.backends import cpu_moe
-from cluster.model.backends.base import Inputs, cache_dtype, product_of
+from cluster.model.backends.base import Array, Inputs, cache_dtype, product_of, sampled_rows
 from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped, PackedProduct
-from cluster.model.backends.cpu_fusion import FusedLayers
 from cluster.model.sampler import sample, score
 from cluster.quantization import Scheme
 
@@ -38,7 +36,7 @@ _PASSES = np.ones(1, np.int64)
 
 
 class CpuBackend:
-    device, dtype, is_gpu = torch.device("cpu"), torch.float32, False
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(
         self, dtype: str, threads: int, kv_dtype: str = "auto", activations: str = "auto"
@@ -85,6 +83,9 @@ class CpuBackend:
         dtype = cache_dtype(self, CacheSpec.of(shape))
         return row_attention.CpuRowCache(shape, blocks, dtype, sinks, self.threads)
 
+    def bytes_per_token(self, spec: CacheSpec) -> int:
+        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, False)
+
     def tables(self, layout: BatchLayout) -> Tables:
         return row_attention.tables_of(layout)
 
@@ -108,31 +109,19 @@ class CpuBackend:
     def compiling(self) -> Iterator[None]:
         """Trials run under it, and round no input, since that would magnify every difference."""
         with FileLock(jit.cache_folder() / "lock"):  # One stage compiles; the rest load its cache.
+            jit.use_threads(self.threads)
             _PASSES[0] = rounded.EXACT_PASSES
             try:
                 yield
             finally:
                 _PASSES[0] = 1
 
-    def compile(self) -> None:
-        """Routines are compiled as the weights and caches that need them are made."""
-        jit.use_threads(self.threads)
-
-    def fuse(self, layers: list[Any], caches: list[PagedCache]) -> FusedLayers | None:
-        if not all(isinstance(cache, PagedCache) for cache in caches):
-            return None
-        return FusedLayers.of(layers, caches, self.threads)
-
-    def fuse_experts(self, block: Any) -> None:
-        cpu_moe.try_fusing(block, self.threads, self.arena)
-
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
-        rows = [layout.starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.sampling]
         return Inputs(
             torch.tensor([token for chunk in chunks for token in chunk.token_ids]),
             torch.from_numpy(rope_positions(chunks, layout)),
-            torch.tensor(rows, dtype=torch.int64),
+            torch.tensor(sampled_rows(chunks), dtype=torch.int64),
             layout,
             chunks,
             windowed and BatchLayout.of(windowed),
@@ -141,8 +130,10 @@ class CpuBackend:
     def export(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()
 
-    def sample(self, logits: np.ndarray, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-        return [sample(row, *settings) for row, settings in zip(logits, wanted, strict=True)]
+    def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+        return [
+            sample(row, *settings) for row, settings in zip(np.asarray(logits), wanted, strict=True)
+        ]
 
-    def score(self, logits: np.ndarray, wanted: list[tuple[int, int]]) -> list[Sample]:
-        return [score(row, *target) for row, target in zip(logits, wanted, strict=True)]
+    def score(self, logits: Array, wanted: list[tuple[int, int]]) -> list[Sample]:
+        return [score(row, *target) for row, target in zip(np.asarray(logits), wanted, strict=True)]

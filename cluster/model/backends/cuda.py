@@ -15,7 +15,7 @@ from cluster.kernels.gpu.matmul import DeviceMatrix
 from cluster.kernels.pages import Pages, Tables
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling, in_window_pool
 from cluster.model.backends import cuda_sampler
-from cluster.model.backends.base import Inputs, Product, Reordered, cache_dtype
+from cluster.model.backends.base import Array, Inputs, Product, Reordered, cache_dtype
 from cluster.quantization import Scheme
 
 try:
@@ -51,7 +51,7 @@ class DeviceGrouped:
 class CudaBackend:
     """The device "interpreter" runs this same code on a CPU, slowly, so that it can be tested."""
 
-    threads, is_gpu = 1, True
+    threads = 1
 
     def __init__(
         self, device: str, dtype: str, stored: torch.dtype, kv_dtype: str = "auto"
@@ -94,6 +94,9 @@ class CudaBackend:
         dtype = cache_dtype(self, CacheSpec.of(shape))
         return DeviceCache(shape, blocks, dtype, self.device, sinks)
 
+    def bytes_per_token(self, spec: CacheSpec) -> int:
+        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, True)
+
     def tables(self, layout: DeviceLayout) -> Tables:
         return Tables(layout.blocks, layout.table_starts, layout.longest)
 
@@ -114,14 +117,8 @@ class CudaBackend:
         return cache.attend(query, key, value, layout)
 
     def compiling(self) -> nullcontext[None]:
-        return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
-
-    def compile(self) -> None:
-        """The kernels depend on the model's shapes, so the first step compiles them."""
         cuda.select(self.device)
-
-    def fuse(self, layers: list[Any], caches: list[DeviceCache]) -> None:
-        """A GPU fuses within each layer, as `FusedBlock`, and CUDA graphs join the layers."""
+        return nullcontext()  # Triton's cache is safe to share, and a kernel takes seconds.
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = self._upload(chunks), in_window_pool(chunks)
@@ -135,11 +132,11 @@ class CudaBackend:
     def export(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
-    def sample(self, logits: torch.Tensor, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
-        return cuda_sampler.sample_batch(logits, wanted)
+    def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
+        return cuda_sampler.sample_batch(torch.as_tensor(logits), wanted)
 
-    def score(self, logits: torch.Tensor, wanted: list[tuple[int, int]]) -> list[Sample]:
-        return cuda_sampler.score_batch(logits, wanted)
+    def score(self, logits: Array, wanted: list[tuple[int, int]]) -> list[Sample]:
+        return cuda_sampler.score_batch(torch.as_tensor(logits), wanted)
 
 
 def _choose_dtype(name: str, stored: torch.dtype, has_bfloat16: bool) -> torch.dtype:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.errors import ModelError
 from cluster.model.backends.base import Backend, product_of
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
 LoadedWeights = dict[tuple[str, Slice | None, str], Any]
-MTP, VISION = "mtp", "vision"  # Each stands for all the modules of the MTP layer, or the encoder.
+HEAD, VISION = "head", "vision"  # Each stands for all of a head's own modules, or the encoder's.
 
 
 class Loader:
@@ -43,6 +44,7 @@ class Loader:
         plan: TensorPlan,
         group: ProcessGroup | None,
         kept: LoadedWeights,
+        on_progress: OnProgress,
         cache: "WeightCache | None" = None,
     ) -> None:
         """Weights in `kept` are reused, and not read again. Only a CPU can have a `cache`."""
@@ -50,13 +52,13 @@ class Loader:
         self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
         self._traced_model, self._backend = traced_model, backend
         self._weights, self._weight_map = weights, WeightMap(traced_model, weights)
-        self._plan, self._group = plan, group
+        self._plan, self._group, self._on_progress = plan, group, on_progress
         self._kept, self._cache = kept, cache
         self._resident_bytes = sum(weight.nbytes for weight in kept.values())
         self._paged = set[object]()
         self._held: LoadedWeights = {}  # A tied weight is held once.
 
-    def fill(self, modules: Modules, on_progress: Callable[[int, int], None]) -> None:
+    def fill(self, modules: Modules, what: str) -> None:
         # Every name and shape is checked before the slow part begins.
         sources = {
             path: {
@@ -72,9 +74,9 @@ class Loader:
             self.loaded_weights[path] = self._filling = LoadedWeights()
             self._fill_module(path, module, sources[path])
             done += size
-            on_progress(done, total)
+            self._on_progress(what, done, total)
 
-    def fill_encoder(self, encoder: VisionModel, on_progress: Callable[[int, int], None]) -> None:
+    def fill_encoder(self, encoder: VisionModel) -> None:
         """Every rank holds all of it, and `quantize` leaves it as it is stored."""
         weight_map, modules = WeightMap(encoder, self._weights), dict(encoder.model.named_modules())
         self.loaded_weights[VISION] = self._filling = LoadedWeights()
@@ -93,18 +95,15 @@ class Loader:
                 module.product = product_of(self._backend, matrix, bias)
             else:
                 self._fill_plain(module, sources)
-            on_progress(done, len(modules))
+            self._on_progress("loading the vision encoder", done, len(modules))
 
-    def fill_mtp(self, model: TracedModel, on_progress: Callable[[int, int], None]) -> None:
+    def fill_head(self, model: TracedModel, what: str) -> None:
         """The last call. The embedding and the LM head are held once for both models."""
         self._traced_model, self._weight_map = model, WeightMap(model, self._weights)
         main, self.loaded_weights = self.loaded_weights, {}
-        try:
-            self.fill(model.modules_of(0, 1), on_progress)
-        except ModelError as error:
-            raise ModelError(f"--draft mtp cannot load the MTP layer: {error}") from error
+        self.fill(model.modules_of(0, len(model.layers)), what)
         own = {key: held for each in self.loaded_weights.values() for key, held in each.items()}
-        self.loaded_weights = main | {MTP: own}
+        self.loaded_weights = main | {HEAD: own}
 
     def _prefetch(self, sources: Iterable[_Source]) -> None:
         kept = {name for name, *_ in self._kept}

@@ -22,6 +22,7 @@ from cluster.model.hf.traced_model import TracedModel
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
+from cluster.model.spec import StageSpec
 from cluster.model.stage import OnProgress, Stage
 from cluster.runtime.peer_files import loading
 from cluster.runtime.ray_env.calls import failure
@@ -35,7 +36,6 @@ from cluster.runtime.worker.step_loop import StepLoop
 
 _PING_S = 2
 _SAVE_AFTER_S = 2  # Streams that waited for this chain go first.
-_MOST_GRAPH_SEQS = 256  # A larger step is long enough to hide its launches.
 _CPU = torch.device("cpu")
 
 
@@ -209,26 +209,21 @@ class Session:
         if spec.device == "cpu" and (spec.weight_cache_bytes or spec.resident_bytes is not None):
             sizes = spec.weight_cache_bytes, spec.resident_bytes
             self._weight_cache = WeightCache(spec.source, (spec.dtype, spec.activations), *sizes)
-        return Stage(
+        stage_spec = StageSpec(
             spec.source,
             list(spec.ranges.values()),
+            spec.device,
             spec.threads,
             spec.dtype,
-            self._on_progress,
-            device=spec.device,
-            group=group,
-            max_graph_seqs=min(spec.max_num_seqs, _MOST_GRAPH_SEQS),
-            kept=self._reused,
-            warm=False,
-            quantize=spec.quantize,
-            weights=weights,
-            kv_dtype=spec.kv_dtype,
-            mtp=spec.mtp,
-            images=spec.images,
-            activations=spec.activations,
-            traced_model=self._context.traced_model(),
-            weight_cache=self._weight_cache,
+            spec.quantize,
+            spec.activations,
+            spec.kv_dtype,
+            "mtp" if spec.mtp else "lm",
+            spec.images,
+            spec.max_num_seqs,
         )
+        reused = self._reused, self._weight_cache, self._context.traced_model()
+        return Stage(stage_spec, self._on_progress, group, weights, *reused)
 
     def _save_weights(self, cache: WeightCache) -> None:
         self._weight_cache = None

@@ -8,11 +8,10 @@ from transformers import AutoTokenizer
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.gguf.config import ARCHITECTURES
 from cluster.checkpoint.source import ModelSource
-from cluster.model.stage import Stage
 from serving.core.text.loading import load_tokenizer
 from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample
 from tests.parity.quantized.sizes import assert_planned_bytes
-from tests.support.in_process import PROMPTS, Chain
+from tests.support.in_process import PROMPTS, Chain, stage_of, steps_of
 
 # Transformers reads every setting of these by itself.
 READ_WHOLE = "dense", "lfm2", "qwen35moe"
@@ -37,7 +36,7 @@ def test_two_stages_give_what_transformers_gives(name):
     else:
         assert_as_transformers(sample(name), PROMPTS, results, name not in READ_WHOLE)
     if name in ("dense", "experts"):
-        assert all(stage.fused_steps for stage in chain.stages)
+        assert steps_of(*chain.stages) == {"FusedStep"}
         assert_planned_bytes(str(sample(name)), chain)
         held = sum(stage.weight_bytes for stage in chain.stages)
         assert held < 1.45 * sample(name).stat().st_size  # Both stages hold a tied embedding.
@@ -64,7 +63,7 @@ def test_a_stage_reads_only_its_own_tensors(tmp_path):
     path.write_bytes(data)
     chain = Chain(str(sample("experts")), (0, 1, 2))
     right = chain.greedy(PROMPTS, 2)
-    chain.stages[0] = Stage(ModelSource.find(str(path)), [(0, 1)])
+    chain.stages[0] = stage_of(path, [(0, 1)])
     for (_, ours), (_, theirs) in zip(chain.greedy(PROMPTS, 2), right, strict=True):
         assert np.array_equal(ours, theirs)
 

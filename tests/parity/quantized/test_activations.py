@@ -17,12 +17,11 @@ from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized import rounded
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
-from cluster.model.stage import Stage
 from cluster.quantization import Scheme
 from cluster.runtime.model_info import inspect_model
 from tests.parity.test_kernels import random_codes
 from tests.support import tiny
-from tests.support.in_process import PROMPTS, Chain
+from tests.support.in_process import PROMPTS, Chain, stage_of, steps_of
 
 
 def as_rounded(x):
@@ -82,7 +81,7 @@ def test_output_is_near_the_exact_and_the_same_on_any_split_and_batch(tmp_path, 
         Chain(model, cuts, quantize=quantize, activations="int8", threads=threads)
         for cuts, threads in (((0, 4), 1), ((0, 1, 3, 4), 2))
     ]
-    assert all(stage.fused_steps for chain in chains for stage in chain.stages)
+    assert all(steps_of(*chain.stages) == {"FusedStep"} for chain in chains)
     together, alone = chains[0].greedy(PROMPTS, 6), [chains[1].greedy([p], 6)[0] for p in PROMPTS]
     assert all(np.array_equal(a[1], b[1]) for a, b in zip(together, alone, strict=True))
     errors = [
@@ -94,8 +93,8 @@ def test_output_is_near_the_exact_and_the_same_on_any_split_and_batch(tmp_path, 
 def test_a_stage_that_keeps_anothers_weights_is_fused_too(tmp_path):
     source = ModelSource.find(tiny.save_model(tmp_path, intermediate_size=96))
     given = {"quantize": "int8", "activations": "int8"}
-    kept = Stage(source, [(0, 2)], **given).loaded_weights([(0, 3)])
-    assert kept and Stage(source, [(0, 3)], kept=kept, **given).fused_steps
+    kept = stage_of(source, [(0, 2)], **given).loaded_weights([(0, 3)])
+    assert kept and steps_of(stage_of(source, [(0, 3)], kept=kept, **given)) == {"FusedStep"}
 
 
 def test_it_is_refused_for_weights_that_are_not_quantized(tiny_model):

@@ -8,17 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cluster.checkpoint.rounding import SCHEMES, rounded
-from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
 from cluster.errors import ConfigError, ModelError
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.stage import Stage
 from tests.parity.quantized.models import SIZES, rounded_twin
 from tests.parity.quantized.sizes import assert_planned_bytes
 from tests.support import tiny
 from tests.support.checkpoints import FILE, UP
-from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
+from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of
 
 
 def restored(weights, kind):
@@ -84,7 +82,9 @@ def test_a_model_on_any_split(tmp_path, monkeypatch, family, quantize, options):
     assert np.array_equal(whole[0][1], split[0][1])
     for chain in chains:
         assert_planned_bytes(model, chain, quantize=quantize)
-        assert all(bool(stage.fused) == (family in ("llama", "mixtral")) for stage in chain.stages)
+        assert all(
+            bool(stage.compiler.fused) == (family in ("llama", "mixtral")) for stage in chain.stages
+        )
 
     [stage] = chains[0].stages
     monkeypatch.setattr(Weights, "pieces", None)  # A move may read and round nothing again.
@@ -116,7 +116,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path, quantize, valu
     tensors[UP][3, 40] = value
     save_file(tensors, Path(model, FILE))
     with pytest.raises(ModelError, match=f"{UP} cannot be quantized"):
-        Stage(ModelSource.find(model), [(1, 2)], quantize=quantize)
+        stage_of(model, [(1, 2)], quantize=quantize)
 
 
 def test_only_int8_and_int4_are_settings():

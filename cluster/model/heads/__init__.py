@@ -1,0 +1,1 @@
+"""What the last stage makes of the last range's output."""
