@@ -7,6 +7,7 @@ from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import PipelineError
 from cluster.messages import Batch
+from cluster.model.spec import StageSpec
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.tasks import Tasks
 from cluster.runtime.draft_info import DraftInfo
@@ -51,13 +52,16 @@ class DraftHost:
         if host.device.is_gpu:
             threads = max(1, min(device.node.cores, _THREADS_BESIDE_A_GPU))
         name, layers = f"the draft on node {device.node.address}", len(draft.description.layers)
-        spec = SessionSpec(_EPOCH, name, draft.source, {0: (0, layers)}, 1, timeout_s)
+        stage_spec = StageSpec(
+            draft.source, [(0, layers)], threads=threads, quantize=draft.quantize
+        )
+        spec = SessionSpec(_EPOCH, name, stage_spec, (0,), 1, timeout_s)
         self._worker = worker = WorkerHandle(executor, device, host.reservation, self._settings)
         client = worker.client
         self._channel = channel = executor.channel(_EPOCH, client, client)
         await asyncio.wait([worker.prepared])
         try:
-            await client.open_session(spec._replace(threads=threads, quantize=draft.quantize), None)
+            await client.open_session(spec, None)
             await client.load(_EPOCH)
             await client.allocate(_EPOCH, self._drafter.blocks)
             if uses_tcp(self._settings.link):

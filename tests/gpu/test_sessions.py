@@ -18,6 +18,7 @@ from cluster.errors import PipelineError
 from cluster.kernels.gpu import cuda
 from cluster.kv_messages import NO_KV, KeptBlocks
 from cluster.messages import Batch, Chunk, Sampling
+from cluster.model.spec import StageSpec
 from cluster.model.stage import Stage
 from cluster.runtime.transport import messages
 from cluster.runtime.transport.activations import InlineLink, NcclLink
@@ -57,9 +58,9 @@ def together(work, items):
 
 
 def spec_of(model, stage, stages, timeout_s=20, **more):
-    layers = {stage: (4 * stage // stages, 4 * (stage + 1) // stages)}
-    source = ModelSource.find(model)
-    return SessionSpec(1, "a stage", source, layers, stages, timeout_s, "cuda:0", **more)
+    layers = 4 * stage // stages, 4 * (stage + 1) // stages
+    own = StageSpec(ModelSource.find(model), [layers], "cuda:0", max_graph_seqs=1)
+    return SessionSpec(1, "a stage", own, (stage,), stages, timeout_s, **more)
 
 
 def loaded(specs):

@@ -211,9 +211,8 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
 
     class Interpreted(StageWorker):
         def open_session(self, spec, *rest):
-            super().open_session(
-                spec._replace(device="interpreter" if spec.stage else "cpu"), *rest
-            )
+            own = spec.stage_spec._replace(device="interpreter" if spec.stage else "cpu")
+            super().open_session(spec._replace(stage_spec=own), *rest)
 
     interpreting = {"runtime_env": {"env_vars": {"TRITON_INTERPRET": "1"}}}
     monkeypatch.setattr(ray_executor, "StageWorker", Interpreted)

@@ -275,7 +275,7 @@ class FakeSession:
         )
 
     def offload_kv(self, manifest):
-        assert self.spec.device != "cpu"
+        assert self.spec.stage_spec.device != "cpu"
         if not self.is_offloaded:
             self.is_offloaded, kept, self.memory = True, self.memory, empty_memory()
             for layer in self.layers:
@@ -318,7 +318,7 @@ class FakeSession:
         for ready in self._inboxes[position].admit(message[0], message):
             worker, (start, end) = self.worker, self.spec.ranges[position]
             seconds = self._machine.step_s(self._world.model.layer_s * (end - start))
-            seconds /= 20 if self.spec.source == DRAFT else 1
+            seconds /= 20 if self.spec.stage_spec.source == DRAFT else 1
             now = self._world.clock.monotonic()
             worker.busy_until = max(worker.busy_until, now) + seconds
             worker.after(worker.busy_until - now, self._step, position, ready, seconds)
@@ -357,7 +357,7 @@ class FakeSession:
     def _samples(self, batch, hidden):
         rows = zip(batch.chunks, hidden, strict=True)
         tokens = [self._world.model.sample(row, c.sampling.seed) for c, row in rows if c.sampling]
-        if self.spec.source == DRAFT:  # It is wrong about a quarter of the time.
+        if self.spec.stage_spec.source == DRAFT:  # It is wrong about a quarter of the time.
             tokens = [token + (token % 4 == 0) for token in tokens]
         return [Sample(token, -0.1) for token in tokens]
 
@@ -374,7 +374,9 @@ class FakeSession:
 
     def _check_gpu_is_free(self, kept=None):
         others = [s for _, s in self.worker.sessions.items() if s not in (self, kept) and s.memory]
-        assert self.spec.device == "cpu" or all(s.is_offloaded for s in others), "two KV pools"
+        assert self.spec.stage_spec.device == "cpu" or all(s.is_offloaded for s in others), (
+            "two KV pools"
+        )
 
 
 def connection(sender, receiver, on_message):

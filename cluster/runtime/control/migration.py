@@ -73,7 +73,7 @@ async def _transfer_kv(supervisor: Supervisor, old: Chain, plan: Plan) -> str:
     except BaseException as error:
         if isinstance(error, StageError):  # The cause may be a dead worker that only `old` has.
             await old.unless_it_fails(old.check_workers())
-        if any(rank.spec.device != "cpu" for rank in old.ranks):
+        if any(rank.spec.stage_spec.device != "cpu" for rank in old.ranks):
             old.halt(PipelineError(f"a move failed after freeing the GPUs: {one_line(error)}"))
         raise
     old.halt(PipelineError("it was replaced"))

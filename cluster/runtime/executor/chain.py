@@ -109,7 +109,7 @@ class Chain:
 
         async def blocks_that_fit(rank: Rank) -> int:
             stage = plan.stages[rank.spec.stage]
-            if rank.spec.device == "cpu":
+            if rank.spec.stage_spec.device == "cpu":
                 return stage.kv_capacity_tokens // BLOCK_TOKENS
             if rank.spec.stage in occupied:
                 return old_blocks
@@ -148,7 +148,11 @@ class Chain:
 
     def gpus_with_pools_of(self, old: "Chain") -> list[Rank]:
         holders = set(old.kv_holders.values()) - old.on_host
-        return [rank for rank in self.ranks if rank.spec.device != "cpu" and rank.worker in holders]
+        return [
+            rank
+            for rank in self.ranks
+            if rank.spec.stage_spec.device != "cpu" and rank.worker in holders
+        ]
 
     async def offload_kv(self, old: "Chain", ranks: list[Rank], manifest: KVManifest) -> None:
         """A GPU has no room for two pools. `old` cannot serve again after this."""

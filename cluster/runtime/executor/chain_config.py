@@ -8,6 +8,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP, CacheSettings, SchedulerSettings
 from cluster.messages import blocks_for
+from cluster.model.spec import StageSpec
 from cluster.plan.devices import Device
 from cluster.plan.nodes import GB
 from cluster.plan.plan import Place, Plan
@@ -69,27 +70,33 @@ def session_spec(
     stage, rank = place
     planned = plan.stages[stage]
     device, weight_bytes = planned.device, planned.load.weight_bytes - planned.load.state_bytes
-    return SessionSpec(
-        epoch,
-        f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
+    ranges = {at: (p.start, p.end) for at, p in enumerate(plan.ranges) if p.stage == stage}
+    stage_spec = StageSpec(
         source,
-        {at: (part.start, part.end) for at, part in enumerate(plan.ranges) if part.stage == stage},
-        len(plan.ranges),
-        settings.cluster.stage_timeout,
+        list(ranges.values()),
         "cuda:0" if device.is_gpu else "cpu",  # Ray shows each actor only its own GPU.
         device.threads,
         settings.model.dtype,
         settings.model.quantize,
+        settings.model.activations,
+        settings.cache.kv_dtype,
+        "mtp" if settings.model.draft == MTP else "lm",
+        plan.has_encoder,
+        settings.scheduler.max_seqs,
+    )
+    return SessionSpec(
+        epoch,
+        f"rank {rank} of " * (device.ranks > 1) + plan.stage_name(stage),
+        stage_spec,
+        tuple(ranges),
+        len(plan.ranges),
+        settings.cluster.stage_timeout,
         settings.scheduler.max_seqs,
         stage,
         rank,
         device.ranks,
         plan.pools,
-        settings.cache.kv_dtype,
-        settings.model.draft == MTP,
-        plan.has_encoder,
         int(settings.cluster.weight_cache_gb * GB),
         weight_bytes - planned.paged_bytes if planned.paged_bytes else None,
         uses_tcp(settings.cluster.link),
-        settings.model.activations,
     )

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from cluster.cache_spec import PoolSpec
-from cluster.checkpoint.source import ModelSource
 from cluster.kv_messages import KVParts
 from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
+from cluster.model.spec import Layers, StageSpec
 from cluster.runtime.transport.tcp import Endpoint
 
 LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
@@ -32,26 +32,23 @@ class SessionSpec(NamedTuple):
 
     epoch: int
     name: str  # For error messages.
-    source: ModelSource
-    ranges: dict[int, tuple[int, int]]  # This stage's layer ranges, by position in the chain.
+    stage_spec: StageSpec
+    positions: tuple[int, ...]  # Of the stage's ranges, in the chain.
     range_count: int  # In the whole chain.
     timeout_s: float
-    device: str = "cpu"
-    threads: int = 1
-    dtype: str = "auto"
-    quantize: str | None = None
     max_num_seqs: int = 1
     stage: int = 0
     rank: int = 0
     ranks: int = 1
     pools: PoolSpec = PoolSpec()
-    kv_dtype: str = "auto"
-    mtp: bool = False
-    images: bool = False
     weight_cache_bytes: int = 0
     resident_bytes: int | None = None  # If so, weights past these are paged from disk.
     may_use_tcp: bool = True
-    activations: str = "auto"
+
+    @property
+    def ranges(self) -> dict[int, Layers]:
+        """By position."""
+        return dict(zip(self.positions, self.stage_spec.ranges, strict=True))
 
 
 class KVSource(NamedTuple):

@@ -81,8 +81,8 @@ class StageWorker:
         from cluster.runtime.worker.device_watch import DeviceWatch
         from cluster.runtime.worker.session import Session, WorkerContext
 
-        if spec.device != "cpu" and not self._watch:
-            self._watch = DeviceWatch(spec.device, spec.timeout_s)
+        if spec.stage_spec.device != "cpu" and not self._watch:
+            self._watch = DeviceWatch(spec.stage_spec.device, spec.timeout_s)
 
         def make(others: list[Session]) -> Session:
             threads = self._compute, self._loading
@@ -145,8 +145,8 @@ class StageWorker:
         from cluster.model.backends import microbench
 
         spec = self._sessions[epoch].spec
-        if (device := cuda.find_device(spec.device)).type == "cpu":
-            return self._compute.submit(microbench.cpu_trial(spec.threads)).result()
+        if (device := cuda.find_device(spec.stage_spec.device)).type == "cpu":
+            return self._compute.submit(microbench.cpu_trial(spec.stage_spec.threads)).result()
         try:
             return self._compute.submit(microbench.gpu_trial, device.index).result()
         finally:
@@ -218,7 +218,7 @@ class StageWorker:
             self._fault = "its NCCL links could not be closed"
             self._has_problem.set()
         elif sessions:  # On the compute thread, so after any step that still uses the old stage.
-            self._compute.submit(_free_memory, sessions[0].spec.device).result()
+            self._compute.submit(_free_memory, sessions[0].spec.stage_spec.device).result()
 
     def _model(self) -> "TracedModel | None":
         ready, self._ready_model = self._ready_model, None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 
+from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
@@ -22,8 +23,7 @@ from cluster.model.hf.traced_model import TracedModel
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
-from cluster.model.spec import StageSpec
-from cluster.model.stage import OnProgress, Stage
+from cluster.model.stage import Stage
 from cluster.runtime.peer_files import loading
 from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
@@ -52,7 +52,7 @@ class WorkerContext(NamedTuple):
 class Session:
     def __init__(self, spec: SessionSpec, context: WorkerContext, reused: LoadedWeights) -> None:
         """`reused` are weights that earlier sessions have already loaded."""
-        self.spec, self._context = spec, context
+        self.spec, self._context, self._device = spec, context, spec.stage_spec.device
         self._reused = _within(reused, spec.resident_bytes)
         self.step_loop: StepLoop | None = None
         self.problem: str | None = None
@@ -86,8 +86,8 @@ class Session:
     def load(self) -> None:
         spec, group = self.spec, None
         if self._rendezvous and spec.ranks > 1:
-            kind: GroupKind = "nccl" if spec.device.startswith("cuda") else "gloo"
-            name, device = f"the ranks of stage {spec.stage}", cuda.find_device(spec.device)
+            kind: GroupKind = "nccl" if self._device.startswith("cuda") else "gloo"
+            name, device = f"the ranks of stage {spec.stage}", cuda.find_device(self._device)
             group = self._rendezvous.join(name, spec.rank, spec.ranks, device, kind)
         stage = self._context.loading.submit(self._build, group).result()
         self.step_loop = StepLoop(
@@ -111,7 +111,7 @@ class Session:
                 zip((h.position for h in hops), threads.map(self._link, hops), strict=True)
             )
         self.step_loop.connect({at: link for at, (link, _) in formed.items()}, followers)
-        if onward := [hop for hop in hops if hop.position not in self.spec.ranges]:
+        if onward := [hop for hop in hops if hop.position not in self.spec.positions]:
             self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
         report = []
         for hop in onward:
@@ -133,9 +133,9 @@ class Session:
 
     def allocate(self, blocks: int, old: "Session | None" = None) -> None:
         """Layers that `old` had too keep their KV, if the pools' sizes are the same."""
-        if old and self.spec.device != "cpu":
+        if old and self._device != "cpu":
             old.drop_stage()
-            self._compute(_collect, self.spec.device)
+            self._compute(_collect, self._device)
         _, window, slots = self.spec.pools.sizes(blocks)
         kept = old.kv if old else None
         self._empty_layers = self._compute(self.stage.allocate, blocks, slots, window, kept)
@@ -148,14 +148,14 @@ class Session:
         with self._reading:
             if self._pools.memory:
                 self.kv = self._compute(self._pools.on_host, manifest)
-        self._compute(_collect, self.spec.device)
+        self._compute(_collect, self._device)
 
     def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy in `import_kv`."""
         return self._pools.read(query)
 
     def read_blocks(self, pool: Pool, blocks: list[int]) -> KVParts:
-        with self._reading, cuda.beside_steps(cuda.find_device(self.spec.device), "mirror"):
+        with self._reading, cuda.beside_steps(cuda.find_device(self._device), "mirror"):
             return self._pools.read_blocks(pool, blocks)
 
     def import_kv(self, manifest: KVManifest, fetch: Fetch) -> None:
@@ -163,7 +163,7 @@ class Session:
 
     def drop_stage(self) -> None:
         """It runs no more steps, and keeps only its KV."""
-        if (step_loop := self.step_loop) and self.spec.device != "cpu":
+        if (step_loop := self.step_loop) and self._device != "cpu":
             self._context.compute.submit(step_loop.stage.release)
         self.step_loop, self._reused = None, {}
 
@@ -176,7 +176,7 @@ class Session:
         self.channel.close()
         if self._rendezvous:
             self._rendezvous.close()
-        if self.spec.device != "cpu" and (step_loop := self.step_loop):
+        if self._device != "cpu" and (step_loop := self.step_loop):
             # NCCL's abort waits until no CUDA graph holds its communicator.
             self._context.compute.submit(step_loop.stage.release)
 
@@ -193,37 +193,22 @@ class Session:
         """The weights here that a session with `spec` can reuse."""
         if not self.step_loop:
             return self._reused
-        return self.stage.loaded_weights(list(spec.ranges.values()))
+        return self.stage.loaded_weights(spec.stage_spec.ranges)
 
     def _compute(self, work: Callable[..., Any], *args: Any) -> Any:
         return self._context.compute.submit(work, *args).result()
 
     def _build(self, group: Any) -> Stage:
-        source, report = self.spec.source, self._on_progress
-        with loading(source, report, self.spec.timeout_s) as files:
+        spec, report = self.spec.stage_spec, self._on_progress
+        most, resident = self.spec.weight_cache_bytes, self.spec.resident_bytes
+        with loading(spec.source, report, self.spec.timeout_s) as files:
             report("building the model", 0, 0)
-            return self._stage(group, Weights(source, report, files))
-
-    def _stage(self, group: Any, weights: Weights) -> Stage:
-        spec = self.spec
-        if spec.device == "cpu" and (spec.weight_cache_bytes or spec.resident_bytes is not None):
-            sizes = spec.weight_cache_bytes, spec.resident_bytes
-            self._weight_cache = WeightCache(spec.source, (spec.dtype, spec.activations), *sizes)
-        stage_spec = StageSpec(
-            spec.source,
-            list(spec.ranges.values()),
-            spec.device,
-            spec.threads,
-            spec.dtype,
-            spec.quantize,
-            spec.activations,
-            spec.kv_dtype,
-            "mtp" if spec.mtp else "lm",
-            spec.images,
-            spec.max_num_seqs,
-        )
-        reused = self._reused, self._weight_cache, self._context.traced_model()
-        return Stage(stage_spec, self._on_progress, group, weights, *reused)
+            weights = Weights(spec.source, report, files)
+            if spec.device == "cpu" and (most or resident is not None):
+                form = spec.dtype, spec.activations
+                self._weight_cache = WeightCache(spec.source, form, most, resident)
+            reused = self._reused, self._weight_cache, self._context.traced_model()
+            return Stage(spec, report, group, weights, *reused)
 
     def _save_weights(self, cache: WeightCache) -> None:
         self._weight_cache = None
@@ -235,7 +220,7 @@ class Session:
         if hop.kind in ("direct", "socket", "ray"):
             return DirectLink() if hop.kind == "direct" else InlineLink(), None
         assert self._rendezvous
-        receives = hop.position in self.spec.ranges
+        receives = hop.position in self.spec.positions
         join = partial(
             self._rendezvous.join, f"link {hop.position}", int(receives), 2, is_link=True
         )

@@ -42,7 +42,7 @@ class StepLoop:
     ) -> None:
         self._spec, self.stage, self._group = spec, stage, group
         self._compute, self._channel, self._on_error = compute, channel, on_error
-        self._halted = halted
+        self._halted, self._ranges = halted, spec.ranges
         self._links: dict[int, Link] = {0: InlineLink()}  # By the position that they feed.
         self._inboxes = {position: ReorderBuffer[BatchMessage]() for position in spec.ranges}
         self._followers: list[Peer] = []
@@ -98,7 +98,7 @@ class StepLoop:
         if not message.error:
             try:
                 boundary = self._lead(position, message.batch.chunks, boundary)
-                output = self.stage.step(self._spec.ranges[position], chunks, boundary)
+                output = self.stage.step(self._ranges[position], chunks, boundary)
             except Exception as error:
                 if self._followers:  # They are stuck in an all-reduce, so the stage is lost.
                     raise
@@ -117,7 +117,7 @@ class StepLoop:
 
     def _send(self, position: int, message: BatchMessage, output: Activations) -> None:
         message.activations, message.batch = output, messages.without_image_files(message.batch)
-        if position in self._spec.ranges:
+        if position in self._ranges:
             self.receive(position, message)
         else:
             self._channel.send_batch(position, message)
@@ -137,7 +137,7 @@ class StepLoop:
 
     def _run_as_follower(self, message: FollowMessage) -> None:
         self._broadcast(boundary := activations.empty_like(message.activations, self.stage.device))
-        self.stage.forward(self._spec.ranges[message.position], message.chunks, boundary)
+        self.stage.forward(self._ranges[message.position], message.chunks, boundary)
 
     def _broadcast(self, boundary: Tensors) -> None:
         for tensor in boundary.values():
