@@ -24,7 +24,7 @@ _CHECKS = {
     "parity": ["stage", "quantized"],
 }
 PARTS = [*_CHECKS, "speed", "pipeline"]
-_PIPELINE_NEEDS = "ray", "pydantic", "msgspec", "psutil", "platformdirs", "cloudpickle", "xxhash"
+_PIPELINE_NEEDS = "ray", "pydantic", "msgspec", "psutil", "platformdirs", "xxhash"
 _GRACE_S = 3  # For a part that is out of time to end its own processes.
 
 

@@ -12,7 +12,7 @@ THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum"
 
 def may_fuse(runner: Runner, index: int) -> bool:
     whole, attention = runner.traced_model.trace, runner.attention.get(index)
-    trace, operations = whole.layers[index], whole.flow.operations[index]
+    trace, operations = whole.layers[index], whole.operations[index]
     if not (attention and attention.spec.is_plain) or runner.backend.kv_dtype == "int8":
         return False
     return not (runner.carries or trace.mixers or operations & THRESHOLD_OPS) and trace.rest is None

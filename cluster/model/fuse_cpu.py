@@ -23,7 +23,7 @@ def fuse_range(
     """Fuse its blocks of experts, and then the range, if trials match Transformers' own."""
     model, backend, held = runner.traced_model, runner.backend, range(*layers)
     assert isinstance(backend, CpuBackend)
-    for index in (i for i in held if not model.trace.flow.operations[i] & THRESHOLD_OPS):
+    for index in (i for i in held if not model.trace.operations[i] & THRESHOLD_OPS):
         for block in model.layers[index].children():
             if is_experts(getattr(block, "experts", block)) and not is_experts(block):
                 cpu_moe.try_fusing(block, backend.threads, backend.arena)
@@ -50,7 +50,7 @@ def fuse_range(
 
 
 def may_skip_forward(model: TracedModel) -> bool:
-    operations = model.trace.flow.operations
+    operations = model.trace.operations
     around = operations[BEFORE] | operations[len(model.layers)]
     return bool(model.rotary) and not THRESHOLD_OPS & around
 

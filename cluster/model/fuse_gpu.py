@@ -34,7 +34,7 @@ def fuse_layers(
         fused_trial.try_fusing_gate(experts, runner.backend.device)
     for layer in modules[slice(*layers)]:
         try_fusing_routers(layer, runner.backend.dtype)
-    if model.trace.flow.illegal_cuts - {0}:  # Layers share more than `hidden`.
+    if model.trace.illegal_cuts - {0}:  # Layers share more than `hidden`.
         return {}
     for i in (i for i in range(*layers) if may_fuse(runner, i)):
         if block := FusedBlock.of(modules[i], runner.attention[i].shape):

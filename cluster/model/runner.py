@@ -50,7 +50,7 @@ class Runner:
             for i, spec in specs.items()
             if (shape := shapes[i]) and spec.kv_owner == i
         }
-        self.mixers = [mixer for index in held for mixer in traces[index].mixers]
+        self.mixers = [mixer for index in held for mixer in traced_model.mixers[index]]
         self.max_blocks_per_seq = blocks_for(traced_model.max_positions)  # Per request.
         self.carries = any(trace.carried for trace in traces)
         self.route = list(traced_model.layers)  # What runs for each. Fused kernels go here.
@@ -74,7 +74,7 @@ class Runner:
 
     def memory_of(self, index: int) -> LayerMemory:
         caches = list(self.attention[index].caches) if index in self.attention else []
-        return caches, [mixer.slots for mixer in self._traces[index].mixers]
+        return caches, [mixer.slots for mixer in self.traced_model.mixers[index]]
 
     def allocate(
         self,
@@ -85,7 +85,7 @@ class Runner:
     ) -> None:
         """Layers take over what is `kept` for them, which has these sizes."""
         for index in (index for layers in self.ranges for index in range(*layers)):
-            layer, mixers = self.attention.get(index), self._traces[index].mixers
+            layer, mixers = self.attention.get(index), self.traced_model.mixers[index]
             if kept and index in kept:
                 caches, states = kept[index]
                 if layer:

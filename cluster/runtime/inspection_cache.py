@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
-import cloudpickle
+import msgspec
 
 from cluster.checkpoint.identity import contents, small_files_in
 from cluster.disk import caches, digests
@@ -16,15 +16,15 @@ _T = TypeVar("_T")
 _KEPT = 32
 
 
-def remembered(model_folder: Path, settings: object, find: Callable[[], _T]) -> _T:
+def remembered(model_folder: Path, settings: object, kind: type[_T], find: Callable[[], _T]) -> _T:
     """`find` may depend on the model's small files, and on the `repr` of `settings`."""
     path = caches.folder("models") / _key(model_folder, settings)
     if stored := caches.read(path):
-        with contextlib.suppress(Exception):  # Another library may have moved a class.
-            return cloudpickle.loads(stored)
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(stored, type=kind)
     found = find()
     if _key(model_folder, settings) == path.name:  # Otherwise the files changed meanwhile.
-        caches.write(path, cloudpickle.dumps(found))
+        caches.write(path, msgspec.msgpack.encode(found))
         caches.keep_latest(path.parent.glob("*"), _KEPT)
     return found
 

@@ -96,7 +96,7 @@ def inspect_model(
         bool(chosen.max_images),
         with_rounded,
     )
-    found = remembered(folder, asked, lambda: _trace(folder, asked))
+    found = remembered(folder, asked, _Found, lambda: _trace(folder, asked))
     if chosen.activations == "int8" and not found.description.is_quantized:
         raise ConfigError("--activations int8 needs --quantize, or a quantized checkpoint")
     shards = read_topology(folder)

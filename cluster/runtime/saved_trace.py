@@ -1,19 +1,19 @@
-"""A model is traced once, when it is inspected. Every stage starts from a copy of that trace."""
+"""A model is traced once, when it is inspected. Every stage builds it from that trace."""
 
 import importlib
-import zlib
 from typing import TYPE_CHECKING
 
-import cloudpickle
+import msgspec
 
 from cluster.runtime.transport.messages import SavedTrace
 
 if TYPE_CHECKING:
+    from cluster.model.hf.trace import Trace
     from cluster.model.hf.traced_model import TracedModel
 
 
 def save(traced_model: "TracedModel") -> SavedTrace:
-    data = zlib.compress(cloudpickle.dumps(traced_model), 1)
+    data = msgspec.msgpack.encode(traced_model.trace)
     dtype = "" if traced_model.describe("auto").is_quantized else str(traced_model.stored_dtype)
     return SavedTrace(_versions(), type(traced_model.base).__module__, data, dtype)
 
@@ -27,10 +27,12 @@ def prepare(saved: SavedTrace | None) -> None:
         importlib.import_module(saved.module)
 
 
-def load(saved: SavedTrace | None) -> "TracedModel | None":
-    """None if this node has other libraries, whose classes may differ."""
+def load(saved: SavedTrace | None) -> "Trace | None":
+    """None if this node has other libraries, whose models may differ."""
+    from cluster.model.hf.trace import Trace
+
     is_usable = saved and saved.versions == _versions()
-    return cloudpickle.loads(zlib.decompress(saved.data)) if saved and is_usable else None
+    return msgspec.msgpack.decode(saved.data, type=Trace) if saved and is_usable else None
 
 
 def _versions() -> str:

@@ -13,7 +13,7 @@ from cluster.kernels.cpu.base.memory import Arena
 from cluster.kv_messages import KeptBlocks, MirrorOrder, Pool
 from cluster.messages import Chunk, Sampling
 from cluster.model import kv_transfer
-from cluster.model.hf.trace import Trace
+from cluster.model.hf import traced_model
 from cluster.model.hf.traced_model import TracedModel
 from cluster.runtime import saved_trace
 from cluster.runtime.transport import kv_stream, tcp
@@ -62,10 +62,10 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     kept = {key: held for s in old.values() for key, held in s.loaded_weights([(0, 4)]).items()}
     monkeypatch.setattr(Weights, "pieces", None)  # No weight may be read again.
     monkeypatch.setattr(Weights, "read", None)
-    monkeypatch.setattr(Trace, "__init__", None)  # Nor may the model be traced.
+    monkeypatch.setattr(traced_model, "trace_model", None)  # Nor may the model be traced.
     new = {
         layers: stage_of(
-            source, [layers], kept=kept, kv_dtype=kv_dtype, traced_model=saved_trace.load(trace)
+            source, [layers], kept=kept, kv_dtype=kv_dtype, trace=saved_trace.load(trace)
         )
         for layers in [(0, 3), (3, 4)]
     }

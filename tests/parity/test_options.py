@@ -71,8 +71,8 @@ def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, mo
 def test_a_head_that_cannot_run_apart_scores_in_one_pass(generator, tiny_model, monkeypatch):
     stage = generator.pipeline.chain.stages[-1]
     monkeypatch.setattr(stage.compiler, "steps", stage.compiler.eager)
-    flow = stage._traced_model.trace.flow
-    monkeypatch.setattr(flow, "illegal_cuts", {4})
+    model = stage._traced_model
+    monkeypatch.setattr(model, "trace", model.trace._replace(illegal_cuts={4}))
     [choice] = complete(generator, LONG, echo=True, logprobs=1, max_tokens=1)
     assert_scored_as_transformers(tiny_model, choice)
 

@@ -3,7 +3,6 @@
 import pickle
 import random
 from functools import cache
-from importlib.util import find_spec
 from itertools import pairwise
 
 import numpy as np
@@ -65,16 +64,6 @@ def assert_right_at_every_cut(model, cuts, layers, each_alone=False):
         assert_scores_as_transformers(chain, model, PROMPTS[3], 2e-3)
 
 
-def trace_copies(source, quantize):
-    """As in a worker, each stage starts from a copy of one trace."""
-    if not all(map(find_spec, ("cloudpickle", "msgspec", "psutil"))):
-        return lambda: None  # The GPU tests also run without a worker's packages.
-    from cluster.runtime import saved_trace
-
-    trace = cache(lambda: saved_trace.save(TracedModel(source.folder(), quantize)))
-    return lambda: saved_trace.load(trace())
-
-
 def stage_of(model, ranges, warm=True, **options):
     """`options` are fields of `StageSpec`, or arguments of `Stage`."""
     source = model if isinstance(model, ModelSource) else ModelSource.find(str(model))
@@ -97,10 +86,11 @@ class Chain:
         self.ranges = list(pairwise(cuts))
         each = [{"device": name} for name in devices] if devices else [{}] * len(self.ranges)
         built = {} if built is None else built
-        traced = trace_copies(source, options.get("quantize"))
+        # As in a worker, each stage is built from one trace.
+        trace = cache(lambda: TracedModel(source.folder()).trace)
         for layers, own in zip(self.ranges, each, strict=True):
             built[layers] = built.get(layers) or stage_of(
-                source, [layers], traced_model=traced(), **options | own
+                source, [layers], trace=trace(), **options | own
             )
         self.stages = [built[layers] for layers in self.ranges]
 

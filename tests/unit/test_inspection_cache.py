@@ -1,6 +1,8 @@
 """A model is inspected once, and again whenever that could give another answer."""
 
 import json
+import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import pytest
 
 from cluster.config import load_settings
+from cluster.disk import caches
 from cluster.runtime.model_info import inspect_model
 from tests.support.damage import damage
 
@@ -49,3 +52,14 @@ def test_a_damaged_entry_is_replaced(model, tmp_path, seed):
     damage(entry, seed)
     damaged = entry.read_bytes()
     assert described(model) == expected and entry.read_bytes() != damaged
+
+
+def test_an_entry_is_read_as_data_and_never_run(model, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    expected = described(model)
+    [entry] = (tmp_path / "cache/stagecoach/models").iterdir()
+    caches.write(entry, pickle.dumps(MakesFolder()))
+    assert described(model) == expected and not (tmp_path / "ran").exists()

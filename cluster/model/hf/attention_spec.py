@@ -1,13 +1,15 @@
 """How each layer attends, as read from a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
+
+from torch import nn
 
 from cluster.cache_spec import CacheSpec
 from cluster.errors import ModelError
 from cluster.messages import AttentionShape
-from cluster.model.hf.trace import LayerTrace
+from cluster.model.hf.trace import AttentionTrace
 from cluster.model.layers import attention
 from cluster.model.layers.latent import Latent, is_latent
 from cluster.model.layers.sparse import Compressor, Indexer
@@ -22,6 +24,18 @@ class AttentionSpec:
     latent: Latent | None = None
     selector: Indexer | None = None  # What picks its keys. It may be an earlier layer's.
 
+    @classmethod
+    def of(cls, trace: AttentionTrace, model: nn.Module) -> Self:
+        module, shape, latent, selector = model.get_submodule(trace.module), trace.shape, None, None
+        if is_latent(module):
+            latent = Latent(module, shape, trace.key_size, trace.value_size)
+            shape = latent.shape
+        if trace.selector:
+            selector = _indexer_in(model.get_submodule(trace.selector))
+            assert selector
+            shape = replace(shape, selected=selector.budget * selector.stride)
+        return cls(module, shape, trace.kv_owner, trace.sinks, latent, selector)
+
     @property
     def compressor(self) -> Compressor | None:
         sparse = getattr(self.module, "sparse", None)
@@ -30,7 +44,7 @@ class AttentionSpec:
     @property
     def indexer(self) -> Indexer | None:
         """Its own."""
-        return self.compressor.indexer if self.compressor else getattr(self.module, "sparse", None)
+        return _indexer_in(self.module)
 
     @property
     def extra_caches(self) -> tuple[CacheSpec, ...]:
@@ -44,26 +58,30 @@ class AttentionSpec:
         return not (self.shape.latent or self.shape.selected or hasattr(self.module, "temperature"))
 
 
-def read_attention(traces: Sequence[LayerTrace], max_positions: int) -> list[AttentionSpec | None]:
-    """None for a layer that does not attend. Raises for anything that we would not honour."""
-    specs, owners, checked = list[AttentionSpec | None](), dict[Any, int](), set()
-    for index, trace in enumerate(traces):
-        if len(trace.calls) > 1:
+def _indexer_in(module: nn.Module) -> Indexer | None:
+    sparse = getattr(module, "sparse", None)
+    return sparse.indexer if isinstance(sparse, Compressor) else sparse
+
+
+def read_attention(
+    calls: Sequence[list[attention.Call]], names: Mapping[nn.Module, str], max_positions: int
+) -> list[AttentionTrace | None]:
+    """By layer, with None for one that does not attend. Raises for what we would not honour."""
+    traces, owners, checked = list[AttentionTrace | None](), dict[Hashable, int](), set()
+    holders = {_indexer_in(call.module): names[call.module] for own in calls for call in own}
+    for index, own in enumerate(calls):
+        if len(own) > 1:
             raise ModelError("it calls attention more than once in a layer")
-        if not trace.calls:
-            specs.append(None)
+        if not own:
+            traces.append(None)
             continue
-        module, query, key, value, *_ = call = trace.calls.pop()
+        module, query, key, value, *_ = call = own[0]
         shape, sinks = attention.shape_of(call, max_positions), attention.sinks_name(call)
         if (type(module), shape) not in checked:
             checked.add((type(module), shape))
             attention.check_arithmetic(call, shape)
         owner = index if sinks else owners.setdefault((key, value, shape), index)
-        latent = (
-            Latent(module, shape, query.shape[3], value.shape[3]) if is_latent(module) else None
-        )
-        shape = latent.shape if latent else shape
-        if selector := attention.indexer_of(call):
-            shape = replace(shape, selected=selector.budget * selector.stride)
-        specs.append(AttentionSpec(module, shape, owner, sinks, latent, selector))
-    return specs
+        indexer, sizes = attention.indexer_of(call), (query.shape[3], value.shape[3])
+        selector = holders[indexer] if indexer else None
+        traces.append(AttentionTrace(names[module], shape, *sizes, owner, sinks, selector))
+    return traces

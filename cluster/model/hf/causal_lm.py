@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     """The class with a head or else, if there is one, the decoder alone."""
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -23,12 +23,13 @@ def model_class(config: Any) -> Any:
     return getattr(module, f"{stem}ForCausalLM", None) or getattr(module, f"{stem}Model", None)
 
 
-def has_head(found: Any) -> bool:
+def has_head(found: type[PreTrainedModel] | None) -> bool:
     return found is not None and found.can_generate()
 
 
-def build(config: Any, **options: Any) -> Any:
+def build(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     found = model_class(config)
+    assert found
     model = found._from_config(config, **options)
     return model if has_head(found) else _WithHead(model)
 

@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.quantized import read_layout
@@ -26,9 +31,9 @@ class Family(NamedTuple):
     """`config` is the language model's. `model_type` is the whole checkpoint's."""
 
     model_type: str
-    config: Any
+    config: PreTrainedConfig
     quantization: Layout | None
-    whole: Any = None  # The whole checkpoint's config.
+    whole: PreTrainedConfig | None = None  # The whole checkpoint's config.
 
     @property
     def is_multimodal(self) -> bool:
@@ -86,7 +91,7 @@ def read_family(folder: Path) -> Family:
     return Family(whole.model_type, config, layout, whole)
 
 
-def _read_config(folder: Path, stored: dict[str, Any], model_type: str) -> Any:
+def _read_config(folder: Path, stored: dict[str, Any], model_type: str) -> PreTrainedConfig:
     own = {key: value for key, value in stored.items() if key != "model_type"}
     if model_type != stored["model_type"]:
         return AutoConfig.for_model(model_type, **own)
@@ -117,7 +122,7 @@ def check_proven(family: Family) -> None:
             raise refusal(model_type, "it has not been shown to match Transformers")
 
 
-def max_positions(config: Any) -> int:
+def max_positions(config: PreTrainedConfig) -> int:
     """The longest sequence whose position encoding does not depend on the rest of the batch."""
     stated = getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS
     limits = []
@@ -133,7 +138,7 @@ def max_positions(config: Any) -> int:
     return min([stated, *limits])
 
 
-def check_rope(config: Any, model: Any) -> None:
+def check_rope(config: PreTrainedConfig, model: PreTrainedModel) -> None:
     """Some types' code reads no RoPE scaling, whatever their config says."""
     kinds = [getattr(module, "rope_type", None) for module in model.modules()]
     used = {
@@ -143,7 +148,7 @@ def check_rope(config: Any, model: Any) -> None:
         raise ModelError(f"its config asks for {min(asked)} RoPE scaling, which its code ignores")
 
 
-def _ropes(config: Any) -> list[dict[str, Any]]:
+def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """The RoPE parameters of the whole model, or of each kind of layer."""
     whole = getattr(config, "rope_parameters", None) or {}
     found = [rope for rope in (whole, *whole.values()) if isinstance(rope, dict)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from PIL import Image
+from transformers import PreTrainedConfig
 
 from cluster.errors import ModelError, one_line
 
@@ -18,14 +19,14 @@ class Prepared(NamedTuple):
     inputs: dict[str, Any]  # The encoder's.
 
 
-def processor_for(folder: Path, config: Any) -> "ImageProcessor":
+def processor_for(folder: Path, config: PreTrainedConfig) -> "ImageProcessor":
     return (_Pixtral if config.model_type == "mistral3" else ImageProcessor)(folder, config)
 
 
 class ImageProcessor:
     """Transformers' own, without its parts for video and audio, which need further packages."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig) -> None:
         self._folder, self._config = folder, config
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from cluster.errors import ConfigError, ModelError
 from cluster.model.hf import weightless
@@ -65,7 +66,7 @@ class MtpModel(TracedModel):
         return layer.eh_proj(both), *args[1:]
 
 
-def _config(main: TracedModel) -> Any:
+def _config(main: TracedModel) -> PreTrainedConfig:
     config = copy.deepcopy(main.config)
     if config.model_type not in _TYPES:
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +13,13 @@ from transformers import DynamicCache
 from cluster.checkpoint.joined import Slice
 from cluster.errors import ModelError, one_line
 from cluster.model.hf import families, weightless
-from cluster.model.hf.attention_spec import read_attention
-from cluster.model.hf.dataflow import BEFORE
+from cluster.model.hf.attention_spec import AttentionSpec
 from cluster.model.hf.quant_schemes import QuantSchemes
 from cluster.model.hf.trace import Trace
+from cluster.model.hf.tracer import trace_model
 from cluster.model.layers import attention
-from cluster.model.layers.experts import PackedExperts, is_experts
+from cluster.model.layers.experts import PackedExperts, experts_in, is_experts
+from cluster.model.layers.recurrent import find_mixers
 from cluster.plan.description import LayerDescription, ModelDescription
 
 Modules = dict[str, nn.Module]
@@ -31,9 +32,13 @@ class TracedModel:
     """
 
     def __init__(
-        self, folder: Path, quantize: str | None = None, family: families.Family | None = None
+        self,
+        folder: Path,
+        quantize: str | None = None,
+        family: families.Family | None = None,
+        trace: Trace | None = None,
     ) -> None:
-        """`family` takes the place of the folder's config."""
+        """`family` takes the place of the folder's config. With `trace`, no trace is made."""
         self.family = family or families.read_family(folder)
         self.config = self.family.config
         self.stored_dtype: torch.dtype = self.config.dtype or (
@@ -43,11 +48,13 @@ class TracedModel:
             self.max_positions = families.max_positions(self.config)
             self.model = weightless.build(self.config)
             self._find_layers()
-            self.trace = Trace(self.model, self.layers, self.run, self.max_positions)
+            self.mixers = list(map(find_mixers, self.layers))
+            self.trace = trace or trace_model(
+                self.model, self.layers, self.mixers, self.run, self.max_positions
+            )
             # Parameter names must resolve to the real layers again.
-            del vars(self._parent)[self._attribute]
-            self.before, self.after = self._sort_modules()
-            self.attention = read_attention(self.trace.layers, self.max_positions)
+            vars(self._parent).pop(self._attribute, None)
+            self._find_traced_modules()
             self.shapes = [spec.shape if spec else None for spec in self.attention]
             families.check_rope(self.config, self.model)
             self.max_positions = min([self.max_positions, *self._unmasked_windows()])
@@ -60,7 +67,7 @@ class TracedModel:
                 raise families.refusal(self.family.model_type, attention.OWN_ATTENTION) from error
             raise ModelError(f"cannot build the model in {folder}: {one_line(error)}") from error
         families.check_proven(self.family)
-        self.cuts = tuple(sorted(set(range(1, len(self.layers))) - self.trace.flow.illegal_cuts))
+        self.cuts = tuple(sorted(set(range(1, len(self.layers))) - self.trace.illegal_cuts))
         self.model.config._attn_implementation = attention.PAGED
         weightless.empty(self.model, torch.device("cpu"), torch.float32)
         # Each tied weight's partner, in both directions: a checkpoint may store either.
@@ -104,8 +111,7 @@ class TracedModel:
         return {"hidden": traces[cut - 1].shape} | carried
 
     def experts(self, index: int) -> list[PackedExperts]:
-        forwards = (module.forward for module in self.layers[index].modules())
-        return [forward for forward in forwards if isinstance(forward, PackedExperts)]
+        return experts_in(self.layers[index])
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         weightless.place(self.model, device, dtype)
@@ -116,7 +122,7 @@ class TracedModel:
         return self.model(**inputs, use_cache=False, return_dict=True)
 
     def describe(self, dtype: str) -> ModelDescription:
-        def count(modules: Modules, among: Any = None) -> int:
+        def count(modules: Modules, among: Container[str] | None = None) -> int:
             return sum(
                 parameter.numel()
                 for prefix, module in modules.items()
@@ -157,7 +163,7 @@ class TracedModel:
             attention=self.shapes[index],
             shares_kv=bool(spec and spec.kv_owner != index),
             extra_caches=spec.extra_caches if spec else (),
-            state_bytes=sum(mixer.state_bytes for mixer in self.trace.layers[index].mixers),
+            state_bytes=sum(mixer.state_bytes for mixer in self.mixers[index]),
             expert_parameters=sum(stack.parameters for stack in experts),
             chosen_share=max((stack.chosen_share for stack in experts), default=1.0),
             can_begin_range=not index or index in self.cuts,
@@ -167,8 +173,8 @@ class TracedModel:
         )
 
     def _schemes(self, quantize: str | None) -> QuantSchemes:
-        layout, read_directly = self.family.quantization, self.trace.flow.read_directly
-        return QuantSchemes(self.model, self.layers, layout, quantize, read_directly)
+        layout = self.family.quantization
+        return QuantSchemes(self.model, self.layers, layout, quantize, self.read_directly)
 
     def _find_layers(self) -> None:
         """Take as the layers the outermost `ModuleList` with the most parameters."""
@@ -183,18 +189,20 @@ class TracedModel:
         parent, _, self._attribute = self._path.rpartition(".")
         self._parent = self.model.get_submodule(parent)
 
-    def _sort_modules(self) -> tuple[Modules, Modules]:
-        before, after, end = {}, {}, len(self.layers)
-        layer_of = {m: index for index, layer in enumerate(self.layers) for m in layer.modules()}
-        for name, module in self.model.named_modules():
-            steps = self.trace.flow.steps_using.get(module, set())
-            if steps - ({layer_of[module]} if module in layer_of else {BEFORE, end}):
-                raise ModelError(f"{name} is shared by layers, or runs between them")
-            if BEFORE in steps:
-                before[name] = module
-            if end in steps:
-                after[name] = module
-        return before, after
+    def _find_traced_modules(self) -> None:
+        trace, modules = self.trace, dict(self.model.named_modules())
+        self.before: Modules = {name: modules[name] for name in trace.before}
+        self.after: Modules = {name: modules[name] for name in trace.after}
+        self.read_directly = {(modules[path], name) for path, name in trace.read_directly}
+        self.attention = [
+            AttentionSpec.of(layer.attention, self.model) if layer.attention else None
+            for layer in trace.layers
+        ]
+        for index, layer in enumerate(trace.layers):
+            for mixer, found in zip(self.mixers[index], layer.mixers, strict=True):
+                mixer.trace = found
+            for experts, chosen in zip(self.experts(index), layer.experts_chosen, strict=True):
+                experts.chosen = chosen
 
     def _unmasked_windows(self) -> list[int]:
         """Windows that the cache has but the mask lacks. Past one, Transformers is inconsistent."""

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import transformers
 from torch import nn
+from transformers import PreTrainedConfig
 
 from cluster.errors import ModelError, one_line
 from cluster.model.hf import weightless
@@ -24,7 +25,7 @@ _NOT_VISION = "language_model", "text_model", "audio_tower", "embed_audio", "lm_
 
 
 class VisionSpec(NamedTuple):
-    config: Any  # The whole model's.
+    config: PreTrainedConfig  # The whole model's.
     bidirectional: Literal["none", "windowed", "all"]  # The layers in which an image sees itself.
     deepstack: int  # So many first layers each add further features to their output.
     is_tiled: bool  # An image's tiles can be encoded one at a time.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from cluster.errors import ModelError
@@ -35,7 +36,7 @@ class _LargeOnMeta(TorchFunctionMode):
 def on_meta() -> Iterator[None]:
     """Modules that are made meanwhile have real buffers, and parameters with no memory."""
 
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
@@ -43,7 +44,7 @@ def on_meta() -> Iterator[None]:
         yield
 
 
-def build(config: Any) -> Any:
+def build(config: PreTrainedConfig) -> PreTrainedModel:
     with on_meta():
         model = causal_lm.build(config, dtype=torch.float32, attn_implementation=attention.TRACED)
     # Zeros would hide bugs from the trace.
@@ -93,7 +94,7 @@ def _adopt_temperature(module: Any) -> None:
         module.temperature = module.floor_scale, module.attn_scale
 
 
-def _remove_host_syncs(model: Any) -> None:
+def _remove_host_syncs(model: PreTrainedModel) -> None:
     """Disable the code that reads a tensor's values, since that forces a GPU sync."""
 
     def fixed(kind: str) -> str:

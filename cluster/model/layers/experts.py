@@ -78,3 +78,8 @@ class PackedExperts:
         if getattr(module, "has_post_expert_norm", False):
             rows = module._apply_post_expert_norm(rows, choices.flatten())
         return down.combine(rows, weights).to(hidden.dtype)
+
+
+def experts_in(layer: nn.Module) -> list[PackedExperts]:
+    forwards = (module.forward for module in layer.modules())
+    return [forward for forward in forwards if isinstance(forward, PackedExperts)]

@@ -4,10 +4,11 @@ Their Transformers code cannot handle packed requests, so each request is a row 
 """
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -44,6 +45,11 @@ class _StepByStep(Cache):
         return _SCAN_TOKENS
 
 
+class MixerTrace(NamedTuple):
+    states: tuple[tuple[tuple[str, int], tuple[int, ...], str], ...] = ()  # Key, shape and dtype.
+    rest: tuple[None, ...] | None = None  # What follows the output, in a tuple.
+
+
 class Mixer:
     def __init__(self, module: Any, cache_argument: str) -> None:
         self.module, self.own_forward = module, module.forward
@@ -51,14 +57,16 @@ class Mixer:
         self._cache_class = _StepByStep if hasattr(module, "dt_proj") else Cache
         # A module that embeds n-grams keeps the last token ids too. Before the first, they are EOS.
         self._first_id = getattr(getattr(module, "ple_embedding", None), "eos_token_id", None)
-        self._examples: States = {}  # One request's, with no values.
+        self.trace = MixerTrace()
         self.slots: States = {}
-        self._rest: tuple[None, ...] | None = None  # What follows the output, in a tuple.
 
     @property
     def state_bytes(self) -> int:
         """For one request."""
-        return sum(max(4, state.itemsize) * state.numel() for state in self._examples.values())
+        return sum(
+            max(4, getattr(torch, dtype).itemsize) * math.prod(shape)
+            for _, shape, dtype in self.trace.states
+        )
 
     def input_of(self, hidden_states: torch.Tensor, *args: Any, **_: Any) -> torch.Tensor:
         """The `hidden` of the methods below. Token ids, if the module reads them, are a column."""
@@ -68,12 +76,14 @@ class Mixer:
 
     def learn(self, hidden: torch.Tensor, output: Any) -> None:
         """Find the state's shapes. `output` is the module's own output for `hidden`."""
-        self._rest = (None,) * (len(output) - 1) if isinstance(output, tuple) else None
-        states = self._advance(hidden[:, :2], {})[1]
-        self._examples = {key: state[0].to("meta") for key, state in states.items()}
-
-    def learn_from(self, same_kind: "Mixer") -> None:
-        self._rest, self._examples = same_kind._rest, same_kind._examples
+        self.trace = MixerTrace(
+            rest=(None,) * (len(output) - 1) if isinstance(output, tuple) else None
+        )
+        states = tuple(
+            (key, tuple(state.shape[1:]), str(state.dtype).removeprefix("torch."))
+            for key, state in self._advance(hidden[:, :2], {})[1].items()
+        )
+        self.trace = self.trace._replace(states=states)
 
     def check(self, hidden: torch.Tensor, whole: torch.Tensor) -> None:
         """Check that running in chunks and single tokens matches running the whole sequence."""
@@ -89,11 +99,11 @@ class Mixer:
 
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> None:
         self.slots = {}  # Free the old one first.
-        for key, example in self._examples.items():
+        for key, shape, traced in self.trace.states:
             # Recurrent state is a long sum, so it needs float32.
             precision = dtype if key[0] == "conv" else torch.float32
-            precision = precision if example.is_floating_point() else example.dtype
-            self.slots[key] = torch.empty(slots, *example.shape, dtype=precision, device=device)
+            precision = precision if "float" in traced else getattr(torch, traced)
+            self.slots[key] = torch.empty(slots, *shape, dtype=precision, device=device)
 
     def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> Any:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
@@ -119,7 +129,7 @@ class Mixer:
         return self.as_output(output.transpose(0, 1))
 
     def as_output(self, hidden: torch.Tensor) -> Any:
-        return hidden if self._rest is None else (hidden, *self._rest)
+        return hidden if self.trace.rest is None else (hidden, *self.trace.rest)
 
     def _run_same_length(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
         if any(chunk.slot is None for chunk in chunks):
@@ -166,7 +176,7 @@ class Mixer:
         if self._first_id is not None:
             inputs = [rows[..., :-1].to(self.module.conv1d.weight.dtype), rows[..., -1].long()]
         output = self.own_forward(*inputs, **{self._cache_argument: cache})
-        return output if self._rest is None else output[0], {
+        return output if self.trace.rest is None else output[0], {
             (kind, index): state
             for kind in _KINDS
             for index, state in getattr(layer, f"{kind}_states").items()

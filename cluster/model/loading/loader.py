@@ -114,7 +114,7 @@ class Loader:
         plain = dict(sources)
         if isinstance(module, PackedLinear | PackedEmbedding):
             # Some code reads a layer's weight, and does not call the layer.
-            read = self._traced_model.trace.flow.read_directly
+            read = self._traced_model.read_directly
             plain = {name: source for name, source in plain.items() if (module, name) in read}
         if hasattr(module, "grouped"):
             plain = {}

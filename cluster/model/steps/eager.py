@@ -41,7 +41,7 @@ class EagerStep:
     def _run_to_head(self, inputs: Inputs, boundary: Tensors) -> Outputs[Array]:
         runner, device, end = self._runner, self._backend.device, self._layers[1]
         head: Callable[[torch.Tensor], torch.Tensor]
-        if end in runner.traced_model.trace.flow.illegal_cuts:  # The head reads more than `hidden`.
+        if end in runner.traced_model.trace.illegal_cuts:  # The head reads more than `hidden`.
             inputs = inputs._replace(
                 sampled_rows=torch.arange(len(inputs.token_ids), device=device)
             )

@@ -37,7 +37,6 @@ from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.session_table import SessionTable
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
-    from cluster.model.hf.traced_model import TracedModel
     from cluster.runtime.worker.device_watch import DeviceWatch
     from cluster.runtime.worker.session import Session
 
@@ -60,7 +59,6 @@ class StageWorker:
         self._watch: DeviceWatch | None = None
         self._fault: str | None = None  # Why only a new process can use this GPU.
         self._trace, self._kv_moved_bytes = trace, 0
-        self._ready_model: TracedModel | None = None  # A spare has loaded its copy of the trace.
 
     def prepare(self) -> WorkerInfo:
         interface = net.use_interface_of(ray.util.get_node_ip_address())
@@ -86,7 +84,8 @@ class StageWorker:
 
         def make(others: list[Session]) -> Session:
             threads = self._compute, self._loading
-            context = WorkerContext(*threads, self._on_progress, self._has_problem.set, self._model)
+            trace = saved_trace.load(self._trace)
+            context = WorkerContext(*threads, self._on_progress, self._has_problem.set, trace)
             reused = {k: v for other in others for k, v in other.weights_for(spec).items()}
             return Session(spec, context, reused)
 
@@ -220,10 +219,6 @@ class StageWorker:
         elif sessions:  # On the compute thread, so after any step that still uses the old stage.
             self._compute.submit(_free_memory, sessions[0].spec.stage_spec.device).result()
 
-    def _model(self) -> "TracedModel | None":
-        ready, self._ready_model = self._ready_model, None
-        return ready or saved_trace.load(self._trace)
-
     def _count_kv(self, moved_bytes: int) -> None:
         self._kv_moved_bytes += moved_bytes
 
@@ -243,7 +238,6 @@ class StageWorker:
             precompile.ensure_compiled([self._trace.dtype] if self._trace else [])
             precompile.load_kernels()
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
-        self._ready_model = saved_trace.load(self._trace)
         gc.enable()
         sys.setswitchinterval(_GIL_SWITCH_S)
 

@@ -19,7 +19,7 @@ from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
 from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
-from cluster.model.hf.traced_model import TracedModel
+from cluster.model.hf.trace import Trace
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
@@ -46,7 +46,7 @@ class WorkerContext(NamedTuple):
     loading: Executor
     on_progress: OnProgress
     on_problem: Callable[[], None]
-    traced_model: Callable[[], TracedModel | None]  # Without one, the stage traces the model.
+    trace: Trace | None  # Without one, the stage traces the model.
 
 
 class Session:
@@ -207,7 +207,7 @@ class Session:
             if spec.device == "cpu" and (most or resident is not None):
                 form = spec.dtype, spec.activations
                 self._weight_cache = WeightCache(spec.source, form, most, resident)
-            reused = self._reused, self._weight_cache, self._context.traced_model()
+            reused = self._reused, self._weight_cache, self._context.trace
             return Stage(spec, report, group, weights, *reused)
 
     def _save_weights(self, cache: WeightCache) -> None:
