@@ -7,6 +7,7 @@ import sysconfig
 import venv
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,8 +90,24 @@ def test_a_part_that_fails_or_hangs_does_not_stop_the_rest():
     assert {"[hangs] so far", "[works] 42"} <= set(lines)
 
 
-def test_the_deadlines_add_up_to_less_than_9_minutes():
-    assert sum(seconds for seconds, _ in command.waves(False, "bfloat16")) <= 520
+def test_it_ends_within_9_minutes_though_every_part_hangs(tmp_path, monkeypatch):
+    planned, starts, ends, given = command.waves(False, "bfloat16"), {}, [0.0], {}
+    wave_of = {job.name: at for at, (_, jobs) in enumerate(planned) for job in jobs}
+
+    def hang(job, seconds, *_):
+        """It ignores the interrupt too, and a child holds its output open."""
+        given[job.name] = job.part, seconds
+        ends.append(
+            starts.setdefault(wave_of[job.name], max(ends)) + seconds + command._GRACE_S + 1
+        )
+        return "FAILED"
+
+    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: max(ends)))
+    monkeypatch.setattr(command, "run_job", hang)
+    monkeypatch.setattr(command, "describe_gpu", lambda: "a GPU")
+    assert command.main([*command.PARTS, "--output", str(tmp_path / "log")]) == 1
+    parts, seconds = zip(*given.values(), strict=True)
+    assert set(parts) == set(command.PARTS) and min(seconds) > 60 and max(ends) < 9 * 60
 
 
 @without_gpu
@@ -111,9 +128,13 @@ def test_at_the_limit_one_stream_reads_the_active_weights_once(kind, gigabytes):
 
 @without_gpu
 def test_a_decode_step_has_few_launches_and_one_wait():
-    report = audit.count_launches()
-    assert report["launches_per_layer"]["dense"] <= 14
-    assert report["launches_per_layer"]["experts"] <= 22
+    """Exactly as many as the manual says, so that a count that misses some fails too."""
+    report, doc = audit.count_launches(), (command.ROOT / "docs/gpu.md").read_text()
+    for kind, row in ("dense", "a dense layer"), ("experts", "a layer of experts"):
+        stated = re.search(rf"\| Launches in {row} \| (\d+) \| (\d+) \|", doc).groups()
+        counted = [report["launches"][f"{kind}, {form}"].total() for form in ("bfloat16", "int4")]
+        assert counted == list(map(int, stated))
+        assert report["launches_per_layer"][kind] == max(counted)
     assert report["host_waits_per_step"] == 1
 
 

@@ -1,6 +1,8 @@
 """Decode batches through CUDA graphs or, without a GPU, through a recording that mimics one."""
 
+import contextlib
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from cluster.model.runner import Runner
 from cluster.model.steps.cuda import bucket_sizes
 from tests.gpu import DEVICE, ON_GPU
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
+from tests.support import tiny
 from tests.support.in_process import stage_of, steps_of
 
 FIRST, LAST = (0, 1), (1, 2)
@@ -44,18 +47,47 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-@pytest.fixture
-def taped(monkeypatch):
-    def capture(_, work):
+class StandInCuda:
+    """The parts of `torch.cuda` that `Recorder` uses, with tapes for graphs."""
+
+    def __init__(self):
+        self.current = mock.Mock(name="the default stream")
+
+    def current_stream(self, device=None):
+        return self.current
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = before
+
+    @contextlib.contextmanager
+    def graph(self, tape, pool, stream, capture_error_mode):
+        """As in torch, a capture that fails leaves its stream current."""
+
         def record(launch):
             tape.calls.append((lambda: launch.run() and None, (), {}, None))
 
-        with intercepted(record), Tape() as tape:
-            work()
-        return tape.replay
+        before, self.current = self.current, stream
+        with intercepted(record), tape:
+            yield
+        self.current = before
 
-    if not ON_GPU:
-        monkeypatch.setattr(cuda.Recorder, "capture", capture)
+
+@pytest.fixture
+def taped(monkeypatch):
+    if ON_GPU:
+        return
+    stand_in, real = StandInCuda(), cuda.Recorder
+    for name in "current_stream", "stream", "graph":
+        monkeypatch.setattr(torch.cuda, name, getattr(stand_in, name))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(cuda, "_stream", lambda *_: mock.Mock(name="a stream for captures"))
+    monkeypatch.setattr(cuda, "Recorder", lambda _: real(torch.device("cuda")))
 
 
 @pytest.fixture(scope="module")
@@ -131,12 +163,15 @@ def test_other_batches_run_eagerly(model):
 
 
 def assert_falls_back(model, caplog, reason):
-    stage, decode = open_stage(model), [Chunk([1], 0, [0], Sampling())]
+    stage = open_stage(model, max_graph_seqs=2, **EXACT)
+    assert steps_of(stage) == {"EagerStep"}
     stage.allocate(4)
     [warning] = [record.message for record in caplog.records if "CUDA graphs" in record.message]
     assert steps_of(stage) == {"EagerStep"} and reason in warning
-    eager = open_stage(model, max_graph_seqs=0)
-    assert stage.step(WHOLE, decode, {}) == eager.step(WHOLE, decode, {})
+    [prompt] = random_prompts(3)
+    decodes = [[Chunk([token], at, [0], Sampling())] for at, token in enumerate(prompt)]
+    logits = torch.cat([stage.forward(WHOLE, chunks, {}).logits for chunks in decodes])
+    torch.testing.assert_close(logits.cpu(), tiny.oracle_logits(model, prompt), atol=1e-3, rtol=0)
 
 
 def test_a_failed_capture_is_logged_once_and_steps_go_on(model, monkeypatch, caplog):
@@ -149,12 +184,15 @@ def test_a_failed_capture_is_logged_once_and_steps_go_on(model, monkeypatch, cap
 
 @pytest.mark.smoke
 def test_a_capture_that_cuda_itself_refuses(model, taped, monkeypatch, caplog):
-    run = Runner.run
+    """The last graph is refused, after the others have been made."""
+    run, stream = Runner.run, torch.cuda.current_stream()
 
     def run_and_read(*args, **options):
         output = run(*args, **options)
-        (output.hidden if output.logits is None else output.logits).sum().item()
+        if output.logits is not None and len(output.logits) == 1:
+            output.logits.sum().item()
         return output
 
     monkeypatch.setattr(Runner, "run", run_and_read)
-    assert_falls_back(model, caplog, "captur")
+    assert_falls_back(model, caplog, "captur" if ON_GPU else "a value cannot be read")
+    assert torch.cuda.current_stream() == stream

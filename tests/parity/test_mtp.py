@@ -46,7 +46,10 @@ def test_guesses_are_those_of_transformers(tmp_path, family, monkeypatch):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_5_text"])
 def test_guesses_that_are_right_or_wrong_change_no_token(tmp_path, family):
-    """With so few tokens to choose from, some guesses of a random layer are right."""
+    """With so few tokens to choose from, some guesses of a random layer are right.
+
+    A wrong state seldom changes which of them is likeliest, so the logprobs are compared too.
+    """
     chain = Chain(
         model := save_with_mtp(tmp_path, family, vocab_size=4, bos_token_id=0, eos_token_id=1),
         (0, 2, 4),
@@ -56,14 +59,22 @@ def test_guesses_that_are_right_or_wrong_change_no_token(tmp_path, family):
     scheduler.speculator = speculator = Speculator(MtpDrafter())
     chain.allocate(16, scheduler.pools)
     prompts = [[token % 4 for token in prompt] for prompt in PROMPTS[1:3]]
-    requests = [Request(list(prompt), len(prompt) + 24, Sampling()) for prompt in prompts]
+    requests = [Request(list(prompt), len(prompt) + 24, Sampling(logprobs=0)) for prompt in prompts]
     for request in requests:
         scheduler.add(request)
+    outputs = []
     while batches := list(iter(scheduler.next_batch, None)):
         for batch in batches:
-            scheduler.complete(BatchResult(batch.id, chain.step(batch.chunks)))
+            outputs += scheduler.complete(BatchResult(batch.id, chain.step(batch.chunks)))
     for prompt, request in zip(prompts, requests, strict=True):
         assert request.tokens == prompt + tiny.oracle_greedy(model, prompt, 24)
+        right = tiny.oracle_logits(model, request.tokens[:-1])[-24:].log_softmax(-1).amax(-1)
+        own = [output.sample for output in outputs if output.request is request]
+        assert [sample.logprob for sample in own] == pytest.approx(right.tolist(), abs=1e-3)
+        # Nor may a wrong guess leave anything in the MTP layer's own KV.
+        end, guess = len(request.tokens) - 1, own[-1].guess
+        [alone] = chain.step([Chunk(request.tokens[:end], 0, [0, 1, 2], Sampling(), 0)])
+        assert guess == pytest.approx(alone.guess, abs=1e-3)
     assert 0 < speculator.accepted < speculator.drafted
 
 
