@@ -19,6 +19,7 @@ from tests.gpu import DEVICE, ON_GPU
 from tests.gpu.models import WHOLE, open_stage, random_prompts, save_two_layers
 from tests.support import tiny
 from tests.support.in_process import stage_of, steps_of
+from tests.support.reranker import assert_reranks
 
 FIRST, LAST = (0, 1), (1, 2)
 EXACT = {"device": DEVICE, "dtype": "float32"}
@@ -140,6 +141,10 @@ def test_replays_equal_eager_steps_and_outlive_later_ones(tmp_path, family, tape
     torch.testing.assert_close(
         [through_both_ranges(graphed, chunks) for chunks in steps], expected, atol=1e-4, rtol=0
     )
+
+
+def test_graphs_give_what_a_new_head_wants(model, taped, monkeypatch):
+    assert_reranks(model, (0, 1, 2), "GraphStep", monkeypatch, max_graph_seqs=1, **EXACT)
 
 
 def test_padding_rows_write_only_to_the_spare_block(model):
