@@ -19,9 +19,6 @@ class BlockType(NamedTuple):
     sizes: tuple[int, ...]  # Of a block's fields, in bytes.
     decode: Callable[..., _Decoded]  # Takes those fields.
 
-    def row_bytes(self, depth: int) -> int:
-        return depth // self.weights * sum(self.sizes)
-
     def unpacked(self, rows: Bytes) -> QuantizedWeight:
         blocks = rows.reshape(-1, sum(self.sizes))
         decoded = self.decode(*np.split(blocks, np.cumsum(self.sizes[:-1]), 1))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from cluster.checkpoint.tensor_file import Form
 from cluster.errors import ModelError
 
 # Each is several times what the largest published file has.
@@ -27,6 +28,14 @@ class TensorRecord(NamedTuple):
     offset: int
     type: str
     shape: tuple[int, ...]  # In torch's order.
+
+    @property
+    def form(self) -> Form:
+        """A quantized one is rows of bytes."""
+        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
+        if weights == 1:
+            return Form(self.type, tuple(self.shape))
+        return Form("U8", (*self.shape[:-1], self.shape[-1] // weights * size))
 
 
 class Container:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cluster.checkpoint.gguf import mapping
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.gguf.config import read_config
+from cluster.checkpoint.gguf.config import architecture_of, read_config
 from cluster.checkpoint.gguf.fused import separate_tensors
 from cluster.checkpoint.gguf.header import Header, Part
 from cluster.checkpoint.gguf.names import GGUF_INDEX
@@ -25,26 +25,26 @@ _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
 def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
     header = Header(parts)
     header.check_types()
+    architecture = architecture_of(header)
     try:
-        header.tensors = separate_tensors(header)
+        header.tensors = {one.name: one for one in separate_tensors(header, architecture)}
         config = read_config(header)
         try:
-            found = mapping.parameters(header.architecture, config, header.tensors)
+            found = mapping.parameters(architecture, config, header.tensors)
             _check_all_are_used(header, found, config.num_hidden_layers)
         except ModelError as error:
             raise ModelError(f"{header.name} cannot be served: {error}") from error
     except ModelError:
         raise
-    except (
-        Exception
-    ) as error:  # Transformers raises any kind for settings that do not fit together.
+    except Exception as error:  # Transformers raises any kind for settings that do not fit.
         raise ModelError(f"Transformers cannot read {header.name}: {one_line(error)}") from error
     vocabulary = read_vocabulary(header)
     if (size := len(vocabulary.ids)) > config.vocab_size:
         raise ModelError(f"{header.name} has {size} tokens, but embeds only {config.vocab_size}")
     stored = {name: parameter.tensors[0].type for name, parameter in found.items()}
     if types := {name: kind for name, kind in stored.items() if kind in TYPES}:
-        config.quantization_config = {"quant_method": "gguf", "types": types}
+        own = {"types": types, "embedding": header.tensors["token_embd.weight"].type}
+        config.quantization_config = {"quant_method": "gguf", **own}
     else:
         config.dtype = next(FLOATS[k] for k in ("BF16", "F16", "F32") if k in stored.values())
     config.save_pretrained(folder)

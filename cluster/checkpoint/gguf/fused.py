@@ -2,36 +2,22 @@
 
 from collections.abc import Iterator
 
-from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
+from cluster.checkpoint.gguf.architectures import Architecture
 from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.checkpoint.gguf.header import Header
-from cluster.checkpoint.tensor_file import Form
 
 
-def separate_tensors(header: Header) -> dict[str, TensorRecord]:
-    return {one.name: one for t in header.tensors.values() for one in _separated(header, t)}
-
-
-def stored_form(record: TensorRecord) -> Form:
-    if record.type in FLOATS:
-        return Form(record.type, tuple(record.shape))
-    return Form("U8", (*record.shape[:-1], TYPES[record.type].row_bytes(record.shape[-1])))
-
-
-def _separated(header: Header, tensor: TensorRecord) -> Iterator[TensorRecord]:
-    rows, offset = tensor.shape[0], tensor.offset
-    if tensor.name.endswith(ending := "attn_qkv_gate.weight"):
-        if not 0 < (gate := header.settings.need("ssm.inner_size", int)) < rows:
-            raise header.settings.refusal(
-                "ssm.inner_size", f"which does not fit {tensor.name:.100}"
-            )
-        parts = {"attn_qkv": rows - gate, "attn_gate": gate}
-    elif tensor.name.endswith(ending := "ssm_beta_alpha.weight"):
-        parts = dict.fromkeys(("ssm_beta", "ssm_alpha"), rows // 2)
-    else:
-        yield tensor
-        return
-    for part, count in parts.items():
-        name = f"{tensor.name.removesuffix(ending)}{part}.weight"
-        yield (one := tensor._replace(name=name, offset=offset, shape=(count, tensor.shape[1])))
-        offset += stored_form(one).nbytes
+def separate_tensors(header: Header, architecture: Architecture) -> Iterator[TensorRecord]:
+    for tensor in header.tensors.values():
+        stack = tensor.name.removesuffix(".weight").rpartition(".")[2]
+        if stack not in architecture.stacked:
+            yield tensor
+            continue
+        (*parts, key), rows, offset = architecture.stacked[stack], tensor.shape[0], tensor.offset
+        lower = header.settings.need(key, int) if key else rows // 2
+        if key and not 0 < lower < rows:
+            raise header.settings.refusal(key, f"which does not fit {tensor.name:.100}")
+        for part, count in zip(parts, (rows - lower, lower), strict=True):
+            name, shape = tensor.name.replace(stack, str(part)), (count, tensor.shape[1])
+            yield (one := tensor._replace(name=name, offset=offset, shape=shape))
+            offset += one.form.nbytes

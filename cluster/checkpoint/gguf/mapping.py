@@ -2,12 +2,17 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
+import gguf
 import numpy as np
 import torch
+from transformers import PreTrainedConfig
+from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
+from transformers.integrations.gguf import GGUF_ARCHS
 
+from cluster.checkpoint.gguf.architectures import Architecture
 from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.errors import ModelError
 
@@ -24,20 +29,8 @@ class Parameter(NamedTuple):
         return 1 < len(first.shape) == len(self.shape) and first.name.endswith(".weight")
 
 
-def _own_rules(architecture: str, config: Any) -> tuple[list[Any], list[Any]] | None:
-    """The renamings and the converters, where Transformers has such rules for the architecture."""
-    from transformers.core_model_loading import WeightRenaming
-    from transformers.integrations.gguf import GGUF_ARCHS
-
-    if architecture not in GGUF_ARCHS:
-        return None
-    rules = copy.deepcopy(GGUF_ARCHS[architecture](config))
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    return renamings, [rule for rule in rules if rule not in renamings]
-
-
 def parameters(
-    architecture: str, config: Any, tensors: Mapping[str, TensorRecord]
+    architecture: Architecture, config: PreTrainedConfig, tensors: Mapping[str, TensorRecord]
 ) -> dict[str, Parameter]:
     """By the model's names. A tied LM head is left out."""
     from transformers import AutoModelForCausalLM
@@ -47,9 +40,9 @@ def parameters(
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     wanted = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
     names, found = dict[str, list[str]](), {}
-    for name, stored in _renamed(architecture, config, wanted, tensors):
+    for name, stored in Conversion(architecture, config).names(wanted, tensors):
         names.setdefault(name, []).append(stored)
-    for name in wanted if architecture != "gpt-oss" else ():  # That one's are interleaved.
+    for name in () if architecture.interleaves_experts else wanted:
         layer = re.search(r"(\d+)\.mlp\.experts\.gate_up_proj$", name)
         if layer and (fused := f"blk.{layer[1]}.ffn_gate_up_exps.weight") in tensors:
             names[name] = [fused]
@@ -70,38 +63,32 @@ def parameters(
     return found
 
 
-def _renamed(
-    architecture: str, config: Any, wanted: Mapping[str, Any], tensors: Mapping[str, TensorRecord]
-) -> Iterator[tuple[str, str]]:
-    """Pairs of the model's name and the file's."""
-    import gguf
-    from transformers.core_model_loading import rename_source_key
-
-    if rules := _own_rules(architecture, config):
-        yield from ((rename_source_key(stored, *rules)[0], stored) for stored in tensors)
-        return
-    [number] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    table = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for name in wanted:
-        stem = re.sub(r"\.weight$|\.bias$|(?<=_proj)_bias$", "", name)
-        suffix = ".bias" if name.endswith("bias") else ".weight"
-        stem = stem.replace("mlp.e_score_correction_bias", "mlp.gate.e_score_correction")
-        if stem.endswith("experts.gate_up_proj"):
-            halves = (table.get_name(stem.replace("gate_up", half)) for half in ("gate", "up"))
-            yield from ((name, f"{half}{suffix}") for half in halves)
-        else:
-            yield name, f"{table.get_name(stem)}{suffix}"
-
-
 class Conversion:
-    """Undoes what llama.cpp's converter did to the values, by Transformers' own code."""
+    """Undoes what llama.cpp's converter did: by Transformers' own rules, where it has them."""
 
-    def __init__(self, architecture: str, config: Any) -> None:
-        from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
+    def __init__(self, architecture: Architecture, config: PreTrainedConfig) -> None:
+        self._architecture, self._config = architecture, config
+        rules = copy.deepcopy(GGUF_ARCHS.get(architecture.name, lambda _: [])(config))
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if rule not in self._renamings]
 
-        self._rules = _own_rules(architecture, config)
-        self._processor = TENSOR_PROCESSORS.get(architecture, TensorProcessor)(config.to_dict())
-        self._interleaves = architecture == "gpt-oss"
+    def names(self, wanted: Collection[str], stored: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Pairs of the model's name and the file's."""
+        if self._renamings:
+            rules = self._renamings, self._converters
+            yield from ((rename_source_key(name, *rules)[0], name) for name in stored)
+            return
+        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        layers = self._config.num_hidden_layers
+        table = gguf.get_tensor_name_map(numbers[self._architecture.name], layers)
+        for name in wanted:
+            known = name
+            for ours, theirs in self._architecture.renames.items():
+                known = known.replace(ours, theirs)
+            stem = re.sub(r"\.weight$|\.bias$", "", known)
+            suffix = ".bias" if known.endswith("bias") else ".weight"
+            for half in ("gate", "up") if stem.endswith("experts.gate_up_proj") else ("gate_up",):
+                yield name, f"{table.get_name(stem.replace('gate_up', half))}{suffix}"
 
     def values(self, parameter: Parameter, stored: list[torch.Tensor]) -> torch.Tensor:
         """For a parameter that is not a matrix."""
@@ -112,7 +99,7 @@ class Conversion:
         """Where each of the model's rows is among those of the stored tensors, end to end."""
         first, *others = parameter.tensors
         count = first.shape[-1 - parameter.is_matrix] * len(parameter.tensors)
-        if others and self._interleaves:
+        if others and self._architecture.interleaves_experts:
             return np.arange(count).reshape(2, -1).T.ravel()
         if others or len(first.shape) > 2 or self.inputs(parameter) is not None:
             return np.arange(count)
@@ -124,20 +111,13 @@ class Conversion:
         steps = self._steps(parameter.tensors[0].name)
         return next((s.input_permutation for s in steps if hasattr(s, "input_permutation")), None)
 
-    def _steps(self, stored: str) -> list[Any]:
-        from transformers.core_model_loading import rename_source_key
-
-        if not self._rules:
-            return []
-        pattern = rename_source_key(stored, *self._rules)[1]
-        return next((c.operations for c in self._rules[1] if pattern in c.source_patterns), [])
+    def _steps(self, stored: str) -> list[ConversionOps]:
+        pattern = rename_source_key(stored, self._renamings, self._converters)[1]
+        return next((c.operations for c in self._converters if pattern in c.source_patterns), [])
 
     def _applied(self, stored: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._rules:
-            made = self._processor.process(
-                tensor.numpy(), stored, parsed_parameters={"tensors": {}}
-            )
-            return torch.from_numpy(np.ascontiguousarray(made.weights))
+        for part, undo in self._architecture.undo.items():
+            tensor = undo(tensor, self._config) if part in stored else tensor
         for step in self._steps(stored):
             tensor = step.convert({stored: tensor}, [stored], [stored])[stored]
         return tensor

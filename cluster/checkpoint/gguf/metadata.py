@@ -37,6 +37,9 @@ class Metadata:
             raise ModelError(f"{self.file} does not state {self._prefix}{key}")
         return value
 
+    def assume(self, defaults: Mapping[str, object]) -> None:
+        self._values = {**defaults, **self._values}
+
     def has(self, key: str) -> bool:
         return key in self._values
 

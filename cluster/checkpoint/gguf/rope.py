@@ -27,9 +27,7 @@ def rope_parameters(header: Header) -> dict[str, object]:
     yarn = {
         "beta_fast": stated.get("rope.scaling.yarn_beta_fast", Amount, 32.0),
         "beta_slow": stated.get("rope.scaling.yarn_beta_slow", Amount, 1.0),
-        "truncate": stated.get(
-            "rope.scaling.yarn_truncate", bool, header.architecture != "gpt-oss"
-        ),
+        "truncate": stated.get("rope.scaling.yarn_truncate", bool, True),
     }
     stated.expect("rope.scaling.yarn_ext_factor", 1.0)
     # llama.cpp computes with neither.

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 
+from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.blocks import FLOATS
 from cluster.checkpoint.gguf.container import TensorRecord
-from cluster.checkpoint.gguf.fused import stored_form
 from cluster.checkpoint.gguf.mapping import Conversion, Parameter
 from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.tensor_file import Box, Form, Readable
@@ -56,21 +57,21 @@ class _Rearranged(NamedTuple):
 
 class GgufTensors:
     def __init__(self, folder: Path, locate: Locate) -> None:
-        from transformers import AutoConfig
-
         index = json.loads((folder / GGUF_INDEX).read_bytes())
         self.parameters = {
             name: Parameter(tuple(shape), [TensorRecord(*record) for record in records], flag)
             for name, (shape, records, flag) in index["parameters"].items()
         }
-        self._conversion = Conversion(index["architecture"], AutoConfig.from_pretrained(folder))
-        self._locate = locate
+        config = AutoConfig.from_pretrained(folder)
+        own = index["architecture"], config.model_type
+        [architecture] = (one for one in ARCHITECTURES if (one.name, one.model_type) == own)
+        self._conversion, self._locate = Conversion(architecture, config), locate
 
     def form(self, name: str) -> Form:
         parameter = self.parameters[name]
         if not parameter.is_matrix:
             return Form("F32", parameter.shape)
-        dtype, (*experts, rows, columns) = stored_form(parameter.tensors[0])
+        dtype, (*experts, rows, columns) = parameter.tensors[0].form
         shape = rows * len(parameter.tensors), columns
         is_transposed = parameter.is_transposed and dtype in FLOATS
         return Form(dtype, (*experts, *shape[:: -1 if is_transposed else 1]))
@@ -81,7 +82,7 @@ class GgufTensors:
 
     def stored(self, name: str) -> list[Readable]:
         records = self.parameters[name].tensors
-        return [self._locate(one.file, stored_form(one), one.offset) for one in records]
+        return [self._locate(one.file, one.form, one.offset) for one in records]
 
     def tensor(self, name: str) -> Readable:
         parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)

@@ -22,15 +22,14 @@ class Gguf(Layout):
         self._types: dict[str, str] = settings["types"]
         if unknown := set(self._types.values()) - TYPES.keys():
             raise self.refusal(f"type {min(unknown)!r}")
-        embeddings = (n for n in self._types if n.endswith(("embed_tokens.weight", "wte.weight")))
-        self._embedding = next(embeddings, "")  # A tied LM head has its type.
+        self._embedding = settings["embedding"]  # A tied LM head has its type.
 
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
         return self.scheme_of(module, "weight", role, depth)
 
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
-        kind = self._types.get(self._embedding if role == "embedding" else f"{module}.{parameter}")
-        return TYPES[kind].scheme if kind else None
+        kind = self._embedding if role == "embedding" else self._types.get(f"{module}.{parameter}")
+        return TYPES[kind].scheme if kind in TYPES else None
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         return {name: [name] for name in self._types}

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.gguf.config import ARCHITECTURES
 from cluster.checkpoint.source import ModelSource
 from serving.core.text.loading import load_tokenizer
 from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample
@@ -20,7 +20,8 @@ QUICK = "dense", "experts", "gpt-oss"
 
 def test_the_samples_have_every_architecture_and_type():
     readers = [gguf.GGUFReader(sample(name)) for name in NAMES]
-    assert {r.fields["general.architecture"].contents() for r in readers} == set(ARCHITECTURES)
+    names = {r.fields["general.architecture"].contents() for r in readers}
+    assert names == {architecture.name for architecture in ARCHITECTURES}
     assert {t.tensor_type.name for r in readers for t in r.tensors} == {*TYPES, *FLOATS}
 
 

@@ -1,0 +1,103 @@
+"""A GGUF file's settings, and the ways in which an entry of a config follows from them."""
+
+import re
+from collections.abc import Callable
+
+from cluster.checkpoint.gguf.header import Header
+from cluster.checkpoint.gguf.metadata import Amount, Count, Size
+from cluster.checkpoint.gguf.rope import rope_parameters
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+WINDOW, PERIOD = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+class Settings:
+    """Those that every architecture has are read at once."""
+
+    def __init__(self, header: Header) -> None:
+        self.tensors, self.stated = header.tensors, header.settings
+        blocks = self.stated.need("block_count", Size)
+        self.layers = blocks - self.stated.get("nextn_predict_layers", Count, 0)
+        found = {block[1] for name in header.tensors if (block := re.match(r"blk\.(\d+)", name))}
+        if not 0 < self.layers <= len(found):
+            raise self.stated.refusal("block_count", f"and tensors for {len(found)} blocks")
+        shapes = (one.shape for one in header.tensors.values() if one.name.startswith("blk."))
+        self._widest = max(map(max, shapes))
+        self.width, self.heads = self.size("embedding_length"), self.size("attention.head_count")
+        self.head = self.size("attention.key_length", self.width // self.heads)
+        self.rope = rope_parameters(header)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """One that shapes a layer's tensors. With a damaged one, the model takes gigabytes."""
+        if (size := self.number(key, default)) > self._widest:
+            raise self.stated.refusal(key, "which is more than any of its layers' tensors has")
+        return size
+
+    def number(self, key: str, default: int | None = None) -> int:
+        """A file may state it for each layer."""
+        if not self.stated.is_list(key):
+            return self.stated.get(key, Size, default) if default else self.stated.need(key, Size)
+        if len(sizes := set(self.stated.need(key, list[Size]))) != 1:
+            raise self.stated.refusal(key)
+        return sizes.pop()
+
+
+Rule = Callable[[Settings], object] | int  # A number or a flag is its own rule.
+
+
+def size(key: str) -> Rule:
+    return lambda file: file.size(key)
+
+
+def number(key: str) -> Rule:
+    return lambda file: file.number(key)
+
+
+def amount(key: str) -> Rule:
+    return lambda file: file.stated.need(key, Amount)
+
+
+def soft_cap(key: str) -> Rule:
+    return lambda file: file.stated.get(key, Amount) or None
+
+
+def experts_used(file: Settings) -> int:
+    if (used := file.size("expert_used_count")) > (count := file.size("expert_count")):
+        raise file.stated.refusal("expert_used_count", f"of only {count} experts")
+    return used
+
+
+def partial_rope(file: Settings) -> dict[str, object]:
+    share = file.size("rope.dimension_count", file.head) / file.head
+    return file.rope | {"partial_rotary_factor": share}
+
+
+def sectioned_rope(file: Settings) -> dict[str, object]:
+    sections = list(filter(None, file.stated.need("rope.dimension_sections", list[Count])))
+    return partial_rope(file) | {"mrope_section": sections, "mrope_interleaved": True}
+
+
+def rope_by_layer_type(file: Settings) -> dict[str, object]:
+    theta = file.stated.get("rope.freq_base_swa", Amount, 10_000.0)
+    theta = file.stated.get("rope.local.freq_base", Amount, theta)  # These two are Ollama's.
+    full = file.stated.get("rope.global.freq_base", Amount) or file.rope["rope_theta"]
+    sliding = {"rope_type": "default", "rope_theta": theta}
+    return {FULL: file.rope | {"rope_theta": full}, SLIDING: sliding}
+
+
+def sliding_layers(file: Settings) -> list[str]:
+    """The last layer of each period sees everything."""
+    if file.stated.is_list(PERIOD):
+        slides = file.stated.need(PERIOD, list[bool])
+    else:
+        period = file.stated.need(PERIOD, Count)
+        slides = [not period or i % period < period - 1 for i in range(file.layers)]
+    has_window = file.stated.is_list(WINDOW) or file.stated.get(WINDOW, Count)
+    return [SLIDING if has_window and one else FULL for one in slides]
+
+
+def recurrent_layers(file: Settings) -> list[str]:
+    period = file.number("full_attention_interval", 4)
+    usual = [(layer + 1) % period > 0 for layer in range(file.layers)]
+    recurs = file.stated.get("attention.recurrent_layers", list[bool], usual)[: file.layers]
+    return ["linear_attention" if one else FULL for one in recurs]

@@ -1,0 +1,78 @@
+"""A new architecture is one record."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from cluster.checkpoint.gguf.architectures import ARCHITECTURES, LLAMA, Architecture
+from cluster.checkpoint.gguf.settings import amount
+from cluster.errors import ModelError
+from tests.parity.gguf.edited import folder_of, keys_of, write
+from tests.support.in_process import PROMPTS, Chain
+
+SCALES = {
+    "embedding_multiplier": ("embedding_scale", 3.0),
+    "residual_multiplier": ("residual_scale", 0.5),
+    "attention_multiplier": ("attention.scale", 2.0),
+    "logits_scaling": ("logit_scale", 0.25),
+}
+# It is not Granite's own: this converter flips the rows of one matrix and doubles the norms.
+TOY = Architecture(
+    "granite",
+    "granite",
+    LLAMA | {name: amount(key) for name, (key, _) in SCALES.items()},
+    defaults={"logit_scale": 0.25},
+    undo={"ffn_up.": lambda rows, _: rows.flip(0), "norm.": lambda weight, _: weight / 2},
+)
+
+
+def converted(path, **changes):
+    keys = {key: value for key, value in keys_of("qwen3").items() if key.startswith("tokenizer.")}
+    config = AutoConfig.for_model(
+        "granite", num_hidden_layers=2, hidden_size=32, intermediate_size=48,
+        num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2,
+        vocab_size=len(keys["tokenizer.ggml.tokens"]),
+        **{name: value for name, (_, value) in SCALES.items()},
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE, 2), []
+    for name, weight in model.state_dict().items():
+        name = table.get_name(name, [".weight"])
+        weight = weight.flip(0) if "ffn_up." in name else weight * (1 + ("norm." in name))
+        tensors.append(gguf.ReaderTensor(name, None, None, 0, 0, 0, weight.numpy(), None))
+    own = {
+        "block_count": 2, "context_length": 512, "embedding_length": 32, "feed_forward_length": 48,
+        "attention.head_count": 4, "attention.head_count_kv": 2,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        **dict(SCALES.values()), "logit_scale": None, **changes,
+    }  # fmt: skip
+    keys |= {f"granite.{key}": value for key, value in own.items()}
+    return write(path, keys | {"general.architecture": "granite"}, tensors), model
+
+
+@pytest.fixture
+def with_toy():
+    ARCHITECTURES.append(TOY)
+    yield
+    ARCHITECTURES.remove(TOY)
+
+
+def test_a_file_with_no_record_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="architecture 'granite'"):
+        folder_of(converted(tmp_path / "toy.gguf", context_length=256)[0])
+
+
+def test_two_stages_give_the_logits_of_the_model_that_was_converted(tmp_path, with_toy):
+    path, model = converted(tmp_path / "toy.gguf")
+    [(tokens, logits)] = Chain(str(path), (0, 1, 2)).greedy(PROMPTS[:1], 3)
+    with torch.inference_mode():
+        right = model(torch.tensor([PROMPTS[0] + tokens[:-1]])).logits[0, -3:].numpy()
+    assert np.abs(logits - right).max() < 1e-3 < np.ptp(right)
+
+
+def test_a_key_that_the_record_does_not_follow_is_refused(tmp_path, with_toy):
+    with pytest.raises(ModelError, match=r"granite\.swin_norm"):
+        folder_of(converted(tmp_path / "toy.gguf", swin_norm=True)[0])
