@@ -7,8 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from cluster.config.parts import ServerSettings
 from cluster.errors import StagecoachError
-from serving import monitoring
-from serving.api import admin, tgi
+from serving.api import admin
 from serving.api.anthropic import routes as anthropic
 from serving.api.encoding import JsonResponse
 from serving.api.guards.access import Access
@@ -17,24 +16,30 @@ from serving.api.guards.limits import BodyLimit, QueueLimit, StallLimit
 from serving.api.guards.refusal import error_response
 from serving.api.openai import routes as openai
 from serving.api.responses import routes as responses
+from serving.api.tgi import routes as tgi
 from serving.core.generation import Generator
+from serving.monitoring import dashboard, metrics, trace
+from serving.monitoring.request_log import RequestLog
+from serving.monitoring.traffic import Traffic
 
 
 def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
     # The documentation pages would load scripts from other sites.
-    app, pipeline = FastAPI(title="Stagecoach", docs_url=None, redoc_url=None), generator.pipeline
-    for dialect in openai, responses, anthropic, tgi:
-        app.include_router(dialect.router(generator))
-    app.include_router(admin.router(pipeline))
+    app = FastAPI(title="Stagecoach", docs_url=None, redoc_url=None)
+    generator.observers.append(traffic := Traffic())
+    for routes in openai, responses, anthropic, tgi, admin, trace:
+        app.include_router(routes.router(generator))
+    app.include_router(metrics.router(generator, traffic))
+    app.include_router(dashboard.router())
 
     @app.get("/health")
     async def health() -> Response:
-        body = {"state": pipeline.state, "detail": pipeline.detail}
-        return JsonResponse(body, 200 if pipeline.state == "ready" else 503)
+        state, detail, *_ = generator.engine.status()
+        return JsonResponse({"state": state, "detail": detail}, 200 if state == "ready" else 503)
 
     @app.get("/v1/pipeline")
     async def describe() -> Response:
-        return JsonResponse(pipeline.describe())
+        return JsonResponse(generator.engine.describe())
 
     async def on_error(request: Request, error: Exception) -> Response:
         return error_response(request.scope, error)
@@ -44,7 +49,7 @@ def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
     # A request passes through these from the last to the first.
     app.add_middleware(StallLimit, settings.client_timeout)
     app.add_middleware(BodyLimit, settings.max_body_bytes, settings.client_timeout)
-    app.add_middleware(QueueLimit, pipeline, settings.max_queued_requests)
+    app.add_middleware(QueueLimit, generator, settings.max_queued_requests)
     app.add_middleware(Access, settings.api_key)
     if settings.cors_origins:  # Outside `Access`, since a preflight carries no key.
         app.add_middleware(
@@ -56,5 +61,5 @@ def http_app(generator: Generator, settings: ServerSettings) -> FastAPI:
         )
     if not settings.api_key:
         app.add_middleware(OwnHosts, settings)
-    monitoring.attach(app, generator)
+    app.add_middleware(RequestLog, traffic.statuses)
     return app

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from cluster.config import load_settings
+from cluster.engine_status import Description
 from cluster.errors import RequestError
 from cluster.messages import Sample
 from cluster.plan.splits.schedule import PipelineSchedule
@@ -66,7 +67,7 @@ class LLM:
         variables = options.pop("chat_template_kwargs", None) or {}
         return self._complete([Chat(chat, variables) for chat in listed], options)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """The split and its state, as `GET /v1/pipeline` gives them."""
         return self._local.pipeline.describe()
 

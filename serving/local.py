@@ -8,31 +8,30 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from cluster.config import Settings
+from cluster.engine_status import Description
 from cluster.errors import PipelineError
-from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.ray_env.connect import connected
-from serving.core.generation import Generation, Generator, Prompt
+from serving.core.generation import Generation, Prompt
 from serving.core.options import Options
+from serving.host import Host
 
 _T = TypeVar("_T")
 
 
-class LocalPipeline:
+class LocalPipeline(Host):
     def __init__(
-        self, model: ModelInfo, settings: Settings, on_state: Callable[[dict[str, Any]], None]
+        self, model: ModelInfo, settings: Settings, on_state: Callable[[Description], None]
     ) -> None:
-        """`on_state` follows start-up, and is given what `/v1/pipeline` would answer."""
-        self.pipeline = Pipeline(model, settings.pipeline.updated(replicas=1), RayExecutor())
-        self.generator = Generator(self.pipeline)
+        """`on_state` follows start-up."""
+        super().__init__(model, settings.pipeline.updated(replicas=1))
         with contextlib.ExitStack() as stack:
             stack.enter_context(connected(settings.cluster.address))
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
             self._thread.start()
             stack.callback(self._stop_loop)
-            starting = asyncio.run_coroutine_threadsafe(self.generator.start(), self._loop)
+            starting = asyncio.run_coroutine_threadsafe(self.start(), self._loop)
             while concurrent.futures.wait([starting], timeout=0.25).not_done:
                 on_state(self.pipeline.describe())
             starting.result()

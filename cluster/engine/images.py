@@ -3,27 +3,19 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
+from cluster.engine_client import PromptImage
 from cluster.messages import BLOCK_TOKENS, ChunkImage, runs_of
 
 
-class PromptImage(NamedTuple):
-    digest: bytes
-    data: bytes
-    positions: Sequence[int]  # Of the tokens that its features replace.
-    columns: int = 0  # With M-RoPE, those tokens are a grid of this width.
-    cost: int = 0  # Of decoding its file, in pixels.
-
-
 class PromptImages:
-    def __init__(self, images: Sequence[PromptImage], is_bidirectional: bool = False) -> None:
-        """If `is_bidirectional`, each token of a run sees all of that run."""
+    def __init__(self, images: Sequence[PromptImage]) -> None:
         self._images = images
         self._ends = [image.positions[-1] + 1 for image in images]
-        self.whole_runs = [r for one in images for r in runs_of(one.positions) if is_bidirectional]
+        self.whole_runs = [r for i in images if i.is_bidirectional for r in runs_of(i.positions)]
         self._shifts = [0]  # RoPE's, before each image and after the last.
-        for _, _, positions, columns, _ in images:
+        for _, _, positions, columns, *_ in images:
             side = max(columns, len(positions) // columns) if columns else len(positions)
             self._shifts.append(self._shifts[-1] + side - len(positions))
 

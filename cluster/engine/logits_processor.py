@@ -2,11 +2,12 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
+from cluster.engine_client import Steering
 from cluster.messages import LogitsEdits
 
 
@@ -28,12 +29,7 @@ class LogitsProcessor:
     """Its state follows the request's tokens, which only grow, so a replay does not affect it."""
 
     prompt_length: int
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    bias: Mapping[int, float] = field(default_factory=dict)
-    min_tokens: int = 0
+    steering: Steering
     stop_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
 
@@ -43,38 +39,31 @@ class LogitsProcessor:
         self._seen_ids = array("i")
         self._counts = Counter[int]()
 
-    @property
-    def is_idle(self) -> bool:
-        penalties = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
-        return not (penalties or self.min_p or self.bias or self.min_tokens or self.constraint)
-
     def logits_edits(self, tokens: list[int], draft_tokens: Sequence[int] = ()) -> LogitsEdits:
         """`draft_tokens` follow `tokens` and change no state. A grammar allows none."""
+        min_p, repetition, frequency, presence, bias, min_tokens = self.steering
         self._catch_up(tokens)
-        may_end = len(tokens) + len(draft_tokens) - self.prompt_length >= self.min_tokens
+        may_end = len(tokens) + len(draft_tokens) - self.prompt_length >= min_tokens
         counts, seen = self._counts, self._seen_ids.tobytes()
-        if draft_tokens and (self.frequency_penalty or self.presence_penalty):
+        if draft_tokens and (frequency or presence):
             counts = counts + Counter(draft_tokens)
-        if draft_tokens and self.repetition_penalty != 1:
+        if draft_tokens and repetition != 1:
             seen += array("i", set(draft_tokens) - self._seen).tobytes()
-        shifts = {
-            token: -self.presence_penalty - self.frequency_penalty * count
-            for token, count in counts.items()
-        }
+        shifts = {token: -presence - frequency * count for token, count in counts.items()}
         if not (may_end or self.constraint):
             shifts |= dict.fromkeys(self.stop_ids, -inf)
         mask = self.constraint.mask(may_end) if self.constraint else None
         if mask and not may_end:
             mask = _without(mask, self.stop_ids)
-        return LogitsEdits(self.bias, seen, self.repetition_penalty, shifts, mask, self.min_p)
+        return LogitsEdits(bias, seen, repetition, shifts, mask, min_p)
 
     def _catch_up(self, tokens: list[int]) -> None:
-        if self.repetition_penalty != 1:
+        if self.steering.repetition_penalty != 1:
             new = set(tokens[self._read :]) - self._seen
             self._seen |= new
             self._seen_ids.extend(new)
         for token in tokens[max(self._read, self.prompt_length) :]:
-            if self.frequency_penalty or self.presence_penalty:
+            if self.steering.frequency_penalty or self.steering.presence_penalty:
                 self._counts[token] += 1
             if self.constraint:
                 self.constraint.advance(token)

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from cluster.engine.images import PromptImages
 from cluster.engine.kv_cache import Allocation
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
+from cluster.engine_client import Finish
 from cluster.messages import Chunk, Sample, Sampling, Scoring
-
-Finish = Literal["stop", "length", "error"]
 
 
 @dataclass(eq=False)
@@ -40,6 +39,7 @@ class Request:
     block_hashes: BlockHashes = field(default_factory=BlockHashes)
     priority: int = 0  # The lowest goes first.
     images: PromptImages | None = None
+    id: int = 0  # Its front's name for it.
 
     arrival: int = 0  # Its number among the scheduler's requests.
     overtakes: int = 0  # Younger requests that were admitted while it was the oldest waiting.

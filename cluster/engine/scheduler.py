@@ -11,10 +11,11 @@ from cluster.cache_spec import PoolSpec
 from cluster.engine import kv_manifest
 from cluster.engine.admission import WaitingQueue
 from cluster.engine.kv_cache import Allocation, KVCacheManager
-from cluster.engine.request import Finish, Output, Request, ScheduledChunk, rank
+from cluster.engine.request import Output, Request, ScheduledChunk, rank
 from cluster.engine.speculation.policy import Timings
 from cluster.engine.speculation.speculator import Load, Speculator
 from cluster.engine.turns import PromptTurns
+from cluster.engine_client import Finish
 from cluster.errors import RequestError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sample, blocks_for

@@ -7,13 +7,14 @@ from typing import Any
 
 from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
+from cluster.engine_status import BatchTrace
 from cluster.errors import PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
 from cluster.messages import Batch, BatchResult
 from cluster.plan.running.steps import StepWindow
 from cluster.runtime.clock import Clock
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.stats import BatchTrace, StepStats
+from cluster.runtime.stats import StepStats, size_of
 from cluster.runtime.transport.messages import CANCELLED
 
 logger = logging.getLogger("stagecoach")
@@ -132,7 +133,8 @@ class EngineLoop:
         batch, sent_s, in_flight = self._sent.pop(result.batch_id)
         to_timestamp = self._clock.time() - self._clock.monotonic()
         times = sent_s + to_timestamp, back_s + to_timestamp
-        self.stats.add(trace := BatchTrace.of(batch, *times, result, chain.plan.ranges))
+        trace = BatchTrace(batch.id, *size_of(batch), *times, result.spans, chain.plan.ranges)
+        self.stats.add(trace)
         if result.error == CANCELLED:
             return
         if result.error:

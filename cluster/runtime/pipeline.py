@@ -1,14 +1,25 @@
-"""A pipeline as its users see it: start, submit, describe, move and close. Use it from one loop."""
+"""The engine behind `EngineClient`: a scheduler and its control plane. Use it from one loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from cluster.config import PipelineSettings
-from cluster.engine.request import Request
+from cluster.engine.intake import request_for, token_output
+from cluster.engine.logits_processor import Constraint
+from cluster.engine.request import Output, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.registry import DRAFTERS
 from cluster.engine.speculation.speculator import Speculator
+from cluster.engine_client import Grammar, Submission, TokenOutput
+from cluster.engine_status import (
+    BatchTrace,
+    Description,
+    DraftDescription,
+    EngineStatus,
+    Event,
+    MirrorDescription,
+)
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
@@ -28,9 +39,12 @@ from cluster.runtime.executor.chain import Chain
 from cluster.runtime.model_info import ModelInfo
 
 _TRANSIENT = "recovering", "moving"  # The states in which requests wait.
+_HASHED_AT_ONCE = 4096  # Tokens of a long prompt. Streams have a turn between these.
 
 
 class Pipeline:
+    constraint_for: Callable[[Grammar], Awaitable[Constraint]]  # Whoever starts it provides this.
+
     def __init__(
         self, model: ModelInfo, settings: PipelineSettings, executor: Executor, replica: int = 0
     ) -> None:
@@ -44,6 +58,7 @@ class Pipeline:
         self._supervisor: Supervisor | None = None
         self._draft: DraftHost | None = None
         self._stopping: str | None = None
+        self._open: dict[int, Request] = {}  # By id.
 
     @property
     def state(self) -> str:
@@ -58,16 +73,14 @@ class Pipeline:
         """The chain that serves or last did. During start-up, the one that is starting."""
         return (self._supervisor.chain or self._supervisor.next) if self._supervisor else None
 
-    @property
-    def has_given_up(self) -> bool:
-        """Whether it has failed, or has been unable to recover for `recovery_wait`."""
-        since = self._supervisor.down_since if self._supervisor else None
-        if since is None or not self._status.is_stuck:
-            return self.state == "failed"
-        return self._clock.monotonic() - since >= self.settings.cluster.recovery_wait
+    async def start(
+        self, also: Callable[[], None] = lambda: None, events: Sequence[Event] = ()
+    ) -> None:
+        """`also` is other slow work to finish before being ready. It runs while stages load.
 
-    async def start(self, also: Callable[[], None] = lambda: None) -> None:
-        """`also` is other slow work to finish before being ready. It runs while stages load."""
+        It carries on the `events` of a lost replica, if it takes the place of one.
+        """
+        self._status.events.extend(events)
         executor, model = self._executor, self.model
         try:
             plan, nodes, settings = await executor.cluster.first_plan(
@@ -98,6 +111,8 @@ class Pipeline:
                 raise
             raise PipelineError(self.detail) from error
         self._status.set("ready")
+        if events:
+            self._status.record("recovered", "a new replica has taken the lost one's place")
         self._tasks.spawn(recover_forever(supervisor))
         self._tasks.spawn(self._rebalancer.watch_nodes())
         self._tasks.spawn(self._fail_with_the_cluster())
@@ -106,7 +121,7 @@ class Pipeline:
         if self.settings.cluster.rebalance == "auto":
             self._tasks.spawn(SpeedMoves(supervisor, ratings).run_forever())
 
-    def check_ready(self) -> None:
+    def _check_ready(self) -> None:
         if self.state != "ready":
             raise PipelineError(f"the pipeline is not ready ({self.state}): {self.detail}")
 
@@ -118,51 +133,75 @@ class Pipeline:
         status = self._status
         deadline = self._clock.monotonic() + self.settings.cluster.recovery_wait
         if self._stopping:
-            self.check_ready()
+            self._check_ready()
         while status.state in _TRANSIENT:
             if status.is_stuck and self._clock.monotonic() >= deadline:
                 break
             await status.changed()
         if status.state != "ready":
-            self.check_ready()
+            self._check_ready()
 
     def submit(self, request: Request, listener: OnOutput) -> None:
         """Call `available` first. A recovery or a shutdown that began since does not refuse it."""
         if self._status.state not in ("ready", *_TRANSIENT):
-            self.check_ready()
+            self._check_ready()
         self._engine_loop.submit(request, listener)
 
     def abort(self, *requests: Request) -> None:
-        """Harmless for a request that has finished."""
         self._engine_loop.abort(*requests)
 
-    async def repartition(self, split: Mapping[str, Any]) -> None:
-        self.check_ready()
+    async def generate(
+        self, submissions: Sequence[Submission]
+    ) -> AsyncGenerator[list[TokenOutput], None]:
+        requests = {asked.id: await self._request_for(asked) for asked in submissions}
+        arrivals: asyncio.Queue[Output | PipelineError] = asyncio.Queue()
+        self._open |= requests
+        try:
+            for request in requests.values():
+                self.submit(request, arrivals.put_nowait)
+            while True:
+                arrived = [await arrivals.get()]
+                arrived += (arrivals.get_nowait() for _ in range(arrivals.qsize()))
+                yield [token_output(one) for one in arrived if isinstance(one, Output)]
+                if isinstance(arrived[-1], PipelineError):
+                    raise arrived[-1]
+        finally:
+            self.cancel(*requests)
+
+    def cancel(self, *ids: int) -> None:
+        self.abort(*(self._open.pop(id_) for id_ in ids if id_ in self._open))
+
+    async def repartition(self, split: Mapping[str, object]) -> None:
+        self._check_ready()
         await self._tasks.run_shielded(self._rebalancer.repartition(split))
 
     async def drain(self, node: str, undo: bool = False) -> None:
         if not undo or self.state not in _TRANSIENT:  # A recovery may be waiting for this node.
-            self.check_ready()
+            self._check_ready()
         await self._tasks.run_shielded(self._rebalancer.drain(node, undo))
 
     def stop_admitting(self, why: str) -> None:
-        """Open requests go on, through a recovery if need be."""
         if self._stopping != why:
             self._stopping = why
             self._status.record("stopping", why)
 
-    def succeed(self, events: list[dict[str, Any]]) -> None:
-        """Carry on the `events` of the replica that this one replaces."""
-        self._status.events.extend(events)
-
-    def record_replacement(self) -> None:
-        self._status.record("recovered", "a new replica has taken the lost one's place")
-
     def close(self, why: str = "the pipeline was closed") -> None:
         self._end("closed", why)
 
-    def describe(self) -> dict[str, Any]:
-        """The answer to `GET /v1/pipeline`."""
+    def status(self) -> EngineStatus:
+        since = self._supervisor.down_since if self._supervisor else None
+        has_given_up = self.state == "failed"
+        if since is not None and self._status.is_stuck:
+            has_given_up = self._clock.monotonic() - since >= self.settings.cluster.recovery_wait
+        scheduler, length = self.scheduler, self.max_model_len
+        context = min(length, scheduler.capacity_tokens or length)  # 0 until there is a plan.
+        sizes = length, context, scheduler.max_running, len(scheduler.waiting)
+        return EngineStatus(self.state, self.detail, has_given_up, *sizes)
+
+    def trace(self) -> list[BatchTrace]:
+        return list(self.timeline)
+
+    def describe(self) -> Description:
         scheduler, chain, supervisor = self.scheduler, self.chain, self._supervisor
         workers = supervisor.pool.workers if supervisor and supervisor.chain else []
         return {
@@ -215,7 +254,7 @@ class Pipeline:
                 entry["progress"] = workers[0].heartbeat.progress._asdict()
         return stages
 
-    def _describe_mirror(self) -> dict[str, Any]:
+    def _describe_mirror(self) -> MirrorDescription:
         scheduler, chain = self.scheduler, self.chain
         mirrors = self._supervisor.mirrors if self._supervisor else None
         behind = [len(shard.pending[Pool.MAIN]) for shard in scheduler.kv.mirrors.shards]
@@ -228,18 +267,26 @@ class Pipeline:
             "processes": mirrors.describe() if mirrors else [],
         }
 
-    def _describe_draft(self) -> dict[str, Any] | None:
+    def _describe_draft(self) -> DraftDescription | None:
         if not self.settings.model.draft:
             return None
         speculator = self.scheduler.speculator  # None until there is a plan.
         return {
             "model": self.settings.model.draft,
             "is_ready": self._draft.is_ready if self._draft else not self.model.draft,
-            "pid": self._draft and self._draft.pid,
+            "pid": self._draft.pid if self._draft else None,
             "drafted_tokens": speculator.drafted if speculator else 0,
             "accepted_tokens": speculator.accepted if speculator else 0,
             "cancelled_batches": self.scheduler.cancelled,
         }
+
+    async def _request_for(self, asked: Submission) -> Request:
+        request = request_for(asked, asked.grammar and await self.constraint_for(asked.grammar))
+        if self.scheduler.kv.cached:  # Hashed all at once, it would hold up every stream.
+            for end in range(_HASHED_AT_ONCE, len(request.tokens), _HASHED_AT_ONCE):
+                request.block_hashes.within(request.tokens, end)
+                await asyncio.sleep(0)
+        return request
 
     async def _fail_with_the_cluster(self) -> None:
         self._end("failed", await self._executor.cluster.loss())

@@ -1,41 +1,20 @@
 """What is recorded of finished batches, for metrics, the timeline and the rebalancer."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
-from typing import NamedTuple
 
-from cluster.messages import Batch, BatchResult, Span, blocks_for
-from cluster.plan.splits.split import LayerRange
+from cluster.engine_status import BatchTrace
+from cluster.messages import Batch, blocks_for
 
 KEPT_BATCHES = 4096
 
 
-class BatchTrace(NamedTuple):
-    """One batch's way through the chain. `sent_s` and `back_s` are by the engine's clock."""
-
-    batch_id: int
-    tokens: int
-    requests: int
-    sent_s: float
-    back_s: float
-    spans: list[Span]
-    ranges: Sequence[LayerRange]  # One for each span, since the split may change later.
-
-    @classmethod
-    def of(
-        cls,
-        batch: Batch,
-        sent_s: float,
-        back_s: float,
-        result: BatchResult,
-        ranges: Sequence[LayerRange],
-    ) -> "BatchTrace":
-        tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
-        # A draft token's chunk begins where another chunk of the same request ends.
-        ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
-        starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
-        requests = sum(start not in ends for start in starts)
-        return cls(batch.id, tokens, requests, sent_s, back_s, result.spans, ranges)
+def size_of(batch: Batch) -> tuple[int, int]:
+    """Its tokens, and its requests."""
+    tokens = sum(len(chunk.token_ids) for chunk in batch.chunks)
+    # A draft token's chunk begins where another chunk of the same request ends.
+    ends = {(chunk.end, chunk.blocks[-1]) for chunk in batch.chunks}
+    starts = [(c.start, c.blocks[blocks_for(c.start) - 1]) for c in batch.chunks]
+    return tokens, sum(start not in ends for start in starts)
 
 
 class StepStats:

@@ -36,7 +36,7 @@ async def whole_reply(
             raise RequestError("this request is answered whole, so cannot be streamed", "stream")
         if isinstance(parsed, GenerationBody):
             return 200, await (await prepare_reply(generator, parsed)).whole()
-        check_model(generator.pipeline.settings.model, parsed.model)
+        check_model(generator.settings, parsed.model)
         return 200, await (await Reply(generator, parsed).prepare(size=0)).whole()
     except Exception as error:
         return status_and_body(error)

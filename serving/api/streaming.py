@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from cluster.runtime.pipeline import Pipeline
+from serving.core.generation import Generator
 
 KEEP_ALIVE_S = 5.0
 
 Events = AsyncGenerator[bytes, None]
+
+
+class Streamed(Protocol):
+    def events(self) -> Events: ...
 
 
 def _comment() -> bytes:
@@ -20,8 +24,8 @@ def _comment() -> bytes:
 
 
 async def event_stream(
-    pipeline: Pipeline,
-    prepare: Coroutine[Any, Any, Events],
+    generator: Generator,
+    prepare: Coroutine[Any, Any, Streamed],
     on_error: Callable[[Exception], bytes],
     keep_alive: Callable[[], bytes] = _comment,
     end: bytes = b"",
@@ -31,7 +35,7 @@ async def event_stream(
     try:
         while not preparing.done():
             await asyncio.wait([preparing], timeout=KEEP_ALIVE_S)
-            if pipeline.state != "ready":
+            if generator.engine.status().state != "ready":
                 break
     except asyncio.CancelledError:
         preparing.cancel()
@@ -41,7 +45,7 @@ async def event_stream(
 
     async def events() -> Events:
         try:
-            async with contextlib.aclosing(await preparing) as stream:
+            async with contextlib.aclosing((await preparing).events()) as stream:
                 async for chunk in stream:
                     yield chunk
         except Exception as error:  # The status has been sent, so the error goes in the stream.

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from cluster.engine.request import Output
-from cluster.errors import GenerationError, RequestError, StagecoachError
+from cluster.engine_client import Submission, TokenOutput
 from cluster.messages import Sample
 from serving.core.chat.reader import Parts, Reader
 from serving.core.text.detokenizer import Detokenizer
@@ -48,19 +47,20 @@ class Piece(Parts):
 
 class Choice:
     def __init__(
-        self, index: int, detokenizer: Detokenizer, reader: Reader | None, is_empty: bool
+        self, index: int, asked: Submission, detokenizer: Detokenizer, reader: Reader | None
     ) -> None:
-        """`is_empty` means `max_tokens` is 0. One token is sampled anyway, and dropped."""
-        self.index, self._detokenizer, self._is_empty = index, detokenizer, is_empty
-        self._reader = reader
+        self.index, self.asked, self._detokenizer, self._reader = index, asked, detokenizer, reader
+        self.token_ids: list[int] = []
+        self.cached_tokens = 0
 
-    def take(self, output: Output, piece: Piece) -> None:
-        request, sample, finish = output
-        if request.scores:  # The prompt's logprobs are complete once the first token arrives.
-            piece.prompt_samples, request.scores = request.scores.samples, None
-            if self._is_empty:
+    def take(self, output: TokenOutput, piece: Piece) -> None:
+        _, sample, finish, cached_tokens, prompt_samples = output
+        if not self.token_ids:
+            self.cached_tokens, piece.prompt_samples = cached_tokens, list(prompt_samples)
+            if self.asked.max_length == len(self.asked.prompt):  # One is sampled all the same.
                 piece.finish_reason = "length"
                 return
+        self.token_ids.append(sample.token_id)
         detokenizer = self._detokenizer
         text = "" if finish == "stop" else detokenizer.add(sample.token_id)
         if finish or detokenizer.stopped:
@@ -78,14 +78,3 @@ class Choice:
         piece.reasoning_tokens += was_reasoning or self._reader.is_reasoning
         if finish == "stop" and self._reader.calls:
             piece.finish_reason = "tool_calls"
-
-
-def failure_of(output: Output) -> StagecoachError | None:
-    request, sample, finish = output
-    if finish == "error":
-        constraint = request.logits_processor and request.logits_processor.constraint
-        problem = constraint and constraint.problem
-        return RequestError(problem) if problem else GenerationError(sample.error)
-    if request.scores and (errors := [s.error for s in request.scores.samples if s.error]):
-        return GenerationError(errors[0])
-    return None

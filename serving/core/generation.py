@@ -1,24 +1,26 @@
 """The one path of a request: check it, run it, and turn its tokens into text."""
 
-import asyncio
 import reprlib
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Protocol
 
-from llguidance import LLMatcher
-
-from cluster.engine.logits_processor import LogitsProcessor
-from cluster.engine.prefix_cache import BlockHashes
-from cluster.engine.request import Output, PromptScores, Request
-from cluster.errors import ContextLengthError, PipelineError, RequestError
-from cluster.messages import Sampling
-from cluster.runtime.pipeline import Pipeline
+from cluster.config.parts import ModelSettings
+from cluster.engine_client import EngineClient, Grammar, Submission, TokenOutput
+from cluster.engine_status import EngineStatus
+from cluster.errors import (
+    ContextLengthError,
+    GenerationError,
+    PipelineError,
+    RequestError,
+    StagecoachError,
+)
 from serving.core.chat.reader import Reader
 from serving.core.chat.template import Chat, ChatTemplate, Turn
-from serving.core.choice import Choice, Piece, failure_of
-from serving.core.grammar.matcher import Compiler, Matcher
+from serving.core.choice import Choice, Piece
+from serving.core.grammar.matcher import Compiler
 from serving.core.images import ImageReader
 from serving.core.options import Defaults, Options, as_integer
 from serving.core.text.detokenizer import Detokenizer
@@ -47,57 +49,48 @@ class Observer(Protocol):
 class Generation:
     """`n` choices for each prompt. Nothing is scheduled until `pieces` is read."""
 
-    def __init__(
-        self,
-        generator: "Generator",
-        prompts: list[list[int]],
-        choices: dict[Request, Choice],
-        how: Options,
-    ) -> None:
-        self.prompts = prompts
-        self.prompt_tokens, self.completion_tokens = sum(map(len, prompts)), 0
-        self.size = len(choices)
-        self._pipeline, self._n = generator.pipeline, how.n
-        self._observers = generator.observers
-        self._open, self._firsts = choices, list(choices)[:: how.n]
+    def __init__(self, generator: "Generator", choices: list[Choice], n: int) -> None:
+        self._generator, self._engine, self._choices = generator, generator.engine, choices
+        self._open, self._firsts = {choice.asked.id: choice for choice in choices}, choices[::n]
+        self.prompt_tokens = sum(len(choice.asked.prompt) for choice in self._firsts)
+        self.size, self.completion_tokens = len(choices), 0
 
     @property
     def cached_tokens(self) -> int:
         """Of `prompt_tokens`, those that did not have to be computed."""
-        return sum(request.cached_tokens or 0 for request in self._firsts)
+        return sum(choice.cached_tokens for choice in self._firsts)
 
     def limit(self, max_tokens: int) -> None:
         """Unlike the option, this may be more than the context has room for."""
-        for request in self._open:
-            request.max_length = min(request.max_length, len(request.tokens) + max_tokens)
+        for choice in self._choices:
+            length = min(choice.asked.max_length, len(choice.asked.prompt) + max_tokens)
+            choice.asked = choice.asked._replace(max_length=length)
 
     def prompt_of(self, index: int) -> list[int]:
-        return self.prompts[index // self._n]
+        return self._choices[index].asked.prompt
 
     async def pieces(self) -> AsyncGenerator[list[Piece], None]:
         """All that has arrived since the last read, at once. Closing it cancels the rest."""
-        arrivals: asyncio.Queue[Output | PipelineError] = asyncio.Queue()
-        error = None
-        for observer in self._observers:
+        observers, failure = self._generator.observers, None
+        for observer in observers:
             observer.began(self)
         try:
-            for request in self._open:
-                self._pipeline.submit(request, arrivals.put_nowait)
-            while self._open:
-                waiting = [await arrivals.get()]
-                waiting += (arrivals.get_nowait() for _ in range(arrivals.qsize()))
-                pieces: dict[int, Piece] = {}
-                error = next(filter(None, (self._take(item, pieces) for item in waiting)), None)
-                if pieces:
-                    for observer in self._observers:
-                        observer.advanced(self, list(pieces.values()))
-                    yield list(pieces.values())
-                if error:
-                    raise error
+            async with aclosing(self._outputs()) as stream:
+                while self._open:
+                    pieces: dict[int, Piece] = {}
+                    error = self._take(await anext(stream), pieces)
+                    if pieces:
+                        for observer in observers:
+                            observer.advanced(self, list(pieces.values()))
+                        yield list(pieces.values())
+                    if error:
+                        raise error
+        except StagecoachError as raised:
+            failure = raised
+            raise
         finally:
-            self._pipeline.abort(*self._open)
-            for observer in self._observers:
-                observer.ended(self, error)
+            for observer in observers:
+                observer.ended(self, failure)
 
     async def whole(self) -> list[Piece]:
         totals = [Piece(index) for index in range(self.size)]
@@ -107,121 +100,114 @@ class Generation:
                     totals[piece.index].extend(piece)
         return totals
 
-    def _take(self, item: Output | PipelineError, pieces: dict[int, Piece]) -> Exception | None:
-        if isinstance(item, PipelineError):
-            return item if self._open else None
-        if not (choice := self._open.get(item.request)):
-            return None  # It ran on past a stop string.
-        if error := failure_of(item):
-            return error
-        piece = pieces.get(choice.index) or pieces.setdefault(choice.index, Piece(choice.index))
-        choice.take(item, piece)
-        self.completion_tokens += bool(piece.samples)
-        if piece.finish_reason:
-            del self._open[item.request]
-            self._pipeline.abort(item.request)
+    async def _outputs(self) -> AsyncGenerator[list[TokenOutput], None]:
+        """If the engine is lost and another has its place, the open choices go on there."""
+        while True:
+            rest = [c.asked._replace(answered=tuple(c.token_ids)) for c in self._open.values()]
+            try:
+                async with aclosing(self._engine.generate(rest)) as stream:
+                    async for outputs in stream:
+                        yield outputs
+            except PipelineError:
+                if self._engine is self._generator.engine:
+                    raise
+            self._engine = self._generator.engine
+            await self._engine.available()
+
+    def _take(self, outputs: list[TokenOutput], pieces: dict[int, Piece]) -> Exception | None:
+        for output in outputs:
+            if not (choice := self._open.get(output.id)):
+                continue  # It ran on past a stop string.
+            if problem := output.sample.error:
+                return (RequestError if output.finish == "refused" else GenerationError)(problem)
+            piece = pieces.get(choice.index) or pieces.setdefault(choice.index, Piece(choice.index))
+            choice.take(output, piece)
+            self.completion_tokens += bool(piece.samples)
+            if piece.finish_reason:
+                del self._open[output.id]
+                self._engine.cancel(output.id)
         return None
 
 
 class Generator:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+    """The front of one model. `engine` may be replaced by another of the same model."""
+
+    def __init__(self, engine: EngineClient, settings: ModelSettings) -> None:
+        self.engine, self.settings = engine, settings
         self.observers: list[Observer] = []
 
-    def load_tokenizer(self) -> None:
-        folder = self.pipeline.model.source.folder()
-        self.tokenizer = Tokenizer(folder, self.pipeline.model.chat_template)
+    def load(
+        self, folder: Path, chat_template: str | None, vocab_size: int, why_no_images: str | None
+    ) -> None:
+        """It must end before the engine is available."""
+        self.tokenizer, self._vocab_size = Tokenizer(folder, chat_template), vocab_size
         self.defaults = Defaults.read(folder, self.tokenizer.eos_id)
-        settings = self.pipeline.settings.model
-        images = ImageReader(self.pipeline.model, settings.max_images)
-        self._template = ChatTemplate(self.tokenizer, settings.tool_call_parser, images)
-        size = self.pipeline.model.description.vocab_size
-        self._grammars = Compiler(self.tokenizer, size, self.defaults.eos_ids)
-
-    async def start(self) -> None:
-        await self.pipeline.start(also=self.load_tokenizer)
+        images = ImageReader(folder, self.settings.max_images, why_no_images)
+        self._template = ChatTemplate(self.tokenizer, self.settings.tool_call_parser, images)
+        self.grammars = Compiler(self.tokenizer, vocab_size, self.defaults.eos_ids)
 
     async def prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
         """Every refusal comes from here, before any token is scheduled."""
         if len(prompts) * options.n > MOST_SEQUENCES:
             message = f"a request may ask for {MOST_SEQUENCES} choices at most: prompts times n"
             raise RequestError(message, "prompt")
-        await self.pipeline.available()
+        await self.engine.available()
         size = options.n * sum(p.size if isinstance(p, Chat) else len(p) for p in prompts)
         size += size_of(options.tools, options.json_schema, options.choice)
-        return await in_thread(size, self._prepare, prompts, options)
+        return await in_thread(size, self._prepare, prompts, options, self.engine.status())
 
-    def _prepare(self, prompts: Sequence[Prompt], options: Options) -> Generation:
+    def _prepare(
+        self, prompts: Sequence[Prompt], options: Options, status: EngineStatus
+    ) -> Generation:
         self.check_ids(options.stop_token_ids, "stop_token_ids")
         self.check_ids(options.logit_bias, "logit_bias")
-        turns = []
+        turns, lengths = [], []
         for prompt in prompts:  # The first that is too long spares the work on the rest.
             checkpoint()
-            turns.append(self.encode(prompt, options, self._context))
-            self._length(turns[-1].token_ids, options)
-        tokens = [turn.token_ids for turn in turns]
-        _check_size(tokens, options)
-        choices: dict[Request, Choice] = {}
-        grammars: dict[tuple[Any, ...], Any] = {}  # Each is compiled once.
-        for turn in turns:
+            turns.append(self.encode(prompt, options, status.context))
+            lengths.append(_max_length(turns[-1].token_ids, options, status))
+        _check_size([turn.token_ids for turn in turns], options)
+        choices: list[Choice] = []
+        grammars = {}  # Each is written once.
+        for turn, length in zip(turns, lengths, strict=True):
             if (kind := (turn.thinking, bool(turn.calling))) not in grammars:
-                grammars[kind] = self._grammars.for_answer(options, turn.thinking, turn.calling)
+                grammars[kind] = self.grammars.for_answer(options, turn.thinking, turn.calling)
             grammar, calling = grammars[kind]
             for number in range(options.n):
                 checkpoint()
-                request = self._request(turn, options, number, grammar)
-                if self.pipeline.scheduler.kv.cached:
-                    request.reusable()  # Here, since hashing would hold up the event loop.
-                choices[request] = self._choice(
-                    len(choices), turn._replace(calling=calling), options
-                )
-        return Generation(self, tokens, choices, options)
+                asked = self._submission(turn, length, options, number, grammar)
+                reader = Reader(turn.thinking, calling) if turn.thinking or calling else None
+                choices.append(Choice(len(choices), asked, self._text(turn, options), reader))
+        return Generation(self, choices, options.n)
 
-    def _choice(self, index: int, turn: Turn, options: Options) -> Choice:
+    def _text(self, turn: Turn, options: Options) -> Detokenizer:
         tokenizer = self.tokenizer
         hidden_ids = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         hidden_ids -= {tokenizer.added_ids[token] for token in turn.tokens}
         keep_stop = options.include_stop_str_in_output
-        text = Detokenizer(tokenizer, options.stop, keep_stop, options.min_tokens, hidden_ids)
-        reader = Reader(turn.thinking, turn.calling) if turn.thinking or turn.calling else None
-        return Choice(index, text, reader, is_empty=options.max_tokens == 0)
+        return Detokenizer(tokenizer, options.stop, keep_stop, options.min_tokens, hidden_ids)
 
-    def _request(
-        self, turn: Turn, options: Options, choice: int, grammar: LLMatcher | None
-    ) -> Request:
-        prompt, defaults, top = turn.token_ids, self.defaults, options.prompt_logprobs
+    def _submission(
+        self, turn: Turn, length: int, options: Options, choice: int, grammar: str | None
+    ) -> Submission:
         # A generation config may lack the token with which the model waits for a tool's result.
         end = self.tokenizer.added_ids.get(turn.calling.format.end) if turn.calling else None
-        end_ids = frozenset(() if end is None else [end])
-        constraint = Matcher(grammar, self._grammars.eos_ids | end_ids) if grammar else None
+        end_ids = self.grammars.eos_ids | frozenset(() if end is None else [end])
         stop_ids = frozenset(options.stop_token_ids)
-        if constraint or not options.ignore_eos:  # Nothing may follow the end of a grammar.
-            stop_ids |= defaults.eos_ids | end_ids
-        size = self.pipeline.model.description.vocab_size
-        logits_processor = LogitsProcessor(
-            len(prompt),
-            defaults.min_p if options.min_p is None else options.min_p,
-            options.repetition_penalty or defaults.repetition_penalty,
-            options.frequency_penalty,
-            options.presence_penalty,
-            options.logit_bias,
-            options.min_tokens,
-            frozenset(token for token in stop_ids if 0 <= token < size),  # A config's may not be.
-            constraint,
-        )
-        length = self._length(prompt, options)
-        return Request(
-            list(prompt),
+        if grammar or not options.ignore_eos:  # Nothing may follow the end of a grammar.
+            stop_ids |= end_ids
+        return Submission(
+            secrets.randbits(63),  # An engine may have several fronts.
+            turn.token_ids,
             length,
-            self._sampling(options, choice),
-            stop_ids,
-            None if logits_processor.is_idle else logits_processor,
-            None if top is None else PromptScores(len(prompt), top),
-            BlockHashes(
-                options.cache_salt, turn.images.digests_by_block() if turn.images else None
-            ),
-            options.priority,
+            self.defaults.sampling(options, choice),
+            frozenset(token for token in stop_ids if token < self._vocab_size),
+            self.defaults.steering(options),
+            Grammar(grammar, end_ids) if grammar else None,
             turn.images,
+            options.prompt_logprobs,
+            options.cache_salt,
+            options.priority,
         )
 
     def encode(self, prompt: Prompt, options: Options, context: int | None = None) -> Turn:
@@ -239,40 +225,24 @@ class Generator:
         return turn
 
     def check_ids(self, ids: Iterable[int], name: str) -> None:
-        size = self.pipeline.model.description.vocab_size
+        size = self._vocab_size
         for token in ids:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(
                     f"{name} has token id {reprlib.repr(token)}; ids run from 0 to {size - 1}", name
                 )
 
-    @property
-    def _context(self) -> int:
-        """The most tokens in one request. A small KV pool lowers it."""
-        return min(self.pipeline.max_model_len, self.pipeline.scheduler.capacity_tokens)
 
-    def _length(self, prompt: list[int], options: Options) -> int:
-        context = self._context
-        answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
-        if (needed := len(prompt) + answer) > context:
-            requested = f"{{}} tokens ({len(prompt)} in the prompt, {answer} in the completion)"
-            if context < self.pipeline.max_model_len:
-                requested += ", which is more than the KV pool holds"
-            param = "max_tokens" if len(prompt) < context else "prompt"
-            raise ContextLengthError.of(context, needed, requested, param)
-        return context if options.max_tokens is None else needed
-
-    def _sampling(self, options: Options, choice: int) -> Sampling:
-        defaults, seed = self.defaults, options.seed
-        return Sampling(
-            defaults.temperature if options.temperature is None else options.temperature,
-            options.top_p or defaults.top_p,
-            max(0, defaults.top_k if options.top_k is None else options.top_k),
-            secrets.randbits(62) if seed is None else seed,
-            options.logprobs,
-            choice=choice,
-            typical_p=options.typical_p,
-        )
+def _max_length(prompt: list[int], options: Options, status: EngineStatus) -> int:
+    context = status.context
+    answer = max(1, options.min_tokens) if options.max_tokens is None else options.max_tokens
+    if (needed := len(prompt) + answer) > context:
+        requested = f"{{}} tokens ({len(prompt)} in the prompt, {answer} in the completion)"
+        if context < status.max_model_len:
+            requested += ", which is more than the KV pool holds"
+        param = "max_tokens" if len(prompt) < context else "prompt"
+        raise ContextLengthError.of(context, needed, requested, param)
+    return context if options.max_tokens is None else needed
 
 
 def _check_size(prompts: list[list[int]], options: Options) -> None:

@@ -6,11 +6,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from cluster.engine.images import PromptImage, PromptImages
+from cluster.engine_client import PromptImage
 from cluster.errors import ContextLengthError, ModelError, RequestError, one_line
-from cluster.runtime.model_info import ModelInfo
 from serving.core.threads import LARGE, checkpoint, costing
 
 if TYPE_CHECKING:
@@ -45,8 +45,9 @@ class UnusableImage(NamedTuple):
 
 
 class ImageReader:
-    def __init__(self, model: ModelInfo, most: int) -> None:
-        self._model, self._most, self._remembering = model, most, threading.Lock()
+    def __init__(self, folder: Path, most: int, why_none: str | None = None) -> None:
+        self._folder, self._most, self._why_none = folder, most, why_none
+        self._remembering = threading.Lock()
         self._processor: ImageProcessor | None = None
         self._known = OrderedDict[bytes, _Found | UnusableImage]()
         self._layout = lru_cache(_REMEMBERED)(self._layout_of)  # Screenshots share a size.
@@ -58,8 +59,8 @@ class ImageReader:
 
     def check(self, urls: list[str], context: int | None) -> Iterator[CheckedImage | UnusableImage]:
         """One for each URL. Too many images, for the limit or the context, are an error."""
-        if not self._model.description.encoder:
-            yield from [UnusableImage("model", self._model.why_no_images)] * len(urls)
+        if self._why_none:
+            yield from [UnusableImage("model", self._why_none)] * len(urls)
             return
         if len(urls) > self._most:
             raise _refusal(f"a request may have {self._most} images, not {len(urls)}")
@@ -72,15 +73,16 @@ class ImageReader:
                 raise ContextLengthError.of(context, tokens, "at least {} tokens", "messages")
             yield image
 
-    def place(self, images: list[CheckedImage], token_ids: list[int]) -> PromptImages:
+    def place(self, images: list[CheckedImage], token_ids: list[int]) -> list[PromptImage]:
         marker = self._spec.config.image_token_id
         positions, placed = [at for at, token in enumerate(token_ids) if token == marker], []
         if len(positions) != sum(image.tokens for image in images):
             raise _refusal("the model's tokenizer and its image processor disagree")
-        for image in images:
-            own, positions = positions[: image.tokens], positions[image.tokens :]
-            placed.append(PromptImage(image.digest, image.data, own, image.columns, image.cost))
-        return PromptImages(placed, self._spec.bidirectional != "none")
+        sees_all = self._spec.bidirectional != "none"
+        for digest, data, _, tokens, columns, cost in images:
+            own, positions = positions[:tokens], positions[tokens:]
+            placed.append(PromptImage(digest, data, own, columns, cost, sees_all))
+        return placed
 
     @property
     def token_id(self) -> int:
@@ -139,8 +141,8 @@ class ImageReader:
         from cluster.model.hf.vision import VisionSpec
 
         if not self._processor:
-            self._spec = VisionSpec.of(folder := self._model.source.folder(), read_family(folder))
-            self._processor = processor_for(folder, self._spec.config)
+            self._spec = VisionSpec.of(self._folder, read_family(self._folder))
+            self._processor = processor_for(self._folder, self._spec.config)
         return self._processor
 
 

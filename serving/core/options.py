@@ -2,14 +2,18 @@
 
 import json
 import re
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import ErrorDetails
 
+from cluster.engine_client import Steering
 from cluster.errors import ModelError, RequestError
-from cluster.messages import MOST_CHOICES
+from cluster.messages import MOST_CHOICES, Sampling
 from serving.core.tool_options import ToolRule, checked_choice, checked_tool
 
 MOST_LOGPROBS, MOST_STOPS, MOST_TOKEN_IDS = 20, 64, 1024
@@ -151,7 +155,7 @@ class Options(pydantic.BaseModel):
             raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
 
 
-def explain(problems: Any) -> RequestError:
+def explain(problems: Sequence[ErrorDetails]) -> RequestError:
     """Pydantic's first error, without the input, which may be huge."""
     problem = problems[0]
     place = [str(part) for part in problem["loc"] if part != "body"]
@@ -196,6 +200,27 @@ class Defaults(NamedTuple):
             given.top_k or 0,
             given.min_p or 0.0,
             given.repetition_penalty or 1.0,
+        )
+
+    def sampling(self, options: Options, choice: int) -> Sampling:
+        return Sampling(
+            self.temperature if options.temperature is None else options.temperature,
+            options.top_p or self.top_p,
+            max(0, self.top_k if options.top_k is None else options.top_k),
+            secrets.randbits(62) if options.seed is None else options.seed,
+            options.logprobs,
+            choice=choice,
+            typical_p=options.typical_p,
+        )
+
+    def steering(self, options: Options) -> Steering:
+        return Steering(
+            self.min_p if options.min_p is None else options.min_p,
+            options.repetition_penalty or self.repetition_penalty,
+            options.frequency_penalty,
+            options.presence_penalty,
+            options.logit_bias,
+            options.min_tokens,
         )
 
 

@@ -6,26 +6,26 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.actor import ActorHandle
 
 from cluster.config import Settings, load_settings
 from cluster.config.settings import RETIRED_KEYS
-from cluster.errors import ConfigError, StagecoachError
-from cluster.runtime.executor.ray_executor import RayExecutor
+from cluster.engine_status import Event
+from cluster.errors import ConfigError, PipelineError, StagecoachError
 from cluster.runtime.model_info import ModelInfo, inspect_model
-from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import ON_HEAD
 from serving.app import http_app
-from serving.core.generation import Generator
 from serving.deploy.owner import LOG_TIME, LogLines, take_all
 from serving.deploy.serve_instance import ServeApp, check_address
 from serving.deploy.shutdown import Shutdown
+from serving.host import Host
 
 _REPORT_S, _PROXIES_S = 0.5, 10
 _GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a large request.
@@ -33,13 +33,16 @@ _GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a la
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, model: ModelInfo, settings: Settings, owner: Any, serve_app: ServeApp | None
+        self,
+        model: ModelInfo,
+        settings: Settings,
+        serve_app: ServeApp | None,
     ) -> None:
         rank, replicas = serve.get_replica_context().rank.rank, settings.cluster.replicas
-        self._generator = Generator(Pipeline(model, settings.pipeline, RayExecutor(), rank))
-        self._server, self._shutdown = settings.server, Shutdown(self._generator.pipeline)
-        self._is_alone = serve_app is not None and replicas == 1
-        self._is_successor = False
+        self._host = Host(model, settings.pipeline, rank)
+        self._server, self._shutdown = settings.server, Shutdown(self._host.pipeline)
+        self._has_owner = serve_app is not None
+        self._is_alone = self._has_owner and replicas == 1
         log = LogLines()
         _log_to(log if serve_app else logging.StreamHandler(), rank if replicas > 1 else None)
         sys.setswitchinterval(_GIL_SWITCH_S)
@@ -50,17 +53,14 @@ class Replica:
         if serve_app is None:  # Serve's own status is then the user's only view of start-up.
             await self._start()
             return
-        if events := await owner.join.remote(rank, os.getpid()):
-            self._generator.pipeline.succeed(events)
-            self._is_successor = True
-        self._tasks.append(asyncio.create_task(self._follow(owner, serve_app, log)))
-        if self._is_alone:
-            self._tasks.append(asyncio.create_task(self._start_quietly()))
-        else:  # Serve sends requests to any replica that has been built.
-            await self._start_quietly()
+        events = await serve_app.owner.join.remote(rank, os.getpid())
+        starting = asyncio.create_task(self._start(events))
+        self._tasks += starting, asyncio.create_task(self._follow(serve_app, log))
+        if not self._is_alone:  # Serve sends requests to any replica that has been built.
+            await starting
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = http_app(self._generator, self._server)
+        app = http_app(self._host.generator, self._server)
         app.add_middleware(self._shutdown.middleware)
         return app
 
@@ -69,35 +69,31 @@ class Replica:
 
         The command's only replica stays, to say why it is down and to recover when it can.
         """
-        pipeline = self._generator.pipeline
-        if pipeline.has_given_up and not self._is_alone:
-            pipeline.check_ready()
+        status = self._host.pipeline.status()
+        if status.has_given_up and not self._is_alone:
+            raise PipelineError(f"the pipeline is not ready ({status.state}): {status.detail}")
 
     async def __del__(self) -> None:
-        self._generator.pipeline.close()
+        self._host.pipeline.close()
 
-    async def _start(self) -> None:
+    async def _start(self, events: Sequence[Event] = ()) -> None:
         gc.disable()  # Scanning all that gets imported would slow the start, and stall streams.
         try:
-            await self._generator.start()
+            await self._host.start(events)
+        except StagecoachError:
+            if not self._has_owner:  # An owner reads it from the pipeline's state.
+                raise
         finally:
             gc.freeze()
             gc.enable()
-        if self._is_successor:
-            self._generator.pipeline.record_replacement()
 
-    async def _start_quietly(self) -> None:
-        with contextlib.suppress(StagecoachError):  # The owner reads it from the pipeline's state.
-            await self._start()
-
-    async def _follow(self, owner: Any, serve_app: ServeApp, log: LogLines) -> None:
-        pipeline, report = self._generator.pipeline, owner.report.remote
+    async def _follow(self, serve_app: ServeApp, log: LogLines) -> None:
+        report = serve_app.owner.report.remote
         while True:
-            state = pipeline.describe() | {"has_stopped": self._shutdown.is_done}
-            wait_s = _REPORT_S if pipeline.state == "starting" else 2 * _REPORT_S
+            state = {**self._host.pipeline.describe(), "has_stopped": self._shutdown.is_done}
+            wait_s = _REPORT_S if state["state"] == "starting" else 2 * _REPORT_S
             try:
-                lines = take_all(log.lines)
-                grace_s = await report(pipeline.replica, os.getpid(), state, lines, wait_s)
+                grace_s = await report(os.getpid(), state, take_all(log.lines), wait_s)
                 if grace_s is not None:
                     await asyncio.wait([self._shutdown.begin(grace_s)], timeout=_REPORT_S)
                     await asyncio.sleep(_REPORT_S / 10)
@@ -109,12 +105,12 @@ class Replica:
         await asyncio.to_thread(serve_app.leave)
 
 
-async def _fix_proxies(controller: Any) -> None:
+async def _fix_proxies(controller: ActorHandle) -> None:
     with contextlib.suppress(ray.exceptions.RayError, TimeoutError):  # One may be starting.
         await asyncio.wait_for(compat.fix_proxies(controller), _PROXIES_S)
 
 
-async def _keep_proxies_fixed(controller: Any) -> None:
+async def _keep_proxies_fixed(controller: ActorHandle) -> None:
     """Serve replaces a proxy that dies."""
     while True:
         await asyncio.sleep(_PROXIES_S)
@@ -130,8 +126,10 @@ def _log_to(handler: logging.Handler, replica: int | None) -> None:
 
 
 def application(
-    model: ModelInfo, settings: Settings, owner: Any = None, serve_app: ServeApp | None = None
-) -> Any:
+    model: ModelInfo,
+    settings: Settings,
+    serve_app: ServeApp | None = None,
+) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="Pipeline",
@@ -141,16 +139,16 @@ def application(
         max_ongoing_requests=100_000,  # The scheduler does the queueing.
         graceful_shutdown_wait_loop_s=0.1,
         # With an owner, open requests have already had `shutdown_wait` by then.
-        graceful_shutdown_timeout_s=2 if owner else settings.server.shutdown_wait,
+        graceful_shutdown_timeout_s=2 if serve_app else settings.server.shutdown_wait,
         max_constructor_retry_count=3,
         health_check_period_s=2,
         health_check_timeout_s=120,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(model, settings, owner, serve_app)
+    return deployment.bind(model, settings, serve_app)
 
 
-def build_app(args: Mapping[str, Any]) -> Any:
+def build_app(args: Mapping[str, Any]) -> serve.Application:
     """The builder for `serve run` and `serve deploy`. `args` are settings; `model` is needed."""
     given = {key.replace("-", "_"): value for key, value in args.items()}
     if not isinstance(model := given.pop("model", None), str):

@@ -5,16 +5,20 @@ import contextlib
 import logging
 import time
 from collections import deque
-from typing import Any
 
 import psutil
 import ray
 
+from cluster.engine_status import Description, Event
 from cluster.runtime.ray_env.liveness import is_running
 from serving.deploy.urls import urls_of
 
-Event = dict[str, Any]
-States = dict[int, dict[str, Any]]  # Each replica's answer to /v1/pipeline.
+
+class Report(Description):
+    has_stopped: bool
+
+
+States = dict[int, Report]  # By replica.
 
 LOG_TIME = "%Y-%m-%d %H:%M:%S"
 _MOST_LINES = 10_000
@@ -46,10 +50,10 @@ class Owner:
         return self._histories.pop(replica, [])
 
     async def report(
-        self, replica: int, pid: int, state: dict[str, Any], lines: list[str], wait_s: float
+        self, pid: int, state: Report, lines: list[str], wait_s: float
     ) -> float | None:
         """Once the replica should stop, the seconds that its open requests may have."""
-        if (process := self._processes.get(replica)) and process.pid == pid:
+        if (process := self._processes.get(replica := state["replica"])) and process.pid == pid:
             self._states[replica] = state
         self._lines += lines
         with contextlib.suppress(TimeoutError):
@@ -67,10 +71,10 @@ class Owner:
         self._stopping.set()
 
     def _lose(self, replica: int) -> None:
-        pid, state = self._processes.pop(replica).pid, self._states.pop(replica, {})
+        pid, state = self._processes.pop(replica).pid, self._states.pop(replica, None)
         detail = f"replica {replica} (pid {pid}) ended with its streams; Serve is starting another"
-        event = {"time": time.time(), "kind": "lost", "detail": detail}
-        self._histories[replica] = [*state.get("events", ()), event]
+        event: Event = {"time": time.time(), "kind": "lost", "detail": detail}
+        self._histories[replica] = [*(state["events"] if state else ()), event]
         self._lines.append(f"{time.strftime(LOG_TIME)} lost: {detail}")
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import ray
 from ray import serve
+from ray.actor import ActorHandle
 from ray.serve.exceptions import RayServeException
 
 from cluster.config import Settings
@@ -19,10 +20,11 @@ _DEFAULT_ADDRESS = "127.0.0.1", 8000
 
 
 class ServeApp(NamedTuple):
-    """Our application's name, and whether Serve was started for it."""
+    """Our application's name, whether Serve was started for it, and its command's `Owner`."""
 
     name: str
     started_serve: bool
+    owner: ActorHandle
 
     def leave(self) -> None:
         """Remove our application. Serve goes too if we started it and it has no other."""
@@ -57,7 +59,7 @@ def check_address(settings: ServerSettings, only_if_given: bool = False) -> None
         )
 
 
-def claim_route(settings: Settings, private: bool) -> ServeApp:
+def claim_route(settings: Settings, private: bool, owner: ActorHandle) -> ServeApp:
     """Start Serve, or check that the running one has our address and a free route."""
     prefix = settings.server.route_prefix
     name = "stagecoach" + prefix.rstrip("/").replace("/", "-")
@@ -74,7 +76,7 @@ def claim_route(settings: Settings, private: bool) -> ServeApp:
             },
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
-        return ServeApp(name, started_serve=True)
+        return ServeApp(name, started_serve=True, owner=owner)
     check_address(settings.server)
     for other, route in compat.serve_routes().items():
         if other == name or route == prefix:
@@ -82,4 +84,4 @@ def claim_route(settings: Settings, private: bool) -> ServeApp:
                 f"the Serve application '{other}' already has the route {prefix}: "
                 "stop it, or choose another with --route-prefix"
             )
-    return ServeApp(name, started_serve=False)
+    return ServeApp(name, started_serve=False, owner=owner)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import ray
 from ray import serve
@@ -24,13 +23,13 @@ _LAST_REPORT_S, _FLUSH_S = 10, 1
 
 
 class Server:
-    def __init__(self, settings: Settings, name: str, owner: Any) -> None:
+    def __init__(self, settings: Settings, app: serve_instance.ServeApp) -> None:
         self.on_log: Callable[[str], None] = lambda _: None  # Called with the replicas' log lines.
-        self._settings, self._name, self._owner = settings, name, owner
+        self._settings, self._name, self._owner = settings, app.name, app.owner
         server = settings.server
         with ray_errors_as(PipelineError):
             urls: list[str] = ray.get(
-                owner.urls.remote(server.host, server.port, server.route_prefix)
+                app.owner.urls.remote(server.host, server.port, server.route_prefix)
             )
         self.url, *self.other_urls = urls
 
@@ -100,15 +99,15 @@ def serving(
     with connected(settings.cluster.address):
         report("starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
-        serve_app = serve_instance.claim_route(settings, private)
+        serve_app = serve_instance.claim_route(settings, private, owner)
         try:
             target = serve.RunTarget(
-                application(model, settings, owner, serve_app),
+                application(model, settings, serve_app),
                 serve_app.name,
                 settings.server.route_prefix,
             )
             serve.run_many([target], wait_for_applications_running=False)
-            yield Server(settings, serve_app.name, owner)
+            yield Server(settings, serve_app)
         finally:
             if not private:  # A private Ray is about to end, and everything on it.
                 serve_app.leave()

@@ -6,7 +6,7 @@ import time
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cluster.runtime.pipeline import Pipeline
+from cluster.engine_client import EngineClient
 
 _POLL_S = 0.1
 _FLUSH_S = 2  # For the error that ends a stream to reach its client.
@@ -15,7 +15,7 @@ _FLUSH_S = 2  # For the error that ends a stream to reach its client.
 class Shutdown:
     """Counts open responses, not the scheduler's requests, since a client may be slow to read."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: EngineClient) -> None:
         self._pipeline, self._open = pipeline, 0
         self._wait_s = math.inf
         self._task: asyncio.Task[None] | None = None

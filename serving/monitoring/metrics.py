@@ -1,6 +1,7 @@
 """`/metrics`, under vLLM's names where it has one. Nothing is computed until a scrape."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,15 +11,16 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
 
-from cluster.runtime.pipeline import Pipeline
+from cluster.engine_status import Description
+from serving.core.generation import Generator
 from serving.monitoring.traffic import BOUNDS_S, Durations, Traffic
 
 _STATES = "starting", "ready", "recovering", "moving", "stopping", "failed", "closed"
 
 
-def router(pipeline: Pipeline, traffic: Traffic) -> APIRouter:
+def router(generator: Generator, traffic: Traffic) -> APIRouter:
     routes, registry = APIRouter(), CollectorRegistry()
-    registry.register(_Collector(pipeline, traffic))
+    registry.register(_Collector(generator, traffic))
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
@@ -29,11 +31,11 @@ def router(pipeline: Pipeline, traffic: Traffic) -> APIRouter:
 
 
 class _Collector(Collector):
-    def __init__(self, pipeline: Pipeline, traffic: Traffic) -> None:
-        self._pipeline, self._traffic = pipeline, traffic
+    def __init__(self, generator: Generator, traffic: Traffic) -> None:
+        self._generator, self._traffic = generator, traffic
 
     def collect(self) -> Iterator[Metric]:
-        state = self._pipeline.describe()
+        state = self._generator.engine.describe()
         # A scrape reaches any one replica. Unlabelled, their counts would look like resets.
         make = _Families({"model_name": state["model"], "replica": str(state["replica"])})
         yield from _of_engine(make, state)
@@ -53,12 +55,12 @@ class _Families:
     def counter(self, name: str, value: float, meaning: str) -> Metric:
         return self.several("counter", name, [({}, value)], meaning)
 
-    def counters(self, name: str, label: str, counts: Mapping[Any, int], meaning: str) -> Metric:
-        rows = [({label: str(key)}, count) for key, count in counts.items()]
+    def counters(self, name: str, label: str, counts: Counter[str], meaning: str) -> Metric:
+        rows = [({label: key}, count) for key, count in counts.items()]
         return self.several("counter", name, rows, meaning)
 
     def several(
-        self, kind: str, name: str, rows: list[tuple[dict[str, str], Any]], meaning: str
+        self, kind: str, name: str, rows: Sequence[tuple[dict[str, str], float]], meaning: str
     ) -> Metric:
         metric = Metric(name.removesuffix("_total"), meaning, kind)
         for labels, value in rows:
@@ -74,35 +76,36 @@ class _Families:
         return metric
 
 
-def _of_engine(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
+def _of_engine(make: _Families, state: Description) -> Iterator[Metric]:
     kv_share = state["kv_used_tokens"] / (state["kv_cache_tokens"] or 1)
     yield make.gauge("vllm:num_requests_running", state["requests_running"], "Requests running.")
     yield make.gauge("vllm:num_requests_waiting", state["requests_waiting"], "Requests queued.")
     yield make.gauge("vllm:kv_cache_usage_perc", kv_share, "Share of the KV pool in use, 0 to 1.")
     yield make.counter("vllm:num_preemptions_total", state["preemptions"], "Preemptions.")
-    for key, meaning in (("queries", "Prompt tokens looked up."), ("hits", "Those found.")):
-        yield make.counter(f"vllm:prefix_cache_{key}_total", state[f"prefix_cache_{key}"], meaning)
-    for name, key, meaning in (
-        ("stagecoach:draft_tokens_total", "drafted_tokens", "Draft tokens sent down the pipeline."),
-        ("stagecoach:draft_tokens_accepted_total", "accepted_tokens", "Those that were right."),
-    ):
-        yield make.counter(name, state["draft"][key] if state["draft"] else 0, meaning)
+    queries, hits = state["prefix_cache_queries"], state["prefix_cache_hits"]
+    yield make.counter("vllm:prefix_cache_queries_total", queries, "Prompt tokens looked up.")
+    yield make.counter("vllm:prefix_cache_hits_total", hits, "Those found.")
+    draft, name = state["draft"], "stagecoach:draft_tokens"
+    sent, right = (draft["drafted_tokens"], draft["accepted_tokens"]) if draft else (0, 0)
+    yield make.counter(f"{name}_total", sent, "Draft tokens sent down the pipeline.")
+    yield make.counter(f"{name}_accepted_total", right, "Those that were right.")
 
 
-def _of_pipeline(make: _Families, state: dict[str, Any]) -> Iterator[Metric]:
+def _of_pipeline(make: _Families, state: Description) -> Iterator[Metric]:
     states = [({"state": name}, name == state["state"]) for name in _STATES]
     yield make.gauge("stagecoach:up", state["state"] == "ready", "1 while the pipeline is ready.")
     yield make.several("gauge", "stagecoach:state", states, "1 for the state that it is in.")
     yield make.counter("stagecoach:recoveries_total", state["recoveries"], "Recoveries completed.")
     yield make.counter("stagecoach:moves_total", state["moves"], "Changes of split completed.")
     yield make.gauge("stagecoach:degraded", bool(state["degraded"]), "1 while it serves slowly.")
-    for name, key, meaning in (
-        ("on", "is_on", "1 if KV is mirrored."),
-        ("running_tokens", "running_tokens", "Tokens of running requests that have KV."),
-        ("covered_tokens", "covered_tokens", "Those that a recovery would not replay."),
-        ("pending_tokens", "pending_tokens", "Tokens that the slowest mirror has yet to copy."),
+    kv = state["kv_mirror"]
+    for name, value, meaning in (
+        ("on", kv["is_on"], "1 if KV is mirrored."),
+        ("running_tokens", kv["running_tokens"], "Tokens of running requests that have KV."),
+        ("covered_tokens", kv["covered_tokens"], "Those that a recovery would not replay."),
+        ("pending_tokens", kv["pending_tokens"], "Tokens that the slowest mirror has yet to copy."),
     ):
-        yield make.gauge(f"stagecoach:kv_mirror_{name}", state["kv_mirror"][key], meaning)
+        yield make.gauge(f"stagecoach:kv_mirror_{name}", value, meaning)
     for name, key, meaning in (
         ("stagecoach:stage_busy_seconds_total", "busy_s", "Time spent running a layer range."),
         ("stagecoach:link_bytes_total", "link_bytes", "Activations that a layer range received."),

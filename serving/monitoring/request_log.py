@@ -50,7 +50,7 @@ current_exchange = ContextVar[Exchange | None]("exchange", default=None)
 class RequestLog:
     """Plain ASGI, since Starlette's `BaseHTTPMiddleware` would hide client disconnects."""
 
-    def __init__(self, app: ASGIApp, statuses: Counter[int]) -> None:
+    def __init__(self, app: ASGIApp, statuses: Counter[str]) -> None:
         self._app, self._statuses, self._in_serve = app, statuses, _in_serve()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,7 +84,7 @@ class RequestLog:
         is_page_file = status == 200 and path_of(scope).startswith("/dashboard/")
         if method == "GET" and (is_page_file or path_of(scope) in _POLLED):
             return
-        self._statuses[status] += 1
+        self._statuses[str(status)] += 1
         path = quote(path[:200], errors="replace")  # So that a path cannot forge a log line.
         logger.info("%s %s %d id=%s %s", method, path, status, request_id, str(exchange))
 

@@ -7,20 +7,20 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from cluster.runtime.pipeline import Pipeline
-from cluster.runtime.stats import BatchTrace
+from cluster.engine_status import BatchTrace
 from serving.api.encoding import JsonResponse
+from serving.core.generation import Generator
 
 Event = dict[str, Any]
 _ENGINE = 1  # Viewers group tracks by process id. Stages take the ids after this one.
 
 
-def router(pipeline: Pipeline) -> APIRouter:
+def router(generator: Generator) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/v1/pipeline/trace")
     async def trace() -> Response:
-        trips = list(pipeline.timeline)
+        trips = generator.engine.trace()
         return await asyncio.to_thread(lambda: JsonResponse(chrome_trace(trips)))
 
     return routes

@@ -41,7 +41,7 @@ class Traffic:
         self.prompt_tokens = self.generated_tokens = 0
         self.finished = Counter(stop=0, length=0)
         self.unfinished = Counter(cancelled=0, error=0)
-        self.statuses = Counter[int]()
+        self.statuses = Counter[str]()
         self.first_token, self.between_tokens, self.whole = Durations(), Durations(), Durations()
         self._open: dict[Generation, _Progress] = {}
 

@@ -48,7 +48,7 @@ def cached(reply):
 @pytest.mark.parametrize("family", multimodal.FAMILIES)
 def test_in_chunks_beside_others_through_lost_stages_and_from_the_cache(tmp_path, family):
     generator = generator_for(model := multimodal.save(tmp_path, family))
-    pipeline, expected = generator.pipeline, multimodal.oracle(model, PARTS, 5)
+    pipeline, expected = generator.engine, multimodal.oracle(model, PARTS, 5)
     pipeline.reset(budget=500)
     assert_as_transformers(ask(generator, asking(*PARTS)), expected)
 
@@ -123,7 +123,7 @@ def test_black_writing_on_a_clear_ground_is_seen_on_white(generator, model):
 
 
 def test_each_image_is_judged_by_itself_and_only_once(generator, monkeypatch):
-    reader = images.ImageReader(generator.pipeline.model, 9)
+    reader = images.ImageReader(generator.engine.model.source.folder(), 9)
     good, tall = url_of(noise(0)), url_of(Image.new("1", (1, 70_000)))
     urls = [good, good[:1002], "https://a.example/b.png", tall]
     first, *rest = found = list(reader.check(urls, None))

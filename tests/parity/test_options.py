@@ -54,7 +54,7 @@ def test_echo_scores_prompts_as_transformers_does(generator, tiny_model, max_tok
 
 
 def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, monkeypatch):
-    head, sizes = generator.pipeline.chain.stages[-1]._traced_model.model.lm_head, []
+    head, sizes = generator.engine.chain.stages[-1]._traced_model.model.lm_head, []
     real = matmul.product
 
     def product(x, matrix, *rest):
@@ -62,14 +62,14 @@ def test_the_head_sees_few_rows_of_a_prompt_that_fills_the_context(generator, mo
         return real(x, matrix, *rest)
 
     monkeypatch.setattr(matmul, "product", product)
-    generator.pipeline.reset(budget=512)
+    generator.engine.reset(budget=512)
     _, reply = post(generator, prompt=[7] * 512, echo=True, logprobs=0, max_tokens=0)
     assert (sum(sizes), max(sizes)) == (512, lm.ROWS_AT_ONCE)
     assert reply["usage"]["completion_tokens"] == 0
 
 
 def test_a_head_that_cannot_run_apart_scores_in_one_pass(generator, tiny_model, monkeypatch):
-    stage = generator.pipeline.chain.stages[-1]
+    stage = generator.engine.chain.stages[-1]
     monkeypatch.setattr(stage.compiler, "steps", stage.compiler.eager)
     model = stage._traced_model
     monkeypatch.setattr(model, "trace", model.trace._replace(illegal_cuts={4}))
@@ -108,7 +108,7 @@ def test_repetition_penalty_is_that_of_transformers_and_its_config(generator, ti
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.8}))
     right, plain = (tiny.oracle_greedy(str(model), LONG, 16) for model in (folder, tiny_model))
     assert complete(generator, LONG, repetition_penalty=1.8)[0]["token_ids"] == right != plain
-    generator = generator.pipeline.generator(folder)
+    generator = generator.engine.generator(folder)
     assert complete(generator, LONG)[0]["token_ids"] == right
     assert complete(generator, LONG, repetition_penalty=1)[0]["token_ids"] == plain
 
@@ -156,7 +156,7 @@ def test_preemption_and_lost_stages_change_no_token_and_no_prompt_logprob(genera
     calm, draw, pipeline = (
         complete(generator, PROMPTS, **asked),
         random.Random(0),
-        generator.pipeline,
+        generator.engine,
     )
     pipeline.reset(blocks=4, budget=24, fault=lambda: draw.random() < 0.15)
     assert complete(generator, PROMPTS, **asked) == calm
@@ -164,7 +164,7 @@ def test_preemption_and_lost_stages_change_no_token_and_no_prompt_logprob(genera
 
 
 def test_nan_logits_in_a_scored_prompt_fail_the_request(generator, monkeypatch):
-    backend = generator.pipeline.chain.stages[-1]._backend
+    backend = generator.engine.chain.stages[-1]._backend
     real = backend.score
     monkeypatch.setattr(backend, "score", lambda rows, wanted: real(rows * float("nan"), wanted))
     status, reply = post(generator, prompt="abc", echo=True, logprobs=1)
@@ -172,7 +172,7 @@ def test_nan_logits_in_a_scored_prompt_fail_the_request(generator, monkeypatch):
 
 
 def test_a_plain_request_sends_the_stages_nothing_more(generator, monkeypatch):
-    chain, chunks = generator.pipeline.chain, []
+    chain, chunks = generator.engine.chain, []
     real = chain.step
     monkeypatch.setattr(chain, "step", lambda batch: chunks.extend(batch) or real(batch))
     complete(generator, "abc", max_tokens=2, repetition_penalty=1, logit_bias={}, min_p=0)
@@ -237,7 +237,7 @@ REFUSED = [
 
 
 def test_what_is_wrong_or_too_large_is_refused_before_it_is_scheduled(generator, monkeypatch):
-    monkeypatch.setattr(generator.pipeline, "submit", None)
+    monkeypatch.setattr(generator.engine, "submit", None)
     for fields, words in REFUSED:
         status, reply = post(generator, **{"prompt": "a"} | fields)
         assert status == 400 and words in reply["error"]["message"], (words, reply)

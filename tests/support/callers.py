@@ -86,7 +86,8 @@ class Model:
         options = Options.checked(**options)
         turn = self.template.turn(Chat(HI), options)
         grammar, calling = self.compiler.for_answer(options, turn.thinking, turn.calling)
-        return turn._replace(calling=calling), grammar and Matcher(grammar, self.compiler.eos_ids)
+        matcher = grammar and Matcher(self.compiler.compiled(grammar), self.compiler.eos_ids)
+        return turn._replace(calling=calling), matcher
 
     def answer(self, text, draw=None, closes=True, **options):
         """Reasoning, text and calls, or None if the grammar forbids the answer."""

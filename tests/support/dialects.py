@@ -1,7 +1,6 @@
 """The prompt that a request makes in each dialect, with no server."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 from serving.api.anthropic.requests import CountBody
 from serving.api.openai.requests import ChatBody
@@ -10,15 +9,14 @@ from serving.core.chat.template import ChatTemplate
 from serving.core.images import ImageReader
 from serving.core.text.tokenizer import Tokenizer
 
-_OF_TEXT = SimpleNamespace(description=SimpleNamespace(encoder=None), why_no_images="it is blind")
-
 
 class Prompts:
     """Of a model that takes no images."""
 
     def __init__(self, folder, template, context=None):
         self.tokenizer, self.context = Tokenizer(Path(folder), template), context
-        self._template = ChatTemplate(self.tokenizer, "auto", ImageReader(_OF_TEXT, 100))
+        images = ImageReader(Path(folder), 100, "it is blind")
+        self._template = ChatTemplate(self.tokenizer, "auto", images)
 
     def chat(self, messages, **fields):
         body = ChatBody.model_validate({"messages": messages} | fields)

@@ -8,9 +8,12 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.engine.scheduler import Scheduler
 from cluster.messages import BatchResult
+from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.pipeline import Pipeline
 from serving.api.offline import whole_reply
 from serving.core.generation import Generator
+from serving.host import load_text
 from tests.support.in_process import Chain
 
 
@@ -26,15 +29,16 @@ def inline_pipeline(model):
     return InlinePipeline(model)
 
 
-class InlinePipeline:
-    """What `Generator` needs of a pipeline, over a `Chain` that runs on the event loop."""
+class InlinePipeline(Pipeline):
+    """An engine with no control plane, over a `Chain` that runs on the event loop."""
+
+    chain, state = None, "ready"
 
     def __init__(self, model, cuts=(0, 2, 4), stage_options=None, **settings):
-        self.settings = load_settings(model, **settings)
-        self.model = inspect_model(self.settings)
+        settings = load_settings(model, **settings)
+        super().__init__(inspect_model(settings), settings.pipeline, RayExecutor())
         images = bool(self.model.description.encoder)
         self.chain = Chain(model, cuts, images=images, **stage_options or {})
-        self.max_model_len = self.model.description.max_positions
         self.reset()
 
     def reset(self, blocks=64, budget=100, fault=lambda: False, cached=0):
@@ -50,8 +54,8 @@ class InlinePipeline:
         self.model = self.model._replace(
             source=ModelSource.find(str(folder or self.settings.model.model))
         )
-        generator = Generator(self)
-        generator.load_tokenizer()
+        generator = Generator(self, self.settings.model)
+        load_text(generator, self)
         return generator
 
     async def available(self):

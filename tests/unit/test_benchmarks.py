@@ -9,10 +9,10 @@ from benchmarks import chart, limits, overhead, speed_report
 from benchmarks.processes import ThreadTime, Usage
 from benchmarks.slow_wire import SlowWire
 from benchmarks.workloads import WORKLOADS
+from cluster.engine_status import BatchTrace
 from cluster.messages import AttentionShape, Span
 from cluster.plan.description import LayerDescription, ModelDescription
 from cluster.plan.splits.split import LayerRange
-from cluster.runtime.stats import BatchTrace
 from serving.monitoring.trace import chrome_trace
 
 

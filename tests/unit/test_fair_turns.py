@@ -7,9 +7,10 @@ import pytest
 
 from cluster.cache_spec import PoolSpec
 from cluster.engine.admission import MOST_OVERTAKES
-from cluster.engine.images import PromptImage, PromptImages
+from cluster.engine.images import PromptImages
 from cluster.engine.request import Request
 from cluster.engine.scheduler import Scheduler
+from cluster.engine_client import PromptImage
 from cluster.messages import BatchResult, Sample, Sampling
 
 

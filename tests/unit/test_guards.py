@@ -47,7 +47,7 @@ def application(**given):
     description = SimpleNamespace(vocab_size=300, max_positions=64, has_state=False)
     settings = load_settings("m", **given)
     pipeline = Recovering(ModelInfo(None, description), settings.pipeline, RayExecutor())
-    app = http_app(Generator(pipeline), settings.server)
+    app = http_app(Generator(pipeline, settings.model), settings.server)
     app.state.pipeline = pipeline
 
     @app.post(CHANGE)

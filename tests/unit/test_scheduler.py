@@ -12,6 +12,7 @@ from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import PromptScores, Request
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.speculation.speculator import Speculator
+from cluster.engine_client import Steering
 from cluster.errors import RequestError
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, BatchResult, Sample, Sampling, blocks_for
@@ -165,7 +166,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
         if draw.random() < 0.3:
             constraint = None if draft_host and draw.random() < 0.7 else Echo()
             request.logits_processor = LogitsProcessor(
-                len(prompt), repetition_penalty=2.0, constraint=constraint
+                len(prompt), Steering(repetition_penalty=2.0), constraint=constraint
             )
         if draw.random() < 0.3:
             request.scores = PromptScores(len(prompt), 0)

@@ -14,6 +14,7 @@ from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.ngram import NgramDrafter
 from cluster.engine.speculation.policy import Timings
 from cluster.engine.speculation.speculator import Speculator
+from cluster.engine_client import Steering
 from cluster.messages import BatchResult, Sample, Sampling
 from tests.unit.test_scheduler import DEADLY, POISON, VOCAB, FakePipeline, edited, simulate_all
 
@@ -235,7 +236,7 @@ def test_a_run_may_be_verified_at_once(tokens, verdict):
 
 def test_draft_tokens_steer_as_the_same_tokens_would_and_leave_no_trace():
     def logits_processor():
-        return LogitsProcessor(2, 0, 1.5, 0.5, 0.25, min_tokens=3, stop_ids=frozenset({9}))
+        return LogitsProcessor(2, Steering(0, 1.5, 0.5, 0.25, min_tokens=3), frozenset({9}))
 
     tokens, draft_tokens, used = [1, 2, 3], [3, 7], logits_processor()
     assert used.logits_edits(tokens, draft_tokens) == logits_processor().logits_edits(

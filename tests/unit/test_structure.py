@@ -46,7 +46,7 @@ def with_template(plain, folder, family, as_tokens=True):
     tokenizer.chat_template = tiny.tool_template(family) + "{# </think> #}" * (family == "hermes")
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    generator = plain.pipeline.generator(folder)
+    generator = plain.engine.generator(folder)
     generator.call = lambda arguments=GOOD: (
         tiny.CALLS[family][0].replace("NAME", "weather").replace("ARGUMENTS", arguments)
     )
@@ -79,9 +79,9 @@ def scripted(generator, answer, **fields):
         allowed.append(not logits_edits or int.from_bytes(logits_edits.mask, "little") >> token & 1)
         return [Sample(token if allowed[-1] else tiny.EOS)]
 
-    generator.pipeline.reset(budget=512)
+    generator.engine.reset(budget=512)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generator.pipeline.chain, "step", step)
+        patch.setattr(generator.engine.chain, "step", step)
         [choice] = chat(generator, **fields)
     return choice if all(allowed) else None
 
@@ -173,7 +173,7 @@ def test_preemption_and_lost_stages_change_no_object_and_no_call(plain, tmp_path
         choices = chat(caller, n=8, temperature=2, parallel_tool_calls=False, **asked)
         return [c["message"]["content"] or calls_of(c)[0][1] for c in choices]
 
-    calm, pipeline = answers(), caller.pipeline
+    calm, pipeline = answers(), caller.engine
     pipeline.reset(blocks=12, fault=lambda: draw.random() < 0.03)
     assert answers() == calm and len(set(calm)) > 1
     assert pipeline.losses > 1 and pipeline.scheduler.preemptions > 0

@@ -103,7 +103,7 @@ def test_a_grammar_passes_the_tokenizers_own_spelling_and_ends_at_any_eos(kind, 
     tokenizer, text = request.getfixturevalue(kind), " the a😀 the"
     compiler = Compiler(tokenizer, 50_000, frozenset({1, 2}))
     grammar, _ = compiler.for_answer(Options(choice=[text]), None, None)
-    matcher = Matcher(grammar, compiler.eos_ids)
+    matcher = Matcher(compiler.compiled(grammar), compiler.eos_ids)
     for token in tokenizer.encode(text, add_special_tokens=False):
         assert int.from_bytes(matcher.mask(True), "little") & (1 << token | 0b110) == 1 << token
         matcher.advance(token)

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import Counter, deque
-from typing import Any, Literal
+from typing import Literal
 
+from cluster.engine_status import Event
 from cluster.runtime.clock import Clock
 
 logger = logging.getLogger("stagecoach")
@@ -33,7 +34,7 @@ class Status:
         self.state: State = "starting"
         self.detail = "planning"
         self.is_stuck = False  # The latest try at recovery failed, and no other has begun.
-        self.events: deque[dict[str, Any]] = deque(maxlen=_KEPT_EVENTS)
+        self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self.counts = Counter[EventKind]()
         self._changed = asyncio.Event()
 
@@ -48,8 +49,7 @@ class Status:
             self._changed.clear()
 
     def record(self, kind: EventKind, detail: str) -> None:
-        last = self.events[-1] if self.events else {}
-        if (last.get("kind"), last.get("detail")) == (kind, detail):
+        if self.events and (self.events[-1]["kind"], self.events[-1]["detail"]) == (kind, detail):
             return  # A retry that fails every second is recorded once.
         self.events.append({"time": self._clock.time(), "kind": kind, "detail": detail})
         self.counts[kind] += 1

@@ -9,14 +9,13 @@ from serving.api.anthropic.requests import CountBody, MessagesBody
 from serving.api.encoding import JsonResponse, named_event
 from serving.api.openai.answers import check_model
 from serving.api.parsing import JsonRoute
-from serving.api.streaming import Events, event_stream
+from serving.api.streaming import event_stream
 from serving.core.generation import Generator
 from serving.core.threads import in_thread
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, pipeline = APIRouter(route_class=JsonRoute), generator.pipeline
-    settings = pipeline.settings.model
+    routes, settings = APIRouter(route_class=JsonRoute), generator.settings
 
     @routes.post("/v1/messages")
     async def messages(body: MessagesBody, request: Request) -> Response:
@@ -27,17 +26,14 @@ def router(generator: Generator) -> APIRouter:
             answer = await prepare_answer(generator, body, body.max_tokens, size)
             return Reply(answer, settings.name, body.max_tokens)
 
-        async def events() -> Events:
-            return (await prepare()).events()
-
         if body.stream:
-            return await event_stream(pipeline, events(), _failure, _ping)
+            return await event_stream(generator, prepare(), _failure, _ping)
         return JsonResponse(await (await prepare()).whole())
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody, request: Request) -> Response:
         check_model(settings, body.model)
-        await pipeline.available()
+        await generator.engine.available()
         turn = await in_thread(len(await request.body()), lambda: generator.encode(*body.as_chat()))
         return JsonResponse({"input_tokens": len(turn.token_ids)})
 

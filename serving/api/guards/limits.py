@@ -7,8 +7,8 @@ import logging
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cluster.runtime.pipeline import Pipeline
 from serving.api.guards.refusal import Guard, Refusal, changes_pipeline, only_reads
+from serving.core.generation import Generator
 from serving.core.text.json_shape import MOST_OBJECTS, MOST_VALUES, JsonShape, most_containers
 from serving.core.threads import in_thread_if_large
 
@@ -20,16 +20,16 @@ _BASE_BYTES = 8 << 20  # A higher limit on a body's size raises those on its cou
 
 
 class QueueLimit(Guard):
-    def __init__(self, app: ASGIApp, pipeline: Pipeline, max_queued: int) -> None:
+    def __init__(self, app: ASGIApp, generator: Generator, max_queued: int) -> None:
         super().__init__(app)
-        self._pipeline, self._max_queued, self._open = pipeline, max_queued, 0
+        self._generator, self._max_queued, self._open = generator, max_queued, 0
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if only_reads(scope) or changes_pipeline(scope):  # These matter most under overload.
             return await self.app(scope, receive, send)
-        max_running = self._pipeline.scheduler.max_running
+        status = self._generator.engine.status()
         # The scheduler counts each of `n` choices, but no request that waits for a recovery.
-        queued = max(self._open - max_running, len(self._pipeline.scheduler.waiting))
+        queued = max(self._open - status.max_running, status.waiting)
         if queued >= self._max_queued:
             problem = f"the queue is full, with {queued} waiting: try again shortly"
             raise Refusal(429, problem, {"Retry-After": "1"})

@@ -17,7 +17,7 @@ def check_model(settings: ModelSettings, name: str | None) -> None:
 
 async def prepare_reply(generator: Generator, body: GenerationBody) -> Reply:
     """Every refusal comes from here. Nothing runs until the reply is read."""
-    settings = generator.pipeline.settings.model
+    settings = generator.settings
     check_model(settings, body.model)
     generation = await generator.prepare(body.prompts(), body.options())
     kind = ChatReply if isinstance(body, ChatBody) else CompletionReply

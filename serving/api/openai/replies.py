@@ -4,13 +4,14 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import cached_property
 from typing import Any
 
 from cluster.messages import Sample
+from serving.api import encoding
 from serving.api.openai.requests import CompletionBody, GenerationBody
+from serving.api.streaming import Events
 from serving.core.generation import Generation, Piece, Prompt
 from serving.core.text.tokenizer import Tokenizer, characters
 from serving.core.threads import in_thread_if_large
@@ -34,22 +35,21 @@ class Reply(ABC):
         }
         self._begun: set[int] = set()
         self._characters = Counter[int]()  # The length of each choice's text so far.
-        self.size = 0  # Of what `whole` or `chunks` last gave: about its count of tokens.
+        self.size = 0  # Of what `whole` or `events` last gave: about its count of tokens.
 
     async def whole(self) -> Json:
         choices = await self._choices(await self._generation.whole())
         return self._head | {"object": self.whole_object, "choices": choices} | self._usage()
 
-    async def chunks(self) -> AsyncGenerator[list[Json], None]:
+    async def events(self) -> Events:
         head, wanted = self._head | {"object": self.chunk_object}, self._body.stream_options
         async with aclosing(self._generation.pieces()) as stream:
             async for pieces in stream:
                 usage = self._usage() if wanted.continuous_usage_stats else {}
-                yield [
-                    head | {"choices": [choice]} | usage for choice in await self._choices(pieces)
-                ]
+                chunks = [head | {"choices": [one]} | usage for one in await self._choices(pieces)]
+                yield await encoding.events(chunks, self.size)
         if wanted.include_usage:
-            yield [head | {"choices": []} | self._usage()]
+            yield encoding.event(head | {"choices": []} | self._usage())
 
     async def _choices(self, pieces: list[Piece]) -> list[Json]:
         self.size = sum(piece.size for piece in pieces)

@@ -1,19 +1,17 @@
 """The routes that OpenAI's clients call."""
 
 import time
-from contextlib import aclosing
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from serving.api.encoding import JsonResponse, event, events, json_response
+from serving.api.encoding import JsonResponse, event, json_response
 from serving.api.openai import tokens
 from serving.api.openai.answers import check_model, prepare_reply
 from serving.api.openai.errors import status_and_body
-from serving.api.openai.replies import Reply
 from serving.api.openai.requests import ChatBody, CompletionBody, GenerationBody
 from serving.api.parsing import JsonRoute
-from serving.api.streaming import Events, event_stream
+from serving.api.streaming import event_stream
 from serving.core.generation import Generator
 
 _DONE = b"data: [DONE]\n\n"
@@ -21,7 +19,7 @@ _DONE = b"data: [DONE]\n\n"
 
 def router(generator: Generator) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
-    settings, created = generator.pipeline.settings.model, time.time()
+    settings, created = generator.settings, time.time()
 
     def card() -> dict[str, Any]:
         return {
@@ -30,16 +28,14 @@ def router(generator: Generator) -> APIRouter:
             "created": int(created),
             "owned_by": "stagecoach",
             "root": settings.model,
-            "max_model_len": generator.pipeline.max_model_len,
+            "max_model_len": generator.engine.status().max_model_len,
         }
 
     async def answer(body: GenerationBody) -> Response:
-        async def prepare() -> Events:
-            return _events(await prepare_reply(generator, body))
-
+        preparing = prepare_reply(generator, body)
         if body.stream:
-            return await event_stream(generator.pipeline, prepare(), _failure, end=_DONE)
-        reply = await prepare_reply(generator, body)
+            return await event_stream(generator, preparing, _failure, end=_DONE)
+        reply = await preparing
         return await json_response(await reply.whole(), reply.size)
 
     @routes.post("/v1/completions")
@@ -61,12 +57,6 @@ def router(generator: Generator) -> APIRouter:
 
     routes.include_router(tokens.router(generator))
     return routes
-
-
-async def _events(reply: Reply) -> Events:
-    async with aclosing(reply.chunks()) as stream:
-        async for chunks in stream:
-            yield await events(chunks, reply.size)
 
 
 def _failure(error: Exception) -> bytes:

@@ -32,7 +32,7 @@ class DetokenizeBody(Body):
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, pipeline = APIRouter(route_class=JsonRoute), generator.pipeline
+    routes = APIRouter(route_class=JsonRoute)
 
     def tokens_of(body: TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (not body.messages):
@@ -43,7 +43,7 @@ def router(generator: Generator) -> APIRouter:
             ids = generator.tokenizer.encode(body.prompt, body.add_special_tokens)
         name_of = cache(generator.tokenizer.token_text)
         names = list(map(name_of, ids)) if body.return_token_strs else None
-        sizes = {"count": len(ids), "max_model_len": pipeline.max_model_len}
+        sizes = {"count": len(ids), "max_model_len": generator.engine.status().max_model_len}
         return sizes | {"tokens": ids, "token_strs": names}
 
     def text_of(body: DetokenizeBody) -> dict[str, Any]:
@@ -52,15 +52,15 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(body: TokenizeBody, request: Request) -> Response:
-        check_model(pipeline.settings.model, body.model)
-        await pipeline.available()
+        check_model(generator.settings, body.model)
+        await generator.engine.available()
         size = len(await request.body())
         return await json_response(await in_thread(size, tokens_of, body), size)
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
-        check_model(pipeline.settings.model, body.model)
-        await pipeline.available()
+        check_model(generator.settings, body.model)
+        await generator.engine.available()
         size = len(body.tokens)
         return await json_response(await in_thread(size, text_of, body), size)
 

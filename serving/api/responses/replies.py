@@ -42,7 +42,7 @@ class Reply:
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": generator.pipeline.settings.model.name,
+            "model": generator.settings.name,
             "status": "in_progress",
             "store": False,
             "output": [],

@@ -1,10 +1,11 @@
 """Response bodies and stream events."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from cluster.messages import Sample
+from serving.api import encoding
+from serving.api.streaming import Events
 from serving.api.tgi.requests import GenerateBody
 from serving.core.choice import Piece
 from serving.core.generation import Generation
@@ -37,8 +38,8 @@ class Reply:
                 reply["details"]["top_tokens"] = list(map(self._top, piece.samples))
         return reply
 
-    async def events(self) -> AsyncGenerator[list[Json], None]:
-        """One event for each token. Tokens that arrived together are yielded in one list."""
+    async def events(self) -> Events:
+        """One event for each token. Tokens that arrived together are sent together."""
         texts, count = [self._start], 0
         async with aclosing(self._generation.pieces()) as stream:
             async for [piece] in stream:
@@ -56,7 +57,7 @@ class Reply:
                 if piece.finish_reason:
                     details = self._ending(piece) | {"input_length": self._generation.prompt_tokens}
                     events[-1] |= {"generated_text": "".join(texts), "details": details}
-                yield events
+                yield b"".join(map(encoding.event, events))
 
     def _ending(self, piece: Piece) -> Json:
         stop = "stop_sequence" if piece.stop_string else "eos_token"

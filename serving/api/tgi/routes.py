@@ -1,13 +1,12 @@
 """The routes that TGI's clients call."""
 
-from contextlib import aclosing
-
 from fastapi import APIRouter, Response
 
 from cluster import __version__
 from serving.api.encoding import JsonResponse, event, json_response
-from serving.api.streaming import Events, event_stream
-from serving.api.tgi.errors import Route, status_and_body
+from serving.api.parsing import JsonRoute
+from serving.api.streaming import event_stream
+from serving.api.tgi.errors import status_and_body
 from serving.api.tgi.replies import Reply
 from serving.api.tgi.requests import GenerateBody, RootBody
 from serving.core.generation import Generator, Prompt
@@ -16,13 +15,13 @@ from serving.core.threads import in_thread
 
 
 def router(generator: Generator) -> APIRouter:
-    routes, pipeline = APIRouter(route_class=Route), generator.pipeline
+    routes = APIRouter(route_class=JsonRoute)
 
     async def prepare(body: GenerateBody, stream: bool) -> Reply:
         options = body.parameters.options(stream)
         prompt: Prompt = body.inputs
         if length := body.parameters.truncate:
-            await pipeline.available()  # The tokenizer loads with it.
+            await generator.engine.available()  # The tokenizer loads with it.
             prompt = await in_thread(len(body.inputs), body.truncated, generator.tokenizer, length)
         generation = await generator.prepare([prompt], options)
         return Reply(body, generation, generator.tokenizer, options.seed)
@@ -41,36 +40,25 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/generate_stream")
     async def generate_stream(body: GenerateBody) -> Response:
-        async def events() -> Events:
-            return _events(await prepare(body, stream=True))
-
-        return await event_stream(
-            pipeline, events(), lambda error: event(status_and_body(error)[1])
-        )
+        preparing = prepare(body, stream=True)
+        return await event_stream(generator, preparing, lambda why: event(status_and_body(why)[1]))
 
     @routes.get("/info")
     async def info() -> Response:
-        pool = pipeline.scheduler.capacity_tokens  # 0 until there is a plan.
-        total = min(pipeline.max_model_len, pool or pipeline.max_model_len)
+        status = generator.engine.status()
         return JsonResponse(
             {
-                "model_id": pipeline.settings.model.model,
+                "model_id": generator.settings.model,
                 "model_sha": None,
                 "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": pipeline.scheduler.max_running,
+                "max_concurrent_requests": status.max_running,
                 "max_best_of": 1,
                 "max_stop_sequences": MOST_STOPS,
-                "max_input_tokens": total - 1,
-                "max_total_tokens": total,
+                "max_input_tokens": status.context - 1,
+                "max_total_tokens": status.context,
                 "router": "stagecoach",
                 "version": __version__,
             }
         )
 
     return routes
-
-
-async def _events(reply: Reply) -> Events:
-    async with aclosing(reply.events()) as stream:
-        async for events in stream:
-            yield b"".join(map(event, events))

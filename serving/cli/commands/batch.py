@@ -44,10 +44,10 @@ def _answer(job: Job, settings: Settings) -> None:
     from serving.cli.starting import started
 
     with started(settings) as local, counting("lines", job.done, job.total) as on_row:
-        model = local.pipeline.model
+        model = local.model
         job.output.confirm(conditions_of(identity_of(model.source), model.chat_template, settings))
         # As each request ends, another is already waiting.
-        window = 2 * local.pipeline.scheduler.max_running
+        window = 2 * local.pipeline.status().max_running
         local.run(job.run(partial(whole_reply, local.generator), window, on_row))
 
 

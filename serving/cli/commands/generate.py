@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> None:
             names = "text", "reasoning", "token_ids", "finish_reason"
             fields = {name: getattr(answer, name) for name in names}
             print(
-                json.dumps(fields | {"prompt_token_ids": generation.prompts[0], "stages": stages})
+                json.dumps(fields | {"prompt_token_ids": generation.prompt_of(0), "stages": stages})
             )
             return
 

@@ -5,6 +5,7 @@ import signal
 import time
 from argparse import Namespace
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
@@ -13,6 +14,9 @@ from serving.cli.arguments import settings_of
 from serving.cli.display import drawing
 from serving.cli.display.progress import Progress
 from serving.cli.display.terminal import note, say
+
+if TYPE_CHECKING:
+    from serving.deploy.owner import States
 
 _TICK_S, _TICKS_PER_POLL = 0.25, 6
 _TICKS_PER_SERVE_STATUS = 18  # Serve's status is slow to compute, and takes CPU from the stages.
@@ -29,7 +33,6 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
         stack.enter_context(preparing(address, variables, [*WORKERS, "serving.deploy.preload"]))
         from cluster.runtime.model_info import inspect_model
-        from serving.deploy.owner import States
         from serving.deploy.serve_instance import check_port_is_free
         from serving.deploy.server import serving
 
@@ -37,7 +40,7 @@ def run(arguments: Namespace) -> None:
             check_port_is_free(settings.server)
         with Progress() as progress:
 
-            def follow(states: States) -> None:
+            def follow(states: "States") -> None:
                 for state in states.values():
                     progress.follow(state)
 
@@ -68,14 +71,14 @@ def run(arguments: Namespace) -> None:
             server.finish(wait_s=0)
 
 
-def _check(states: dict[int, dict]) -> None:
+def _check(states: "States") -> None:
     """A lone replica that has failed is past recovery. Serve replaces one of several."""
     for state in states.values():
         if state["state"] == "failed" and state["replicas"] == 1:
             raise PipelineError(state["detail"])
 
 
-def _announce(settings: Settings, states: dict[int, dict], url: str, others: list[str]) -> None:
+def _announce(settings: Settings, states: "States", url: str, others: list[str]) -> None:
     for replica, state in sorted(states.items()):
         if len(states) > 1:
             say(f"Replica {replica}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from cluster.engine.images import PromptImages
+from cluster.engine_client import PromptImage
 from cluster.errors import ContextLengthError, RequestError
 from serving.core.chat.asides import asides_in, keeping_reasoning
 from serving.core.chat.calls import Calling
@@ -47,7 +47,7 @@ class Turn(NamedTuple):
     token_ids: list[int]
     thinking: Thinking | None = None
     calling: Calling | None = None
-    images: PromptImages | None = None
+    images: Sequence[PromptImage] = ()
 
     @property
     def tokens(self) -> list[str]:
@@ -93,7 +93,7 @@ class ChatTemplate:
             raise RequestError(f"{problem}: send fewer", "messages") from None
         # Templates write their BOS.
         ids = self._tokenizer.encode(as_unicode(text), add_special_tokens=False, context=context)
-        placed = self._images.place(images, ids) if images else None
+        placed = self._images.place(images, ids) if images else ()
         return Turn(ids, self._conventions.thinking_after(text.rstrip()), calling, placed)
 
     def _check_fits(self, history: History, context: int) -> None:

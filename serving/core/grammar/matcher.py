@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from llguidance import LLMatcher, LLTokenizer
 
+from cluster.engine_client import Grammar
 from cluster.errors import RequestError, one_line
 from serving.core.chat.calls import Calling
 from serving.core.chat.contents import as_unicode
@@ -18,6 +19,7 @@ from serving.core.grammar.layouts import LayoutRules
 from serving.core.options import Options
 from serving.core.text.objects import as_object
 from serving.core.text.tokenizer import Tokenizer
+from serving.core.threads import in_thread
 
 _KEPT_GRAMMARS = 16
 
@@ -30,11 +32,11 @@ class Compiler:
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def for_answer(
         self, options: Options, thinking: Thinking | None, calling: Calling | None
-    ) -> tuple[LLMatcher | None, Calling | None]:
+    ) -> tuple[str | None, Calling | None]:
         """The grammar, unless the answer is unconstrained, and how to read calls under it."""
         if not (options.structure or constrains_calls(options)):
             return None, calling
@@ -43,12 +45,19 @@ class Compiler:
         special = {text: id_ for text, id_ in ids.items() if self._tokens().is_special_token(id_)}
         rules = LayoutRules(special, self.eos_ids)
         source = grammar_of(options, thinking, calling, rules)
-        matcher = self._compiled(source, *options.structure, *["tools"] * bool(calling))
+        if (matcher := self.compiled(source)).is_error():
+            fields = options.structure + ["tools"] * bool(calling)
+            message = f"{' or '.join(fields)} cannot be enforced: {_reason(matcher)}"
+            raise RequestError(message, fields[0])
         if not calling:
-            return matcher, None
+            return source, None
         thought = thinking.closer + thinking.next_channel if thinking and thinking.is_open else ""
         allows = partial(self._allows, matcher, thought, calling.format)
-        return matcher, calling._replace(allows=allows, quoted=rules.quoted)
+        return source, calling._replace(allows=allows, quoted=rules.quoted)
+
+    async def constraint_for(self, grammar: Grammar) -> "Matcher":
+        """For an engine. The grammar is in the cache, unless it comes from another's front."""
+        return Matcher(await in_thread(0, self.compiled, grammar.source), grammar.end_ids)
 
     def _allows(
         self, compiled: LLMatcher, thought: str, form: CallFormat, name: str, arguments: str
@@ -61,13 +70,8 @@ class Compiler:
         matcher = compiled.deep_copy()
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
-    def _compile(self, source: str, *fields: str) -> LLMatcher:
-        """`fields` names the request fields behind the grammar, for the error message."""
-        matcher = on_deep_stack(partial(_build, self._tokens(), source))
-        if matcher.is_error():
-            message = f"{' or '.join(fields)} cannot be enforced: {_reason(matcher)}"
-            raise RequestError(message, fields[0])
-        return matcher
+    def _compile(self, source: str) -> LLMatcher:
+        return on_deep_stack(partial(_build, self._tokens(), source))
 
     def _tokens(self) -> LLTokenizer:
         with self._lock:

@@ -20,6 +20,7 @@ from cluster.runtime.model_info import inspect_model
 from cluster.runtime.pipeline import Pipeline
 from serving.app import http_app
 from serving.core.generation import Generator
+from serving.host import load_text
 from tests.support import tiny
 
 
@@ -67,8 +68,8 @@ class Scripted:
         info, settings = _inspected(model, **settings)
         self.pipeline = ScriptedPipeline(info, settings.pipeline, RayExecutor(), replica=3)
         self.pipeline.scheduler = Scheduler(blocks_for(self.pipeline.max_model_len), 1, 64, 8)
-        self.generator = Generator(self.pipeline)
-        self.generator.load_tokenizer()
+        self.generator = Generator(self.pipeline, settings.model)
+        load_text(self.generator, self.pipeline)
         self.app = http_app(self.generator, settings.server)
 
     def says(self, text, *more):

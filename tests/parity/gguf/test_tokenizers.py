@@ -95,7 +95,7 @@ def test_a_grammar_reads_the_same_text_in_each_token(tmp_path, name):
     schema = {"enum": ["a aé", "[PAD9] ab"]}
     grammar, _ = compiler.for_answer(Options.checked(json_schema=schema), None, None)
     for _ in range(10):
-        matcher, ids = Matcher(grammar, compiler.eos_ids), []
+        matcher, ids = Matcher(compiler.compiled(grammar), compiler.eos_ids), []
         while not compiler.eos_ids.intersection(ids):
             mask = int.from_bytes(matcher.mask(may_end=True), "little")
             ids.append(draw.choice([t for t in range(tokenizer.size) if mask >> t & 1]))
