@@ -11,11 +11,12 @@ from cluster.model.spec import StageSpec
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.tasks import Tasks
 from cluster.runtime.draft_info import DraftInfo
-from cluster.runtime.executor.base import Channel, LinkError, WorkerError
+from cluster.runtime.executor.base import Channel
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.executor.chain_config import uses_tcp
 from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.transport import calls
 from cluster.runtime.transport.messages import SessionSpec
+from cluster.runtime.transport.peer import LinkError, WorkerError
 
 _EPOCH = 1  # The draft's worker has one session for its whole life.
 _MIN_STALL_S = 0.5  # After a step this long, the scheduler stops waiting for draft tokens.
@@ -55,18 +56,16 @@ class DraftHost:
         stage_spec = StageSpec(
             draft.source, [(0, layers)], threads=threads, quantize=draft.quantize
         )
-        spec = SessionSpec(_EPOCH, name, stage_spec, (0,), 1, timeout_s)
+        spec = SessionSpec(_EPOCH, name, stage_spec, (0,), 1, timeout_s, link=self._settings.link)
         self._worker = worker = WorkerHandle(executor, device, host.reservation, self._settings)
         client = worker.client
-        self._channel = channel = executor.channel(_EPOCH, client, client)
+        self._channel = channel = executor.channel()
         await asyncio.wait([worker.prepared])
         try:
-            await client.open_session(spec, None)
-            await client.load(_EPOCH)
-            await client.allocate(_EPOCH, self._drafter.blocks)
-            if uses_tcp(self._settings.link):
-                endpoints = await client.listen(_EPOCH)
-                await channel.connect(endpoints.get(0), endpoints.get(1), timeout_s)
+            await client.call(calls.OpenSession(spec))
+            await client.call(calls.Load(_EPOCH))
+            await client.call(calls.Allocate(_EPOCH, self._drafter.blocks))
+            await channel.connect(client, spec)
         except WorkerError as error:
             worker.lose(str(error))
         if worker.loss:

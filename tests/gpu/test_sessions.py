@@ -3,6 +3,7 @@
 No kernel runs here, since the interpreter cannot share a process among threads.
 """
 
+import queue
 import threading
 import time
 import weakref
@@ -20,8 +21,9 @@ from cluster.kv_messages import NO_KV, KeptBlocks
 from cluster.messages import Batch, Chunk, Sampling
 from cluster.model.spec import StageSpec
 from cluster.model.stage import Stage
-from cluster.runtime.transport import messages
+from cluster.runtime.transport import calls, messages
 from cluster.runtime.transport.activations import InlineLink, NcclLink
+from cluster.runtime.transport.links import Service
 from cluster.runtime.transport.messages import BatchMessage, Hop, SessionSpec
 from cluster.runtime.transport.process_groups import Rendezvous
 from cluster.runtime.worker import device_watch
@@ -31,6 +33,7 @@ from tests.gpu import ON_GPU
 from tests.support import strict_nccl
 from tests.support.in_process import steps_of
 from tests.support.live import wait_until
+from tests.support.peers import HOST, LocalPeer, without_ray
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the stand-ins are for a machine with no GPU")
 CPU, HERE = torch.device("cpu"), ("127.0.0.1", 0)
@@ -45,7 +48,7 @@ def stand_ins(monkeypatch):
             return build(*args)
 
     monkeypatch.setattr(Session, "_build", build_alone)
-    monkeypatch.setattr(Session, "_watch_receivers", lambda *_: None)  # It needs Ray.
+    monkeypatch.setattr(Session, "_watch_receiver", lambda *_: None)  # Only actors answer it.
     monkeypatch.setattr(strict_nccl, "groups", weakref.WeakSet())
     environment = mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo")
     with environment, strict_nccl.stand_ins(), intercepted(lambda _: None):
@@ -66,12 +69,20 @@ def spec_of(model, stage, stages, timeout_s=20, **more):
 def loaded(specs):
     def context():
         return WorkerContext(
-            ThreadPoolExecutor(1), ThreadPoolExecutor(1), mock.Mock(), mock.Mock(), lambda: None
+            HOST,
+            ThreadPoolExecutor(1),
+            ThreadPoolExecutor(1),
+            mock.Mock(),
+            mock.Mock(),
+            None,
         )
 
     sessions = [Session(spec, context(), {}) for spec in specs]
-    address = sessions[0].rendezvous(HERE)
-    together(lambda session: (session.rendezvous(address), session.load()), sessions)
+    address = sessions[0].on_meet(calls.Meet(1))
+    together(
+        lambda session: (session.on_meet(calls.Meet(1, address)), session.on_load(calls.Load(1))),
+        sessions,
+    )
     return sessions
 
 
@@ -79,22 +90,24 @@ def connected(sessions, may_fall_back=False):
     """What each reports of the link that it sends on."""
 
     def peer(session):
-        return mock.Mock(send_batch=lambda _, *batch: session.receive_batch(*batch))
+        (service := Service(HOST)).on_open_link = session.on_open_link
+        return LocalPeer(service)
 
-    hops = [Hop(at, "nccl", peer(s), None, may_fall_back) for at, s in enumerate(sessions)]
+    hops = [Hop(at, "nccl", peer(s), may_fall_back) for at, s in enumerate(sessions)]
+    sessions[-1].results = results = queue.SimpleQueue()
+    sessions[-1].step_loop.to_engine.set_result(mock.Mock(post=results.put))
 
     def connect(at):
         sessions[at].allocate(1)
-        return sessions[at].connect(hops[max(at, 1) : at + 2], [])
+        return sessions[at].on_connect(calls.Connect(1, hops[max(at, 1) : at + 2], []))
 
     return [link for links in together(connect, range(len(sessions))) for link in links]
 
 
 def step(sessions, number=0):
     batch = Batch(number, [Chunk([1, 2], 0, [0], Sampling())])
-    sessions[0].receive_batch(0, messages.encode(BatchMessage(number, batch)))
-    [result] = messages.decode_results(sessions[-1].channel.results())
-    return result
+    sessions[0].step_loop.receive(BatchMessage(0, batch))
+    return sessions[-1].results.get(timeout=60)
 
 
 def test_a_long_chain_forms_its_links_at_once_and_tries_what_steps_use(tiny_model, monkeypatch):
@@ -120,7 +133,10 @@ def test_a_link_that_never_forms_falls_back_only_if_it_may(tiny_model, monkeypat
     monkeypatch.setenv(strict_nccl.FORMING_S, "9999")
     specs = [spec_of(tiny_model, at, 2, timeout_s=1) for at in range(2)]
     [(_, kind, why)] = connected(sessions := loaded(specs), may_fall_back=True)
-    assert (kind, why) == ("ray", "link 1 did not form in 1 s: RuntimeError: NCCL did not answer")
+    assert (kind, why) == (
+        "socket",
+        "link 1 did not form in 1 s: RuntimeError: NCCL did not answer",
+    )
     assert step(sessions).spans[1].received_bytes == 192
     with pytest.raises(PipelineError, match="link 1 did not form in 1 s"):
         connected(loaded(specs))
@@ -150,7 +166,7 @@ def test_aborts_that_wait_for_each_other_all_end():
 
 def test_halting_frees_the_graphs_that_would_block_an_abort(tiny_model):
     ranks = loaded([spec_of(tiny_model, 0, 1, rank=rank, ranks=2) for rank in range(2)])
-    together(lambda session: (session.warm_up(), session.allocate(1)), ranks)
+    together(lambda session: (session.on_warm_up(calls.WarmUp(1)), session.allocate(1)), ranks)
     assert steps_of(*(session.stage for session in ranks)) == {"GraphStep"}
     together(Session.halt, ranks)
     assert together(Session.wait_halted, ranks) == [True, True]
@@ -178,16 +194,21 @@ def test_a_step_that_leaves_the_gpu_unusable_is_not_retried(tiny_model, monkeypa
     monkeypatch.setattr(Stage, "step", mock.Mock(side_effect=RuntimeError("out of memory")))
     assert "out of memory" in step(sessions).error and not session.problem
     monkeypatch.setattr(cuda, "finish", mock.Mock(side_effect=RuntimeError("illegal access")))
-    session.receive_batch(0, messages.encode(BatchMessage(1, Batch(1, []))))
+    session.step_loop.receive(BatchMessage(0, Batch(1, [])))
     assert "illegal access" in wait_until(lambda: session.problem)
 
 
 def worker_with_a_stage(model):
-    worker = StageWorker(is_gpu=True)
-    worker.open_session(spec_of(model, 0, 1, timeout_s=0.1), None)
-    worker.load(1)
-    worker.allocate(1, 2)
-    return worker
+    """A function that calls it, and the worker."""
+
+    def ask(call):
+        return peer.ask(call).result()
+
+    peer = without_ray(StageWorker)
+    ask(calls.OpenSession(spec_of(model, 0, 1, timeout_s=0.1)))
+    ask(calls.Load(1))
+    ask(calls.Allocate(1, 2))
+    return ask, peer.service
 
 
 @pytest.mark.parametrize(
@@ -196,32 +217,32 @@ def worker_with_a_stage(model):
 )
 def test_a_worker_whose_gpu_is_lost_fails_its_heartbeat(tiny_model, monkeypatch, finish, words):
     monkeypatch.setattr(device_watch, "LEAST_STUCK_S", 0.5)
-    worker = worker_with_a_stage(tiny_model)
-    assert worker.heartbeat(0).problems == {}
+    ask, _ = worker_with_a_stage(tiny_model)
+    assert ask(calls.AskHeartbeat(0)).problems == {}
     monkeypatch.setattr(cuda, "finish", finish)
     with pytest.raises(PipelineError, match=words):
-        wait_until(lambda: not worker.heartbeat(0), 20)
+        wait_until(lambda: not ask(calls.AskHeartbeat(0)), 20)
 
 
 def test_a_worker_whose_links_do_not_close_fails_its_heartbeat(tiny_model, monkeypatch):
-    worker = worker_with_a_stage(tiny_model)
+    ask, _ = worker_with_a_stage(tiny_model)
     monkeypatch.setattr(Rendezvous, "wait_closed", lambda _: False)
-    worker.rendezvous(1, HERE)
-    worker.end_sessions(1, None)
+    ask(calls.Meet(1))
+    ask(calls.EndSessions(1, None))
     with pytest.raises(PipelineError, match="NCCL links could not be closed"):
-        worker.heartbeat(0)
+        ask(calls.AskHeartbeat(0))
 
 
 @pytest.mark.parametrize("freed", ["pool", "weights"])
 def test_torchs_cache_is_emptied_after_memory_is_freed(tiny_model, monkeypatch, freed):
-    worker, was_free = worker_with_a_stage(tiny_model), []
+    (ask, worker), was_free = worker_with_a_stage(tiny_model), []
     runner = worker._sessions[1].stage._runner
     held = runner.caches[0].keys if freed == "pool" else runner.traced_model.model.model.norm.weight
     reference = weakref.ref(held)
     del runner, held
     monkeypatch.setattr(cuda, "release_memory", lambda _: was_free.append(reference() is None))
     if freed == "pool":
-        worker.offload_kv(1, (KeptBlocks([0], [0], [0]), *NO_KV[1:]))
+        ask(calls.OffloadKV(1, (KeptBlocks([0], [0], [0]), *NO_KV[1:])))
     else:
-        worker.end_sessions(1, None)
+        ask(calls.EndSessions(1, None))
     assert was_free[-1]

@@ -17,8 +17,9 @@ import ray
 from cluster import ConfigError, GenerationError, PipelineError
 from cluster.runtime.control import migration
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.executor.ray_executor import RayWorker
 from cluster.runtime.ray_env import compat
+from cluster.runtime.transport import tcp
+from cluster.runtime.transport.connection import Endpoint
 from serving import LLM
 from tests.support import tiny
 from tests.support.faults import Traffic, actors_of, altered, repartition
@@ -148,24 +149,25 @@ def traffic(llm):
 
 
 def test_streams_outlive_a_connection_that_breaks_while_every_worker_answers(llm, traffic):
-    pids, stream = traffic.pids(), llm._local.pipeline.chain._channel._to_first
+    pids, connection = traffic.pids(), llm._local.pipeline.chain._channel._first
     with traffic.expecting("recovered") as new_events:
-        stream.writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        connection._stream._socket.shutdown(socket.SHUT_RDWR)
     assert new_events[0]["detail"].endswith("failed: its link to the engine is cut")
     assert traffic.pids() == pids
 
 
 @pytest.mark.slow
-def test_batches_go_by_ray_where_no_connection_can_be_made(llm, traffic, monkeypatch):
-    listen = RayWorker.listen
+def test_batches_go_by_ray_where_no_connection_can_be_made(llm, traffic):
+    def give_wrong_keys(_):
+        tcp.Endpoint = lambda key, *address: Endpoint(b"?", *address)
 
-    async def with_wrong_keys(worker, epoch):
-        return {at: end._replace(key=b"?") for at, end in (await listen(worker, epoch)).items()}
+    def on_each_worker(action):
+        ray.get([compat.call_in_actor(actor, action) for actor in actors_of(llm, range(3))])
 
-    monkeypatch.setattr(RayWorker, "listen", with_wrong_keys)
+    on_each_worker(give_wrong_keys)
     traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
     assert links(llm) == ["ray", "ray"]
-    monkeypatch.undo()
+    on_each_worker(lambda _: setattr(tcp, "Endpoint", Endpoint))
     assert traffic.survives(2).endswith("is lost: its process died")
     assert links(llm) == ["socket", "socket"]
 
@@ -285,8 +287,7 @@ def test_a_stage_dies_just_as_its_kv_is_to_be_handed_over(llm, traffic, monkeypa
 @pytest.mark.parametrize("link", ["gloo"])
 def test_nothing_spins_after_a_recovery_and_a_move(llm, traffic):
     with traffic.expecting("recovered"):
-        stream = llm._local.pipeline.chain._channel._to_last
-        stream.writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        llm._local.pipeline.chain._channel._last._stream._socket.shutdown(socket.SHUT_RDWR)
     traffic.survives_move(lambda: repartition(llm, layers=[1, 1, 2]))
     processes = [psutil.Process(), *map(psutil.Process, traffic.pids())]
     time.sleep(2)  # The old chain's memory is being freed.

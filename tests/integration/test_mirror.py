@@ -115,7 +115,7 @@ def test_a_frozen_mirror_is_given_up_whatever_the_timeout(tmp_path, moment, link
         if moment == "before":
             os.kill(mirror.pid, signal.SIGSTOP)
         else:
-            ray.get(compat.call_in_actor(mirror.client.peer.actor, freeze_at_second_read))
+            ray.get(compat.call_in_actor(mirror.client.actor, freeze_at_second_read))
         kill_rank(llm, 1)
 
     model = tiny.save_model(tmp_path, max_position_embeddings=512)

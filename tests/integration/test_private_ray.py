@@ -46,9 +46,9 @@ def key(_=None):
 def in_a_job_that_has_the_key():
     nodes, executor = survey.all_nodes(use_gpus=False), RayExecutor()
     [device] = candidates(nodes, (), 1, [1], oversubscribe=False).devices
-    worker = executor.start_worker(device, executor.reserve(device), None)
+    worker = executor.start_worker(executor.reserve(device))
     with survey.probes(nodes) as [probe]:
-        return key(), *ray.get([compat.call_in_actor(a, key) for a in (worker.peer.actor, probe)])
+        return key(), *ray.get([compat.call_in_actor(a, key) for a in (worker.actor, probe)])
 
 with connected("local"):
     job = {"env_vars": {"STAGECOACH_API_KEY": "the job's"}}

@@ -210,9 +210,10 @@ def test_a_cpu_stage_beside_a_gpu_stage_in_the_interpreter(tiny_model, monkeypat
     pytest.importorskip("triton")
 
     class Interpreted(StageWorker):
-        def open_session(self, spec, *rest):
-            own = spec.stage_spec._replace(device="interpreter" if spec.stage else "cpu")
-            super().open_session(spec._replace(stage_spec=own), *rest)
+        def on_open_session(self, call):
+            own = call.spec.stage_spec._replace(device="interpreter" if call.spec.stage else "cpu")
+            call.spec = call.spec._replace(stage_spec=own)
+            super().on_open_session(call)
 
     interpreting = {"runtime_env": {"env_vars": {"TRITON_INTERPRET": "1"}}}
     monkeypatch.setattr(ray_executor, "StageWorker", Interpreted)

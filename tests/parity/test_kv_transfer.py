@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,11 +17,14 @@ from cluster.model import kv_transfer
 from cluster.model.hf import traced_model
 from cluster.model.hf.traced_model import TracedModel
 from cluster.runtime import saved_trace
-from cluster.runtime.transport import kv_stream, tcp
-from cluster.runtime.transport.messages import OfferedBlocks
+from cluster.runtime.transport import calls, kv_stream
+from cluster.runtime.transport.links import Connector, Service
+from cluster.runtime.transport.messages import KVSource
 from cluster.runtime.worker.mirror_actor import MirrorWorker
+from cluster.runtime.worker.session import Session
 from tests.support import tiny
 from tests.support.in_process import stage_of
+from tests.support.peers import HOST, LocalPeer, without_ray
 
 PROMPT = list(range(40, 110))
 
@@ -32,16 +36,15 @@ def logits(stages, chunk):
     return found
 
 
-def from_mirror(pools, manifest, by_tcp):
+def from_mirror(pools, manifest, link):
     """A `read` that goes through a mirror, which has copied what `manifest` names."""
-    mirror = MirrorWorker()
+    mirror, worker = without_ray(MirrorWorker), Service(HOST)
+    session = mock.MagicMock(_pools=pools, _device="cpu")
+    worker.on_read_blocks = partial(Session.on_read_blocks, session)
     for pool, kept in zip(Pool, manifest, strict=True):
-        mirror._store.begin(order := MirrorOrder(1, pool + 1, pool, kept.old, kept.serials, []))
-        offered = OfferedBlocks(parts := pools.read_blocks(pool, kept.old))
-        if by_tcp:
-            offered = kv_stream.offer_blocks("127.0.0.1", parts, len(kept.old), 30)
-        mirror._keep(order, offered, 30)
-    return partial(mirror.read_kv, 1)
+        order = MirrorOrder(1, pool + 1, pool, kept.old, kept.serials, [])
+        mirror.ask(calls.CopyBlocks(order, KVSource(LocalPeer(worker), 1), link, 30)).result()
+    return partial(mirror.service.read_kv, 1)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +83,16 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     for reader in (
         lambda p: p.read,
         lambda p: p.on_host(manifest).read,
-        *(partial(from_mirror, manifest=manifest, by_tcp=by_tcp) for by_tcp in (False, True)),
+        *(partial(from_mirror, manifest=manifest, link=link) for link in ("ray", "auto")),
     ):
         first, rest = map(reader, pools)
 
         def fetch(queries, givers=(first, rest, rest, rest)):
-            endpoint = kv_stream.offer("127.0.0.1", lambda q: givers[q.layer](q), queries, 30)
-            return zip(kv_stream.receive(tcp.connect(endpoint, 30), len(queries), 30))
+            giver, answers = Service(HOST), (givers[q.layer](q) for q in queries)
+            giver.on_read_kv = lambda _, connection: kv_stream.send(connection, answers)
+            return zip(
+                kv_stream.fetch(Connector("auto", 30), KVSource(LocalPeer(giver), 1), queries)
+            )
 
         for stage in new.values():
             empty = stage.allocate(3, 3, 2, kept=pools[1])

@@ -1,7 +1,7 @@
-"""The `Mirror` interface over the toy model. It keeps its blocks in the real `MirrorStore`."""
+"""A mirror's calls over the toy model. It keeps its blocks in the real `MirrorStore`."""
 
 from cluster.errors import PipelineError
-from cluster.runtime.executor.base import WorkerError
+from cluster.runtime.transport.peer import WorkerError
 from cluster.runtime.worker.mirror_store import MirrorStore
 from tests.sim.fake_worker import FakeProcess
 
@@ -11,8 +11,9 @@ class FakeMirror(FakeProcess):
         super().__init__(world, machine, None, pid)
         self.store = MirrorStore()
 
-    async def copy(self, order, source, epoch, timeout_s):
+    async def on_copy_blocks(self, call):
         """The blocks are read late, and stored later still, so steps and evictions overtake it."""
+        order, (source, epoch), timeout_s = call.order, call.source, call.timeout_s
         model, send = self.world.model, self.world.network.send
 
         def begin():
@@ -48,6 +49,5 @@ class FakeMirror(FakeProcess):
         except PipelineError as error:
             raise AssertionError("the engine counted on a block that its mirror lacks") from error
 
-    def end_shards(self, newest, keep):
-        ends = None, self.machine
-        self.world.network.send(*ends, self.run, self.store.end, newest, keep, may_repeat=True)
+    def on_end_shards(self, call):
+        self.store.end(call.newest, call.keep)

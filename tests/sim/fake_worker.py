@@ -1,4 +1,4 @@
-"""The `Worker` and `Channel` interfaces over the toy model.
+"""A worker's calls and the engine's `Channel`, over the toy model.
 
 A fake worker keeps its sessions in the real `SessionTable` and `ReorderBuffer`. Where the control
 plane breaks a rule that a real worker relies on, it fails an assertion.
@@ -8,9 +8,10 @@ import asyncio
 import itertools
 from functools import partial
 
+from cluster.checkpoint.source import ModelSource
 from cluster.errors import PipelineError
 from cluster.messages import BatchResult, Sample, Span
-from cluster.runtime.executor.base import LinkError, WorkerError
+from cluster.runtime.transport.calls import AskHeartbeat, OpenSession
 from cluster.runtime.transport.messages import (
     CANCELLED,
     FormedLink,
@@ -19,6 +20,7 @@ from cluster.runtime.transport.messages import (
     WorkerInfo,
 )
 from cluster.runtime.transport.ordering import ReorderBuffer
+from cluster.runtime.transport.peer import LinkError, Peer, WorkerError, decode_call, encode_call
 from cluster.runtime.worker.session_table import SessionTable
 from tests.sim.network import Connection, Gate
 from tests.sim.toy_model import empty_memory
@@ -27,10 +29,19 @@ DRAFT = "draft"  # The draft model's `source`.
 _LOAD_MODEL_S, _TIMING_S, _PIECE_S = 1.2, 1.6, 0.2
 
 
+def check_that_it_can_travel(call):
+    if isinstance(call, OpenSession):  # Here a model's source is only a name.
+        own = call.spec.stage_spec._replace(source=ModelSource("toy", None))
+        call = OpenSession(call.spec._replace(stage_spec=own), call.keep, call.beside)
+    if not isinstance(call, AskHeartbeat):
+        decode_call(*encode_call(call))
+
+
+@Peer.register
 class FakeProcess:
     def __init__(self, world, machine, reservation, pid):
         self.world, self.machine, self.reservation, self.pid = world, machine, reservation, pid
-        self.peer, self.sessions = self, SessionTable()
+        self.sessions = SessionTable()
         self.gate, self.is_alive = Gate(), True  # The gate is closed while it is frozen.
         self.busy_until, self.kv_moved = 0.0, 0
         self._network, self._unanswered, self._heartbeats = world.network, {}, []
@@ -59,13 +70,23 @@ class FakeProcess:
         for answer in self._heartbeats[:]:
             self._answer_heartbeat(answer)
 
-    async def prepare(self):
-        return await self._call("prepare", lambda: WorkerInfo(self.pid, "eth0"), 1.5)
+    async def call(self, call):
+        check_that_it_can_travel(call)
+        self.world.on_call(call.handler.removeprefix("on_"))
+        return await getattr(self, call.handler)(call)
 
-    async def heartbeat(self, wait_s):
+    def tell(self, call):
+        check_that_it_can_travel(call)
+        handler, may_repeat = getattr(self, call.handler), call.is_idempotent
+        self._network.send(None, self.machine, self.run, handler, call, may_repeat=may_repeat)
+
+    async def on_prepare(self, call):
+        return await self._call(lambda: WorkerInfo(self.pid, "eth0"), 1.5)
+
+    async def on_ask_heartbeat(self, call):
         def hold():
             self._heartbeats.append(answer)
-            self.after(wait_s, self._answer_heartbeat, answer)
+            self.after(call.wait_s, self._answer_heartbeat, answer)
 
         return await (answer := self._request(hold))
 
@@ -80,14 +101,13 @@ class FakeProcess:
             self._reply(answer, WorkerError(self._why_dead))
         return answer
 
-    async def _call(self, name, work, seconds=0.0):
+    async def _call(self, work, seconds=0.0):
         def finish():
             try:
                 self._reply(answer, work())
             except PipelineError as error:
                 self._reply(answer, WorkerError(str(error)))
 
-        self.world.on_call(name)
         return await (answer := self._request(lambda: self.after(seconds, finish)))
 
     def _reply(self, answer, outcome):
@@ -112,7 +132,9 @@ class FakeProcess:
 
 
 class FakeWorker(FakeProcess):
-    async def open_session(self, spec, keep, beside=False):
+    async def on_open_session(self, call):
+        spec, keep, beside = call.spec, call.keep, call.beside
+
         def make(others):
             usable = (s.layers for s in others if s.is_loaded and s.spec.rank == spec.rank)
             return FakeSession(self, spec, set().union(*usable))
@@ -123,39 +145,54 @@ class FakeWorker(FakeProcess):
                 kept.halt()
                 kept.is_loaded = False
 
-        await self._call("open_session", open_it)
+        await self._call(open_it)
 
-    async def rendezvous(self, epoch, address):
-        return await self._call("rendezvous", lambda: self.sessions[epoch] and ("store", 1))
+    async def on_meet(self, call):
+        return await self._call(lambda: self.sessions[call.epoch] and ("store", 1))
 
-    async def load(self, epoch):
-        session = self.sessions.get(epoch)
+    async def on_load(self, call):
+        session = self.sessions.get(call.epoch)
         share = len(session.layers - session.reused) / self.world.model.layers if session else 0
-        await self._call("load", lambda: self.sessions[epoch].load(), share * _LOAD_MODEL_S)
+        await self._call(lambda: self.sessions[call.epoch].load(), share * _LOAD_MODEL_S)
 
-    async def listen(self, epoch):
-        return await self._call("listen", lambda: self.sessions[epoch].listen())
+    async def open_link(self, epoch):
+        return await self._call(lambda: self.sessions[epoch])
 
-    async def connect(self, epoch, hops, followers):
-        return await self._call("connect", lambda: self.sessions[epoch].connect(hops, followers))
+    async def on_connect(self, call):
+        """Each receiver must answer, within the timeout."""
+        receivers = [hop.receiver for hop in call.hops] + call.followers
 
-    async def warm_up(self, epoch):
-        await self._call("warm_up", lambda: self.sessions[epoch], 0.1)
+        def connect(waited_s):
+            try:
+                session = self.sessions[call.epoch]
+                if all(map(self.reaches, receivers)):
+                    return self._reply(answer, session.connect(call.hops, call.followers))
+                if waited_s >= self.world.timeout_s or not all(r.is_alive for r in receivers):
+                    raise PipelineError("it cannot reach the next stage")
+                return self.after(_PIECE_S, connect, waited_s + _PIECE_S)
+            except PipelineError as error:
+                return self._reply(answer, WorkerError(str(error)))
 
-    async def profile_kv_blocks(self, epoch, budget_bytes, max_tokens):
-        return await self._call("profile", lambda: self.sessions[epoch].profile(), 0.1)
+        return await (answer := self._request(partial(connect, 0)))
 
-    async def allocate(self, epoch, blocks, old_epoch=None):
+    async def on_warm_up(self, call):
+        await self._call(lambda: self.sessions[call.epoch], 0.1)
+
+    async def on_profile_blocks(self, call):
+        return await self._call(lambda: self.sessions[call.epoch].profile(), 0.1)
+
+    async def on_allocate(self, call):
         def allocate():
-            self.sessions[epoch].allocate(blocks, self.sessions.get(old_epoch))
+            self.sessions[call.epoch].allocate(call.blocks, self.sessions.get(call.old_epoch))
 
-        await self._call("allocate", allocate)
+        await self._call(allocate)
 
-    async def offload_kv(self, epoch, manifest):
-        await self._call("offload_kv", lambda: self.sessions[epoch].offload_kv(manifest))
+    async def on_offload_kv(self, call):
+        await self._call(lambda: self.sessions[call.epoch].offload_kv(call.manifest))
 
-    async def import_kv(self, epoch, manifest, sources):
+    async def on_import_kv(self, call):
         """It waits for a giver that is silent, until its timeout or until its chain is halted."""
+        epoch, manifest, sources = call.epoch, call.manifest, call.sources
         givers = {peer: None for layer in sources for peer, _ in layer if peer is not self}
 
         def take(pieces, waited_s):
@@ -176,38 +213,33 @@ class FakeWorker(FakeProcess):
             except PipelineError as error:
                 return self._reply(answer, WorkerError(str(error)))
 
-        self.world.on_call("import_kv")
         await (answer := self._request(lambda: self.after(_PIECE_S, take, self.world.kv_pieces, 0)))
 
-    async def time_kernels(self, epoch):
+    async def on_time_kernels(self, call):
         def timed():
-            return self.machine.timed().scaled(self.device.share * bool(self.sessions[epoch]))
+            share = self.reservation.device.share * bool(self.sessions[call.epoch])
+            return self.machine.timed().scaled(share)
 
         now = self.world.clock.monotonic()
         self.busy_until = max(self.busy_until, now) + _TIMING_S
         self.world.counts["timings of stages"] += 1
-        return await self._call("time_kernels", timed, self.busy_until - now)
+        return await self._call(timed, self.busy_until - now)
 
-    async def free_memory(self):
+    async def on_free_memory(self, call):
         machine = self.machine
-        return await self._call("free_memory", lambda: machine.node.memory_bytes - machine.taken)
+        return await self._call(lambda: machine.node.memory_bytes - machine.taken)
 
     def read_kv(self, epoch, layer, blocks, serials):
         return self.sessions[epoch].read(layer, blocks)
 
-    def cancel(self, epoch, batch_ids):
-        self.tell(None, epoch, lambda session: session.cancelled.update(batch_ids))
+    def on_halt(self, call):
+        if session := self.sessions.get(call.epoch):
+            session.halt()
 
-    def halt(self, epoch):
-        self.tell(None, epoch, FakeSession.halt)
+    def on_end_sessions(self, call):
+        self._end(self.sessions.end(call.newest, call.keep))
 
-    def end_sessions(self, newest, keep):
-        def end():
-            self._end(self.sessions.end(newest, keep))
-
-        self._network.send(None, self.machine, self.run, end, may_repeat=True)
-
-    def tell(self, sender, epoch, action):
+    def relay(self, sender, epoch, action):
         """A Ray call to a session, with no answer."""
 
         def deliver():
@@ -237,22 +269,20 @@ class FakeSession:
             raise PipelineError("the weights cannot be read")
         self.is_loaded = True
 
-    def listen(self):
-        if self.spec.rank or self._machine.has_firewall:
-            return {}
-        ranges, end = self.spec.ranges, self.spec.range_count
-        return dict.fromkeys([*ranges, *[end] * (end - 1 in ranges)], self)
-
     def connect(self, hops, followers):
-        onward = [hop for hop in hops if hop.position not in self.spec.ranges]
-        for hop in onward:
-            if hop.kind in ("gloo", "nccl") and not self.worker.reaches(hop.receiver):
-                raise PipelineError(f"link {hop.position} did not form")
-            self._senders[hop.position] = self._sender(hop)
+        onward, formed = [hop for hop in hops if hop.position not in self.spec.ranges], []
+        for at, kind, receiver, _ in onward:
+            far = receiver.sessions[self.spec.epoch]
+            self._senders[at] = partial(sender(self, far), partial(far.receive, at))
+            link = "socket" if far.takes_tcp else "ray"
+            formed.append(FormedLink(at, link if kind == "inline" else kind))
         self._followers, self.peers = followers, [hop.receiver for hop in onward]
         self._world.links_changed()
-        by_ray = [hop for hop in onward if hop.kind == "socket" and not hop.endpoint]
-        return [FormedLink(hop.position, "ray" if hop in by_ray else hop.kind) for hop in onward]
+        return formed
+
+    @property
+    def takes_tcp(self):
+        return self.spec.link != "ray" and not self._machine.has_firewall
 
     def profile(self):
         self._check_gpu_is_free()
@@ -361,22 +391,20 @@ class FakeSession:
             tokens = [token + (token % 4 == 0) for token in tokens]
         return [Sample(token, -0.1) for token in tokens]
 
-    def _sender(self, hop):
-        if not (far := hop.endpoint):
-
-            def by_ray(message):
-                hop.receiver.tell(
-                    self._machine, self.spec.epoch, lambda far: far.receive(hop.position, message)
-                )
-
-            return by_ray
-        return connection(self, far, partial(far.worker.run, far.receive, hop.position)).send
-
     def _check_gpu_is_free(self, kept=None):
         others = [s for _, s in self.worker.sessions.items() if s not in (self, kept) and s.memory]
         assert self.spec.stage_spec.device == "cpu" or all(s.is_offloaded for s in others), (
             "two KV pools"
         )
+
+
+def sender(near, far):
+    """Gives a function that takes a message to the session `far`, where it is handled."""
+    if far.takes_tcp:
+        made = connection(near, far, far.worker.run)
+        return lambda handle, message: made.send(partial(handle, message))
+    machine, epoch = near.worker and near.worker.machine, far.spec.epoch
+    return lambda handle, message: far.worker.relay(machine, epoch, lambda _: handle(message))
 
 
 def connection(sender, receiver, on_message):
@@ -395,36 +423,35 @@ def connection(sender, receiver, on_message):
 class FakeChannel:
     worker = None
 
-    def __init__(self, epoch, first, last):
-        self._epoch, self._first, self._last = epoch, first, last
+    def __init__(self):
         self._numbers, self._results = itertools.count(), asyncio.Queue()
-        self.connections, self.is_halted = [], False
-        self._to_first = self._from_last = None
+        self.connections, self.is_halted, self._senders = [], False, {}
 
-    async def connect(self, first, last, timeout_s):
-        if first:
-            self._to_first = connection(self, first, partial(first.worker.run, first.receive, 0))
-        if last:
-            self._from_last = connection(last, self, self._results.put_nowait)
-            last.on_result = self._from_last.send
+    async def connect(self, worker, spec):
+        session = await worker.open_link(spec.epoch)
+        self._senders[session] = sender(self, session)
+        if 0 in spec.ranges:
+            self._first = session
+        if spec.range_count - 1 in spec.ranges and session.takes_tcp:
+            session.on_result = connection(session, self, self._results.put_nowait).send
+        elif spec.range_count - 1 in spec.ranges:
+            # Ray's long poll, which is in order and is not cut by itself.
+            network, put = worker.world.network, self._results.put_nowait
+            session.on_result = Connection(network, worker.machine, None, put).send
 
     def send(self, batch):
         message = next(self._numbers), batch, None, [], None
-        if not self._from_last and (last := self._last.sessions.get(self._epoch)):
-            self._from_last = Connection(
-                last.worker.world.network, last.worker.machine, None, self._results.put_nowait
-            )  # Ray's long poll, which is in order and is not cut by itself.
-            last.on_result = self._from_last.send
-        if self._to_first:
-            self._to_first.send(message)
-        else:
-            self._first.tell(None, self._epoch, lambda session: session.receive(0, message))
+        self._senders[self._first](partial(self._first.receive, 0), message)
+
+    def cancel(self, batch_ids):
+        for session, send in self._senders.items():
+            send(session.cancelled.update, batch_ids)
 
     async def results(self):
         results = [await self._results.get()]
         results += (self._results.get_nowait() for _ in range(self._results.qsize()))
         if None in results:
-            raise LinkError
+            raise LinkError("its link to the engine is cut")
         return results
 
     def on_link_cut(self):

@@ -23,7 +23,7 @@ from tests.sim.world import World
 FAULTS_PER_SEED = 40
 _SETTLE_S = 300  # Of virtual time. It is far more than the longest back-off, and a start.
 _CALLS = (
-    "prepare", "open_session", "load", "listen", "connect", "warm_up", "allocate", "offload_kv",
+    "prepare", "open_session", "load", "connect", "warm_up", "allocate", "offload_kv",
     "import_kv", "time_kernels",
 )  # fmt: skip
 

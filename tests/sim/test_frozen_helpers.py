@@ -66,11 +66,11 @@ async def test_a_long_transfer_goes_on_though_it_delays_the_mirrors_heartbeats()
     world, pipeline = await two_stages()
     mirror = mirror_of_first_stage(pipeline)
 
-    async def late(wait_s, heartbeat=mirror.heartbeat):
+    async def late(call, heartbeat=mirror.on_ask_heartbeat):
         await asyncio.sleep(5)
-        return await heartbeat(wait_s)
+        return await heartbeat(call)
 
-    during_the_transfer(world, lambda: setattr(mirror, "heartbeat", late))
+    during_the_transfer(world, lambda: setattr(mirror, "on_ask_heartbeat", late))
     assert await replayed(world, pipeline, {10: pipeline.chain.first.client.die}) == TAIL
     assert pause_s(pipeline) > 10
 

@@ -107,7 +107,7 @@ async def test_a_mirror_catches_up_soon_after_a_stall():
 @in_virtual_time
 async def test_with_no_mirror_kv_outlasts_only_a_fault_that_kills_no_stage(fault, tokens):
     world, pipeline = await started([LARGE] * 2, stages=2, kv_mirror="off")
-    strike = pipeline.chain._channel._to_first.cut
+    strike = pipeline.chain._channel.connections[0].cut
     strike = strike if fault == "link" else pipeline.chain.first.client.die
     assert await replayed(world, pipeline, {10: strike}) == tokens and not world.mirrors
 

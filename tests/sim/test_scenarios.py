@@ -76,7 +76,7 @@ async def test_the_longer_wait_for_a_start_ends_as_soon_as_the_worker_is_prepare
 async def test_a_slow_start_is_not_held_against_a_process_that_is_then_prepared_at_once():
     world, pipeline = await started(node_wait=30)
     client = world.start_mirror(node := pipeline.chain.first.worker.node)
-    client.prepare = lambda: client._call("prepare", lambda: WorkerInfo(client.pid, None), 0)
+    client.on_prepare = lambda _: client._call(lambda: WorkerInfo(client.pid, None), 0)
     client.gate.close()
     mirror = ProcessHandle(client, node, pipeline.settings.cluster)
     await asyncio.sleep(3 * TIMEOUT_S)

@@ -56,7 +56,7 @@ class Machine:
 
 class FakeReservation:
     def __init__(self, world, machine, device):
-        self._world, self._machine = world, machine
+        self._world, self._machine, self.device = world, machine, device
         self.is_gpu = device.is_gpu
         self.amount = device.share if device.is_gpu else device.node.cores
 
@@ -140,10 +140,9 @@ class World:
     def reserve(self, device):
         return FakeReservation(self, self.machines[device.node.id], device)
 
-    def start_worker(self, device, reservation, trace):
-        machine = self.machines[device.node.id]
+    def start_worker(self, reservation):
+        machine = self.machines[reservation.device.node.id]
         self._workers.append(worker := FakeWorker(self, machine, reservation, next(self._pids)))
-        worker.device = device
         if reservation not in machine.reservations:
             worker.die("its placement group was removed")
         return worker
@@ -154,8 +153,8 @@ class World:
             mirror.die("its node died")
         return mirror
 
-    def channel(self, epoch, first, last):
-        return FakeChannel(epoch, first, last)
+    def channel(self):
+        return FakeChannel()
 
     async def run_blocking(self, work, *args):
         await asyncio.sleep(self.random.uniform(0, 0.1))

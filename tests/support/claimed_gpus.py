@@ -27,7 +27,7 @@ class ClaimingProbe(Probe):
 
 
 class ClaimingWorker(StageWorker):
-    def _import(self):
+    def _import(self, is_gpu):
         if real := os.environ[_REAL].split():
             claimed = int(ray.get_gpu_ids()[0])
             os.environ[_VISIBLE] = real[claimed % len(real)]
@@ -39,7 +39,7 @@ class ClaimingWorker(StageWorker):
 
             self._stand_ins = contextlib.ExitStack()
             self._stand_ins.enter_context(stand_ins())
-        super()._import()
+        super()._import(is_gpu)
 
 
 @contextlib.contextmanager

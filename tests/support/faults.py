@@ -136,7 +136,7 @@ def altered(llm, ranks, forward):
 
 
 def actors_of(llm, ranks):
-    return [llm._local.pipeline.chain.ranks[rank].client.peer.actor for rank in ranks]
+    return [llm._local.pipeline.chain.ranks[rank].client.actor for rank in ranks]
 
 
 def repartition(llm, **split):

@@ -1,21 +1,28 @@
-"""KV over a loopback connection."""
+"""KV on a connection, by each link."""
 
 import threading
-import time
 
 import numpy as np
 import pytest
 
 from cluster.errors import PipelineError
 from cluster.kv_messages import KVData, KVQuery
-from cluster.runtime.transport import kv_stream, tcp
+from cluster.runtime.transport import kv_stream
+from cluster.runtime.transport.links import Connector, Service
+from cluster.runtime.transport.messages import KVSource
+from tests.support.peers import HOST, LocalPeer
 
 QUERIES = [KVQuery(layer, 0, range(2), []) for layer in range(4)]
 
 
-def fetched(read, timeout_s=30, on_bytes=lambda count: None):
-    endpoint = kv_stream.offer("127.0.0.1", read, QUERIES, timeout_s)
-    return kv_stream.receive(tcp.connect(endpoint, timeout_s), len(QUERIES), timeout_s, on_bytes)
+@pytest.fixture(params=["auto", "ray"])
+def fetched(request):
+    def fetch(read, timeout_s=30, on_bytes=lambda count: None):
+        giver, connector = Service(HOST), Connector(request.param, timeout_s, on_bytes)
+        giver.on_read_kv = lambda call, to: kv_stream.send(to, map(read, call.queries))
+        return kv_stream.fetch(connector, KVSource(LocalPeer(giver), 1), QUERIES)
+
+    return fetch
 
 
 def data(query):
@@ -25,12 +32,12 @@ def data(query):
     return KVData(range(1, query.layer), "bfloat16", (2, query.layer), rows)
 
 
-def test_answers_arrive_whole_and_in_order():
+def test_answers_arrive_whole_and_in_order(fetched):
     for query, found in zip(QUERIES, fetched(data), strict=True):
         assert found[:3] == data(query)[:3] and np.array_equal(found.rows, data(query).rows)
 
 
-def test_the_givers_error_reaches_the_taker():
+def test_the_givers_error_reaches_the_taker(fetched):
     def lacking(query):
         if query.layer == 2:
             raise PipelineError("its mirror lacks a block")
@@ -40,14 +47,14 @@ def test_the_givers_error_reaches_the_taker():
         list(fetched(lacking))
 
 
-def test_a_giver_that_freezes_is_given_up():
+def test_a_giver_that_freezes_is_given_up(fetched):
     thawed = threading.Event()
     with pytest.raises(PipelineError, match="the KV stopped arriving"):
         list(fetched(lambda query: thawed.wait() and data(query), timeout_s=1))
     thawed.set()
 
 
-def test_a_taker_hears_of_each_byte_and_can_end_its_wait_for_a_frozen_giver():
+def test_a_taker_hears_of_each_byte_and_can_end_its_wait_for_a_frozen_giver(fetched):
     thawed, counts = threading.Event(), []
 
     def on_bytes(count):
@@ -58,9 +65,3 @@ def test_a_taker_hears_of_each_byte_and_can_end_its_wait_for_a_frozen_giver():
     with pytest.raises(PipelineError, match="given up"):
         list(fetched(lambda q: (q.layer < 2 or thawed.wait()) and data(q), 3600, on_bytes))
     thawed.set()
-
-
-def test_an_offer_that_nobody_takes_is_withdrawn():
-    endpoint = kv_stream.offer("127.0.0.1", data, QUERIES, 0.01)
-    time.sleep(1)
-    assert tcp.connect(endpoint, 5) is None

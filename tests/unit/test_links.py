@@ -12,7 +12,8 @@ from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
 from cluster.runtime.executor.chain_config import link_between
 from cluster.runtime.transport.activations import GlooLink, InlineLink
-from cluster.runtime.transport.messages import BatchMessage, decode_batch, encode
+from cluster.runtime.transport.messages import STEP_MESSAGES, BatchMessage
+from cluster.runtime.transport.peer import encoder
 from cluster.runtime.transport.process_groups import Rendezvous
 
 CPU = torch.device("cpu")
@@ -31,7 +32,7 @@ def on_loopback(monkeypatch):
 
 def over_a_socket(activations):
     message = BatchMessage(0, Batch(0, []), activations=activations)
-    return decode_batch(encode(message)).activations
+    return STEP_MESSAGES.decode(encoder.encode(message)).activations
 
 
 def collective_ends():
@@ -76,14 +77,12 @@ def test_a_rendezvous_is_bounded():
         Rendezvous("127.0.0.1", 0, 1).join("link 1", 0, 2, CPU)
 
 
-def test_the_collective_link_is_the_default_between_gpus(monkeypatch):
+def test_the_collective_link_is_the_default_between_gpus():
     def device(gpus, stages=1):
         return candidates([Node("a", "a", 1, 10**11, gpus=gpus)], (), stages, [1], True).devices[0]
 
     cpu, gpu, shared = device(0), device(1), device(1, stages=2)
     pairs = (gpu, gpu), (cpu, gpu), (cpu, cpu), (shared, shared)
-    assert [link_between(*pair, "auto") for pair in pairs] == ["nccl"] + ["socket"] * 3
+    assert [link_between(*pair, "auto") for pair in pairs] == ["nccl"] + ["inline"] * 3
     assert [link_between(*pair, "collective") for pair in pairs] == ["nccl"] + ["gloo"] * 3
-    assert link_between(gpu, gpu, "ray") == "ray"
-    monkeypatch.setenv("RAY_USE_TLS", "1")
-    assert link_between(cpu, cpu, "auto") == "ray"
+    assert link_between(gpu, gpu, "ray") == "inline"

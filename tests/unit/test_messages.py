@@ -3,15 +3,16 @@
 import math
 import pickle
 import random
-import threading
 
 import msgspec
 import pytest
 
 from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Sample, Sampling, Scoring, Span
 from cluster.runtime.transport import messages
-from cluster.runtime.transport.ordering import Mailbox, ReorderBuffer
+from cluster.runtime.transport.ordering import ReorderBuffer
+from cluster.runtime.transport.peer import decoder, encoder
 
+encode, decode = encoder.encode, messages.STEP_MESSAGES.decode
 MASK = bytes(range(256)) * 75  # For a vocabulary of 153,600.
 
 
@@ -33,31 +34,31 @@ def random_chunk(draw):
 def test_a_batch_arrives_whole_at_the_last_stage_and_without_its_masks_elsewhere(seed):
     draw = random.Random(seed)
     batch = Batch(9, [random_chunk(draw) for _ in range(draw.randint(1, 6))])
-    message, edits = messages.split_edits(4, batch)
-    encoded = messages.encode(message)
+    message, edits = messages.split_edits(batch)
+    encoded = encode(message)
     assert MASK not in encoded
-    arrived = messages.decode_batch(encoded)
+    arrived = decode(encoded)
     chunks = arrived.batch.chunks
     assert not any(chunk.sampling and chunk.sampling.logits_edits for chunk in chunks)
-    assert (arrived.number, arrived.has_edits) == (4, edits is not None)
+    assert (arrived.position, arrived.has_edits) == (0, edits is not None)
     if edits:
-        chunks = messages.with_edits(chunks, messages.decode_edits(messages.encode(edits)).edits)
+        chunks = messages.with_edits(chunks, decode(encode(edits)).edits)
     assert Batch(arrived.batch.id, chunks) == batch
 
 
 def test_results_arrive_whole():
     samples = [Sample(3, -0.25, ((3, -0.25), (4, -9999.0))), Sample(-1, error="é")]
     results = [BatchResult(1, samples, None, [Span(1.5, 2.5, 7)]), BatchResult(2, error="no")]
-    assert messages.decode_results(messages.encode(results)) == results
+    assert decoder(list[BatchResult]).decode(encode(results)) == results
 
 
 @pytest.mark.parametrize(
     "encoded",
-    [pickle.dumps(Batch(0, [])), messages.encode([0, [0, [[["x"], 0, [0], None]]]]), b""],
+    [pickle.dumps(Batch(0, [])), encode([0, 0, [0, [[["x"], 0, [0], None]]]]), b""],
 )
 def test_anything_else_is_refused(encoded):
     with pytest.raises(msgspec.DecodeError):
-        messages.decode_batch(encoded)
+        decode(encoded)
 
 
 def test_each_choice_of_a_seed_keeps_the_draws_that_it_had_when_released():
@@ -68,13 +69,3 @@ def test_batches_that_overtake_wait_their_turn():
     buffer = ReorderBuffer()
     assert [list(buffer.admit(n, n)) for n in (2, 0, 3, 1)] == [[], [0], [], [1, 2, 3]]
     assert list(buffer.admit(2, "sent again")) == [] and not buffer._early
-
-
-def test_a_mailbox_waits_for_its_item_or_its_end_and_keeps_no_repeat():
-    mailbox = Mailbox()
-    mailbox.put(5, "early")
-    threading.Timer(0.05, mailbox.put, [2, "late"]).start()
-    assert [mailbox.take(2), mailbox.take(5)] == ["late", "early"]
-    mailbox.put(2, "sent again")
-    threading.Timer(0.05, mailbox.close).start()
-    assert mailbox.take(6) is None and not mailbox._items

@@ -3,7 +3,6 @@
 import asyncio
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any
 
 from cluster.engine.mirror_index import Shard
 from cluster.engine.scheduler import Scheduler
@@ -91,13 +90,13 @@ class Handover:
             for giver in givers:
                 giver.listeners.remove(halt_if_one_is_lost)
 
-    def _helpers(self) -> list[ProcessHandle[Any]]:
+    def _helpers(self) -> list[ProcessHandle]:
         """The processes that are needed only for their KV. A chain that serves needs its own."""
         old, holders = self._old, self._holders()
         if not old.fault.done() or not self._sources():
             return []
         copies = [self._mirrors.copy_of(place) for place in old.workers if place not in holders]
-        givers: list[ProcessHandle[Any]] = [old.workers[place] for place in holders]
+        givers: list[ProcessHandle] = [old.workers[place] for place in holders]
         givers += [copy.host for copy in copies if copy]
         return [one for one in dict.fromkeys(givers) if one not in self._new.workers.values()]
 
@@ -125,9 +124,9 @@ class Handover:
         sources, holders = _Sources(), self._holders()
         for place, worker in self._old.workers.items():
             if place in holders:
-                sources[place] = KVSource(worker.client.peer, self._old.epoch), None
+                sources[place] = KVSource(worker.client, self._old.epoch), None
             elif copy := self._mirrors.copy_of(place):
-                sources[place] = KVSource(copy.host.client.peer, copy.shard.number), copy.shard
+                sources[place] = KVSource(copy.host.client, copy.shard.number), copy.shard
             else:
                 return {}
         return sources

@@ -7,10 +7,10 @@ while no KV arrives either.
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from typing import Any
 
-from cluster.runtime.executor.base import WorkerError
 from cluster.runtime.executor.worker_handle import ProcessHandle, WorkerHandle
+from cluster.runtime.transport.calls import AskHeartbeat
+from cluster.runtime.transport.peer import WorkerError
 
 # Ticks are counted, not seconds, so that a stall here is not blamed on the helper.
 _TICK_S, _TICKS_TO_DOUBT, _QUIET_TICKS = 0.25, 2, 4
@@ -21,16 +21,16 @@ async def _nothing() -> None:
     pass
 
 
-async def check(helpers: Collection[ProcessHandle[Any]], activity: Activity = _nothing) -> None:
+async def check(helpers: Collection[ProcessHandle], activity: Activity = _nothing) -> None:
     """Returns once each has answered, or has been lost."""
     await asyncio.gather(*(_check(helper, activity) for helper in helpers if helper.info))
 
 
 @contextlib.contextmanager
 def watching(
-    helpers: Collection[ProcessHandle[Any]], activity: Activity, patience: int = 1
+    helpers: Collection[ProcessHandle], activity: Activity, patience: int = 1
 ) -> Iterator[None]:
-    async def watch(helper: ProcessHandle[Any]) -> None:
+    async def watch(helper: ProcessHandle) -> None:
         while not helper.loss:
             await _check(helper, activity, patience)
             await asyncio.sleep(_TICK_S)
@@ -45,12 +45,12 @@ def watching(
 
 async def kv_moved_by(workers: Collection[WorkerHandle]) -> int | None:
     with contextlib.suppress(WorkerError):
-        beats = await asyncio.gather(*(worker.client.heartbeat(0) for worker in workers))
+        beats = await asyncio.gather(*(worker.client.call(AskHeartbeat(0)) for worker in workers))
         return sum(beat.kv_moved_bytes for beat in beats)
     return None
 
 
-async def _check(helper: ProcessHandle[Any], activity: Activity, patience: int = 1) -> None:
+async def _check(helper: ProcessHandle, activity: Activity, patience: int = 1) -> None:
     answer = asyncio.create_task(helper.check())
     try:
         for _ in range(_TICKS_TO_DOUBT):

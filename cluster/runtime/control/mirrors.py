@@ -13,9 +13,12 @@ from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.engine_loop import Spawn
-from cluster.runtime.executor.base import Executor, Mirror, WorkerError
+from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.executor.worker_handle import ProcessHandle
+from cluster.runtime.transport.calls import CopyBlocks, EndShards
+from cluster.runtime.transport.messages import KVSource
+from cluster.runtime.transport.peer import WorkerError
 
 logger = logging.getLogger("stagecoach")
 
@@ -29,7 +32,7 @@ _ORDER_S, _FIRST_BYTES, _MOST_BYTES = 0.05, 1 << 20, 16 << 20
 @dataclass(eq=False)
 class RankCopy:
     holds: object  # As `Chain.holds` gives it.
-    host: ProcessHandle[Mirror]
+    host: ProcessHandle
     shard: Shard
 
 
@@ -38,7 +41,7 @@ class Mirrors:
         self, executor: Executor, settings: ClusterSettings, index: MirrorIndex, spawn: Spawn
     ) -> None:
         self._executor, self._settings, self._index, self._spawn = executor, settings, index, spawn
-        self.hosts: dict[str, ProcessHandle[Mirror]] = {}  # By node.
+        self.hosts: dict[str, ProcessHandle] = {}  # By node.
         self._copies: dict[Place, RankCopy] = {}  # Of the chain that serves, or last did.
         self._chain: Chain | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -78,7 +81,7 @@ class Mirrors:
         numbers = [shard.number for shard in self._index.shards]
         self._newest = max([self._newest, *numbers])
         for host in self.hosts.values():
-            host.client.end_shards(self._newest, numbers)
+            host.client.tell(EndShards(self._newest, numbers))
         self._tasks = [self._spawn(self._copy(chain, *pair)) for pair in self._copies.items()]
 
     def leave(self, node_id: str, why: str) -> None:
@@ -103,7 +106,8 @@ class Mirrors:
 
     async def _copy(self, chain: Chain, place: Place, copy: RankCopy) -> None:
         """One order at a time, and for at most half of the time. No step waits for any."""
-        load, source = chain.plan.stages[place[0]].load, chain.workers[place].client.peer
+        load, link = chain.plan.stages[place[0]].load, self._settings.link
+        source = KVSource(chain.workers[place].client, chain.epoch)
         state_bytes = load.state_bytes // max(1, chain.plan.pools.state_slots)
         sizes = [
             max(1, size) for size in (*(BLOCK_TOKENS * b for b in load.token_bytes), state_bytes)
@@ -119,7 +123,7 @@ class Mirrors:
                 if order:
                     began, timeout_s = clock.monotonic(), self._settings.stage_timeout
                     is_behind = sum(map(len, copy.shard.pending)) > len(order.blocks)
-                    await copy.host.client.copy(order, source, chain.epoch, timeout_s)
+                    await copy.host.client.call(CopyBlocks(order, source, link, timeout_s))
                     self._index.complete(copy.shard, order)
                     took_s = clock.monotonic() - began
                     rest_s = took_s if is_behind else max(took_s, _REST_S)

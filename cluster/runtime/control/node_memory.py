@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cluster.plan.nodes import Node
-from cluster.runtime.executor.base import Mirror, WorkerError
 from cluster.runtime.executor.worker_handle import ProcessHandle, WorkerHandle
+from cluster.runtime.transport.calls import FreeMemory
+from cluster.runtime.transport.peer import WorkerError
 
 _ANSWER_S = 1
 _STEPS = 20  # A smaller change is within what every plan leaves free.
@@ -16,7 +17,7 @@ _STEPS = 20  # A smaller change is within what every plan leaves free.
 async def as_now(
     nodes: Sequence[Node],
     workers: Sequence[WorkerHandle],
-    mirrors: Sequence[ProcessHandle[Mirror]],
+    mirrors: Sequence[ProcessHandle],
     draft_bytes: int,
 ) -> list[Node]:
     """What our own processes hold is free to plan with."""
@@ -27,7 +28,7 @@ async def as_now(
             return node
         try:
             async with asyncio.timeout(_ANSWER_S):
-                room = await own[0].client.free_memory() + draft_bytes
+                room = await own[0].client.call(FreeMemory()) + draft_bytes
         except (TimeoutError, WorkerError):
             return node
         room += sum(worker.heartbeat.resident_bytes for worker in own)

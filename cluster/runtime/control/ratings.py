@@ -15,8 +15,9 @@ from cluster.plan.nodes import Node, Speed
 from cluster.plan.running import balance
 from cluster.plan.running.steps import Sample, StepWindow
 from cluster.runtime.control.supervisor import Supervisor
-from cluster.runtime.executor.base import WorkerError
 from cluster.runtime.executor.chain import Chain, Rank
+from cluster.runtime.transport.calls import TimeKernels
+from cluster.runtime.transport.peer import WorkerError
 
 SAMPLES = 5  # One is taken every quarter of `rebalance_after`, so these span all of it.
 _SAMPLE_LIFE = 20  # Times `rebalance_after`.
@@ -108,7 +109,7 @@ class Ratings:
         async def time_rank(rank: Rank) -> None:
             device = chain.plan.stages[rank.spec.stage].device
             with contextlib.suppress(WorkerError):  # It may have no memory to spare.
-                speed = (await rank.client.time_kernels(chain.epoch)).scaled(1 / device.share)
+                speed = (await rank.client.call(TimeKernels(chain.epoch))).scaled(1 / device.share)
                 both = speed, speeds.get(device.node.id, speed)
                 speeds[device.node.id] = min(both, key=lambda one: one.bytes_per_s)
 

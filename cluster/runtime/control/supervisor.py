@@ -25,6 +25,7 @@ from cluster.runtime.executor.worker_pool import WorkerPool
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes.registry import NodeRegistry
 from cluster.runtime.nodes.shard_map import ShardMap
+from cluster.runtime.transport.calls import EndSessions
 
 _SETTLE_S = 1  # A new spare takes a core for seconds, so streams that have paused go first.
 
@@ -147,7 +148,7 @@ class Supervisor:
         """End every worker and session, but for the serving chain's and the spares."""
         self.pool.retain(self.serving.plan, self.serving.workers, refill=False)
         for worker in self.pool.workers:
-            worker.client.end_sessions(self._epoch, keep=self.serving.epoch)
+            worker.client.tell(EndSessions(self._epoch, keep=self.serving.epoch))
 
     def replace_spares_and_mirrors(self) -> None:
         has_settled = self.clock.monotonic() - self._active_since >= _SETTLE_S

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-from collections import ChainMap
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +14,12 @@ from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
 from cluster.plan.devices import GPU_STEP_BYTES
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor import chain_config
-from cluster.runtime.executor.base import Executor, StageError, Worker, WorkerError
+from cluster.runtime.executor.base import Executor, StageError
 from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.transport import calls
 from cluster.runtime.transport.messages import FormedLink, Hop, KVSource, SessionSpec
-from cluster.runtime.transport.tcp import Endpoint
+from cluster.runtime.transport.peer import Call, Peer, WorkerError
 
 _T = TypeVar("_T")
 _WORTH_KEEPING = 0.9  # A pool this close to the best size stays, so that no KV is copied for it.
@@ -34,7 +34,7 @@ class Rank(NamedTuple):
         return self.spec.stage, self.spec.rank
 
     @property
-    def client(self) -> Worker:
+    def client(self) -> Peer:
         return self.worker.client
 
 
@@ -54,14 +54,15 @@ class Chain:
         self.epoch, self.plan, self.workers, self._settings = epoch, plan, workers, settings
         self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
         self.token_budget = chain_config.token_budget(plan, settings.scheduler)
-        self.links = chain_config.links_of(plan, settings.cluster.link, without_nccl)
+        self._kinds = chain_config.links_of(plan, settings.cluster.link, without_nccl)
+        self.links = list[str](self._kinds)  # As they were formed.
         self.fallbacks: dict[NodePair, str] = {}  # Where NCCL failed its trial, and what was done.
         self.ranks = [
             Rank(chain_config.session_spec(epoch, source, plan, settings, place), workers[place])
             for place in plan.places
         ]
         self.first, self._last = (self.ranks_of(plan.ranges[i].stage)[0] for i in (0, -1))
-        self._channel = executor.channel(epoch, self.first.client, self._last.client)
+        self._channel = executor.channel()
         # The workers that still have its KV. Those that have offloaded it have only `offloaded`.
         self.kv_holders, self.on_host = dict(workers), set[WorkerHandle]()
         self.offloaded: KVManifest | None = None
@@ -85,15 +86,14 @@ class Chain:
         for spec, worker in self.ranks:
             worker.layers = self.plan.layer_set(spec.stage) | (worker.layers if beside else set())
             worker.rank = spec.rank
-        await self._call(lambda rank: rank.client.open_session(rank.spec, keep, beside))
+        await self._each(lambda rank: rank.client.call(calls.OpenSession(rank.spec, keep, beside)))
 
     async def load(self) -> None:
         """The slow part of starting."""
-        epoch = self.epoch
         if len(self.ranks) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
-            [store] = await self._call(lambda r: r.client.rendezvous(epoch, None), [self.first])
-            await self._call(lambda rank: rank.client.rendezvous(epoch, store))
-        await self._call(lambda rank: rank.client.load(epoch))
+            [store] = await self._call(calls.Meet(self.epoch), [self.first])
+            await self._call(calls.Meet(self.epoch, store))
+        await self._call(calls.Load(self.epoch))
         await self._connect()
 
     async def size_pool(self, old: "Chain | None" = None) -> None:
@@ -103,7 +103,7 @@ class Chain:
         that still has the pool of `old` is known to have room for that. The other ranks of its
         stage take that size too, since they cannot run a trial step without it.
         """
-        await self._call(lambda rank: rank.client.warm_up(self.epoch))
+        await self._call(calls.WarmUp(self.epoch))
         plan, old_blocks = self.plan, old.plan.kv_blocks if old else 0
         occupied = {rank.spec.stage for rank in self.gpus_with_pools_of(old)} if old else set()
 
@@ -116,9 +116,11 @@ class Chain:
             main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
             kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
             budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
-            return await rank.client.profile_kv_blocks(self.epoch, budget, self.token_budget)
+            return await rank.client.call(
+                calls.ProfileBlocks(self.epoch, budget, self.token_budget)
+            )
 
-        limits = await self._call(blocks_that_fit)
+        limits = await self._each(blocks_that_fit)
         for rank, blocks in zip(self.ranks, limits, strict=True):
             if blocks < plan.least_blocks:
                 raise CapacityError(
@@ -133,8 +135,7 @@ class Chain:
     async def open(self, old: "Chain | None" = None) -> None:
         """Make the pools, and prove that a token passes. It uses ids that no request is given."""
         blocks, window_blocks, slots = self.plan.pools.sizes(self.plan.kv_blocks)
-        old_epoch = old.epoch if old else None
-        await self._call(lambda rank: rank.client.allocate(self.epoch, blocks, old_epoch))
+        await self._call(calls.Allocate(self.epoch, blocks, old.epoch if old else None))
         window = [window_blocks] if window_blocks else None
         self.send(Batch(0, [Chunk([0], 0, [blocks], Sampling(), slots, window_blocks=window)]))
         [result] = await self.unless_it_fails(self.results())
@@ -158,26 +159,23 @@ class Chain:
         """A GPU has no room for two pools. `old` cannot serve again after this."""
         if ranks:
             old.offloaded = manifest
-            await self._call(lambda rank: rank.client.offload_kv(old.epoch, manifest), ranks)
+            await self._call(calls.OffloadKV(old.epoch, manifest), ranks)
             old.on_host.update(rank.worker for rank in ranks)
 
     async def import_kv(self, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
         if any(kept.old for kept in manifest):
-            await self._call(lambda rank: rank.client.import_kv(self.epoch, manifest, sources))
+            await self._call(calls.ImportKV(self.epoch, manifest, sources))
 
     def send(self, batch: Batch) -> None:
         self._channel.send(batch)
 
     def cancel(self, batch_ids: list[int]) -> None:
-        for rank in self.ranks:
-            if not rank.spec.rank:
-                rank.client.cancel(self.epoch, batch_ids)
+        self._channel.cancel(batch_ids)
 
     async def results(self) -> list[BatchResult]:
         """The next finished batches, or an empty list once the chain has failed."""
         try:
-            if results := await self._channel.results():
-                return results
+            return await self._channel.results()
         except WorkerError as error:
             self._diagnose(self._last, str(error))
         await asyncio.wait([self.fault])
@@ -192,7 +190,7 @@ class Chain:
         for worker in self.workers.values():
             worker.listeners.remove(self._on_heartbeat)
             if not worker.loss:
-                worker.client.halt(self.epoch)
+                worker.client.tell(calls.Halt(self.epoch))
 
     async def check_workers(self) -> None:
         """By the time that this returns, any dead or frozen worker has halted the chain."""
@@ -214,13 +212,8 @@ class Chain:
                 task.exception()  # Otherwise asyncio logs it as never retrieved.
 
     async def _connect(self) -> None:
-        endpoints = dict[int, Endpoint]()
-        if chain_config.uses_tcp(self._settings.cluster.link):
-            endpoints = dict(ChainMap(*await self._call(lambda r: r.client.listen(self.epoch))))
-        ends = endpoints.get(0), endpoints.get(len(self.plan.ranges))
-        timeout_s = self._settings.cluster.stage_timeout
-        await self.unless_it_fails(self._channel.connect(*ends, timeout_s))
-        formed = await self._call(lambda rank: self._connect_rank(rank, endpoints))
+        leaders = [rank for rank in self.ranks if not rank.spec.rank]  # Only they have links.
+        formed = await self._each(self._connect_rank, leaders)
         for position, kind, nccl_failure in itertools.chain(*formed):
             self.links[position - 1] = kind
             if nccl_failure:
@@ -230,18 +223,19 @@ class Chain:
                     f"since NCCL failed its trial: {nccl_failure}"
                 )
 
-    async def _connect_rank(self, rank: Rank, endpoints: dict[int, Endpoint]) -> list[FormedLink]:
-        if rank.spec.rank:
-            return []  # Only rank 0 of a stage has links.
-        peers = [self.workers[part.stage, 0].client.peer for part in self.plan.ranges]
+    async def _connect_rank(self, rank: Rank) -> list[FormedLink]:
         is_auto = self._settings.cluster.link == "auto"
         hops = [
-            Hop(at, kind, peers[at], endpoints.get(at), may_fall_back=is_auto)
-            for at, kind in enumerate(self.links, start=1)
+            Hop(at, kind, self.workers[self.plan.ranges[at].stage, 0].client, is_auto)
+            for at, kind in enumerate(self._kinds, start=1)
             if rank.spec.ranges.keys() & {at - 1, at}
         ]
-        followers = [other.client.peer for other in self.ranks_of(rank.spec.stage)[1:]]
-        return await rank.client.connect(self.epoch, hops, followers)
+        followers = [other.client for other in self.ranks_of(rank.spec.stage)[1:]]
+        formed, _ = await asyncio.gather(
+            rank.client.call(calls.Connect(self.epoch, hops, followers)),
+            self._channel.connect(rank.client, rank.spec),
+        )
+        return formed
 
     def _on_heartbeat(self) -> None:
         for rank in self.ranks:
@@ -266,7 +260,10 @@ class Chain:
             verdict = "is lost" if rank.worker.loss else "failed"
         return StageError(f"{rank.spec.name} {verdict}: {problem}", rank.worker.node_id)
 
-    async def _call(
+    async def _call(self, call: Call[_T], ranks: Sequence[Rank] = ()) -> list[_T]:
+        return await self._each(lambda rank: rank.client.call(call), ranks)
+
+    async def _each(
         self, call: Callable[[Rank], Awaitable[_T]], ranks: Sequence[Rank] = ()
     ) -> list[_T]:
         """Call these ranks, or all, at once. Heartbeats, and no timeout, end a call that hangs."""

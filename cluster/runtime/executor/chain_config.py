@@ -1,7 +1,6 @@
 """What a plan and the settings imply for a chain: its links, its budgets and each rank's spec."""
 
 import itertools
-import os
 from collections.abc import Collection
 
 from cluster.checkpoint.source import ModelSource
@@ -20,16 +19,11 @@ _CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_PER_THREAD, _MAX_CPU_TOKENS, _GPU_TOKENS = 48, 512, 2048
 
 
-def uses_tcp(link_setting: str) -> bool:
-    """Our sockets are not encrypted, so under Ray's TLS the prompts stay in Ray calls."""
-    return link_setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
-
-
 def link_between(sender: Device, receiver: Device, setting: str, has_nccl: bool = True) -> LinkKind:
     # NCCL refuses two ranks on one GPU.
     by_nccl = has_nccl and all(d.is_gpu and d.share == 1 for d in (sender, receiver))
     if setting == "ray" or (setting == "auto" and not by_nccl):
-        return "socket" if uses_tcp(setting) else "ray"
+        return "inline"
     return "nccl" if by_nccl else "gloo"
 
 
@@ -98,5 +92,5 @@ def session_spec(
         plan.pools,
         int(settings.cluster.weight_cache_gb * GB),
         weight_bytes - planned.paged_bytes if planned.paged_bytes else None,
-        uses_tcp(settings.cluster.link),
+        settings.cluster.link,
     )

@@ -2,28 +2,30 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
 
 from cluster.config.parts import ClusterSettings
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Place
-from cluster.runtime.executor.base import Executor, Process, Reservation, Worker, WorkerError
+from cluster.runtime.executor.base import Executor, Reservation
+from cluster.runtime.transport.calls import AskHeartbeat, Prepare
 from cluster.runtime.transport.messages import Heartbeat, Progress, SavedTrace, WorkerInfo
+from cluster.runtime.transport.peer import Peer, WorkerError
 
 _HEARTBEAT_S = 1.0
 _TICK_S, _ASK_AGAIN_S = 0.25, 0.01
-_Client = TypeVar("_Client", bound=Process)
 
 
-class ProcessHandle(Generic[_Client]):
-    def __init__(self, client: _Client, node: Node, settings: ClusterSettings) -> None:
+class ProcessHandle:
+    def __init__(
+        self, client: Peer, node: Node, settings: ClusterSettings, prepare: Prepare | None = None
+    ) -> None:
         self.client, self.node, self._settings = client, node, settings
         self.info: WorkerInfo | None = None  # None until it is prepared.
         self.heartbeat = Heartbeat(Progress(), {})
         self.loss: str | None = None  # Why it is gone, if it is.
         self.listeners: list[Callable[[], None]] = []  # Called at each heartbeat, and at its loss.
-        self.prepared = asyncio.create_task(self._prepare())
+        self.prepared = asyncio.create_task(self._prepare(prepare or Prepare()))
         self._watching = asyncio.create_task(self._watch())
 
     @property
@@ -45,7 +47,7 @@ class ProcessHandle(Generic[_Client]):
         Ray retries a call that a death cuts off only after up to a second, but fails a later one
         at once. So this asks again meanwhile.
         """
-        calls: list[asyncio.Task[Any]] = []
+        calls: list[asyncio.Task[Heartbeat | None]] = []
         try:
             while not (self.loss or any(call.done() for call in calls)):
                 calls.append(asyncio.create_task(self._ask(0)))
@@ -65,15 +67,15 @@ class ProcessHandle(Generic[_Client]):
         self.client.kill()
         self._notify()
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, call: Prepare) -> None:
         try:
-            self.info = await self.client.prepare()
+            self.info = await self.client.call(call)
         except WorkerError as error:
             self.lose(str(error))
 
     async def _ask(self, wait_s: float) -> Heartbeat | None:
         try:
-            return await self.client.heartbeat(wait_s)
+            return await self.client.call(AskHeartbeat(wait_s))
         except WorkerError as error:
             self.lose(str(error))
             return None
@@ -106,7 +108,7 @@ class ProcessHandle(Generic[_Client]):
             listener()
 
 
-class WorkerHandle(ProcessHandle[Worker]):
+class WorkerHandle(ProcessHandle):
     """Making one starts the worker."""
 
     def __init__(
@@ -117,7 +119,8 @@ class WorkerHandle(ProcessHandle[Worker]):
         settings: ClusterSettings,
         trace: SavedTrace | None = None,
     ) -> None:
-        super().__init__(executor.start_worker(device, reservation, trace), device.node, settings)
+        client = executor.start_worker(reservation)
+        super().__init__(client, device.node, settings, Prepare(device.is_gpu, trace))
         self.device, self.reservation = device, reservation
         self.layers: set[int] = set()  # It holds these layers' weights, as this `rank`.
         self.rank = 0

@@ -30,7 +30,7 @@ _HEARTBEAT_S, _HEARTBEAT_TAG = 1.0, 1
 _CPU = torch.device("cpu")
 
 
-class Link(Protocol):
+class ActivationLink(Protocol):
     def send(self, boundary: Tensors, announce: Announce) -> None:
         """Calls `announce` with what goes in the message. It does not wait for the receiver."""
 

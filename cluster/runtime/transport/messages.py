@@ -1,20 +1,17 @@
-"""What workers are sent, and what they answer.
+"""What workers are sent, and what they answer: the parts of calls, and a step's messages."""
 
-Batches and results are MessagePack, checked against these types as they are decoded. The named
-tuples are arguments and answers of Ray calls.
-"""
-
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from cluster.cache_spec import PoolSpec
-from cluster.kv_messages import KVParts
-from cluster.messages import Batch, BatchResult, Chunk, LogitsEdits, Span
+from cluster.messages import Batch, Chunk, LogitsEdits, Span
 from cluster.model.spec import Layers, StageSpec
-from cluster.runtime.transport.tcp import Endpoint
+from cluster.runtime.transport.peer import Peer, decoder
 
-LinkKind = Literal["direct", "socket", "ray", "gloo", "nccl"]
+# How activations travel. `inline` is inside the batch's message.
+LinkKind = Literal["direct", "inline", "gloo", "nccl"]
+ENGINE = "the engine"
 CANCELLED = "cancelled"  # The error of a batch that a stage skipped at the scheduler's request.
 
 
@@ -43,7 +40,7 @@ class SessionSpec(NamedTuple):
     pools: PoolSpec = PoolSpec()
     weight_cache_bytes: int = 0
     resident_bytes: int | None = None  # If so, weights past these are paged from disk.
-    may_use_tcp: bool = True
+    link: str = "auto"
 
     @property
     def ranges(self) -> dict[int, Layers]:
@@ -54,15 +51,8 @@ class SessionSpec(NamedTuple):
 class KVSource(NamedTuple):
     """Where one old rank's KV is: in a worker's session of epoch `key`, or a mirror's shard."""
 
-    peer: Any
+    peer: Peer
     key: int
-
-
-class OfferedBlocks(NamedTuple):
-    """With an `endpoint`, `parts` have no rows. It sends each block's bytes in their order."""
-
-    parts: KVParts
-    endpoint: Endpoint | None = None
 
 
 class Hop(NamedTuple):
@@ -70,8 +60,7 @@ class Hop(NamedTuple):
 
     position: int
     kind: LinkKind
-    receiver: Any  # The `peer` of the worker that holds that range.
-    endpoint: Endpoint | None
+    receiver: Peer
     may_fall_back: bool = False  # From NCCL, to values inside the batch's message.
 
 
@@ -79,7 +68,7 @@ class FormedLink(NamedTuple):
     """What became of a hop, as its sender reports it."""
 
     position: int
-    kind: LinkKind
+    kind: str  # For `inline`, the link that carries the message.
     nccl_failure: str | None = None  # Why it fell back, if it did.
 
 
@@ -110,50 +99,49 @@ class TensorMessage(msgspec.Struct, array_like=True, gc=False):
 Activations = dict[str, TensorMessage]
 
 
-class BatchMessage(msgspec.Struct, array_like=True):
+class BatchMessage(msgspec.Struct, array_like=True, tag=0):
     """A batch on its way to the next range. A failed one travels on, to keep results in order."""
 
-    number: int  # Counts from 0 in each chain.
+    position: int
     batch: Batch  # Without its logits edits.
-    has_edits: bool = False  # If so, the last range waits for the `EditsMessage` of this number.
+    has_edits: bool = False  # If so, the last range waits for the next `EditsMessage`.
     activations: Activations = {}
     spans: list[Span] = []
     error: str | None = None
 
 
-class EditsMessage(msgspec.Struct, array_like=True):
+class EditsMessage(msgspec.Struct, array_like=True, tag=1):
     """A batch's grammar masks, penalties and biases, by chunk.
 
     A mask has a bit for each token of the vocabulary, so these go only to the stage that samples.
     """
 
-    number: int
     edits: list[LogitsEdits | None]
 
 
-class FollowMessage(msgspec.Struct, array_like=True):
+class FollowMessage(msgspec.Struct, array_like=True, tag=2):
     """Rank 0 of a stage tells the other ranks which step to run next."""
 
-    number: int
     position: int
     chunks: list[Chunk]
     activations: Activations
 
 
-encode = msgspec.msgpack.encode
-decode_batch = msgspec.msgpack.Decoder(BatchMessage).decode
-decode_edits = msgspec.msgpack.Decoder(EditsMessage).decode
-decode_follow = msgspec.msgpack.Decoder(FollowMessage).decode
-decode_results = msgspec.msgpack.Decoder(list[BatchResult]).decode
+class CancelMessage(msgspec.Struct, array_like=True, tag=3):
+    batch_ids: list[int]
 
 
-def split_edits(number: int, batch: Batch) -> tuple[BatchMessage, EditsMessage | None]:
+StepMessage = BatchMessage | EditsMessage | FollowMessage | CancelMessage
+STEP_MESSAGES = decoder(StepMessage)
+
+
+def split_edits(batch: Batch) -> tuple[BatchMessage, EditsMessage | None]:
     """The message for the first range and, if any chunk has edits, the one for the last."""
     edits = [chunk.sampling.logits_edits if chunk.sampling else None for chunk in batch.chunks]
     if not any(edits):
-        return BatchMessage(number, batch), None
+        return BatchMessage(0, batch), None
     plain = Batch(batch.id, with_edits(batch.chunks, [None] * len(edits)))
-    return BatchMessage(number, plain, has_edits=True), EditsMessage(number, edits)
+    return BatchMessage(0, plain, has_edits=True), EditsMessage(edits)
 
 
 def without_image_files(batch: Batch) -> Batch:

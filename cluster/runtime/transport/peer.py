@@ -1,40 +1,100 @@
-"""The Ray calls that carry data to a worker, from the engine or from another worker."""
+"""Calls to another process. Each is MessagePack, checked against its type when it is decoded."""
 
+import asyncio
+import functools
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import Future
+from types import GenericAlias, UnionType
+from typing import ClassVar, Generic, TypeVar, get_args
 
-from cluster.kv_messages import KVQuery, Pool
+import msgspec
+
+from cluster.errors import PipelineError
+
+Answer = TypeVar("Answer")
 
 
-@dataclass(frozen=True)
-class Peer:
-    """Methods that return something return a Ray object reference."""
+class WorkerError(PipelineError):
+    """A call to a worker failed: it raised, or the worker is dead or cannot be reached."""
 
-    actor: Any
 
-    def send_batch(self, epoch: int, position: int, message: bytes) -> None:
-        self.actor.receive_batch.remote(epoch, position, message)
+class LinkError(WorkerError):
+    """A connection broke, or fell silent."""
 
-    def send_edits(self, epoch: int, message: bytes) -> None:
-        self.actor.receive_edits.remote(epoch, message)
 
-    def send_follow(self, epoch: int, message: bytes) -> None:
-        self.actor.follow.remote(epoch, message)
+class Call(msgspec.Struct, Generic[Answer]):
+    """A subclass declares a call. `class WarmUp(Call[None])` is answered by `on_warm_up`."""
 
-    def results(self, epoch: int) -> Any:
-        return self.actor.results.remote(epoch)
+    is_idempotent: ClassVar[bool] = False  # If so it is retried, and outlasts a network's hiccup.
+    handler: ClassVar[str]
+    answer_type: ClassVar[type]
 
-    def read_kv(self, key: int, query: KVQuery) -> Any:
-        """A mirror answers this too."""
-        return self.actor.read_kv.remote(key, query)
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.handler = "on_" + re.sub("(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+        [cls.answer_type] = get_args(vars(cls)["__orig_bases__"][0])
+        if _CALLS.setdefault(cls.handler, cls) is not cls:
+            raise TypeError(f"two calls are named {cls.__name__}")
 
-    def offer_kv(self, key: int, queries: Sequence[KVQuery], timeout_s: float) -> Any:
-        """And this."""
-        return self.actor.offer_kv.remote(key, queries, timeout_s)
 
-    def read_blocks(self, epoch: int, pool: Pool, blocks: list[int], by_tcp: bool) -> Any:
-        return self.actor.read_blocks.remote(epoch, pool, blocks, by_tcp)
+_CALLS: dict[str, type[Call]] = {}
 
-    def ping(self, wait_s: float) -> Any:
-        return self.actor.ping.remote(wait_s)
+
+class Peer(ABC):
+    """Another process. A call may raise `WorkerError` or never return, and may hold peers."""
+
+    @abstractmethod
+    def ask(self, call: Call[Answer]) -> Future[Answer]: ...
+
+    @abstractmethod
+    def tell(self, call: Call[None]) -> None:
+        """It waits for nothing, and may arrive late, twice or out of order."""
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    async def call(self, call: Call[Answer]) -> Answer:
+        return await asyncio.wrap_future(self.ask(call))
+
+
+def encode_call(call: Call[Answer]) -> tuple[bytes, list[Peer]]:
+    """The message holds each peer as its index in the list."""
+    peers: list[Peer] = []
+
+    def as_data(value: object) -> object:
+        if not isinstance(value, Peer):
+            return _as_data(value)
+        peers.append(value)
+        return len(peers) - 1
+
+    return msgspec.msgpack.encode((call.handler, call), enc_hook=as_data), peers
+
+
+def decode_call(encoded: bytes, peers: Sequence[Peer] = ()) -> Call:
+    def from_data(kind: type, value: object) -> object:
+        return peers[value] if kind is Peer and isinstance(value, int) else _from_data(kind, value)
+
+    handler, fields = msgspec.msgpack.decode(encoded, type=tuple[str, msgspec.Raw])
+    return msgspec.msgpack.decode(fields, type=_CALLS[handler], dec_hook=from_data)
+
+
+@functools.cache
+def decoder(kind: type | UnionType | GenericAlias | None) -> msgspec.msgpack.Decoder:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_from_data)
+
+
+def _as_data(value: object) -> list[int]:
+    if not isinstance(value, range):
+        raise TypeError(f"a message cannot hold {type(value).__name__}")
+    return list(value)
+
+
+def _from_data(kind: type, value: object) -> range:
+    if kind is not range or not isinstance(value, list):
+        raise TypeError(f"expected {kind.__name__}")
+    return range(value[0], value[-1] + 1) if value else range(0)
+
+
+encoder = msgspec.msgpack.Encoder(enc_hook=_as_data)

@@ -1,153 +1,122 @@
-"""Plain TCP connections for batches and results. A Ray call takes several times as long.
+"""The `socket` link: plain TCP. A Ray call takes several times as long.
 
 A listener accepts one caller, which must first send a random key that it was given through Ray.
-Nothing else that a stranger sends is read. A caller that gives up uses Ray calls instead, so
-neither end takes the connection until the caller has confirmed that it is still there.
+Nothing else that a stranger sends is read. A caller that gives up tries the next link, so the
+listener does not take the connection until the caller has confirmed that it is still there.
 """
 
+import asyncio
 import contextlib
 import hmac
+import os
 import secrets
+import select
 import socket
-import struct
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 from cluster.runtime.transport import net
+from cluster.runtime.transport.connection import Endpoint, Stream, unless_ended
+from cluster.runtime.transport.peer import Peer
 
-HEADER = struct.Struct("!Q")  # The length of the message that follows.
-_KEY_BYTES, _ACCEPTED, _CONFIRMED, _READY = 32, b"\1", b"\2", b"\3"
+_KEY_BYTES, _ACCEPTED, _CONFIRMED = 32, b"\1", b"\2"
 _HANDSHAKE_S = 2.0  # A firewall may drop packets without an answer.
 # Heartbeats can tell a lost node from a cut link, so TCP's own timeout comes after theirs.
 _AFTER_HEARTBEATS_S = 3
+_READ_BYTES = 1 << 16
 
 
-class Endpoint(NamedTuple):
-    host: str
-    port: int
-    key: bytes
+class TcpLink:
+    def is_allowed(self, setting: str) -> bool:
+        """It is not encrypted, so under Ray's TLS the prompts stay in Ray calls."""
+        return setting != "ray" and os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true")
 
+    def offer(self, host: str, timeout_s: float, serve: Callable[[Stream], None]) -> Endpoint:
+        listener, key = net.listen(host), secrets.token_bytes(_KEY_BYTES)
+        deadline = time.monotonic() + timeout_s
 
-class Listener:
-    """Passes the first connection that sends the key to `on_accept`, and then closes."""
+        def accept() -> None:
+            with contextlib.suppress(OSError), listener:
+                while (left_s := deadline - time.monotonic()) > 0:
+                    listener.settimeout(left_s)
+                    # On threads, so that a silent stranger holds up no one.
+                    threading.Thread(target=greet, args=listener.accept()[:1], daemon=True).start()
 
-    def __init__(
-        self,
-        host: str,
-        timeout_s: float,
-        on_accept: Callable[[socket.socket], None],
-        on_ready: Callable[[socket.socket], None] = lambda _: None,
-    ) -> None:
-        """`on_accept` runs before the caller goes on. Only `on_ready`, which follows, may send."""
-        self._socket, self._timeout_s, self._on_ready = net.listen(host), timeout_s, on_ready
-        port = self._socket.getsockname()[1]
-        self.endpoint = Endpoint(host, port, secrets.token_bytes(_KEY_BYTES))
-        threading.Thread(target=self._accept, args=[on_accept], daemon=True).start()
+        def greet(caller: socket.socket) -> None:
+            with contextlib.suppress(OSError), caller:
+                caller.settimeout(_HANDSHAKE_S)
+                if hmac.compare_digest(caller.recv(_KEY_BYTES), key):
+                    caller.sendall(_ACCEPTED)
+                    caller.settimeout(timeout_s)
+                    if caller.recv(1) == _CONFIRMED:
+                        _shut_down(listener)
+                        serve(_configured(caller, timeout_s))
 
-    def close(self) -> None:
-        _shut_down(self._socket)
+        endpoint = Endpoint(key, host, listener.getsockname()[1])
+        threading.Thread(target=accept, daemon=True).start()
+        return endpoint
 
-    def _accept(self, on_accept: Callable[[socket.socket], None]) -> None:
-        with contextlib.suppress(OSError), self._socket:
-            while True:  # On threads, so that a silent stranger holds up no one.
-                args = self._socket.accept()[0], on_accept
-                threading.Thread(target=self._greet, args=args, daemon=True).start()
-
-    def _greet(self, caller: socket.socket, on_accept: Callable[[socket.socket], None]) -> None:
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.enter_context(caller).settimeout(_HANDSHAKE_S)
-            if not hmac.compare_digest(caller.recv(_KEY_BYTES), self.endpoint.key):
-                return
-            caller.sendall(_ACCEPTED)
-            caller.settimeout(self._timeout_s)
-            if caller.recv(1) == _CONFIRMED:
-                self.close()
-                stack.pop_all()
-                on_accept(_configured(caller, self._timeout_s))
-                caller.sendall(_READY)
-                self._on_ready(caller)
-
-
-def serve_once(host: str, timeout_s: float, serve: Callable[[socket.socket], None]) -> Endpoint:
-    """For a caller that will connect within `timeout_s`, or never."""
-    listener = Listener(host, timeout_s, lambda _: timer.cancel(), serve)
-    timer = threading.Timer(timeout_s, listener.close)
-    timer.daemon = True
-    timer.start()
-    return listener.endpoint
-
-
-def connect(endpoint: Endpoint | None, timeout_s: float) -> socket.socket | None:
-    """None if the endpoint cannot be reached, as when a firewall opens only Ray's own ports."""
-    if endpoint is None:
-        return None
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        sock = stack.enter_context(socket.create_connection(endpoint[:2], _HANDSHAKE_S))
-        sock.sendall(endpoint.key)
-        if sock.recv(1) == _ACCEPTED:
+    def take(self, peer: Peer, endpoint: Endpoint, timeout_s: float) -> Stream:
+        with contextlib.ExitStack() as stack:
+            sock = stack.enter_context(socket.create_connection(endpoint[1:], _HANDSHAKE_S))
+            sock.sendall(endpoint.key)
+            if sock.recv(1) != _ACCEPTED:
+                raise ConnectionRefusedError
             sock.sendall(_CONFIRMED)
             stack.pop_all()
-            sock.settimeout(timeout_s)
-            # It is too late to give up. If this fails, the first use reports a cut link.
-            with contextlib.suppress(OSError):
-                if sock.recv(1) == _READY:
-                    return _configured(sock, timeout_s)
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
             return _configured(sock, timeout_s)
-    return None
 
 
-class Connection:
-    """A worker's end of a connection. Messages arrive whole and in order."""
+class SocketStream:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._arrived = asyncio.Queue[bytes]()
 
-    def __init__(self, sock: socket.socket, on_break: Callable[[], None]) -> None:
-        self._socket, self._on_break = sock, on_break
-        self._sender = ThreadPoolExecutor(1, "tcp-send")
-        self._backlog: Future[None] | None = None
+    def write(self, data: memoryview, wait_s: float | None) -> int:
+        if wait_s != 0:
+            self._wait(select.POLLOUT, wait_s)
+        try:
+            return self._socket.send(data, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
 
-    def send(self, message: bytes) -> None:
-        """Never blocks: what the socket's buffer cannot take is sent from another thread."""
-        rest = memoryview(framed(message))
-        if not self._backlog or self._backlog.done():
-            with contextlib.suppress(OSError):  # A lasting error comes again in `_send_all`.
-                rest = rest[self._socket.send(rest, socket.MSG_DONTWAIT) :]
-        if rest:
-            self._backlog = self._sender.submit(self._send_all, rest)
+    def read_into(self, buffer: memoryview, wait_s: float | None) -> int:
+        if wait_s is not None and not self._wait(select.POLLIN, wait_s):
+            return 0
+        return unless_ended(self._socket.recv_into(buffer))
 
-    def listen(self, on_message: Callable[[bytes], None]) -> None:
-        """A message that `on_message` refuses, by raising, breaks the connection."""
-        threading.Thread(target=self._read, args=[on_message], daemon=True).start()
+    async def read(self) -> bytes:
+        if not self._loop:  # It stays registered, which saves two system calls for each message.
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._socket, self._on_readable)
+        return unless_ended(await self._arrived.get())
 
     def close(self) -> None:
+        if self._loop and self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket)
+            self._arrived.put_nowait(b"")
         _shut_down(self._socket)
-        self._sender.shutdown(wait=False)
 
-    def _send_all(self, rest: memoryview) -> None:
+    def _on_readable(self) -> None:
         try:
-            self._socket.sendall(rest)
+            data = self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+            self._arrived.put_nowait(unless_ended(data))
+        except BlockingIOError:
+            pass
         except OSError:
-            self._on_break()
+            self.close()
 
-    def _read(self, on_message: Callable[[bytes], None]) -> None:
-        try:
-            with contextlib.suppress(OSError, struct.error), self._socket.makefile("rb") as stream:
-                while True:
-                    [size] = HEADER.unpack(stream.read(HEADER.size))
-                    if len(message := stream.read(size)) < size:
-                        return
-                    on_message(message)
-        finally:
-            self._on_break()
+    def _wait(self, event: int, wait_s: float | None) -> bool:
+        if (descriptor := self._socket.fileno()) < 0:
+            return True  # It is closed, as the call that follows will find.
+        poll = select.poll()
+        poll.register(descriptor, event)
+        return bool(poll.poll(wait_s and 1000 * wait_s))
 
 
-def framed(message: bytes) -> bytes:
-    return HEADER.pack(len(message)) + message
-
-
-def _configured(sock: socket.socket, timeout_s: float) -> socket.socket:
+def _configured(sock: socket.socket, timeout_s: float) -> SocketStream:
     """Heartbeats use other connections, so TCP itself must notice if only this one is cut."""
     sock.settimeout(None)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -156,7 +125,7 @@ def _configured(sock: socket.socket, timeout_s: float) -> socket.socket:
     for name, value in options.items():
         if option := getattr(socket, f"TCP_{name}", None):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
-    return sock
+    return SocketStream(sock)
 
 
 def _shut_down(sock: socket.socket) -> None:

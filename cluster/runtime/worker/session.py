@@ -11,14 +11,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import ray
 import torch
 
 from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
-from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool
+from cluster.kv_messages import KVData, KVManifest, KVQuery
 from cluster.model.hf.trace import Trace
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
@@ -26,12 +25,26 @@ from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import Stage
 from cluster.runtime.peer_files import loading
 from cluster.runtime.ray_env.calls import failure
-from cluster.runtime.transport.activations import DirectLink, GlooLink, InlineLink, Link, NcclLink
-from cluster.runtime.transport.channel import WorkerChannel
-from cluster.runtime.transport.messages import FormedLink, Hop, SessionSpec, decode_batch
-from cluster.runtime.transport.peer import Peer
+from cluster.runtime.transport import calls, kv_stream
+from cluster.runtime.transport.activations import (
+    ActivationLink,
+    DirectLink,
+    GlooLink,
+    InlineLink,
+    NcclLink,
+)
+from cluster.runtime.transport.connection import Connection
+from cluster.runtime.transport.links import Connector
+from cluster.runtime.transport.messages import (
+    ENGINE,
+    STEP_MESSAGES,
+    FormedLink,
+    Hop,
+    SessionSpec,
+    StepMessage,
+)
+from cluster.runtime.transport.peer import LinkError, Peer, WorkerError
 from cluster.runtime.transport.process_groups import GroupKind, Rendezvous
-from cluster.runtime.transport.tcp import Endpoint
 from cluster.runtime.worker.step_loop import StepLoop
 
 _PING_S = 2
@@ -42,6 +55,7 @@ _CPU = torch.device("cpu")
 class WorkerContext(NamedTuple):
     """What a worker's sessions share."""
 
+    host: str
     compute: Executor
     loading: Executor
     on_progress: OnProgress
@@ -58,7 +72,7 @@ class Session:
         self.problem: str | None = None
         self._rendezvous: Rendezvous | None = None
         self._halted = threading.Event()
-        self.channel = WorkerChannel(spec, self._halted, self._on_error)
+        self._connections: list[Connection] = []
         self.kv: KVPools | None = None  # It outlasts the stage, until the session is removed.
         self._reading = threading.Lock()  # So that no reader holds a pool that must be freed.
         self._empty_layers = set[int]()
@@ -76,14 +90,14 @@ class Session:
             raise PipelineError("it has no KV")
         return self.kv
 
-    def rendezvous(self, address: tuple[str, int] | None) -> tuple[str, int]:
-        host, port = address or (ray.util.get_node_ip_address(), 0)
+    def on_meet(self, call: calls.Meet) -> tuple[str, int]:
+        host, port = call.address or (self._context.host, 0)
         self._rendezvous = self._rendezvous or Rendezvous(host, port, self.spec.timeout_s)
         if self._halted.is_set():
             self._rendezvous.close()
         return self._rendezvous.address
 
-    def load(self) -> None:
+    def on_load(self, call: calls.Load) -> None:
         spec, group = self.spec, None
         if self._rendezvous and spec.ranks > 1:
             kind: GroupKind = "nccl" if self._device.startswith("cuda") else "gloo"
@@ -91,45 +105,58 @@ class Session:
             group = self._rendezvous.join(name, spec.rank, spec.ranks, device, kind)
         stage = self._context.loading.submit(self._build, group).result()
         self.step_loop = StepLoop(
-            spec, stage, group, self._context.compute, self._halted, self.channel, self._on_error
+            spec, stage, group, self._context.compute, self._halted, self._on_error
         )
         self._reused = {}
         # Warming up runs collectives. With the old chain still serving, ranks could deadlock.
         if not group:
-            self.warm_up()
+            self.on_warm_up(calls.WarmUp(call.epoch))
 
-    def listen(self) -> dict[int, Endpoint]:
-        if self.spec.rank:
-            return {}
-        return self.channel.listen(ray.util.get_node_ip_address(), self.receive_batch)
+    def on_open_link(self, call: calls.OpenLink, connection: Connection) -> None:
+        self._track(connection, call.sender)
+        try:
+            if call.sender == ENGINE and self.step_loop:
+                self.step_loop.to_engine.set_result(connection)
+            for message in connection.messages(STEP_MESSAGES):
+                self._receive(message)
+        except LinkError:
+            connection.on_break()
+        except Exception as error:
+            self._on_error(error)
 
-    def connect(self, hops: list[Hop], followers: list[Peer]) -> list[FormedLink]:
+    def on_connect(self, call: calls.Connect) -> list[FormedLink]:
         assert self.step_loop
+        hops = call.hops
+        onward = [hop for hop in hops if hop.position not in self.spec.positions]
         # All at once. In turn, each hop's deadline would have to cover every hop before it.
-        with ThreadPoolExecutor(len(hops) or 1, "links") as threads:
+        with ThreadPoolExecutor(2 * len(hops) + len(call.followers) + 1, "links") as threads:
+            to_next = partial(self._open, own_end="the previous stage", far_end="the next stage")
+            to_rank = partial(self._open, own_end="rank 0", far_end="another rank")
+            opened = threads.map(to_next, [hop.receiver for hop in onward])
+            followers = threads.map(to_rank, call.followers)
             formed = dict(
                 zip((h.position for h in hops), threads.map(self._link, hops), strict=True)
             )
-        self.step_loop.connect({at: link for at, (link, _) in formed.items()}, followers)
-        if onward := [hop for hop in hops if hop.position not in self.spec.positions]:
-            self._in_background(self._watch_receivers, [hop.receiver for hop in onward])
+        connections = dict(zip((hop.position for hop in onward), opened, strict=True))
+        links = {at: link for at, (link, _) in formed.items()}
+        self.step_loop.connect(links, connections, list(followers))
         report = []
-        for hop in onward:
-            (link, nccl_failure), by_tcp = formed[hop.position], self.channel.connect(hop)
-            kind = ("socket" if by_tcp else "ray") if isinstance(link, InlineLink) else hop.kind
-            report.append(FormedLink(hop.position, kind, nccl_failure))
+        for at, kind, receiver, _ in onward:
+            self._in_background(self._watch_receiver, receiver)
+            name = connections[at].link if isinstance(links[at], InlineLink) else kind
+            report.append(FormedLink(at, name, formed[at][1]))
         return report
 
-    def warm_up(self) -> None:
+    def on_warm_up(self, call: calls.WarmUp) -> None:
         if not self._is_warm:
             self._on_progress("preparing kernels (slow only the first time)", 0, 0)
             self._compute(self.stage.warm_up)
             self._is_warm = True
         self._on_progress("loaded", 1, 1)
 
-    def profile_kv_blocks(self, budget_bytes: int, max_tokens: int) -> int:
-        sizes = max_tokens, self.spec.max_num_seqs, self.spec.pools
-        return self._compute(self.stage.blocks_that_fit, budget_bytes, *sizes)
+    def on_profile_blocks(self, call: calls.ProfileBlocks) -> int:
+        sizes = call.max_tokens, self.spec.max_num_seqs, self.spec.pools
+        return self._compute(self.stage.blocks_that_fit, call.budget_bytes, *sizes)
 
     def allocate(self, blocks: int, old: "Session | None" = None) -> None:
         """Layers that `old` had too keep their KV, if the pools' sizes are the same."""
@@ -143,20 +170,22 @@ class Session:
         if self._weight_cache:
             self._in_background(self._save_weights, self._weight_cache)
 
-    def offload_kv(self, manifest: KVManifest) -> None:
+    def on_offload_kv(self, call: calls.OffloadKV) -> None:
         self.drop_stage()
         with self._reading:
             if self._pools.memory:
-                self.kv = self._compute(self._pools.on_host, manifest)
+                self.kv = self._compute(self._pools.on_host, call.manifest)
         self._compute(_collect, self._device)
 
     def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy in `import_kv`."""
         return self._pools.read(query)
 
-    def read_blocks(self, pool: Pool, blocks: list[int]) -> KVParts:
+    def on_read_blocks(self, call: calls.ReadBlocks, connection: Connection) -> None:
         with self._reading, cuda.beside_steps(cuda.find_device(self._device), "mirror"):
-            return self._pools.read_blocks(pool, blocks)
+            parts = self._pools.read_blocks(call.pool, call.blocks)
+        rows = (part.rows[row].data for row in range(len(call.blocks)) for part in parts.values())
+        connection.send([(key, kv_stream.Header.of(part)) for key, part in parts.items()], rows)
 
     def import_kv(self, manifest: KVManifest, fetch: Fetch) -> None:
         self._compute(self._pools.take, manifest, self._empty_layers, fetch)
@@ -167,16 +196,15 @@ class Session:
             self._context.compute.submit(step_loop.stage.release)
         self.step_loop, self._reused = None, {}
 
-    def receive_batch(self, position: int, encoded: bytes) -> None:
-        if step_loop := self.step_loop:
-            step_loop.receive(position, decode_batch(encoded))
-
     def halt(self) -> None:
         self._halted.set()
-        self.channel.close()
+        for connection in list(self._connections):
+            connection.close()
+        if step_loop := self.step_loop:
+            step_loop.end_waits()
         if self._rendezvous:
             self._rendezvous.close()
-        if self._device != "cpu" and (step_loop := self.step_loop):
+        if self._device != "cpu" and step_loop:
             # NCCL's abort waits until no CUDA graph holds its communicator.
             self._context.compute.submit(step_loop.stage.release)
 
@@ -215,9 +243,30 @@ class Session:
         if not self._halted.wait(_SAVE_AFTER_S):
             cache.save(lambda: not self._halted.is_set())
 
-    def _link(self, hop: Hop) -> tuple[Link, str | None]:
+    def _receive(self, message: StepMessage) -> None:
+        if step_loop := self.step_loop:
+            step_loop.receive(message)
+
+    def _open(self, peer: Peer, own_end: str, far_end: str) -> Connection:
+        connector = Connector(self.spec.link, self.spec.timeout_s, lambda _: self.raise_if_halted())
+        try:
+            connection = connector.open(peer, calls.OpenLink(self.spec.epoch, own_end))
+        except WorkerError as error:
+            raise PipelineError(f"it cannot reach {far_end} ({error})") from error
+        return self._track(connection, far_end)
+
+    def _track(self, connection: Connection, far_end: str) -> Connection:
+        connection.on_break = partial(
+            self._on_error, PipelineError(f"its link to {far_end} is cut")
+        )
+        self._connections.append(connection)
+        if self._halted.is_set():
+            connection.close()
+        return connection
+
+    def _link(self, hop: Hop) -> tuple[ActivationLink, str | None]:
         """The link and, if it is the fallback, why NCCL failed."""
-        if hop.kind in ("direct", "socket", "ray"):
+        if hop.kind in ("direct", "inline"):
             return DirectLink() if hop.kind == "direct" else InlineLink(), None
         assert self._rendezvous
         receives = hop.position in self.spec.positions
@@ -245,13 +294,12 @@ class Session:
         except RuntimeError:
             self._on_error(PipelineError(f"its link to the {neighbour} stage is cut"))
 
-    def _watch_receivers(self, receivers: list[Peer]) -> None:
+    def _watch_receiver(self, receiver: Peer) -> None:
         """The engine's heartbeats may reach two stages that cannot reach each other."""
         try:
             while not self._halted.is_set():
-                calls = [receiver.ping(_PING_S) for receiver in receivers]
-                ray.get(calls, timeout=self.spec.timeout_s + _PING_S)
-        except ray.exceptions.RayError as error:
+                receiver.ask(calls.Ping(_PING_S)).result(self.spec.timeout_s + _PING_S)
+        except (WorkerError, TimeoutError) as error:
             self._on_error(PipelineError(f"it cannot reach the next stage ({failure(error)})"))
 
     def _on_progress(self, what: str, done: int, total: int) -> None:

@@ -1,11 +1,11 @@
 """One rank at work: receive a batch, run a layer range on it, and send it on."""
 
-import contextlib
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any
 
@@ -14,17 +14,17 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import BatchResult, Chunk, Span
 from cluster.model.stage import Stage
 from cluster.runtime.transport import activations, messages
-from cluster.runtime.transport.activations import InlineLink, Link, Tensors
-from cluster.runtime.transport.channel import WorkerChannel
+from cluster.runtime.transport.activations import ActivationLink, InlineLink, Tensors
+from cluster.runtime.transport.connection import Connection
 from cluster.runtime.transport.messages import (
     CANCELLED,
     Activations,
     BatchMessage,
+    EditsMessage,
     FollowMessage,
     SessionSpec,
+    StepMessage,
 )
-from cluster.runtime.transport.ordering import ReorderBuffer
-from cluster.runtime.transport.peer import Peer
 
 
 class StepLoop:
@@ -37,58 +37,55 @@ class StepLoop:
         group: Any,
         compute: Executor,
         halted: threading.Event,
-        channel: WorkerChannel,
         on_error: Callable[[BaseException], None],
     ) -> None:
         self._spec, self.stage, self._group = spec, stage, group
-        self._compute, self._channel, self._on_error = compute, channel, on_error
-        self._halted, self._ranges = halted, spec.ranges
-        self._links: dict[int, Link] = {0: InlineLink()}  # By the position that they feed.
-        self._inboxes = {position: ReorderBuffer[BatchMessage]() for position in spec.ranges}
-        self._followers: list[Peer] = []
-        self._steps_led, self._follow_inbox = 0, ReorderBuffer[FollowMessage]()
+        self._compute, self._halted, self._on_error = compute, halted, on_error
+        self._ranges, self.to_engine = spec.ranges, Future[Connection]()
+        # Both are by the position that they feed.
+        self._links: dict[int, ActivationLink] = {0: InlineLink()}
+        self._onward: Mapping[int, Connection] = {}
+        self._followers: list[Connection] = []
+        self._edits = queue.SimpleQueue[EditsMessage | None]()
         # Batch ids. Bounded, since an id that arrives after its batch is never looked up.
         self.cancelled: deque[int] = deque(maxlen=256)
 
-    def connect(self, links: Mapping[int, Link], followers: list[Peer]) -> None:
+    def connect(
+        self,
+        links: Mapping[int, ActivationLink],
+        onward: Mapping[int, Connection],
+        followers: list[Connection],
+    ) -> None:
         self._links |= links
-        self._followers = followers
+        self._onward, self._followers = onward, followers
 
-    def receive(self, position: int, message: BatchMessage) -> None:
-        inbox = self._inboxes[position]
-        with self._reporting_errors(), inbox.lock:
-            for ready in inbox.admit(message.number, message):
-                wait_for_input = self._links[position].receive(ready.activations)
-                self._submit(self._run, position, ready, wait_for_input)
+    def receive(self, message: StepMessage) -> None:
+        if isinstance(message, BatchMessage):
+            wait_for_input = self._links[message.position].receive(message.activations)
+            self._compute.submit(self._unless_halted, partial(self._run, message, wait_for_input))
+        elif isinstance(message, EditsMessage):
+            self._edits.put(message)
+        elif isinstance(message, FollowMessage):
+            self._compute.submit(self._unless_halted, partial(self._run_as_follower, message))
+        else:
+            self.cancelled.extend(message.batch_ids)
 
-    def follow(self, encoded: bytes) -> None:
-        message = messages.decode_follow(encoded)
-        with self._follow_inbox.lock:
-            for ready in self._follow_inbox.admit(message.number, message):
-                self._submit(self._run_as_follower, ready)
+    def end_waits(self) -> None:
+        self._edits.put(None)
+        self.to_engine.cancel()
 
-    def _submit(self, work: Callable[..., None], *args: Any) -> None:
-        def unless_halted() -> None:
-            if not self._halted.is_set():
-                with self._reporting_errors():
-                    work(*args)
-
-        self._compute.submit(unless_halted)
-
-    @contextlib.contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
+    def _unless_halted(self, work: Callable[[], None]) -> None:
         try:
-            yield
+            if not self._halted.is_set():
+                work()
         except BaseException as error:  # No caller waits for this, so the heartbeat reports it.
             self._on_error(error)
 
-    def _run(
-        self, position: int, message: BatchMessage, wait_for_input: Callable[[], Tensors]
-    ) -> None:
-        boundary, chunks = wait_for_input(), message.batch.chunks
+    def _run(self, message: BatchMessage, wait_for_input: Callable[[], Tensors]) -> None:
+        position, boundary, chunks = message.position, wait_for_input(), message.batch.chunks
         is_last = position + 1 == self._spec.range_count
         if is_last and message.has_edits:
-            if not (edits := self._channel.edits.take(message.number)):
+            if not (edits := self._edits.get()):
                 return  # Halted.
             chunks = messages.with_edits(chunks, edits.edits)
         start_s, began = time.time(), time.monotonic()
@@ -111,27 +108,25 @@ class StepLoop:
         message.spans.append(Span(start_s, end_s, sum(part.nbytes for part in boundary.values())))
         if is_last:
             result = BatchResult(message.batch.id, output or [], message.error, message.spans)
-            self._channel.send_result(result)
+            self.to_engine.result().post(result)
         else:
             self._links[position + 1].send(output, partial(self._send, position + 1, message))
 
     def _send(self, position: int, message: BatchMessage, output: Activations) -> None:
-        message.activations, message.batch = output, messages.without_image_files(message.batch)
+        message.position, message.activations = position, output
+        message.batch = messages.without_image_files(message.batch)
         if position in self._ranges:
-            self.receive(position, message)
+            self.receive(message)
         else:
-            self._channel.send_batch(position, message)
+            self._onward[position].post(message)
 
     def _lead(self, position: int, chunks: list[Chunk], boundary: Tensors) -> Tensors:
         """Start the same step on any followers. Returns the input as they have it."""
         if not self._followers:
             return boundary
         boundary = activations.on_device(boundary, self.stage.device)
-        message = FollowMessage(self._steps_led, position, chunks, activations.describe(boundary))
-        self._steps_led += 1
-        encoded = messages.encode(message)
         for follower in self._followers:
-            follower.send_follow(self._spec.epoch, encoded)
+            follower.post(FollowMessage(position, chunks, activations.describe(boundary)))
         self._broadcast(boundary)
         return boundary
 
