@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import sys
 import threading
 import tracemalloc
@@ -25,6 +26,40 @@ SOME = set(random.Random(0).sample(KINDS, 24))
 EVERY = [
     pytest.param(k, id=" ".join(k), marks=() if k in SOME else pytest.mark.slow) for k in KINDS
 ]
+IDS, TURNS = ("ids", "ids as floats"), ("messages", "calls")
+# By place: the items that belong there, and why a list of any others is refused.
+LISTS = {
+    "messages": (TURNS, r"messages\.0"),
+    "parts": (["parts"], "parts that each have a type"),
+    "tools": ((), "at most 512 items|a tool should be"),
+    "schema": ((), "at most 262144 bytes"),
+    "prompt": (IDS, "2048 choices|has token id"),
+    "stop": ((), "at most 64 items"),
+    "messages to tokenize": (TURNS, r"messages\.0"),
+    "ids to detokenize": (IDS, "has token id"),
+    "Anthropic's messages": (["messages"], r"messages\.0|from 1 to 16384 messages"),
+    "blocks": (["parts"], "messages: |parts that each have a type"),
+    "Anthropic's tools": ((), r"tools(\.0|: List)"),
+    "items": ((*TURNS, "parts"), "input: expected a list"),
+    "tools of a response": ((), r"tools(\.0|: )"),
+    "TGI stop": ((), "at most 64 items"),
+}
+TEXTS = {
+    "schema": "should be a JSON object",
+    "model": "not served here",
+    "image": "takes no images",
+}
+ANY_LENGTH = "tokenize", "truncate", "template variable", "ignored field"
+
+
+def reason_to_refuse(form, place, filler):
+    if filler in ("empty objects", "empty lists", "small objects"):
+        return "JSON objects and arrays"
+    if form == "list" and place in LISTS and filler not in LISTS[place][0]:
+        return LISTS[place][1]
+    if form == "text" and place in TEXTS:
+        return TEXTS[place]
+    return None if place.endswith(ANY_LENGTH) else "maximum context length|prompt is too long"
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +100,13 @@ def test_any_body_takes_bounded_memory_and_little_of_the_event_loop(server, kind
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert reply.status_code in (200, 400, 404, 422)
-    assert reply.status_code == 200 or len(reply.content) < 3000
+    # A body that was turned away sooner than it should be would pass every bound below.
+    if reason := reason_to_refuse(*kind):
+        status = 404 if kind[1] == "model" else 422 if path == "/generate" else 400
+        assert reply.status_code == status and re.search(reason, reply.text), reply.text[:300]
+        assert len(reply.content) < 3000
+    else:
+        assert reply.status_code == 200, reply.text[:300]
     # The answer is held as objects, as bytes and by the client.
     assert peak < 20 * len(body) + SLACK + 4 * len(reply.content)
     assert max(lengths) <= WINDOW  # The tokenizer's own memory is not traced.
