@@ -38,8 +38,8 @@ def time_planning() -> None:
     model, draw = llama(128, 8192, 28672), random.Random(0)
     nodes = [
         Node(
-            f"n{i}", f"n{i}", 8, int(draw.uniform(8, 48) * GB),
-            Speed(draw.uniform(200e9, 2000e9), draw.uniform(20e12, 300e12)),
+            f"n{i}", f"n{i}", 8, 0, gpu_memory_bytes=int(draw.uniform(8, 48) * GB),
+            speed=Speed(draw.uniform(200e9, 2000e9), draw.uniform(20e12, 300e12)),
             gpus=1, link=Link(draw.uniform(1e-4, 1e-3), draw.uniform(1e8, 1e10)),
         )
         for i in range(64)

@@ -4,13 +4,14 @@ There are three pools, each with its own ids. The main pool's blocks last as lon
 The window pool's are freed once attention has passed them. State slots hold recurrent state.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from cluster.messages import BLOCK_TOKENS, AttentionShape, blocks_for
 
 SCALE_BYTES = 4  # An int8 row has a float32 scale.
+Size = TypeVar("Size", int, np.ndarray)  # The planner sizes many ranges of layers at once.
 
 
 class CacheSpec(NamedTuple):
@@ -83,12 +84,12 @@ class PoolSpec(NamedTuple):
         """Of the main pool, the window pool and the states."""
         return blocks, self.window_blocks(blocks), self.state_slots
 
-    def nbytes(self, tokens: int, main_bytes: Any, window_bytes: Any) -> Any:
+    def nbytes(self, tokens: int, main_bytes: Size, window_bytes: Size) -> Size:
         """Of both pools, given a token's bytes in each."""
         return tokens * main_bytes + self.window_tokens(tokens) * window_bytes
 
-    def tokens_within(self, room: Any, main_bytes: Any, window_bytes: Any) -> Any:
-        """The inverse of `nbytes`. Its arguments may be arrays. Below zero, `room` is too."""
+    def tokens_within(self, room: Size | int, main_bytes: Size, window_bytes: Size) -> Size:
+        """The inverse of `nbytes`. Below zero, `room` is too."""
         main, both = np.maximum(main_bytes, 1), np.maximum(main_bytes + window_bytes, 1)
         left = room - self.least_window_tokens * window_bytes
         growing = np.minimum(left // main, (left + self.base_tokens * window_bytes) // both)

@@ -1,13 +1,12 @@
 """The memory and the time that a device needs for some layers."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from cluster.cache_spec import CacheSpec
 from cluster.plan.description import LayerDescription, ModelDescription
-from cluster.plan.devices import Device
+from cluster.plan.devices import Device, Load, LoadTable, StageLoad
 from cluster.plan.splits.split import LayerRange
 
 # A plan's times are for one step of this many requests, each decoding after this many tokens.
@@ -17,26 +16,6 @@ _SAMPLER_PASSES = 4  # How often the sampler reads a row of float32 logits.
 # The fixed cost of one sum across a stage's ranks, and the speed of the path between them.
 _REDUCE_S = {True: 30e-6, False: 1.6e-3}
 _REDUCE_BYTES_PER_S = 10e9
-
-
-class Load(NamedTuple):
-    """One rank's memory and time. Each field is a number, or an array of them."""
-
-    weight_bytes: Any  # With `state_bytes`, which is fixed too.
-    kv_bytes_per_token: Any  # In the main pool.
-    compute_s: Any
-    link_s: Any
-    window_bytes_per_token: Any = 0
-    state_bytes: Any = 0
-
-    @property
-    def token_bytes(self) -> tuple[Any, Any]:
-        """As `PoolSpec`'s methods take them."""
-        return self.kv_bytes_per_token, self.window_bytes_per_token
-
-    @property
-    def step_s(self) -> Any:
-        return self.compute_s + self.link_s
 
 
 class Costs:
@@ -54,12 +33,17 @@ class Costs:
         self._extra_inputs = np.array([*(layer.extra_inputs for layer in model.layers), 0])
         self._sums: dict[tuple[int, bool], np.ndarray] = {}
 
-    def of_ranges(self, device: Device, ranges: Sequence[LayerRange]) -> Load:
+    def of_ranges(self, device: Device, ranges: Sequence[LayerRange]) -> StageLoad:
         starts, ends = np.array([(part.start, part.end) for part in ranges]).T
-        return Load(*(value.item() for value in self._load(device, starts, ends)))
+        weights, state, (main, window), compute_s, step_s = self._load(device, starts, ends)
+        token_bytes = int(main), int(window)
+        return Load(int(weights), int(state), token_bytes, float(compute_s), float(step_s))
 
-    def of_every_range(self, device: Device) -> Load:
-        """Arrays indexed by start, then end. They mean nothing unless start < end."""
+    def of_stage(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> StageLoad:
+        return self.of_ranges(device, [part for part in ranges if part.stage == stage])
+
+    def of_every_range(self, device: Device) -> LoadTable:
+        """Its figures mean nothing unless start < end."""
         cuts = np.arange(len(self.model.layers) + 1)
         return self._load(device, cuts[:, None, None], cuts[None, :, None])
 
@@ -68,7 +52,7 @@ class Costs:
             return 2
         return self.model.bytes_per_parameter
 
-    def _load(self, device: Device, starts: np.ndarray, ends: np.ndarray) -> Load:
+    def _load(self, device: Device, starts: np.ndarray, ends: np.ndarray) -> LoadTable:
         """The last axis lists the ranges that one stage holds."""
         model, speed, link = self.model, device.speed, device.node.link
         sums = self._running_sums(device)
@@ -108,9 +92,9 @@ class Costs:
         fixed_bytes = held + last * head + embedding - tied + self._state_slots * state_bytes
         fixed_bytes += first * model.encoder_parameters * size
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
-        sizes = fixed_bytes, kv_bytes, window_bytes, self._state_slots * state_bytes
-        fixed_bytes, kv_bytes, *others = (size.astype(np.int64) for size in sizes)
-        return Load(fixed_bytes, kv_bytes, compute_s, link_s, *others)
+        sizes = fixed_bytes, self._state_slots * state_bytes, kv_bytes, window_bytes
+        fixed, state, main, window = (size.astype(np.int64) for size in sizes)
+        return Load(fixed, state, (main, window), compute_s, compute_s + link_s)
 
     def _running_sums(self, device: Device) -> np.ndarray:
         key = device.ranks, device.is_gpu

@@ -1,32 +1,71 @@
 """Divide nodes into devices: the cores or GPUs, and the memory, that one stage would get."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
+from cluster.cache_spec import Size
 from cluster.errors import CapacityError
+from cluster.plan.memory import Holding, Memory
 from cluster.plan.nodes import GB, Node, Speed, selected
 
-USABLE_MEMORY = 0.9
 # What a worker takes besides weights and KV: its libraries or GPU context, and a step's work.
 WORKER_BYTES, GPU_STEP_BYTES = GB // 2, GB
+Seconds = TypeVar("Seconds", float, np.ndarray)
+
+
+class Load(NamedTuple, Generic[Size, Seconds]):
+    """One rank's memory and time."""
+
+    weight_bytes: Size  # With `state_bytes`, which is fixed too.
+    state_bytes: Size
+    token_bytes: tuple[Size, Size]  # In the main pool and the window pool.
+    compute_s: Seconds
+    step_s: Seconds  # With the time on its links.
+
+
+StageLoad = Load[int, float]
+LoadTable = Load[np.ndarray, np.ndarray]  # Indexed by a range's start, then its end.
 
 
 @dataclass(frozen=True)
 class Device:
-    """Every figure is for one rank. Devices with the same `pool` draw on the same memory."""
+    """Every figure is for one rank."""
 
     node: Node
-    ranks: int
+    memories: tuple[Memory, ...]  # Where each rank computes.
     threads: int
     share: float  # Of the node's free cores, or of one GPU.
-    memory_bytes: int
     speed: Speed
-    pool: tuple[str, int]
+
+    def holdings(self, load: Load[Size, Seconds]) -> list[Holding[Size]]:
+        """Where a stage's bytes are. Nothing else decides that."""
+        return [Holding(self.memories, self._worker_bytes + load.weight_bytes, load.token_bytes)]
+
+    @property
+    def _worker_bytes(self) -> int:
+        return WORKER_BYTES + GPU_STEP_BYTES * self.is_gpu
+
+    @property
+    def memory_bytes(self) -> int:
+        """For weights and KV."""
+        return self.memories[0].part_bytes - self._worker_bytes
+
+    @property
+    def ranks(self) -> int:
+        return len(self.memories)
 
     @property
     def is_gpu(self) -> bool:
-        return bool(self.node.gpus)
+        return self.memories[0].gpu is not None
+
+    @property
+    def kind(self) -> Hashable:
+        """Devices of one kind can change places in a plan."""
+        return self.ranks, self.is_gpu, self.memory_bytes, self.speed, self.node.link
 
     @property
     def location(self) -> tuple[str, bool, int]:
@@ -74,7 +113,7 @@ def candidates(
         device
         for node in nodes
         if node.slots >= degree
-        for device in _devices_of(node, [degree] * (node.gpus // degree or 1))
+        for device in devices_of(node, [degree] * (node.gpus // degree or 1))
     ]
     if len(natural) >= (stages or 1):
         return Candidates(natural, stages)
@@ -106,7 +145,7 @@ def _assign(
     for name, stages in held.items():
         if stages := sorted(stages):
             devices.update(
-                zip(stages, _devices_of(nodes[name], [degrees[s] for s in stages]), strict=True)
+                zip(stages, devices_of(nodes[name], [degrees[s] for s in stages]), strict=True)
             )
     return [devices[stage] for stage in range(len(degrees))]
 
@@ -122,20 +161,23 @@ def _shortage(nodes: Sequence[Node], degrees: Sequence[int]) -> str:
     )
 
 
-def _devices_of(node: Node, degrees: Sequence[int]) -> list[Device]:
-    workers, usable = sum(degrees), USABLE_MEMORY * node.memory_bytes
+def devices_of(node: Node, degrees: Sequence[int]) -> list[Device]:
+    """Its GPUs or else its cores, and their memory, dealt among stages of these degrees."""
+    workers, memories = sum(degrees), node.gpu_memories or [node.host]
+    most = -(-workers // len(memories))  # Workers in one memory.
+    dealt = (memories * most)[:workers]
+    parts = (Memory(node.id, m.gpu, m.part_bytes // most, dealt.count(m)) for m in dealt)
     devices, spare = [], node.cores % workers if node.cores > workers else 0
-    for index, ranks in enumerate(degrees):
-        if node.gpus:
-            share = 1 / -(-workers // node.gpus)
-            threads, pool = 1, index % node.gpus
-            memory = usable * share - WORKER_BYTES - GPU_STEP_BYTES
-        else:
+    for ranks in degrees:
+        threads, share = 1, 1 / most
+        if not node.gpus:
             extra = spare >= ranks
             spare -= extra * ranks
-            threads, pool = max(1, node.cores // workers) + extra, -1
+            threads = max(1, node.cores // workers) + extra
             share = threads / max(node.cores, workers)
-            memory = usable / workers - WORKER_BYTES
         speed = node.best_speed.scaled(share)
-        devices.append(Device(node, ranks, threads, share, int(memory), speed, (node.id, pool)))
+        devices.append(Device(node, tuple(islice(parts, ranks)), threads, share, speed))
     return devices
+
+
+[ANY_CPU] = devices_of(Node("any", "any", cores=4, memory_bytes=0), [1])  # To weigh layers on.

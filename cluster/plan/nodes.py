@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from pydantic import Field
 
 from cluster.errors import CapacityError, ConfigError
+from cluster.plan.memory import Memory
 from cluster.validation import Amount, Count, Natural, Positive, Strict, read_yaml, validated
 
 GB = 10**9
+USABLE_MEMORY = 0.9
+HOST_SHARE = 0.5  # Of a GPU node's own memory. The rest is for its workers, and for moves.
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,29 @@ class Link:
 
 @dataclass(frozen=True)
 class Node:
-    """What is free of a machine. With GPUs, memory and speed are those of the weakest one."""
+    """What is free of a machine. With GPUs, its speed is that of the slowest one."""
 
     id: str
     address: str
     cores: int
-    memory_bytes: int
+    memory_bytes: int  # The host's.
     speed: Speed | None = None  # None: not measured.
     gpus: int = 0
     gpu_name: str = ""
     link: Link = Link()
     hostname: str = ""
     labels: dict[str, str] = field(default_factory=dict)
-    host_memory_bytes: int = 0  # Beside GPUs.
+    gpu_memory_bytes: int = 0  # Of the fullest, since Ray chooses which GPU a worker gets.
+
+    @property
+    def host(self) -> Memory:
+        share = HOST_SHARE if self.gpus else USABLE_MEMORY
+        return Memory(self.id, None, int(share * self.memory_bytes))
+
+    @property
+    def gpu_memories(self) -> list[Memory]:
+        usable = int(USABLE_MEMORY * self.gpu_memory_bytes)
+        return [Memory(self.id, gpu, usable) for gpu in range(self.gpus)]
 
     @property
     def slots(self) -> int:
@@ -92,13 +105,12 @@ def share_of_replica(
 
 
 def _divided(node: Node, ways: int) -> Node:
+    node = replace(node, memory_bytes=node.memory_bytes // ways)
     if node.gpus:
         cores = node.cores // ways if node.gpus >= ways else 0
-        host = node.host_memory_bytes // ways
-        return replace(node, gpus=node.gpus // ways, cores=cores, host_memory_bytes=host)
+        return replace(node, gpus=node.gpus // ways, cores=cores)
     cores = max(1, node.cores // ways)
-    speed = node.speed and node.speed.scaled(cores / node.cores)
-    return replace(node, cores=cores, memory_bytes=node.memory_bytes // ways, speed=speed)
+    return replace(node, cores=cores, speed=node.speed and node.speed.scaled(cores / node.cores))
 
 
 class _DescribedNode(Strict):
@@ -129,13 +141,14 @@ def read_nodes(path: str) -> list[Node]:
             entry.tflops * 1e12 if entry.tflops else typical.flops,
         )
         link = Link(entry.link_latency_ms / 1e3, entry.link_gbit_s * GB / 8)
-        host_gb = (entry.host_memory_gb or entry.gpus * entry.memory_gb) * bool(entry.gpus)
+        gpu_gb = entry.memory_gb if entry.gpus else 0
+        host_gb = (entry.host_memory_gb or entry.gpus * gpu_gb) if gpu_gb else entry.memory_gb
         for number in range(1, entry.count + 1):
             name = entry.name if entry.count == 1 else f"{entry.name}-{number}"
             nodes.append(
                 Node(
-                    name, name, entry.cores, int(entry.memory_gb * GB), speed,
-                    entry.gpus, entry.gpu_name, link, entry.name, entry.labels, int(host_gb * GB),
+                    name, name, entry.cores, int(host_gb * GB), speed,
+                    entry.gpus, entry.gpu_name, link, entry.name, entry.labels, int(gpu_gb * GB),
                 )
             )  # fmt: skip
     names = [node.id for node in nodes]

@@ -1,13 +1,16 @@
 """A finished plan: which device holds which layers, and how much KV they all can keep."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pydantic import JsonValue
 
 from cluster.cache_spec import PoolSpec
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
-from cluster.plan.costs import Costs, Load
-from cluster.plan.devices import Device
+from cluster.plan.costs import Costs
+from cluster.plan.devices import Device, StageLoad
+from cluster.plan.memory import NO_KV, Holding
 from cluster.plan.nodes import Node
 from cluster.plan.splits.split import LayerRange
 
@@ -18,10 +21,19 @@ _MAIN_POOL_ONLY = PoolSpec()
 @dataclass(frozen=True)
 class PlannedStage:
     device: Device
-    load: Load
+    load: StageLoad
     kv_capacity_tokens: int  # What its memory could hold. The pool is no larger than the least.
     mirror: Node | None = None  # Where a copy of its KV is kept.
     paged_bytes: int = 0  # Of its weights, those that stay on disk.
+
+    @property
+    def holdings(self) -> list[Holding[int]]:
+        resident = self.load.weight_bytes - self.paged_bytes
+        return self.device.holdings(self.load._replace(weight_bytes=resident))
+
+    def mirrored_on(self, node: Node) -> Holding[int]:
+        memories = (node.host,) * self.device.ranks
+        return Holding(memories, self.load.state_bytes, self.load.token_bytes)
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Plan:
     least_blocks: int  # For one request of full length.
     most_blocks: int  # The largest pool that would be of use.
     left_out: tuple[Device, ...] = ()
-    spare_nodes: frozenset[str] = frozenset()  # Those with memory set aside for idle workers.
+    spares: tuple[Holding[int], ...] = ()  # Memory set aside for idle workers.
     max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
     pools: PoolSpec = _MAIN_POOL_ONLY
     has_encoder: bool = False  # For images, on the stage with the embedding.
@@ -46,6 +58,19 @@ class Plan:
     @property
     def node_ids(self) -> set[str]:
         return {stage.device.node.id for stage in self.stages}
+
+    @property
+    def spare_nodes(self) -> set[str]:
+        return {holding.memories[0].node_id for holding in self.spares}
+
+    @property
+    def mirrors(self) -> list[Holding[int]]:
+        return [stage.mirrored_on(stage.mirror) for stage in self.stages if stage.mirror]
+
+    @property
+    def holdings(self) -> list[Holding[int]]:
+        of_stages = (holding for stage in self.stages for holding in stage.holdings)
+        return [*of_stages, *self.spares, *self.mirrors]
 
     @property
     def addresses(self) -> set[str]:
@@ -65,23 +90,35 @@ class Plan:
     def kv_tokens(self) -> int:
         return self.kv_blocks * BLOCK_TOKENS
 
-    def steps_s(self, costs: Costs) -> list[float]:
-        """Each stage's time for another step than the planned one."""
+    def loads(self, costs: Costs, nodes: Iterable[Node] = ()) -> list[StageLoad]:
+        """Each stage's for another step than the planned one, at the speeds that `nodes` have."""
+        speeds, loads = {node.id: node.best_speed for node in nodes}, []
+        for index, device in enumerate(stage.device for stage in self.stages):
+            if speed := speeds.get(device.node.id):
+                device = replace(device, speed=speed.scaled(device.share))
+            loads.append(costs.of_stage(device, self.ranges, index))
+        return loads
+
+    def filled(self, holdings: Iterable[Holding[int]], blocks: int) -> list[Holding[int]]:
+        """With the KV of `blocks` counted as fixed, so that two plans' holdings can be added."""
         return [
-            costs.of_ranges(stage.device, [r for r in self.ranges if r.stage == index]).step_s
-            for index, stage in enumerate(self.stages)
+            Holding(memories, fixed_bytes + self._pool_bytes(blocks, *token_bytes), NO_KV)
+            for memories, fixed_bytes, token_bytes in holdings
         ]
 
     def kv_bytes(self, stage: int, blocks: int | None = None) -> int:
         """One rank's part of both pools, or at most what `blocks` in use would take of them."""
-        tokens = self.kv_tokens if blocks is None else blocks * BLOCK_TOKENS
-        main, window = self.stages[stage].load.token_bytes
+        blocks = self.kv_blocks if blocks is None else blocks
+        return self._pool_bytes(blocks, *self.stages[stage].load.token_bytes)
+
+    def _pool_bytes(self, blocks: int, main: int, window: int) -> int:
+        tokens = blocks * BLOCK_TOKENS
         return tokens * main + min(tokens, self.pools.window_tokens(self.kv_tokens)) * window
 
-    def mirror_bytes(self, stage: int, blocks: int | None = None) -> int:
+    def mirror_bytes(self, stage: int) -> int:
         """Of all its ranks."""
         own = self.stages[stage]
-        size = self.kv_bytes(stage, blocks) + own.load.state_bytes
+        size = self.kv_bytes(stage) + own.load.state_bytes
         return own.device.ranks * size if own.mirror else 0
 
     def layers_of(self, stage: int) -> list[tuple[int, int]]:
@@ -106,9 +143,9 @@ class Plan:
             return f"layers {', '.join(spans)} on {addresses[0]}"
         return "layers " + ", ".join(f"{s} on {a}" for s, a in zip(spans, addresses, strict=True))
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, JsonValue]]:
         """`stages` as `/v1/pipeline` gives them. Memory and time are the whole stage's."""
-        entries = []
+        entries = list[dict[str, JsonValue]]()
         for part in self.ranges:
             stage = self.stages[part.stage]
             device, load = stage.device, stage.load
@@ -129,7 +166,7 @@ class Plan:
                     "weight_bytes": load.weight_bytes - load.state_bytes,
                     "kv_bytes": self.kv_bytes(part.stage) + load.state_bytes,
                     "kv_capacity_tokens": stage.kv_capacity_tokens,
-                    "mirror_address": stage.mirror and stage.mirror.address,
+                    "mirror_address": stage.mirror.address if stage.mirror else None,
                     "mirror_bytes": self.mirror_bytes(part.stage),
                     "paged_bytes": stage.paged_bytes,
                     "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,

@@ -48,7 +48,7 @@ class DraftHost:
 
     async def start(self, chain: Chain) -> None:
         executor, host, draft = self._supervisor.executor, chain.first.worker, self._draft
-        device = replace(host.device, node=replace(host.device.node, gpus=0))
+        device = replace(host.device, memories=(host.device.node.host,))
         threads, timeout_s = device.threads, self._settings.stage_timeout
         if host.device.is_gpu:
             threads = max(1, min(device.node.cores, _THREADS_BESIDE_A_GPU))

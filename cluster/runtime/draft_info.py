@@ -9,12 +9,8 @@ from cluster.errors import ConfigError, ModelError
 from cluster.plan.choosing.planner import context_length
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
-from cluster.plan.devices import WORKER_BYTES, Device
-from cluster.plan.nodes import Node
+from cluster.plan.devices import ANY_CPU, WORKER_BYTES
 from cluster.plan.splits.split import LayerRange
-
-_ANY_NODE = Node("any", "any", cores=1, memory_bytes=0)
-_ANY_CPU = Device(_ANY_NODE, 1, 1, 1.0, 0, _ANY_NODE.best_speed, ("any", 0))
 
 
 class DraftInfo(NamedTuple):
@@ -26,7 +22,7 @@ class DraftInfo(NamedTuple):
     @property
     def memory_bytes(self) -> int:
         everything = LayerRange(0, 0, len(self.description.layers))
-        load = Costs(self.description, "auto").of_ranges(_ANY_CPU, [everything])
+        load = Costs(self.description, "auto").of_ranges(ANY_CPU, [everything])
         return WORKER_BYTES + load.weight_bytes + self.context * sum(load.token_bytes)
 
 

@@ -22,7 +22,10 @@ class Machine:
     ):
         self._random, own_speed = random, Speed(1e10, 1e12).scaled(speed)
         self.node = Node(name, name, 2, int(memory_gb * GB), own_speed, gpus)
-        self.node = replace(self.node, host_memory_bytes=8 * GB * bool(gpus))
+        if gpus:
+            self.node = replace(
+                self.node, memory_bytes=8 * GB, gpu_memory_bytes=int(memory_gb * GB)
+            )
         self.mirror_delay_s = 0
         self.speed, self.has_firewall = speed, has_firewall
         self.gate = Gate()  # Closed while it is cut off, and for good once it has lost power.

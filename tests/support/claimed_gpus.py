@@ -23,7 +23,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 class ClaimingProbe(Probe):
     def resources(self):
-        return Resources(2, 8 << 30, "a claimed GPU")
+        return Resources(2, 0, "a claimed GPU", 8 << 30)
 
 
 class ClaimingWorker(StageWorker):

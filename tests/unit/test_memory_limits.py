@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cluster.plan.devices import USABLE_MEMORY
-from cluster.plan.nodes import GB
+from cluster.plan.nodes import GB, USABLE_MEMORY
 from cluster.runtime.nodes import cgroups
 from cluster.runtime.nodes.probe import cpu_resources
 from cluster.runtime.ray_env import compat

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from cluster.errors import CapacityError
-from cluster.plan.devices import USABLE_MEMORY, WORKER_BYTES
-from cluster.plan.nodes import GB, Link
+from cluster.plan.devices import WORKER_BYTES
+from cluster.plan.nodes import GB, USABLE_MEMORY, Link
 from tests.unit.test_planner import model_of, node, plan
 
 MODEL = model_of([10**8] * 12)  # 2.4 GB.
@@ -43,7 +43,7 @@ def test_a_slow_link_turns_auto_off_but_not_on():
 
 def test_only_on_shrinks_a_gpus_pool_to_what_the_host_can_hold_or_refuses():
     def gpus(host_gb):
-        return [node(name, 24, gpus=1, host_memory_bytes=int(host_gb * GB)) for name in "ab"]
+        return [node(name, 24, gpus=1, host_gb=host_gb) for name in "ab"]
 
     roomy, auto = (plan(MODEL, gpus(size), stages=2) for size in (64, 0.1))
     assert not roomy.why_no_mirror and "has memory to mirror" in auto.why_no_mirror

@@ -59,12 +59,12 @@ def test_an_illegal_split_is_refused_with_the_legal_cuts(settings, message):
 
 
 def test_shared_kv_is_counted_once():
-    assert load([DENSE, SHARING]).kv_bytes_per_token == load([DENSE]).kv_bytes_per_token
+    assert load([DENSE, SHARING]).token_bytes[0] == load([DENSE]).token_bytes[0]
 
 
 def test_state_is_counted_for_each_request_that_may_run():
     held = load([RECURRENT], max_num_seqs=10)
-    assert (held.weight_bytes, held.kv_bytes_per_token) == (2 * 10**7 + 14 * 10**6, 0)
+    assert (held.weight_bytes, held.token_bytes[0]) == (2 * 10**7 + 14 * 10**6, 0)
     with pytest.raises(CapacityError, match=r"recurrent state.*--max-num-seqs"):
         load([replace(RECURRENT, state_bytes=GB)], max_num_seqs=10)
 
@@ -77,9 +77,8 @@ def test_all_experts_take_memory_and_the_chosen_ones_take_time():
 
 def test_a_wider_boundary_costs_both_ends_of_its_link():
     narrow, wide = (plan([DENSE, replace(DENSE, extra_inputs=n)], stages=2) for n in (0, 9000))
-    assert all(
-        a.load.link_s < b.load.link_s for a, b in zip(narrow.stages, wide.stages, strict=True)
-    )
+    for a, b in zip(narrow.stages, wide.stages, strict=True):
+        assert a.load.compute_s == b.load.compute_s and a.load.step_s < b.load.step_s
 
 
 def test_the_description_follows_the_config(tmp_path):
@@ -101,7 +100,7 @@ def test_eos_ids_of_a_multimodal_config(tmp_path, outer, right):
     assert Defaults.read(tmp_path, tokenizer_eos=9).eos_ids == right
 
 
-BIG = [Node("big", "10.0.0.1", cores=8, memory_bytes=2000 * GB, gpus=1)]
+BIG = [Node("big", "10.0.0.1", cores=8, memory_bytes=0, gpus=1, gpu_memory_bytes=2000 * GB)]
 LATENT = replace(DENSE, attention=AttentionShape(128, 1, 576, 0.1, latent=512))
 GPT_OSS = [replace(DENSE, attention=AttentionShape(64, 8, 64, 0.1, window)) for window in (128, 0)]
 GEMMA = [replace(DENSE, attention=AttentionShape(32, 16, 256, 0.1, 1024))] * 5
@@ -162,7 +161,7 @@ def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for():
 @pytest.mark.parametrize(("gpu_gb", "uses_cpu"), [(10, False), (4, True)])
 def test_a_cpu_is_not_added_for_the_last_part_of_a_context(gpu_gb, uses_cpu):
     gpu, cpu = (
-        replace(BIG[0], memory_bytes=gpu_gb * GB),
+        replace(BIG[0], gpu_memory_bytes=gpu_gb * GB),
         Node("cpu", "10.0.0.2", cores=8, memory_bytes=99 * GB),
     )
     chosen, used = plan_with_longest_context(

@@ -33,7 +33,10 @@ def model_of(sizes, head=10**7):
     return ModelDescription(layers, head, head, head, 2, 512, 20_000, 1024, {2: halves})
 
 
-def node(name, memory_gb=100, speed=1.0, cores=1, **rest):
+def node(name, memory_gb=100, speed=1.0, cores=1, host_gb=0, **rest):
+    """With `gpus`, `memory_gb` is each one's."""
+    if rest.get("gpus"):
+        memory_gb, rest["gpu_memory_bytes"] = host_gb, int(memory_gb * GB)
     return Node(name, name, cores, int(memory_gb * GB), Speed(1e10, 1e11).scaled(speed), **rest)
 
 
@@ -52,9 +55,7 @@ def brute_force(model, orders, key=None):
         for cuts in combinations(range(1, layers), len(order) - 1):
             spans = zip(order, pairwise((0, *cuts, layers)), strict=True)
             loads = [(d, costs.of_ranges(d, [LayerRange(0, *span)])) for d, span in spans]
-            if all(
-                x.weight_bytes + 1024 * x.kv_bytes_per_token <= d.memory_bytes for d, x in loads
-            ):
+            if all(x.weight_bytes + 1024 * x.token_bytes[0] <= d.memory_bytes for d, x in loads):
                 steps = [load.step_s for _, load in loads]
                 times.append((max(steps), sum(steps)))
     return min(times, key=key, default=(None, None))
@@ -143,7 +144,7 @@ def test_stages_on_one_machine_share_one_memory_budget():
     model, machine = model_of([10**8] * 20, head=1), node("a", 6, cores=2)
     result = plan(model, [machine], layers=[19, 1], kv_mirror="off")
     used = sum(
-        s.load.weight_bytes + s.load.kv_bytes_per_token * result.kv_tokens for s in result.stages
+        s.load.weight_bytes + s.load.token_bytes[0] * result.kv_tokens for s in result.stages
     )
     assert 0.99 * 4.4 * GB < used <= 4.4 * GB  # Nine tenths, less what two workers take.
 

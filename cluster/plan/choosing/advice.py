@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, ConfigError
@@ -29,7 +29,8 @@ def rates(model: ModelDescription, plan: Plan, settings: PipelineSettings) -> Ra
     context = min(CONTEXT, context_length(model, settings), plan.kv_tokens)
 
     def steps(requests: float) -> list[float]:
-        return plan.steps_s(Costs(model, settings.model.dtype, 1, requests, context, 0))
+        costs = Costs(model, settings.model.dtype, 1, requests, context, 0)
+        return [load.step_s for load in plan.loads(costs)]
 
     streams = min(plan.max_seqs, plan.kv_tokens // context)
     batches = min(streams, len(plan.stages))  # In flight. Each waits for its own last tokens.
@@ -47,7 +48,7 @@ def better_options(
     """By flag. `rounded` has the model under each value of `quantize` that is open to it."""
     now, better = rates(model, plan, settings), {}
     for key, value in _options(model, rounded, settings):
-        changed, other = settings.updated(**{key: value}), rounded.get(value, model)
+        changed, other = settings.updated(**{key: value}), rounded.get(str(value), model)
         with contextlib.suppress(CapacityError, ConfigError):
             alternative = plan_pipeline(other, nodes, changed)
             then = rates(other, alternative, changed)
@@ -61,7 +62,7 @@ def better_options(
 
 def _options(
     model: ModelDescription, rounded: Mapping[str, ModelDescription], settings: PipelineSettings
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[str, str | int]]:
     yield from (("quantize", kind) for kind in rounded)
     if context_length(model, settings) > _SHORT_CONTEXT and not settings.cache.kv_cache_tokens:
         yield "max_model_len", _SHORT_CONTEXT

@@ -3,16 +3,14 @@
 from collections import defaultdict
 from dataclasses import replace
 
-import numpy as np
-
 from cluster.errors import CapacityError
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import STEP_REQUESTS
+from cluster.plan.memory import NO_KV, Account, Holding
 from cluster.plan.nodes import GB, Node
 from cluster.plan.plan import Plan
 
 MIRROR_PROCESS_BYTES = GB // 10
-HOST_SHARE = 0.5  # Of a GPU node's own memory. The rest is for its workers, and for moves.
 _LINK_SHARE = 0.5  # A mirror copies for at most this share of the time.
 
 
@@ -24,27 +22,14 @@ def with_mirrors(plan: Plan, setting: str) -> Plan:
     if setting == "off":
         return replace(plan, why_no_mirror="kv_mirror is off")
     nodes = {stage.device.node.id: stage.device.node for stage in plan.stages}
-    room, token_bytes = _room(plan), defaultdict[str, np.ndarray](lambda: np.zeros(2, np.int64))
-    for stage in plan.stages:
-        if not stage.device.is_gpu:
-            token_bytes[stage.device.node.id] += stage.device.ranks * np.array(
-                stage.load.token_bytes
-            )
+    account, hosts = _account(plan), list(nodes.values())
     stages, capacities = list(plan.stages), dict[str, int]()
     for index, stage in sorted(enumerate(stages), key=lambda pair: -sum(pair[1].load.token_bytes)):
-        own = stage.device.ranks * np.array(stage.load.token_bytes)
-        fixed = stage.device.ranks * stage.load.state_bytes
-        options = {
-            node_id: int(
-                plan.pools.tokens_within(room[node_id] - fixed, *token_bytes[node_id] + own)
-            )
-            for node_id in nodes
-            if node_id != stage.device.node.id or len(nodes) == 1
-        }
-        host = max(options, key=options.__getitem__)
-        room[host] -= fixed
-        token_bytes[host] += own
-        stages[index], capacities[host] = replace(stage, mirror=nodes[host]), options[host]
+        others = [node for node in hosts if node.id != stage.device.node.id] or hosts
+        options = {node.id: account.tokens_beside(stage.mirrored_on(node)) for node in others}
+        host = nodes[max(options, key=options.__getitem__)]
+        account.add(stage.mirrored_on(host))
+        stages[index], capacities[host.id] = replace(stage, mirror=host), options[host.id]
 
     mirrored = replace(plan, stages=tuple(stages))
     for node_id, tokens in capacities.items():
@@ -63,17 +48,13 @@ def with_mirrors(plan: Plan, setting: str) -> Plan:
     return replace(mirrored, kv_blocks=min(plan.kv_blocks, most), most_blocks=most)
 
 
-def _room(plan: Plan) -> dict[str, int]:
-    """By node, the bytes for a mirror and, on a CPU, for the node's own KV."""
-    room = defaultdict[str, int](lambda: -MIRROR_PROCESS_BYTES)
-    for stage in plan.stages:
-        if (device := stage.device).is_gpu:
-            room[device.node.id] = int(HOST_SHARE * device.node.host_memory_bytes)
-        else:
-            main, window = stage.load.token_bytes
-            own = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
-            room[device.node.id] += device.ranks * own
-    return room
+def _account(plan: Plan) -> Account:
+    """A CPU node's KV gives up only whole tokens, so the bytes that they leave count as taken."""
+    account = Account(plan.pools, plan.holdings)
+    on_cpus = {s.device.node.host: s.kv_capacity_tokens for s in plan.stages if not s.device.is_gpu}
+    for host, tokens in on_cpus.items():
+        account.add(Holding((host,), MIRROR_PROCESS_BYTES + account.left(host, tokens), NO_KV))
+    return account
 
 
 def _slow_node(plan: Plan) -> Node | None:

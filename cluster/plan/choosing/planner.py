@@ -1,11 +1,12 @@
 """Choose the devices, their order and the cuts that make the slowest stage fastest."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
-from cluster.cache_spec import PoolSpec
+from cluster.cache_spec import PoolSpec, Size
 from cluster.config import PipelineSettings
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.errors import CapacityError, ConfigError
@@ -14,9 +15,19 @@ from cluster.plan.choosing import objectives, search
 from cluster.plan.choosing.mirror import with_mirrors
 from cluster.plan.choosing.pools import pool_spec
 from cluster.plan.choosing.shortfall import explain_shortfall
-from cluster.plan.costs import Costs, Load
+from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
-from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates
+from cluster.plan.devices import (
+    WORKER_BYTES,
+    Candidates,
+    Device,
+    Load,
+    LoadTable,
+    Seconds,
+    StageLoad,
+    candidates,
+)
+from cluster.plan.memory import NO_KV, Account, Holding
 from cluster.plan.nodes import Node, share_of_replica
 from cluster.plan.plan import Plan, PlannedStage
 from cluster.plan.splits.schedule import PipelineSchedule
@@ -138,8 +149,10 @@ class _Planner:
         self, model: ModelDescription, settings: PipelineSettings, offer: Candidates
     ) -> None:
         self._settings, self._offer, self._devices = settings, offer, offer.devices
+        self._kinds = [device.kind for device in offer.devices]
+        self._by_kind = dict(zip(self._kinds, offer.devices, strict=True))
         self._model, self._for_latency = model, settings.cluster.optimize == "latency"
-        self._one_pool = len({device.pool for device in offer.devices}) == 1
+        self._one_memory = len({device.memories[0] for device in offer.devices}) == 1
         length = context_length(model, settings)
         # KV for one request of full length is required. More helps, up to `max_num_seqs` of them.
         self._least = blocks_for(settings.cache.kv_cache_tokens or length) * BLOCK_TOKENS
@@ -154,23 +167,24 @@ class _Planner:
         else:
             order, ranges = self._order_and_cuts()
         devices = [self._devices[index] for index in order]
-        loads = [self._load(device, ranges, stage) for stage, device in enumerate(devices)]
+        loads = [self._costs.of_stage(device, ranges, i) for i, device in enumerate(devices)]
+        holdings = [device.holdings(load) for device, load in zip(devices, loads, strict=True)]
         pools = self._pools_on(devices)
-        capacities = _capacities(devices, loads, pools)
+        account = Account(pools, (holding for own in holdings for holding in own))
+        capacities = [
+            min(account.tokens_beside(Holding(holding.memories, 0, NO_KV)) for holding in own)
+            for own in holdings
+        ]
         if min(capacities) < self._least:
-            raise CapacityError(
-                explain_shortfall(self._settings, self._costs, self._devices, devices, loads,
-                                  capacities, self._least, pools)
-            )  # fmt: skip
+            closest = list(map(PlannedStage, devices, loads, capacities))
+            terms = self._settings, self._costs, self._devices, closest, self._least, pools
+            raise CapacityError(explain_shortfall(*terms))
         # A spare takes its memory from the KV pool. A node too small for both gets no spare.
-        beside_spares = _capacities(
-            devices, loads, pools, self._settings.cluster.spares * WORKER_BYTES
-        )
-        spare_nodes = set()
+        spares, spare_bytes = {}, self._settings.cluster.spares * WORKER_BYTES
         for stage, device in enumerate(devices):
-            if not device.is_gpu and beside_spares[stage] >= self._least:
-                capacities[stage] = beside_spares[stage]
-                spare_nodes.add(device.node.id)
+            spare = Holding(device.memories[:1], spare_bytes, NO_KV)
+            if not device.is_gpu and (tokens := account.tokens_beside(spare)) >= self._least:
+                capacities[stage], spares[device.node.id] = min(capacities[stage], tokens), spare
         most = self._most_tokens(devices)
         if not any(device.is_gpu for device in devices):
             most = min(most, self._useful_on_cpus(loads))
@@ -181,7 +195,7 @@ class _Planner:
             self._least // BLOCK_TOKENS,
             most // BLOCK_TOKENS,
             tuple(device for index, device in enumerate(self._devices) if index not in order),
-            frozenset(spare_nodes),
+            tuple(spares.values()),
             self._max_seqs(devices),
             pools,
             bool(self._model.encoder),
@@ -204,7 +218,7 @@ class _Planner:
         is_given = self._settings.cache.kv_cache_tokens
         return self._least * (1 if is_given else self._max_seqs(devices))
 
-    def _useful_on_cpus(self, loads: Sequence[Load]) -> int:
+    def _useful_on_cpus(self, loads: Sequence[StageLoad]) -> int:
         """Once a step reads far more KV than weights, more requests at once add no throughput."""
         token_bytes = max(1, sum(sum(load.token_bytes) for load in loads))
         return max(
@@ -213,17 +227,17 @@ class _Planner:
             _SHORT_REQUEST * self._settings.scheduler.max_seqs,
         )
 
-    def _load(self, device: Device, ranges: Sequence[LayerRange], stage: int) -> Load:
-        return self._costs.of_ranges(device, [part for part in ranges if part.stage == stage])
-
-    def _cost(self, device: Device, load: Load) -> np.ndarray:
-        kv_bytes = self._pools.nbytes(self._least, *load.token_bytes)
-        overflow = load.weight_bytes + kv_bytes - self._room(device)
+    def _cost(self, device: Device, load: Load[Size, Seconds]) -> np.ndarray:
+        overflows = (
+            self._pools.nbytes(self._least, *holding.token_bytes) - self._room(holding)
+            for holding in device.holdings(load)
+        )
+        overflow = reduce(np.maximum, overflows)
         return np.where(overflow > 0, _UNFIT_S + overflow, load.step_s)
 
-    def _room(self, device: Device) -> float:
+    def _room(self, holding: Holding[Size]) -> Size | int:
         # Where all stages draw on one memory, the cuts cannot change whether they fit.
-        return _ANY_BYTES if self._one_pool else device.memory_bytes
+        return _ANY_BYTES if self._one_memory else holding.room
 
     def _best_order(self, score: search.Score, count: int) -> search.Order:
         indices = range(len(self._devices))
@@ -234,30 +248,28 @@ class _Planner:
         for merit in (lambda d: d.speed.bytes_per_s, lambda d: d.memory_bytes):
             ranked = sorted(indices, key=lambda index: -merit(self._devices[index]))
             guesses.append((*ranked[1:count], ranked[0], *ranked[count:]))
-        return search.best_order(score, list(map(_kind, self._devices)), count, guesses)
+        return search.best_order(score, self._kinds, count, guesses)
 
     def _order_for(self, ranges: Sequence[LayerRange], count: int) -> search.Order:
         costs = {
-            (stage, kind): float(self._cost(device, self._load(device, ranges, stage)))
-            for kind, device in {_kind(device): device for device in self._devices}.items()
+            (stage, kind): float(self._cost(device, self._costs.of_stage(device, ranges, stage)))
+            for kind, device in self._by_kind.items()
             for stage in range(count)
         }
-        kinds = list(map(_kind, self._devices))
 
         def slowest_first(order: search.Order) -> list[float]:
-            steps = sorted((costs[stage, kinds[i]] for stage, i in enumerate(order)), reverse=True)
+            steps = sorted((costs[at, self._kinds[i]] for at, i in enumerate(order)), reverse=True)
             return [sum(steps)] if self._for_latency else steps
 
         return self._best_order(slowest_first, count)
 
     def _order_and_cuts(self) -> tuple[search.Order, list[LayerRange]]:
         may_skip, devices = self._offer.stages is None, self._devices
-        by_kind = {_kind(device): device for device in devices}
-        loads = {kind: self._costs.of_every_range(device) for kind, device in by_kind.items()}
+        loads = {kind: self._costs.of_every_range(device) for kind, device in self._by_kind.items()}
         barred = np.array(
             [0 if layer.can_begin_range else np.inf for layer in self._model.layers] + [0]
         )
-        times = [search.table(self._cost(d, loads[_kind(d)]) + barred, may_skip) for d in devices]
+        times = [search.table(self._cost(d, loads[d.kind]) + barred, may_skip) for d in devices]
         combine = np.add if self._for_latency else np.maximum
         order = self._best_order(
             lambda order: search.least([times[index] for index in order], combine),
@@ -268,7 +280,7 @@ class _Planner:
             tables, taken = [times[i] for i in order], [devices[i] for i in order]
             slowest, cuts = search.best_cuts(tables)
             if slowest < _UNFIT_S:
-                cuts = self._cuts(taken, tables, [loads[_kind(device)] for device in taken])
+                cuts = self._cuts(taken, tables, [loads[device.kind] for device in taken])
             return (
                 objectives.trade_off(tables, cuts) if slowest < _UNFIT_S else np.inf,
                 tuple(order[position] for position, _, _ in cuts),
@@ -284,37 +296,17 @@ class _Planner:
         return order, ranges
 
     def _cuts(
-        self, devices: Sequence[Device], times: objectives.Tables, loads: Sequence[Load]
+        self, devices: Sequence[Device], times: objectives.Tables, loads: Sequence[LoadTable]
     ) -> list[search.Cut]:
         if self._for_latency:
             return objectives.for_latency(times)
-        kv_tokens = [
-            np.clip(
-                self._pools.tokens_within(
-                    self._room(device) - load.weight_bytes, *load.token_bytes
-                ),
-                1,
-                self._most_tokens(devices),
+        kv_tokens, most = [], self._most_tokens(devices)
+        for device, load in zip(devices, loads, strict=True):
+            each = (
+                self._pools.tokens_within(self._room(holding), *holding.token_bytes)
+                for holding in device.holdings(load)
             )
-            for device, load in zip(devices, loads, strict=True)
-        ]
+            kv_tokens.append(np.clip(reduce(np.minimum, each), 1, most))
         # A GPU's memory is scarce enough to be worth a little speed.
         tie = objectives.NEAR_TIE if all(device.is_gpu for device in devices) else objectives.TIE
         return objectives.for_throughput(times, kv_tokens, tie)
-
-
-def _kind(device: Device) -> Hashable:
-    return device.ranks, device.is_gpu, device.memory_bytes, device.speed, device.node.link
-
-
-def _capacities(
-    devices: Sequence[Device], loads: Sequence[Load], pools: PoolSpec, aside: int = 0
-) -> list[int]:
-    """Tokens of KV that fit beside each stage's weights. Below zero, the weights do not."""
-    capacities = []
-    for device in devices:
-        sharing = [pair for pair in zip(devices, loads, strict=True) if pair[0].pool == device.pool]
-        room = sum(d.ranks * (d.memory_bytes - load.weight_bytes) for d, load in sharing)
-        token_bytes = sum(d.ranks * np.array(load.token_bytes) for d, load in sharing)
-        capacities.append(int(pools.tokens_within(room - aside, *np.array(token_bytes))))
-    return capacities

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from cluster.cache_spec import PoolSpec
 from cluster.config import PipelineSettings
 from cluster.messages import BLOCK_TOKENS
-from cluster.plan.costs import Costs, Load
+from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
 from cluster.plan.devices import Device
 from cluster.plan.nodes import GB
+from cluster.plan.plan import PlannedStage
 
 _ROUNDED_BITS = {"int8": 8.25, "int4": 4.6}  # For each weight of a layer, near enough for advice.
 
@@ -22,18 +23,14 @@ def explain_shortfall(
     settings: PipelineSettings,
     costs: Costs,
     offered: Sequence[Device],
-    devices: Sequence[Device],
-    loads: Sequence[Load],
-    capacities: Sequence[int],
+    closest: Sequence[PlannedStage],
     floor_tokens: int,
     pools: PoolSpec,
 ) -> str:
-    """`devices`, `loads` and `capacities` describe the split that came closest."""
-    stages = list(zip(devices, loads, strict=True))
-    weights = sum(device.ranks * load.weight_bytes for device, load in stages)
-    kv = sum(
-        device.ranks * pools.nbytes(floor_tokens, *load.token_bytes) for device, load in stages
-    )
+    """`closest` is the split that came closest to fitting."""
+    devices = [stage.device for stage in closest]
+    weights = sum(s.device.ranks * s.load.weight_bytes for s in closest)
+    kv = sum(s.device.ranks * pools.nbytes(floor_tokens, *s.load.token_bytes) for s in closest)
     usable = offered if settings.split.stage_count is None else devices
     free = sum(device.ranks * max(0, device.memory_bytes) for device in usable)
     fixed = "weights and recurrent state" if costs.model.has_state else "weights"
@@ -45,15 +42,15 @@ def explain_shortfall(
         text += f", so it is {size(short)} short"
     else:
         overflows = [
-            load.weight_bytes + pools.nbytes(floor_tokens, *load.token_bytes) - device.memory_bytes
-            for device, load in stages
+            max(pools.nbytes(floor_tokens, *held.token_bytes) - held.room for held in s.holdings)
+            for s in closest
         ]
         stage = overflows.index(short := max(overflows))
         address = devices[stage].node.address
         text += f", but stage {stage} on {address} is {size(short)} short"
 
     remedies = []
-    if (tokens := min(capacities) // BLOCK_TOKENS * BLOCK_TOKENS) > 0:
+    if (tokens := min(s.kv_capacity_tokens for s in closest) // BLOCK_TOKENS * BLOCK_TOKENS) > 0:
         flag = "kv-cache-tokens" if settings.cache.kv_cache_tokens else "max-model-len"
         remedies.append(f"--{flag} {tokens}")
         if costs.model.kv_dtype != "int8" and short < kv / 3:

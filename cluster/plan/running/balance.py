@@ -6,18 +6,16 @@ from dataclasses import replace
 from statistics import median
 
 from cluster.config import PipelineSettings
-from cluster.plan.costs import Costs, Load
+from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
-from cluster.plan.devices import Device
-from cluster.plan.nodes import Node, Speed
+from cluster.plan.devices import ANY_CPU
+from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.running.steps import Sample
 from cluster.plan.splits.split import LayerRange
 
 _FIXED_SHARE = 0.1  # Any step may cost a stage as much as this share of the model's layers.
 _CLEARLY = 1.5
-_ANY_NODE = Node("any", "any", 1, 0)
-_YARDSTICK = Device(_ANY_NODE, 1, 1, 1, 0, Speed.typical(4, gpu=False), ("any", -1))
 
 
 def rated(plan: Plan, samples: Sequence[Sample], nodes: Sequence[Node]) -> list[Node]:
@@ -52,7 +50,7 @@ def _slowdowns(plan: Plan, sample: Sample, nodes: Sequence[Node]) -> dict[str, f
 
     So a node has the benefit of that doubt, unless it is the one that the others wait for.
     """
-    measured, loads = _by_node(plan, sample), _loads(sample.costs, plan, nodes)
+    measured, loads = _by_node(plan, sample), plan.loads(sample.costs, nodes)
 
     def assuming(fixed_layers: float) -> dict[str, float]:
         predicted = defaultdict[str, float](float)
@@ -87,13 +85,13 @@ def predicted_s(
     costs: Costs, plan: Plan, nodes: Sequence[Node], settings: PipelineSettings
 ) -> float:
     """For a step, at what is optimized and at the speeds of `nodes`."""
-    steps = [load.step_s for load in _loads(costs, plan, nodes)]
-    return float(sum(steps) if settings.cluster.optimize == "latency" else max(steps))
+    steps = [load.step_s for load in plan.loads(costs, nodes)]
+    return sum(steps) if settings.cluster.optimize == "latency" else max(steps)
 
 
 def _work(sample: Sample) -> float:
     whole = LayerRange(0, 0, len(sample.costs.model.layers))
-    return float(sample.costs.of_ranges(_YARDSTICK, [whole]).compute_s)
+    return sample.costs.of_ranges(ANY_CPU, [whole]).compute_s
 
 
 def _by_node(plan: Plan, sample: Sample) -> dict[str, float]:
@@ -101,16 +99,6 @@ def _by_node(plan: Plan, sample: Sample) -> dict[str, float]:
     for part, seconds in zip(plan.ranges, sample.seconds, strict=True):
         found[plan.stages[part.stage].device.node.id] += seconds
     return found
-
-
-def _loads(costs: Costs, plan: Plan, nodes: Sequence[Node]) -> list[Load]:
-    """Each stage's, at the speeds of `nodes`."""
-    speeds, loads = {node.id: node.best_speed for node in nodes}, []
-    for index, stage in enumerate(plan.stages):
-        speed = speeds[stage.device.node.id].scaled(stage.device.share)
-        ranges = [part for part in plan.ranges if part.stage == index]
-        loads.append(costs.of_ranges(replace(stage.device, speed=speed), ranges))
-    return loads
 
 
 def gain(

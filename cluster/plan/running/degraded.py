@@ -7,11 +7,11 @@ from dataclasses import replace
 from cluster.config import PipelineSettings
 from cluster.config.split import NO_CUTS
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan.choosing.mirror import HOST_SHARE
 from cluster.plan.choosing.planner import context_length, plan_pipeline
 from cluster.plan.choosing.shortfall import size
 from cluster.plan.description import ModelDescription
-from cluster.plan.devices import USABLE_MEMORY
+from cluster.plan.devices import devices_of
+from cluster.plan.memory import Account
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan, PlannedStage
 from cluster.plan.running.replan import replan
@@ -65,7 +65,7 @@ def labelled(plan: Plan, usual: Plan) -> Plan:
 
 def _host_of(node: Node) -> Node:
     """A GPU node's own processor, less a core for each GPU's worker."""
-    memory = int(HOST_SHARE * node.host_memory_bytes)
+    memory = node.host.part_bytes
     return replace(node, gpus=0, cores=node.cores - node.gpus, memory_bytes=memory, speed=None)
 
 
@@ -76,18 +76,16 @@ def _with_memory(node: Node, times: float) -> Node:
 def _within(plan: Plan, nodes: Sequence[Node]) -> Plan:
     """The same plan in the nodes' true memory, with the rest of the weights paged."""
     true, stages = {node.id: node for node in nodes if not node.gpus}, list[PlannedStage]()
-    for index, stage in enumerate(plan.stages):
-        if (device := stage.device).is_gpu:
+    for stage in plan.stages:
+        if stage.device.is_gpu:
             stages.append(replace(stage, mirror=None))
             continue
-        node, weights = true[device.node.id], stage.load.weight_bytes - stage.load.state_bytes
-        memory = device.memory_bytes - USABLE_MEMORY * (
-            device.node.memory_bytes - node.memory_bytes
-        )
-        room = memory - plan.kv_bytes(index) - stage.load.state_bytes
-        paged = weights - room + _PAGE_CACHE_SHARE * memory if weights > room else 0
-        if paged > weights:
+        node, load = true[stage.device.node.id], stage.load
+        [device] = devices_of(node, [1])
+        held = plan.filled(device.holdings(load), plan.kv_blocks)
+        short = -Account(plan.pools, held).left(node.host)
+        paged = short + _PAGE_CACHE_SHARE * device.memory_bytes if short > 0 else 0
+        if paged > load.weight_bytes - load.state_bytes:
             raise CapacityError(f"node {node.address} has no room for the KV")
-        device = replace(device, node=node, memory_bytes=int(memory))
-        stages.append(PlannedStage(device, stage.load, plan.kv_tokens, paged_bytes=int(paged)))
+        stages.append(PlannedStage(device, load, plan.kv_tokens, paged_bytes=int(paged)))
     return replace(plan, stages=tuple(stages))

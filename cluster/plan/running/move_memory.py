@@ -6,9 +6,12 @@ from collections.abc import Collection, Mapping
 from cluster.config import PipelineSettings
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
-from cluster.plan.devices import USABLE_MEMORY, WORKER_BYTES
+from cluster.plan.devices import Load, StageLoad
+from cluster.plan.memory import NO_KV, Account, Holding, Memory
 from cluster.plan.plan import Place, Plan
 from cluster.plan.splits.split import LayerRange
+
+_NO_LAYERS: StageLoad = Load(0, 0, NO_KV, 0.0, 0.0)
 
 
 def fits_beside(
@@ -26,37 +29,32 @@ def fits_beside(
     A GPU's old pool is freed before the new one is made, and its KV waits on the host.
     """
     weights = Costs(model, settings.model.dtype, state_slots=0)
-    node_bytes, node_gpus = _mirror_bytes(old, touched_blocks), defaultdict[str, float](float)
-    for node_id in old.spare_nodes:
-        node_bytes[node_id] += settings.cluster.spares * WORKER_BYTES
-    for stage, _ in old.places:
-        device, load = old.stages[stage].device, old.stages[stage].load
-        kv_bytes = old.kv_bytes(stage, touched_blocks)
-        resident = load.weight_bytes - old.stages[stage].paged_bytes
-        node_bytes[device.node.id] += WORKER_BYTES + resident + kv_bytes
-        node_gpus[device.node.id] += device.share * device.is_gpu
+    account = Account(new.pools, old.filled(old.holdings, touched_blocks))
+    gpus = defaultdict[str, float](float)
+    for device in (stage.device for stage in old.stages if stage.device.is_gpu):
+        gpus[device.node.id] += device.share * device.ranks
 
     for place in new.places:
-        device, load = new.stages[place[0]].device, new.stages[place[0]].load
-        node, gained, held = device.node, load.weight_bytes, 0
-        if new.stages[place[0]].paged_bytes:
-            return False
+        stage, held, kept = new.stages[place[0]], list[Holding[int]](), _NO_LAYERS
+        device = stage.device
         if (old_stage := reused.get(place)) is not None:
             before = old.stages[old_stage]
-            held = before.load.weight_bytes + old.kv_bytes(old_stage)
+            held = old.filled(before.holdings, old.kv_blocks)
             common = _common(old.layers_of(old_stage), new.layers_of(place[0]))
             if common and before.device.ranks == device.ranks and not before.paged_bytes:
-                gained -= weights.of_ranges(device, common).weight_bytes
-        if device.is_gpu:
-            node_gpus[node.id] += device.share * (place not in reused)
-            if held + gained > device.memory_bytes or node_gpus[node.id] > node.gpus + 1e-6:
+                kept = weights.of_ranges(device, common)
+        gained = new.filled(stage.holdings, 0 if device.is_gpu else used_blocks)
+        if place in reused:
+            gained += [Holding(h.memories, -h.fixed_bytes, NO_KV) for h in device.holdings(kept)]
+        account.add(*_of_rank(gained, place[1]))
+        if device.is_gpu:  # Ray chooses each worker's GPU, so a worker must fit in its own part.
+            node, part_bytes = device.node, device.memories[0].part_bytes
+            gpus[node.id] += device.share * (place not in reused)
+            on_gpu = sum(holding.fixed_bytes for holding in held + gained if holding.is_on_gpus)
+            if on_gpu > part_bytes or gpus[node.id] > node.gpus + 1e-6:
                 return False
-            continue
-        kv_bytes = new.kv_bytes(place[0], used_blocks)
-        node_bytes[node.id] += gained + kv_bytes + WORKER_BYTES * (place not in reused)
-        if node_bytes[node.id] > USABLE_MEMORY * node.memory_bytes:
-            return False
-    return True
+    pages = any(stage.paged_bytes for stage in new.stages)
+    return not pages and all(account.left(host) >= 0 for host in _hosts(new))
 
 
 def blocks_beside(
@@ -66,30 +64,27 @@ def blocks_beside(
 
     The old `holders` have `touched` blocks until then. The new `keepers` copy none.
     """
-    taken, per_block = _mirror_bytes(old, touched), defaultdict[str, float](float)
-    for stage, _ in holders:
-        if not (device := old.stages[stage].device).is_gpu:
-            taken[device.node.id] += old.kv_bytes(stage, touched)
-    nodes = {}
+    account = Account(new.pools, old.filled(old.mirrors, touched))
+    for index, rank in holders:
+        memory = old.stages[index].device.memories[rank]
+        account.add(Holding((memory,), old.kv_bytes(index, touched), NO_KV))
+    block_bytes = defaultdict[Memory, int](int)
     for place in new.places:
-        if not (own := new.stages[place[0]]).device.is_gpu:
-            nodes[node_id := own.device.node.id] = own.device.node
-            taken[node_id] += WORKER_BYTES + own.load.weight_bytes - own.paged_bytes
-            per_block[node_id] += new.kv_bytes(place[0], 1) * (place not in keepers)
-    counts = (
-        (USABLE_MEMORY * node.memory_bytes - taken[node.id]) // per_block[node.id]
-        for node in nodes.values()
-        if per_block[node.id]
-    )
-    return int(min([new.kv_blocks, *counts]))
+        stage = new.stages[place[0]]
+        account.add(*_of_rank(stage.holdings, place[1]))
+        if place not in keepers:
+            block_bytes[stage.device.memories[place[1]]] += new.kv_bytes(place[0], 1)
+    counts = (account.left(host) // block_bytes[host] for host in _hosts(new) if block_bytes[host])
+    return min([new.kv_blocks, *counts])
 
 
-def _mirror_bytes(plan: Plan, blocks: int) -> defaultdict[str, float]:
-    by_node = defaultdict[str, float](float)
-    for index, stage in enumerate(plan.stages):
-        if stage.mirror:
-            by_node[stage.mirror.id] += plan.mirror_bytes(index, blocks)
-    return by_node
+def _of_rank(holdings: list[Holding[int]], rank: int) -> list[Holding[int]]:
+    return [holding._replace(memories=(holding.memories[rank],)) for holding in holdings]
+
+
+def _hosts(plan: Plan) -> set[Memory]:
+    """Those in which its stages hold anything."""
+    return {h.memories[0] for stage in plan.stages for h in stage.holdings if not h.is_on_gpus}
 
 
 def _common(a: list[tuple[int, int]], b: list[tuple[int, int]]) -> list[LayerRange]:

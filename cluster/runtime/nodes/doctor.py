@@ -115,6 +115,7 @@ def _node_reports(
             found["resources"],
             FROM_A_PEER if is_copied else failed.get("check_model", "ok"),
         )
+        free_bytes = resources and (resources.gpu_memory_bytes or resources.memory_bytes)
         ports = {name: entries[node.id][key] for name, key in _RAY_PORTS.items()}
         reports.append(
             {
@@ -124,7 +125,7 @@ def _node_reports(
                 "cpus": node.cores,
                 "gpus": node.gpus,
                 "gpu_name": resources and resources.gpu_name,
-                "free_memory_bytes": resources and resources.memory_bytes,
+                "free_memory_bytes": free_bytes,
                 "instructions": found["instructions"],
                 "interface": found["interface"],
                 "versions": found["versions"] or {},

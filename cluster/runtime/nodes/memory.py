@@ -2,7 +2,7 @@
 
 import psutil
 
-from cluster.plan.devices import USABLE_MEMORY
+from cluster.plan.nodes import USABLE_MEMORY
 from cluster.runtime.nodes import cgroups
 from cluster.runtime.ray_env import compat
 

@@ -23,12 +23,10 @@ _BULK_BYTES, _BULK_CALLS = 90_000, 24  # Small enough for Ray to carry inside th
 
 
 class Resources(NamedTuple):
-    """With GPUs, `memory_bytes` is what the fullest GPU has free."""
-
     cores: int
     memory_bytes: int
     gpu_name: str = ""
-    host_memory_bytes: int = 0
+    gpu_memory_bytes: int = 0  # Of the fullest.
 
 
 def cpu_resources() -> Resources:
@@ -50,8 +48,8 @@ class Probe:
         if torch.cuda.device_count() < len(self._gpus):
             raise RuntimeError("torch cannot use this node's GPUs: try --device cpu")
         free = min(torch.cuda.mem_get_info(index)[0] for index in self._gpus)
-        host = cpu_resources()
-        return Resources(host.cores, free, torch.cuda.get_device_name(0), host.memory_bytes)
+        name = torch.cuda.get_device_name(0)
+        return cpu_resources()._replace(gpu_name=name, gpu_memory_bytes=free)
 
     def prepare(self, threads: int) -> None:
         from cluster.model.backends import microbench

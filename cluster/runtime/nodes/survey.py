@@ -175,16 +175,13 @@ def _own_rank_folders(source: ModelSource) -> list[int]:
 
 
 def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
-    if node.gpus:
-        host = min(real.host_memory_bytes, node.memory_bytes)
-        node = replace(node, gpu_name=real.gpu_name, host_memory_bytes=host)
-        return replace(node, memory_bytes=real.memory_bytes)
-    memory = real.memory_bytes
-    if not is_private([node]) or settings.replicas > 1:  # The node's owner may have set a limit.
+    memory, cores = real.memory_bytes, node.cores
+    is_ours = is_private([node]) and not node.gpus
+    if not is_ours or settings.replicas > 1:  # The node's owner may have set a limit.
         memory = min(memory, node.memory_bytes)
-    if is_private([node]):  # Ray counts the machine's cores, even those we may not run on.
-        node = replace(node, cores=min(node.cores, real.cores))
-    return replace(node, memory_bytes=memory)
+    if is_ours:  # Ray counts the machine's cores, even those we may not run on.
+        cores = min(cores, real.cores)
+    return replace(node, **real._replace(cores=cores, memory_bytes=memory)._asdict())
 
 
 def _timed(nodes: list[Node], actors: list[Any], timeout_s: float) -> list[Node]:

@@ -23,7 +23,8 @@ def planner(folder, config=(), **given):
     model = inspect_model(load_settings(folder, **given)).description
 
     def plan(gpu_gb, **more):
-        nodes = [Node(f"n{i}", f"10.0.0.{i}", 4, int(gpu_gb * GB), gpus=1) for i in range(3)]
+        gpu = {"gpus": 1, "gpu_memory_bytes": int(gpu_gb * GB)}
+        nodes = [Node(f"n{i}", f"10.0.0.{i}", 4, 0, **gpu) for i in range(3)]
         return plan_pipeline(model, nodes, load_settings(folder, **given | more))
 
     return plan
