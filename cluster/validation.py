@@ -3,13 +3,14 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import pydantic
 import yaml
 from pydantic import BeforeValidator, Field, SecretStr
+from pydantic_core import ErrorDetails
 
 from cluster.errors import ConfigError
 
@@ -24,20 +25,20 @@ class Strict(pydantic.BaseModel):
     )
 
 
-def _no_bool(value: Any) -> Any:
+def _no_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> object:
     """Take `10,12` and a lone `10` as well as a list."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int) else value
 
 
-def _fit_for_a_header(value: Any) -> str:
+def _fit_for_a_header(value: object) -> str:
     text = value.get_secret_value() if isinstance(value, SecretStr) else value
     if not isinstance(text, str):  # YAML reads 0123 as the number 83.
         raise ValueError("should be text: put it in quotes")
@@ -57,7 +58,9 @@ Amount = Annotated[float, BeforeValidator(_no_bool), Field(ge=0)]
 Positive = Annotated[Amount, Field(gt=0)]
 
 
-def validated(kind: type[_Model], values: Mapping[str, Any], origin: str | None = None) -> _Model:
+def validated(
+    kind: type[_Model], values: Mapping[str, object], origin: str | None = None
+) -> _Model:
     """Build `kind`, or raise one line that names every bad key."""
     try:
         return kind.model_validate(values)
@@ -66,11 +69,11 @@ def validated(kind: type[_Model], values: Mapping[str, Any], origin: str | None 
         raise ConfigError(f"{origin}: {problems}" if origin else problems) from None
 
 
-def _explain(problem: Any, kind: type[pydantic.BaseModel]) -> str:
+def _explain(problem: ErrorDetails, kind: type[pydantic.BaseModel]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(str(problem["loc"][-1]), _keys(kind), n=1)
-        return f"unknown key '{key}'" + (f" (did you mean '{close[0]}'?)" if close else "")
+        return f"unknown key {key!r}" + (f" (did you mean '{close[0]}'?)" if close else "")
     if problem["type"] == "missing":
         return f"'{key}' is missing"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -88,23 +91,24 @@ def _keys(kind: type[pydantic.BaseModel]) -> set[str]:
 class _Loader(yaml.SafeLoader):
     """Reads dashes in top-level keys as underscores, and refuses a key that comes twice."""
 
-    def scan_plain(self) -> Any:
-        """YAML takes only a plain space for one, so any other joins a key to its value."""
-        token = super().scan_plain()
-        if odd := re.search(r"(^|:)([^\S \t\r\n]|\u200b)|([^\S \t\r\n]|\u200b)$", token.value):
-            character = odd[2] or odd[3]
-            name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
-            problem = f"it has the character {name}: type a plain space"
-            raise yaml.MarkedYAMLError(None, None, problem, token.start_mark)
-        return token
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.buffer = re.sub(r"\B\u200b|\u200b\B", "", self.buffer)  # A space of no width.
 
-    def construct_document(self, node: Any) -> Any:
+    def peek(self, index: int = 0) -> str:
+        """Any space separates, as in text pasted from a page. Inside a value it stays as it is."""
+        character = super().peek(index)
+        return " " if unicodedata.category(character) == "Zs" else character
+
+    def construct_document(self, node: yaml.Node) -> object:
         if isinstance(node, yaml.MappingNode):
             for key, _ in node.value:
                 key.value = key.value.replace("-", "_") if key.id == "scalar" else key.value
         return super().construct_document(node)
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
@@ -113,7 +117,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: str) -> dict[str, Any]:
+def read_yaml(path: str) -> dict[str, object]:
     try:
         content = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
     except OSError as error:

@@ -118,10 +118,7 @@ def test_a_folder_is_found_beside_the_file(tmp_path):
         ("model: m\nmodules: [{name: a}, {name: language}]", "'a' needs its number of layers"),
         ("model: m\nnode_wait: .inf", "node_wait should be a finite number"),
         ("model: [", "line 1"),
-        ("model: m\nstages:\u00a02", "line 2: it has the character U+00A0 NO-BREAK SPACE"),
-        ("model:\u202fm\nstages: 2", "line 1: it has the character U+202F"),
-        ("model: m\nrecompute:\n\u00a0\u00a0full: true", "line 3: it has the character U+00A0"),
-        ("model: m\u200b", "U+200B ZERO WIDTH SPACE"),
+        ("model: m\nsta\u200bges: 2", r"unknown key 'sta\u200bges'"),
         ("model: m\ncors_origins: chat.example", "should be a scheme and a host"),
         ("- a list", "should hold 'key: value' lines"),
         ("", "should hold 'key: value' lines"),
@@ -133,6 +130,23 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, content, words)
         load(tmp_path, content)
     assert words in str(caught.value) and "settings.yaml" in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f", "\u3000", " \u200b"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_any_space_separates_as_a_plain_one_does(tmp_path, space, encoding):
+    text = (
+        "model: m \nstages: 2 # two\n \nnodes: [a, b]\ncors_origins:\n  - '*'\n"
+        "recompute:\n  full: true\n  selective: 1\n"
+    )
+    assert load(tmp_path, text.replace(" ", space).encode(encoding)) == load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "name", ["a\u00a0b", "新しい\u3000モデル", "a\u200bb", "'a:\u00a0b\u202f'"]
+)
+def test_an_odd_space_inside_a_value_is_kept(tmp_path, name):
+    assert load(tmp_path, f"model: {name}\u200b").model.model == name.strip("'")
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
