@@ -32,6 +32,17 @@ INSTANCES = {
     "PipelineSchedule": lambda kind: kind({"a": (0, 1)}, 1),
     "RequestError": lambda kind: kind("refused"),
 }
+# What a form of a setting means, where that is not the form itself.
+MEANINGS = {
+    "offsets": {'"-1,1"': [-1, 1]},
+    "recompute": {'{"full": 2, "selective": ["attention"]}': {"full": 2, "selective": True}},
+    "stages": {'"2"': 2},
+    "layers": {'"1,3"': [1, 3], "4": [4]},
+    "nodes": {'"a,b"': ["a", "b"]},
+    "tp": {"2": [2], '"2,1"': [2, 1]},
+    "port": {'"8123"': 8123},
+    "client_timeout": {'"7.5"': 7.5},
+}
 
 
 def parameters_of(function):
@@ -152,7 +163,11 @@ def test_generate_takes_every_option():
 @pytest.mark.parametrize("key", RELEASED["settings"])
 def test_a_setting_is_a_keyword_in_each_of_its_forms(key):
     for value in RELEASED["settings"][key]:
-        load_settings("some/model", **{key: value})
+        parts = vars(load_settings("some/model", **{key: value})).values()
+        [part] = (part for part in parts if key in type(part).model_fields)
+        found = part.model_dump(mode="json", exclude_unset=True)[key]
+        found = part.api_key.get_secret_value() if key == "api_key" else found
+        assert found == MEANINGS.get(key, {}).get(json.dumps(value), value)
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
