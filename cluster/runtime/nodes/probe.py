@@ -7,12 +7,14 @@ import statistics
 import time
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import ray
+from ray.actor import ActorHandle
 
 from cluster import __version__
+from cluster.checkpoint.source import ModelSource
 from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
 from cluster.runtime.nodes import cgroups, memory
@@ -66,7 +68,7 @@ class Probe:
     def receive(self, payload: bytes) -> None:
         """The far end of `link`."""
 
-    def link(self, other: Any, timeout_s: float) -> Link:
+    def link(self, other: "ActorHandle[Probe]", timeout_s: float) -> Link:
         """What an actor's call to `other` costs, one way."""
 
         def seconds(size: int, calls: int) -> float:
@@ -117,5 +119,5 @@ class Probe:
     def why_not_connect(self, host: str, port: int, timeout_s: float) -> str | None:
         return net.why_not_connect(host, port, timeout_s)
 
-    def check_model(self, source: Any) -> None:
+    def check_model(self, source: ModelSource) -> None:
         source.check_access()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import ray
 
@@ -22,6 +22,7 @@ from cluster.runtime.ray_env.calls import on_node, ray_errors_as
 from cluster.runtime.threads import in_thread
 
 _T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 _WATCH_S = 0.1
 
 
@@ -82,7 +83,7 @@ class RayCluster:
         return await _ask(survey.rank_folders, source, nodes, timeout_s)
 
 
-async def _ask(question: Callable[..., _T], *args: Any) -> _T:
+async def _ask(question: Callable[[*_Args], _T], *args: *_Args) -> _T:
     with ray_errors_as(PipelineError):
         return await in_thread(question, *args)
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
+from ray.exceptions import RayError, RayTaskError
 
 from cluster.checkpoint import pinning
 from cluster.checkpoint.meta import present_ranks, read_topology
@@ -14,12 +17,13 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ClusterSettings
 from cluster.disk.memo import Content
 from cluster.errors import ModelError, PipelineError
-from cluster.plan.nodes import Link, Node
+from cluster.plan.nodes import Link, Node, Speed
 from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import failure, on_node
 from cluster.runtime.ray_env.local import PRIVATE_LABEL
 
+_T = TypeVar("_T")
 _COMPILE_S = 300  # The first survey of a node compiles a kernel.
 
 
@@ -66,7 +70,7 @@ def free_part(nodes: Sequence[Node]) -> list[Node]:
 
 
 @contextlib.contextmanager
-def probes(nodes: Sequence[Node]) -> Iterator[list[Any]]:
+def probes(nodes: Sequence[Node]) -> Iterator[list[ActorHandle[Probe]]]:
     remote = ray.remote(Probe)
     actors = [
         remote.options(
@@ -90,8 +94,8 @@ def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> l
     else:
         with probes(usable) as actors:
             timeout_s = settings.node_wait + settings.stage_timeout
-            resources = _ask(usable, [actor.resources.remote() for actor in actors], timeout_s)
-            found = [_limited(*pair, settings) for pair in zip(usable, resources, strict=True)]
+            real: list[Resources] = _ask(usable, [a.resources.remote() for a in actors], timeout_s)
+            found = [_limited(*pair, settings) for pair in zip(usable, real, strict=True)]
             if timed:
                 found = _timed(found, actors, settings.stage_timeout)
     return found + [node for node in nodes if not node.slots]
@@ -106,29 +110,24 @@ def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSe
         pinning.complete(source.identity, _weights_on(nodes, source))
     if not (why := _why_no_access(source)):
         return
-    here, check = ray.get_runtime_context().get_node_id(), ray.remote(_why_no_access).options
-    calls = [check(num_cpus=0, **on_node(n.id)).remote(source) for n in nodes if n.id != here]
-    with contextlib.suppress(ray.exceptions.RayError):
+    here = ray.get_runtime_context().get_node_id()
+    calls = _on_each([node for node in nodes if node.id != here], _why_no_access, source)
+    with contextlib.suppress(RayError):
         if all(ray.get(calls, timeout=settings.stage_timeout)):
             raise ModelError(f"no node can load the model: {why}")
 
 
 def _weights_on(nodes: Sequence[Node], source: ModelSource) -> dict[str, dict[str, Content]]:
     """By each node's address. A first reading takes long, so only a node's death ends the wait."""
-    look, found = ray.remote(_own_weights).options, {}
-    calls = {n: look(num_cpus=0, max_retries=0, **on_node(n)).remote(source) for n in _ids(nodes)}
-    for node in nodes:
-        while not ray.wait([calls[node.id]], timeout=1)[0]:
-            if node.id not in _ids(all_nodes(use_gpus=False)):
+    found = {}
+    for node, call in zip(nodes, _on_each(nodes, _own_weights, source, max_retries=0), strict=True):
+        while not ray.wait([call], timeout=1)[0]:
+            if all(other.id != node.id for other in all_nodes(use_gpus=False)):
                 break
-        with contextlib.suppress(ray.exceptions.RayError):
-            if offer := ray.get(calls[node.id], timeout=1):
+        with contextlib.suppress(RayError):
+            if offer := ray.get(call, timeout=1):
                 found[node.address] = offer
     return found
-
-
-def _ids(nodes: Sequence[Node]) -> list[str]:
-    return [node.id for node in nodes]
 
 
 def _own_weights(source: ModelSource) -> dict[str, Content]:
@@ -155,23 +154,18 @@ def rank_folders(
 
     If they are all here, where the pipeline runs, any node can copy any of them.
     """
-    own, shards = set(_own_rank_folders(source)), read_topology(source.folder())
+    own, shards = _own_rank_folders(source), read_topology(source.folder())
     if shards and len(own) == sum(shards.degrees):
         return dict.fromkeys((node.id for node in nodes), own)
-    look = ray.remote(_own_rank_folders).options
-    calls = {node.id: look(num_cpus=0, **on_node(node.id)).remote(source) for node in nodes}
-    done, late = ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout_s)
-    for call in late:
+    calls = _on_each(nodes, _own_rank_folders, source)
+    found = zip(nodes, list(answers(calls, timeout_s)), strict=True)
+    for call in calls:  # Any that is late.
         ray.cancel(call)
-    found = {node_id: set[int]() for node_id in calls}
-    for node_id, call in calls.items():
-        with contextlib.suppress(ray.exceptions.RayError):
-            found[node_id].update(ray.get(call) if call in done else ())
-    return found
+    return {node.id: ranks if isinstance(ranks, set) else set() for node, ranks in found}
 
 
-def _own_rank_folders(source: ModelSource) -> list[int]:
-    return present_ranks(source.root) if pinning.has_same_shards(source) else []
+def _own_rank_folders(source: ModelSource) -> set[int]:
+    return set(present_ranks(source.root) if pinning.has_same_shards(source) else ())
 
 
 def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
@@ -184,13 +178,13 @@ def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:
     return replace(node, **real._replace(cores=cores, memory_bytes=memory)._asdict())
 
 
-def _timed(nodes: list[Node], actors: list[Any], timeout_s: float) -> list[Node]:
+def _timed(nodes: list[Node], actors: list[ActorHandle[Probe]], timeout_s: float) -> list[Node]:
     pairs = list(zip(nodes, actors, strict=True))
     _ask(nodes, [actor.prepare.remote(node.cores) for node, actor in pairs], _COMPILE_S)
-    speeds = _ask(nodes, [actor.speed.remote() for actor in actors], _COMPILE_S)
+    speeds: list[Speed] = _ask(nodes, [actor.speed.remote() for actor in actors], _COMPILE_S)
     # Each node calls its neighbour in a ring, and is credited with the better of its two hops.
     calls = [a.link.remote(actors[i - 1], timeout_s) for i, a in enumerate(actors)]
-    hops = _ask(nodes, calls, 2 * timeout_s, "reach its neighbour")
+    hops: list[Link] = _ask(nodes, calls, 2 * timeout_s, "reach its neighbour")
     links = [
         Link(min(a.latency_s, b.latency_s), max(a.bytes_per_s, b.bytes_per_s))
         for a, b in zip(hops, hops[1:] + hops[:1], strict=True)
@@ -198,19 +192,31 @@ def _timed(nodes: list[Node], actors: list[Any], timeout_s: float) -> list[Node]
     return [replace(n, speed=s, link=k) for n, s, k in zip(nodes, speeds, links, strict=True)]
 
 
-def _ask(
-    nodes: Sequence[Node], calls: list[Any], timeout_s: float, task: str = "be surveyed"
-) -> list[Any]:
-    deadline, answers = time.monotonic() + timeout_s, []
-    for node, call in zip(nodes, calls, strict=True):
+def _on_each(
+    nodes: Sequence[Node], task: Callable[[ModelSource], _T], source: ModelSource, **options: int
+) -> list[ObjectRef[_T]]:
+    remote = ray.remote(task).options
+    return [remote(num_cpus=0, **options, **on_node(node.id)).remote(source) for node in nodes]
+
+
+def answers(calls: Iterable[ObjectRef[_T]], timeout_s: float) -> Iterator[_T | Exception]:
+    """Each call's answer, or Ray's error in its place."""
+    deadline = time.monotonic() + timeout_s
+    for call in calls:
         try:
-            answers.append(ray.get(call, timeout=max(0.1, deadline - time.monotonic())))
-        except ray.exceptions.RayError as error:
-            is_lasting = isinstance(error, ray.exceptions.RayTaskError) and not isinstance(
-                error.cause, ray.exceptions.RayError
-            )
+            yield ray.get(call, timeout=max(0.01, deadline - time.monotonic()))
+        except RayError as error:
+            yield error
+
+
+def _ask(
+    nodes: Sequence[Node], calls: list[ObjectRef[_T]], timeout_s: float, task: str = "be surveyed"
+) -> list[_T]:
+    for node, error in zip(nodes, answers(calls, timeout_s), strict=True):
+        if isinstance(error, Exception):
+            is_lasting = isinstance(error, RayTaskError) and not isinstance(error.cause, RayError)
             raise (PipelineError if is_lasting else SurveyError)(
                 f"node {node.address} could not {task}: {failure(error)}. "
                 "`stagecoach doctor` may say more"
             ) from error
-    return answers
+    return ray.get(calls)

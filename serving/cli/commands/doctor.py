@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cluster.config import load_settings
 from cluster.errors import ConfigError
@@ -11,6 +11,9 @@ from serving.cli.display.progress import Progress
 from serving.cli.display.tables import show_table
 from serving.cli.display.terminal import say
 from serving.cli.own_cluster import use_own_cluster
+
+if TYPE_CHECKING:
+    from cluster.runtime.nodes.doctor import Report
 
 
 def run(arguments: Namespace) -> int:
@@ -39,7 +42,7 @@ def run(arguments: Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
-def _draw(report: dict[str, Any]) -> None:
+def _draw(report: "Report") -> None:
     from cluster.runtime.nodes.doctor import FROM_A_PEER, UNCHECKED
 
     access = {None: "not given", "ok": "readable", UNCHECKED: "?", FROM_A_PEER: FROM_A_PEER}
