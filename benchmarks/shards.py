@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from cluster.checkpoint.consolidate import consolidate_checkpoint
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.sharding import write_shards
 from cluster.plan.choosing.planner import ranges_for_equal_stages
+from cluster.training.consolidate import consolidate_checkpoint
 
 LIMIT = 0.25  # Of the model's size.
 

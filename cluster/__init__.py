@@ -4,7 +4,7 @@ Importing it loads neither torch nor Ray.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cluster.errors import (
     CapacityError,
@@ -18,12 +18,12 @@ from cluster.errors import (
 from cluster.plan.splits.schedule import PipelineSchedule, PipelineStage
 
 if TYPE_CHECKING:
-    from cluster.checkpoint.consolidate import consolidate_checkpoint
-    from cluster.checkpoint.distributed import (
+    from cluster.training.checkpoints import (
         load_distributed_checkpoint,
         save_distributed_checkpoint,
     )
-    from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
+    from cluster.training.consolidate import consolidate_checkpoint
+    from cluster.training.parallel import ColumnParallelLinear, RowParallelLinear
 
 __version__ = "0.2.0"  # The build reads it from here.
 
@@ -44,16 +44,16 @@ __all__ = [
     "save_distributed_checkpoint",
 ]
 
-_HOMES = {
-    "ColumnParallelLinear": "model.layers.parallel",
-    "RowParallelLinear": "model.layers.parallel",
-    "consolidate_checkpoint": "checkpoint.consolidate",
-    "load_distributed_checkpoint": "checkpoint.distributed",
-    "save_distributed_checkpoint": "checkpoint.distributed",
+_HOMES = {  # In `cluster.training`, which is imported only when one of them is used.
+    "ColumnParallelLinear": "parallel",
+    "RowParallelLinear": "parallel",
+    "consolidate_checkpoint": "consolidate",
+    "load_distributed_checkpoint": "checkpoints",
+    "save_distributed_checkpoint": "checkpoints",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'cluster' has no attribute {name!r}")
-    return getattr(import_module(f"cluster.{_HOMES[name]}"), name)
+    return getattr(import_module(f"cluster.training.{_HOMES[name]}"), name)

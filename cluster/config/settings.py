@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, get_type_hints
 
 from cluster.config.parts import (
     KEY_VARIABLE,
@@ -28,12 +28,11 @@ class PipelineSettings:
     scheduler: SchedulerSettings
     cluster: ClusterSettings
 
-    def updated(self, **changes: Any) -> Self:
+    def updated(self, **changes: object) -> Self:
         """A copy with these flat keys changed. The values are not validated."""
-        parts: dict[str, Any] = {}
+        parts = {name: getattr(self, name) for name in map(_PART_OF.__getitem__, changes)}
         for key, value in changes.items():
-            name = _PART_OF[key]
-            parts[name] = parts.get(name, getattr(self, name)).model_copy(update={key: value})
+            parts[_PART_OF[key]] = parts[_PART_OF[key]].model_copy(update={key: value})
         return dataclasses.replace(self, **parts)
 
 
@@ -55,11 +54,11 @@ class _AllKeys(
 
 FIELDS = _AllKeys.model_fields
 RETIRED_KEYS = frozenset({"share_head"})  # Stored files may have these, which mean nothing now.
-_PARTS: dict[str, Any] = {part.name: part.type for part in dataclasses.fields(Settings)}
+_PARTS = get_type_hints(Settings)
 _PART_OF = {key: name for name, kind in _PARTS.items() for key in kind.model_fields}
 
 
-def load_settings(model: str | os.PathLike[str], **overrides: Any) -> Settings:
+def load_settings(model: str | os.PathLike[str], **overrides: object) -> Settings:
     """`model` is a Hub id, a folder, GGUF or YAML. Overrides that are None are ignored."""
     model = os.fspath(model)
     given = {key: value for key, value in overrides.items() if value is not None}
@@ -84,7 +83,7 @@ def _is_model(path: Path) -> bool:
     return os.path.isdir(path) or (path.suffix.lower() == ".gguf" and os.path.isfile(path))
 
 
-def _grouped(values: Mapping[str, Any], origin: str | None = None) -> Settings:
+def _grouped(values: Mapping[str, object], origin: str | None = None) -> Settings:
     checked = validated(_AllKeys, values, origin)
     parts = {
         name: kind.model_construct(

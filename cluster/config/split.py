@@ -1,23 +1,21 @@
-"""The settings that say which layers go where. Every list of split keys is derived here."""
+"""The settings that say which layers go where. Every list of split keys is here."""
 
 from collections.abc import Collection
-from enum import Enum, auto
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from cluster.validation import Count, Counts, Natural, Strict, Whole, listed
 
-LANGUAGE_MODULE, VISION_MODULE = "language", "vision"
+LANGUAGE_MODULE = "language"
 Mark = Literal["none", "selective", "full"]
-Placement = Literal["interleaved", "v"]
 
 
-def _explained(expected: str) -> Any:
+def _explained(expected: str) -> pydantic.WrapValidator:
     """One message for a union, in place of one for each of its members."""
 
-    def validate(value: Any, handler: Any) -> Any:
+    def validate(value: object, handler: pydantic.ValidatorFunctionWrapHandler) -> object:
         try:
             return handler(value)
         except pydantic.ValidationError:
@@ -26,7 +24,7 @@ def _explained(expected: str) -> Any:
     return pydantic.WrapValidator(validate)
 
 
-def _names_mean_all(value: Any) -> Any:
+def _names_mean_all(value: object) -> object:
     named = isinstance(value, list) and value and all(isinstance(item, str) for item in value)
     return True if named else value
 
@@ -57,24 +55,16 @@ class Recompute(Strict):
     ranges: tuple[RecomputeRange, ...] | None = None
 
 
-class _Role(Enum):
-    """What a key decides."""
-
-    CUTS = auto()  # It bears on where the model is cut.
-    STAGES = auto()  # It gives the number of stages too.
-    RANGES = auto()  # It gives every layer range outright.
-
-
 class Partitioning(Strict):
     """How one module's layers are divided among the chunks of the stages."""
 
-    offsets: Annotated[Offsets | None, _Role.STAGES] = Field(
+    offsets: Offsets | None = Field(
         default=None, description="layers added to each stage's even share, such as 1,0,-1"
     )
     mtp_layers: Natural = 0
-    count_mtp: Annotated[bool, _Role.CUTS] = False
-    count_embedding: Annotated[bool, _Role.CUTS] = False
-    count_output: Annotated[bool, _Role.CUTS] = False
+    count_mtp: bool = False
+    count_embedding: bool = False
+    count_output: bool = False
     recompute: Recompute | None = None
 
 
@@ -84,19 +74,13 @@ class Module(Partitioning):
 
 
 class SplitSettings(Partitioning):
-    stages: Annotated[Count | None, _Role.STAGES] = Field(
-        None, description="pipeline stages (default: planned)"
-    )
-    layers: Annotated[Counts | None, _Role.RANGES] = Field(
-        None, description="layers on each stage, such as 10,12,10"
-    )
-    chunks: Annotated[Count | None, _Role.CUTS] = Field(
-        None, description="layer ranges on each stage (default 1)"
-    )
-    placement: Annotated[Placement, _Role.CUTS] = Field(
+    stages: Count | None = Field(None, description="pipeline stages (default: planned)")
+    layers: Counts | None = Field(None, description="layers on each stage, such as 10,12,10")
+    chunks: Count | None = Field(None, description="layer ranges on each stage (default 1)")
+    placement: Literal["interleaved", "v"] = Field(
         "interleaved", description="the order of a stage's ranges"
     )
-    schedule: Annotated[dict[str, tuple[Whole, Whole]] | None, _Role.RANGES] = None
+    schedule: dict[str, tuple[Whole, Whole]] | None = None
     modules: tuple[Module, ...] = ()
     tp: Degrees | None = Field(
         None, description="ranks in a stage: one number, one for each stage, or auto (default 1)"
@@ -127,6 +111,12 @@ class SplitSettings(Partitioning):
         return bool(self.layers or self.schedule or self.is_partitioned)
 
     @property
+    def named_nodes(self) -> tuple[str, ...]:
+        """The selectors of `nodes`, or a schedule's in the order of its layers."""
+        schedule = self.schedule or {}
+        return self.nodes or tuple(sorted(schedule, key=schedule.__getitem__))
+
+    @property
     def degrees(self) -> tuple[int, ...]:
         """One for all stages, or one for each."""
         return self.tp if isinstance(self.tp, tuple) else (1,)
@@ -137,9 +127,9 @@ class SplitSettings(Partitioning):
 
     def _stage_counts(self) -> dict[str, int]:
         counts = {"stages": self.stages} if self.stages else {}
-        offsets: Any = self.offsets
-        if offsets and isinstance(offsets[0], tuple):
-            offsets = offsets[0]
+        offsets = self.offsets
+        if offsets and isinstance(first := offsets[0], tuple):
+            offsets = first
         lists = {"layers": self.layers, "offsets": offsets, "schedule": self.schedule}
         lists["tp"] = self.degrees if len(self.degrees) > 1 else None
         return counts | {key: len(value) for key, value in lists.items() if value is not None}
@@ -178,20 +168,18 @@ class SplitSettings(Partitioning):
         return self
 
 
-def _keys_with(*roles: _Role) -> set[str]:
-    fields = SplitSettings.model_fields.items()
-    return {key for key, field in fields if any(role in field.metadata for role in roles)}
-
-
+# The keys that give every range outright, the number of stages, or anything about the cuts.
+_RANGE_KEYS = {"layers", "schedule"}
+_STAGE_KEYS = _RANGE_KEYS | {"stages", "offsets"}
+_CUT_KEYS = _STAGE_KEYS | {"chunks", "placement", "count_mtp", "count_embedding", "count_output"}
 # Settings that leave every cut to the planner.
-NO_CUTS = {key: SplitSettings.model_fields[key].default for key in _keys_with(*_Role)}
+NO_CUTS = {key: SplitSettings.model_fields[key].default for key in _CUT_KEYS}
 # The keys that have a flag. They are also those that `repartition` can change.
 SPLIT_FLAGS = tuple(key for key, field in SplitSettings.model_fields.items() if field.description)
 
 
 def replaced_by(keys: Collection[str]) -> set[str]:
     """The keys of a stored split that no longer apply once `keys` are given."""
-    if not _keys_with(_Role.RANGES).isdisjoint(keys):
-        return set(NO_CUTS)
-    counting = _keys_with(_Role.STAGES, _Role.RANGES)
-    return set() if counting.isdisjoint(keys) else counting
+    if not _RANGE_KEYS.isdisjoint(keys):
+        return _CUT_KEYS
+    return set() if _STAGE_KEYS.isdisjoint(keys) else _STAGE_KEYS

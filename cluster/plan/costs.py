@@ -6,7 +6,8 @@ import numpy as np
 
 from cluster.cache_spec import CacheSpec
 from cluster.plan.description import LayerDescription, ModelDescription
-from cluster.plan.devices import Device, Load, LoadTable, StageLoad
+from cluster.plan.devices import Device
+from cluster.plan.memory import Load, LoadTable, StageLoad
 from cluster.plan.splits.split import LayerRange
 
 # A plan's times are for one step of this many requests, each decoding after this many tokens.

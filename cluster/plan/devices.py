@@ -3,32 +3,16 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from cluster.cache_spec import Size
+from cluster.config import PipelineSettings
 from cluster.errors import CapacityError
-from cluster.plan.memory import Holding, Memory
+from cluster.plan.memory import Holding, Load, Memory, Seconds
 from cluster.plan.nodes import GB, Node, Speed, selected
 
 # What a worker takes besides weights and KV: its libraries or GPU context, and a step's work.
 WORKER_BYTES, GPU_STEP_BYTES = GB // 2, GB
-Seconds = TypeVar("Seconds", float, np.ndarray)
-
-
-class Load(NamedTuple, Generic[Size, Seconds]):
-    """One rank's memory and time."""
-
-    weight_bytes: Size  # With `state_bytes`, which is fixed too.
-    state_bytes: Size
-    token_bytes: tuple[Size, Size]  # In the main pool and the window pool.
-    compute_s: Seconds
-    step_s: Seconds  # With the time on its links.
-
-
-StageLoad = Load[int, float]
-LoadTable = Load[np.ndarray, np.ndarray]  # Indexed by a range's start, then its end.
 
 
 @dataclass(frozen=True)
@@ -89,14 +73,14 @@ class Candidates(NamedTuple):
 
 
 def candidates(
-    nodes: Sequence[Node],
-    selectors: Sequence[str],
-    stages: int | None,
-    degrees: Sequence[int],
-    oversubscribe: bool,
+    nodes: Sequence[Node], settings: PipelineSettings, oversubscribe: bool = True
 ) -> Candidates:
-    """`degrees` has one value, or one a stage. `oversubscribe` lets workers share a device."""
-    choices = [selected(nodes, selector) for selector in selectors]
+    """With `oversubscribe`, a lone machine may hold more stages than it has cores or GPUs."""
+    stages, degrees = settings.split.stage_count, settings.split.degrees
+    oversubscribe = oversubscribe and len(nodes) == 1
+    if settings.cluster.device == "cuda" and not (nodes := [n for n in nodes if n.gpus]):
+        raise CapacityError("device is cuda, but no node has a free GPU")
+    choices = [selected(nodes, selector) for selector in settings.split.named_nodes]
     if choices:
         nodes = list({node.id: node for choice in choices for node in choice}.values())
         if not stages and all(len(choice) == 1 and choice[0].gpus <= 1 for choice in choices):

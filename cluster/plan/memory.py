@@ -3,13 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from cluster.cache_spec import PoolSpec, Size
 
 NO_KV = 0, 0
+Seconds = TypeVar("Seconds", float, np.ndarray)
+
+
+class Load(NamedTuple, Generic[Size, Seconds]):
+    """What some layers ask of one rank. Its device says in which memories the bytes lie."""
+
+    weight_bytes: Size  # With `state_bytes`, which is fixed too.
+    state_bytes: Size
+    token_bytes: tuple[Size, Size]  # In the main pool and the window pool.
+    compute_s: Seconds
+    step_s: Seconds  # With the time on its links.
+
+
+StageLoad = Load[int, float]
+LoadTable = Load[np.ndarray, np.ndarray]  # Indexed by a range's start, then its end.
 
 
 @dataclass(frozen=True)
@@ -31,10 +46,6 @@ class Holding(NamedTuple, Generic[Size]):
     memories: tuple[Memory, ...]
     fixed_bytes: Size
     token_bytes: tuple[Size, Size]  # As `PoolSpec`'s methods take them.
-
-    @property
-    def is_on_gpus(self) -> bool:
-        return self.memories[0].gpu is not None
 
     @property
     def room(self) -> Size:

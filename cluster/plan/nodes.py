@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import Field
 
+from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, ConfigError
 from cluster.plan.memory import Memory
 from cluster.validation import Amount, Count, Natural, Positive, Strict, read_yaml, validated
@@ -82,16 +83,20 @@ def selected(nodes: Sequence[Node], selector: str) -> list[Node]:
     raise CapacityError(f"no node matches '{selector}' (the cluster has: {known})")
 
 
-def share_of_replica(
-    nodes: Sequence[Node], replica: int, replicas: int, whole_nodes: bool
-) -> list[Node]:
+def allowed(nodes: Sequence[Node], settings: PipelineSettings) -> list[Node]:
+    selectors = settings.split.named_nodes
+    return [node for node in nodes if not selectors or any(map(node.matches, selectors))]
+
+
+def nodes_of_replica(nodes: Sequence[Node], settings: PipelineSettings, replica: int) -> list[Node]:
     """One replica's part. Each works it out alone, so `nodes` holds totals, which do not change.
 
     Replicas get whole nodes where there are enough, so that a lost node stops only one.
     """
-    if replicas == 1:
+    if (replicas := settings.cluster.replicas) == 1:
         return list(nodes)
-    usable = [node for node in nodes if node.slots]
+    whole_nodes = len(settings.split.named_nodes) < 2  # Each needs every node named for a stage.
+    usable = [node for node in allowed(nodes, settings) if node.slots]
     usable.sort(key=lambda node: (-node.gpus, -node.cores, node.id))
     if whole_nodes and len(usable) >= replicas:
         hands: list[list[Node]] = [[] for _ in range(replicas)]

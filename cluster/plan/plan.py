@@ -9,8 +9,8 @@ from cluster.cache_spec import PoolSpec
 from cluster.config.parts import SEQS_PER_STEP
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.costs import Costs
-from cluster.plan.devices import Device, StageLoad
-from cluster.plan.memory import NO_KV, Holding
+from cluster.plan.devices import Device
+from cluster.plan.memory import NO_KV, Holding, StageLoad
 from cluster.plan.nodes import Node
 from cluster.plan.splits.split import LayerRange
 

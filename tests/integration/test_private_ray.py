@@ -34,7 +34,7 @@ except PipelineError as error:
 """
 FIND_THE_KEY = """
 import os, ray
-from cluster.plan.devices import candidates
+from cluster.plan.devices import devices_of
 from cluster.runtime.executor.ray_executor import RayExecutor
 from cluster.runtime.nodes import survey
 from cluster.runtime.ray_env import compat
@@ -45,7 +45,7 @@ def key(_=None):
 
 def in_a_job_that_has_the_key():
     nodes, executor = survey.all_nodes(use_gpus=False), RayExecutor()
-    [device] = candidates(nodes, (), 1, [1], oversubscribe=False).devices
+    [device] = devices_of(nodes[0], [1])
     worker = executor.start_worker(executor.reserve(device))
     with survey.probes(nodes) as [probe]:
         return key(), *ray.get([compat.call_in_actor(a, key) for a in (worker.actor, probe)])

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from cluster.config import load_settings
-from cluster.plan.splits.split import LayerRange, partition_of
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.model_info import inspect_model
+from cluster.training.recompute import partition_of
 from serving.core import images
 from tests.support import multimodal
 from tests.support.inline import InlinePipeline, post

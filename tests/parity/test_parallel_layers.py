@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
+from cluster.training.parallel import ColumnParallelLinear, RowParallelLinear
 
 RANKS = 3
 IN, OUT = 12, 18

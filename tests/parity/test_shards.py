@@ -14,8 +14,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from cluster.checkpoint.consolidate import consolidate_checkpoint
-from cluster.checkpoint.distributed import load_distributed_checkpoint, save_distributed_checkpoint
 from cluster.checkpoint.meta import present_ranks, read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Slice, Weights
@@ -25,6 +23,8 @@ from cluster.model.loading.sharding import write_shards
 from cluster.model.loading.tensor_plan import tensor_plan
 from cluster.model.loading.weight_map import WeightMap
 from cluster.plan.splits.split import LayerRange
+from cluster.training.checkpoints import load_distributed_checkpoint, save_distributed_checkpoint
+from cluster.training.consolidate import consolidate_checkpoint
 from tests.support import tiny
 
 ONE = [LayerRange(0, 0, 4)]
@@ -321,7 +321,7 @@ def test_version_3_stays_readable_and_without_torch(tmp_path):
         (tmp_path / f"rank_{rank}/model.safetensors").write_bytes(content)
     script = f"""if True:
         import sys
-        from cluster.checkpoint.consolidate import consolidate_checkpoint
+        from cluster.training.consolidate import consolidate_checkpoint
         from cluster.checkpoint.meta import read_topology
         consolidate_checkpoint({str(tmp_path)!r}, {str(tmp_path / "out")!r})
         print(read_topology({str(tmp_path)!r}) == (((0, 0, 1),), (2,)), "torch" in sys.modules)

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cluster.checkpoint import joined
-from cluster.checkpoint.consolidate import consolidate_checkpoint
-from cluster.checkpoint.distributed import load_distributed_checkpoint, save_distributed_checkpoint
 from cluster.checkpoint.meta import read_topology
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError, ModelError
+from cluster.training.checkpoints import load_distributed_checkpoint, save_distributed_checkpoint
+from cluster.training.consolidate import consolidate_checkpoint
 
 ZERO = {"ZeroPartitioned": {"stage": 3}}
 TENSOR = "TensorParallel"

@@ -8,7 +8,7 @@ import torch
 
 from cluster.errors import PipelineError
 from cluster.messages import Batch
-from cluster.plan.devices import candidates
+from cluster.plan.devices import devices_of
 from cluster.plan.nodes import Node
 from cluster.runtime.executor.chain_config import link_between
 from cluster.runtime.transport.activations import GlooLink, InlineLink
@@ -79,7 +79,7 @@ def test_a_rendezvous_is_bounded():
 
 def test_the_collective_link_is_the_default_between_gpus():
     def device(gpus, stages=1):
-        return candidates([Node("a", "a", 1, 10**11, gpus=gpus)], (), stages, [1], True).devices[0]
+        return devices_of(Node("a", "a", 1, 10**11, gpus=gpus), [1] * stages)[0]
 
     cpu, gpu, shared = device(0), device(1), device(1, stages=2)
     pairs = (gpu, gpu), (cpu, gpu), (cpu, cpu), (shared, shared)

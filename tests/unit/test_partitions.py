@@ -7,7 +7,8 @@ import pytest
 from cluster import PipelineSchedule, PipelineStage
 from cluster.config import load_settings
 from cluster.errors import ConfigError
-from cluster.plan.splits.split import given_ranges, partition_of, ranges_from_counts, settings_for
+from cluster.plan.splits.split import given_ranges, ranges_from_counts, settings_for
+from cluster.training.recompute import partition_of
 
 
 def partition(layers, /, **given):
@@ -82,7 +83,7 @@ def test_slots_that_count_and_slots_on_top():
     counted = {"count_embedding": True, "count_output": True}
     assert drawn(4, stages=2, **counted) == [["E 0 1"], ["2 3 O"]]
     assert drawn(7, stages=2, count_output=True) == [["E 0 1 2 3"], ["4 5 6 O"]]
-    assert drawn(4, stages=2, mtp_layers=2, count_head="mtp") == [["E 0 1 2"], ["3 m4 m5 O"]]
+    assert drawn(4, stages=2, mtp_layers=2, count_mtp=True) == [["E 0 1 2"], ["3 m4 m5 O"]]
     assert drawn(4, stages=2, mtp_layers=2, **counted) == [["E 0 1"], ["2 3 m4 m5 O"]]
     assert drawn(4, layers=[1, 3], mtp_layers=1) == [["E 0"], ["1 2 3 m4 O"]]
     assert drawn(4, offsets=[[-1, 1], [1, -1]]) == [["", "2 3 O"], ["E 0 1", ""]]

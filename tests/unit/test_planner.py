@@ -12,14 +12,13 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.messages import AttentionShape
 from cluster.plan.choosing import advice
 from cluster.plan.choosing.planner import (
-    candidate_devices,
-    nodes_of_replica,
     plan_pipeline,
     propose_degree,
 )
 from cluster.plan.costs import Costs
 from cluster.plan.description import LayerDescription, ModelDescription, Packing
-from cluster.plan.nodes import GB, Link, Node, Speed
+from cluster.plan.devices import candidates
+from cluster.plan.nodes import GB, Link, Node, Speed, nodes_of_replica
 from cluster.plan.splits.split import LayerRange
 
 SHAPE = AttentionShape(8, 2, 64, 0.125)
@@ -75,7 +74,7 @@ def test_the_plan_is_the_best_there_is(freedom):
             for name in "abcd"[: draw.randint(2, 4 if freedom == "cuts" else 3)]
         ]
         given = {"cuts": {"nodes": [n.id for n in nodes]}, "order": {"stages": 2}, "devices": {}}
-        devices = candidate_devices(model, nodes, load_settings("m")).devices
+        devices = candidates(nodes, load_settings("m")).devices
         orders = {
             "cuts": [devices],
             "order": list(permutations(devices, 2)),

@@ -10,7 +10,8 @@ import pytest
 from cluster.checkpoint.meta import Topology
 from cluster.config import load_settings
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan.choosing.planner import allowed, plan_pipeline
+from cluster.plan.choosing.planner import plan_pipeline
+from cluster.plan.nodes import allowed
 from cluster.plan.running import replan
 from cluster.plan.running.move_memory import fits_beside
 from cluster.runtime.model_info import ModelInfo

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan.choosing.planner import named_nodes, plan_pipeline
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.description import ModelDescription
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
@@ -34,7 +34,7 @@ def plan_with_longest_context(
             raise
         whole, length = None, _longest(model, nodes, settings)
     gpus, split = [node for node in nodes if node.gpus], settings.split
-    if 0 < len(gpus) < len(nodes) and not (split.stage_count or named_nodes(settings)):
+    if 0 < len(gpus) < len(nodes) and not (split.stage_count or split.named_nodes):
         on_gpus = _longest(model, gpus, settings)
         length = on_gpus if on_gpus >= _LEAST_SHARE_ON_GPUS * own else length
     if whole and length == own:

@@ -17,20 +17,10 @@ from cluster.plan.choosing.pools import pool_spec
 from cluster.plan.choosing.shortfall import explain_shortfall
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription, check_cuts, listed_cuts
-from cluster.plan.devices import (
-    WORKER_BYTES,
-    Candidates,
-    Device,
-    Load,
-    LoadTable,
-    Seconds,
-    StageLoad,
-    candidates,
-)
-from cluster.plan.memory import NO_KV, Account, Holding
-from cluster.plan.nodes import Node, share_of_replica
+from cluster.plan.devices import WORKER_BYTES, Candidates, Device, candidates, devices_of
+from cluster.plan.memory import NO_KV, Account, Holding, Load, LoadTable, Seconds, StageLoad
+from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan, PlannedStage
-from cluster.plan.splits.schedule import PipelineSchedule
 from cluster.plan.splits.split import LayerRange, given_ranges
 
 _UNFIT_S = 1e9  # A range that does not fit costs this, plus the bytes by which it overflows.
@@ -63,58 +53,13 @@ def context_length(model: ModelDescription, settings: PipelineSettings) -> int:
     return length
 
 
-def node_selectors(model: ModelDescription, settings: PipelineSettings) -> Sequence[str]:
-    if settings.split.schedule:
-        return list(PipelineSchedule(settings.split.schedule, len(model.layers)).assignments)
-    return settings.split.nodes
-
-
-def named_nodes(settings: PipelineSettings) -> tuple[str, ...]:
-    """The selectors, in no order that matters."""
-    return settings.split.nodes or tuple(settings.split.schedule or ())
-
-
-def allowed(nodes: Sequence[Node], settings: PipelineSettings) -> list[Node]:
-    selectors = named_nodes(settings)
-    return [node for node in nodes if not selectors or any(map(node.matches, selectors))]
-
-
-def nodes_of_replica(nodes: Sequence[Node], settings: PipelineSettings, replica: int) -> list[Node]:
-    """The nodes that the settings allow, or this replica's share of them."""
-    if settings.cluster.replicas == 1:
-        return list(nodes)
-    # Each replica needs every node that is named for a stage.
-    whole_nodes = len(named_nodes(settings)) < 2
-    return share_of_replica(
-        allowed(nodes, settings), replica, settings.cluster.replicas, whole_nodes
-    )
-
-
-def candidate_devices(
-    model: ModelDescription,
-    nodes: Sequence[Node],
-    settings: PipelineSettings,
-    oversubscribe: bool = True,
-) -> Candidates:
-    """With `oversubscribe`, a lone machine may hold more stages than it has cores."""
-    selectors, oversubscribe = node_selectors(model, settings), oversubscribe and len(nodes) == 1
-    if settings.cluster.device == "cuda":
-        if not any(node.gpus for node in nodes):
-            raise CapacityError("device is cuda, but no node has a free GPU")
-        nodes = [node for node in nodes if node.gpus]
-    return candidates(
-        nodes, selectors, settings.split.stage_count, settings.split.degrees, oversubscribe
-    )
-
-
 def plan_pipeline(
     model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
 ) -> Plan:
     check_settings(model, settings)
     if settings.split.tp == "auto" and (proposal := propose_degree(model, nodes, settings)):
         return proposal
-    offer = candidate_devices(model, nodes, settings)
-    plan = _Planner(model, settings, offer).plan()
+    plan = _Planner(model, settings, candidates(nodes, settings)).plan()
     return with_mirrors(plan, settings.cache.kv_mirror)
 
 
@@ -140,7 +85,7 @@ def ranges_for_equal_stages(
     """The cuts for when the machines are not known: equal ranks, with memory to spare."""
     degrees = settings.split.degree_of_each_stage
     machine = Node("any", "any", cores=sum(degrees), memory_bytes=_ANY_BYTES)
-    offer = candidates([machine], (), len(degrees), degrees, oversubscribe=False)
+    offer = Candidates(devices_of(machine, degrees), len(degrees), in_order=True)
     return _Planner(model, settings, offer).plan().ranges
 
 
@@ -272,7 +217,7 @@ class _Planner:
         times = [search.table(self._cost(d, loads[d.kind]) + barred, may_skip) for d in devices]
         combine = np.add if self._for_latency else np.maximum
         order = self._best_order(
-            lambda order: search.least([times[index] for index in order], combine),
+            lambda order: [search.least([times[index] for index in order], combine)],
             self._offer.stages or len(devices),
         )
 

@@ -6,12 +6,11 @@ A table gives one device's cost for each range of layers, indexed by start and t
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations, permutations
-from typing import Any
 
 import numpy as np
 
 Order = tuple[int, ...]
-Score = Callable[[Order], Any]
+Score = Callable[[Order], list[float]]  # Compared by its first figure, then the next.
 Cut = tuple[int, int, int]  # A position in the order, a start and an end.
 
 _EXHAUSTIVE_ORDERS = 720
@@ -26,7 +25,9 @@ def table(costs: np.ndarray, may_skip: bool) -> np.ndarray:
     return costs
 
 
-def best_cuts(tables: Sequence[np.ndarray], combine: Any = np.maximum) -> tuple[float, list[Cut]]:
+def best_cuts(
+    tables: Sequence[np.ndarray], combine: np.ufunc = np.maximum
+) -> tuple[float, list[Cut]]:
     """The least that the stages' costs can `combine` to, and the cuts that give it."""
     reached = _reach(tables, combine)
     cuts, end = [], len(tables[0]) - 1
@@ -38,11 +39,11 @@ def best_cuts(tables: Sequence[np.ndarray], combine: Any = np.maximum) -> tuple[
     return float(reached[-1][-1]), cuts[::-1]
 
 
-def least(tables: Sequence[np.ndarray], combine: Any = np.maximum) -> float:
+def least(tables: Sequence[np.ndarray], combine: np.ufunc = np.maximum) -> float:
     return float(_reach(tables, combine)[-1][-1])
 
 
-def _reach(tables: Sequence[np.ndarray], combine: Any) -> list[np.ndarray]:
+def _reach(tables: Sequence[np.ndarray], combine: np.ufunc) -> list[np.ndarray]:
     """After each device, the least cost of placing each number of leading layers."""
     reached = [np.full(len(tables[0]), np.inf)]
     reached[0][0] = 0
@@ -58,9 +59,9 @@ def best_order(
 
     Few devices are tried in every order. For many, the best guess is improved by swaps.
     """
-    scores: dict[tuple[Hashable, ...], Any] = {}
+    scores: dict[tuple[Hashable, ...], list[float]] = {}
 
-    def scored(order: Order) -> Any:
+    def scored(order: Order) -> list[float]:
         key = tuple(kinds[device] for device in order[:count])
         if key not in scores:
             scores[key] = score(order[:count])

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from cluster.config import PipelineSettings
 from cluster.plan.costs import Costs
 from cluster.plan.description import ModelDescription
-from cluster.plan.devices import Load, StageLoad
-from cluster.plan.memory import NO_KV, Account, Holding, Memory
+from cluster.plan.memory import NO_KV, Account, Holding, Load, Memory, StageLoad
 from cluster.plan.plan import Place, Plan
 from cluster.plan.splits.split import LayerRange
 
@@ -46,11 +45,11 @@ def fits_beside(
         gained = new.filled(stage.holdings, 0 if device.is_gpu else used_blocks)
         if place in reused:
             gained += [Holding(h.memories, -h.fixed_bytes, NO_KV) for h in device.holdings(kept)]
-        account.add(*_of_rank(gained, place[1]))
+        account.add(*(h._replace(memories=(h.memories[place[1]],)) for h in gained))
         if device.is_gpu:  # Ray chooses each worker's GPU, so a worker must fit in its own part.
             node, part_bytes = device.node, device.memories[0].part_bytes
             gpus[node.id] += device.share * (place not in reused)
-            on_gpu = sum(holding.fixed_bytes for holding in held + gained if holding.is_on_gpus)
+            on_gpu = sum(h.fixed_bytes for h in held + gained if h.memories[0].gpu is not None)
             if on_gpu > part_bytes or gpus[node.id] > node.gpus + 1e-6:
                 return False
     pages = any(stage.paged_bytes for stage in new.stages)
@@ -65,26 +64,21 @@ def blocks_beside(
     The old `holders` have `touched` blocks until then. The new `keepers` copy none.
     """
     account = Account(new.pools, old.filled(old.mirrors, touched))
+    account.add(*(holding for stage in new.stages for holding in stage.holdings))
     for index, rank in holders:
         memory = old.stages[index].device.memories[rank]
         account.add(Holding((memory,), old.kv_bytes(index, touched), NO_KV))
     block_bytes = defaultdict[Memory, int](int)
-    for place in new.places:
-        stage = new.stages[place[0]]
-        account.add(*_of_rank(stage.holdings, place[1]))
-        if place not in keepers:
-            block_bytes[stage.device.memories[place[1]]] += new.kv_bytes(place[0], 1)
+    for index, rank in set(new.places).difference(keepers):
+        block_bytes[new.stages[index].device.memories[rank]] += new.kv_bytes(index, 1)
     counts = (account.left(host) // block_bytes[host] for host in _hosts(new) if block_bytes[host])
     return min([new.kv_blocks, *counts])
 
 
-def _of_rank(holdings: list[Holding[int]], rank: int) -> list[Holding[int]]:
-    return [holding._replace(memories=(holding.memories[rank],)) for holding in holdings]
-
-
 def _hosts(plan: Plan) -> set[Memory]:
     """Those in which its stages hold anything."""
-    return {h.memories[0] for stage in plan.stages for h in stage.holdings if not h.is_on_gpus}
+    used = (holding.memories[0] for stage in plan.stages for holding in stage.holdings)
+    return {memory for memory in used if memory.gpu is None}
 
 
 def _common(a: list[tuple[int, int]], b: list[tuple[int, int]]) -> list[LayerRange]:

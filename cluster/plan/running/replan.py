@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from cluster.config import PipelineSettings
 from cluster.config.split import NO_CUTS, SPLIT_FLAGS, SplitSettings
 from cluster.errors import CapacityError, ConfigError
-from cluster.plan.choosing.planner import candidate_devices, named_nodes, plan_pipeline
+from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.description import ModelDescription
+from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.plan.splits.split import settings_for
@@ -56,12 +56,12 @@ def falls_short(plan: Plan, settings: PipelineSettings) -> bool:
 
 
 def with_split(
-    settings: PipelineSettings, current: Plan, split: Mapping[str, Any]
+    settings: PipelineSettings, current: Plan, split: Mapping[str, object]
 ) -> PipelineSettings:
     """`settings` with a new split. Given no cuts, the planner cuts for as many stages as now."""
     if unknown := split.keys() - set(SPLIT_FLAGS):
         raise ConfigError(f"{min(unknown):.60} cannot change: only {', '.join(SPLIT_FLAGS)} can")
-    uncut = settings.updated(**NO_CUTS | {"nodes": named_nodes(settings)})
+    uncut = settings.updated(**NO_CUTS | {"nodes": settings.split.named_nodes})
     given = validated(SplitSettings, split)
     changes = {key: getattr(given, key) for key in split}
     if not (given.stage_count or given.nodes):
@@ -102,11 +102,11 @@ def _plan_without_oversubscribing(
     model: ModelDescription, nodes: Sequence[Node], settings: PipelineSettings
 ) -> Plan:
     """Never puts several stages on one core: fewer stages would be faster."""
-    candidate_devices(model, nodes, settings, oversubscribe=False)
+    candidates(nodes, settings, oversubscribe=False)
     return plan_pipeline(model, nodes, settings)
 
 
-def _smallest_changes(current: Plan, nodes: Sequence[Node]) -> Iterator[dict[str, Any]]:
+def _smallest_changes(current: Plan, nodes: Sequence[Node]) -> Iterator[dict[str, object]]:
     """Settings to try in turn: replace the lost nodes, keep the survivors, or use any nodes."""
     devices, present = [stage.device for stage in current.stages], {node.id for node in nodes}
     degrees = tuple(device.ranks for device in devices)

@@ -45,10 +45,6 @@ class _Steps:
         for position, span in enumerate(result.spans):
             self.seconds[position] += span.end_s - span.start_s
 
-    def mean_costs(self, model: ModelDescription, dtype: str) -> Costs:
-        requests, context = self.requests / self.count, self.context / max(1, self.requests)
-        return Costs(model, dtype, 1, requests, context, self.prompt_tokens / self.count)
-
 
 class StepWindow:
     def __init__(self) -> None:
@@ -67,8 +63,9 @@ class StepWindow:
             return None
         positions = sorted(steps.seconds)
         busiest_s = max(sum(kind.seconds[at] for kind in kinds) for at in positions)
+        requests, context = steps.requests / steps.count, steps.context / max(1, steps.requests)
         return Sample(
-            steps.mean_costs(model, dtype),
+            Costs(model, dtype, 1, requests, context, steps.prompt_tokens / steps.count),
             [steps.seconds[at] / steps.count for at in positions],
             self._turns_s / busiest_s,
             steps is self._prompts,

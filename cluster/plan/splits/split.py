@@ -1,13 +1,12 @@
-"""The split that the settings ask for, as layer ranges and as a partition."""
+"""The split that the settings ask for, as layer ranges."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cluster.config.split import LANGUAGE_MODULE, VISION_MODULE, Module, Partitioning, SplitSettings
+from cluster.config.split import SplitSettings
 from cluster.errors import ConfigError
-from cluster.plan.splits.partition import Partition, chunk_sizes, fill, join, walk
-from cluster.plan.splits.recompute import marked
+from cluster.plan.splits.partition import chunk_sizes
 from cluster.plan.splits.schedule import PipelineSchedule
 
 
@@ -38,18 +37,17 @@ def given_ranges(split: SplitSettings, layers: int, stages: int) -> list[LayerRa
         return [LayerRange(i, stage.start_layer, stage.end_layer) for i, stage in enumerate(listed)]
     if not split.is_partitioned:
         return None
-    partition = _partitioned(LANGUAGE_MODULE, layers, split, split, stages)
-    ranges: list[LayerRange] = []
-    for stage, chunk in walk(stages, split.chunk_count, split.placement):
-        if count := sum(entry.kind == "layer" for entry in partition[stage][chunk]):
-            start = ranges[-1].end if ranges else 0
-            ranges.append(LayerRange(stage, start, start + count))
+    ranges, slot = [], -split.count_embedding  # A counted embedding has the slot before layer 0.
+    for (stage, _), size in chunk_sizes(layers, split, stages, split).items():
+        if (start := max(0, slot)) < (end := min(layers, slot + size)):
+            ranges.append(LayerRange(stage, start, end))
+        slot += size
     if idle := set(range(stages)) - {part.stage for part in ranges}:
         raise ConfigError(f"this split leaves stage {min(idle)} with no layer: use fewer stages")
     return ranges
 
 
-def settings_for(ranges: Sequence[LayerRange]) -> dict[str, Any]:
+def settings_for(ranges: Sequence[LayerRange]) -> dict[str, object]:
     """The settings under which `given_ranges` gives these ranges back."""
     stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
     sizes, previous = list[list[int]](), stages
@@ -61,31 +59,3 @@ def settings_for(ranges: Sequence[LayerRange]) -> dict[str, Any]:
         return {"layers": tuple(sizes[0])}
     base = layers // stages // len(sizes)
     return {"offsets": tuple(tuple(size - base for size in chunk) for chunk in sizes)}
-
-
-def partition_of(
-    split: SplitSettings, ranges: Sequence[LayerRange], encoder_layers: int = 0
-) -> Partition:
-    """Every module's entries, with their recompute marks. An encoder precedes the embedding."""
-    stages, layers = 1 + max(part.stage for part in ranges), ranges[-1].end
-    parts = []
-    for module in split.modules or [Module(name=LANGUAGE_MODULE)]:
-        how = split if module.name == LANGUAGE_MODULE else module
-        if how is split and not split.is_partitioned:
-            sizes = [[part.end - part.start for part in ranges]]
-            partition = fill(module.name, layers, how, sizes, split.placement)
-        else:
-            partition = _partitioned(module.name, module.layers or layers, how, split, stages)
-        parts.append(marked(partition, how.recompute) if how.recompute else partition)
-    if encoder_layers and not split.modules:
-        sizes = [[0] * stages for _ in parts[0][0]]
-        sizes[0][ranges[0].stage] = encoder_layers
-        parts.insert(0, fill(VISION_MODULE, encoder_layers, Partitioning(), sizes, split.placement))
-    return join(parts)
-
-
-def _partitioned(
-    name: str, layers: int, how: Partitioning, split: SplitSettings, stages: int
-) -> Partition:
-    sizes = chunk_sizes(layers, how, stages, split.chunk_count, split.placement)
-    return fill(name, layers, how, sizes, split.placement)

@@ -10,8 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Collection, Iterable, Sequence
 from statistics import median
 
-from cluster.plan.choosing.planner import nodes_of_replica
-from cluster.plan.nodes import Node, Speed
+from cluster.plan.nodes import Node, Speed, nodes_of_replica
 from cluster.plan.running import balance
 from cluster.plan.running.steps import Sample, StepWindow
 from cluster.runtime.control.supervisor import Supervisor

@@ -8,8 +8,7 @@ from functools import partial
 from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.kv_messages import NO_KV, KVManifest
-from cluster.plan.choosing.planner import allowed
-from cluster.plan.nodes import Node
+from cluster.plan.nodes import Node, allowed
 from cluster.plan.plan import Plan
 from cluster.plan.running.degraded import best_effort, labelled
 from cluster.plan.running.replan import replan

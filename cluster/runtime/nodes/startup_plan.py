@@ -7,8 +7,8 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import ClusterSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.plan.choosing.context_fit import plan_with_longest_context
-from cluster.plan.choosing.planner import candidate_devices, nodes_of_replica
-from cluster.plan.nodes import Node
+from cluster.plan.devices import candidates
+from cluster.plan.nodes import Node, nodes_of_replica
 from cluster.plan.splits.split import given_ranges
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import survey
@@ -35,7 +35,7 @@ def find_plan(
             tried = nodes
             try:
                 nodes, pinned = _pinned_to_shards(nodes, model, settings)
-                offer = candidate_devices(model.description, nodes, pinned, oversubscribe=last_try)
+                offer = candidates(nodes, pinned, oversubscribe=last_try)
                 wanted = {device.node.id for device in offer.devices}
                 found = _surveyed(nodes, settings.cluster, timed or len(wanted) > 1, report)
                 plan, pinned = plan_with_longest_context(

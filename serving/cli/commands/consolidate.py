@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from cluster.checkpoint.consolidate import consolidate_checkpoint
+from cluster.training.consolidate import consolidate_checkpoint
 from serving.cli.display.progress import Progress
 from serving.cli.display.terminal import say
 

@@ -8,18 +8,15 @@ from itertools import groupby
 from typing import Any
 
 from cluster.config import PipelineSettings
-from cluster.config.split import LANGUAGE_MODULE
 from cluster.plan.choosing import advice
 from cluster.plan.choosing.context_fit import lowering, plan_with_longest_context
-from cluster.plan.choosing.planner import context_length, nodes_of_replica, propose_degree
+from cluster.plan.choosing.planner import context_length, propose_degree
 from cluster.plan.choosing.shortfall import size
 from cluster.plan.costs import STEP_CONTEXT, STEP_PROMPT_TOKENS, STEP_REQUESTS
 from cluster.plan.description import ModelDescription
-from cluster.plan.nodes import Node, read_nodes
+from cluster.plan.nodes import Node, nodes_of_replica, read_nodes
 from cluster.plan.plan import Plan
-from cluster.plan.splits.partition import Entry
-from cluster.plan.splits.recompute import kept_bytes
-from cluster.plan.splits.split import partition_of
+from cluster.training.recompute import Entry, kept_bytes, partition_of
 from serving.cli.arguments import settings_of
 from serving.cli.display import drawing
 from serving.cli.display.progress import Progress
@@ -71,22 +68,8 @@ def _report(
     settings: PipelineSettings,
 ) -> Json:
     proposal = None if settings.split.tp else propose_degree(model, nodes, settings)
-    encoder_layers, length = (
-        model.encoder.layers if model.encoder else 0,
-        context_length(model, settings),
-    )
-    partition = partition_of(settings.split, plan.ranges, encoder_layers)
-    heads = next((layer.attention.heads for layer in model.layers if layer.attention), 0)
-    sizes = model.hidden_size, heads, length
-    kept = [
-        sum(
-            kept_bytes(entry.recompute, *sizes)
-            for chunk in stage
-            for entry in chunk
-            if entry.module == LANGUAGE_MODULE and entry.number is not None
-        )
-        for stage in partition
-    ]
+    length, encoder = context_length(model, settings), model.encoder
+    partition = partition_of(settings.split, plan.ranges, encoder.layers if encoder else 0)
     better = advice.better_options(model, rounded, plan, nodes, settings)
     return {
         "state": "planned",
@@ -101,7 +84,7 @@ def _report(
         "proposal": proposal and {"tp": proposal.stages[0].device.ranks, **_times(proposal)},
         "left_out": [f"{device.node.address} ({device.name})" for device in plan.left_out],
         "partition": [[[e._asdict() for e in chunk] for chunk in stage] for stage in partition],
-        "backward_activation_bytes": kept,
+        "backward_activation_bytes": [kept_bytes(stage, model, length) for stage in partition],
     }
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from cluster.checkpoint.identity import MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor
-from cluster.checkpoint.merge import merge, optimizer_split_dims
 from cluster.checkpoint.meta import (
     OPTIMIZER_FILE,
     STATE_FILE,
@@ -22,6 +21,7 @@ from cluster.checkpoint.shards import Shards
 from cluster.checkpoint.tensor_file import read_header, write_tensors
 from cluster.disk.memo import Version
 from cluster.errors import ModelError
+from cluster.training.merge import merge, optimizer_split_dims
 
 
 def consolidate_checkpoint(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ def save_distributed_checkpoint(
     rank_folder, scratch = folder / rank_name(rank), folder / f".{rank_name(rank)}.unfinished"
     with writing(rank_folder), scratch_folder(scratch, rank_folder):
         for filename, tensors in files.items():
-            _write(scratch / filename, forms[filename], tensors)
+            write_tensors(scratch / filename, forms[filename], partial(_bytes_of, tensors))
         write_json(scratch / STATE_FILE, state)
         write_json(scratch / META_FILE, meta.model_dump())
         # The state file is removed first and restored last. A rank without one is rejected, so
@@ -161,15 +162,11 @@ def _forms(tensors: Tensors) -> dict[str, Form]:
     return {name: Form(_DTYPE_NAMES[t.dtype], tuple(t.shape)) for name, t in tensors.items()}
 
 
-def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
+def _bytes_of(tensors: Tensors, name: str) -> list[np.ndarray]:
     """Shares memory with a contiguous tensor on the CPU."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    dense = tensors[name].detach().cpu().resolve_conj().resolve_neg().contiguous()
     # Not `view(-1)`: a one-element tensor counts as contiguous whatever its stride.
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
-
-
-def _write(path: Path, forms: dict[str, Form], tensors: Tensors) -> None:
-    write_tensors(path, forms, lambda name: [_bytes_of(tensors[name])])
+    return [dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()]
 
 
 def _read(path: Path) -> dict[str, torch.Tensor]:

@@ -1,0 +1,1 @@
+"""For training runs: their checkpoints, gradients and recompute marks. No server loads it."""
