@@ -39,7 +39,7 @@ from cluster.runtime.executor.chain import Chain
 from cluster.runtime.model_info import ModelInfo
 
 _TRANSIENT = "recovering", "moving"  # The states in which requests wait.
-_HASHED_AT_ONCE = 4096  # Tokens of a long prompt. Streams have a turn between these.
+_HASHED_AT_ONCE = 4096  # Tokens of a prompt. Streams have a turn between these.
 
 
 class Pipeline:
@@ -243,7 +243,7 @@ class Pipeline:
     def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
         stages, stats = chain.plan.describe(), self._engine_loop.stats
         for position, entry in enumerate(stages):
-            workers = [rank.worker for rank in chain.ranks_of(entry["stage"])]
+            workers = [rank.worker for rank in chain.ranks_of(chain.plan.ranges[position].stage)]
             entry["pids"] = [worker.pid for worker in workers if worker.pid]
             entry["is_lost"] = any(worker.loss for worker in workers)
             entry["interface"] = workers[0].info and workers[0].info.interface
@@ -283,8 +283,8 @@ class Pipeline:
     async def _request_for(self, asked: Submission) -> Request:
         request = request_for(asked, asked.grammar and await self.constraint_for(asked.grammar))
         if self.scheduler.kv.cached:  # Hashed all at once, it would hold up every stream.
-            for end in range(_HASHED_AT_ONCE, len(request.tokens), _HASHED_AT_ONCE):
-                request.block_hashes.within(request.tokens, end)
+            for start in range(0, length := len(request.tokens), _HASHED_AT_ONCE):
+                request.block_hashes.within(request.tokens, min(length, start + _HASHED_AT_ONCE))
                 await asyncio.sleep(0)
         return request
 

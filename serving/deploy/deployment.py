@@ -33,10 +33,7 @@ _GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a la
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self,
-        model: ModelInfo,
-        settings: Settings,
-        serve_app: ServeApp | None,
+        self, model: ModelInfo, settings: Settings, serve_app: ServeApp | None
     ) -> None:
         rank, replicas = serve.get_replica_context().rank.rank, settings.cluster.replicas
         self._host = Host(model, settings.pipeline, rank)
@@ -126,9 +123,7 @@ def _log_to(handler: logging.Handler, replica: int | None) -> None:
 
 
 def application(
-    model: ModelInfo,
-    settings: Settings,
-    serve_app: ServeApp | None = None,
+    model: ModelInfo, settings: Settings, serve_app: ServeApp | None = None
 ) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),

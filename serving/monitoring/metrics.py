@@ -1,7 +1,6 @@
 """`/metrics`, under vLLM's names where it has one. Nothing is computed until a scrape."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -49,19 +48,14 @@ class _Families:
     def __init__(self, labels: dict[str, str]) -> None:
         self._labels = labels
 
-    def gauge(self, name: str, value: float, meaning: str) -> Metric:
-        return self.several("gauge", name, [({}, value)], meaning)
+    def one(self, name: str, value: float, meaning: str) -> Metric:
+        return self.several(name, [({}, value)], meaning)
 
-    def counter(self, name: str, value: float, meaning: str) -> Metric:
-        return self.several("counter", name, [({}, value)], meaning)
+    def by(self, label: str, name: str, values: Mapping[str, float], meaning: str) -> Metric:
+        return self.several(name, [({label: key}, one) for key, one in values.items()], meaning)
 
-    def counters(self, name: str, label: str, counts: Counter[str], meaning: str) -> Metric:
-        rows = [({label: key}, count) for key, count in counts.items()]
-        return self.several("counter", name, rows, meaning)
-
-    def several(
-        self, kind: str, name: str, rows: Sequence[tuple[dict[str, str], float]], meaning: str
-    ) -> Metric:
+    def several(self, name: str, rows: list[tuple[dict[str, str], float]], meaning: str) -> Metric:
+        kind = "counter" if name.endswith("_total") else "gauge"
         metric = Metric(name.removesuffix("_total"), meaning, kind)
         for labels, value in rows:
             metric.add_sample(name, self._labels | labels, value)
@@ -78,26 +72,26 @@ class _Families:
 
 def _of_engine(make: _Families, state: Description) -> Iterator[Metric]:
     kv_share = state["kv_used_tokens"] / (state["kv_cache_tokens"] or 1)
-    yield make.gauge("vllm:num_requests_running", state["requests_running"], "Requests running.")
-    yield make.gauge("vllm:num_requests_waiting", state["requests_waiting"], "Requests queued.")
-    yield make.gauge("vllm:kv_cache_usage_perc", kv_share, "Share of the KV pool in use, 0 to 1.")
-    yield make.counter("vllm:num_preemptions_total", state["preemptions"], "Preemptions.")
+    yield make.one("vllm:num_requests_running", state["requests_running"], "Requests running.")
+    yield make.one("vllm:num_requests_waiting", state["requests_waiting"], "Requests queued.")
+    yield make.one("vllm:kv_cache_usage_perc", kv_share, "Share of the KV pool in use, 0 to 1.")
+    yield make.one("vllm:num_preemptions_total", state["preemptions"], "Preemptions.")
     queries, hits = state["prefix_cache_queries"], state["prefix_cache_hits"]
-    yield make.counter("vllm:prefix_cache_queries_total", queries, "Prompt tokens looked up.")
-    yield make.counter("vllm:prefix_cache_hits_total", hits, "Those found.")
+    yield make.one("vllm:prefix_cache_queries_total", queries, "Prompt tokens looked up.")
+    yield make.one("vllm:prefix_cache_hits_total", hits, "Those found.")
     draft, name = state["draft"], "stagecoach:draft_tokens"
     sent, right = (draft["drafted_tokens"], draft["accepted_tokens"]) if draft else (0, 0)
-    yield make.counter(f"{name}_total", sent, "Draft tokens sent down the pipeline.")
-    yield make.counter(f"{name}_accepted_total", right, "Those that were right.")
+    yield make.one(f"{name}_total", sent, "Draft tokens sent down the pipeline.")
+    yield make.one(f"{name}_accepted_total", right, "Those that were right.")
 
 
 def _of_pipeline(make: _Families, state: Description) -> Iterator[Metric]:
-    states = [({"state": name}, name == state["state"]) for name in _STATES]
-    yield make.gauge("stagecoach:up", state["state"] == "ready", "1 while the pipeline is ready.")
-    yield make.several("gauge", "stagecoach:state", states, "1 for the state that it is in.")
-    yield make.counter("stagecoach:recoveries_total", state["recoveries"], "Recoveries completed.")
-    yield make.counter("stagecoach:moves_total", state["moves"], "Changes of split completed.")
-    yield make.gauge("stagecoach:degraded", bool(state["degraded"]), "1 while it serves slowly.")
+    states = {name: name == state["state"] for name in _STATES}
+    yield make.one("stagecoach:up", state["state"] == "ready", "1 while the pipeline is ready.")
+    yield make.by("state", "stagecoach:state", states, "1 for the state that it is in.")
+    yield make.one("stagecoach:recoveries_total", state["recoveries"], "Recoveries completed.")
+    yield make.one("stagecoach:moves_total", state["moves"], "Changes of split completed.")
+    yield make.one("stagecoach:degraded", bool(state["degraded"]), "1 while it serves slowly.")
     kv = state["kv_mirror"]
     for name, value, meaning in (
         ("on", kv["is_on"], "1 if KV is mirrored."),
@@ -105,13 +99,13 @@ def _of_pipeline(make: _Families, state: Description) -> Iterator[Metric]:
         ("covered_tokens", kv["covered_tokens"], "Those that a recovery would not replay."),
         ("pending_tokens", kv["pending_tokens"], "Tokens that the slowest mirror has yet to copy."),
     ):
-        yield make.gauge(f"stagecoach:kv_mirror_{name}", value, meaning)
+        yield make.one(f"stagecoach:kv_mirror_{name}", value, meaning)
     for name, key, meaning in (
         ("stagecoach:stage_busy_seconds_total", "busy_s", "Time spent running a layer range."),
         ("stagecoach:link_bytes_total", "link_bytes", "Activations that a layer range received."),
     ):
         rows = [(_labels_of(stage), stage[key]) for stage in state["stages"]]
-        yield make.several("counter", name, rows, meaning)
+        yield make.several(name, rows, meaning)
 
 
 def _labels_of(stage: dict[str, Any]) -> dict[str, str]:
@@ -120,17 +114,14 @@ def _labels_of(stage: dict[str, Any]) -> dict[str, str]:
 
 
 def _of_traffic(make: _Families, traffic: Traffic) -> Iterator[Metric]:
-    yield make.counter("vllm:prompt_tokens_total", traffic.prompt_tokens, "Prompt tokens read.")
-    yield make.counter("vllm:generation_tokens_total", traffic.generated_tokens, "Tokens made.")
-    yield make.counters(
-        "vllm:request_success_total", "finished_reason", traffic.finished, "Requests finished."
-    )
-    yield make.counters(
-        "stagecoach:request_unfinished_total", "reason", traffic.unfinished, "Requests cut short."
-    )
-    yield make.counters(
-        "stagecoach:http_responses_total", "status", traffic.statuses, "Responses, but for polls."
-    )
+    yield make.one("vllm:prompt_tokens_total", traffic.prompt_tokens, "Prompt tokens read.")
+    yield make.one("vllm:generation_tokens_total", traffic.generated_tokens, "Tokens made.")
+    for label, name, counts, meaning in (
+        ("finished_reason", "vllm:request_success", traffic.finished, "Requests finished."),
+        ("reason", "stagecoach:request_unfinished", traffic.unfinished, "Requests cut short."),
+        ("status", "stagecoach:http_responses", traffic.statuses, "Responses, but for polls."),
+    ):
+        yield make.by(label, f"{name}_total", counts, meaning)
     for name, durations, meaning in (
         ("time_to_first_token", traffic.first_token, "From arrival to the first token."),
         ("inter_token_latency", traffic.between_tokens, "From one token to the next."),

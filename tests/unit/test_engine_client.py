@@ -140,7 +140,7 @@ def test_a_long_prompt_is_hashed_before_it_is_scheduled_and_streams_have_turns(
         lambda one, to: hashed.append(len(one.block_hashes._chain) - 1) or submit(one, to),
     )
     answers(first.front, first, [[7] * 140], max_tokens=1)
-    assert hashed == [4] and len(turns) == 4
+    assert hashed == [4] and len(turns) == 5
 
 
 def test_every_argument_and_answer_has_a_type_that_msgspec_can_decode():
