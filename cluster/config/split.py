@@ -112,9 +112,9 @@ class SplitSettings(Partitioning):
 
     @property
     def named_nodes(self) -> tuple[str, ...]:
-        """The selectors of `nodes`, or a schedule's in the order of its layers."""
+        """A schedule's selectors, in the order of its layers, or else those of `nodes`."""
         schedule = self.schedule or {}
-        return self.nodes or tuple(sorted(schedule, key=schedule.__getitem__))
+        return tuple(sorted(schedule, key=schedule.__getitem__)) or self.nodes
 
     @property
     def degrees(self) -> tuple[int, ...]:

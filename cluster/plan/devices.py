@@ -26,7 +26,7 @@ class Device:
     speed: Speed
 
     def holdings(self, load: Load[Size, Seconds]) -> list[Holding[Size]]:
-        """Where a stage's bytes are. Nothing else decides that."""
+        """Where a stage's bytes lie, with its own memories first. Nothing else decides that."""
         return [Holding(self.memories, self._worker_bytes + load.weight_bytes, load.token_bytes)]
 
     @property

@@ -11,7 +11,7 @@ from cluster.config import PipelineSettings
 from cluster.errors import CapacityError, PipelineError
 from cluster.kv_messages import KVManifest
 from cluster.messages import BLOCK_TOKENS, Batch, BatchResult, Chunk, Sampling
-from cluster.plan.devices import GPU_STEP_BYTES
+from cluster.plan.devices import WORKER_BYTES
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor import chain_config
 from cluster.runtime.executor.base import Executor, StageError
@@ -113,9 +113,10 @@ class Chain:
                 return stage.kv_capacity_tokens // BLOCK_TOKENS
             if rank.spec.stage in occupied:
                 return old_blocks
-            main, window = stage.load.token_bytes  # The planner counts at least a byte a token.
+            _, fixed_bytes, (main, window) = stage.holdings[0]
+            # The planner counts at least a byte a token.
             kv_bytes = plan.pools.nbytes(stage.kv_capacity_tokens, max(1, main), window)
-            budget = stage.load.weight_bytes + kv_bytes + GPU_STEP_BYTES
+            budget = fixed_bytes - WORKER_BYTES + kv_bytes
             return await rank.client.call(
                 calls.ProfileBlocks(self.epoch, budget, self.token_budget)
             )
