@@ -1,23 +1,28 @@
 """Give another node parts of a model's files, by Ray calls. No port is opened for it."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import cached_property
+from typing import NamedTuple
 
 import ray
 
 from cluster.checkpoint import copies
-from cluster.checkpoint.copies import PeerError, Span, Wanted
+from cluster.checkpoint.copies import PeerError, Wanted
 from cluster.checkpoint.files import Files
 from cluster.checkpoint.pinning import Report
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Form, read_header
 from cluster.disk.memo import Version
 from cluster.errors import ModelError
-from cluster.runtime.ray_env.calls import failure, get_unless_silent, on_node
+from cluster.runtime.ray_env.actors import Actor, RayPeer, answer_of
+from cluster.runtime.ray_env.calls import failure, on_node
+from cluster.runtime.transport.peer import Answer, Call, WorkerError, decoder, encoder
 
-_IN_FLIGHT, _POLL_S = 4, 0.5
+_IN_FLIGHT, _POLL_S, _SILENT_S = 4, 0.5, 2.0
 _LEAST_TIMEOUT_S = 60  # Several stages' chunks may share a slow link.
 
 # Each tensor's form and offset.
@@ -31,24 +36,45 @@ class Holdings(NamedTuple):
     weights: list[str]
 
 
-def holdings(source: ModelSource) -> Holdings:
-    return Holdings(list(source.small_files()), list(source.weight_files()))
+class PrepareFile(Call[str | None]):
+    """Check a file of weights, or download it. The answer is why it cannot be given, if so."""
+
+    filename: str
+
+
+class AskProgress(Call[tuple[str, int, int]]):
+    pass
+
+
+class ReadHeader(Call[Header]):
+    filename: str
+
+
+class ReadChunk(Call[tuple[int, bytes | None]]):
+    wanted: Wanted
+
+
+def holdings(encoded_source: bytes) -> bytes:
+    source = decoder(ModelSource).decode(encoded_source)
+    return encoder.encode(Holdings(list(source.small_files()), list(source.weight_files())))
 
 
 def header_of(file: Version) -> Header:
     return {name: (tensor.form, tensor.offset) for name, tensor in read_header(file).items()}
 
 
-class FileServer:
-    """An actor on the node that has the files. It ends with the load that asked for it."""
+class FileServer(Actor):
+    """On the node that has the files. It ends with the load that asked for it."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, encoded_source: bytes) -> None:
+        super().__init__()
+        source = decoder(ModelSource).decode(encoded_source)
         self._source, self._progress = source, ("checking the files", 0, 0)
         self._files = Files(source, lambda *progress: setattr(self, "_progress", progress))
         self._offered = {name: Version(path) for name, path in source.small_files().items()}
 
-    def prepare(self, filename: str) -> str | None:
-        """Check a file of weights, or download it. Returns why it cannot be given, if so."""
+    def on_prepare_file(self, call: PrepareFile) -> str | None:
+        filename = call.filename
         try:
             is_the_models = self._source.commit or filename in self._source.weight_files()
             if not (is_the_models and (found := self._files.whole(filename))):
@@ -58,13 +84,14 @@ class FileServer:
         self._offered[filename] = found
         return None
 
-    def progress(self) -> tuple[str, int, int]:
+    def on_ask_progress(self, call: AskProgress) -> tuple[str, int, int]:
         return self._progress
 
-    def header(self, filename: str) -> Header:
-        return header_of(self._file(filename))
+    def on_read_header(self, call: ReadHeader) -> Header:
+        return header_of(self._file(call.filename))
 
-    def read(self, chunk: Span, theirs: int | None) -> tuple[int, bytes | None]:
+    def on_read_chunk(self, call: ReadChunk) -> tuple[int, bytes | None]:
+        chunk, theirs = call.wanted
         return copies.answer(self._file(chunk.filename), chunk, theirs)
 
     def _file(self, filename: str) -> Version:
@@ -77,9 +104,10 @@ class FilePeer:
     """Another node, as a source of files. Its calls raise `PeerError`."""
 
     def __init__(self, source: ModelSource, node_id: str, address: str, timeout_s: float) -> None:
-        self._source, self._place, self.address = source, on_node(node_id), address
-        self._timeout_s, self._actor = max(timeout_s, _LEAST_TIMEOUT_S), None
-        self.survey = ray.remote(holdings).options(num_cpus=0, **self._place).remote(source)
+        self._source, self._place, self.address = encoder.encode(source), on_node(node_id), address
+        self._timeout_s = max(timeout_s, _LEAST_TIMEOUT_S)
+        self._task = ray.remote(holdings).options(num_cpus=0, **self._place).remote(self._source)
+        self.survey = answer_of(self._task, decoder(Holdings))
         self.holdings: Holdings | None = None
         self._has_answered = False
 
@@ -87,47 +115,46 @@ class FilePeer:
         self.holdings = self._get(self.survey)
 
     def header(self, filename: str) -> Header:
-        return self._get(self._server.header.remote(filename))
+        return self._get(self._server.ask(ReadHeader(filename)))
 
     def fetch(self, chunks: Iterable[Wanted]) -> Iterator[tuple[int, bytes | None]]:
-        calls = deque[Any]()
+        asked = deque[Future[tuple[int, bytes | None]]]()
         for wanted in chunks:
-            calls.append(self._server.read.remote(*wanted))
-            if len(calls) == _IN_FLIGHT:
-                yield self._get(calls.popleft())
-        while calls:
-            yield self._get(calls.popleft())
+            asked.append(self._server.ask(ReadChunk(wanted)))
+            if len(asked) == _IN_FLIGHT:
+                yield self._get(asked.popleft())
+        while asked:
+            yield self._get(asked.popleft())
 
     def prepare(self, filename: str, report: Report) -> str | None:
         """It must come before the first use of a file of weights."""
-        call = self._server.prepare.remote(filename)
-        while not ray.wait([call], timeout=_POLL_S)[0]:
-            what, done, total = self._get(self._server.progress.remote())
+        answer = self._server.ask(PrepareFile(filename))
+        while not wait([answer], _POLL_S).done:
+            what, done, total = self._get(self._server.ask(AskProgress()))
             report(f"{what} on {self.address}", done, total)
-        return self._get(call)
+        return self._get(answer)
 
     def close(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.cancel(self.survey)
-            if self._actor:
-                ray.kill(self._actor)
+            ray.cancel(self._task)
+            if server := vars(self).get("_server"):
+                server.kill()
 
-    @property
-    def _server(self) -> Any:
-        if not self._actor:
-            threads = _IN_FLIGHT + 1  # One answers pings.
-            options = {"num_cpus": 0, "max_concurrency": threads, "enable_task_events": False}
-            self._actor = (
-                ray.remote(FileServer).options(**options, **self._place).remote(self._source)
-            )
-        return self._actor
+    @cached_property
+    def _server(self) -> RayPeer:
+        threads = _IN_FLIGHT + 1  # One answers pings.
+        return RayPeer.start(FileServer, threads, self._source, **self._place)
 
-    def _get(self, call: Any) -> Any:
+    def _get(self, answer: Future[Answer]) -> Answer:
+        """It gives up early on a server that has started, and now answers no ping either."""
+        deadline = time.monotonic() + self._timeout_s
+        while not wait([answer], _POLL_S).done and time.monotonic() < deadline:
+            if self._has_answered:
+                either: list[Future] = [answer, self._server.ask(AskProgress())]
+                if not wait(either, _SILENT_S, FIRST_COMPLETED).done:
+                    break
+        self._has_answered = answer is not self.survey
         try:
-            if self._has_answered:  # Until then, the actor may still be starting.
-                return get_unless_silent(call, self._server.progress.remote, self._timeout_s)
-            answer = ray.get(call, timeout=self._timeout_s)
-            self._has_answered = call is not self.survey
-            return answer
-        except ray.exceptions.RayError as error:
+            return answer.result(0)
+        except (WorkerError, TimeoutError) as error:
             raise PeerError(failure(error)) from error

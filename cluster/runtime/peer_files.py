@@ -8,6 +8,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -239,9 +240,9 @@ class PeerFiles(Files):
                 return found
             pending = {peer.survey: peer for peer in peers if not peer.holdings}
             left_s = max(0, self._asked_at + waited_s - time.monotonic())
-            if not pending or not (done := ray.wait(list(pending), timeout=left_s)[0]):
+            if not pending or not (done := wait(pending, left_s, FIRST_COMPLETED).done):
                 return None
-            with self._noting_failure(peer := pending[done[0]]):
+            with self._noting_failure(peer := next(pending[one] for one in pending if one in done)):
                 peer.take_survey()
 
     @cached_property

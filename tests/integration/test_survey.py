@@ -1,6 +1,6 @@
 """Surveys and `doctor`, on a real Ray whose node is slow or lacks the model."""
 
-import functools
+import contextlib
 import os
 import re
 import shutil
@@ -12,13 +12,17 @@ import pytest
 import ray
 
 from benchmarks.processes import frozen
+from cluster.checkpoint.copies import PeerError
+from cluster.checkpoint.pinning import pinned
+from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import ModelError, PipelineError
+from cluster.runtime.file_server import FilePeer
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.nodes import doctor, survey
 from cluster.runtime.nodes.probe import Probe
 from cluster.runtime.nodes.startup_plan import find_plan
-from cluster.runtime.ray_env import calls, compat
+from cluster.runtime.ray_env import compat
 from serving import LLM
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -89,15 +93,18 @@ def test_a_plan_knows_the_limit_at_which_the_raylet_kills_workers():
     assert share > 0.98
 
 
-def test_a_slow_call_is_awaited_and_a_frozen_actor_is_not():
-    class Helper:
-        def work(self, seconds):
-            time.sleep(seconds)
-            return os.getpid()
+def test_a_slow_file_server_is_awaited_and_a_frozen_one_is_not(tiny_model):
+    def slow_down(server):
+        read = server.on_read_header
+        server.on_read_header = lambda call: time.sleep(3) or read(call)
+        return os.getpid()
 
-    helper = ray.remote(Helper).options(max_concurrency=2).remote()
-    ping = functools.partial(helper.work.remote, 0)
-    process = psutil.Process(ray.get(ping()))
-    assert calls.get_unless_silent(helper.work.remote(3), ping, 3600) == process.pid
-    with frozen([process]), pytest.raises(ray.exceptions.GetTimeoutError):
-        calls.get_unless_silent(helper.work.remote(0), ping, 3600)
+    source, node_id = pinned(ModelSource.find(tiny_model)), ray.get_runtime_context().get_node_id()
+    with contextlib.closing(FilePeer(source, node_id, "here", 3600)) as peer:
+        peer.take_survey()
+        [name] = peer.holdings.weights
+        assert peer.prepare(name, lambda *_: None) is None
+        process = psutil.Process(ray.get(compat.call_in_actor(peer._server.actor, slow_down)))
+        assert "model.norm.weight" in peer.header(name)
+        with frozen([process]), pytest.raises(PeerError, match="it did not answer in time"):
+            peer.header(name)

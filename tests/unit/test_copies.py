@@ -16,9 +16,12 @@ from cluster.checkpoint.pinning import pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.disk.memo import Version
 from cluster.errors import ModelError
-from cluster.runtime.file_server import FileServer, holdings
+from cluster.runtime import file_server
+from cluster.runtime.file_server import FileServer, Holdings, PrepareFile, ReadChunk, ReadHeader
+from cluster.runtime.transport.peer import WorkerError, decoder, encoder
 from tests.parity.gguf.samples import sample
 from tests.support.damage import damage, flip_a_bit
+from tests.support.peers import without_ray
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -87,6 +90,15 @@ def test_a_full_disk_loses_other_models_copies_and_then_says_so(tmp_path, monkey
         Copies(tmp_path / "model").make_room([SPAN._replace(nbytes=1 << 30)])
 
 
+def server_of(source):
+    peer = without_ray(lambda: FileServer(encoder.encode(source)))
+    return lambda call: peer.ask(call).result()
+
+
+def holdings(source):
+    return decoder(Holdings).decode(file_server.holdings(encoder.encode(source)))
+
+
 @pytest.mark.parametrize("name", ["../secret", "/etc/hostname", "notes.txt", "qwen3.gguf", ""])
 def test_a_node_gives_no_file_but_the_models(tiny_model, tmp_path, name):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
@@ -94,25 +106,24 @@ def test_a_node_gives_no_file_but_the_models(tiny_model, tmp_path, name):
     for path in tmp_path / "secret", folder / "notes.txt":
         path.write_text("not for others")
     source = ModelSource.find(str(folder))
-    server = FileServer(source)
-    assert server.read(Span("config.json", 0, 1), None)[1] == b"{"
+    ask = server_of(source)
+    assert ask(ReadChunk((Span("config.json", 0, 1), None)))[1] == b"{"
     assert list(holdings(source).weights) == ["model.safetensors"]
-    assert server.prepare(name) == "it has no such file"
-    for ask in server.header, lambda name: server.read(Span(name, 0, 9), None):
-        with pytest.raises(ModelError, match="not a file of the model"):
-            ask(name)
+    assert ask(PrepareFile(name)) == "it has no such file"
+    for call in ReadHeader(name), ReadChunk((Span(name, 0, 9), None)):
+        with pytest.raises(WorkerError, match="not a file of the model"):
+            ask(call)
 
 
 def test_a_node_gives_no_weights_but_those_that_were_pinned(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    server = FileServer(source := pinned(ModelSource.find(str(folder))))
-    assert (
-        server.prepare(MODEL_FILE) is None and server.read(Span(MODEL_FILE, 8, 1), None)[1] == b"{"
-    )
+    ask = server_of(source := pinned(ModelSource.find(str(folder))))
+    read = ReadChunk((Span(MODEL_FILE, 8, 1), None))
+    assert ask(PrepareFile(MODEL_FILE)) is None and ask(read)[1] == b"{"
     flip_a_bit(folder / MODEL_FILE, -1)
-    with pytest.raises(ModelError, match="was changed while it was being read"):
-        server.read(Span(MODEL_FILE, 8, 1), None)
-    assert "not of the model that was started" in FileServer(source).prepare(MODEL_FILE)
+    with pytest.raises(WorkerError, match="was changed while it was being read"):
+        ask(read)
+    assert "not of the model that was started" in server_of(source)(PrepareFile(MODEL_FILE))
     flip_a_bit(folder / "config.json", -1)
     assert not holdings(source).small
 

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 
 import ray
+from msgspec.msgpack import Decoder
 from ray.actor import ActorHandle
 
 from cluster.runtime.ray_env.calls import failure
@@ -32,23 +33,13 @@ class RayPeer(Peer):
         self.actor = actor
 
     @classmethod
-    def start(cls, kind: type[Actor], threads: int, **options: object) -> "RayPeer":
+    def start(cls, kind: type[Actor], threads: int, *args: bytes, **options: object) -> "RayPeer":
         """It reserves no cores. Without task events, its calls are not reported to the head."""
         own = {"num_cpus": 0, "max_concurrency": threads, "enable_task_events": False}
-        return cls(ray.remote(kind).options(**own, **options).remote())
+        return cls(ray.remote(kind).options(**own, **options).remote(*args))
 
     def ask(self, call: Call[Answer]) -> Future[Answer]:
-        answer, answer_decoder = Future[Answer](), decoder(call.answer_type)
-        answer.set_running_or_notify_cancel()  # A call cannot be taken back.
-
-        def finish(done: Future[bytes]) -> None:
-            try:
-                answer.set_result(answer_decoder.decode(done.result()))
-            except Exception as error:
-                answer.set_exception(WorkerError(failure(error)))
-
-        self._send(call).future().add_done_callback(finish)
-        return answer
+        return answer_of(self._send(call), decoder(call.answer_type))
 
     def tell(self, call: Call[None]) -> None:
         # A pipeline may be closed after its Ray has gone. A batch has no time for the check.
@@ -63,3 +54,16 @@ class RayPeer(Peer):
         encoded, peers = encode_call(call)
         method = self.actor.answer_idempotent if call.is_idempotent else self.actor.answer
         return method.remote(encoded, *(peer.actor for peer in peers if isinstance(peer, RayPeer)))
+
+
+def answer_of(reference: "ray.ObjectRef[bytes]", kind: Decoder[Answer]) -> Future[Answer]:
+    def finish(done: Future[bytes]) -> None:
+        try:
+            answer.set_result(kind.decode(done.result()))
+        except Exception as error:
+            answer.set_exception(WorkerError(failure(error)))
+
+    answer = Future[Answer]()
+    answer.set_running_or_notify_cancel()  # A call cannot be taken back.
+    reference.future().add_done_callback(finish)
+    return answer

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import ray
 
@@ -13,31 +11,18 @@ from cluster.errors import PipelineError, one_line
 from cluster.runtime.ray_env.compat import HEAD_RESOURCE
 
 ON_HEAD = {HEAD_RESOURCE: 0.001}
-_SLOW_S, _SILENT_S = 0.5, 2.0
 
 
-def on_node(node_id: str) -> dict[str, Any]:
+def on_node(node_id: str) -> dict[str, object]:
     """Options that run an actor or a task on this node."""
     return {"label_selector": {"ray.io/node-id": node_id}} | without_api_key()
 
 
-def without_api_key() -> dict[str, Any]:
+def without_api_key() -> dict[str, object]:
     """Options that keep an actor or a task from inheriting the key from its job or its node."""
     # Only when needed, since a runtime environment makes a worker slower to start.
     is_set = os.environ.get(KEY_VARIABLE)
     return {"runtime_env": {"env_vars": {KEY_VARIABLE: ""}}} if is_set else {}
-
-
-def get_unless_silent(call: Any, ping: Callable[[], Any], timeout_s: float) -> Any:
-    """`ray.get`, but it times out early if the actor does not answer a `ping` either.
-
-    The actor must have started, and must keep a thread free for the ping.
-    """
-    deadline = time.monotonic() + timeout_s
-    while not ray.wait([call], timeout=_SLOW_S)[0] and time.monotonic() < deadline:
-        if not ray.wait([call, ping()], timeout=_SILENT_S)[0]:
-            break
-    return ray.get(call, timeout=0)
 
 
 @contextlib.contextmanager

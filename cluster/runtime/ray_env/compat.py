@@ -3,13 +3,15 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import accelerators, node, parameter, ray_constants, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.actor import ActorHandle
+from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from ray.experimental import internal_kv
 
 # The head's key-value store.
@@ -40,7 +42,7 @@ _PRIVATE_CONFIG = {
 }
 
 
-def private_init_options(folder: Path) -> dict[str, Any]:
+def private_init_options(folder: Path) -> dict[str, object]:
     """Arguments of `ray.init`, for a Ray that keeps its files in `folder`."""
     config = _PRIVATE_CONFIG | {MEMORY_THRESHOLD: own_memory_threshold()}
     return {"_system_config": config, "_temp_dir": str(folder)}
@@ -76,7 +78,7 @@ def private_serve_variables(direct_port: int | None) -> dict[str, str]:
 
 def has_gpus() -> bool:
     """Whether this machine has any, found as Ray does and without starting CUDA."""
-    manager: Any = accelerators.get_accelerator_manager_for_resource("GPU")
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
     return bool(manager.get_current_node_num_accelerators())
 
 
@@ -85,7 +87,7 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def head_node(address: str, token: str, timeout_s: float) -> Any:
+def head_node(address: str, token: str, timeout_s: float) -> GcsNodeInfo | None:
     """The head's `GcsNodeInfo`, if it has one. Ray's own client retries, and hides the cause."""
     import grpc
     from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
@@ -118,8 +120,8 @@ def setting(name: str, default: float) -> float:
     return float(given.get(name, os.environ.get(f"RAY_{name}", default)))
 
 
-def call_in_actor(actor: Any, function: Any) -> Any:
-    """Run `function(instance)` in an actor's process. Returns an object reference."""
+def call_in_actor(actor: ActorHandle, function: Callable[..., object]) -> ray.ObjectRef:
+    """Run `function(instance)` in an actor's process."""
     return actor.__ray_call__.remote(function)
 
 
@@ -156,7 +158,7 @@ def fix_direct_ingress() -> None:
     uvicorn.config.HTTP_PROTOCOLS["auto"] = uvicorn.config.HTTP_PROTOCOLS["h11"]
 
 
-async def fix_proxies(controller: Any) -> None:
+async def fix_proxies(controller: ActorHandle) -> None:
     """Have Serve's proxies parse new connections with h11, for the same reasons."""
 
     def use_h11(proxy: Any) -> None:  # Nested, since a proxy may be unable to import us.
@@ -169,7 +171,7 @@ async def fix_proxies(controller: Any) -> None:
         await call_in_actor(proxy, use_h11)
 
 
-def serve_controller() -> Any:
+def serve_controller() -> ActorHandle:
     return _serve_client()._controller
 
 

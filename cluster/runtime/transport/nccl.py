@@ -25,7 +25,7 @@ _NO_WATCHDOG = {
 _POLL_S, _CALL_POLL_S = 50e-6, 0.01
 
 
-def new_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def new_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
     """It connects to no one yet: each communicator forms when it is first used."""
     os.environ.update(_NO_WATCHDOG)
     kind: Any = dist.ProcessGroupNCCL
@@ -33,10 +33,13 @@ def new_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 
 
 def try_out(
-    operation: Callable[[], Any], device: torch.device, timeout_s: float, stop: threading.Event
+    operation: Callable[[], dist.Work],
+    device: torch.device,
+    timeout_s: float,
+    stop: threading.Event,
 ) -> None:
     """Run a group's first operation. That call itself blocks, so it gets a thread to be left on."""
-    deadline, launched = time.monotonic() + timeout_s, Future[Any]()
+    deadline, launched = time.monotonic() + timeout_s, Future[dist.Work]()
 
     def launch() -> None:
         try:
@@ -52,14 +55,14 @@ def try_out(
         wait([launched.result()], deadline - time.monotonic(), stop)
 
 
-def wait(works: Sequence[Any], timeout_s: float, stop: threading.Event) -> None:
+def wait(works: Sequence[dist.Work], timeout_s: float, stop: threading.Event) -> None:
     """A work's own `wait` would only queue the GPU behind it, with no limit."""
     _poll(lambda: all(w.is_completed() for w in works), time.monotonic() + timeout_s, stop, _POLL_S)
     for work in works:
         work.wait()  # Raises if it failed.
 
 
-def start_abort(group: Any) -> threading.Thread:
+def start_abort(group: dist.ProcessGroup) -> threading.Thread:
     """An abort may wait for the process's other communicators, so all must begin together."""
     thread = threading.Thread(target=group.abort, daemon=True)
     thread.start()

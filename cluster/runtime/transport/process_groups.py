@@ -26,14 +26,13 @@ class Rendezvous:
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._timeout_s, self._timeout = timeout_s, timedelta(seconds=timeout_s)
-        options: dict[str, Any] = {}
+        descriptor = None
         if not port:  # Given no socket, torch would listen on every interface.
             listener = net.listen(host)
-            port = listener.getsockname()[1]
-            options = {"is_master": True, "master_listen_fd": listener.detach()}
+            port, descriptor = listener.getsockname()[1], listener.detach()
         self.address = host, port
-        self._store = self._connect(**options)
-        self._groups: list[Any] = []
+        self._store = self._connect(descriptor)
+        self._groups: list[dist.ProcessGroup] = []
         self._aborts: list[threading.Thread] = []
         self._closed, self._lock = threading.Event(), threading.Lock()
 
@@ -45,10 +44,11 @@ class Rendezvous:
         device: torch.device,
         kind: GroupKind = "gloo",
         is_link: bool = False,
-    ) -> Any:
+    ) -> dist.ProcessGroup:
         """Several joins may run at once. If rank 0's returns, so has every other member's."""
         # Its own connection, since one that waits for a key holds up its other callers.
-        store, group = dist.PrefixStore(name, self._connect()), None
+        store = dist.PrefixStore(name, self._connect())
+        group: Any = None  # A backend serves as a group, which torch's types do not allow.
         try:
             store.set(f"here {rank}", "")
             self._wait_for_all(store, "here", size)  # NCCL would wait for an absent one for ever.
@@ -89,18 +89,18 @@ class Rendezvous:
             abort.join(max(0, deadline - time.monotonic()))
         return not any(abort.is_alive() for abort in self._aborts)
 
-    def _connect(self, **options: Any) -> Any:
-        host, port = self.address
+    def _connect(self, listener: int | None = None) -> dist.Store:
+        (host, port), is_host = self.address, listener is not None
         try:
             return dist.TCPStore(
-                host, port, timeout=self._timeout, wait_for_workers=False, **options
+                host, port, None, is_host, self._timeout, False, master_listen_fd=listener
             )
         except RuntimeError as error:
             raise PipelineError(
                 f"it could not reach {host} port {port} in {self._timeout_s:g} s to form its links"
             ) from error
 
-    def _break(self, group: Any) -> None:
+    def _break(self, group: dist.ProcessGroup) -> None:
         if group.name() != "gloo":
             self._aborts.append(nccl.start_abort(group))
             return
@@ -109,14 +109,14 @@ class Rendezvous:
             peer = (group.rank() + 1) % group.size()
             group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-    def _wait_for_all(self, store: Any, step: str, size: int) -> None:
+    def _wait_for_all(self, store: dist.Store, step: str, size: int) -> None:
         deadline = time.monotonic() + self._timeout_s
         while not store.check([f"{step} {member}" for member in range(size)]):
             if self._closed.wait(_POLL_S) or time.monotonic() > deadline:
                 raise RuntimeError("a member did not come")
 
 
-def _first_operation(group: Any, device: torch.device, is_link: bool) -> Any:
+def _first_operation(group: dist.ProcessGroup, device: torch.device, is_link: bool) -> dist.Work:
     """Of the kind that steps will use: NCCL has one communicator for sums, and one for sends."""
     values = [torch.zeros(1, device=device)]
     if not is_link:

@@ -1,7 +1,5 @@
 """The Ray actor that holds one rank of one stage, or waits as a spare."""
 
-import contextlib
-import ctypes
 import gc
 import os
 import sys
@@ -157,7 +155,9 @@ class StageWorker(Actor):
             self._fault = "its NCCL links could not be closed"
             self._has_problem.set()
         elif sessions:  # On the compute thread, so after any step that still uses the old stage.
-            self._compute.submit(_free_memory, sessions[0].spec.stage_spec.device).result()
+            from cluster.runtime.worker.session import release_memory
+
+            self._compute.submit(release_memory, sessions[0].spec.stage_spec.device).result()
 
     def _count_kv(self, moved_bytes: int) -> None:
         self._kv_moved_bytes += moved_bytes
@@ -180,12 +180,3 @@ class StageWorker(Actor):
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
         gc.enable()
         sys.setswitchinterval(_GIL_SWITCH_S)
-
-
-def _free_memory(device: str) -> None:
-    from cluster.kernels.gpu import cuda
-
-    gc.collect()  # A model's modules refer to each other.
-    cuda.release_memory(cuda.find_device(device))
-    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
-        ctypes.CDLL(None).malloc_trim(0)

@@ -3,15 +3,18 @@
 During a move a worker has two sessions, which share their weights and their compute thread.
 """
 
+import contextlib
+import ctypes
 import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import torch
+from torch.distributed import ProcessGroup
 
 from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Weights
@@ -41,7 +44,6 @@ from cluster.runtime.transport.messages import (
     FormedLink,
     Hop,
     SessionSpec,
-    StepMessage,
 )
 from cluster.runtime.transport.peer import LinkError, Peer, WorkerError
 from cluster.runtime.transport.process_groups import GroupKind, Rendezvous
@@ -50,6 +52,8 @@ from cluster.runtime.worker.step_loop import StepLoop
 _PING_S = 2
 _SAVE_AFTER_S = 2  # Streams that waited for this chain go first.
 _CPU = torch.device("cpu")
+_T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 
 
 class WorkerContext(NamedTuple):
@@ -118,7 +122,8 @@ class Session:
             if call.sender == ENGINE and self.step_loop:
                 self.step_loop.to_engine.set_result(connection)
             for message in connection.messages(STEP_MESSAGES):
-                self._receive(message)
+                if self.step_loop:  # Not kept here, where it would outlast `drop_stage`.
+                    self.step_loop.receive(message)
         except LinkError:
             connection.on_break()
         except Exception as error:
@@ -126,26 +131,12 @@ class Session:
 
     def on_connect(self, call: calls.Connect) -> list[FormedLink]:
         assert self.step_loop
-        hops = call.hops
-        onward = [hop for hop in hops if hop.position not in self.spec.positions]
         # All at once. In turn, each hop's deadline would have to cover every hop before it.
-        with ThreadPoolExecutor(2 * len(hops) + len(call.followers) + 1, "links") as threads:
-            to_next = partial(self._open, own_end="the previous stage", far_end="the next stage")
+        with ThreadPoolExecutor(len(call.hops) + len(call.followers) + 1, "links") as threads:
+            formed = threads.map(partial(self._form, self.step_loop), call.hops)
             to_rank = partial(self._open, own_end="rank 0", far_end="another rank")
-            opened = threads.map(to_next, [hop.receiver for hop in onward])
-            followers = threads.map(to_rank, call.followers)
-            formed = dict(
-                zip((h.position for h in hops), threads.map(self._link, hops), strict=True)
-            )
-        connections = dict(zip((hop.position for hop in onward), opened, strict=True))
-        links = {at: link for at, (link, _) in formed.items()}
-        self.step_loop.connect(links, connections, list(followers))
-        report = []
-        for at, kind, receiver, _ in onward:
-            self._in_background(self._watch_receiver, receiver)
-            name = connections[at].link if isinstance(links[at], InlineLink) else kind
-            report.append(FormedLink(at, name, formed[at][1]))
-        return report
+            self.step_loop.followers += threads.map(to_rank, call.followers)
+        return list(filter(None, formed))
 
     def on_warm_up(self, call: calls.WarmUp) -> None:
         if not self._is_warm:
@@ -162,7 +153,7 @@ class Session:
         """Layers that `old` had too keep their KV, if the pools' sizes are the same."""
         if old and self._device != "cpu":
             old.drop_stage()
-            self._compute(_collect, self._device)
+            self._compute(release_memory, self._device)
         _, window, slots = self.spec.pools.sizes(blocks)
         kept = old.kv if old else None
         self._empty_layers = self._compute(self.stage.allocate, blocks, slots, window, kept)
@@ -175,7 +166,7 @@ class Session:
         with self._reading:
             if self._pools.memory:
                 self.kv = self._compute(self._pools.on_host, call.manifest)
-        self._compute(_collect, self._device)
+        self._compute(release_memory, self._device)
 
     def read_kv(self, query: KVQuery) -> KVData:
         """Not on the compute thread, which may be busy in `import_kv`."""
@@ -223,10 +214,10 @@ class Session:
             return self._reused
         return self.stage.loaded_weights(spec.stage_spec.ranges)
 
-    def _compute(self, work: Callable[..., Any], *args: Any) -> Any:
+    def _compute(self, work: Callable[[*_Args], _T], *args: *_Args) -> _T:
         return self._context.compute.submit(work, *args).result()
 
-    def _build(self, group: Any) -> Stage:
+    def _build(self, group: ProcessGroup | None) -> Stage:
         spec, report = self.spec.stage_spec, self._on_progress
         most, resident = self.spec.weight_cache_bytes, self.spec.resident_bytes
         with loading(spec.source, report, self.spec.timeout_s) as files:
@@ -243,9 +234,17 @@ class Session:
         if not self._halted.wait(_SAVE_AFTER_S):
             cache.save(lambda: not self._halted.is_set())
 
-    def _receive(self, message: StepMessage) -> None:
-        if step_loop := self.step_loop:
-            step_loop.receive(message)
+    def _form(self, step_loop: StepLoop, hop: Hop) -> FormedLink | None:
+        """None if this stage is the one that receives."""
+        link, nccl_failure = self._link(hop)
+        step_loop.links[hop.position] = link
+        if hop.position in self.spec.positions:
+            return None
+        connection = self._open(hop.receiver, "the previous stage", "the next stage")
+        step_loop.onward[hop.position] = connection
+        self._in_background(self._watch_receiver, hop.receiver)
+        kind = connection.link if isinstance(link, InlineLink) else hop.kind
+        return FormedLink(hop.position, kind, nccl_failure)
 
     def _open(self, peer: Peer, own_end: str, far_end: str) -> Connection:
         connector = Connector(self.spec.link, self.spec.timeout_s, lambda _: self.raise_if_halted())
@@ -256,9 +255,8 @@ class Session:
         return self._track(connection, far_end)
 
     def _track(self, connection: Connection, far_end: str) -> Connection:
-        connection.on_break = partial(
-            self._on_error, PipelineError(f"its link to {far_end} is cut")
-        )
+        cut = PipelineError(f"its link to {far_end} is cut")
+        connection.on_break = partial(self._on_error, cut)
         self._connections.append(connection)
         if self._halted.is_set():
             connection.close()
@@ -285,7 +283,7 @@ class Session:
             return InlineLink(), one_line(error)
         return NcclLink(group, self.stage.device, self.spec.timeout_s, self._halted), None
 
-    def _in_background(self, work: Callable[..., None], *args: Any) -> None:
+    def _in_background(self, work: Callable[[*_Args], None], *args: *_Args) -> None:
         threading.Thread(target=work, args=args, daemon=True).start()
 
     def _watch_gloo(self, link: GlooLink, neighbour: str) -> None:
@@ -321,6 +319,8 @@ def _within(weights: LoadedWeights, most_bytes: int | None) -> LoadedWeights:
     )
 
 
-def _collect(device: str) -> None:
+def release_memory(device: str) -> None:
     gc.collect()  # A model's modules refer to each other.
     cuda.release_memory(cuda.find_device(device))
+    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
+        ctypes.CDLL(None).malloc_trim(0)
