@@ -24,6 +24,8 @@ from benchmarks.gpu.launches import Launch, intercepted
 from cluster.cache_spec import CacheSpec
 from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.rounding import SCHEMES
+from cluster.codecs.floats import E2M1, E4M3, E5M2
+from cluster.codecs.integers import INT4, INT8
 from cluster.kernels.gpu import block
 from cluster.kernels.gpu.attention import DeviceCache, index_scores
 from cluster.kernels.gpu.experts import DeviceExperts
@@ -103,14 +105,14 @@ def experts(scheme: Scheme | None, dtype: torch.dtype = BF16, biased: bool = Fal
 _LLAMA, _QWEN = AttentionShape(32, 8, 128, 0.1), AttentionShape(32, 4, 128, 0.1)
 _OTHER_SCHEMES = {
     "int8": (SCHEMES["int8"], BF16),
-    "int8 by column": (Scheme("int8", 1 << 20, FP32), FP16),
-    "AWQ": (Scheme("int4", 128, FP16, has_zeros=True), FP16),
-    "GPTQ in groups of 32": (Scheme("int4", 32, FP16, has_zeros=True), BF16),
-    "int4 in groups of 16": (Scheme("int4", 16, FP32, has_zeros=True), BF16),
-    "int4 in groups of 24": (Scheme("int4", 24, FP32, has_zeros=True), BF16),
-    "FP8 e4m3": (Scheme("e4m3", 128, FP32), BF16),
-    "FP8 e5m2": (Scheme("e5m2", 64, FP16), FP16),
-    "MXFP4": (Scheme("e2m1", 32, BF16), BF16),
+    "int8 by column": (Scheme(INT8, 1 << 20, FP32), FP16),
+    "AWQ": (Scheme(INT4, 128, FP16, has_zeros=True), FP16),
+    "GPTQ in groups of 32": (Scheme(INT4, 32, FP16, has_zeros=True), BF16),
+    "int4 in groups of 16": (Scheme(INT4, 16, FP32, has_zeros=True), BF16),
+    "int4 in groups of 24": (Scheme(INT4, 24, FP32, has_zeros=True), BF16),
+    "FP8 e4m3": (Scheme(E4M3, 128, FP32), BF16),
+    "FP8 e5m2": (Scheme(E5M2, 64, FP16), FP16),
+    "MXFP4": (Scheme(E2M1, 32, BF16), BF16),
     **{name: (TYPES[name].scheme, BF16) for name in ("Q4_1", "Q2_K", "Q4_K", "Q6_K")},
 }
 # What Llama 3.1 8B and Qwen3-30B-A3B launch, in bfloat16 and int4.

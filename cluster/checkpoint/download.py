@@ -9,7 +9,6 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -75,17 +74,17 @@ def _fill_blob(name: str, commit: str, filename: str, on_progress: OnProgress) -
         on_progress(remote.size, remote.size)
 
 
-def reporter(on_progress: OnProgress) -> Any:
+def reporter(on_progress: OnProgress) -> type[tqdm]:
     """A progress bar for the Hub client that draws nothing and calls `on_progress`."""
 
     class Reporter(tqdm):
         monitor_interval = 0  # Otherwise each such class starts a thread that never ends.
 
-        def __init__(self, *args: Any, **options: Any) -> None:
+        def __init__(self, *args: object, **options: object) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
-        def display(self, *args: Any, **options: Any) -> None:
+        def display(self, *args: object, **options: object) -> None:
             on_progress(int(self.n), int(self.total or 0))
 
     return Reporter

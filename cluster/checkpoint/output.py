@@ -4,10 +4,9 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.meta import Folder
@@ -75,7 +74,7 @@ def writing(out: Folder) -> Iterator[None]:
         raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     _write(path, f"{json.dumps(content)}\n".encode())
 
 

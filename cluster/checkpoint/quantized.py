@@ -1,9 +1,9 @@
 """A checkpoint's tensors under the names that they would have unquantized."""
 
 import re
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.awq import Awq
@@ -24,10 +24,10 @@ _LAYOUTS: dict[str, type[Layout]] = {
 }  # fmt: skip
 
 
-def read_layout(settings: Any, config: Any) -> Layout:
+def read_layout(settings: object, config: PreTrainedConfig) -> Layout:
     """`settings` is the `quantization_config` of the model that has `config`."""
-    method = settings.get("quant_method", "unnamed") if isinstance(settings, dict) else "unnamed"
-    if str(method) not in _LAYOUTS:
+    settings = settings if isinstance(settings, dict) else {}
+    if str(method := settings.get("quant_method", "unnamed")) not in _LAYOUTS:
         raise ModelError(
             f"quantized weights ({method}) are not supported: only {', '.join(_LAYOUTS)} are"
         )

@@ -6,13 +6,14 @@ alone: not on the piece that it came in, nor on the processor.
 
 import torch
 
+from cluster.codecs.integers import INT4, INT8
 from cluster.quantization import QuantizedWeight, Scheme
 
 # Scales are bfloat16 for its range. Codes are chosen after the scale is rounded, so its low
 # precision costs no accuracy.
 SCHEMES = {
-    "int8": Scheme("int8", 64, torch.bfloat16),
-    "int4": Scheme("int4", 64, torch.bfloat16, has_zeros=True),
+    "int8": Scheme(INT8, 64, torch.bfloat16),
+    "int4": Scheme(INT4, 64, torch.bfloat16, has_zeros=True),
 }
 _CACHED_VALUES = 1 << 17  # This many values stay in the CPU cache through all the passes.
 _GPU_VALUES = 1 << 22  # On a GPU, a small pass costs less than its kernel launch.
@@ -26,7 +27,7 @@ def rounded(weights: torch.Tensor, scheme: Scheme) -> QuantizedWeight:
     columns, depth = weights.shape
     if padding := -depth % scheme.group:
         weights = torch.nn.functional.pad(weights, (0, padding))
-    fit = _fit_int8 if scheme.kind == "int8" else _fit_int4
+    fit = {INT8: _fit_int8, INT4: _fit_int4}[scheme.codec]
     at_once = _CACHED_VALUES if weights.is_cpu else _GPU_VALUES
     runs = weights.reshape(-1, scheme.group).split(at_once // scheme.group)
     codes, scales, *zeros = (

@@ -88,14 +88,8 @@ def _config(folder: Path) -> _Config:
 
 
 def _vocabulary_file(folder: Path) -> Path | None:
-    patterns = (
-        "tokenizer.json",
-        "tekken.json",
-        "vocab.json",
-        "*.model",
-        "*.tiktoken",
-        "tokenizer.model.*",
-    )
+    named = "tokenizer.json", "tekken.json", "vocab.json"
+    patterns = *named, "*.model", "*.tiktoken", "tokenizer.model.*"
     return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
 
 

@@ -106,9 +106,8 @@ class RowCache:
         for pages in self.pages:
             rows = pages.rows.unflatten(0, (-1, BLOCK_TOKENS))[blocks].flatten(0, 1)
             if pages.scales is not None:
-                rows = rows * pages.scales.unflatten(0, (-1, BLOCK_TOKENS))[blocks].view(
-                    *rows.shape[:2], 1
-                )
+                scales = pages.scales.unflatten(0, (-1, BLOCK_TOKENS))[blocks]
+                rows = rows * scales.view(*rows.shape[:2], 1)
             found.append(rows)
         return found
 

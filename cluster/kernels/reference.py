@@ -1,11 +1,6 @@
-"""What the kernels must compute, in plain torch."""
+"""What the attention kernels must compute, in plain torch."""
 
 import torch
-
-
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """x: [rows, depth], weight: [columns, depth] in any precision."""
-    return torch.nn.functional.linear(x, weight.float(), bias)
 
 
 def attention(

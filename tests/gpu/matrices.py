@@ -2,6 +2,7 @@
 
 import torch
 
+from cluster.codecs.floats import E4M3, E5M2
 from cluster.model.backends.cuda import CudaBackend
 from cluster.quantization import QuantizedWeight
 from tests.gpu import DEVICE
@@ -17,8 +18,8 @@ def backend_for(dtype):
 
 def random_piece(columns, depth, scheme, seed=0):
     torch.manual_seed(seed)
-    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
-    if scheme.kind in ("e4m3", "e5m2"):
+    codes = torch.randint(1 << scheme.codec.bits, (columns, depth), dtype=torch.uint8)
+    if scheme.codec in (E4M3, E5M2):
         codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
     size = columns, scheme.groups(depth)
     zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None

@@ -3,13 +3,15 @@
 import pytest
 import torch
 
+from cluster.codecs.floats import E2M1, E4M3, E5M2
+from cluster.codecs.integers import INT4, INT8
 from cluster.errors import ModelError
 from cluster.model.backends.base import Reordered
 from cluster.quantization import Scheme
 from tests.gpu import TORCH_DEVICE, needs_gpu
 from tests.gpu.matrices import BF16, FP16, FP32, assert_close, backend_for, matrix_of, random_piece
 
-INT4 = Scheme("int4", 64, BF16, has_zeros=True)
+USUAL = Scheme(INT4, 64, BF16, has_zeros=True)
 
 
 def stacked(scheme, dtype, count, columns, depth, biases=None, inputs=None):
@@ -52,13 +54,13 @@ def assert_multiplies(scheme, dtype, tokens, count=3, columns=35, depth=150, inp
     ("scheme", "dtype"),
     [
         pytest.param(None, BF16, marks=pytest.mark.smoke),
-        pytest.param(INT4, BF16, marks=pytest.mark.smoke),
+        pytest.param(USUAL, BF16, marks=pytest.mark.smoke),
         (None, FP32),
-        (Scheme("int4", 24, FP32), FP16),
-        (Scheme("int8", 1000, FP32), FP16),
-        (Scheme("e4m3", 128, FP32), BF16),
-        (Scheme("e5m2", 64, FP16), FP16),
-        (Scheme("e2m1", 32, BF16), BF16),
+        (Scheme(INT4, 24, FP32), FP16),
+        (Scheme(INT8, 1000, FP32), FP16),
+        (Scheme(E4M3, 128, FP32), BF16),
+        (Scheme(E5M2, 64, FP16), FP16),
+        (Scheme(E2M1, 32, BF16), BF16),
     ],
     ids=str,
 )
@@ -68,7 +70,7 @@ def test_every_form_of_weights(scheme, dtype, tokens):
 
 def test_each_expert_may_permute_its_input():
     inputs = torch.rand(3, 70, generator=torch.Generator().manual_seed(0)).argsort().int()
-    assert_multiplies(INT4, FP32, 3, depth=70, inputs=inputs)
+    assert_multiplies(USUAL, FP32, 3, depth=70, inputs=inputs)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -86,7 +88,7 @@ def test_any_routing_puts_each_pair_in_one_tile_of_its_expert(seed):
 
 
 def test_experts_of_unlike_forms_are_refused():
-    schemes = INT4, INT4._replace(group=32)
+    schemes = USUAL, USUAL._replace(group=32)
     matrices = [matrix_of(random_piece(4, 128, scheme), scheme, FP16) for scheme in schemes]
     with pytest.raises(ModelError, match="expert 1 is not quantized as expert 0 is"):
         backend_for(FP16).experts(matrices, 2, None)
@@ -94,6 +96,6 @@ def test_experts_of_unlike_forms_are_refused():
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 64, 700])
-@pytest.mark.parametrize("scheme", [None, INT4], ids=str)
+@pytest.mark.parametrize("scheme", [None, USUAL], ids=str)
 def test_published_sizes(scheme, tokens):
     assert_multiplies(scheme, BF16, tokens, count=16, columns=1536, depth=2048)

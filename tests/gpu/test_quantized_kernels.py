@@ -10,7 +10,10 @@ import triton.language as tl
 
 from benchmarks.gpu.launches import intercepted
 from cluster.checkpoint.gguf.blocks import TYPES
-from cluster.kernels.gpu import cuda, dequantize, quantized
+from cluster.codecs import gpu
+from cluster.codecs.floats import E2M1, E4M3, E5M2
+from cluster.codecs.integers import INT4, INT8
+from cluster.kernels.gpu import cuda, quantized
 from cluster.quantization import QuantizedWeight, Scheme
 from tests.gpu import ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.matrices import (
@@ -25,7 +28,7 @@ from tests.gpu.matrices import (
 )
 from tests.parity.gguf.samples import random_blocks
 
-KINDS = "int8", "int4", "e4m3", "e5m2", "e2m1"
+CODECS = INT8, INT4, E4M3, E5M2, E2M1
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NaN, in NumPy.
 
 
@@ -38,11 +41,11 @@ def assert_multiplies(scheme, dtype, rows, columns, depth, biased=True):
     assert_close(product(x.to(TORCH_DEVICE)), right, dtype)
 
 
-def assert_every_code_is_exact(kind, dtype):
+def assert_every_code_is_exact(codec, dtype):
     """Each code has its own column, so that NaN and infinity affect no other result."""
-    scheme = Scheme(kind, 1, FP32)
-    codes = torch.arange(1 << scheme.bits).byte()
-    if scheme.bits == 4:  # In both halves of a byte.
+    scheme = Scheme(codec, 1, FP32)
+    codes = torch.arange(1 << scheme.codec.bits).byte()
+    if scheme.codec.bits == 4:  # In both halves of a byte.
         codes = torch.cat([codes, codes[:1], codes])
     piece = QuantizedWeight(codes[:, None], torch.ones(len(codes), 1))
     out = matrix_of(piece, scheme, dtype).multiply(torch.ones(1, 1, device=TORCH_DEVICE))
@@ -52,13 +55,13 @@ def assert_every_code_is_exact(kind, dtype):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_code_is_exact(kind):
-    assert_every_code_is_exact(kind, BF16)
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_every_code_is_exact(codec):
+    assert_every_code_is_exact(codec, BF16)
 
 
 def run_ptx(text, constraints, operands, dtype, is_pure, pack):
-    """Emulate the PTX of `dequantize`, in which two neighbouring codes share a 32-bit register."""
+    """Emulate the PTX of `move`, in which two neighbouring codes share a 32-bit register."""
     shape = operands[0].handle.data.shape
     # Pair codes across lanes, since a lane in this test holds only one code.
     pairs = (np.ascontiguousarray(one.handle.data.T).view(np.uint32) for one in operands)
@@ -79,23 +82,23 @@ def run_ptx(text, constraints, operands, dtype, is_pure, pack):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_code_is_exact_in_ptx(kind, dtype, monkeypatch):
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_every_code_is_exact_in_ptx(codec, dtype, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(dequantize, "_IN_PTX", True)
+        monkeypatch.setattr(gpu, "_IN_PTX", True)
         monkeypatch.setattr(tl, "inline_asm_elementwise", run_ptx)
-    assert_every_code_is_exact(kind, dtype)
+    assert_every_code_is_exact(codec, dtype)
 
 
 CASES = [
-    pytest.param(Scheme("int4", 128, FP16, True), BF16, 1, 131, 200, id="zeros, odd columns"),
-    pytest.param(Scheme("int8", 1000, FP32), FP32, 3, 70, 45, id="one group"),
-    pytest.param(Scheme("e4m3", 256, FP32), FP16, 16, 5, 850, id="split depth"),
-    pytest.param(Scheme("e2m1", 32, BF16), BF16, 17, 6, 75, id="groups shorter than a step"),
-    pytest.param(Scheme("e5m2", 1, FP16), FP16, 2, 3, 33, id="groups of one"),
-    pytest.param(Scheme("int4", 7, BF16, True), FP32, 5, 9, 40, id="groups across spans"),
-    pytest.param(Scheme("int4", 48, FP32), FP16, 130, 259, 50, id="many rows"),
-    pytest.param(Scheme("int4", 32, FP16, True), BF16, 257, 19, 150, id="widened"),
+    pytest.param(Scheme(INT4, 128, FP16, True), BF16, 1, 131, 200, id="zeros, odd columns"),
+    pytest.param(Scheme(INT8, 1000, FP32), FP32, 3, 70, 45, id="one group"),
+    pytest.param(Scheme(E4M3, 256, FP32), FP16, 16, 5, 850, id="split depth"),
+    pytest.param(Scheme(E2M1, 32, BF16), BF16, 17, 6, 75, id="groups shorter than a step"),
+    pytest.param(Scheme(E5M2, 1, FP16), FP16, 2, 3, 33, id="groups of one"),
+    pytest.param(Scheme(INT4, 7, BF16, True), FP32, 5, 9, 40, id="groups across spans"),
+    pytest.param(Scheme(INT4, 48, FP32), FP16, 130, 259, 50, id="many rows"),
+    pytest.param(Scheme(INT4, 32, FP16, True), BF16, 257, 19, 150, id="widened"),
 ]
 
 
@@ -116,14 +119,14 @@ def test_mins_and_nested_scales(name, rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("kind", "zeros"), [*((kind, False) for kind in KINDS), ("int4", True)])
-def test_every_kind_in_every_tile(kind, zeros, dtype):
+@pytest.mark.parametrize(("codec", "zeros"), [*((codec, False) for codec in CODECS), (INT4, True)])
+def test_every_kind_in_every_tile(codec, zeros, dtype):
     within_groups = (1, 128, BF16), (40, 32, FP16), (70, 600, FP32)
     for rows, group, scale_dtype in *within_groups, (9, 24, FP16), (65, 24, FP32):
-        assert_multiplies(Scheme(kind, group, scale_dtype, zeros), dtype, rows, 35, 531, rows > 9)
+        assert_multiplies(Scheme(codec, group, scale_dtype, zeros), dtype, rows, 35, 531, rows > 9)
 
 
-@pytest.mark.parametrize("scheme", [Scheme("int4", 5, BF16, True), Scheme("e4m3", 5, FP32)])
+@pytest.mark.parametrize("scheme", [Scheme(INT4, 5, BF16, True), Scheme(E4M3, 5, FP32)])
 def test_pieces_are_packed_as_they_come_and_can_be_looked_up(scheme):
     whole, matrix = random_piece(37, 23, scheme), backend_for(FP32).quantized_matrix(37, 23, scheme)
     for columns in slice(32, 37), slice(0, 32):
@@ -138,12 +141,12 @@ def test_pieces_are_packed_as_they_come_and_can_be_looked_up(scheme):
 
 def test_weights_stay_packed():
     sizes = partial(backend_for(BF16).quantized_matrix, 64, 200)
-    assert sizes(Scheme("int4", 128, FP16, True)).nbytes == 64 * (100 + 2 * (2 + 2))
-    assert sizes(Scheme("e4m3", 200, FP32)).nbytes == 64 * (200 + 4)
+    assert sizes(Scheme(INT4, 128, FP16, True)).nbytes == 64 * (100 + 2 * (2 + 2))
+    assert sizes(Scheme(E4M3, 200, FP32)).nbytes == 64 * (200 + 4)
 
 
 def test_activations_and_biases_of_any_shape_and_stride():
-    scheme = Scheme("int8", 64, FP16)
+    scheme = Scheme(INT8, 64, FP16)
     piece = random_piece(4, 9, scheme)
     multiply, x = matrix_of(piece, scheme, FP32).multiply, torch.randn(9, 3, 2).permute(2, 1, 0)
     bias = torch.randn(8, device=TORCH_DEVICE)[::2]
@@ -155,11 +158,11 @@ def test_activations_and_biases_of_any_shape_and_stride():
 
 def test_a_large_batch_widens_a_bounded_part_at_a_time(monkeypatch):
     monkeypatch.setattr(quantized, "_WIDENED_WEIGHTS", 7 * 40)
-    assert_multiplies(Scheme("int4", 8, FP16, True), FP32, 300, 20, 40)
+    assert_multiplies(Scheme(INT4, 8, FP16, True), FP32, 300, 20, 40)
 
 
 def test_a_split_product_can_be_repeated_and_its_parts_used_after_a_join():
-    scheme, x = Scheme("int4", 64, BF16, True), torch.randn(2, 512)
+    scheme, x = Scheme(INT4, 64, BF16, True), torch.randn(2, 512)
     pieces = [random_piece(columns, 512, scheme, seed=columns) for columns in (6, 4)]
     parts = [matrix_of(piece, scheme, FP32) for piece in pieces]
     right = [x @ piece.widened(scheme).T for piece in pieces]
@@ -168,22 +171,29 @@ def test_a_split_product_can_be_repeated_and_its_parts_used_after_a_join():
         assert_close(matrix.multiply(x.to(TORCH_DEVICE)), expected, FP32)
 
 
+def forms(launch):
+    return [repr(one) for one in launch.args if isinstance(one, quantized.Form)]
+
+
 def test_nothing_is_read_back_and_row_counts_share_three_kernels():
     backend, launches = backend_for(BF16), []
     backend.device = torch.device("meta")  # Its tensors have no values to read.
-    matrix = backend.quantized_matrix(4096, 4096, Scheme("int4", 128, FP16, True))
+    matrix = backend.quantized_matrix(4096, 4096, Scheme(INT4, 128, FP16, True))
     with intercepted(launches.append):
         for rows in *range(1, 300, 7), 2048:
             matrix.multiply(torch.empty(rows, 4096, dtype=BF16, device="meta"))
         assert all(np.prod(launch.grid) >= 128 for launch in launches)  # About one for each SM.
-        assert len({(launch.name, *launch.options.items()) for launch in launches}) == 3
+        assert (
+            len({(launch.name, *forms(launch), *launch.options.items()) for launch in launches})
+            == 3
+        )
         assert matrix.lookup(torch.empty(3, dtype=torch.long, device="meta")).shape == (3, 4096)
 
 
 @pytest.mark.slow
 def test_columns_beyond_two_gibibytes():
     """On a CPU, only the pages that are written take memory."""
-    scheme, depth, first = Scheme("int8", 2048, FP16), 2048, 1 << 20
+    scheme, depth, first = Scheme(INT8, 2048, FP16), 2048, 1 << 20
     piece = random_piece(3, depth, scheme)
     matrix = backend_for(FP16).quantized_matrix(first + 3, depth, scheme)
     matrix.write(piece, first)
@@ -205,7 +215,7 @@ def test_published_sizes(scheme, rows):
 @needs_gpu
 @pytest.mark.smoke
 def test_a_graph_repeats_a_lookup_and_a_split_product_bit_for_bit():
-    scheme = Scheme("e2m1", 32, BF16)
+    scheme = Scheme(E2M1, 32, BF16)
     matrix = matrix_of(random_piece(512, 4096, scheme), scheme, FP16)
     ids = torch.zeros(4, dtype=torch.long, device=TORCH_DEVICE)
     out = torch.empty(4, 512, dtype=FP16, device=TORCH_DEVICE)

@@ -9,11 +9,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import torch
 
+from cluster.codecs.floats import E2M1, E4M3, E5M2
+from cluster.codecs.integers import INT4, INT8
 from cluster.kernels import reference
 from cluster.kernels.cpu import precompile
 from cluster.kernels.cpu.attention.paged import PagedCache
@@ -22,10 +23,10 @@ from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
-from cluster.quantization import Kind, QuantizedWeight, Scheme
+from cluster.quantization import QuantizedWeight, Scheme
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-KINDS = get_args(Kind)
+CODECS = INT8, INT4, E4M3, E5M2, E2M1
 
 
 def product(x, weight, bias, threads):
@@ -46,28 +47,30 @@ def test_products(dtype):
         x, weight = torch.randn(rows, depth), torch.randn(columns, depth).to(dtype)
         bias = torch.randn(columns) if rows % 2 else None
         ours = product(x, weight, bias, threads=1 + rows // 2 % 2)
-        torch.testing.assert_close(ours, reference.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(
+            ours, torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5
+        )
         assert torch.equal(ours[-1:], product(x[-1:], weight, bias, threads=1))
 
 
 def random_codes(columns, depth, scheme):
-    codes = torch.randint(1 << scheme.bits, (columns, depth), dtype=torch.uint8)
+    codes = torch.randint(1 << scheme.codec.bits, (columns, depth), dtype=torch.uint8)
     grid = columns, scheme.groups(depth)
     unscaled = QuantizedWeight(codes, torch.ones(grid)).widened(scheme)
     codes[~unscaled.isfinite()] = 0
-    scales = torch.randn(grid) / {"e4m3": 448, "e5m2": 1024, "int8": 128}.get(scheme.kind, 8)
+    scales = torch.randn(grid) / {E4M3: 448, E5M2: 1024, INT8: 128}.get(scheme.codec, 8)
     zeros = (16 * torch.rand(grid)).half() if scheme.has_zeros else None
     return QuantizedWeight(codes, scales.to(scheme.scale_dtype), zeros)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 128, 300, 600)):
-    draw = random.Random(kind)
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_quantized_products(codec, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 128, 300, 600)):
+    draw = random.Random(repr(codec))
     torch.manual_seed(0)
     for rows in [*range(1, 10), *range(1, 20), 64, 65, 150]:
         columns, depth = draw.choice([1, 15, 33, 97, 160, 259]), draw.choice(depths)
-        has_zeros = kind == "int4" and draw.random() < 0.7
-        scheme = Scheme(kind, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
+        has_zeros = codec == INT4 and draw.random() < 0.7
+        scheme = Scheme(codec, draw.choice(sizes), draw.choice(DTYPES), has_zeros)
         quantized, matrix = (
             random_codes(columns, depth, scheme),
             QuantizedMatrix(columns, depth, scheme, Arena()),
@@ -89,15 +92,15 @@ def test_quantized_products(kind, depths=(1, 7, 64, 257, 600), sizes=(1, 5, 32, 
         assert torch.equal(ours[-1:], matmul.linear(x[-1:], record, columns, 1))
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_quantized_products_of_whole_vectors(kind):
+@pytest.mark.parametrize("codec", [INT8, INT4])
+def test_quantized_products_of_whole_vectors(codec):
     """These shapes use the integer (VNNI) kernel where the processor has it."""
-    test_quantized_products(kind, depths=(16, 64, 272, 608), sizes=(16, 32, 128, 304, 608))
+    test_quantized_products(codec, depths=(16, 64, 272, 608), sizes=(16, 32, 128, 304, 608))
 
 
-@pytest.mark.parametrize(("kind", "code"), [("int8", 127), ("int8", 128), ("int4", 15)])
-def test_quantized_products_of_extreme_rows(kind, code):
-    scheme = Scheme(kind, 512, torch.float32)
+@pytest.mark.parametrize(("codec", "code"), [(INT8, 127), (INT8, 128), (INT4, 15)])
+def test_quantized_products_of_extreme_rows(codec, code):
+    scheme = Scheme(codec, 512, torch.float32)
     quantized = QuantizedWeight(torch.full((3, 512), code, dtype=torch.uint8), torch.ones(3, 1))
     (matrix := QuantizedMatrix(3, 512, scheme, Arena())).write(quantized)
     # In the last row, the integer kernel's low and middle digits are at their minimum.
@@ -176,7 +179,7 @@ def test_the_same_on_a_processor_without_avx512():
         "from tests.parity.test_kernels import *\n"
         "assert simd.LANES == 8\n"
         "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))\n"
-        "list(map(test_quantized_products, KINDS))"
+        "list(map(test_quantized_products, CODECS, ids=repr))"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
 

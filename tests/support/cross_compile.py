@@ -7,13 +7,13 @@ the IR that Numba lowers them to goes through LLVM's AArch64 backend.
 import os
 import re
 import tempfile
-from typing import get_args
 
 import numba
 from llvmlite import binding
 from numba.core import codegen
 
-from cluster.quantization import Kind
+from cluster.codecs.floats import E2M1, E4M3, E5M2
+from cluster.codecs.integers import INT4, INT8
 
 TRIPLE, FEATURES = "aarch64-unknown-linux-gnu", "+neon,+fp-armv8"
 
@@ -34,7 +34,7 @@ def lowered_kernels():
     from cluster.kernels.cpu.layers import moe
     from cluster.kernels.cpu.quantized import matrix as quantized
     from cluster.kernels.cpu.quantized import rounded
-    from cluster.kernels.cpu.quantized.factors import Form
+    from cluster.kernels.cpu.quantized.forms import Form
     from cluster.kernels.cpu.quantized.nested_factors import NESTED
 
     assert simd.NAME == "NEON"
@@ -42,10 +42,10 @@ def lowered_kernels():
     moe.routine()
     for kind in matmul.KINDS.values():
         matmul.routine(kind)
-    k_quant = Form("int4", min(NESTED), has_mins=True)
-    for form in [*map(Form, get_args(Kind)), k_quant]:
+    k_quant = Form(INT4, min(NESTED), has_mins=True)
+    for form in [*map(Form, (INT8, E4M3, E5M2, E2M1)), Form(INT4, has_zeros=True), k_quant]:
         quantized.routine(form, False)
-    for form in [*(Form(kind, tile.BFLOAT16) for kind in rounded.KINDS), k_quant]:
+    for form in [*(Form(c, tile.BFLOAT16, c == INT4) for c in (INT8, INT4, E2M1)), k_quant]:
         rounded.routine(form)
     return modules
 

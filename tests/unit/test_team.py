@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from cluster.codecs.integers import INT8
 from cluster.kernels.cpu.attention import paged as attention
 from cluster.kernels.cpu.base import jit, team
 from cluster.kernels.cpu.base.memory import Arena
@@ -59,7 +60,7 @@ def test_a_failed_part_ends_the_work_for_all():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_product_without_memory_is_an_error_and_not_a_result(threads):
-    record = QuantizedMatrix(64, 32, Scheme("int8", 32, torch.float32), Arena()).record(None)
+    record = QuantizedMatrix(64, 32, Scheme(INT8, 32, torch.float32), Arena()).record(None)
     record["depth"] = TOO_MANY
     x, out = np.ones((1, 32), np.float32), np.empty((1, 64), np.float32)
     with pytest.raises(MemoryError, match="no memory"):

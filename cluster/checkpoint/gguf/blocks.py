@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cluster.codecs.floats import E2M1
+from cluster.codecs.integers import INT4, INT8
 from cluster.quantization import BLOCK, QuantizedWeight, Scheme
 
 Bytes = np.ndarray  # uint8, with a row for each block.
@@ -78,8 +80,8 @@ def _mxfp4(exponent: Bytes, codes: Bytes) -> _Decoded:
     return _fields(codes, 4, 16), as_bfloat16.view(np.uint8)
 
 
-_FOUR, _EIGHT = Scheme("int4", 32, torch.float16), Scheme("int8", 32, torch.float16)
-_NESTED = Scheme("int4", 32, torch.int8, has_mins=True)
+_FOUR, _EIGHT = Scheme(INT4, 32, torch.float16), Scheme(INT8, 32, torch.float16)
+_NESTED = Scheme(INT4, 32, torch.int8, has_mins=True)
 
 TYPES = {
     "Q8_0": BlockType(_EIGHT, 32, (2, 32), lambda scale, codes: (codes, scale)),
@@ -102,8 +104,8 @@ TYPES = {
     "Q2_K": BlockType(_NESTED._replace(group=16), BLOCK, (16, 64, 2, 2), _q2_k),
     "Q3_K": BlockType(_NESTED._replace(group=16), BLOCK, (32, 64, 12, 2), _q3_k),
     "Q4_K": BlockType(_NESTED, BLOCK, (2, 2, 12, 128), _q4_k),
-    "Q5_K": BlockType(_NESTED._replace(kind="int8"), BLOCK, (2, 2, 12, 32, 128), _q5_k),
-    "Q6_K": BlockType(Scheme("int8", 16, torch.int8), BLOCK, (128, 64, 16, 2), _q6_k),
-    "MXFP4": BlockType(Scheme("e2m1", 32, torch.bfloat16), 32, (1, 16), _mxfp4),
+    "Q5_K": BlockType(_NESTED._replace(codec=INT8), BLOCK, (2, 2, 12, 32, 128), _q5_k),
+    "Q6_K": BlockType(Scheme(INT8, 16, torch.int8), BLOCK, (128, 64, 16, 2), _q6_k),
+    "MXFP4": BlockType(Scheme(E2M1, 32, torch.bfloat16), 32, (1, 16), _mxfp4),
 }
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

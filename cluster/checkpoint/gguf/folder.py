@@ -5,13 +5,14 @@ All that reads a model's folder then works for a GGUF file too. No weights are c
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from cluster.checkpoint.gguf import mapping
+from cluster.checkpoint.gguf.architectures import Architecture
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.gguf.config import architecture_of, read_config
-from cluster.checkpoint.gguf.fused import separate_tensors
+from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.checkpoint.gguf.header import Header, Part
 from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.gguf.rope import ROPE_TENSORS
@@ -27,7 +28,7 @@ def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
     header.check_types()
     architecture = architecture_of(header)
     try:
-        header.tensors = {one.name: one for one in separate_tensors(header, architecture)}
+        header.tensors = {one.name: one for one in _unstacked(header, architecture)}
         config = read_config(header)
         try:
             found = mapping.parameters(architecture, config, header.tensors)
@@ -53,6 +54,22 @@ def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
     (folder / "generation_config.json").write_text(json.dumps(generation))
     index = {"architecture": header.architecture, "parameters": found}
     (folder / GGUF_INDEX).write_text(json.dumps(index))
+
+
+def _unstacked(header: Header, architecture: Architecture) -> Iterator[TensorRecord]:
+    for tensor in header.tensors.values():
+        stack = tensor.name.removesuffix(".weight").rpartition(".")[2]
+        if stack not in architecture.stacked:
+            yield tensor
+            continue
+        (*parts, key), rows, offset = architecture.stacked[stack], tensor.shape[0], tensor.offset
+        lower = header.settings.need(key, int) if key else rows // 2
+        if key and not 0 < lower < rows:
+            raise header.settings.refusal(key, f"which does not fit {tensor.name:.100}")
+        for part, count in zip(parts, (rows - lower, lower), strict=True):
+            name, shape = tensor.name.replace(stack, str(part)), (count, tensor.shape[1])
+            yield (one := tensor._replace(name=name, offset=offset, shape=shape))
+            offset += one.form.nbytes
 
 
 def _check_all_are_used(header: Header, found: dict[str, mapping.Parameter], layers: int) -> None:

@@ -92,7 +92,7 @@ def sliding_layers(file: Settings) -> list[str]:
     else:
         period = file.stated.need(PERIOD, Count)
         slides = [not period or i % period < period - 1 for i in range(file.layers)]
-    has_window = file.stated.is_list(WINDOW) or file.stated.get(WINDOW, Count)
+    has_window = file.stated.is_list(WINDOW) or file.stated.get(WINDOW, Count, 0) > 0
     return [SLIDING if has_window and one else FULL for one in slides]
 
 

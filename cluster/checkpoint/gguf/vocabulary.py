@@ -127,10 +127,8 @@ def _roles(stated: Metadata, kinds: list[int], model: str) -> dict[str, int]:
 
 
 def _space_before(stated: Metadata, pre: PreTokenizer) -> str:
-    has_prefix, key = (
-        stated.get("ggml.add_space_prefix", bool, True),
-        "ggml.metaspace.prepend_scheme",
-    )
+    has_prefix = stated.get("ggml.add_space_prefix", bool, True)
+    key = "ggml.metaspace.prepend_scheme"
     if pre is _SENTENCEPIECE:
         stated.ignore(key)
         return "always" if has_prefix else "never"

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.integers import INT4
 from cluster.quantization import Scheme
 
 _FIELD_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -16,7 +18,7 @@ _SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mp
 
 
 class Awq(Layout):
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         for key in ("version", "format"):
             self.setting(settings, key, ["gemm"])
@@ -32,7 +34,7 @@ class Awq(Layout):
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
         if role in ("head", "embedding") or any(name in module for name in self._skipped):
             return None
-        return Scheme("int4", self._group or depth, torch.float16, has_zeros=True)
+        return Scheme(INT4, self._group or depth, torch.float16, has_zeros=True)
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         found = {}
@@ -56,7 +58,7 @@ class Awq(Layout):
             weights,
             tensors,
             (8 * words, depth),
-            Scheme("int4", group, dtype, has_zeros=True),
+            Scheme(INT4, group, dtype, has_zeros=True),
             transposed,
             depth_first=True,
             per_word=(8, 1),

@@ -5,37 +5,41 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.layouts import fp4, fp8, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.base import Codec
+from cluster.codecs.floats import E2M1, E4M3
+from cluster.codecs.integers import INT4, INT8
 from cluster.errors import ModelError
-from cluster.quantization import Kind, Scheme
+from cluster.quantization import Scheme
 
 _CLASSES = "Linear", "Embedding"
 _PACKED, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
 _FORMATS = [_PACKED, _NVFP4, "float-quantized", "int-quantized", "naive-quantized"]
-_KINDS: dict[tuple[str, int], Kind] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "e4m3"}
+_CODECS = {("int", 4): INT4, ("int", 8): INT8, ("float", 8): E4M3}
 
 
 class _QuantArgs(NamedTuple):
-    kind: Kind
+    codec: Codec
     is_packed: bool
     is_symmetric: bool
     block: fp8.Block | None  # None for one scale per row or per tensor.
 
     def scheme(self, depth: int, dtype: torch.dtype) -> Scheme:
-        if self.kind == "e2m1":
+        if self.codec == E2M1:
             return fp4.NVFP4
         group = self.block[1] if self.block else depth
-        return Scheme(self.kind, group, dtype, has_zeros=self.kind == "int4")
+        return Scheme(self.codec, group, dtype, has_zeros=self.codec == INT4)
 
 
 class CompressedTensors(Layout):
     """Activations and KV stay in floating point, so their quantization settings are ignored."""
 
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         if settings.get("transform_config"):
             raise self.refusal("transforms")
@@ -89,9 +93,9 @@ class CompressedTensors(Layout):
         )
         if not quant_args or quant_args.is_packed != (ending == "weight_packed"):
             raise ModelError(f"no group in the quantization_config describes tensor {tensors[0]}")
-        if (quant_args.kind == "e2m1") != tensors[-1].endswith("_global_scale"):
+        if (quant_args.codec == E2M1) != tensors[-1].endswith("_global_scale"):
             raise ModelError(f"the quantization_config and tensor {tensors[-1]} disagree on NVFP4")
-        if quant_args.kind == "e2m1":  # Its scales are divided by the matrix's.
+        if quant_args.codec == E2M1:  # Its scales are divided by the matrix's.
             return fp4.paired_codes(weights, tensors, transposed, fp4.NVFP4, torch.reciprocal)
         if quant_args.is_packed:
             return _packed(weights, tensors, transposed, quant_args)
@@ -103,9 +107,9 @@ class CompressedTensors(Layout):
         is_packed = self.setting({"format": form}, "format", _FORMATS) == _PACKED
         number, bits = stated.get("type", "int"), stated.get("num_bits", 8)
         if form == _NVFP4 and (number, bits, stated.get("group_size")) == ("float", 4, 16):
-            return _QuantArgs("e2m1", True, True, None)
-        kind, is_symmetric = _KINDS.get((number, bits)), stated.get("symmetric", True)
-        if kind is None or form == _NVFP4 or kind == ("e4m3" if is_packed else "int4"):
+            return _QuantArgs(E2M1, True, True, None)
+        codec, is_symmetric = _CODECS.get((number, bits)), stated.get("symmetric", True)
+        if codec is None or form == _NVFP4 or codec == (E4M3 if is_packed else INT4):
             raise self.refusal(f"{bits}-bit {number} weights in format {form!r}")
         if bits == 8 and not is_symmetric:
             raise self.refusal("8 bits that are not symmetric")
@@ -116,7 +120,7 @@ class CompressedTensors(Layout):
         elif group := self.group_size(stated.get("group_size") or -1):
             block = 1, group
         self.reorders |= stated.get("actorder") in (True, "group", "dynamic")
-        return _QuantArgs(kind, is_packed, is_symmetric, block)
+        return _QuantArgs(codec, is_packed, is_symmetric, block)
 
     def _quant_args_of(self, *names: str) -> _QuantArgs | None:
         return next(
@@ -139,7 +143,7 @@ def _packed(
         raise ModelError(f"tensor {shape} is not the shape of a matrix")
     columns, depth = map(int, weights.read(shape))
     scheme = quant_args.scheme(depth, torch.float32)
-    per_word = 32 // scheme.bits
+    per_word = 32 // (bits := int(scheme.codec.bits))
     layout.check_form(weights, codes, "I32", (columns, -(-depth // per_word)))
     groups = scheme.groups(depth)
     if not quant_args.is_symmetric:
@@ -154,7 +158,7 @@ def _packed(
             torch.full((columns, groups), 8, dtype=torch.uint8) if scheme.has_zeros else None
         )
         if not quant_args.is_symmetric:
-            zero_points = layout.fields(weights.read(zeros).T, scheme.bits).T[:columns]
+            zero_points = layout.fields(weights.read(zeros).T, bits).T[:columns]
         inputs = weights.read(order) if order in tensors else None
         is_set = inputs is not None and (inputs != -1).any()
         return Factors(weights.read(scales), zero_points, inputs if is_set else None)
@@ -167,6 +171,6 @@ def _packed(
         transposed,
         depth_first=False,
         per_word=(1, per_word),
-        unpack=partial(layout.signed_fields, bits=scheme.bits),
+        unpack=partial(layout.signed_fields, bits=bits),
         factors=factors,
     )

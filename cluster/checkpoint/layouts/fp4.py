@@ -10,12 +10,13 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.floats import E2M1
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
 # bfloat16 holds each of their scales exactly.
-MXFP4 = Scheme("e2m1", 32, torch.bfloat16)  # A scale is a power of two.
-NVFP4 = Scheme("e2m1", 16, torch.bfloat16, has_gains=True)  # It is FP8, times the matrix's own.
+MXFP4 = Scheme(E2M1, 32, torch.bfloat16)  # A scale is a power of two.
+NVFP4 = Scheme(E2M1, 16, torch.bfloat16, has_gains=True)  # It is FP8, times the matrix's own.
 
 
 def paired_codes(
@@ -30,9 +31,12 @@ def paired_codes(
     Only a stack of experts is stored depth first, and only if the model has it so.
     """
     codes, scales = weights.form(tensors[0]), weights.form(tensors[1])
+    if is_in_blocks := codes.shape[3:] == (scheme.group // 2,):  # Each group has an axis.
+        codes = codes._replace(shape=(*codes.shape[:2], math.prod(codes.shape[2:])))
     if codes.dtype not in ("U8", "I8") or len(codes.shape) not in (2, 3):
         raise ModelError(f"tensor {tensors[0]} should be 4-bit floats in pairs, but is {codes}")
-    experts, depth_first = codes.shape[:-2], transposed and len(codes.shape) == 3
+    experts = codes.shape[:-2]
+    depth_first = transposed and len(codes.shape) == 3 and not is_in_blocks
     order = -1 if depth_first else 1
     columns, pairs = codes.shape[-2:][::order]
     kinds = ("F8_E4M3",) if scheme.has_gains else ("F8_E8M0", "U8")

@@ -6,23 +6,26 @@ from fnmatch import translate
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts import fp4, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.floats import E4M3, E5M2
+from cluster.codecs.integers import INT8
 from cluster.errors import ModelError
-from cluster.quantization import Kind, Scheme
+from cluster.quantization import Scheme
 
 Block = tuple[int, ...]  # The rows and columns that share a scale.
 
 _SCALES = ("_scale_inv", "_scale")  # Whatever the name, the weight is multiplied by it.
-_KINDS: dict[str, Kind] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2", "I8": "int8"}
+_CODECS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "I8": INT8}
 
 
 class Fp8(Layout):
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         self._block = read_block(self, settings.get("weight_block_size"))
         skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or ()
@@ -35,7 +38,7 @@ class Fp8(Layout):
             return None
         if role == "expert" and self._has_fp4_experts:
             return fp4.MXFP4
-        return Scheme("e4m3", self._block[1] if self._block else depth, torch.float32)
+        return Scheme(E4M3, self._block[1] if self._block else depth, torch.float32)
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         names = weights.names()
@@ -49,7 +52,7 @@ class Fp8(Layout):
         return scaled_bytes(weights, tensors, transposed, self._block)
 
 
-def read_block(reader: Layout, sizes: Any) -> Block | None:
+def read_block(reader: Layout, sizes: list[int] | None) -> Block | None:
     if sizes and not (len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)):
         raise reader.refusal(f"blocks of {sizes!r}")
     return tuple(sizes) if sizes else None
@@ -61,7 +64,7 @@ def scaled_bytes(
     """Open a weight that is stored as one byte per value, in the model's own shape."""
     name, scales_name = tensors
     dtype, shape = form = weights.form(name)
-    if dtype not in _KINDS or len(shape) not in (2, 3):
+    if dtype not in _CODECS or len(shape) not in (2, 3):
         raise ModelError(f"tensor {name} has scales beside it, but is stored as {form}")
     grid = weights.form(scales_name).shape
     if len(grid) < len(shape) and math.prod(grid) in (1, shape[0]):
@@ -81,7 +84,7 @@ def scaled_bytes(
         weights,
         tensors,
         (*shape[:-2], columns, depth),
-        Scheme(_KINDS[dtype], group, torch.float32),
+        Scheme(_CODECS[dtype], group, torch.float32),
         transposed,
         depth_first=transposed,
         per_word=(1, 1),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.gguf.blocks import TYPES, BlockType
 from cluster.checkpoint.joined import Slice
@@ -17,7 +17,7 @@ from cluster.quantization import QuantizedWeight, Scheme
 class Gguf(Layout):
     """Its config is the one that `gguf/folder.py` writes, with each parameter's type."""
 
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         self._types: dict[str, str] = settings["types"]
         if unknown := set(self._types.values()) - TYPES.keys():
@@ -59,24 +59,10 @@ class _Blocks(Matrix):
                 rows = range(first, min(first + step, columns.stop))
                 data = tensor.read((*experts[: len(self.shape) - 2], rows, *whole_rows))
                 piece = self.kind.unpacked(data.reshape(len(rows), -1))
-                yield self._narrowed(piece, depth, scheme), first - columns.start, 0
+                if width < self.shape[-1]:
+                    piece = piece.narrowed(self.scheme, depth, scheme)
+                yield piece, first - columns.start, 0
 
         inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
         shape = columns.stop - columns.start, width
         return Packed(shape, scheme, pieces(), None if inputs is None else inputs.int())
-
-    def _narrowed(self, piece: QuantizedWeight, depth: slice, scheme: Scheme) -> QuantizedWeight:
-        """One rank's part of the depth."""
-        if depth == slice(0, self.shape[-1]):
-            return piece
-
-        def own(factors: Any) -> Any:
-            if factors is None:
-                return None
-            if scheme.is_nested:
-                return factors[:, scheme.scale_count(depth.start) : scheme.scale_count(depth.stop)]
-            owners = torch.arange(depth.start, depth.stop, scheme.group) // self.scheme.group
-            return self.scheme.by_group(factors)[:, owners].to(scheme.scale_dtype)
-
-        codes = piece.codes[:, depth].contiguous()
-        return QuantizedWeight(codes, own(piece.scales), own(piece.zeros), None, own(piece.mins))

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.layouts import layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.integers import INT4, INT8
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
@@ -19,12 +21,12 @@ class _QuantArgs(NamedTuple):
     group: int | None
 
     def scheme(self, depth: int, dtype: torch.dtype) -> Scheme:
-        kind: Any = f"int{self.bits}"
-        return Scheme(kind, self.group or depth, dtype, has_zeros=self.bits == 4)
+        codec = INT4 if self.bits == 4 else INT8
+        return Scheme(codec, self.group or depth, dtype, has_zeros=self.bits == 4)
 
 
 class Gptq(Layout):
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         keys = "checkpoint_format", "format"
         formats = [self.setting(settings, key, ["gptq", "gptq_v2"]) for key in keys]

@@ -1,16 +1,18 @@
 """The base class for readers of quantized checkpoints, and their shared helpers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.layouts.matrix import Matrix
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
+T = TypeVar("T")
 Role = Literal["linear", "expert", "head", "embedding"]
 
 
@@ -19,7 +21,7 @@ class Layout(ABC):
 
     reorders = False  # Whether a group's inputs may be scattered along the depth (act-order).
 
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         self.method: str = settings["quant_method"]
 
     @abstractmethod
@@ -41,15 +43,15 @@ class Layout(ABC):
     def refusal(self, what: str) -> ModelError:
         return ModelError(f"quantized weights ({self.method}) with {what} are not supported")
 
-    def setting(self, settings: dict[str, Any], key: str, allowed: Collection[Any]) -> Any:
+    def setting(self, settings: dict[str, Any], key: str, allowed: Sequence[T]) -> T:
         """Return the setting, which must be in `allowed`. The first of those is the default."""
         value = settings.get(key)
         value = value.lower() if isinstance(value, str) else value
         if value is not None and value not in allowed:
             raise self.refusal(f"{key} {value!r}")
-        return next(iter(allowed)) if value is None else value
+        return allowed[0 if value is None else allowed.index(value)]
 
-    def group_size(self, value: Any) -> int | None:
+    def group_size(self, value: object) -> int | None:
         """None means one group per column (per-channel)."""
         if type(value) is not int or (value < 1 and value != -1):
             raise self.refusal(f"group_size {value!r}")

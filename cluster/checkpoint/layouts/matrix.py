@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -106,11 +106,8 @@ class StoredMatrix(Matrix):
                 if inputs is not None:
                     codes = torch.nn.functional.pad(codes, (0, 1)).index_select(1, inputs)
                 own_zeros = None if zeros is None else zeros[own][:, owners].half()
-                factors = (
-                    scales[own][:, owners],
-                    own_zeros,
-                    None if gain is None else gain.expand(len(codes)),
-                )
+                gains = None if gain is None else gain.expand(len(codes))
+                factors = scales[own][:, owners], own_zeros, gains
                 yield QuantizedWeight(codes.contiguous(), *factors), first, 0
 
         width = depth.stop - depth.start if inputs is None else len(inputs)
@@ -187,6 +184,6 @@ def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
     if any(signature(other) != signature(first) for other in others):
         raise ModelError(f"the matrices that make up {name} are not quantized alike")
     pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
-    fields: list[Any] = [None if f[0] is None else torch.cat(f) for f in zip(*pieces, strict=True)]
-    whole = QuantizedWeight(*fields)
+    fields = [None if f[0] is None else torch.cat(f) for f in zip(*pieces, strict=True)]
+    whole = QuantizedWeight._make(fields)
     return first._replace(shape=(len(whole.codes), first.shape[1]), pieces=iter([(whole, 0, 0)]))

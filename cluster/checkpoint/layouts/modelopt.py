@@ -5,11 +5,13 @@ from fnmatch import translate
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from cluster.checkpoint.layouts import fp4, fp8, layout
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import StoredMatrix
 from cluster.checkpoint.weights import Weights
+from cluster.codecs.floats import E4M3
 from cluster.quantization import Scheme
 
 _MIXED = "mixed_precision"
@@ -19,7 +21,7 @@ _BITS = {"fp8": 8, "fp8_per_channel_per_token": 8, "nvfp4": 4, "w4a16_nvfp4": 4}
 class ModelOpt(Layout):
     """Activations and KV are not quantized as it says, so their scales are not read."""
 
-    def __init__(self, settings: dict[str, Any], config: Any) -> None:
+    def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         self._bits = self._bits_of(settings, [*_BITS, _MIXED])
         self._layers = {
@@ -38,7 +40,7 @@ class ModelOpt(Layout):
         bits = next((self._layers[name] for name in parents if name in self._layers), 0)
         if role in ("linear", "expert") and not any(map(self._excluded.match, parents)):
             bits = bits or self._bits
-        return {8: Scheme("e4m3", depth, torch.float32), 4: fp4.NVFP4}.get(bits)
+        return {8: Scheme(E4M3, depth, torch.float32), 4: fp4.NVFP4}.get(bits)
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         found = {}

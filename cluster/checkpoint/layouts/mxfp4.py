@@ -1,12 +1,9 @@
 """MXFP4 as in gpt-oss's experts: two values per byte, and a power-of-two scale for every 32."""
 
-from functools import partial
-
-from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts import layout
-from cluster.checkpoint.layouts.fp4 import MXFP4
+from cluster.checkpoint.layouts.fp4 import MXFP4, paired_codes
 from cluster.checkpoint.layouts.layout import Layout, Role
-from cluster.checkpoint.layouts.matrix import Factors, StoredMatrix
+from cluster.checkpoint.layouts.matrix import StoredMatrix
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError
 from cluster.quantization import Scheme
@@ -24,20 +21,4 @@ class Mxfp4(Layout):
         blocks, exponents = map(weights.form, tensors)
         if len(exponents.shape) != 3 or blocks != ("U8", (*exponents.shape, 16)):
             raise ModelError(f"tensor {tensors[0]} is not MXFP4: it has {blocks} and {exponents}")
-        experts, columns, groups = exponents.shape
-
-        def factors(expert: int) -> Factors:
-            biased = weights.read(tensors[1], Slice(0, expert, expert + 1))[0]
-            return Factors(layout.power_of_two(biased).to(MXFP4.scale_dtype))
-
-        return StoredMatrix(
-            weights,
-            tensors,
-            (experts, columns, MXFP4.group * groups),
-            MXFP4,
-            transposed,
-            depth_first=False,
-            per_word=(1, 2),
-            unpack=partial(layout.fields, bits=4),
-            factors=factors,
-        )
+        return paired_codes(weights, tensors, transposed, MXFP4)

@@ -1,8 +1,5 @@
 """The Triton kernels for causal attention over a paged KV cache, and their compile-time sizes."""
 
-# Triton has no type stubs, and interprets a kernel's annotations itself.
-# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
-
 from functools import cache
 from typing import Any, NamedTuple
 

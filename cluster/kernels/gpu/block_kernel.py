@@ -1,8 +1,5 @@
 """Triton kernels for what lies between the matmuls of a Llama-style layer. They sum in float32."""
 
-# Triton has no type stubs, and interprets a kernel's annotations itself.
-# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
-
 import triton
 import triton.language as tl
 

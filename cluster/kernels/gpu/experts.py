@@ -1,13 +1,11 @@
 """One matrix of every expert of a layer, stacked, and multiplied as one grouped product."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from cluster.errors import ModelError
 from cluster.kernels.gpu import experts_kernel, quantized
-from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.matmul import DeviceMatrix
 from cluster.kernels.gpu.quantized import DeviceQuantizedMatrix, Tile
 
@@ -31,7 +29,7 @@ class DeviceExperts:
 
     def __init__(self, count: int, biases: torch.Tensor | None) -> None:
         self._count, self._biases = count, None if biases is None else biases.contiguous()
-        self._tensors: list[Any] = []  # Weights or codes, scales, and zero points.
+        self._tensors: list[torch.Tensor | None] = []  # Weights or codes, scales, zero points.
         self._inputs: torch.Tensor | None = None
 
     @property
@@ -42,16 +40,16 @@ class DeviceExperts:
         self, expert: int, matrix: DeviceMatrix | DeviceQuantizedMatrix, inputs: torch.Tensor | None
     ) -> None:
         """Copy in one expert. `inputs` permutes its input first, and may pad it with a zero."""
+        tensors: list[torch.Tensor | None]
         if isinstance(matrix, DeviceMatrix):
-            tensors, scheme, dtype = [matrix.weight, None, None], None, matrix.weight.dtype
+            tensors, scheme, table = [matrix.weight, None, None], None, None
         else:
             tensors = [matrix.codes, matrix.scales, matrix.zeros]
-            scheme, dtype = matrix.scheme, matrix.dtype
-        weights: Any = tensors[0]
-        form: Hashable = scheme, weights.shape
+            scheme, table = matrix.scheme, matrix.table
+        form = scheme, matrix.columns, matrix.depth
         if not self._tensors:
-            self._form, self._scheme, self._dtype = form, scheme, dtype
-            self._columns, self._depth = matrix.columns, weights.shape[1]
+            self._form, self._dtype, self._table = form, matrix.dtype, table
+            self._scheme, self._columns, self._depth = form
             self._tensors = [
                 t if t is None else t.new_empty(self._count, *t.shape) for t in tensors
             ]
@@ -61,7 +59,7 @@ class DeviceExperts:
                 "experts as one"
             )
         for stack, tensor in zip(self._tensors, tensors, strict=True):
-            if tensor is not None:
+            if stack is not None and tensor is not None:
                 stack[expert] = tensor
         if inputs is not None:
             if self._inputs is None:
@@ -86,17 +84,17 @@ class DeviceExperts:
             x = x.gather(1, self._inputs[routes.choices].long())
         if x.shape[1] != self._depth:  # The kernel would read past its end.
             raise ValueError(f"experts of depth {self._depth} cannot multiply {tuple(x.shape)}")
-        if self._scheme:
-            fixed = quantized.constants(self._scheme, self._dtype, tile)
-        else:
-            fixed = _float_constants(self._dtype, tile)
+        form = quantized.form_of(self._scheme, self._dtype, tile)
         x = x.to(self._dtype).contiguous()
         out = x.new_empty(pairs, self._columns)
-        grid = -(-self._tensors[0].shape[1] // tile.lanes), len(routes.tiles)
+        grid = -(-self._columns // (tile.lanes * form.pack)), len(routes.tiles)
+        weights, scales, zeros = self._tensors
         with torch.cuda.device_of(out):
             experts_kernel.multiply[grid](
-                x, *self._tensors, self._biases, out, routes.order, routes.tiles,
-                pairs // len(x), self._columns, self._depth, **fixed,
+                x, weights, self._table, scales, zeros, self._biases, out, routes.order,
+                routes.tiles, pairs // len(x), self._columns, self._depth,
+                0 if scales is None else scales.shape[1], form,
+                num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 
@@ -108,10 +106,3 @@ class DeviceExperts:
                 rows.contiguous(), weights.contiguous(), out, *out.shape, chosen, _WIDTH
             )
         return out
-
-
-def _float_constants(dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
-    step = 16 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
-    sizes = {"ROWS": tile.rows, "LANES": tile.lanes, "STEP": step, "SPAN": step}
-    options = {"WIDEN": must_widen(dtype), "num_warps": tile.warps, "num_stages": tile.stages}
-    return {"KIND": "float", "PACK": 1, "GROUP": 1, "MINS": False, **sizes, **options}

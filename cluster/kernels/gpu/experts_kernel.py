@@ -4,14 +4,11 @@ A pair is one token and one of its chosen experts, numbered token by token. A ti
 pairs of one expert, as three values: the expert, its first index in `order`, and its pair count.
 """
 
-# Triton has no type stubs, and interprets a kernel's annotations itself.
-# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
-
 import triton
 import triton.language as tl
 
 from cluster.kernels.gpu.interpreter import kernel_range
-from cluster.kernels.gpu.quantized_kernel import scale_rows, tile_sums
+from cluster.kernels.gpu.quantized_kernel import tile_sums
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -51,16 +48,14 @@ def sort_pairs(
 
 
 @triton.jit
-def _float_sums(
-    x, in_batch, weights, column, columns, depth, STEP: tl.constexpr, WIDEN: tl.constexpr
-):
+def _float_sums(x, in_batch, weights, column, columns, depth, FORM: tl.constexpr):
     sums = tl.full((x.shape[0], column.shape[1]), 0.0, tl.float32)
     weights += column.to(tl.int64) * depth
-    for start in kernel_range(tl.program_id(0) * 0, depth, STEP):
-        k = start + tl.arange(0, STEP)
+    for start in kernel_range(tl.program_id(0) * 0, depth, FORM.step):
+        k = start + tl.arange(0, FORM.step)
         inputs = tl.load(x + k[None, :], in_batch & (k < depth)[None, :], 0.0)
         tile = tl.load(weights + k[:, None], (k < depth)[:, None] & (column < columns), 0.0)
-        if WIDEN:
+        if FORM.widens:
             inputs, tile = inputs.to(tl.float32), tile.to(tl.float32)
         sums = tl.dot(inputs, tile, sums, input_precision="ieee")
     return sums
@@ -69,7 +64,8 @@ def _float_sums(
 @triton.jit(do_not_specialize=["repeats"])
 def multiply(
     x,  # [pairs / repeats, depth]
-    weights,  # [experts, lanes, depth]: floats, or codes.
+    weights,  # [experts, lanes, depth or bytes]: floats, or codes.
+    table,  # The codec's, or None.
     scales,  # [experts, scale count, columns], or None for floats.
     zeros,  # As `scales`, or None.
     biases,  # [experts, columns], or None
@@ -79,40 +75,30 @@ def multiply(
     repeats,  # Consecutive pairs that share a row of `x`.
     columns,
     depth,
-    KIND: tl.constexpr,
-    PACK: tl.constexpr,
-    GROUP: tl.constexpr,
-    MINS: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    STEP: tl.constexpr,
-    SPAN: tl.constexpr,
-    WIDEN: tl.constexpr,
+    scale_rows,
+    FORM: tl.constexpr,
 ):
-    """One program handles `LANES` lanes of one tile, so an unchosen expert is never read."""
-    tile, first_lane = tiles + 3 * tl.program_id(1), tl.program_id(0) * LANES
+    """One program handles some lanes of one tile, so an unchosen expert is never read."""
+    tile, first_lane = tiles + 3 * tl.program_id(1), tl.program_id(0) * FORM.lanes
     count = tl.load(tile + 2)
     if count <= 0:
         return
-    expert, in_tile = tl.load(tile).to(tl.int64), tl.arange(0, ROWS) < count
-    pair = tl.load(order + tl.load(tile + 1) + tl.arange(0, ROWS), in_tile, 0)
+    expert, in_tile = tl.load(tile).to(tl.int64), tl.arange(0, FORM.rows) < count
+    pair = tl.load(order + tl.load(tile + 1) + tl.arange(0, FORM.rows), in_tile, 0)
     x += (pair // repeats).to(tl.int64) * depth
-    weights += expert * ((columns + PACK - 1) // PACK) * depth
-    column = (first_lane * PACK + tl.arange(0, LANES * PACK))[None, :]
+    weights += expert * ((columns + FORM.pack - 1) // FORM.pack) * (depth * FORM.size // FORM.per)
+    column = (first_lane * FORM.pack + tl.arange(0, FORM.lanes * FORM.pack))[None, :]
 
     if scales is None:
-        sums = _float_sums(
-            x[:, None], in_tile[:, None], weights, column, columns, depth, STEP, WIDEN
-        )
+        sums = _float_sums(x[:, None], in_tile[:, None], weights, column, columns, depth, FORM)
     else:
-        factors = expert * scale_rows(scales, depth, GROUP) * columns
+        factors = expert * scale_rows * columns
         scales += factors
         if zeros is not None:
             zeros += factors
         sums = tile_sums(
-            x[None, :], in_tile[None, :], weights, scales, zeros,
-            first_lane, first_lane * 0, (depth + STEP - 1) // STEP, columns, depth, columns,
-            KIND, PACK, GROUP, MINS, ROWS, LANES, STEP, SPAN, WIDEN,
+            x[None, :], in_tile[None, :], weights, table, scales, zeros, first_lane,
+            first_lane * 0, (depth + FORM.step - 1) // FORM.step, columns, depth, columns, FORM,
         )  # fmt: skip
     if biases is not None:
         sums += tl.load(biases + expert * columns + column, column < columns, 0.0).to(tl.float32)

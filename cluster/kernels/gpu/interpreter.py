@@ -1,9 +1,6 @@
 """What a kernel must do differently in Triton's interpreter."""
 
-# mypy: disable-error-code="import-untyped, import-not-found"
-
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import triton
@@ -12,7 +9,7 @@ import triton.language as tl
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
-def _interpreted_range(start: Any, end: Any, step: int) -> Iterator[Any]:
+def _interpreted_range(start: tl.tensor, end: tl.tensor, step: int) -> Iterator[tl.tensor]:
     while start < end:
         yield start
         start += step

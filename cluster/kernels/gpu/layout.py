@@ -1,7 +1,7 @@
 """A batch as one array of integers, so that it reaches the device in one copy."""
 
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -69,8 +69,5 @@ class PackedLayout:
     def over(self, buffer: torch.Tensor) -> DeviceLayout:
         """Return views of `buffer`, which must begin with `values` when a kernel reads it."""
         *starts, blocks_start = self._starts
-        views: list[Any] = [
-            buffer[start : start + length]
-            for start, length in zip(starts, self._lengths, strict=True)
-        ]
+        views = [buffer[at : at + size] for at, size in zip(starts, self._lengths, strict=True)]
         return DeviceLayout._make([*views, buffer[blocks_start:], *self._longest])

@@ -1,15 +1,17 @@
 """Quantized weights on a GPU, and how their matmul is split among Triton programs."""
 
-import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 
+from cluster.codecs.base import Codec
+from cluster.codecs.gpu import jitted
 from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
+from cluster.kernels.gpu.matmul import Joinable
 from cluster.quantization import QuantizedWeight, Scheme
 
 _MIN_SPAN = 16  # The smallest depth of a tensor-core matmul.
@@ -32,90 +34,83 @@ class Tile(NamedTuple):
 
 
 FEW = Tile(rows=16, lanes=64, step=128, warps=4, stages=3, programs=512)
-SOME = Tile(
-    rows=64, lanes=64, step=64, warps=4, stages=3, programs=256
-)  # A longer step would spill.
+# A longer step would spill.
+SOME = Tile(rows=64, lanes=64, step=64, warps=4, stages=3, programs=256)
 
 
-def canonical_scheme(scheme: Scheme, depth: int) -> Scheme:
-    """Give all per-channel schemes one group size, so they share kernels whatever their depth."""
-    return scheme._replace(group=1 << 30) if scheme.group >= depth else scheme
+class Form:
+    """What a kernel is compiled for. With no scheme, the weights are floats."""
+
+    def __init__(self, scheme: Scheme | None, dtype: torch.dtype, tile: Tile) -> None:
+        self.rows, self.lanes, self.widens = tile.rows, tile.lanes, must_widen(dtype)
+        self.step = tile.step  # The depth that is loaded at once.
+        if dtype == torch.float32:  # Without tensor cores, registers run out.
+            self.step = 32 if scheme else 16
+        self.pack = self.size = self.per = 1
+        if not scheme:
+            return
+        codec, self.group, self.has_mins = scheme.codec, scheme.group, scheme.has_mins
+        self.fetch, self.values = jitted(codec.gpu_bytes), jitted(codec.gpu_values)
+        # A lane has `pack` columns, in `size` bytes for each `per` of the depth.
+        self.pack = codec.columns
+        self.size, self.per = (codec.columns * codec.bits / 8).as_integer_ratio()
+        if self.has_mins and self.group == _MIN_SPAN:
+            self.step = min(self.step, SOME.step)  # More groups' factors would spill registers.
+        self.span = math.gcd(self.step, self.group)  # The depth that is multiplied at once.
+        if self.span < _MIN_SPAN:  # Per-weight scales and zero points take shared memory too.
+            self.step = self.span = _MIN_SPAN
+        # A span within one group has one scale. With few rows it is cheapest to apply that to the
+        # sums. With more, the second set of sums would spill registers.
+        self.scales_sums = self.group % self.span == 0 and self.rows <= 16
+
+    def __repr__(self) -> str:
+        """Triton names a compiled kernel by this, so it must cover the codec's source."""
+        return repr([getattr(field, "cache_key", field) for field in vars(self).values()])
+
+
+form_of = cache(Form)
 
 
 @cache
-def constants(scheme: Scheme, dtype: torch.dtype, tile: Tile) -> dict[str, Any]:
-    step = 32 if dtype == torch.float32 else tile.step  # Without tensor cores, registers run out.
-    if scheme.has_mins and scheme.group == _MIN_SPAN:
-        step = min(step, SOME.step)  # More groups' scales and mins would spill registers.
-    span = math.gcd(step, scheme.group)
-    if span < _MIN_SPAN:  # Per-weight scales and zero points take shared memory too.
-        step = span = _MIN_SPAN
-    return {
-        "KIND": scheme.kind,
-        "PACK": 8 // scheme.bits,
-        "GROUP": scheme.group,
-        "MINS": scheme.has_mins,
-        "ROWS": tile.rows,
-        "LANES": tile.lanes,
-        "STEP": step,
-        "SPAN": span,
-        "WIDEN": must_widen(dtype),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
+def _table(codec: Codec, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(codec.table).to(device)
 
 
-class DeviceQuantizedMatrix:
+class DeviceQuantizedMatrix(Joinable):
     """The weight of a linear layer or an embedding, `[columns, depth]`, which stays packed."""
+
+    _AXES = ("codes", 0), ("scales", 1), ("zeros", 1)
 
     def __init__(
         self, columns: int, depth: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.columns, self.depth, self.dtype = columns, depth, dtype
-        self.scheme = canonical_scheme(scheme, depth)
-        self._pack = 8 // scheme.bits
+        # With one group size, per-channel schemes share kernels whatever their depth.
+        self.scheme = scheme._replace(group=1 << 30) if scheme.group >= depth else scheme
+        self._pack, self.table = scheme.codec.columns, _table(scheme.codec, device)
         lanes, groups = _tiles(columns, self._pack), scheme.scale_count(depth)
-        self.codes = torch.empty(lanes, depth, dtype=torch.uint8, device=device)
+        size = lanes, scheme.codec.lane_bytes(depth)
+        self.codes = torch.empty(size, dtype=torch.uint8, device=device)
         # A program reads one group's scales for many columns, so those are contiguous.
         self.scales = torch.empty(groups, columns, dtype=scheme.scale_dtype, device=device)
         self.zeros = torch.empty_like(self.scales) if scheme.has_mins else None
         if scheme.has_zeros:
             self.zeros = torch.empty_like(self.scales, dtype=torch.float16)
         self.nbytes = sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
-        self._arrivals = torch.zeros(
-            max(FEW.programs, SOME.programs), dtype=torch.int32, device=device
-        )
-        self._whole: Self | None = None
+        self._arrivals = self.codes.new_zeros(max(FEW.programs, SOME.programs), dtype=torch.int32)
 
     @property
     def form(self) -> Hashable:
         """Matrices of one form can be joined. One that ends within a byte can join no other."""
         return self if self.columns % self._pack else (self.depth, self.dtype, self.scheme)
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        """As `DeviceMatrix.join`."""
-        if whole := parts[0]._whole:
-            return whole
-        whole = copy.copy(parts[0])
-        whole.columns = sum(part.columns for part in parts)
-        for name, axis in ("codes", 0), ("scales", 1), ("zeros", 1):
-            if (tensors := [getattr(part, name) for part in parts])[0] is not None:
-                setattr(whole, name, joined := torch.cat(tensors, axis))
-                views = joined.split([tensor.shape[axis] for tensor in tensors], axis)
-                for part, view in zip(parts, views, strict=True):
-                    setattr(part, name, view)
-        for part in parts:
-            part._whole = whole
-        return whole
-
     def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
-        codes = piece.codes
-        if self._pack == 2:
-            codes = codes[::2].clone()
-            codes[: len(piece.codes) // 2] |= piece.codes[1::2] << 4
-        _place(self.codes, codes, column // self._pack, depth)
+        codes, codec = piece.codes, self.scheme.codec
+        if padding := -len(codes) % self._pack:
+            codes = torch.nn.functional.pad(codes, (0, 0, 0, padding))
+        lanes = codec.pack(*codes.unflatten(0, (-1, self._pack)).unbind(1))
+        _place(self.codes, lanes, column // self._pack, codec.lane_bytes(depth))
         group = depth // self.scheme.group
         _place(self.scales, piece.whole_scales().T, group, column)
         if self.zeros is not None:
@@ -138,16 +133,17 @@ class DeviceQuantizedMatrix:
         if not rows:
             return out
         tile = FEW if rows <= FEW.rows else SOME
-        fixed = constants(self.scheme, self.dtype, tile)
+        form = form_of(self.scheme, self.dtype, tile)
         programs = _tiles(rows, tile.rows) * _tiles(len(self.codes), tile.lanes)
         splits = max(1, min(tile.programs // programs, depth // _MIN_SPLIT))
-        steps = _tiles(depth, splits * fixed["STEP"])
-        splits = _tiles(depth, steps * fixed["STEP"])  # Rounding up may have left empty splits.
+        steps = _tiles(depth, splits * form.step)
+        splits = _tiles(depth, steps * form.step)  # Rounding up may have left empty splits.
         partials = x.new_empty(splits * rows * columns if splits > 1 else 1, dtype=torch.float32)
         with torch.cuda.device_of(out):  # Triton launches on the current device.
             quantized_kernel.multiply[programs, splits](
-                x, self.codes, self.scales, self.zeros, bias, out, partials, self._arrivals,
-                rows, columns, depth, self.scales.stride(0), steps, **fixed,
+                x, self.codes, self.table, self.scales, self.zeros, bias, out, partials,
+                self._arrivals, rows, columns, depth, self.scales.stride(0), steps, form,
+                num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 
@@ -169,9 +165,9 @@ class DeviceQuantizedMatrix:
         grid = _tiles(count, _WIDEN_TILE[0]), _tiles(self.depth, _WIDEN_TILE[1])
         with torch.cuda.device_of(out):
             quantized_kernel.widen_columns[grid](
-                ids, self.codes, self.scales, self.zeros, out, first, count, self.columns,
-                self.depth, self.scales.stride(0), self.scheme.kind, self._pack, self.scheme.group,
-                self.scheme.has_mins, *_WIDEN_TILE,
+                ids, self.codes, self.table, self.scales, self.zeros, out, first, count,
+                self.columns, self.depth, self.scales.stride(0),
+                form_of(self.scheme, self.dtype, FEW), *_WIDEN_TILE,
             )  # fmt: skip
         return out
 

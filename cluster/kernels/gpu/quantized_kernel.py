@@ -1,29 +1,15 @@
-"""Triton kernels for quantized weights.
+"""Triton kernels for quantized weights. `FORM` is a `quantized.Form`.
 
-A lane is a row of `codes`: one column of 8-bit codes, or two neighbouring columns of 4-bit codes
-with the even one in the low bits. Both halves of a byte thus multiply the same activation.
+A row of `codes` is one lane of its codec, which may hold two neighbouring columns.
 """
-
-# Triton has no type stubs, and interprets a kernel's annotations itself.
-# mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
 import triton
 import triton.language as tl
 
-from cluster.kernels.gpu.dequantize import widen
 from cluster.kernels.gpu.interpreter import kernel_range
 from cluster.quantization import BLOCK
 
 _BLOCK = tl.constexpr(BLOCK)
-
-
-@triton.jit
-def scale_rows(scales, depth, GROUP: tl.constexpr):
-    """As `Scheme.scale_count`."""
-    rows = (depth + GROUP - 1) // GROUP
-    if scales.dtype.element_ty == tl.int8:
-        rows += depth // _BLOCK * 2
-    return rows
 
 
 @triton.jit
@@ -43,36 +29,22 @@ def _factor(factors, k, column, stride, present, GROUP: tl.constexpr):
 
 
 @triton.jit
-def _add_span(
-    sums,
-    values,
-    x,
-    scales,
-    zeros,
-    k,
-    column,
-    stride,
-    present,
-    GROUP: tl.constexpr,
-    MINS: tl.constexpr,
-    SCALE_SUMS: tl.constexpr,
-):
+def _add_span(sums, values, x, scales, zeros, k, column, stride, present, FORM: tl.constexpr):
     """`sums + weights @ x`. `k` is the depth of the whole span's factors, or of each code's."""
-    scale = _factor(scales, k, column, stride, present, GROUP)
-    if zeros is not None:
-        zero = _factor(zeros, k, column, stride, present, GROUP)
-    if SCALE_SUMS:
+    scale = _factor(scales, k, column, stride, present, FORM.group)
+    zero = None if zeros is None else _factor(zeros, k, column, stride, present, FORM.group)
+    if FORM.scales_sums:
         unscaled = tl.dot(values, x, input_precision="ieee")
         if zeros is not None:
             # Summing `x` with a matmul leaves the sums in the threads that need them.
             offset = zero * tl.dot(tl.full(values.shape, 1.0, x.dtype), x, input_precision="ieee")
-            if MINS:
+            if FORM.has_mins:
                 sums -= offset
             else:
                 unscaled -= offset
         sums += unscaled * scale
     else:
-        weights = _dequantized(values, scale, None if zeros is None else zero, MINS)
+        weights = _dequantized(values, scale, zero, FORM.has_mins)
         sums = tl.dot(weights.to(x.dtype), x, sums, input_precision="ieee")
     return sums
 
@@ -90,66 +62,53 @@ def _dequantized(values, scale, zero, MINS: tl.constexpr):
 
 @triton.jit
 def tile_sums(
-    x,  # [1, ROWS]: where each row begins.
-    in_batch,  # [1, ROWS]
-    codes,  # [lanes, depth]
+    x,  # [1, rows]: where each row begins.
+    in_batch,  # [1, rows]
+    codes,  # [lanes, bytes]
+    table,  # The codec's.
     scales,  # [scale count, columns], with `stride` between rows.
-    zeros,  # As `scales`, or None. With `MINS`, these are the mins.
+    zeros,  # As `scales`, or None. They may be mins.
     first_lane,
     first_step,
     end_step,
     columns,
     depth,
     stride,
-    KIND: tl.constexpr,
-    PACK: tl.constexpr,  # Columns in a lane.
-    GROUP: tl.constexpr,
-    MINS: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    STEP: tl.constexpr,  # The depth that is loaded at once.
-    SPAN: tl.constexpr,  # The depth that is multiplied at once.
-    WIDEN: tl.constexpr,
+    FORM: tl.constexpr,
 ):
-    """`[ROWS, LANES * PACK]` sums over some steps of the depth. It dequantizes only in registers.
+    """`[rows, lanes * pack]` sums over some steps of the depth. It dequantizes only in registers.
 
     Weights are the left operand, since tensor cores read that one from registers and prefer it to
     be the taller.
     """
-    # A span within one group has one scale. With few rows it is cheapest to apply that to the
-    # sums. With more, the second set of sums would spill registers.
-    ONE_SCALE: tl.constexpr = GROUP % SPAN == 0
-    SCALE_SUMS: tl.constexpr = ONE_SCALE and ROWS <= 16
-    lane = (first_lane + tl.arange(0, LANES))[:, None]
-    column = lane * PACK
-    codes += lane.to(tl.int64) * depth
+    lane = (first_lane + tl.arange(0, FORM.lanes))[:, None]
+    column = lane * FORM.pack
+    codes += lane.to(tl.int64) * (depth * FORM.size // FORM.per)
 
-    even, odd = tl.full((LANES, ROWS), 0.0, tl.float32), tl.full((LANES, ROWS), 0.0, tl.float32)
+    even = tl.full((FORM.lanes, FORM.rows), 0.0, tl.float32)
+    odd = even
+    INPUTS: tl.constexpr = tl.float32 if FORM.widens else x.dtype.element_ty
+    DTYPE: tl.constexpr = INPUTS if FORM.scales_sums else tl.float16
     for step in kernel_range(first_step, end_step, 1):
-        for part in tl.static_range(STEP // SPAN):
-            start = step * STEP + part * SPAN
-            k = start + tl.arange(0, SPAN)
-            inputs = tl.load(x + k[:, None], (k < depth)[:, None] & in_batch, 0.0)
-            if WIDEN:
-                inputs = inputs.to(tl.float32)
-            packed = tl.load(codes + k[None, :], (k < depth)[None, :] & (column < columns), 0)
-            at = start if ONE_SCALE else k[None, :]
+        for part in tl.static_range(FORM.step // FORM.span):
+            start = step * FORM.step + part * FORM.span
+            k = start + tl.arange(0, FORM.span)
+            inputs = tl.load(x + k[:, None], (k < depth)[:, None] & in_batch, 0.0).to(INPUTS)
+            packed = FORM.fetch(codes, k[None, :], (k < depth)[None, :] & (column < columns), table)
+            at = start if FORM.group % FORM.span == 0 else k[None, :]
             inside = at < depth
             present = inside & (column < columns)
-            low = widen(packed, 0, KIND, inputs.dtype if SCALE_SUMS else tl.float16)
-            even = _add_span(
-                even, low, inputs, scales, zeros, at, column, stride, present,
-                GROUP, MINS, SCALE_SUMS,
-            )  # fmt: skip
-            if PACK == 2:
-                high, present = widen(packed, 4, KIND, low.dtype), inside & (column + 1 < columns)
+            low = FORM.values(packed, 0, DTYPE).to(DTYPE)
+            even = _add_span(even, low, inputs, scales, zeros, at, column, stride, present, FORM)
+            if FORM.pack == 2:
+                high = FORM.values(packed, 4, DTYPE).to(DTYPE)
+                present = inside & (column + 1 < columns)
                 odd = _add_span(
-                    odd, high, inputs, scales, zeros, at, column + 1, stride, present,
-                    GROUP, MINS, SCALE_SUMS,
-                )  # fmt: skip
+                    odd, high, inputs, scales, zeros, at, column + 1, stride, present, FORM
+                )
 
-    if PACK == 2:
-        sums = tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 2)), (ROWS, 2 * LANES))
+    if FORM.pack == 2:
+        sums = tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 2)), (FORM.rows, 2 * FORM.lanes))
     else:
         sums = tl.trans(even)
     return sums
@@ -159,6 +118,7 @@ def tile_sums(
 def multiply(
     x,  # [rows, depth]
     codes,
+    table,
     scales,
     zeros,
     bias,  # [columns], or None
@@ -170,29 +130,21 @@ def multiply(
     depth,
     stride,
     steps,  # Per split.
-    KIND: tl.constexpr,
-    PACK: tl.constexpr,
-    GROUP: tl.constexpr,
-    MINS: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    STEP: tl.constexpr,
-    SPAN: tl.constexpr,
-    WIDEN: tl.constexpr,
+    FORM: tl.constexpr,
 ):
-    """One program handles `ROWS` rows and `LANES` lanes over one split of the depth."""
+    """One program handles a tile of rows and lanes over one split of the depth."""
     # Neighbouring programs share their weights, and so find them in the cache.
     tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    row_tiles = (rows + ROWS - 1) // ROWS
-    row, first_lane = tile % row_tiles * ROWS + tl.arange(0, ROWS), tile // row_tiles * LANES
-    end_step = tl.minimum((split + 1) * steps, (depth + STEP - 1) // STEP)
+    row_tiles = (rows + FORM.rows - 1) // FORM.rows
+    row = tile % row_tiles * FORM.rows + tl.arange(0, FORM.rows)
+    first_lane = tile // row_tiles * FORM.lanes
+    end_step = tl.minimum((split + 1) * steps, (depth + FORM.step - 1) // FORM.step)
     sums = tile_sums(
-        x + row[None, :] * depth, (row < rows)[None, :], codes, scales, zeros,
-        first_lane, split * steps, end_step, columns, depth, stride,
-        KIND, PACK, GROUP, MINS, ROWS, LANES, STEP, SPAN, WIDEN,
+        x + row[None, :] * depth, (row < rows)[None, :], codes, table, scales, zeros,
+        first_lane, split * steps, end_step, columns, depth, stride, FORM,
     )  # fmt: skip
 
-    column = (first_lane * PACK + tl.arange(0, LANES * PACK))[None, :]
+    column = (first_lane * FORM.pack + tl.arange(0, FORM.lanes * FORM.pack))[None, :]
     if bias is not None:
         sums += tl.load(bias + column, (column < columns) & (split == 0), 0.0).to(tl.float32)
     at, inside = row[:, None] * columns + column, (row < rows)[:, None] & (column < columns)
@@ -203,7 +155,7 @@ def multiply(
         tl.store(partials + split * rows * columns + at, sums, inside)
         tl.debug_barrier()  # One thread counts, once all have stored.
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
-            total = tl.full((ROWS, LANES * PACK), 0.0, tl.float32)
+            total = tl.full(sums.shape, 0.0, tl.float32)
             for each in kernel_range(split * 0, splits, 1):
                 stored = partials + each * rows * columns + at
                 total += tl.load(stored, inside, 0.0, cache_modifier=".cg")
@@ -215,6 +167,7 @@ def multiply(
 def widen_columns(
     ids,  # [count], or None for the columns from `first` on.
     codes,
+    table,
     scales,
     zeros,
     out,  # [count, depth]
@@ -223,10 +176,7 @@ def widen_columns(
     columns,
     depth,
     stride,
-    KIND: tl.constexpr,
-    PACK: tl.constexpr,
-    GROUP: tl.constexpr,
-    MINS: tl.constexpr,
+    FORM: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
@@ -236,12 +186,14 @@ def widen_columns(
     k = (start + tl.arange(0, STEP))[None, :]
     column = first + index if ids is None else tl.load(ids + index, index < count, 0).to(tl.int64)
     exists = (column >= 0) & (column < columns)
-    packed = tl.load(codes + column // PACK * depth + k, exists & (k < depth), 0)
-    if PACK == 2:
+    codes += column // FORM.pack * (depth * FORM.size // FORM.per)
+    packed = FORM.fetch(codes, k, exists & (k < depth), table)
+    if FORM.pack == 2:
         packed = tl.where(column % 2 == 0, packed, packed >> 4)
-    at = start if GROUP % STEP == 0 else k
+    at = start if FORM.group % STEP == 0 else k
     present = exists & (at < depth)
-    scale = tl.where(present, _factor(scales, at, column, stride, present, GROUP), float("nan"))
-    zero = None if zeros is None else _factor(zeros, at, column, stride, present, GROUP)
-    weights = _dequantized(widen(packed, 0, KIND, tl.float16), scale, zero, MINS)
+    scale = _factor(scales, at, column, stride, present, FORM.group)
+    scale = tl.where(present, scale, float("nan"))
+    zero = None if zeros is None else _factor(zeros, at, column, stride, present, FORM.group)
+    weights = _dequantized(FORM.values(packed, 0, tl.float16), scale, zero, FORM.has_mins)
     tl.store(out + index * depth + k, weights, (index < count) & (k < depth))

@@ -82,16 +82,9 @@ def _rounded_inputs(backend: Backend, entry: Entry, part: Slice, whole: Scheme) 
     read = Slice(1, part.start // group * group, min(depth, whole.groups(part.end) * group))
     own = slice(part.start - read.start, part.end - read.start)
     scheme = scheme_of_part(whole, depth, part.end - part.start)
-    owners = torch.arange(own.start, own.stop, scheme.group) // group
     weight = Floats(entry.name, read.shape_in(entry.shape), entry.dtype, False, entry.pieces(read))
     pieces = (
-        (
-            QuantizedWeight(
-                codes[:, own].contiguous(), *(f[:, owners] for f in rest if f is not None)
-            ),
-            at,
-            0,
-        )
-        for (codes, *rest), at, _ in _rounded(backend, weight, whole)
+        (piece.narrowed(whole, own, scheme), at, 0)
+        for piece, at, _ in _rounded(backend, weight, whole)
     )
     return Packed((columns, part.end - part.start), scheme, pieces)

@@ -1,4 +1,4 @@
-"""`--activations int8`: the kernel on each kind of processor, and whole models."""
+"""`--activations int8`: the kernel on each codec of processor, and whole models."""
 
 import os
 import random
@@ -11,6 +11,8 @@ import torch
 
 from cluster import ConfigError
 from cluster.checkpoint.source import ModelSource
+from cluster.codecs.floats import E2M1
+from cluster.codecs.integers import INT4, INT8
 from cluster.config import load_settings
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.memory import Arena
@@ -30,17 +32,17 @@ def as_rounded(x):
     return ((blocks * torch.tensor(127.0).div(peaks)).round().double() * (peaks / 127)).flatten(1)
 
 
-@pytest.mark.parametrize("kind", rounded.KINDS)
-def test_products(kind):
-    draw, passes = random.Random(kind), np.ones(1, np.int64)
+@pytest.mark.parametrize("codec", [INT8, INT4, E2M1])
+def test_products(codec):
+    draw, passes = random.Random(repr(codec)), np.ones(1, np.int64)
     torch.manual_seed(0)
     for rows in [*range(1, 15), 48, 97, 200]:
         columns, depth = draw.choice([1, 33, 97, 160, 259]), draw.choice([32, 96, 608])
-        scheme = Scheme(kind, draw.choice([32, 64, 128, 608]), torch.bfloat16, kind == "int4")
+        scheme = Scheme(codec, draw.choice([32, 64, 128, 608]), torch.bfloat16, codec == INT4)
         matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
         codes = random_codes(columns, depth, scheme)
         # With the first row, the largest sums of either sign.
-        codes.codes[0] = draw.choice({"int8": [127, 128], "int4": [0, 15], "e2m1": [7, 15]}[kind])
+        codes.codes[0] = draw.choice({INT8: [127, 128], INT4: [0, 15], E2M1: [7, 15]}[codec])
         matrix.write(codes)
         weight, x = codes.widened(scheme).double(), torch.randn(rows, depth)
         x[0] = -1

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from cluster.errors import ModelError
 from cluster.model.hf.traced_model import TracedModel
-from cluster.quantization import E2M1
 from tests.parity.quantized.test_layouts import assert_serves_as
 from tests.support import tiny
 from tests.support.checkpoints import FILE, variant
@@ -24,6 +23,7 @@ COMPRESSED = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _GROUP}},
     "ignore": ["lm_head", "re:.*router.*"],
 }
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def random_fp4(shape, group):

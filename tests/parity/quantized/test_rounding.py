@@ -97,7 +97,7 @@ def test_what_is_rounded_to_what(tmp_path):
     tiny.tiny_config("qwen2_moe", num_hidden_layers=1, layer_types=None).save_pretrained(tmp_path)
     traced_model = TracedModel(tmp_path, "int4")
     kinds = {
-        name.removeprefix("model.layers.0."): scheme.kind
+        name.removeprefix("model.layers.0."): type(scheme.codec).__name__.lower()
         for path, module in traced_model.model.named_modules()
         for name, _ in module.named_parameters(path, recurse=False)
         if (scheme := traced_model.schemes.rounding(module, name.rpartition(".")[2]))

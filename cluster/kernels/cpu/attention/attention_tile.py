@@ -1,9 +1,9 @@
 """Attention's inner loops: a tile of queries by a block's keys, and its weights by the values."""
 
 from functools import partial
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba.core import cgutils
 
 from cluster.kernels.cpu.base import simd, tile
@@ -18,26 +18,25 @@ _SHAPES = [(rows, 1) for rows in range(1, ROWS + 1)]
 class _QueryTile(Tile):
     """Its queries are stored as `[head size, ROWS]`, so that one register addresses them all."""
 
-    def value_at(self, row: int, half: int, first: Any, offset: Any) -> Any:
+    def value_at(self, row: int, half: int, first: Value, offset: Value) -> Value:
         line = self.stepped(self.at.x, INT64(4 * ROWS), self.builder.add(first, offset))
         return tile.pointer(self.builder, line, ir.FloatType(), 4 * row)
 
 
-def _prefetch(at: Tile, ahead: Any, step: Any, line: Any) -> None:
+def _prefetch(at: Tile, ahead: Value, step: Value, line: Value) -> None:
     """Several tiles share the prefetching of a block, and a tall one is seldom alone."""
     for offset in range(0, 4 * PANEL // (1 + (at.rows == ROWS)), CACHE_LINE):
         tile.prefetch(at.builder, at.stepped(ahead, step, line), offset)
 
 
-def _emit_scores(_: int, at: Tile, ahead: Any, step: Any) -> None:
+def _emit_scores(_: int, at: Tile, ahead: Value, step: Value) -> None:
     """Line `i` prefetches `ahead + i * step`."""
-    load = partial(tile.load_line, at.builder, FLOAT32)
-    at.sum_lines(INT64(0), at.at.depth, load, partial(_prefetch, at, ahead, step))
-    for cell, total in at.sums.items():
-        at.builder.store(at.builder.load(total), at.target(*cell), align=4)
+    at.clear()
+    at.add_lines(INT64(0), at.at.depth, at.floats(FLOAT32), partial(_prefetch, at, ahead, step))
+    at.store()
 
 
-def _emit_mix(_: int, at: Tile, factors: Any, column: Any, lead: Any, step: Any) -> None:
+def _emit_mix(_: int, at: Tile, factors: Value, column: Value, lead: Value, step: Value) -> None:
     """Sets `out` to the products, plus what it held times its row's vector in `factors`.
 
     `lines` points at two addresses for each block: of its values, and of those to prefetch.
@@ -51,7 +50,7 @@ def _emit_mix(_: int, at: Tile, factors: Any, column: Any, lead: Any, step: Any)
         at.add_lines(
             first,
             at.minimum(builder.add(first, INT64(BLOCK_TOKENS)), depth),
-            partial(tile.load_line, builder, FLOAT32),
+            at.floats(FLOAT32),
             partial(_prefetch, at, at.stepped(builder.add(ahead, lead), step, back), step),
         )
     for cell, total in at.sums.items():

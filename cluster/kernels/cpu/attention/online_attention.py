@@ -5,9 +5,10 @@ and a masked key adds exactly zero, so no sum depends on the batch. A row is one
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
+from numba.core.ccallback import CFunc
+from numba.types import CPointer
 
 from cluster.kernels.cpu.attention.attention_tile import ROWS, mix_tile, score_tile
 from cluster.kernels.cpu.base import simd
@@ -28,17 +29,18 @@ _SEGMENT = _SEGMENT_BLOCKS * BLOCK_TOKENS
 _PITCH = _SEGMENT + LANES  # Of the scores. A power of two would map all rows to one cache set.
 _GROUP_TILES = 16  # They share one pass over the keys and values.
 _LOWEST = -1e30  # Finite, since a row may see none of the first keys.
+_Scratch = tuple[np.ndarray, ...]
 
 
 @helper()
-def _first_seen(position: int, cache: Any) -> int:
+def _first_seen(position: int, cache: np.record) -> int:
     if cache.is_chunked:
         return position - position % cache.window
     return max(0, position + 1 - cache.window) if cache.window else 0
 
 
 @helper()
-def _masked_peak(scores: Any, low: int, high: int, count: int, cap: float) -> Any:
+def masked_peak(scores: CPointer, low: int, high: int, count: int, cap: float) -> float:
     """Cap `count` scores, mask those outside `[low:high]`, and return the greatest."""
     if cap:
         one, limit = simd.splat(1), simd.splat(cap)
@@ -58,8 +60,9 @@ def _masked_peak(scores: Any, low: int, high: int, count: int, cap: float) -> An
 
 @helper()
 def _soften(
-    scores: int, rows: int, positions: Any, start: int, count: int, cache: Any, state: int
-) -> None:
+    scores: int, rows: int, positions: CPointer, start: int, count: int, cache: np.record,
+    state: int,
+) -> None:  # fmt: skip
     """Turn a tile's scores for `count` keys from `start` into weights.
 
     `state` has three vectors for each of `ROWS` rows: the factors by which earlier sums shrink,
@@ -69,7 +72,7 @@ def _soften(
     peaks, totals = floats_at(state + step), floats_at(state + 2 * step)
     for row in range(rows):
         low, high = _first_seen(positions[row], cache) - start, positions[row] + 1 - start
-        own = _masked_peak(floats_at(scores + 4 * _PITCH * row), low, high, count, cache.soft_cap)
+        own = masked_peak(floats_at(scores + 4 * _PITCH * row), low, high, count, cache.soft_cap)
         before = simd.load(peaks, row * LANES)
         peak = simd.maximum(simd.splat(own), before)
         simd.store(peaks, row * LANES, peak)
@@ -86,8 +89,9 @@ def _soften(
 
 @helper()
 def _attend_group(
-    rows: int, positions: Any, cache: Any, blocks: Any, head: int, next_head: int, scratch: Any
-) -> None:
+    rows: int, positions: CPointer, cache: np.record, blocks: CPointer, head: int, next_head: int,
+    scratch: _Scratch,
+) -> None:  # fmt: skip
     """For rows at ascending `positions` of one sequence, over one KV head.
 
     Each segment prefetches the next, and the last prefetches the first of `next_head`.
@@ -127,16 +131,16 @@ def _attend_group(
             _soften(score_at, height, own, start, count * BLOCK_TOKENS, cache, state)
             sums_at, sums_step = row_at(sums, top)
             for column in range(0, size, PANEL):
-                operands = (
+                mixed = (
                     score_at, 4 * _PITCH, row_at(table, 0)[0], 4 * cache.width, filled, 1,
                     sums_at + 4 * column, sums_step,
                 )  # fmt: skip
                 lead = (column // PANEL * tiles + index) * BLOCK_TOKENS * step
-                mix_tile(0, height, 1, operands, (state, 4 * column, lead, step))
+                mix_tile(0, height, 1, mixed, (state, 4 * column, lead, step))
 
 
 @helper()
-def _begin_row(row: int, query: Any, sink: Any, cache: Any, scratch: Any) -> None:
+def _begin_row(row: int, query: CPointer, sink: float, cache: np.record, scratch: _Scratch) -> None:
     """A sink is a score that adds only to the sum."""
     queries, states, sums = scratch[:3]
     index, within = divmod(row, ROWS)
@@ -151,8 +155,9 @@ def _begin_row(row: int, query: Any, sink: Any, cache: Any, scratch: Any) -> Non
 
 
 def _attend(
-    cache: Any, part: int, parts: int, layout: int, query: int, step: int, out: int, out_step: int
-) -> int:
+    cache: np.record, part: int, parts: int, layout: int, query: int, step: int, out: int,
+    out_step: int,
+) -> int:  # fmt: skip
     """This part's groups of rows. `layout` is the address of `attention.layout_words`."""
     words, size, group = integers_at(layout), cache.size, cache.heads // cache.kv_heads
     starts, positions = integers_at(words[0]), integers_at(words[1])
@@ -194,5 +199,5 @@ def _attend(
 
 
 @cache
-def routine() -> Any:
+def routine() -> CFunc:
     return compile_routine(_attend, "attention", CACHE)

@@ -6,10 +6,10 @@ outputs.
 """
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
+from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.attention import online_attention
 from cluster.kernels.cpu.attention.online_attention import CACHE
@@ -79,7 +79,9 @@ def layout_words(layout: BatchLayout) -> np.ndarray:
 
 
 @helper()
-def store_rows(key: Any, value: Any, cache: Any, layout: int, first: int, last: int) -> None:
+def store_rows(
+    key: np.ndarray, value: np.ndarray, cache: np.record, layout: int, first: int, last: int
+) -> None:
     keys, values, size = floats_at(cache.keys), floats_at(cache.values), cache.size
     words = integers_at(layout)
     starts, positions, blocks = integers_at(words[0]), integers_at(words[1]), integers_at(words[2])
@@ -99,7 +101,7 @@ def store_rows(key: Any, value: Any, cache: Any, layout: int, first: int, last: 
 
 
 def _store(
-    cache: Any, part: int, parts: int, layout: int, key: int, value: int, rows: int, _: int
+    cache: np.record, part: int, parts: int, layout: int, key: int, value: int, rows: int, _: int
 ) -> int:
     width, (first, last) = cache.kv_heads * cache.size, team.share(rows, part, parts)
     keys, values = rows_at(key, rows, width)[0], rows_at(value, rows, width)[0]
@@ -108,5 +110,5 @@ def _store(
 
 
 @cache
-def store_routine() -> Any:
+def store_routine() -> CFunc:
     return compile_routine(_store, "store", CACHE)

@@ -4,13 +4,15 @@ A few keys at a time are widened to float32. The queries are laid out as a weigh
 `tile`), so the matmul inner loop computes the scores with no key transposed.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import prange, types
+from numpy import ndarray
 
+from cluster.kernels.cpu.attention.online_attention import masked_peak
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import kernel
 from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at
@@ -23,7 +25,7 @@ _KEYS = 64  # Widened at once. They begin at a multiple of this, so no sum depen
 _LOWEST = -1e30  # Finite, since a row may see none of the first keys.
 
 
-def _pointer_to(element: Any, bits: int) -> Any:
+def _pointer_to(element: types.Integer, bits: int) -> Callable[[int], types.CPointer]:
     signature = types.CPointer(element)(types.int64)
     return simd.operation(signature, lambda b, at: b.inttoptr(at, ir.IntType(bits).as_pointer()))
 
@@ -82,7 +84,9 @@ class CpuRowCache(RowCache):
         slots, counts = (tensor.contiguous().numpy() for tensor in selection)
         return self._run(query, slots, 1, np.arange(len(query) + 1), np.zeros_like(counts), counts)
 
-    def _run(self, query: torch.Tensor, tables: Any, block: int, *spans: Any) -> torch.Tensor:
+    def _run(
+        self, query: torch.Tensor, tables: ndarray, block: int, *spans: ndarray
+    ) -> torch.Tensor:
         shape, threads = self.shape, self._threads
         out = torch.empty(len(query), shape.heads, shape.value_size)
         sinks = np.full(shape.heads, -np.inf, np.float32)
@@ -121,7 +125,7 @@ def index_scores(
 
 
 @kernel()
-def _widen(pages: Any, row: int, target: Any) -> None:
+def _widen(pages: ndarray, row: int, target: types.CPointer) -> None:
     size, width = pages[2], pages[3]
     at = pages[0] + row * width * size
     if size == 4:
@@ -139,7 +143,7 @@ def _widen(pages: Any, row: int, target: Any) -> None:
 
 
 @kernel()
-def _multiply(keys: Any, count: int, panel: int, size: int, scores: int) -> None:
+def _multiply(keys: ndarray, count: int, panel: int, size: int, scores: int) -> None:
     """The scores of `count` keys for a panel of queries, as [keys, `PANEL`]."""
     for first in range(0, count, TILE_ROWS):
         rest = panel, 4 * PANEL, size, 1, scores + 4 * PANEL * first, 4 * PANEL
@@ -148,21 +152,11 @@ def _multiply(keys: Any, count: int, panel: int, size: int, scores: int) -> None
 
 
 @kernel()
-def _soften(weights: Any, low: int, high: int, cap: float, peak: Any) -> tuple[Any, Any]:
+def _soften(
+    weights: types.CPointer, low: int, high: int, cap: float, peak: float
+) -> tuple[float, float]:
     """Exponentiate a row's scores less its new peak. Returns that peak, and their sum."""
-    if cap:
-        one, limit = simd.splat(1), simd.splat(cap)
-        for i in range(0, _KEYS, LANES):
-            exponential = simd.exp(simd.load(weights, i) * simd.splat(2 / cap))
-            simd.store(weights, i, (exponential - one) / (exponential + one) * limit)
-    for i in range(min(low, _KEYS)):
-        weights[i] = -np.inf
-    for i in range(max(high, 0), _KEYS):
-        weights[i] = -np.inf
-    peaks, total = simd.splat(peak), simd.splat(0)
-    for i in range(0, _KEYS, LANES):
-        peaks = simd.maximum(peaks, simd.load(weights, i))
-    peak = simd.lane_maximum(peaks)
+    peak, total = max(peak, masked_peak(weights, low, high, _KEYS, cap)), simd.splat(0)
     for i in range(0, _KEYS, LANES):
         exponential = simd.exp(simd.load(weights, i) - simd.splat(peak))
         simd.store(weights, i, exponential)
@@ -172,8 +166,9 @@ def _soften(weights: Any, low: int, high: int, cap: float, peak: Any) -> tuple[A
 
 @kernel()
 def _attend_panel(
-    query: Any, pages: Any, kv_heads: int, table: Any, block: int, lows: Any, highs: Any,
-    sinks: Any, cap: float, out: Any, scratch: Any, small: Any, head: int, top: int, rows: int,
+    query: ndarray, pages: ndarray, kv_heads: int, table: ndarray, block: int, lows: ndarray,
+    highs: ndarray, sinks: ndarray, cap: float, out: ndarray, scratch: ndarray, small: ndarray,
+    head: int, top: int, rows: int,
 ) -> None:  # fmt: skip
     """Online softmax for `rows` rows from `top`. A row is one head of one token."""
     group, size, width = query.shape[1] // kv_heads, query.shape[2], out.shape[2]
@@ -202,11 +197,8 @@ def _attend_panel(
                 _widen(pages[1], at, floats_of(values, key, 0))
         _multiply(keys, count, panel, size, scores)
         for row in range(rows):
-            token, weights, mixed = (
-                (top + row) // group,
-                floats_of(small, row, 0),
-                floats_of(sums, row, 0),
-            )
+            token = (top + row) // group
+            weights, mixed = floats_of(small, row, 0), floats_of(sums, row, 0)
             for key in range(count):
                 weights[key] = simd.floats_at(scores)[key * PANEL + row]
             peak, total = _soften(
@@ -233,8 +225,9 @@ def _attend_panel(
 
 @kernel(parallel=True)
 def _attend(
-    query: Any, pages: Any, kv_heads: int, tables: Any, block: int, starts: Any, lows: Any,
-    highs: Any, sinks: Any, cap: float, out: Any, scratch: Any, small: Any,
+    query: ndarray, pages: ndarray, kv_heads: int, tables: ndarray, block: int, starts: ndarray,
+    lows: ndarray, highs: ndarray, sinks: ndarray, cap: float, out: ndarray, scratch: ndarray,
+    small: ndarray,
 ) -> None:  # fmt: skip
     """A token sees `lows` to `highs` of the rows in its sequence's table."""
     threads, group = len(scratch), query.shape[1] // kv_heads
@@ -255,8 +248,8 @@ def _attend(
 
 @kernel()
 def _score_keys(
-    panels: Any, weights: Any, table: Any, first: int, out: Any, pages: Any, stride: int,
-    keys: Any, products: Any,
+    panels: ndarray, weights: ndarray, table: ndarray, first: int, out: ndarray, pages: ndarray,
+    stride: int, keys: ndarray, products: ndarray,
 ) -> None:  # fmt: skip
     """One token's scores for `len(out)` keys from `first`."""
     per_block, zero = -(-BLOCK_TOKENS // stride), simd.splat(0)
@@ -276,8 +269,8 @@ def _score_keys(
 
 @kernel(parallel=True)
 def _score(
-    panels: Any, weights: Any, blocks: Any, starts: Any, counts: Any, out: Any, pages: Any,
-    stride: int, keys: Any, products: Any,
+    panels: ndarray, weights: ndarray, blocks: ndarray, starts: ndarray, counts: ndarray,
+    out: ndarray, pages: ndarray, stride: int, keys: ndarray, products: ndarray,
 ) -> None:  # fmt: skip
     threads = len(keys)
     for thread in prange(threads):

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numba
 from filelock import FileLock
 from numba.core import caching
+from numba.core.dispatcher import Dispatcher
 
 from cluster.disk import caches, digests
 from cluster.scratch import scratch_folder
@@ -22,7 +22,8 @@ from cluster.scratch import scratch_folder
 def cache_folder() -> Path:
     """Named by a hash of all kernel sources, since Numba misses changes to a kernel's callees."""
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or caches.folder(""))
-    folder = root / "kernels" / digests.of_code("kernels/cpu/**/*.py", "messages.py")[:16]
+    sources = "kernels/cpu/**/*.py", "codecs/**/*.py", "quantization.py", "messages.py"
+    folder = root / "kernels" / digests.of_code(*sources)[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -47,7 +48,7 @@ class Locator(caching.UserProvidedCacheLocator):
     """Numba keys its cache by source path, so it would recompile for every Ray job."""
 
     @classmethod
-    def from_function(cls, function: Any, path: str) -> "Locator":
+    def from_function(cls, function: Callable, path: str) -> "Locator":
         return cls(function, path)
 
     def get_cache_path(self) -> str:
@@ -83,17 +84,19 @@ def cached() -> Iterator[None]:
         numba.config.CACHE_LOCATOR_CLASSES, caching.IndexDataCacheFile = previous
 
 
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
     """`numba.njit` with the disk cache. Releases the GIL, so a busy stage still answers calls."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable) -> Dispatcher:
         with cached():
-            return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+            return numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)(
+                function
+            )
 
     return decorate
 
 
-def helper() -> Callable[[Callable[..., Any]], Any]:
+def helper() -> Callable[[Callable], Dispatcher]:
     """For a function that only kernels call. It compiles sooner, and is cached inside them."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 

@@ -3,16 +3,20 @@
 So each is compiled only if a model uses it, and only once for all the kernels that call it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numba
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
+from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.typing import Context
 from numba.extending import intrinsic
 
+from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import cached
 from cluster.kernels.cpu.base.tile import INT64
 
@@ -21,7 +25,7 @@ _FIELDS = "routine weights bias gains scales zeros passes panels depth group sca
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 
-def compile_routine(function: Callable[..., int], name: str, record: np.dtype = MATRIX) -> Any:
+def compile_routine(function: Callable[..., int], name: str, record: np.dtype = MATRIX) -> CFunc:
     """Return a cfunc of a record and seven numbers. Its `address` is valid while it is alive.
 
     A matrix's numbers are the rows, the first and the last panel to fill, then the address and row
@@ -33,31 +37,31 @@ def compile_routine(function: Callable[..., int], name: str, record: np.dtype = 
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)
 
 
-def record_reader(dtype: np.dtype) -> Any:
+def record_reader(dtype: np.dtype) -> Callable[[int], np.record]:
     """A Numba function from an address to the record that is there."""
-    record_type = numba.from_dtype(dtype)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(record_type))
-
-    return intrinsic(lambda context, address: (record_type(types.int64), generate))
+    pointer = ir.ArrayType(ir.IntType(8), dtype.itemsize).as_pointer()
+    signature = numba.from_dtype(dtype)(types.int64)
+    return simd.operation(signature, lambda builder, address: builder.inttoptr(address, pointer))
 
 
 matrix_at, MATRIX_BYTES = record_reader(MATRIX), MATRIX.itemsize
 
 
 @intrinsic
-def address_of(context: Any, record: Any) -> Any:
-    return types.int64(record), lambda context, builder, _, args: builder.ptrtoint(args[0], INT64)
+def address_of(context: Context, record: types.Record) -> simd.Typed:
+    return simd.emitted(types.int64(record), lambda builder, value: builder.ptrtoint(value, INT64))
 
 
 @intrinsic
-def call_routine(context: Any, address: Any, record: Any, rest: Any) -> Any:
+def call_routine(
+    context: Context, address: types.Integer, record: types.Type, rest: types.BaseTuple
+) -> simd.Typed:
     """`record` may be given by its address."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> Any:
-        values = [args[1], *(builder.extract_value(args[2], i) for i in range(len(rest)))]
-        function_type = ir.FunctionType(INT64, [args[1].type, *[INT64] * len(rest)])
-        return builder.call(builder.inttoptr(args[0], function_type.as_pointer()), values)
+    def emit(builder: IRBuilder, address: Value, record: Value, rest: Value) -> Value:
+        values = [record, *cgutils.unpack_tuple(builder, rest)]
+        function_type = ir.FunctionType(INT64, [value.type for value in values])
+        return builder.call(builder.inttoptr(address, function_type.as_pointer()), values)
 
-    return types.int64(types.int64, record, types.UniTuple(types.int64, len(rest))), generate
+    numbers = types.UniTuple(types.int64, len(rest))
+    return simd.emitted(types.int64(types.int64, record, numbers), emit)

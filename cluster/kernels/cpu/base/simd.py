@@ -7,13 +7,15 @@ import math
 import operator
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 FEATURES = numba.config.CPU_FEATURES
@@ -26,6 +28,8 @@ NAME = next((name for flag, name in _NAMES.items() if flag in FEATURES.split(","
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(ir.IntType(32), LANES)
+Emit = Callable[..., Value | None]
+Typed = tuple[Signature, Emit]
 
 
 class VectorType(types.Type):
@@ -35,7 +39,7 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
+    def __init__(self, manager: DataModelManager, numba_type: VectorType) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
 
@@ -43,29 +47,30 @@ _VECTOR = VectorType()
 _POINTER = types.CPointer(types.float32)
 
 
-def constant(vector_type: Any, value: float) -> Any:
-    return ir.Constant(vector_type, [value] * LANES)
-
-
-def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def emit_call(builder: IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def emit_multiply_add(builder: IRBuilder, a: Value, b: Value, c: Value) -> Value:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def emit_splat(builder: Any, scalar: Any) -> Any:
+def emit_splat(builder: IRBuilder, scalar: Value) -> Value:
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     first = builder.insert_element(blank, scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, constant(WORDS, 0))
+    return builder.shuffle_vector(first, first, WORDS(0))
 
 
-def operation(signature: Any, emit: Callable[..., Any]) -> Any:
+def emitted(signature: Signature, emit: Emit) -> Typed:
+    """What an intrinsic returns, from `emit(builder, *arguments)`."""
+    return signature, lambda context, builder, _, args: emit(builder, *args)
+
+
+def operation(signature: Signature, emit: Emit) -> Callable:
     """Make a Numba function of a fixed signature from `emit(builder, *arguments)`."""
-    typed = signature, lambda context, builder, _, args: emit(builder, *args)
-    by_arity: dict[int, Callable[..., Any]] = {
+    typed = emitted(signature, emit)
+    by_arity: dict[int, Callable[..., Typed]] = {
         0: lambda context: typed,
         1: lambda context, a: typed,
         2: lambda context, a, b: typed,
@@ -74,44 +79,44 @@ def operation(signature: Any, emit: Callable[..., Any]) -> Any:
     return intrinsic(by_arity[len(signature.args)])
 
 
-def _at(builder: Any, pointer: Any, index: Any) -> Any:
+def _at(builder: IRBuilder, pointer: Value, index: Value) -> Value:
     return builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
 
 
-def _emit_store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
+def _emit_store(builder: IRBuilder, pointer: Value, index: Value, vector: Value) -> None:
     builder.store(vector, _at(builder, pointer, index), align=4)
 
 
-def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+def _emit_maximum(builder: IRBuilder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def _emit_fold(builder: IRBuilder, vector: Value, combine: Emit) -> Value:
     for step in (2**i for i in range(LANES.bit_length() - 1)):
         partners = ir.Constant(WORDS, [lane ^ step for lane in range(LANES)])
         vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
     return builder.extract_element(vector, ir.IntType(32)(0))
 
 
-def _emit_exp(builder: Any, x: Any) -> Any:
+def _emit_exp(builder: IRBuilder, x: Value) -> Value:
     """e^x = 2^n e^r with a small r. Exactly 0 far below zero, capped above, NaN for NaN."""
-    ceiling = constant(FLOATS, 88.0)
+    ceiling = FLOATS(88.0)
     x = builder.select(builder.fcmp_ordered(">", x, ceiling), ceiling, x)
     # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    rounder = constant(FLOATS, 1.5 * 2**23)
-    shifted = emit_multiply_add(builder, x, constant(FLOATS, 1 / math.log(2)), rounder)
+    rounder = FLOATS(1.5 * 2**23)
+    shifted = emit_multiply_add(builder, x, FLOATS(1 / math.log(2)), rounder)
     n = builder.fsub(shifted, rounder)
     ln2_high = 355 / 512  # Has so few bits that its product with n is exact.
-    r = emit_multiply_add(builder, n, constant(FLOATS, -ln2_high), x)
-    r = emit_multiply_add(builder, n, constant(FLOATS, ln2_high - math.log(2)), r)
-    series = constant(FLOATS, 1 / math.factorial(7))
+    r = emit_multiply_add(builder, n, FLOATS(-ln2_high), x)
+    r = emit_multiply_add(builder, n, FLOATS(ln2_high - math.log(2)), r)
+    series = FLOATS(1 / math.factorial(7))
     for power in reversed(range(7)):
-        series = emit_multiply_add(builder, series, r, constant(FLOATS, 1 / math.factorial(power)))
-    exponent = builder.add(builder.bitcast(shifted, WORDS), constant(WORDS, 127))
-    two_to_n = builder.bitcast(builder.shl(exponent, constant(WORDS, 23)), FLOATS)
+        series = emit_multiply_add(builder, series, r, FLOATS(1 / math.factorial(power)))
+    exponent = builder.add(builder.bitcast(shifted, WORDS), WORDS(127))
+    two_to_n = builder.bitcast(builder.shl(exponent, WORDS(23)), FLOATS)
     # The cutoff is well above the denormal numbers, which are slow to multiply.
-    negligible = builder.fcmp_ordered("<", x, constant(FLOATS, -60.0))
-    return builder.select(negligible, constant(FLOATS, 0.0), builder.fmul(series, two_to_n))
+    negligible = builder.fcmp_ordered("<", x, FLOATS(-60.0))
+    return builder.select(negligible, FLOATS(0.0), builder.fmul(series, two_to_n))
 
 
 floats_at = operation(
@@ -133,24 +138,24 @@ lane_maximum = operation(
 
 
 @numba.njit(inline="always")
-def floats_of(rows: Any, row: int, column: int) -> Any:
+def floats_of(rows: np.ndarray, row: int, column: int) -> types.CPointer:
     """A pointer into a matrix, without a slice's reference counting and negative-index checks."""
     return floats_at(np.int64(rows.ctypes.data) + row * rows.strides[0] + 4 * column)
 
 
 @numba.njit(inline="always")
-def row_at(rows: Any, row: int) -> tuple[Any, int]:
+def row_at(rows: np.ndarray, row: int) -> tuple[np.int64, int]:
     """A row's address, and the row stride in bytes."""
     return np.int64(rows.ctypes.data) + row * rows.strides[0], rows.strides[0]
 
 
 @numba.njit(inline="always")
-def rows_at(address: int, rows: int, columns: int) -> tuple[Any, int]:
+def rows_at(address: int, rows: int, columns: int) -> tuple[np.ndarray, int]:
     """The matrix of floats that is there, and the address after it."""
     return numba.carray(floats_at(address), (rows, columns)), address + 4 * rows * columns
 
 
-def _define_operator(python_operator: Any, instruction: str) -> None:
+def _define_operator(python_operator: Callable, instruction: str) -> None:
     apply = operation(_VECTOR(_VECTOR, _VECTOR), lambda b, x, y: getattr(b, instruction)(x, y))
     overload(python_operator)(
         lambda x, y: (lambda x, y: apply(x, y)) if x == y == _VECTOR else None

@@ -4,10 +4,10 @@ A step has several parts, and begins once the previous step is done. Any thread 
 and holds none while it waits. So a thread that starts late or is descheduled delays no other.
 """
 
-from typing import Any
-
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba import prange, types
+from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper, kernel
@@ -17,11 +17,11 @@ from cluster.kernels.cpu.base.tile import INT32, INT64
 _TAKEN, _DONE, _FAILED = 0, 8, 16  # Byte offsets of the counters of parts, which begin at zero.
 
 
-def _count_at(builder: Any, address: Any) -> Any:
+def _count_at(builder: IRBuilder, address: Value) -> Value:
     return builder.inttoptr(address, INT64.as_pointer())
 
 
-def _emit_take(builder: Any, address: Any, seen: Any) -> Any:
+def _emit_take(builder: IRBuilder, address: Value, seen: Value) -> Value:
     swap = builder.cmpxchg(
         _count_at(builder, address), seen, builder.add(seen, INT64(1)), "monotonic"
     )
@@ -39,7 +39,7 @@ _increment_if_equal = simd.operation(types.boolean(types.int64, types.int64), _e
 _sched_yield = simd.operation(types.int32(), lambda b: simd.emit_call(b, "sched_yield", INT32))
 
 
-def run(routine: Any, boxed: np.ndarray, threads: int, *numbers: int) -> None:
+def run(routine: CFunc, boxed: np.ndarray, threads: int, *numbers: int) -> None:
     """Each thread calls `routine` with the record, its own number, `threads` and five `numbers`."""
     launch = _run_alone if threads == 1 else _run_together
     if not launch(routine.address, boxed.ctypes.data, threads, *numbers):

@@ -8,11 +8,13 @@ column `j + LANES` in its high half, so a shift and a mask convert it to float32
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
+from numba.core.typing import Context
 from numba.extending import intrinsic
 
 from cluster.kernels.cpu.base import simd
@@ -35,26 +37,27 @@ BUSY_LEVEL = 2 if LANES == 16 and "+sse4a" in simd.FEATURES else 1
 RUN = 256  # Lines per partial sum, or run. One long sum has three times the rounding error.
 CACHE_LINE = 64
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
-Load = Callable[[Any], list[Any]]  # Maps the address of a line to its two vectors.
+Load = Callable[[Value, int], list[Value]]  # From a line's index and a panel to its two vectors.
+Prefetch = Callable[[Value], None]  # Takes a line's index.
 
 
 class Operands(NamedTuple):
     """Addresses and byte strides. A tile's panels are `spread` panels apart, in `out` too."""
 
-    x: Any
-    x_step: Any
-    lines: Any
-    line_step: Any
-    depth: Any
-    spread: Any
-    out: Any
-    out_step: Any
+    x: Value
+    x_step: Value
+    lines: Value
+    line_step: Value
+    depth: Value
+    spread: Value
+    out: Value
+    out_step: Value
 
 
 class Tile:
     """Emits the LLVM IR that all weight formats share."""
 
-    def __init__(self, builder: Any, rows: int, panels: int, operands: Operands) -> None:
+    def __init__(self, builder: IRBuilder, rows: int, panels: int, operands: Operands) -> None:
         self.builder, self.rows, self.panels, self.at = builder, rows, panels, operands
         self.panel_step = builder.mul(
             operands.spread, builder.mul(operands.line_step, operands.depth)
@@ -67,33 +70,35 @@ class Tile:
             for half in range(2)
         }
 
-    def stepped(self, base: Any, step: Any, count: Any) -> Any:
+    def stepped(self, base: Value, step: Value, count: Value | int) -> Value:
         count = INT64(count) if isinstance(count, int) else count
         return self.builder.add(base, self.builder.mul(step, count))
 
-    def target(self, row: int, panel: int, half: int) -> Any:
+    def line_at(self, index: Value, panel: int) -> Value:
+        line = self.stepped(self.at.lines, self.at.line_step, index)
+        return self.stepped(line, self.panel_step, panel)
+
+    def floats(self, kind: int) -> Load:
+        return lambda index, panel: load_line(self.builder, kind, self.line_at(index, panel))
+
+    def target(self, row: int, panel: int, half: int) -> Value:
         start = self.stepped(self.at.out, self.at.out_step, row)
         start = self.stepped(start, self.at.spread, 4 * PANEL * panel)
         return pointer(self.builder, start, FLOATS, 4 * LANES * half)
 
-    def minimum(self, a: Any, b: Any) -> Any:
+    def minimum(self, a: Value, b: Value) -> Value:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     def clear(self) -> None:
         for total in self.sums.values():
-            self.builder.store(simd.constant(FLOATS, 0.0), total)
+            self.builder.store(FLOATS(0.0), total)
 
-    def sum_lines(self, *args: Any, **options: Any) -> None:
-        self.clear()
-        self.add_lines(*args, **options)
+    def store(self) -> None:
+        for cell, total in self.sums.items():
+            self.builder.store(self.builder.load(total), self.target(*cell), align=4)
 
     def add_lines(
-        self,
-        first: Any,
-        last: Any,
-        load: Load,
-        prefetch_ahead: Callable[[Any], None],
-        stride: int = 1,
+        self, first: Value, last: Value, load: Load, prefetch_ahead: Prefetch, stride: int = 1
     ) -> None:
         """Add to `sums` the products over lines `first` to `last`, unrolled by `stride`."""
         builder = self.builder
@@ -106,42 +111,39 @@ class Tile:
             with cgutils.for_range(builder, builder.sub(last, whole)) as loop:
                 self._add_line(whole, loop.index, load)
 
-    def sum_runs(
-        self, resume: Any, load: Load, prefetch_ahead: Callable[[Any], None], stride: int
-    ) -> None:
+    def sum_runs(self, resume: Value, load: Load, prefetch_ahead: Prefetch, stride: int) -> None:
         """Put the products over all lines in `out`. With `resume` they are added to it."""
         builder, depth = self.builder, self.at.depth
         with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
             last = self.minimum(builder.add(first, INT64(RUN)), depth)
-            self.sum_lines(first, last, load, prefetch_ahead, stride)
+            self.clear()
+            self.add_lines(first, last, load, prefetch_ahead, stride)
             with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
                 for cell, total in self.sums.items():
                     earlier = builder.load(self.target(*cell), align=4)
                     builder.store(builder.fadd(builder.load(total), earlier), total)
-            for cell, total in self.sums.items():
-                builder.store(builder.load(total), self.target(*cell), align=4)
+            self.store()
 
-    def value_at(self, row: int, half: int, first: Any, offset: Any) -> Any:
+    def value_at(self, row: int, half: int, first: Value, offset: Value) -> Value:
         """A pointer to the input value that multiplies this half of line `first + offset`."""
         start = pointer(self.builder, self.stepped(self.at.x, self.at.x_step, row), ir.FloatType())
         return self.builder.gep(start, [self.builder.add(first, offset)])
 
-    def _add_line(self, first: Any, offset: Any, load: Load) -> None:
-        builder, at = self.builder, self.at
-        line = self.stepped(at.lines, at.line_step, builder.add(first, offset))
-        weights: dict[int, list[Any]] = {}
+    def _add_line(self, first: Value, offset: Value, load: Load) -> None:
+        builder, index = self.builder, self.builder.add(first, offset)
+        weights: dict[int, list[Value]] = {}
         # Keep the fewer of inputs and weights in registers, and stream the others.
         by_panel = self.rows < 2 * self.panels
         for row, panel, half in sorted(self.sums, key=lambda cell: cell[by_panel]):
             if panel not in weights:
-                weights[panel] = load(self.stepped(line, self.panel_step, panel))
+                weights[panel] = load(index, panel)
             value = builder.load(self.value_at(row, half, first, offset))
             total = self.sums[row, panel, half]
             terms = simd.emit_splat(builder, value), weights[panel][half], builder.load(total)
             builder.store(simd.emit_multiply_add(builder, *terms), total)
 
 
-def pointer(builder: Any, address: Any, element: Any, offset: int = 0) -> Any:
+def pointer(builder: IRBuilder, address: Value, element: ir.Type, offset: int = 0) -> Value:
     return builder.inttoptr(builder.add(address, INT64(offset)), element.as_pointer())
 
 
@@ -149,12 +151,12 @@ def line_bytes(kind: int) -> int:
     return PANEL * (4 if kind == FLOAT32 else 2)
 
 
-def load_line(builder: Any, kind: int, address: Any) -> list[Any]:
+def load_line(builder: IRBuilder, kind: int, address: Value) -> list[Value]:
     """One line of a panel, as two float32 vectors."""
     if kind == BFLOAT16:
         words = builder.load(pointer(builder, address, WORDS), align=4)
-        low = builder.shl(words, simd.constant(WORDS, 16))
-        high = builder.and_(words, simd.constant(WORDS, -(1 << 16)))
+        low = builder.shl(words, WORDS(16))
+        high = builder.and_(words, WORDS(-(1 << 16)))
         return [builder.bitcast(half, FLOATS) for half in (low, high)]
     if kind == FLOAT16 and simd.WIDENS_FLOAT16:
         halves = ir.VectorType(ir.HalfType(), LANES)
@@ -164,14 +166,14 @@ def load_line(builder: Any, kind: int, address: Any) -> list[Any]:
     return [builder.load(p, align=4) for p in pointers]
 
 
-def prefetch(builder: Any, address: Any, offset: int = 0, level: int = 2) -> None:
+def prefetch(builder: IRBuilder, address: Value, offset: int = 0, level: int = 2) -> None:
     hints = INT32(0), INT32(4 - level), INT32(1)  # A read, into this cache level, of data.
     wanted = pointer(builder, address, ir.IntType(8), offset)
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
 
 
 def _emit_floats(
-    kind: int, tile: Tile, resume: Any, ahead: Any, step: Any, streams: bool = False
+    kind: int, tile: Tile, resume: Value, ahead: Value, step: Value, streams: bool = False
 ) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
     builder = tile.builder
@@ -179,13 +181,13 @@ def _emit_floats(
     stride = 1 if streams else max(1, CACHE_LINE // line_bytes(kind))
     level = BUSY_LEVEL if streams and tile.rows > IDLE_ROWS else 2
 
-    def prefetch_ahead(index: Any) -> None:
+    def prefetch_ahead(index: Value) -> None:
         for panel in range(tile.panels if streams else 1):
             upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
             for offset in range(0, line_bytes(kind), CACHE_LINE):
                 prefetch(builder, upcoming, offset, level)
 
-    tile.sum_runs(resume, partial(load_line, builder, kind), prefetch_ahead, stride)
+    tile.sum_runs(resume, tile.floats(kind), prefetch_ahead, stride)
 
 
 def tiles(
@@ -198,9 +200,9 @@ def tiles(
     """
     shapes = list(shapes)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Sequence[Any]) -> None:
-        kind, rows, panels = signature.args[0].literal_value, *args[1:3]
-        operands, extra = (cgutils.unpack_tuple(builder, arg) for arg in args[3:])
+    def emit_cases(kind: int | str, builder: IRBuilder, _: Value, *args: Value) -> None:
+        rows, panels = args[:2]
+        operands, extra = (cgutils.unpack_tuple(builder, arg) for arg in args[2:])
         done = builder.append_basic_block()
         cases = builder.switch(builder.add(builder.mul(rows, INT64(8)), panels), done)
         for shape in shapes:
@@ -210,9 +212,13 @@ def tiles(
             builder.branch(done)
         builder.position_at_end(done)
 
-    def typed(context: Any, kind: Any, rows: Any, panels: Any, operands: Any, extra: Any) -> Any:
+    def typed(
+        context: Context, kind: types.Literal, rows: types.Integer, panels: types.Integer,
+        operands: types.BaseTuple, extra: types.BaseTuple,
+    ) -> simd.Typed:  # fmt: skip
         tuples = (types.UniTuple(types.int64, len(values)) for values in (operands, extra))
-        return types.void(kind, types.int64, types.int64, *tuples), generate
+        signature = types.void(kind, types.int64, types.int64, *tuples)
+        return simd.emitted(signature, partial(emit_cases, kind.literal_value))
 
     return intrinsic(prefer_literal=True)(typed)
 

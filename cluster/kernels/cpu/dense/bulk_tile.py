@@ -6,15 +6,15 @@ convert each line of weights to float32 once for all of them.
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import Value
 
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.simd import LANES
-from cluster.kernels.cpu.base.tile import CACHE_LINE, INT64, RUN, Tile
+from cluster.kernels.cpu.base.tile import CACHE_LINE, INT64, RUN, Load, Prefetch, Tile
 
 GATHERS = LANES == 16  # Without AVX-512, tiles have too few rows to repay the copy.
 # Two accumulators per row, plus the operands, must fit in registers.
@@ -24,7 +24,7 @@ _STRIDE = 4
 
 
 @helper()
-def gather_buffer(rows: int, depth: int) -> Any:
+def gather_buffer(rows: int, depth: int) -> np.ndarray:
     """Allocate the buffer for `gather`. The tile that starts at row `i` uses it from row `i`."""
     return np.empty((rows, -(-depth // RUN) * PITCH // 4), np.float32)
 
@@ -50,30 +50,32 @@ class GatheredTile(Tile):
     would exceed the processor's load throughput.
     """
 
-    def sum_lines(self, first: Any, *rest: Any, **options: Any) -> None:
+    def add_lines(
+        self, first: Value, last: Value, load: Load, prefetch_ahead: Prefetch, stride: int = 1
+    ) -> None:
         run = self.builder.udiv(first, INT64(RUN))
         x = self.stepped(self.at.x, INT64(PITCH * self.rows - 4 * RUN), run)
         # Hide from LLVM that the two addresses are equal. It would merge the loads, or give both
         # one index register, which undoes the folding on Intel cores.
         opaque = partial(self.builder.asm, ir.FunctionType(INT64, [INT64]), "", "=r,0")
         self._reads = [(opaque([x], True), opaque([INT64(4)], True)) for _ in range(2)]
-        super().sum_lines(first, *rest, **options)
+        super().add_lines(first, last, load, prefetch_ahead, stride)
 
-    def value_at(self, row: int, half: int, first: Any, offset: Any) -> Any:
+    def value_at(self, row: int, half: int, first: Value, offset: Value) -> Value:
         start = self.stepped(*self._reads[row % 2 and half], first)
         values = tile.pointer(self.builder, start, ir.FloatType(), PITCH * row)
         return self.builder.gep(values, [offset])
 
 
-def _emit(kind: int, at: Tile, resume: Any, ahead: Any, step: Any) -> None:
+def _emit(kind: int, at: Tile, resume: Value, ahead: Value, step: Value) -> None:
     """Line `i` prefetches `ahead + i * step`."""
 
-    def prefetch_ahead(index: Any) -> None:
+    def prefetch_ahead(index: Value) -> None:
         upcoming = at.stepped(ahead, step, index)
         for offset in range(0, _STRIDE * tile.line_bytes(kind), CACHE_LINE):
             tile.prefetch(at.builder, upcoming, offset, tile.BUSY_LEVEL)
 
-    at.sum_runs(resume, partial(tile.load_line, at.builder, kind), prefetch_ahead, _STRIDE)
+    at.sum_runs(resume, at.floats(kind), prefetch_ahead, _STRIDE)
 
 
 # Only more rows than a streaming tile holds come here. Split evenly, they leave every tile at least

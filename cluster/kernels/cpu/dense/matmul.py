@@ -1,10 +1,10 @@
 """Matrix products over weights that were packed once into panels."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
+from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd, team, tile
 from cluster.kernels.cpu.base.jit import helper
@@ -41,7 +41,7 @@ class Panels:
     columns: int
     depth: int
 
-    def fields(self) -> dict[str, int]:
+    def fields(self) -> dict[str, int | None]:
         raise NotImplementedError
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
@@ -52,7 +52,7 @@ class Panels:
         rows = np.ascontiguousarray(self.rows(ids.numpy().ravel()))
         return torch.from_numpy(rows.reshape(*ids.shape, self.depth))
 
-    def record(self, bias: torch.Tensor | None) -> Any:
+    def record(self, bias: torch.Tensor | None) -> np.ndarray:
         """An array of one `MATRIX`. It holds addresses: keep `self` and the padded `bias` alive."""
         record = np.zeros(1, MATRIX)
         record["panels"], record["depth"] = padded(self.columns) // PANEL, self.depth
@@ -94,17 +94,17 @@ class PackedMatrix(Panels):
             return np.left_shift(found, 16, dtype=np.int32).view(np.float32)
         return found.astype(np.float32)
 
-    def fields(self) -> dict[str, int]:
+    def fields(self) -> dict[str, int | None]:
         return {"routine": routine(self.kind).address, "weights": self.address}
 
 
-def linear(x: torch.Tensor, matrix: Any, columns: int, threads: int) -> torch.Tensor:
+def linear(x: torch.Tensor, matrix: np.ndarray, columns: int, threads: int) -> torch.Tensor:
     """`x @ weight.T + bias` for a `MATRIX` record."""
     out = product(x.reshape(-1, x.shape[-1]).contiguous().numpy(), matrix, columns, threads)
     return torch.from_numpy(out).contiguous().view(*x.shape[:-1], columns)
 
 
-def product(x: np.ndarray, matrix: Any, columns: int, threads: int) -> np.ndarray:
+def product(x: np.ndarray, matrix: np.ndarray, columns: int, threads: int) -> np.ndarray:
     if x.dtype != np.float32 or x.shape[1] != matrix["depth"][0]:
         raise ValueError(f"expected float32 rows of {matrix['depth'][0]}, got {x.dtype} {x.shape}")
     out = np.empty((len(x), padded(columns)), np.float32)
@@ -113,12 +113,13 @@ def product(x: np.ndarray, matrix: Any, columns: int, threads: int) -> np.ndarra
 
 
 @cache
-def routine(kind: int) -> Any:
+def routine(kind: int) -> CFunc:
     line = tile.line_bytes(kind)
 
     def fill(
-        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
-    ) -> int:
+        matrix: np.record, rows: int, first: int, last: int, x: int, x_step: int, out: int,
+        out_step: int,
+    ) -> int:  # fmt: skip
         depth = matrix.depth
         if rows <= TILE_ROWS:
             # A tile's panels are far apart, so each read stream continues into the next tile.
@@ -157,7 +158,7 @@ def routine(kind: int) -> Any:
 
 
 @helper()
-def fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> bool:
+def fill_panels(x: np.ndarray, matrix: np.record, out: np.ndarray, first: int, last: int) -> bool:
     """False if there was no memory to work in."""
     if first == last or not len(x):
         return True
@@ -176,8 +177,9 @@ def fill_panels(x: Any, matrix: Any, out: Any, first: int, last: int) -> bool:
 
 
 def _multiply(
-    matrices: Any, part: int, parts: int, count: int, rows: int, x_at: int, width: int, out_at: int
-) -> int:
+    matrices: np.record, part: int, parts: int, count: int, rows: int, x_at: int, width: int,
+    out_at: int,
+) -> int:  # fmt: skip
     """This part's share of the panels of `count` matrices, whose records are consecutive."""
     (begin, end), is_done = team.share(count * matrices.panels, part, parts), True
     panels, first_at = matrices.panels, address_of(matrices)
@@ -190,7 +192,7 @@ def _multiply(
 
 
 @cache
-def products() -> Any:
+def products() -> CFunc:
     return compile_routine(_multiply, "products")
 
 

@@ -1,7 +1,8 @@
 """The activation between an MLP's two products."""
 
 import math
-from typing import Any
+
+from numba.types import CPointer
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper
@@ -12,7 +13,7 @@ _GELU = 2 * math.sqrt(2 / math.pi)
 
 
 @helper()
-def gate_row(gates: Any, ups: Any, first: int, last: int, kind: int) -> None:
+def gate_row(gates: CPointer, ups: CPointer, first: int, last: int, kind: int) -> None:
     """gates = activation(gates) * ups, in these columns. Both kinds are x times a sigmoid."""
     zero, one = simd.splat(0), simd.splat(1)
     for i in range(first, last, LANES):

@@ -3,9 +3,8 @@
 Every form is exact, so processors of all kinds give the same integers.
 """
 
-from typing import Any
-
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.simd import LANES, WORDS
@@ -22,12 +21,13 @@ else:
     FORM = "widened bytes"
 # VNNI's first operand is unsigned, so int8 codes are given to it with this added.
 INT8_OFFSET = 128 * (FORM == "VNNI")
+Operand = tuple[Value, Value | None]  # Unsigned codes, and any signs that they have lost.
 
 
-def operand(builder: Any, codes: Any, is_signed: bool) -> Any:
+def operand(builder: IRBuilder, codes: Value, is_signed: bool) -> Operand:
     """What `add_products` needs of a vector of codes. It serves for every row."""
     if is_signed and FORM == "VNNI":
-        return builder.xor(codes, simd.constant(WORDS, -0x7F7F7F80)), None
+        return builder.xor(codes, WORDS(-0x7F7F7F80)), None
     if is_signed and FORM == "pairs of bytes":  # Magnitudes, since greater sums would saturate.
         signed = builder.bitcast(codes, BYTES)
         is_negative = builder.icmp_signed("<", signed, ir.Constant(BYTES, None))
@@ -35,7 +35,7 @@ def operand(builder: Any, codes: Any, is_signed: bool) -> Any:
     return codes, None
 
 
-def looked_up(builder: Any, table: list[int], nibbles: Any) -> Any:
+def looked_up(builder: IRBuilder, table: list[int], nibbles: Value) -> Value:
     """Replace each byte, which is below 16, with that entry of `table`."""
     nibbles = builder.bitcast(nibbles, BYTES)
     if FORM != "widened bytes":
@@ -51,9 +51,9 @@ def looked_up(builder: Any, table: list[int], nibbles: Any) -> Any:
     return builder.bitcast(found, WORDS)
 
 
-def add_products(builder: Any, total: Any, codes: Any, inputs: Any) -> Any:
-    """`codes` are from `operand`. `inputs` are signed, and none is -128."""
-    codes, signs = codes
+def add_products(builder: IRBuilder, total: Value, weights: Operand, inputs: Value) -> Value:
+    """`inputs` are signed, and none is -128."""
+    codes, signs = weights
     if FORM == "VNNI":
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         return simd.emit_call(builder, name, WORDS, total, codes, inputs)
@@ -78,23 +78,23 @@ def short_steps(largest_code: int) -> int:
     return (2**15 - 1) // (2 * largest_code * 127) if FORM == "pairs of bytes" else 0
 
 
-def add_pairs(builder: Any, total: Any, codes: Any, inputs: Any) -> Any:
+def add_pairs(builder: IRBuilder, total: Value, codes: Operand, inputs: Value) -> Value:
     """Half the instructions of `add_products`, for small unsigned codes. Sums stay in 16 bits."""
     pairs = _pairs(builder, builder.bitcast(codes[0], BYTES), builder.bitcast(inputs, BYTES))
     return _in_order(builder, builder.add(total, pairs))
 
 
-def widened(builder: Any, pairs: Any) -> Any:
+def widened(builder: IRBuilder, pairs: Value) -> Value:
     name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
     return simd.emit_call(builder, name, WORDS, pairs, ir.Constant(SHORTS, [1] * SHORTS.count))
 
 
-def _in_order(builder: Any, total: Any) -> Any:
+def _in_order(builder: IRBuilder, total: Value) -> Value:
     """Otherwise LLVM regroups the additions, and spills the products that wait for theirs."""
     signature = ir.FunctionType(total.type, [total.type])
     return builder.asm(signature, "", "=v,0", [total], side_effect=True)
 
 
-def _pairs(builder: Any, codes: Any, inputs: Any) -> Any:
+def _pairs(builder: IRBuilder, codes: Value, inputs: Value) -> Value:
     name = "llvm.x86.avx2.pmadd.ub.sw" if LANES == 8 else "llvm.x86.avx512.pmaddubs.w.512"
     return simd.emit_call(builder, name, SHORTS, codes, inputs)

@@ -1,10 +1,11 @@
 """Quantized weights, packed into panels with their scales and zero points beside them."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
+from numba.core.ccallback import CFunc
+from numba.types import CPointer
 
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.jit import helper
@@ -14,9 +15,9 @@ from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at
 from cluster.kernels.cpu.base.tile import PANEL, RUN, TILE_ROWS
 from cluster.kernels.cpu.dense.matmul import PackedMatrix, Panels, padded
 from cluster.kernels.cpu.quantized import integer_tile, quantized_tile, rounded
-from cluster.kernels.cpu.quantized.factors import FORMS, STATS, TOTAL, ZERO_KIND, Form
-from cluster.kernels.cpu.quantized.nested_factors import NestedFactors, group_bytes
-from cluster.quantization import Kind, QuantizedWeight, Scheme
+from cluster.kernels.cpu.quantized.forms import INTERLEAVED, STATS, TOTAL, Form
+from cluster.kernels.cpu.quantized.nested_factors import NestedFactors
+from cluster.quantization import QuantizedWeight, Scheme
 
 _ROW_BLOCK = 8 * TILE_ROWS
 
@@ -34,8 +35,9 @@ class QuantizedMatrix(Panels):
         self._passes = passes if rounded.supports(scheme, depth) else None
         self.columns, self.depth, self._scheme = columns, depth, scheme
         self._in_integers = self._passes is not None or integer_tile.supports(scheme, depth)
-        interleave = integer_tile.INTERLEAVED if self._in_integers else 1
-        shape = padded(columns) // PANEL, depth // interleave, PANEL * scheme.bits // 8, interleave
+        word, codec = INTERLEAVED if self._in_integers else 1, scheme.codec
+        panels, lanes = padded(columns) // PANEL, PANEL // codec.columns
+        shape = panels, codec.lane_bytes(depth) // word, lanes, word
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
         groups = scheme.groups(depth)
 
@@ -56,27 +58,24 @@ class QuantizedMatrix(Panels):
 
     def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
         codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
-        codes = codes.unflatten(0, (-1, PANEL))
-        if self._scheme.bits == 4:
-            codes = codes[:, :LANES] | codes[:, LANES:] << 4
-        panels = slice(column // PANEL, column // PANEL + len(codes))
-        interleave = self._lines.shape[3]
-        codes, first = codes.unflatten(2, (-1, interleave)).transpose(1, 2), depth // interleave
-        self._lines[panels, first : first + codes.shape[1]] = codes
-        self._scales.write(piece.scales, column, depth // self._scheme.group)
-        if self._zeros and piece.zeros is not None:
-            self._zeros.write(piece.zeros, column, depth // self._scheme.group)
-        if self._mins and piece.mins is not None:
-            self._mins.write(piece.mins, column, depth // self._scheme.group)
+        codec, (*_, lanes, word) = self._scheme.codec, self._lines.shape
+        packed = codec.pack(*codes.unflatten(0, (-1, codec.columns, lanes)).unbind(1))
+        lines = packed.unflatten(2, (-1, word)).transpose(1, 2)
+        rest = self._lines[column // PANEL :, codec.lane_bytes(depth) // word :]
+        rest[: len(lines), : lines.shape[1]] = lines
+        held = self._scales, self._zeros, self._mins
+        for own, factors in zip(held, (piece.scales, piece.zeros, piece.mins), strict=True):
+            if own and factors is not None:
+                own.write(factors, column, depth // self._scheme.group)
         if self._gains is not None and piece.gains is not None:
             self._gains[column : column + len(piece.gains)] = piece.gains
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         lines, scheme = self._lines.numpy(), self._scheme
-        codes = lines[ids // PANEL, :, ids % lines.shape[2]].reshape(len(ids), self.depth)
-        if scheme.bits == 4:
-            codes = np.where((ids % PANEL < LANES)[:, None], codes & 15, codes >> 4)
-        values = _values(scheme.kind).take(codes)
+        panels, words, count, word = lines.shape
+        panel, column, lane = np.unravel_index(ids, (panels, scheme.codec.columns, count))
+        lanes = lines[panel, :, lane].reshape(len(ids), words * word)
+        values = scheme.codec.decode(scheme.codec.unpack(lanes, column[:, None]))
 
         def spread(factors: NestedFactors | PackedMatrix) -> np.ndarray:
             return factors.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
@@ -88,14 +87,12 @@ class QuantizedMatrix(Panels):
         values *= spread(self._scales)
         return values - spread(self._mins) if self._mins else values
 
-    def fields(self) -> dict[str, int]:
+    def fields(self) -> dict[str, int | None]:
         scheme, passes, offsets = self._scheme, self._passes, self._zeros or self._mins
-        form = Form(scheme.kind, self._scales.kind, scheme.has_mins)
-        if passes is not None:
-            own = rounded.routine(form)
-        else:
-            is_usual = not (scheme.is_nested or scheme.has_mins)
-            own = routine(Form(scheme.kind) if is_usual else form, self._in_integers)
+        form = Form(scheme.codec, self._scales.kind, scheme.has_zeros, scheme.has_mins)
+        if passes is None and not (scheme.is_nested or scheme.has_mins):
+            form = form._replace(scale_kind=None)
+        own = routine(form, self._in_integers) if passes is None else rounded.routine(form)
         return {
             "routine": own.address,
             "passes": 0 if passes is None else passes.ctypes.data,
@@ -108,16 +105,8 @@ class QuantizedMatrix(Panels):
         }
 
 
-@cache
-def _values(kind: Kind) -> np.ndarray:
-    """The value of each code, before zero point and scale."""
-    scheme = Scheme(kind, 1, torch.float32)
-    codes = torch.arange(1 << scheme.bits).to(torch.uint8)[:, None]
-    return QuantizedWeight(codes, torch.ones(codes.shape)).widened(scheme).numpy().ravel()
-
-
 @helper()
-def _sum_run(values: Any, first: int, last: int) -> Any:
+def _sum_run(values: CPointer, first: int, last: int) -> float:
     whole, lanes = last - (last - first) % LANES, simd.splat(0)
     for i in range(first, whole, LANES):
         lanes = lanes + simd.load(values, i)
@@ -128,7 +117,9 @@ def _sum_run(values: Any, first: int, last: int) -> Any:
 
 
 @helper()
-def _compute_stats(matrix: Any, x: int, x_step: int, stats: Any, digits: Any) -> None:
+def _compute_stats(
+    matrix: np.record, x: int, x_step: int, stats: np.ndarray, digits: np.ndarray
+) -> None:
     """Fill `stats` for as many input rows as it has, and `digits` too unless it is empty."""
     depth, group = matrix.depth, matrix.group
     for row in range(len(stats)):
@@ -146,17 +137,16 @@ def _compute_stats(matrix: Any, x: int, x_step: int, stats: Any, digits: Any) ->
 
 
 @cache
-def routine(form: Form, in_integers: bool) -> Any:
-    kind, number = form.kind, FORMS.index(form)
-    line = quantized_tile.code_line_bytes(kind)
-    known_line = 0 if form.scale_kind is None else group_bytes(form.scale_kind)
-    zero_line = known_line if form.has_mins else group_bytes(ZERO_KIND)
+def routine(form: Form, in_integers: bool) -> CFunc:
+    name, (line, per), (known_line, zero_line) = form.register(), form.line_bytes, form.factor_bytes
     max_panels = (integer_tile if in_integers else quantized_tile).MAX_PANELS
-    max_rows = len(max_panels) - 1 if in_integers else quantized_tile.max_rows(kind)
+    # With only 16 registers, one for a mask costs a row.
+    max_rows = len(max_panels) - 1 - (LANES == 8 and form.codec.takes_a_register)
 
     def fill(
-        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
-    ) -> int:
+        matrix: np.record, rows: int, first: int, last: int, x: int, x_step: int, out: int,
+        out_step: int,
+    ) -> int:  # fmt: skip
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
         scale_line = known_line or PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
         blocks = -(-rows // _ROW_BLOCK)
@@ -177,18 +167,18 @@ def routine(form: Form, in_integers: bool) -> Any:
                 for index in range(tiles):
                     begin, end = height * index // tiles, height * (index + 1) // tiles
                     rest = (
-                        matrix.weights + panel * line * depth, line, depth, spread,
+                        matrix.weights + panel * line * (depth // per), line, depth, spread,
                         out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
                     factors = grouping + row_at(stats, begin)
                     if in_integers:
                         operands = row_at(digits, begin) + rest
-                        integer_tile.integer_tile(number, end - begin, panels, operands, factors)
+                        integer_tile.integer_tile(name, end - begin, panels, operands, factors)
                     else:
                         floats = x + (top + begin) * x_step, x_step
                         quantized_tile.quantized_tile(
-                            number, end - begin, panels, floats + rest, factors
+                            name, end - begin, panels, floats + rest, factors
                         )
         return 1
 
-    return compile_routine(fill, f"{'integers' if in_integers else 'quantized'}{number}")
+    return compile_routine(fill, f"{'integers' if in_integers else 'quantized'}_{name}")

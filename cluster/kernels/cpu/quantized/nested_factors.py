@@ -3,11 +3,10 @@
 For each block, a panel has one line of floats, and then a line of signed bytes for each group.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.memory import Arena
@@ -28,7 +27,7 @@ def group_bytes(kind: int) -> int:
     return PANEL + _OUTER_BYTES // NESTED[kind] if kind in NESTED else tile.line_bytes(kind)
 
 
-def load_factors(builder: Any, kind: int, base: Any, group: Any) -> list[Any]:
+def load_factors(builder: IRBuilder, kind: int, base: Value, group: Value) -> list[Value]:
     """A group's factors of any kind, as two float32 vectors. `group` counts on across panels."""
     count = NESTED.get(kind, 1)
     block = builder.udiv(group, INT64(count))

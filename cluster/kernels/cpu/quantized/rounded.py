@@ -1,17 +1,17 @@
-"""Products of int8, int4 or MXFP4 weights with inputs that are rounded to 8 bits.
+"""Products of weights whose codec has integers with inputs that are rounded to 8 bits.
 
-Each `BLOCK` values of a row have a scale of their own, so no row affects another. Weights are laid
-out as for `integer_tile`.
+Each `BLOCK` values of a row have a scale of their own, so no row affects another.
 """
 
 from functools import cache
 from itertools import product
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.jit import helper
@@ -20,12 +20,10 @@ from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64, PANEL, Tile
 from cluster.kernels.cpu.quantized import byte_products
 from cluster.kernels.cpu.quantized.byte_products import INT8_OFFSET
-from cluster.kernels.cpu.quantized.factors import FORMS, ZERO_KIND, Form
-from cluster.kernels.cpu.quantized.integer_tile import INTERLEAVED
-from cluster.kernels.cpu.quantized.nested_factors import group_bytes, load_factors
-from cluster.quantization import E2M1, Scheme
+from cluster.kernels.cpu.quantized.forms import FORMS, INTERLEAVED, ZERO_KIND, Codes, Form
+from cluster.quantization import Scheme
 
-BLOCK, KINDS = 32, ("int8", "int4", "e2m1")
+BLOCK = 32
 EXACT_PASSES = 3  # Rounding what the last pass left, this many are as exact as float32.
 # A rounded block has its bytes, then its scale, minus its sum, and that times `INT8_OFFSET`.
 _UNIT, _SUM, _OFFSET, _BLOCK_BYTES = BLOCK, BLOCK + 4, BLOCK + 8, BLOCK + 12
@@ -35,23 +33,19 @@ _TILE_ROWS = len(_MAX_PANELS) - 1
 _PITCH = _TILE_ROWS * _BLOCK_BYTES  # A tile's rows are interleaved, so one register addresses all.
 _ROW_BLOCK, _PREFETCH_BYTES = 96, 1024
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds to an integer, left in the low bits.
-_FP4_ZERO = 12  # Twice an FP4 value is an integer, and with this added is not negative.
-_FP4_CODES = [int(2 * value) + _FP4_ZERO for value in E2M1]
-_LARGEST_CODE = {"int4": 15, "e2m1": max(_FP4_CODES)}
 
 
 def supports(scheme: Scheme, depth: int) -> bool:
     fits = not depth % BLOCK and (scheme.group >= depth or not scheme.group % BLOCK)
-    needs_zeros = scheme.kind == "int4" and not scheme.has_mins
-    return fits and scheme.kind in KINDS and scheme.has_zeros == needs_zeros
+    return fits and scheme.codec.integers is not None
 
 
-def _emit_store_bytes(builder: Any, address: Any, shifted: Any) -> None:
+def _emit_store_bytes(builder: IRBuilder, address: Value, shifted: Value) -> None:
     low = builder.trunc(builder.bitcast(shifted, WORDS), ir.VectorType(ir.IntType(8), LANES))
     builder.store(low, tile.pointer(builder, address, low.type), align=1)
 
 
-def _emit_store_word(builder: Any, address: Any, value: Any) -> None:
+def _emit_store_word(builder: IRBuilder, address: Value, value: Value) -> None:
     builder.store(builder.fptosi(value, INT32), tile.pointer(builder, address, INT32))
 
 
@@ -85,52 +79,43 @@ def _round_row(x: int, depth: int, target: int, rest: int) -> None:
         target += _PITCH
 
 
-def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: Any) -> None:
+def _emit(name: str, at: Tile, resume: Value, ahead: Value, step: Value, *grouping: Value) -> None:
     """The tile's `x` points at rounded rows. Line `i` prefetches `ahead + i * step`."""
-    (kind, scale_kind, has_mins), (group, scales, zeros) = FORMS[number], grouping
-    builder, has_nibbles = at.builder, kind != "int8"
-    groups = builder.sdiv(builder.add(at.at.depth, builder.sub(group, INT64(1))), group)
-    line_bytes, panels = PANEL >> has_nibbles, range(at.panels)
+    form, builder = FORMS[name], at.builder
+    assert form.codec.integers and form.scale_kind is not None
+    (largest, zero, unit), scale_kind = form.codec.integers, form.scale_kind
+    codes, (scales, zeros) = Codes(form, at, grouping[0]), grouping[1:]
+    (size, lines), panels = form.line_bytes, range(at.panels)
     counts = {cell: cgutils.alloca_once(builder, WORDS) for cell in at.sums}
     shorts = {cell: cgutils.alloca_once(builder, byte_products.SHORTS) for cell in at.sums}
-    short_lines = INTERLEAVED * byte_products.short_steps(_LARGEST_CODE[kind]) if has_nibbles else 0
+    short_lines = INTERLEAVED * byte_products.short_steps(largest) if largest else 0
 
-    def splat(row: int, block: Any, offset: int, element: Any, more: Any = None) -> Any:
-        start = at.stepped(at.at.x, INT64(_PITCH), block)
+    def splat(
+        row: int, block: Value, offset: int, element: ir.Type, more: Value | int = 0
+    ) -> Value:
+        start = at.stepped(at.stepped(at.at.x, INT64(_PITCH), block), INT64(1), more)
         offset += _BLOCK_BYTES * row
-        start = start if more is None else builder.add(start, more)
         return simd.emit_splat(builder, builder.load(tile.pointer(builder, start, element, offset)))
 
-    def codes_at(line: Any, panel: int) -> list[Any]:
-        start = at.stepped(at.stepped(at.at.lines, at.at.line_step, line), at.panel_step, panel)
-        upcoming = at.stepped(at.stepped(ahead, step, line), at.panel_step, panel)
-        for offset in range(0, INTERLEAVED * line_bytes, CACHE_LINE):
+    def codes_at(line: Value, panel: int) -> list[byte_products.Operand]:
+        upcoming = at.stepped(at.stepped(ahead, step, codes.steps(line)), at.panel_step, panel)
+        for offset in range(0, INTERLEAVED * size // lines, CACHE_LINE):
             tile.prefetch(builder, upcoming, offset, 1 if at.rows <= tile.IDLE_ROWS else 2)
-        halves = [builder.load(tile.pointer(builder, start, WORDS), align=4)]
-        if has_nibbles:
-            halves.append(builder.lshr(halves[0], simd.constant(WORDS, 4)))
-            halves = [builder.and_(half, simd.constant(WORDS, 0x0F0F0F0F)) for half in halves]
-        else:
-            halves.append(builder.load(tile.pointer(builder, start, WORDS, 4 * LANES), align=4))
-        if kind == "e2m1":
-            halves = [byte_products.looked_up(builder, _FP4_CODES, half) for half in halves]
-        return [byte_products.operand(builder, half, not has_nibbles) for half in halves]
+        return codes.integers(line, panel)
 
-    def factors(base: Any, form: Any, index: Any, panel: int) -> list[Any]:
-        place = at.stepped(index, builder.mul(groups, at.at.spread), panel)
-        return load_factors(builder, form, base, place)
-
-    def add_lines(first: Any, block: Any, span: tuple[int, int], totals: Any, add: Any) -> None:
+    def add_lines(
+        first: Value, block: Value, span: tuple[int, int], totals: dict, add: simd.Emit
+    ) -> None:
         with cgutils.for_range_slice(builder, *map(INT64, (*span, INTERLEAVED))) as (offset, _):
             for panel in panels:
-                codes = codes_at(builder.add(first, offset), panel)
+                halves = codes_at(builder.add(first, offset), panel)
                 for row in range(at.rows):
                     inputs = splat(row, block, 0, INT32, offset)
-                    for half, own in enumerate(codes):
+                    for half, own in enumerate(halves):
                         total = totals[row, panel, half]
                         builder.store(add(builder, builder.load(total), own, inputs), total)
 
-    def add_as_shorts(first: Any, block: Any) -> None:
+    def add_as_shorts(first: Value, block: Value) -> None:
         for begin in range(0, BLOCK, short_lines):
             for short in shorts.values():
                 builder.store(ir.Constant(byte_products.SHORTS, None), short)
@@ -140,30 +125,29 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
                 more = byte_products.widened(builder, builder.load(shorts[cell]))
                 builder.store(builder.add(builder.load(count), more), count)
 
-    def add_block(first: Any, index: Any) -> None:
+    def add_block(first: Value) -> None:
         block = builder.udiv(first, INT64(BLOCK))
         for (row, *_), count in counts.items():
-            has_offset = INT8_OFFSET and not has_nibbles
-            start = splat(row, block, _OFFSET, INT32) if has_offset else simd.constant(WORDS, 0)
+            has_offset = INT8_OFFSET and codes.is_signed
+            start = splat(row, block, _OFFSET, INT32) if has_offset else WORDS(0)
             builder.store(start, count)
         if short_lines:
             add_as_shorts(first, block)
         else:
             add_lines(first, block, (0, BLOCK), counts, byte_products.add_products)
         for panel in panels:
-            own_scales = factors(scales, scale_kind, index, panel)
-            own_mins = factors(zeros, scale_kind, index, panel) if has_mins else []
-            has_zeros = kind == "int4" and not has_mins
-            own_zeros = factors(zeros, ZERO_KIND, index, panel) if has_zeros else []
-            if kind == "e2m1":
-                own_zeros = [simd.constant(FLOATS, float(_FP4_ZERO))] * 2
-                own_scales = [builder.fmul(s, simd.constant(FLOATS, 0.5)) for s in own_scales]
+            own_scales = codes.factors(scales, scale_kind, panel)
+            own_mins = codes.factors(zeros, scale_kind, panel) if form.has_mins else []
+            own_zeros = codes.factors(zeros, ZERO_KIND, panel) if form.has_zeros else []
+            own_scales = [builder.fmul(scale, FLOATS(unit)) for scale in own_scales]
             for row, half in product(range(at.rows), range(2)):
                 term = builder.sitofp(builder.load(counts[row, panel, half]), FLOATS)
-                if own_zeros or own_mins:
-                    minus_sum = splat(row, block, _SUM, ir.FloatType())
+                minus_sum = splat(row, block, _SUM, ir.FloatType())
+                if zero:
+                    term = simd.emit_multiply_add(builder, FLOATS(float(zero)), minus_sum, term)
                 if own_zeros:
-                    term = simd.emit_multiply_add(builder, own_zeros[half], minus_sum, term)
+                    minus_units = builder.fmul(minus_sum, FLOATS(1 / unit))
+                    term = simd.emit_multiply_add(builder, own_zeros[half], minus_units, term)
                 scale = splat(row, block, _UNIT, ir.FloatType())
                 if own_mins:
                     term = builder.fmul(term, own_scales[half])
@@ -179,31 +163,25 @@ def _emit(number: int, at: Tile, resume: Any, ahead: Any, step: Any, *grouping: 
     with builder.if_then(builder.icmp_signed("!=", resume, INT64(0))):
         for cell, total in at.sums.items():
             builder.store(builder.load(at.target(*cell), align=4), total)
-    with cgutils.for_range(builder, groups) as loop:
-        begin = builder.mul(loop.index, group)
-        end = at.minimum(builder.add(begin, group), at.at.depth)
-        with cgutils.for_range_slice(builder, begin, end, INT64(BLOCK)) as (first, _):
-            add_block(first, loop.index)
-    for cell, total in at.sums.items():
-        builder.store(builder.load(total), at.target(*cell), align=4)
+    with codes.spans(BLOCK) as (first, _):
+        add_block(first)
+    at.store()
 
 
 _rounded_tile = tile.tiles(_emit, tile.shapes_within(_MAX_PANELS))
 
 
 @cache
-def routine(form: Form) -> Any:
-    assert form.scale_kind is not None
-    number, line = FORMS.index(form), PANEL >> (form.kind != "int8")
-    scale_line = group_bytes(form.scale_kind)
-    zero_line = scale_line if form.has_mins else group_bytes(ZERO_KIND)
+def routine(form: Form) -> CFunc:
+    name, (line, per), (scale_line, zero_line) = form.register(), form.line_bytes, form.factor_bytes
 
     def fill(
-        matrix: Any, rows: int, first: int, last: int, x: int, x_step: int, out: int, out_step: int
-    ) -> int:
+        matrix: np.record, rows: int, first: int, last: int, x: int, x_step: int, out: int,
+        out_step: int,
+    ) -> int:  # fmt: skip
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
         passes, blocks = simd.integers_at(matrix.passes)[0], -(-rows // _ROW_BLOCK)
-        most = -(-rows // blocks)
+        most, steps = -(-rows // blocks), depth // per
         rounded = np.empty((-(-most // _TILE_ROWS), depth // BLOCK * _PITCH), np.uint8)
         rest = np.empty((most, depth * (passes > 1)), np.float32)
         for turn in range(blocks * passes):
@@ -220,7 +198,7 @@ def routine(form: Form) -> Any:
             spread = -(-(last - first) // _MAX_PANELS[min(height, _TILE_ROWS)])
             step = -(-line // tiles)  # Each tile prefetches a share of the next panel.
             for panel in range(first, first + spread):
-                lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
+                lines, panels = matrix.weights + panel * line * steps, -(-(last - panel) // spread)
                 scales = matrix.scales + panel * groups * scale_line
                 zeros = matrix.zeros + panel * groups * zero_line
                 for index in range(tiles):
@@ -229,9 +207,9 @@ def routine(form: Form) -> Any:
                         simd.row_at(rounded, index)[0], 0, lines, line, depth, spread,
                         out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
-                    lead = (line + index * step) * depth if tiles > 1 else _PREFETCH_BYTES
+                    lead = (line + index * step) * steps if tiles > 1 else _PREFETCH_BYTES
                     extra = resume, lines + lead, step, matrix.group, scales, zeros
-                    _rounded_tile(number, end - begin, panels, operands, extra)
+                    _rounded_tile(name, end - begin, panels, operands, extra)
         return 1
 
-    return compile_routine(fill, f"rounded{number}")
+    return compile_routine(fill, f"rounded_{name}")

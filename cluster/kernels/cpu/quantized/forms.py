@@ -1,0 +1,183 @@
+"""What a quantized routine is compiled for, and how its tiles reach codes and factors.
+
+A panel has its lanes side by side: one byte of each in turn or, for integer products, one word. Of
+two columns in a lane, the second is `LANES` further on.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from llvmlite import ir
+from llvmlite.ir import Value
+from numba.core import cgutils
+
+from cluster.codecs.base import Codec, Cpu
+from cluster.kernels.cpu.base import simd, tile
+from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
+from cluster.kernels.cpu.base.tile import CACHE_LINE, IDLE_ROWS, INT32, INT64, PANEL, RUN, Tile
+from cluster.kernels.cpu.quantized import byte_products
+from cluster.kernels.cpu.quantized.nested_factors import group_bytes, load_factors
+
+INTERLEAVED = 4  # The bytes of a word.
+ZERO_KIND = tile.FLOAT16 if simd.WIDENS_FLOAT16 else tile.FLOAT32
+# Statistics kept for each input row and run of lines: the row's sum over the run and, for the
+# integer kernel, the float value of one integer unit.
+TOTAL, UNIT, STATS = range(3)
+
+_PREFETCH_BYTES = 1024
+_FLOAT_KINDS = tile.BFLOAT16, tile.FLOAT16, tile.FLOAT32
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
+_VECTORS = {torch.int16: ir.VectorType(ir.IntType(16), LANES), torch.int32: WORDS}
+_VECTORS[torch.float32] = FLOATS
+if simd.WIDENS_FLOAT16:
+    _VECTORS[torch.float16] = ir.VectorType(ir.HalfType(), LANES)
+
+
+class Form(NamedTuple):
+    codec: Codec
+    scale_kind: int | None = None  # None is any float, as the matrix says.
+    has_zeros: bool = False
+    has_mins: bool = False  # They are where the zero points would be.
+
+    def register(self) -> str:
+        """Its name in `FORMS`. Numba caches a routine only if it closes over such plain values."""
+        codec, *numbers = self
+        name = "_".join(map(str, [codec.__module__, type(codec).__name__, *numbers]))
+        FORMS[name] = self
+        return name
+
+    @property
+    def line_bytes(self) -> tuple[int, int]:
+        """A panel's bytes for some lines of codes, and how many lines that is."""
+        return (PANEL * self.codec.bits / 8).as_integer_ratio()
+
+    @property
+    def factor_bytes(self) -> tuple[int, int]:
+        """A panel's scales for a group, or 0 if unknown. Then its zero points or mins."""
+        scales = 0 if self.scale_kind is None else group_bytes(self.scale_kind)
+        return scales, scales if self.has_mins else group_bytes(ZERO_KIND)
+
+
+FORMS: dict[str, Form] = {}
+
+
+class Codes:
+    """The weights of a tile, as two vectors for each line and panel."""
+
+    def __init__(self, form: Form, at: Tile, group: Value) -> None:
+        self.form, self._codec, self._at, builder = form, form.codec, at, at.builder
+        self._group, self._builder = group, builder
+        self._groups = builder.sdiv(builder.add(at.at.depth, builder.sub(group, INT64(1))), group)
+        self.is_signed = bool(form.codec.integers and not form.codec.integers.largest)
+        size, self._lines = form.line_bytes
+        # A step of the tile may be several lines, if one has no whole number of bytes.
+        at.panel_step = builder.udiv(at.panel_step, INT64(self._lines))
+        self.in_a_cache_line = 1 << (CACHE_LINE * self._lines // size).bit_length() - 1  # Lines.
+        zero = builder.lshr(at.at.depth, INT64(40))
+
+        def opaque(value: int) -> Value:
+            return simd.emit_splat(builder, builder.trunc(builder.add(zero, INT64(value)), INT32))
+
+        self.cpu = Cpu(builder, _VECTORS, opaque, partial(byte_products.looked_up, builder))
+
+    def floats(self, k: Value, panel: int) -> list[Value]:
+        loads = self._loads(panel, _BYTES, 1)
+        return [half for load in loads for half in self._codec.cpu_floats(self.cpu, load, k)]
+
+    def integers(self, k: Value, panel: int) -> list[byte_products.Operand]:
+        """Of four lines."""
+        loads = self._loads(panel, WORDS, INTERLEAVED)
+        halves = [half for load in loads for half in self._codec.cpu_integers(self.cpu, load, k)]
+        return [byte_products.operand(self._builder, half, self.is_signed) for half in halves]
+
+    @contextmanager
+    def spans(self, most: int) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop over each group, `most` lines at a time. Yields the first and the last."""
+        at, builder = self._at, self._builder
+        with cgutils.for_range(builder, self._groups) as loop:
+            self._index, begin = loop.index, builder.mul(loop.index, self._group)
+            end = at.minimum(builder.add(begin, self._group), at.at.depth)
+            with cgutils.for_range_slice(builder, begin, end, INT64(most)) as (first, _):
+                yield first, at.minimum(builder.add(first, INT64(most)), end)
+
+    def factors(self, base: Value, kind: int, panel: int) -> list[Value]:
+        """Those of the group that `spans` is in."""
+        step = self._builder.mul(self._groups, self._at.at.spread)
+        return load_factors(self._builder, kind, base, self._at.stepped(self._index, step, panel))
+
+    def steps(self, k: Value) -> Value:
+        """How many of the tile's `line_step` lie before line `k`."""
+        return self._builder.udiv(k, INT64(self._lines))
+
+    def _loads(self, panel: int, vector: ir.VectorType, size: int) -> list[partial[Value]]:
+        at, lanes = self._at, PANEL // self._codec.columns
+
+        def load(lane: int, offset: Value) -> Value:
+            line = at.stepped(at.stepped(at.at.lines, INT64(lanes), offset), at.panel_step, panel)
+            return at.builder.load(tile.pointer(at.builder, line, vector, lane * size), align=size)
+
+        return [partial(load, lane) for lane in range(0, lanes, LANES)]
+
+
+class Runs(Codes):
+    """For exact products, where each run's sum is scaled and added to the output."""
+
+    def __init__(self, form: Form, at: Tile, group: Value, *extra: Value) -> None:
+        super().__init__(form, at, group)
+        self._scales, self._scale_kind, self._zeros, stats, self._stats_step = extra
+        self._stats = cgutils.alloca_once_value(self._builder, stats)
+
+    @contextmanager
+    def runs(self) -> Iterator[tuple[Value, Value]]:
+        """Clear the tile's output, then emit a loop that yields each run's first and last line."""
+        at, builder = self._at, self._builder
+        for cell in at.sums:
+            builder.store(FLOATS(0.0), at.target(*cell), align=4)
+        with self.spans(RUN) as span:
+            yield span
+            self._add_scaled()
+            builder.store(builder.add(builder.load(self._stats), INT64(4 * STATS)), self._stats)
+
+    def prefetch_ahead(self, index: Value) -> None:
+        # Narrower codes always keep the core busy.
+        level = 2 if self.form.codec.bits == 8 and self._at.rows <= IDLE_ROWS else 1
+        for panel in range(self._at.panels):
+            line = self._at.line_at(self.steps(index), panel)
+            tile.prefetch(self._builder, line, _PREFETCH_BYTES, level)
+
+    def stat(self, row: int, which: int) -> Value:
+        start = self._at.stepped(self._builder.load(self._stats), self._stats_step, row)
+        place = tile.pointer(self._builder, start, ir.FloatType(), 4 * which)
+        return simd.emit_splat(self._builder, self._builder.load(place))
+
+    def subtract_zeros(self, zeros: list[list[Value]]) -> None:
+        """Correct the accumulators as if `zeros` had been subtracted from every code."""
+        builder = self._builder
+        for (row, panel, half), total in self._at.sums.items():
+            terms = builder.fneg(self.stat(row, TOTAL)), zeros[panel][half], builder.load(total)
+            builder.store(simd.emit_multiply_add(builder, *terms), total)
+
+    def _add_scaled(self) -> None:
+        """Add the accumulators, times this group's scales, to the tile's output."""
+        at, builder = self._at, self._builder
+        known, panels = self.form.scale_kind, range(at.panels)
+        if self.form.has_zeros:
+            self.subtract_zeros([self.factors(self._zeros, ZERO_KIND, panel) for panel in panels])
+        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in panels]
+        for kind in _FLOAT_KINDS if known is None else [known]:
+            with builder.if_then(builder.icmp_signed("==", self._scale_kind, INT64(kind))):
+                for panel, cells in enumerate(held):
+                    for half, scale in enumerate(self.factors(self._scales, kind, panel)):
+                        builder.store(scale, cells[half])
+        mins = [self.factors(self._zeros, kind, panel) for panel in panels if self.form.has_mins]
+        for (row, panel, half), total in at.sums.items():
+            target = at.target(row, panel, half)
+            scale, earlier = builder.load(held[panel][half]), builder.load(target, align=4)
+            added = simd.emit_multiply_add(builder, builder.load(total), scale, earlier)
+            if mins:
+                minus_sum = builder.fneg(self.stat(row, TOTAL))
+                added = simd.emit_multiply_add(builder, minus_sum, mins[panel][half], added)
+            builder.store(added, target, align=4)
