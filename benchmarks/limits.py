@@ -82,9 +82,9 @@ def _flops_per_s(cores: int) -> float:
 
 def _emit_multiply_adds(builder: Any, turns: Any) -> Any:
     start = simd.emit_splat(builder, builder.sitofp(turns, ir.FloatType()))
-    half = simd.constant(simd.FLOATS, 0.5)
+    half = simd.FLOATS(0.5)
     # Each begins elsewhere and all are returned, so that none can be merged or dropped.
-    firsts = [builder.fadd(start, simd.constant(simd.FLOATS, float(i))) for i in range(_SUMS)]
+    firsts = [builder.fadd(start, simd.FLOATS(float(i))) for i in range(_SUMS)]
     sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
     with cgutils.for_range(builder, turns):
         for total in sums:

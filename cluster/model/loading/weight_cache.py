@@ -166,7 +166,6 @@ def _packing_version() -> str:
     """The layout depends on this code, on Transformers' conversions and on the processor."""
     from cluster.kernels.cpu.base import simd
 
-    code = digests.of_code(
-        "quantization.py", "checkpoint/**/*.py", "kernels/cpu/**/*.py", "model/**/*.py"
-    )
+    folders = "codecs", "checkpoint", "kernels/cpu", "model"
+    code = digests.of_code("quantization.py", *(f"{folder}/**/*.py" for folder in folders))
     return f"{code} {transformers.__version__} {simd.FEATURES}"

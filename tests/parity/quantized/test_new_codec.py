@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -9,10 +10,13 @@ import pytest
 import torch
 
 from cluster.checkpoint.gguf.blocks import TYPES
+from cluster.disk import digests
+from cluster.kernels.cpu.base import jit
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized import integer_tile
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
+from cluster.model.loading import weight_cache
 from tests.parity.gguf.edited import keys_of, write
 from tests.parity.gguf.samples import sample
 from tests.parity.quantized.sizes import assert_planned_bytes
@@ -66,3 +70,12 @@ def test_codecs_and_their_readers_import_no_compiler():
     code = "import sys, cluster.checkpoint.gguf.blocks, cluster.checkpoint.rounding; "
     code += "sys.exit(sorted({'numba', 'llvmlite', 'triton'} & set(sys.modules)) or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("key", [jit.cache_folder.__wrapped__, weight_cache._packing_version])
+def test_a_changed_codec_drops_the_cached_kernels_and_weights(key, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(digests, "of_code", digests.of_code.__wrapped__)
+    before, read = key(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * p.match("codecs/floats.py"))
+    assert key() != before
