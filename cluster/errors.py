@@ -1,5 +1,8 @@
 """Errors whose message alone tells a user what is wrong."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StagecoachError(Exception):
     """The base of every error that Stagecoach raises on purpose."""
@@ -52,6 +55,15 @@ class PipelineError(StagecoachError):
 
 class BatchError(StagecoachError):
     """A batch file that cannot be read or written, or an output that belongs to another run."""
+
+
+@contextmanager
+def os_errors_as(kind: type[StagecoachError], what: str, advice: str = "") -> Iterator[None]:
+    """`what` says what failed, such as "cannot read X". The system's reason follows it."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error.strerror or error}{advice and '. '}{advice}") from error
 
 
 def one_line(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from cluster.disk import caches, digests
 from cluster.disk.memo import Stamp, Version
-from cluster.errors import ModelError, PipelineError
+from cluster.errors import ModelError, PipelineError, os_errors_as
 
 CHUNK_BYTES = 4 << 20
 _SPARE_BYTES = 256 << 20  # Of the disk.
@@ -110,9 +110,7 @@ class Copies:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        try:
+        with os_errors_as(ModelError, f"cannot write in {self._folder}"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(self._folder / "lock"):
                 yield
-        except OSError as error:
-            raise ModelError(f"cannot write in {self._folder}: {error.strerror}") from error

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.meta import Folder
-from cluster.errors import ConfigError, ModelError
+from cluster.errors import ConfigError, ModelError, os_errors_as
 
 # Called with the current activity, the bytes done and the total bytes.
 OnProgress = Callable[[str, int, int], None]
@@ -66,12 +66,8 @@ def scratch_folder(path: Path, out: Folder) -> Iterator[None]:
         os.close(descriptor)
 
 
-@contextmanager
-def writing(out: Folder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"cannot write {out}: {error.strerror or error}") from error
+def writing(out: Folder) -> AbstractContextManager[None]:
+    return os_errors_as(ModelError, f"cannot write {out}")
 
 
 def write_json(path: Path, content: Mapping[str, object]) -> None:
@@ -82,10 +78,8 @@ def copy_companions(folder: Path, out: Path) -> None:
     """Copy the files that go with the weights: the config, the tokenizer and the licence."""
     for path in {path for pattern in _COMPANIONS for path in folder.glob(pattern)}:
         if path.is_file() and path.name != META_FILE and not path.name.endswith(".index.json"):
-            try:
+            with os_errors_as(ModelError, f"cannot read {path}"):
                 content = path.read_bytes()
-            except OSError as error:
-                raise ModelError(f"cannot read {path}: {error.strerror}") from error
             copy = out / path.relative_to(folder)
             copy.parent.mkdir(exist_ok=True)
             _write(copy, content)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cluster.checkpoint.identity import contents, matching
 from cluster.disk import caches, digests
-from cluster.errors import ModelError
+from cluster.errors import ModelError, os_errors_as
 
 _SEAL = ".seal"
 _KEPT = 256
@@ -32,7 +32,7 @@ def is_whole(folder: Path) -> bool:
 
 def make(folder: Path, write: Callable[[Path], None]) -> None:
     """`write` makes the folder that it is given, and may leave other files beside that."""
-    try:
+    with os_errors_as(ModelError, f"cannot write in {folder.parent}"):
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             write(written := Path(scratch, "folder"))
@@ -43,8 +43,6 @@ def make(folder: Path, write: Callable[[Path], None]) -> None:
                 with contextlib.suppress(OSError):  # Another process was first.
                     written.rename(folder)
         caches.keep_latest(folder.parent.iterdir(), _KEPT)
-    except OSError as error:
-        raise ModelError(f"cannot write in {folder.parent}: {error.strerror}") from error
 
 
 def _digest(folder: Path) -> bytes:

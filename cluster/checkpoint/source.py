@@ -26,7 +26,7 @@ from cluster.checkpoint.tensor_file import read_header
 from cluster.disk import digests, memo
 from cluster.disk.digests import OnProgress
 from cluster.disk.memo import Version
-from cluster.errors import ModelError, one_line
+from cluster.errors import ModelError, one_line, os_errors_as
 
 _WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
 
@@ -214,12 +214,9 @@ class ModelSource:
         return refusals.no_weights(self.name, self._listed(), bool(self.commit))
 
     def _check_folder(self, model: str) -> None:
-        try:
-            names = os.listdir(self.root)
-        except FileNotFoundError:  # A repository may have no small files.
-            names = []
-        except OSError as error:
-            raise ModelError(f"cannot read {self.root}: {error.strerror}") from error
+        with os_errors_as(ModelError, f"cannot read {self.root}"):
+            # A repository may have no small files.
+            names = os.listdir(self.root) if self.root.exists() else []
         if ADAPTER_CONFIG in names or not self.commit:
             refusals.check_no_adapter(model, self.root, {*names, *self._listed()})
         if not self.local("config.json"):

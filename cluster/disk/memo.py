@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from cluster.disk import caches, digests
 from cluster.disk.digests import Algorithm, OnProgress
-from cluster.errors import ModelError
+from cluster.errors import ModelError, os_errors_as
 from cluster.scratch import scratch_folder
 
 LEAST_BYTES = 4 << 20  # A smaller file is read sooner than its digest is looked up.
@@ -51,14 +51,11 @@ class Version(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[BufferedReader]:
         """Use nothing that was read until this has ended without an error."""
-        try:
-            with self.path.open("rb") as file:
-                stamp = self.stamp or Stamp.of(file)
-                yield file
-                if Stamp.of(file) != stamp:
-                    raise ModelError(f"{self.path} was changed while it was being read")
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror or error}") from error
+        with os_errors_as(ModelError, f"cannot read {self.path}"), self.path.open("rb") as file:
+            stamp = self.stamp or Stamp.of(file)
+            yield file
+            if Stamp.of(file) != stamp:
+                raise ModelError(f"{self.path} was changed while it was being read")
 
 
 def key_of(path: Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ModelSettings
-from cluster.errors import ModelError
+from cluster.errors import ModelError, os_errors_as
 
 ID_START = "batch_req_"
 AS_STORED = "the stored weights"
@@ -42,10 +42,7 @@ def line_key(content: str) -> str:
 
 
 def _sample(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
-            return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    with os_errors_as(ModelError, f"cannot read {path}"), path.open("rb") as file:
+        size = path.stat().st_size
+        starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)

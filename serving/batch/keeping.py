@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cluster.errors import BatchError
+from cluster.errors import BatchError, os_errors_as
 
 _JOB_COPIES = "working_dir_files"
 
@@ -18,13 +18,11 @@ def kept(target: Path) -> Path:
     # Ray names a copy by its content, so the same job finds its own output again.
     inside = parts[parts.index(_JOB_COPIES) + 1 :]
     place = Path(platformdirs.user_data_dir("stagecoach"), "batch", *inside)
-    try:
+    with os_errors_as(BatchError, f"cannot keep {target} in {place.parent}"):
         place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if target.is_file() and not place.exists():
             shutil.copyfile(target, partial := place.with_name(f"{place.name}.part"))
             partial.replace(place)
         target.unlink(missing_ok=True)
         target.symlink_to(place)
-    except OSError as error:
-        raise BatchError(f"cannot keep {target} in {place.parent}: {error.strerror}") from None
     return place

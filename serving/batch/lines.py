@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cluster.errors import BatchError
+from cluster.errors import BatchError, os_errors_as
 from serving.batch.fingerprint import line_key
 from serving.core.text.json_shape import DEEPEST, JsonShape
 
@@ -62,7 +62,7 @@ def read_lines(path: Path) -> Iterator[Request | BadLine]:
 
 
 def _texts(path: Path) -> Iterator[tuple[int, str]]:
-    try:
+    with os_errors_as(BatchError, f"cannot read {path}"):
         if path.exists() and not path.is_file():
             raise BatchError(f"{path} should be a plain file, since it is read twice")
         with path.open("rb") as start:
@@ -71,8 +71,6 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(file, 1):
                 if text := line.lstrip("\ufeff").strip():  # Concatenated files each have a BOM.
                     yield number, text
-    except OSError as error:
-        raise BatchError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from cluster.errors import BatchError
+from cluster.errors import BatchError, os_errors_as
 from serving.batch.conditions import Conditions, differences
 from serving.batch.fingerprint import ID_START
 from serving.batch.lines import BadLine, Request
@@ -132,9 +132,5 @@ def opened(path: Path, prefix: str, precision: str, conditions: Conditions) -> I
             os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BatchError(f"cannot write {path}: {error.strerror}") from None
+def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return os_errors_as(BatchError, f"cannot write {path}")

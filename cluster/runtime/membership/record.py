@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from cluster.errors import ConfigError
+from cluster.errors import ConfigError, os_errors_as
 
 _PROBE_S = 5  # Another command holds the daemon's lock for a moment, to see if it is free.
 
@@ -118,11 +118,6 @@ def _write(path: Path, text: str) -> None:
         draft.replace(path)
 
 
-@contextlib.contextmanager
-def _naming_failures() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"cannot use {state_folder()}: {error.strerror}. Set XDG_STATE_HOME to another folder"
-        ) from error
+def _naming_failures() -> contextlib.AbstractContextManager[None]:
+    advice = "Set XDG_STATE_HOME to another folder"
+    return os_errors_as(ConfigError, f"cannot use {state_folder()}", advice)
