@@ -61,7 +61,7 @@ def _float_sums(x, in_batch, weights, column, columns, depth, FORM: tl.constexpr
     return sums
 
 
-@triton.jit(do_not_specialize=["repeats"])
+@triton.jit(do_not_specialize=["repeats", "scale_rows"])
 def multiply(
     x,  # [pairs / repeats, depth]
     weights,  # [experts, lanes, depth or bytes]: floats, or codes.
@@ -75,7 +75,7 @@ def multiply(
     repeats,  # Consecutive pairs that share a row of `x`.
     columns,
     depth,
-    scale_rows,
+    scale_rows,  # The scale count.
     FORM: tl.constexpr,
 ):
     """One program handles some lanes of one tile, so an unchosen expert is never read."""
