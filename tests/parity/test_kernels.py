@@ -206,4 +206,5 @@ def test_the_kernels_compile_for_aarch64_with_neon():
     assembly = subprocess.check_output(command, text=True)
     assert len(re.findall(r"fmla\sv\d+\.4s", assembly)) > 1000
     assert all(name in assembly for name in ("layers", "attention", "experts", "floats0"))
-    assert len(set(re.findall(r"7rounded\d+rounded(\d+)", assembly))) == 4  # One for each form.
+    forms = re.findall(r"rounded_cluster6codecs\d+(\w+?(?:_True|_False){2})", assembly)
+    assert len(set(forms)) == 4
