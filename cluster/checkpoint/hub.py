@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import re
 from functools import cache, partial
@@ -12,7 +11,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from cluster.checkpoint.identity import ADAPTER_CONFIG, INDEX_FILE, META_FILE
+from cluster.checkpoint.identity import ADAPTER_CONFIG, INDEX_FILE, META_FILE, read_object
 from cluster.checkpoint.retries import retried
 from cluster.errors import ModelError, one_line
 
@@ -58,8 +57,8 @@ def _partly_cached(error: Exception) -> Path | None:
 
 def _needed_in(folder: Path) -> list[str]:
     needed, stated = list(_NEEDED), {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        stated = dict(json.loads((folder / "tokenizer_config.json").read_bytes()))
+    with contextlib.suppress(ModelError):
+        stated = read_object(folder / "tokenizer_config.json")
     if not (folder / "tokenizer.json").is_file():
         needed += _VOCABULARIES
     if "added_tokens_decoder" not in stated:

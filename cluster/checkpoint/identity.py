@@ -1,13 +1,16 @@
 """A model is known by its content. Nodes, recoveries, caches and batch files all go by this."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from cluster.disk import digests
 from cluster.disk.memo import Content, Version
+from cluster.errors import ModelError
 
 MODEL_FILE, META_FILE = "model.safetensors", "sharding_meta.json"
 INDEX_FILE, ADAPTER_CONFIG = "model.safetensors.index.json", "adapter_config.json"
@@ -77,6 +80,18 @@ def contents(files: Mapping[str, Path]) -> dict[str, Content]:
         with Version(path).open() as file:
             found[name] = Content(os.fstat(file.fileno()).st_size, digests.of_file(file.fileno()))
     return found
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{path} is unreadable: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is malformed: {error}") from error
+    if not isinstance(stored, dict):
+        raise ModelError(f"{path} is malformed: it should hold a JSON object")
+    return stored
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:

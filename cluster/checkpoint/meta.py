@@ -1,6 +1,5 @@
 """The meta file of a sharded checkpoint, in every version that we read."""
 
-import json
 import os
 from itertools import pairwise
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 import pydantic
 from pydantic import Field
 
-from cluster.checkpoint.identity import META_FILE, MODEL_FILE
+from cluster.checkpoint.identity import META_FILE, MODEL_FILE, read_object
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.tensor_file import Form
 from cluster.errors import ModelError
@@ -189,7 +188,7 @@ def read_meta(folder: Path) -> TrainingMeta | PipelineMeta:
     if not os.path.lexists(path := folder / META_FILE):
         reason = f"it has no {META_FILE}" if os.path.isdir(folder) else "there is no such folder"
         raise ModelError(f"{folder} is not a distributed checkpoint: {reason}")
-    stored = _read_object(path)
+    stored = read_object(path)
     version = stored.get("version")
     if version == TRAINING_VERSION:
         return _parse(TrainingMeta, stored, path)
@@ -207,7 +206,7 @@ def read_meta(folder: Path) -> TrainingMeta | PipelineMeta:
 def read_state(folder: Path, ranks: list[int]) -> TrainingState:
     """The training state of the first of `ranks`, which must all be at one step."""
     paths = [folder / rank_name(rank) / STATE_FILE for rank in ranks]
-    states = [_parse(TrainingState, _read_object(path), path) for path in paths]
+    states = [_parse(TrainingState, read_object(path), path) for path in paths]
     for rank, state in zip(ranks, states, strict=True):
         if state.step != states[0].step:
             raise ModelError(
@@ -229,15 +228,3 @@ def _parse(kind: type[_Model], stored: dict[str, Any], path: Path) -> _Model:
         return kind.model_validate(stored)
     except pydantic.ValidationError as error:
         raise ModelError(f"{path} is malformed: {first_problem(error)}") from None
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"{path} is unreadable: {error.strerror}") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is malformed: {error}") from error
-    if not isinstance(stored, dict):
-        raise ModelError(f"{path} is malformed: it should hold a JSON object")
-    return stored

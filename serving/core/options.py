@@ -11,6 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
+from cluster.checkpoint.identity import read_object
 from cluster.engine_client import Steering
 from cluster.errors import ModelError, RequestError
 from cluster.messages import MOST_CHOICES, Sampling
@@ -225,8 +226,5 @@ class Defaults(NamedTuple):
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        stored = dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"{path} is not a JSON object: {error}") from error
+    stored = read_object(path) if path.is_file() else {}
     return {key: value for key, value in stored.items() if value is not None}

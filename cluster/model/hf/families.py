@@ -1,6 +1,5 @@
 """Read a model's config, and reject models that the config alone shows to be unsupported."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from cluster.checkpoint.identity import read_object
 from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.quantized import read_layout
 from cluster.errors import ModelError, one_line
@@ -55,7 +55,7 @@ def proven_types() -> frozenset[str]:
 
 
 def read_family(folder: Path) -> Family:
-    stored = _read_object(path := folder / "config.json")
+    stored = read_object(path := folder / "config.json")
     model_type = _ALIASES.get(str(stored.get("model_type")), stored.get("model_type"))
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         remote = ", and remote code (auto_map) is never run" if "auto_map" in stored else ""
@@ -82,7 +82,7 @@ def read_family(folder: Path) -> Family:
     settings = stored.get("quantization_config") or getattr(config, "quantization_config", None)
     if (path := folder / _MODELOPT_FILE).is_file():
         # This file may be the only sign of it. ModelOpt also writes other methods' layouts.
-        own = {"quant_method": "modelopt", **dict(_read_object(path).get("quantization") or ())}
+        own = {"quant_method": "modelopt", **dict(read_object(path).get("quantization") or ())}
         if not settings or (
             isinstance(settings, dict) and settings.get("quant_method", "modelopt") == "modelopt"
         ):
@@ -102,13 +102,6 @@ def _read_config(folder: Path, stored: dict[str, Any], model_type: str) -> PreTr
         if any(getattr(text, name, stored[name]) != stored[name] for name in sizes):
             return AutoConfig.for_model(model_type, **own, text_config=dict(own))
     return whole
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ModelError(f"{path} is not a JSON object: {error}") from error
 
 
 def refusal(model_type: str, reason: str) -> ModelError:

@@ -1,10 +1,9 @@
 """Load a model's tokenizer and find its chat templates."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from cluster.errors import ModelError
+from cluster.checkpoint.identity import read_object
 
 
 def load_tokenizer(folder: Path, chat_template: str | None) -> Any:
@@ -21,10 +20,7 @@ def _templates(folder: Path, found: str | dict[str, str] | None) -> str | dict[s
     if found and (isinstance(found, str) or "default" in found):
         return found
     for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-        try:
-            default = json.loads(path.read_bytes()).get("chat_template") if path.is_file() else None
-        except (ValueError, AttributeError) as error:
-            raise ModelError(f"{path} is not a JSON object: {error}") from error
+        default = read_object(path).get("chat_template") if path.is_file() else None
         if default and isinstance(default, str):
             return found | {"default": default} if isinstance(found, dict) else default
     return found
