@@ -7,8 +7,11 @@ from torch.nn import functional
 from cluster.kernels.gpu import block
 from cluster.kernels.gpu.attention import DeviceCache
 from cluster.messages import AttentionShape
-from tests.gpu import TORCH_DEVICE
+from cluster.model.fusion.gpu import gate_halves
+from tests.gpu import DEVICE, TORCH_DEVICE
 from tests.gpu.models import WHOLE, open_stage, save_two_layers
+from tests.support.fusion import NORMS, fused_parts
+from tests.support.in_process import stage_of
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.smoke)
 DTYPES = [torch.float32, torch.float16, BF16]
@@ -73,20 +76,31 @@ def test_the_gate(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("family", "changes", "is_fused"),
+    ("family", "changes", "parts"),
     [
-        ("qwen3", {}, True),
-        ("smollm3", {}, True),  # Its second layer has no RoPE.
-        ("llama", {"hidden_act": "gelu", "attention_bias": True}, True),  # Around its own MLP.
-        # These have Llama's modules, and other arithmetic.
-        ("granite", {"residual_multiplier": 0.9}, False),
-        ("helium", {}, False),  # RoPE pairs neighbouring columns.
-        ("ministral3", {}, False),  # Queries are scaled at far positions.
+        ("qwen3", {}, {"layer", "self_attn", "mlp"}),
+        ("smollm3", {}, {"layer", "self_attn", "mlp"}),  # Its second layer has no RoPE.
+        ("llama", {"hidden_act": "gelu", "attention_bias": True}, {"layer", "self_attn"}),
+        # These have Llama's modules, and other arithmetic in one part.
+        ("granite", {"residual_multiplier": 0.9}, {"self_attn", "mlp", *NORMS}),
+        ("helium", {}, {"mlp", *NORMS}),  # RoPE pairs neighbouring columns.
+        ("ministral3", {}, {"mlp", *NORMS}),  # Queries are scaled at far positions.
+        ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
     ],
 )
-def test_the_trial_accepts_only_the_same_arithmetic(tmp_path, family, changes, is_fused, dtype):
+def test_the_trial_accepts_only_the_same_arithmetic(tmp_path, family, changes, parts, dtype):
     stage = open_stage(save_two_layers(tmp_path, family, **changes), dtype=dtype, max_graph_seqs=0)
-    assert sorted(stage.compiler.fused) == list(range(*WHOLE)) * is_fused
+    assert [fused_parts(stage, index) for index in range(*WHOLE)] == [parts] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_trial_finds_a_scaled_residual_that_no_setting_shows(tmp_path, dtype):
+    stage = stage_of(save_two_layers(tmp_path), [(0, 1)], warm=False, device=DEVICE, dtype=dtype)
+    layer = stage._traced_model.layers[0]
+    layer.mlp.register_forward_hook(lambda module, args, output: 0.9 * output)
+    layer.mlp.act_fn = torch.nn.Tanhshrink()  # So that only the layer's own trial could see it.
+    stage.warm_up()
+    assert fused_parts(stage, 0) == {"self_attn", *NORMS}
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -113,4 +127,4 @@ def test_joined_weights_are_held_once_and_stay_put_for_the_next_stage(tmp_path, 
 def test_only_a_plain_silu_gate_of_experts_is_fused(tmp_path, family, changes, is_fused):
     stage = open_stage(save_two_layers(tmp_path, family, **changes), [(0, 1)], max_graph_seqs=0)
     [experts] = stage._traced_model.experts(0)
-    assert (experts.activation.__name__ == "fused") == is_fused
+    assert (experts.activation is gate_halves) == is_fused

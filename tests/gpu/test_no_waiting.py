@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu.launches import intercepted
 from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk, LogitsEdits, Sampling
-from cluster.model import fused_trial
 from cluster.model.backends import cuda_sampler
+from cluster.model.fusion import recipe, trial
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
 from tests.support import tiny
@@ -61,13 +61,10 @@ def on_meta(monkeypatch):
         reads.append(tensor)
         return torch.zeros(tensor.shape)
 
-    def passes_trial(block, cache, /, *_, **__):
-        block.rotary_columns = cache.shape.head_size
-        return True
-
     monkeypatch.setattr(cuda, "find_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(fused_trial, "passes_trial", passes_trial)  # Trials need values.
-    monkeypatch.setattr(fused_trial, "try_fusing_gate", lambda *_: None)
+    monkeypatch.setattr(trial, "agree", lambda *_: True)  # Trials need values.
+    # Many of Transformers' routers and gates would fail theirs, so check those as they are.
+    monkeypatch.setattr(recipe, "KINDS", [recipe.Norm, recipe.Attention, recipe.Mlp, recipe.Layer])
     monkeypatch.setattr(cuda, "upload", upload)
     monkeypatch.setattr(cuda, "copy_in", lambda to, source: copy_in(to, upload(source, to.device)))
     monkeypatch.setattr(torch.Tensor, "cpu", read)

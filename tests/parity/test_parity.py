@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cluster.errors import ConfigError
-from cluster.model.backends.cpu_moe import FusedMoe
 from tests.support import tiny
+from tests.support.fusion import WIDE_EXPERTS
 from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut, steps_of
 
 
@@ -135,9 +135,6 @@ def test_gpt2_is_as_close_to_float64_as_transformers_own_float32():
         assert np.abs(logits - exact).max() <= bound
 
 
-WIDE_EXPERTS = {"moe_intermediate_size": 64}  # A multiple of the kernels' panel, as real ones are.
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -150,33 +147,12 @@ WIDE_EXPERTS = {"moe_intermediate_size": 64}  # A multiple of the kernels' panel
 def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family, options):
     model = tiny.save_model(tmp_path, family, **options)
     fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
-    assert all(stage.compiler.fused for stage in fused.stages)
+    assert [stage.compiler.fused for stage in fused.stages] == [{0, 1}, {2, 3}]
     assert "gemma" in family or steps_of(*fused.stages) == {"FusedStep"}
     assert not any(stage.compiler.fused for stage in general.stages)
     assert_same(found := fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
     other = Chain(model, (0, 1, 4), threads=2).greedy(PROMPTS[::-1], 8)[::-1]
     assert all(np.array_equal(a[1], b[1]) for a, b in zip(found, other, strict=True))
-
-
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
-def test_experts_are_fused_though_their_layers_are_not(tmp_path, family):
-    model = tiny.save_model(tmp_path, family, **WIDE_EXPERTS)
-    fused, general = Chain(model, (0, 4), threads=2), Chain(model, (0, 4), fuse=False)
-    assert isinstance(fused.stages[0]._traced_model.layers[-1].mlp.forward, FusedMoe)
-    assert_same(fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("gpt_oss", {}),
-        ("glm4", {}),  # It rotates neighbours, and not halves.
-        ("llama", {"hidden_act": "gelu"}),
-        ("ministral3", {}),  # It scales its queries, but only at far positions.
-    ],
-)
-def test_layers_that_only_look_common_are_not_fused(tmp_path, family, options):
-    assert not Chain(tiny.save_model(tmp_path, family, **options), (0, 4)).stages[0].compiler.fused
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])

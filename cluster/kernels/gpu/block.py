@@ -3,6 +3,7 @@
 Tensors are [tokens, features], and their features are contiguous.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,7 +45,7 @@ def add_and_normalise(
 
 def rotate_and_store(
     query_key_value: list[torch.Tensor],
-    norms: tuple[RmsNorm, RmsNorm] | None,
+    norms: Sequence[RmsNorm] | None,
     rotation: Rotation,
     cache: DeviceCache,
     slots: torch.Tensor,

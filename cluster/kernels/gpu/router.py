@@ -3,21 +3,11 @@
 # Triton has no type stubs, and interprets a kernel's annotations itself.
 # mypy: disable-error-code="import-untyped, import-not-found, no-untyped-def"
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
-
-class Routing(NamedTuple):
-    chosen: int
-    is_sigmoid: bool = False  # Otherwise the scores are a softmax.
-    normalises: bool = True  # The chosen weights then add up to `scale`.
-    scale: float = 1.0
-    bias: torch.Tensor | None = None  # It sways the choice, and not the weights.
-    groups: int = 1
-    chosen_groups: int = 1  # Those whose two best experts score most.
+from cluster.kernels.routing import Routing
 
 
 def choose_experts(
@@ -30,7 +20,7 @@ def choose_experts(
     sizes = groups, experts // groups, routing.chosen
     with torch.cuda.device_of(logits):  # Triton launches on the current device.
         _choose[(tokens,)](
-            logits.contiguous(), routing.bias, weights, choices, float(routing.scale),
+            logits.contiguous(), routing.correction, weights, choices, float(routing.scale),
             routing.is_sigmoid, routing.normalises, routing.chosen_groups,
             *sizes, *map(triton.next_power_of_2, sizes), num_warps=1,
         )  # fmt: skip

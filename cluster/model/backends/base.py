@@ -204,8 +204,3 @@ def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Prod
         return backend.product(matrix, bias)
     product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
     return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))
-
-
-def agree(ours: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether a fused kernel passes its trial."""
-    return bool(((ours - expected).abs().amax(-1) <= 1e-4 * expected.abs().amax(-1)).all())

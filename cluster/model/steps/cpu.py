@@ -17,13 +17,11 @@ from cluster.model.backends.base import (
     Inputs,
     Outputs,
     Wanted,
-    agree,
     received,
     sampled_rows,
 )
-from cluster.model.backends.cpu_fusion import FusedHead, FusedLayers, Layouts
-from cluster.model.fusable import at_far_positions
-from cluster.model.fuse_cpu import fuse_range, fused_head, may_skip_forward
+from cluster.model.fusion.cpu import Fused, FusedHead, Layouts, fuse_range
+from cluster.model.fusion.trial import NoThresholds, Unfit, agree, at_far_positions
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 from cluster.model.steps.base import Compiler, Step
@@ -36,13 +34,14 @@ class CpuCompiler(Compiler):
         if self.group:  # The fused kernel has no all-reduce.
             return
         runner, model = self.runner, self.runner.traced_model
-        if not (fused := fuse_range(runner, layers, inputs, boundary)):
+        fused = fuse_range(runner, layers, inputs, boundary)
+        self.fused.update(index for run in fused for index in run.layers)
+        if not (self.fused.issuperset(range(*layers)) and model.rotary):
             return
-        self.fused.update(range(*layers))
-        head = fused_head(model) if runner.is_last(layers) else None
-        if may_skip_forward(model) and (head or not runner.is_last(layers)):
+        head = FusedHead.of(model) if runner.is_last(layers) else None
+        if head or not runner.is_last(layers):
             step = FusedStep(runner, layers, fused, head, self.eager[layers])
-            with contextlib.suppress(TypeError, RuntimeError, ValueError):  # From unusual modules.
+            with contextlib.suppress(Unfit, TypeError, RuntimeError, ValueError):  # It is unusual.
                 if step.passes_trial(at_far_positions(model, inputs), boundary):
                     self.steps[layers] = step
 
@@ -54,7 +53,7 @@ class FusedStep:
         self,
         runner: Runner,
         layers: Layers,
-        fused: FusedLayers,
+        fused: list[Fused],
         head: FusedHead | None,
         eager: Step,
     ) -> None:
@@ -84,7 +83,8 @@ class FusedStep:
     def passes_trial(self, inputs: Inputs, boundary: Tensors) -> bool:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
         wanted = Wanted(hidden=True, logits=bool(self._head))
-        expected = self._runner.run(self._layers, inputs, boundary, wanted)
+        with NoThresholds():
+            expected = self._runner.run(self._layers, inputs, boundary, wanted)
         layouts = inputs.layout, inputs.window_layout or inputs.layout
         tokens, positions = inputs.token_ids.tolist(), inputs.positions.numpy()
         hidden = self._run_layers(tokens, positions, layouts, boundary)
@@ -114,9 +114,9 @@ class FusedStep:
             hidden = received(self._runner.backend, given).numpy()
         places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
         cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
-        self._fused.update(
-            hidden, np.array(cos_sin).swapaxes(0, 1).copy(), layouts, only_kv=only_kv
-        )
+        rope = np.array(cos_sin).swapaxes(0, 1).copy()
+        for fused in self._fused:
+            fused.run(hidden, rope, layouts, only_kv and fused is self._fused[-1])
         return hidden
 
     @torch.inference_mode()

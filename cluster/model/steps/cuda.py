@@ -12,7 +12,8 @@ from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling, in_window_pool
 from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, received
-from cluster.model.fuse_gpu import fuse_layers
+from cluster.model.fusion.gpu import on_gpu
+from cluster.model.fusion.trial import fuse
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 from cluster.model.steps.base import Compiler, Step
@@ -31,7 +32,7 @@ class CudaCompiler(Compiler):
     """It fuses within each layer, and graphs join the layers."""
 
     def fuse(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        self.fused.update(fuse_layers(self.runner, layers, inputs, boundary))
+        self.fused.update(fuse(on_gpu, self.runner, layers, inputs, boundary))
 
     def capture(self, sizes: tuple[int, int, int], wanted: Mapping[Layers, Wanted]) -> None:
         if not (max_rows := min(self.spec.max_graph_seqs, _MOST_ROWS)):

@@ -1,5 +1,6 @@
-"""Consecutive layers in one kernel call, with no Python between them."""
+"""Consecutive layers, or one part of a layer, in one kernel call with no Python in between."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ NORM = np.dtype([("weight", np.int64), ("size", np.int64), ("epsilon", np.float6
 MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
 NORMS = ("attention_norm", "query_norm", "key_norm", "attended_norm", "mlp_norm", "mlp_output_norm")
 # A layer has either `gate`, `up` and `down`, or `moe`. `rotates` is whether it applies RoPE.
+# A part has only its attention, or only its MLP.
 LAYER = np.dtype(
     [(name, MATRIX) for name in MATRICES]
     + [(name, NORM) for name in NORMS]
@@ -33,7 +35,7 @@ LAYER = np.dtype(
 _BEGIN, _PROJECT, _STORE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE, _DOWN, _END, _EXPERTS = range(10)
 _layer_at, _BYTES = record_reader(LAYER), LAYER.itemsize
 # `layers` and `program` are addresses. The last four are the widths of RoPE and of the buffers.
-_JOB_FIELDS = "layers program steps size rotated queries keys gates"
+_JOB_FIELDS = "layers program steps is_part size rotated queries keys gates"
 _JOB = np.dtype([(name, np.int64) for name in _JOB_FIELDS.split()])
 
 
@@ -88,14 +90,15 @@ def _work(
     size, program, counters = job.size, simd.integers_at(job.program), scratch
     hidden, (all_cos, at) = rows_at(hidden_at, rows, size)[0], rows_at(rope, rows, job.rotated)
     all_sin = rows_at(at, rows, job.rotated)[0]
-    query, at = rows_at(scratch + CACHE_LINE, rows, job.queries)
+    delta, at = rows_at(scratch + CACHE_LINE, rows, -(-size // PANEL) * PANEL)
+    query, at = rows_at(at, rows, job.queries)
     attended, at = rows_at(at, rows, job.queries)
     key, at = rows_at(at, rows, job.keys)
     value, at = rows_at(at, rows, job.keys)
     gate, at = rows_at(at, rows, job.gates)
     up, at = rows_at(at, rows, job.gates)
-    delta, at = rows_at(at, rows, -(-size // PANEL) * PANEL)
     normed, for_experts = rows_at(at, rows, size)
+    normed = hidden if job.is_part else normed
     while True:
         number, part = team.take(counters, job.steps, parts)
         if number == job.steps:
@@ -153,20 +156,25 @@ def routine() -> Any:
     return compile_routine(_work, "layers", _JOB)
 
 
+def _steps_of(layer: np.void, is_part: bool) -> Sequence[int]:
+    attention = range(_PROJECT, _MLP_NORM)
+    mlp = range(_EXPERTS, _EXPERTS + moe.STEPS) if layer["moe"]["count"] else (_GATE, _DOWN)
+    if is_part:
+        return attention if layer["query"]["panels"] else mlp
+    return _BEGIN, *attention, _MLP_NORM, *mlp
+
+
 class Layers:
-    """Consecutive `LAYER` records, ready to run."""
+    """Consecutive `LAYER` records, or that of one part, ready to run."""
 
     def __init__(self, layers: np.ndarray, size: int) -> None:
-        experts = range(_EXPERTS, _EXPERTS + moe.STEPS)
-        steps = [
-            (index, step)
-            for index, layer in enumerate(layers)
-            for step in (*range(_GATE), *(experts if layer["moe"]["count"] else (_GATE, _DOWN)))
-        ]
-        self.records, self._program = layers, np.array([*steps, (len(layers) - 1, _END)], np.int64)
-        self._steps_for_kv = steps.index((len(layers) - 1, _STORE)) + 1
+        self._is_part = is_part = not layers[0]["attention_norm"]["weight"]
+        steps = [(i, step) for i, layer in enumerate(layers) for step in _steps_of(layer, is_part)]
+        steps += [] if is_part else [(len(layers) - 1, _END)]
+        self._records, self._program = layers, np.array(steps, np.int64)
+        self._steps_for_kv = 0 if is_part else steps.index((len(layers) - 1, _STORE)) + 1
         widths = [PANEL * int(layers[name]["panels"].max()) for name in ("query", "key", "gate")]
-        fields = layers.ctypes.data, self._program.ctypes.data, len(self._program), size, 0, *widths
+        fields = layers.ctypes.data, self._program.ctypes.data, 0, is_part, size, 0, *widths
         self._job = np.array([fields], _JOB)
         for_experts = max(moe.row_floats(layer["moe"]) for layer in layers)
         self._row_floats = 2 * (sum(widths) + padded(size)) + for_experts
@@ -178,8 +186,8 @@ class Layers:
         layout: BatchLayout,
         threads: int,
         only_kv: bool = False,
-    ) -> None:
-        """Update `hidden` in place. `rope` is [cos and sin, rows, rotated columns].
+    ) -> np.ndarray:
+        """Whole layers update `hidden` in place. `rope` is [cos and sin, rows, rotated columns].
 
         With `only_kv` nothing will read `hidden`, so the last layer stops once its KV is stored.
         """
@@ -191,3 +199,7 @@ class Layers:
         scratch[:CACHE_LINE] = 0
         arrays = hidden, rope, words, scratch
         team.run(routine(), self._job, threads, len(hidden), *(one.ctypes.data for one in arrays))
+        if not self._is_part:
+            return hidden
+        (rows, size), delta = hidden.shape, scratch[CACHE_LINE // 4 :]
+        return delta[: rows * padded(size)].reshape(rows, padded(size))[:, :size]

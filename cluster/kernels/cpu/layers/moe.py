@@ -10,7 +10,6 @@ import numpy as np
 
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import helper
-from cluster.kernels.cpu.base.memory import aligned_floats
 from cluster.kernels.cpu.base.routine import MATRIX, MATRIX_BYTES, compile_routine, matrix_at
 from cluster.kernels.cpu.base.simd import floats_of, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
@@ -20,7 +19,7 @@ from cluster.kernels.cpu.layers.gates import gate_row
 # `gate_ups` and `downs` are addresses of `MATRIX` arrays, and `correction` of floats, or 0. A block
 # with no shared expert, or no weight for it, has matrices of no panels there.
 _NUMBERS = (
-    "routine gate_ups downs correction size width count chosen groups top_groups is_sigmoid "
+    "routine gate_ups downs correction size width count chosen groups chosen_groups is_sigmoid "
     "normalises activation"
 )
 _MATRICES = "router", "shared_gate", "shared_up", "shared_down", "shared_weight"
@@ -66,7 +65,7 @@ def _choose(moe: Any, logits: Any, choices: Any, weights: Any) -> None:
             better += merits[other] > merits[group] or (
                 merits[other] == merits[group] and other < group
             )
-        for i in range(group * size, (group + 1) * size * (better >= moe.top_groups)):
+        for i in range(group * size, (group + 1) * size * (better >= moe.chosen_groups)):
             ranked[i] = -np.inf
     total = np.float32(0)
     for rank in range(moe.chosen):
@@ -184,11 +183,3 @@ def _step(
 @cache
 def routine() -> Any:
     return compile_routine(_step, "experts", MOE)
-
-
-def run_block(x: np.ndarray, boxed: np.ndarray, out: np.ndarray, threads: int) -> None:
-    """For a layer that is not fused as a whole. `boxed` is an array of one `MOE` record."""
-    scratch = aligned_floats(len(x) * row_floats(boxed[0]))
-    addresses = [array.ctypes.data for array in (x, out, scratch)]
-    for step in range(STEPS * bool(len(x))):
-        team.run(routine(), boxed, threads, step, len(x), *addresses)

@@ -1,0 +1,15 @@
+"""How a router's logits become each token's experts, on any device."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Routing(NamedTuple):
+    chosen: int
+    is_sigmoid: bool = False  # Otherwise the scores are a softmax.
+    normalises: bool = True  # The chosen weights then add up to `scale`.
+    scale: float = 1.0
+    correction: torch.Tensor | None = None  # It sways the choice, and not the weights.
+    groups: int = 1
+    chosen_groups: int = 1  # Those whose two best experts score most.

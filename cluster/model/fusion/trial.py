@@ -1,0 +1,211 @@
+"""Try each part's kernels against Transformers' module, and put in those that match."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial, singledispatch
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from cluster.model.backends.base import Inputs
+from cluster.model.fusion.recipe import Attention, Part, Recipe
+from cluster.model.hf.traced_model import TracedModel
+from cluster.model.layers.linear import LayerProxy
+from cluster.model.runner import Runner, Tensors
+from cluster.model.spec import Layers
+
+CosSin = tuple[Tensor, Tensor]
+Output = Tensor | tuple[Tensor | None, ...]
+Kernel = Callable[..., Output]  # It is called as the module that it replaces is.
+Builder = Callable[[Part, "Trial"], Kernel | None]
+
+_THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
+
+
+class Unfit(Exception):
+    """No kernel can take this part's place, as it is held or called."""
+
+
+def _no_kernel(part: Part, trial: "Trial") -> Kernel | None:
+    return None
+
+
+# For each kind of part, a device registers what builds its kernels and returns the `first_match`.
+on_cpu, on_gpu = singledispatch(_no_kernel), singledispatch(_no_kernel)
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    output: Output | None = None
+
+    @property
+    def hidden(self) -> Tensor:
+        hidden = self.args[0] if self.args else self.options.get("hidden_states")
+        if not isinstance(hidden, Tensor):
+            raise Unfit
+        return hidden
+
+    def on(self, hidden: Tensor) -> "Call":
+        if self.args:
+            return Call((hidden, *self.args[1:]), self.options)
+        return Call((), self.options | {"hidden_states": hidden})
+
+    def rope(self) -> CosSin:
+        """The model's own cos and sin, so that every kind of RoPE scaling works."""
+        cos_sin = self.options.get("position_embeddings")
+        if not (isinstance(cos_sin, tuple) and cos_sin[0].shape[:-1] == self.hidden.shape[:-1]):
+            raise Unfit
+        return cos_sin
+
+
+def fuse(
+    build: Builder, runner: Runner, layers: Layers, inputs: Inputs, boundary: Tensors
+) -> dict[int, Kernel]:
+    """Fuse every part that can be, in one pass over the range. Returns the whole layers."""
+    model, whole = runner.traced_model, dict[int, Kernel]()
+
+    def visit(recipe: Recipe, *args: Any, **options: Any) -> Output | None:
+        runner.inputs = inputs  # Only RoPE is for far positions. The pool has one block.
+        trial = Trial(build, runner, recipe, call := Call(args, options))
+        if not (kernel := trial.fuse(recipe.layer)):
+            return trial.calls[recipe.layer].output  # Later layers may need what this one leaves.
+        whole[recipe.index] = kernel
+        return call.hidden
+
+    recipes = [Recipe(model, index) for index in range(*layers)]
+    if any(recipe.parts for recipe in recipes):
+        runner.route[slice(*layers)] = [LayerProxy(one.layer, visit, one) for one in recipes]
+        runner.run(layers, at_far_positions(model, inputs), boundary)
+    for index, layer in enumerate(model.layers[slice(*layers)], layers[0]):
+        runner.route[index] = LayerProxy(layer, whole[index]) if index in whole else layer
+    return whole
+
+
+def at_far_positions(model: TracedModel, inputs: Inputs) -> Inputs:
+    """Some layers scale their queries, but only at large positions."""
+    far = torch.linspace(0, model.max_positions - 1, len(inputs.positions))
+    return inputs._replace(positions=far.to(inputs.positions))
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether they differ, in each row, by no more than rounding."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    tolerance, theirs = max(1e-4, 2 * torch.finfo(ours.dtype).eps), theirs.float()
+    return bool(((ours.float() - theirs).norm(dim=-1) <= tolerance * theirs.norm(dim=-1)).all())
+
+
+def _tensors(output: Output) -> Sequence[Tensor]:
+    return [t for t in output if t is not None] if isinstance(output, tuple) else [output]
+
+
+class Trial:
+    """One layer, at its turn in a pass over the trial batch."""
+
+    def __init__(self, build: Builder, runner: Runner, recipe: Recipe, call: Call) -> None:
+        self.runner, self.recipe, self._build, self._call = runner, recipe, build, call
+        self._kernels: dict[nn.Module, Kernel | None] = {}
+
+    def fuse(self, module: nn.Module) -> Kernel | None:
+        """Replace it with a kernel or, failing that, the parts inside it."""
+        if module not in self._kernels:
+            kernel = self._kernels[module] = None
+            if part := self.recipe.parts.get(module):
+                with contextlib.suppress(Unfit, TypeError):  # Other arguments than a kernel's.
+                    kernel = self._kernels[module] = self._build(part, self)
+            if not kernel:
+                for child in module.children():
+                    self.fuse(child)
+            elif isinstance(part, Attention):
+                module.forward = partial(_if_causal, self.runner, kernel, module.forward)
+            elif module is not self.recipe.layer:
+                module.forward = kernel
+        return self._kernels[module]
+
+    @cached_property
+    def calls(self) -> dict[object, Call]:
+        """Run the layer, to see how it calls each of its modules."""
+        calls: dict[object, Call] = {}
+
+        def note(module: nn.Module, *call: Any) -> None:
+            calls[module] = Call(*call)
+
+        with contextlib.ExitStack() as stack:
+            for module in self.recipe.layer.modules():
+                stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
+            self.recipe.layer(*self._call.args, **self._call.options)
+        return calls
+
+    def call_of(self, module: object) -> Call:
+        if not (call := self._call if module is self.recipe.layer else self.calls.get(module)):
+            raise Unfit
+        return call
+
+    def first_match(
+        self,
+        theirs: Kernel,
+        kernels: Iterable[Kernel],
+        call: Call | None = None,
+        opaque: Sequence[tuple[object, str]] = (),
+        outcome: Callable[[Any], Sequence[Tensor]] = _tensors,
+    ) -> Kernel | None:
+        """The first with the `outcome` of `theirs`, called as its layer calls it, on random rows.
+
+        In 16 bits, rounding through a large part could hide a real difference, or send a token to
+        another expert. So the `opaque` methods, which both sides call, return the same random
+        values to both, and what enters them is compared too. They also keep out all-reduces.
+        """
+        given, seen = call or self.call_of(theirs), list[Tensor]()
+
+        def stand_in(real: Call | None, *args: Any, **options: Any) -> Output:
+            rows = next(one for one in (*args, *options.values()) if isinstance(one, Tensor))
+            seen.append(rows.reshape(len(self.runner.inputs.positions), -1).clone())
+            return _random_like(real.output if real else rows, seed=len(seen))
+
+        def run(work: Kernel) -> tuple[tuple[int, int], list[Tensor]]:
+            seen.clear()
+            args, options, _ = given.on(_random_like(given.hidden, seed=0))
+            output = work(*args, **options)
+            tensors = [*seen, *outcome(output)]
+            return (isinstance(output, tuple) and len(output), len(tensors)), tensors
+
+        with contextlib.ExitStack() as stack:
+            for owner, name in opaque:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, partial(stand_in, self.calls.get(owner)))
+            with NoThresholds():
+                form, expected = run(theirs)
+            for kernel in kernels:
+                own_form, found = run(kernel)
+                if own_form == form and all(map(agree, found, expected)):
+                    return kernel
+        return None
+
+
+class NoThresholds(TorchFunctionMode):
+    """No kernel has these ops, and a trial may never reach the values where they matter."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") in _THRESHOLD_OPS:
+            raise Unfit
+        return func(*args, **kwargs or {})
+
+
+def _random_like(like: Any, seed: int) -> Any:
+    """Rows of falling size, so that a hidden state does not drown what a layer adds to it.
+
+    Their mean is not zero, which tells LayerNorm from RMSNorm.
+    """
+    if isinstance(like, tuple):
+        return _random_like(like[0], seed), *like[1:]
+    rows = torch.randn(like.flatten(0, -2).shape, generator=torch.Generator().manual_seed(seed))
+    return ((rows + 0.25) * torch.logspace(0.5, -1, len(rows))[:, None]).view(like.shape).to(like)
+
+
+def _if_causal(runner: Runner, kernel: Kernel, own: Kernel, *args: Any, **options: Any) -> Output:
+    """No kernel lets an image's rows see those after them."""
+    images = runner.inputs.images
+    return (own if images and images.is_bidirectional else kernel)(*args, **options)

@@ -1,0 +1,132 @@
+"""Which parts of a layer a CPU fuses, and a new kind of part that is added from outside."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from cluster.model.fusion import recipe
+from cluster.model.fusion.trial import on_cpu
+from cluster.model.layers.recurrent import Mixer
+from tests.support import fusion, tiny
+from tests.support.fusion import NORMS, WIDE_EXPERTS, fused_parts
+from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of
+
+LATENT_NORMS = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "parts"),
+    [
+        ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
+        ("ministral3", {}, {"mlp", *NORMS}),  # It scales its queries, but only at far positions.
+        ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
+        ("gpt_oss", {}, {*NORMS}),
+        # It rotates neighbours, and not halves.
+        ("glm4", {}, {*NORMS, "post_self_attn_layernorm", "post_mlp_layernorm"}),
+        ("olmo2", {}, {"self_attn", "mlp", NORMS[1], "post_feedforward_layernorm"}),
+        ("deepseek_v3", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
+        ("deepseek_v32", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
+        ("qwen3_5_moe_text", WIDE_EXPERTS, {"mlp", *NORMS, "self_attn.q_norm", "self_attn.k_norm"}),
+    ],
+)
+def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, options, parts):
+    model = tiny.save_model(tmp_path, family, **options)
+    chain = Chain(model, (0, 4), threads=2)
+    assert fused_parts(chain.stages[0], 3) == parts and not chain.stages[0].compiler.fused
+    assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 8))
+
+
+def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):
+    model = tiny.save_model(tmp_path, "glm4_moe")  # Its experts are too narrow for the kernel.
+    chains = Chain(model, (0, 4)), Chain(model, (0, 1, 4), threads=2)
+    assert [chain.stages[0].compiler.fused for chain in chains] == [{0}, {0}]
+    assert np.array_equal(*(chain.greedy(PROMPTS[3:], 4)[0][1] for chain in chains))
+
+
+def test_what_a_model_does_between_its_layers_is_still_done(tmp_path):
+    class Doubling(list):
+        """Layer 2's turn begins by doubling the hidden state in place."""
+
+        def __getitem__(self, index):
+            layers = list(super().__getitem__(index))
+            own = layers[2]
+            layers[2] = lambda hidden, **options: own(hidden.mul_(2), **options)
+            return layers
+
+    model, logits = tiny.save_model(tmp_path), []
+    for fuse in True, False:
+        stage = stage_of(model, [(0, 4)], warm=False, fuse=fuse)
+        run = stage._traced_model.run
+        stage._traced_model.run = lambda route, run=run, **inputs: run(Doubling(route), **inputs)
+        stage.warm_up()
+        assert len(stage.compiler.fused) == 4 * fuse
+        logits.append(Chain(model, (0, 4), built={(0, 4): stage}).greedy(PROMPTS[:1], 1)[0][1])
+    np.testing.assert_allclose(*logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "change"),
+    [
+        ("deepseek_v2", fusion.GROUPS_BY_BEST, fusion.hide_ranking_of_groups),
+        ("deepseek_v3", {}, fusion.score_other_groups_as_zero),
+    ],
+)
+def test_routers_that_choose_groups_in_another_way_are_not_fused(tmp_path, family, options, change):
+    model = tiny.save_model(tmp_path, family, **WIDE_EXPERTS | options)
+    stage = stage_of(model, [(3, 4)], warm=False)
+    change(stage._traced_model.layers[3].mlp.gate)
+    stage.warm_up()
+    assert {"mlp", "mlp.shared_experts"} & fused_parts(stage, 3) == {"mlp.shared_experts"}
+
+
+@dataclass
+class ShortConvolution(recipe.Part):
+    """LFM2's recurrent mixer."""
+
+    mixer: Mixer
+
+    @classmethod
+    def of(cls, module, recipe):
+        mixers = (one for one in recipe.model.mixers[recipe.index] if one.module is module)
+        return next((cls(module, mixer) for mixer in mixers), None)
+
+
+@on_cpu.register
+def _short_convolution(part: ShortConvolution, trial):
+    module, runner, calls = part.module, trial.runner, []
+
+    def convolve(keeps_state):
+        def kernel(hidden_states, **_):
+            calls.append(keeps_state)
+            chunks, [states] = runner.inputs.chunks, part.mixer.slots.values()
+            before, after, x = module.in_proj(hidden_states[0]).chunk(3, 1)
+            outputs = []
+            pieces = (before * x).split([len(chunk.token_ids) for chunk in chunks])
+            for chunk, rows in zip(chunks, pieces, strict=True):
+                state = states[chunk.read_slot]
+                seen = torch.cat([state if chunk.start else torch.zeros_like(state), rows.T], 1)
+                states[chunk.slot] = seen[:, -state.shape[1] :] if keeps_state else 0
+                windows = seen[:, 1:].unfold(1, state.shape[1], 1)
+                outputs.append((windows * module.conv.weight).sum(2).T)
+            return module.out_proj(after * torch.cat(outputs))[None]
+
+        return kernel
+
+    def with_state(output):
+        return [output, *(states[0].clone() for states in part.mixer.slots.values())]
+
+    module.calls = calls
+    return trial.first_match(module, map(convolve, (False, True)), outcome=with_state)
+
+
+def test_a_new_kind_of_part_is_recognised_tried_and_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "KINDS", [*recipe.KINDS, ShortConvolution])
+    model = tiny.save_model(tmp_path, "lfm2")
+    chain = Chain(model, (0, 4))
+    calls = chain.stages[0]._runner.mixers[0].module.calls
+    assert calls[:2] == [False, True]  # The kernel that loses its state has failed its trial.
+    calls.clear()
+    assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 8))
+    assert calls and all(calls)
