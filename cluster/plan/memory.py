@@ -72,7 +72,8 @@ class Account:
 
     def tokens_beside(self, more: Holding[int]) -> int:
         """Tokens of KV that would fit if `more` were added. Below zero, the rest would not."""
-        memories, count = set(more.memories), len(more.memories)
-        room = sum(map(self.left, memories)) - count * more.fixed_bytes
-        token_bytes = sum((self._held[m][1:] for m in memories), count * np.array(more.token_bytes))
+        memories, added = set(more.memories), np.array([more.fixed_bytes, *more.token_bytes])
+        held = sum((self._held[memory] for memory in memories), len(more.memories) * added)
+        fixed, *token_bytes = held.tolist()
+        room = sum(memory.parts * memory.part_bytes for memory in memories) - fixed
         return int(self._pools.tokens_within(room, *token_bytes))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pydantic import Field
 
@@ -50,7 +51,7 @@ class Node:
     labels: dict[str, str] = field(default_factory=dict)
     gpu_memory_bytes: int = 0  # Of the fullest, since Ray chooses which GPU a worker gets.
 
-    @property
+    @cached_property
     def host(self) -> Memory:
         share = HOST_SHARE if self.gpus else USABLE_MEMORY
         return Memory(self.id, None, int(share * self.memory_bytes))
