@@ -115,12 +115,6 @@ class Plan:
         tokens = blocks * BLOCK_TOKENS
         return tokens * main + min(tokens, self.pools.window_tokens(self.kv_tokens)) * window
 
-    def mirror_bytes(self, stage: int) -> int:
-        """Of all its ranks."""
-        own = self.stages[stage]
-        size = self.kv_bytes(stage) + own.load.state_bytes
-        return own.device.ranks * size if own.mirror else 0
-
     def layers_of(self, stage: int) -> list[tuple[int, int]]:
         return [(part.start, part.end) for part in self.ranges if part.stage == stage]
 
@@ -149,6 +143,7 @@ class Plan:
         for part in self.ranges:
             stage = self.stages[part.stage]
             device, load = stage.device, stage.load
+            kv_bytes = self.kv_bytes(part.stage) + load.state_bytes
             entries.append(
                 {
                     "node_id": device.node.id,
@@ -164,10 +159,10 @@ class Plan:
                     "device_name": device.name,
                     "tp": device.ranks,
                     "weight_bytes": load.weight_bytes - load.state_bytes,
-                    "kv_bytes": self.kv_bytes(part.stage) + load.state_bytes,
+                    "kv_bytes": kv_bytes,
                     "kv_capacity_tokens": stage.kv_capacity_tokens,
                     "mirror_address": stage.mirror.address if stage.mirror else None,
-                    "mirror_bytes": self.mirror_bytes(part.stage),
+                    "mirror_bytes": device.ranks * kv_bytes if stage.mirror else 0,
                     "paged_bytes": stage.paged_bytes,
                     "predicted_step_ms": round(1e3 * load.step_s, 3) if device.node.speed else None,
                 }

@@ -79,7 +79,7 @@ def test_stages_that_keep_only_windows_do_not_each_lend_a_mirror_the_same_room()
     model, machine = replace(MODEL, layers=(layer,) * 10), node("a", 3.7, cores=2)
     result = plan(model, [machine], stages=2, spares=0)
     used = MIRROR_PROCESS_BYTES + sum(
-        devices.WORKER_BYTES + stage.load.weight_bytes + result.kv_bytes(i) + result.mirror_bytes(i)
-        for i, stage in enumerate(result.stages)
+        devices.WORKER_BYTES + stage["weight_bytes"] + stage["kv_bytes"] + stage["mirror_bytes"]
+        for stage in result.describe()
     )
     assert not result.why_no_mirror and used <= USABLE_MEMORY * machine.memory_bytes

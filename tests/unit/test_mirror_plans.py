@@ -28,7 +28,7 @@ def test_each_mirror_is_on_another_node_if_there_is_one_and_fits_there():
             used[own] += WORKER_BYTES + stage.load.weight_bytes + result.kv_bytes(index)
             if stage.mirror:
                 assert (stage.mirror.id == own) == (count == 1)
-                used[stage.mirror.id] += result.mirror_bytes(index)
+                used[stage.mirror.id] += result.describe()[index]["mirror_bytes"]
         assert all(used[n.id] <= USABLE_MEMORY * n.memory_bytes for n in nodes)
         assert result.kv_blocks >= result.least_blocks
         outcomes[bool(result.why_no_mirror)] += 1
@@ -49,6 +49,6 @@ def test_only_on_shrinks_a_gpus_pool_to_what_the_host_can_hold_or_refuses():
     assert not roomy.why_no_mirror and "has memory to mirror" in auto.why_no_mirror
     forced = plan(MODEL, gpus(0.1), stages=2, kv_mirror="on")
     assert forced.kv_blocks < auto.kv_blocks == roomy.kv_blocks
-    assert max(map(forced.mirror_bytes, (0, 1))) <= 0.05 * GB
+    assert max(entry["mirror_bytes"] for entry in forced.describe()) <= 0.05 * GB
     with pytest.raises(CapacityError, match=r"kv_mirror is on, but node . has memory to mirror"):
         plan(MODEL, gpus(0.001), stages=2, kv_mirror="on")
