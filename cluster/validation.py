@@ -93,7 +93,8 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
-        self.buffer = re.sub(r"\B\u200b|\u200b\B", "", self.buffer)  # A space of no width.
+        # A space of no width is dropped from either end of a word.
+        self.buffer = re.sub(r"(?<![^\s:])\u200b+|\u200b+(?![^\s:\0])", "", self.buffer)
 
     def peek(self, index: int = 0) -> str:
         """Any space separates, as in text pasted from a page. Inside a value it stays as it is."""

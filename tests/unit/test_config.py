@@ -143,7 +143,7 @@ def test_any_space_separates_as_a_plain_one_does(tmp_path, space, encoding):
 
 
 @pytest.mark.parametrize(
-    "name", ["a\u00a0b", "新しい\u3000モデル", "a\u200bb", "'a:\u00a0b\u202f'"]
+    "name", ["a\u00a0b", "新しい\u3000モデル", "a/\u200bb", "'a:\u00a0b\u202f'"]
 )
 def test_an_odd_space_inside_a_value_is_kept(tmp_path, name):
     assert load(tmp_path, f"model: {name}\u200b").model.model == name.strip("'")
