@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,7 +94,7 @@ class WeightCache:
 
 def _stored(path: Path, arena: Arena, load: Load, is_paged: bool) -> Any:
     """None unless its file is there, and as it was written."""
-    with contextlib.suppress(OSError, _DamageError), path.open("rb", buffering=0) as file:
+    with contextlib.suppress(OSError, _DamageError), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         # Torch's mapping keeps no descriptor open, and a stage may have thousands.
         mapped = torch.from_file(str(path), False, size, dtype=torch.uint8) if is_paged else None
@@ -102,7 +102,9 @@ def _stored(path: Path, arena: Arena, load: Load, is_paged: bool) -> Any:
         def take(count: int) -> np.ndarray:
             if (start := file.tell()) + _padded(count) > size:
                 raise _DamageError
-            array = _read(file, arena.take(count)) if mapped is None else mapped.numpy()[start:]
+            array = arena.take(count) if mapped is None else mapped.numpy()[start:]
+            if mapped is None and file.readinto(array.data) < count:
+                raise _DamageError
             ending = _ending(path, start, array := array[:count])
             file.seek(start + count)
             if file.read(len(ending)) != ending:
@@ -120,15 +122,6 @@ def _ending(path: Path, start: int, array: np.ndarray) -> bytes:
     """What follows an array in its file."""
     seal = caches.seal(path, start.to_bytes(8), array.data)
     return seal.ljust(_padded(len(array)) - len(array), b"\0")
-
-
-def _read(file: BinaryIO, array: np.ndarray) -> np.ndarray:
-    rest = array.data
-    while rest:
-        if not (count := file.readinto(rest)):  # type: ignore[attr-defined]
-            raise _DamageError
-        rest = rest[count:]
-    return array
 
 
 def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
