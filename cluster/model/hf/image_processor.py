@@ -35,7 +35,12 @@ class ImageProcessor:
 
     def prepare(self, image: Image.Image) -> Prepared:
         """`image` is RGB. All but the `inputs` depends only on its size."""
-        return self._prepare(self._loaded, image)
+        loaded, options = self._loaded, {"return_text_replacement_offsets": True, "padding": False}
+        made = loaded(text=[self.placeholder], images=[[image]], **options)
+        [[found]], grid = made.pop("text_replacement_offsets"), made.get("image_grid_thw")
+        columns = 0 if grid is None else int(grid[0][2]) // loaded.image_processor.merge_size
+        tokens = list(made["input_ids"][0]).count(self._config.image_token_id)
+        return Prepared(found["replacement"], tokens, columns, dict(made))
 
     @cached_property
     def _loaded(self) -> Any:
@@ -61,14 +66,6 @@ class ImageProcessor:
         unchecked = {"check_argument_for_proper_class": lambda *_: None}
         return type(kind.__name__, (kind,), unchecked)(**given)
 
-    def _prepare(self, loaded: Any, image: Image.Image) -> Prepared:
-        options = {"return_text_replacement_offsets": True, "padding": False}
-        made = loaded(text=[self.placeholder], images=[[image]], **options)
-        [[found]], grid = made.pop("text_replacement_offsets"), made.get("image_grid_thw")
-        columns = 0 if grid is None else int(grid[0][2]) // loaded.image_processor.merge_size
-        tokens = list(made["input_ids"][0]).count(self._config.image_token_id)
-        return Prepared(found["replacement"], tokens, columns, dict(made))
-
 
 class _Pixtral(ImageProcessor):
     """Transformers' class for this needs torchvision, whose builds must match torch's."""
@@ -78,11 +75,11 @@ class _Pixtral(ImageProcessor):
     def _load(self, stored: dict[str, Any], for_images: Any) -> Any:
         return for_images
 
-    def _prepare(self, loaded: Any, image: Image.Image) -> Prepared:
+    def prepare(self, image: Image.Image) -> Prepared:
         side = self._config.vision_config.patch_size * self._config.spatial_merge_size
         if max(image.size) <= side:  # Transformers' encoder fails on an image of one token.
             image = image.resize((2 * side, 2 * side))
-        made = loaded([image], patch_size=side)
+        made = self._loaded([image], patch_size=side)
         rows, columns = (int(pixels) // side for pixels in made["image_sizes"][0])
         text = "[IMG_BREAK]".join([self.placeholder * columns] * rows) + "[IMG_END]"
         return Prepared(text, rows * columns, 0, dict(made))
