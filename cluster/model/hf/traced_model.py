@@ -53,7 +53,7 @@ class TracedModel:
                 self.model, self.layers, self.mixers, self.run, self.max_positions
             )
             # Parameter names must resolve to the real layers again.
-            vars(self._parent).pop(self._attribute, None)
+            vars(self.base).pop(self._attribute, None)
             self._find_traced_modules()
             self.shapes = [spec.shape if spec else None for spec in self.attention]
             families.check_rope(self.config, self.model)
@@ -82,14 +82,9 @@ class TracedModel:
         return other
 
     @property
-    def base(self) -> Any:
-        """The module that has the layers."""
-        return self._parent
-
-    @property
     def rotary(self) -> nn.Module | None:
         """The module that computes RoPE's cos and sin for all layers, if it has the usual name."""
-        return getattr(self._parent, "rotary_emb", None)
+        return getattr(self.base, "rotary_emb", None)
 
     def own_name(self, stored: str) -> str | None:
         """A stored tensor's name before Transformers' renamings, or None if it is not ours."""
@@ -99,7 +94,7 @@ class TracedModel:
         """Every module that the stage with these layers must fill, by name."""
         modules = dict(self.before) if start == 0 else {}
         for index in range(start, end):
-            modules.update(self.layers[index].named_modules(prefix=f"{self._path}.{index}"))
+            modules.update(self.layers[index].named_modules(prefix=self.layer_paths[index]))
         return modules | (self.after if end == len(self.layers) else {})
 
     def boundary(self, cut: int) -> dict[str, tuple[int, ...]]:
@@ -118,7 +113,7 @@ class TracedModel:
 
     def run(self, route: list[Any], **inputs: Any) -> Any:
         """The model's own `forward`, with `route` in place of its list of layers."""
-        vars(self._parent)[self._attribute] = route
+        vars(self.base)[self._attribute] = route
         return self.model(**inputs, use_cache=False, return_dict=True)
 
     def describe(self, dtype: str) -> ModelDescription:
@@ -158,7 +153,7 @@ class TracedModel:
         experts, spec = self.experts(index), self.attention[index]
         return LayerDescription(
             parameters=sum(
-                held(*named) for named in layer.named_parameters(f"{self._path}.{index}")
+                held(*named) for named in layer.named_parameters(self.layer_paths[index])
             ),
             attention=self.shapes[index],
             shares_kv=bool(spec and spec.kv_owner != index),
@@ -182,12 +177,13 @@ class TracedModel:
         outer = [name for name in lists if not any(name.startswith(f"{n}.") for n in lists)]
         if not outer:
             raise ModelError("it has no list of layers")
-        self._path = max(outer, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
+        path = max(outer, key=lambda name: sum(p.numel() for p in lists[name].parameters()))
         # Layers past the config's count are for multi-token prediction, and are never run.
         count = getattr(self.config, "num_hidden_layers", None)
-        self.layers: list[Any] = list(lists[self._path])[:count]
-        parent, _, self._attribute = self._path.rpartition(".")
-        self._parent = self.model.get_submodule(parent)
+        self.layers: list[Any] = list(lists[path])[:count]
+        self.layer_paths = [f"{path}.{index}" for index in range(len(self.layers))]
+        parent, _, self._attribute = path.rpartition(".")
+        self.base: Any = self.model.get_submodule(parent)  # The module that has the layers.
 
     def _find_traced_modules(self) -> None:
         trace, modules = self.trace, dict(self.model.named_modules())

@@ -18,16 +18,14 @@ def check_unplaced(traced_model: TracedModel, unplaced: Mapping[str, str]) -> No
 
     Checkpoints often hold old buffers, scales, encoders and MTP layers, which are rightly unread.
     """
-    model = traced_model.model
     for stored in filter(_OF_AN_ADAPTER.search, unplaced.values()):
         raise ModelError(f"the checkpoint has an adapter's tensor, {stored:.200}. {MERGE_IT}")
     if traced_model.family.is_multimodal:  # Its layers may have parts that only images use.
         return
-    layers = set(traced_model.layers)
-    paths = [f"{path}." for path, module in model.named_modules() if module in layers]
+    paths = [f"{path}." for path in traced_model.layer_paths]
     # A layer that borrows another's KV or index may have weights of its own stored all the same.
-    known = {name for layer in layers for name in layer.state_dict()}
-    expected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    known = {name for layer in traced_model.layers for name in layer.state_dict()}
+    expected = getattr(traced_model.model, "_keys_to_ignore_on_load_unexpected", None) or ()
     for name, stored in unplaced.items():
         if not name.endswith(".weight") or _OF_AN_EXPERT.search(name):
             continue
