@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM
 import serving
 from cluster import ConfigError, GenerationError, PipelineError, PipelineSchedule, RequestError
 from cluster.checkpoint.source import ModelSource
+from cluster.engine.speculation import ngram
+from cluster.engine.speculation.drafter import DraftToken
+from cluster.engine.speculation.policy import AcceptanceRates
 from cluster.messages import Sampling
 from cluster.model.loading.sharding import write_shards
 from cluster.model.sampler import sample
@@ -179,17 +182,32 @@ def test_a_multimodal_checkpoint_with_recurrent_state_under_preemption(tmp_path)
     ("family", "draft"),
     [("deepseek_v4", "ngram"), ("deepseek_v32", "mtp"), ("qwen3_5_text", "mtp")],
 )
-def test_each_kind_of_cache_with_a_draft_through_a_move_and_a_kill(tmp_path, family, draft):
+def test_each_kind_of_cache_with_a_draft_through_a_move_and_a_kill(
+    tmp_path, monkeypatch, family, draft
+):
+    def check_with_wrong_draft_tokens():
+        """Each leaves rows in the caches that must be overwritten."""
+        before = llm.describe()["draft"]
+        check(llm, model, PROMPTS)
+        for prompt in PROMPTS[1:3]:  # Alone, so that the stages have time for draft tokens.
+            check(llm, model, [prompt])
+        after = llm.describe()["draft"]
+        drafted, accepted = (after[n] - before[n] for n in ("drafted_tokens", "accepted_tokens"))
+        assert drafted > accepted
+
+    # A random model repeats little, and its draft tokens would soon be judged not worth sending.
+    match = ngram._after_longest_match
+    monkeypatch.setattr(ngram, "_after_longest_match", lambda text: match(text) or DraftToken(7, 1))
+    monkeypatch.setattr(AcceptanceRates, "of", lambda *_: 0.9)
     model = (save_with_mtp if draft == "mtp" else tiny.save_model)(tmp_path, family)
     with LLM(model, stages=2, draft=draft, max_num_batched_tokens=16) as llm:
-        check(llm, model, PROMPTS)
-        check(llm, model, PROMPTS)
+        check_with_wrong_draft_tokens()
         traffic = Traffic.through(llm, SHORT[:2])
         traffic.survives_move(lambda: repartition(llm, layers=[1, 3]))
+        check_with_wrong_draft_tokens()
         traffic.survives(1)
-        state = llm.describe()
-    assert state["prefix_cache_hits"] > 0
-    assert state["draft"]["drafted_tokens"] > 0 or draft == "ngram"
+        check_with_wrong_draft_tokens()
+        assert llm.describe()["prefix_cache_hits"] > 0
 
 
 @pytest.mark.slow
