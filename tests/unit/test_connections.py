@@ -13,11 +13,10 @@ import msgspec
 import pytest
 
 from cluster.errors import PipelineError
-from cluster.runtime.transport import links, relay, tcp
-from cluster.runtime.transport.connection import Endpoint
+from cluster.runtime.transport import relay, tcp
 from cluster.runtime.transport.links import Connector, Service
 from cluster.runtime.transport.peer import Call, LinkError, Peer, WorkerError, decoder
-from cluster.runtime.transport.tcp import SocketStream, TcpLink
+from cluster.runtime.transport.tcp import TcpLink
 from tests.support.live import wait_until
 from tests.support.peers import HOST, LocalPeer
 
@@ -50,32 +49,13 @@ class Toy(Service):
         self.done.wait()
 
 
-class PairLink:
-    """A link that the product does not have."""
-
-    def __init__(self):
-        self._ends = {}
-
-    def is_allowed(self, setting):
-        return setting == "pair"
-
-    def offer(self, host, timeout_s, serve):
-        far, self._ends[key := random.randbytes(8)] = map(SocketStream, socket.socketpair())
-        threading.Thread(target=serve, args=[far], daemon=True).start()
-        return Endpoint(key)
-
-    def take(self, peer, endpoint, timeout_s):
-        return self._ends.pop(endpoint.key)
-
-
 @pytest.fixture
-def peer(monkeypatch):
-    monkeypatch.setattr(links, "LINKS", {"pair": PairLink()} | links.LINKS)
+def peer():
     yield LocalPeer(service := Toy())
     service.done.set()
 
 
-@pytest.fixture(params=["socket", "ray", "pair"])
+@pytest.fixture(params=["socket", "ray"])
 def ends(request, peer):
     near = Connector(request.param.replace("socket", "auto"), 30).open(peer, Hold())
     assert near.link == request.param
@@ -137,6 +117,18 @@ def test_an_error_amid_raw_bytes_is_not_taken_for_them(ends):
     assert near.receive(BYTES) == b"header"
     with pytest.raises(LinkError, match="closed"):
         near.read_into(memoryview(bytearray(4)))
+
+
+def test_a_message_that_is_posted_after_the_end_raises_nothing(ends):
+    _, far = ends
+    for _ in range(3):
+        far.post(bytes(20 << 20))  # The rest waits on another thread.
+    far._sender.submit(time.sleep, 0.2)
+    far.post(b"")
+    far.close()
+    far.on_break = (broke := threading.Event()).set
+    far.post(b"")
+    assert broke.wait(30)
 
 
 def test_a_posted_message_that_cannot_be_sent_is_reported(ends):

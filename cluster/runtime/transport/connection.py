@@ -7,15 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec.msgpack import Decoder
 
 from cluster.errors import one_line
 from cluster.runtime.transport.peer import LinkError, Peer, WorkerError, encoder
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 _HEADER = struct.Struct("!?Q")  # Whether what follows is an error's text, and its length.
 _POLL_S = 0.1
@@ -79,20 +76,17 @@ class Connection:
         self._stream, self.link, self.on_bytes = stream, link, on_bytes
         self._timeout_s = timeout_s
         self.on_break: Callable[[], None] = ignore  # Called if a posted message cannot be sent.
-        self._reader = io.BufferedReader(_Raw(self._read_some))
+        self._reader = io.BufferedReader(_Raw(lambda into: self._move(stream.read_into, into)))
         self._is_patient, self._unread = False, bytearray()
-        self._sender = ThreadPoolExecutor(1, "send")
+        self._sender = ThreadPoolExecutor(1, "send")  # Its thread starts only if it is needed.
         self._backlog: Future[None] | None = None
 
     def post(self, message: object) -> None:
         """Never blocks: what the stream cannot take at once is sent from another thread."""
         rest = _framed(message)
         if not self._backlog or self._backlog.done():
-            try:
+            with contextlib.suppress(OSError):  # A lasting error comes again in the backlog.
                 rest = rest[self._stream.write(rest, 0) :]
-            except OSError:
-                self.on_break()
-                return
         if rest:
             self._backlog = self._sender.submit(self._write_backlog, rest)
 
@@ -131,7 +125,6 @@ class Connection:
 
     def close(self) -> None:
         self._stream.close()
-        self._sender.shutdown(wait=False)
 
     async def _next_bytes(self, size: int) -> bytearray:
         try:
@@ -143,24 +136,20 @@ class Connection:
         del self._unread[:size]
         return taken
 
-    def _read_some(self, buffer: memoryview) -> int:
-        return self._move(self._stream.read_into, buffer, self._is_patient)
-
-    def _write(self, rest: memoryview, is_patient: bool = False) -> None:
+    def _write(self, rest: memoryview) -> None:
         while rest:
-            rest = rest[self._move(self._stream.write, rest, is_patient) :]
+            rest = rest[self._move(self._stream.write, rest) :]
 
     def _write_backlog(self, rest: memoryview) -> None:
         try:
-            self._write(rest, is_patient=True)
-        except LinkError:
+            while rest:
+                rest = rest[self._stream.write(rest, None) :]
+        except OSError:
             self.on_break()
 
-    def _move(
-        self, move: Callable[[memoryview, float | None], int], data: memoryview, is_patient: bool
-    ) -> int:
+    def _move(self, move: Callable[[memoryview, float | None], int], data: memoryview) -> int:
         try:
-            if is_patient:
+            if self._is_patient:
                 return move(data, None)
             count = wait_for(partial(move, data), self._timeout_s, self.on_bytes)
         except OSError as error:
@@ -180,14 +169,10 @@ def wait_for(attempt: Callable[[float], _T], timeout_s: float, on_bytes: OnBytes
 
 
 class _Raw(io.RawIOBase):
+    """What `BufferedReader` needs. It takes a header and a small message in one system call."""
+
     def __init__(self, read_into: Callable[[memoryview], int]) -> None:
-        self._read_into = read_into
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        return self._read_into(memoryview(buffer))
+        vars(self).update(readinto=read_into, readable=lambda: True)
 
 
 def _framed(message: object) -> memoryview:
