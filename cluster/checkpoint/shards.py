@@ -6,12 +6,8 @@ from pathlib import Path
 
 from cluster.checkpoint.identity import META_FILE, MODEL_FILE
 from cluster.checkpoint.joined import JoinedTensor, Slice, form_of
-from cluster.checkpoint.meta import (
-    PipelineMeta,
-    present_ranks,
-    rank_name,
-    rank_names,
-)
+from cluster.checkpoint.meta import PipelineMeta, present_ranks, rank_name, rank_names
+from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.tensor_file import StoredTensor, read_header
 from cluster.disk.memo import Content, Version, verified
 from cluster.errors import ModelError
@@ -32,11 +28,11 @@ class Shards:
         self,
         folder: Path,
         meta: PipelineMeta,
-        on_verify: Callable[[str, int, int], None],
+        report: OnProgress,
         fetch: Callable[[str], Version | None] | None = None,
     ) -> None:
         """`fetch` finds a file that may not be in `folder` yet."""
-        self._folder, self.meta, self._on_verify, self._fetch = folder, meta, on_verify, fetch
+        self._folder, self.meta, self._report, self._fetch = folder, meta, report, fetch
         self._headers: dict[int, dict[str, StoredTensor]] = {}
 
     def tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
@@ -64,8 +60,8 @@ class Shards:
         found = self._fetch(filename) if self._fetch else Version(self._folder / filename)
         if found is None or not (path := found.path).is_file():
             return None
-        expected, on_progress = rank_files(self.meta)[filename], partial(self._on_verify, filename)
-        header = read_header(verified(path, expected, on_progress))
+        on_progress = partial(self._report, f"checking {filename}")
+        header = read_header(verified(path, rank_files(self.meta)[filename], on_progress))
         listed = {
             name: form_of(record.form, record.parts()[rank])
             for name, record in self.meta.tensors.items()

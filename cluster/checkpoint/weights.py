@@ -51,11 +51,8 @@ class Weights:
             # Imported here, so that an ordinary model loads on a machine without pydantic.
             from cluster.checkpoint import meta, shards
 
-            def on_verify(name: str, done: int, total: int) -> None:
-                report(f"checking {name}", done, total)
-
             if isinstance(found := meta.read_meta(folder), meta.PipelineMeta):
-                self._shards = shards.Shards(source.root, found, on_verify, self._access.whole)
+                self._shards = shards.Shards(source.root, found, report, self._access.whole)
                 return
         if (index := source.index()) is not None:
             self._files = index
@@ -81,8 +78,7 @@ class Weights:
         """Every tensor, of whatever type, with any that a file holds but the index omits."""
         for filename in sorted(set(self._files.values())):
             self._files = dict.fromkeys(self._header(filename), filename) | self._files
-        names = self._shards.meta.tensors if self._shards else self._files
-        return {name: self.form(name) for name in names}
+        return {name: self.form(name) for name in self.names()}
 
     def info(self, name: str) -> TensorInfo:
         dtype, shape = self.form(name)

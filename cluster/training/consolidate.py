@@ -37,7 +37,7 @@ def consolidate_checkpoint(
     with new_folder(out) as scratch:
         copy_companions(folder, scratch)
         if isinstance(meta, PipelineMeta):
-            shards = Shards(folder, meta, lambda name, *done: report(f"checking {name}", *done))
+            shards = Shards(folder, meta, report)
             for rank in range(meta.world_size):
                 shards.header(rank)  # Verify every file, even one whose tensors all have copies.
             files = {MODEL_FILE: {name: shards.tensor(name) for name in meta.tensors}}
