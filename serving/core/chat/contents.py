@@ -15,9 +15,9 @@ from serving.core.chat.image_parts import PART_BREAK, mark_of
 from serving.core.chat.notes import left_out, note_on
 from serving.core.documents import Document, DocumentReader, is_data_url
 from serving.core.images import CheckedImage, ImageReader, UnusableImage
+from serving.core.text.tokenizer import as_unicode, checked_unicode
 from serving.core.threads import checkpoint
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _DOCUMENT_URL = re.compile("data:(application/pdf|text/)", re.IGNORECASE)
 _IMAGE_URL = re.compile("data:image/(?!svg)", re.IGNORECASE)
 
@@ -46,9 +46,7 @@ def as_text(
     def texts(pieces: list[str | _Image], is_new: bool) -> Iterator[str]:
         for piece in pieces:
             if isinstance(piece, str):
-                if (whole := as_unicode(piece)) != piece and is_new:
-                    raise _refusal("the text holds half of a surrogate pair, so is not Unicode")
-                yield whole
+                yield checked_unicode(piece, "messages") if is_new else as_unicode(piece)
                 continue
             number, image = next(checked)
             if not isinstance(image, UnusableImage):
@@ -69,11 +67,6 @@ def as_text(
     return shown, images
 
 
-def as_unicode(text: str) -> str:
-    """JavaScript cuts a long result between the halves of a character. No tokenizer takes one."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
 def _newest(history: list[Message]) -> int | None:
     """Where a user has just spoken. Right after a result, agents pass on its files as a user."""
     turns = [(at, m["role"]) for at, m in enumerate(history) if m["role"] != "system"]
@@ -89,7 +82,7 @@ def _piece(part: Part, documents: DocumentReader, is_new: bool) -> str | _Image:
     if kind == "image_url":
         url = image.get("url") if isinstance(image := part.get(kind), Mapping) else image
         if not isinstance(url, str):
-            raise _refusal("an image_url should have a url")
+            raise RequestError("an image_url should have a url", "messages")
         return (
             _file({"file_data": url}, documents, is_new)
             if _DOCUMENT_URL.match(url)
@@ -98,7 +91,8 @@ def _piece(part: Part, documents: DocumentReader, is_new: bool) -> str | _Image:
     if kind == "file" and isinstance(file := part.get(kind), Mapping):
         return _file(file, documents, is_new)
     if is_new:
-        raise _refusal(f"only text, images and files can be sent, not a part of type {kind!r:.40}")
+        problem = f"only text, images and files can be sent, not a part of type {kind!r:.40}"
+        raise RequestError(problem, "messages")
     return note_on(part)
 
 
@@ -114,9 +108,5 @@ def _file(file: Part, documents: DocumentReader, is_new: bool) -> str | _Image:
     if not document.problem:
         return f"[The text of the {what}]\n{document.text}"
     if is_new:
-        raise _refusal(f"the {what} cannot be used: {document.problem}")
+        raise RequestError(f"the {what} cannot be used: {document.problem}", "messages")
     return left_out(f"The {what}", document.problem)
-
-
-def _refusal(problem: str) -> RequestError:
-    return RequestError(problem, "messages")

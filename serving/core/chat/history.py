@@ -1,7 +1,6 @@
 """Put a client's messages in the form that chat templates expect."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from cluster.errors import RequestError
 from serving.core.chat.formats import CallFormat
 from serving.core.chat.writer import as_json
 from serving.core.text.objects import ObjectReader
+from serving.core.text.tokenizer import as_unicode
 from serving.core.threads import checkpoint
 
 Message = dict[str, Any]
@@ -127,19 +127,10 @@ def _call(call: Any, objects: ObjectReader) -> dict[str, Any]:
         raise RequestError("each of tool_calls should have a function with a name", "messages")
     if len(function["name"]) > LONGEST_NAME:
         raise RequestError(f"a call's name may have {LONGEST_NAME} characters at most", "messages")
-    if (arguments := objects.read(written := function.get("arguments") or {})) is None:
-        # A call that `max_tokens` cut short is not JSON, but must not end the conversation.
-        arguments = {"unparsed_arguments": written}
-    elif isinstance(written, str) and "\\ud" in written.lower() and not _is_unicode(arguments):
+    arguments = objects.read(written := function.get("arguments") or {})
+    may_have_half = isinstance(written, str) and "\\ud" in written.lower()  # Of a surrogate pair.
+    # Neither that, nor a call that `max_tokens` cut short, may end the conversation.
+    if arguments is None or (may_have_half and as_unicode(text := as_json(arguments)) != text):
         arguments = {"unparsed_arguments": written}
     function = {"name": function["name"], "arguments": arguments}
     return call | {"type": "function", "function": function}
-
-
-def _is_unicode(value: Any) -> bool:
-    """A model may write the escape of half a surrogate pair, which no tokenizer takes."""
-    try:
-        json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeError:
-        return False
-    return True

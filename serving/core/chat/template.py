@@ -9,7 +9,7 @@ from cluster.engine_client import PromptImage
 from cluster.errors import ContextLengthError, RequestError
 from serving.core.chat.asides import asides_in, keeping_reasoning
 from serving.core.chat.calls import Calling
-from serving.core.chat.contents import as_text, as_unicode
+from serving.core.chat.contents import as_text
 from serving.core.chat.conventions import Conventions
 from serving.core.chat.folding import LABEL, History, outline_of, uncrowded, ways_to_fold
 from serving.core.chat.formats import Thinking
@@ -21,7 +21,7 @@ from serving.core.documents import DocumentReader, KnownPdfs
 from serving.core.images import CheckedImage, ImageReader
 from serving.core.options import Options
 from serving.core.text.deadline import TemplateTimeout, time_limit
-from serving.core.text.tokenizer import Tokenizer
+from serving.core.text.tokenizer import Tokenizer, as_unicode
 from serving.core.threads import HUGE, size_of
 
 _MOST_RENDER_S = 60

@@ -10,7 +10,6 @@ from llguidance import LLMatcher, LLTokenizer
 from cluster.engine_client import Grammar
 from cluster.errors import RequestError, one_line
 from serving.core.chat.calls import Calling
-from serving.core.chat.contents import as_unicode
 from serving.core.chat.formats import CallFormat, Thinking
 from serving.core.chat.writer import written_calls
 from serving.core.grammar.answer import constrains_calls, grammar_of
@@ -18,7 +17,7 @@ from serving.core.grammar.bounds import PARSER_LIMITS, on_deep_stack
 from serving.core.grammar.layouts import LayoutRules
 from serving.core.options import Options
 from serving.core.text.objects import as_object
-from serving.core.text.tokenizer import Tokenizer
+from serving.core.text.tokenizer import Tokenizer, as_unicode
 from serving.core.threads import in_thread
 
 _KEPT_GRAMMARS = 16

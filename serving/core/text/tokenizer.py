@@ -26,6 +26,17 @@ def characters(raw: bytes) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
+def as_unicode(text: str) -> str:
+    """JavaScript cuts a long result between the halves of a character. No tokenizer takes one."""
+    return text if text.isascii() else _SURROGATE.sub(REPLACEMENT, text)
+
+
+def checked_unicode(text: str, param: str | None = None) -> str:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise RequestError("the text holds half of a surrogate pair, so is not Unicode", param)
+    return text
+
+
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` replaces the model's own."""
@@ -58,8 +69,7 @@ class Tokenizer:
         self, text: str, add_special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
         """A text that is far too long, for `context` or for any use, is refused early."""
-        if not text.isascii() and _SURROGATE.search(text):
-            raise RequestError("the text holds half of a surrogate pair, so is not Unicode")
+        checked_unicode(text)
         if len(text) <= WINDOW:
             return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
