@@ -175,9 +175,9 @@ def explain(problems: Sequence[ErrorDetails]) -> RequestError:
 class Defaults(NamedTuple):
     eos_ids: frozenset[int]
     samples: bool
-    temperature: float
-    top_p: float
-    top_k: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
 
@@ -193,15 +193,8 @@ class Defaults(NamedTuple):
             given = Options.checked(**{k: stored.get(k) for k in _MODELS_OWN})
         except RequestError as error:
             raise ModelError(f"{folder / 'generation_config.json'}: {error}") from None
-        return cls(
-            frozenset(token for token in eos_ids if token is not None),
-            bool(stored.get("do_sample")),
-            1.0 if given.temperature is None else given.temperature,
-            given.top_p or 1.0,
-            given.top_k or 0,
-            given.min_p or 0.0,
-            given.repetition_penalty or 1.0,
-        )
+        known = frozenset(token for token in eos_ids if token is not None)
+        return cls(known, bool(stored.get("do_sample")), **given.model_dump(exclude_unset=True))
 
     def sampling(self, options: Options, choice: int) -> Sampling:
         return Sampling(
