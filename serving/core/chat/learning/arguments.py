@@ -87,8 +87,11 @@ def _tagged(show: Show, shown: str, text: Spelling, comma: str) -> Tagged:
         return other.removeprefix(start).removesuffix(end).replace(KEYS[0], KEY, 1)
 
     def spelling(value: Any, *forms: str) -> Spelling | None:
-        before, found, after = max((written(value).rpartition(one) for one in forms), key=_found)
-        return Spelling(before, after.replace(KEYS[0], KEY)) if found else None
+        for form in forms:
+            before, found, after = written(value).rpartition(form)
+            if found:
+                return Spelling(before, after.replace(KEYS[0], KEY))
+        return None
 
     if as_json(_AWKWARD) in written(_AWKWARD):
         plain = spelling(_NUMBER, str(_NUMBER)) or text
@@ -102,7 +105,3 @@ def _tagged(show: Show, shown: str, text: Spelling, comma: str) -> Tagged:
     left, _, right = text.before.partition(KEY)
     is_nested = left and nested.startswith(left) and nested.endswith(right)
     return Tagged(spellings, comma, item=nested[len(left) : -len(right)] if is_nested else "")
-
-
-def _found(parts: tuple[str, str, str]) -> bool:
-    return bool(parts[1])

@@ -1,7 +1,6 @@
 """The markers of reasoning, and any that frame the answer after it."""
 
 import re
-from itertools import takewhile
 
 from serving.core.chat.formats import Thinking
 from serving.core.chat.layout import MARKER, markers_in, pieces_of
@@ -25,7 +24,7 @@ def shown_thinking(probe: Probe) -> Thinking | None:
     if THOUGHT in answered and to_call.lstrip().startswith(to_answer.strip()):
         closer = to_answer.strip()
     elif THOUGHT in answered:
-        closer = _common_pieces(to_answer, to_call).strip() or to_answer.strip()
+        closer = common_start(to_answer, to_call, pieces_of).strip() or to_answer.strip()
     else:
         call_start = common_end(to_call, probe.calls([(NAMES[0], {})]).partition(NAMES[0])[0])
         closer = to_call.removesuffix(call_start).strip() or "".join(markers_in(to_call)[:1])
@@ -65,8 +64,3 @@ def stripped_thinking(probe: Probe, source: str) -> Thinking | None:
 
 def _prompts(probe: Probe) -> list[str]:
     return [probe.prompt(**thinking_switches(True)), probe.prompt(**thinking_switches(False))]
-
-
-def _common_pieces(one: str, other: str) -> str:
-    pairs = zip(pieces_of(one), pieces_of(other), strict=False)
-    return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
