@@ -8,6 +8,7 @@ from functools import partial
 import jsonschema
 import pytest
 
+from cluster.errors import RequestError
 from serving.core.chat.formats import Literals, Tagged
 from tests.support import tiny
 from tests.support.callers import (
@@ -35,6 +36,14 @@ def model(request, tmp_path_factory):
 
 def as_many_as_it_makes(model):
     return CALLS[: 1 if model.form.separator is None else 2]
+
+
+@pytest.mark.parametrize("keyword", ["$dynamicRef", "$recursiveRef"])
+def test_a_strict_tool_is_refused_if_an_argument_cannot_be_enforced(model, keyword):
+    parameters = {"type": "object", "properties": {"a": {keyword: "#"}}}
+    function = {"name": "f", "parameters": parameters, "strict": True}
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        model.matcher(tools=[{"function": function}])
 
 
 def test_rendered_calls_are_read_back_wherever_they_are_cut(model):

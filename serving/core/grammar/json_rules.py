@@ -21,6 +21,7 @@ from serving.core.grammar.subschemas import (
     DEFINITIONS,
     SCALAR,
     UNCOMMON,
+    are_patterns,
     resolved,
     standing_alone,
     with_each_part,
@@ -228,7 +229,7 @@ def _string_past_the_compiler(schema: Schema) -> str | None:
     keys, more = schema.keys() & CONSTRAINTS, schema.get("allOf", [])
     if not ("pattern" in keys and keys - {"pattern", "type"} and keys <= _OF_A_STRING):
         return None
-    if type(more) is not list or any(type(m) is not dict or m.keys() != {"pattern"} for m in more):
+    if not are_patterns(more):
         return None
     text = {key: value for key, value in schema.items() if key in keys} | {"type": "string"}
     if "Unable to determine" not in problem_with(text).partition("\n")[0]:

@@ -14,18 +14,12 @@ from serving.core.chat.layout import KEY
 from serving.core.chat.value_types import Schema, target, types_of
 from serving.core.chat.writer import as_json, written_literal
 from serving.core.grammar.layouts import LayoutRules
-from serving.core.grammar.subschemas import standing_alone
+from serving.core.grammar.subschemas import CONSTRAINTS, NUMERIC, are_patterns, standing_alone
 
 _RULED = {"type", "$ref", "anyOf", "const", "enum", "minLength", "maxLength", "pattern", "items"}
 _RULED |= {"minItems", "maxItems", "properties", "required", "additionalProperties"}
-_NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_UNRULED = {
-    "oneOf", "allOf", "not", "if", "then", "else", "format", "prefixItems", "additionalItems",
-    "contains", "uniqueItems", "unevaluatedItems", "patternProperties", "propertyNames",
-    "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas",
-    "unevaluatedProperties",
-}  # fmt: skip
-_CONSTRAINTS = _RULED | _NUMERIC | _UNRULED  # Any other keyword is an annotation.
+_CONSTRAINTS = CONSTRAINTS | {"then", "else"}  # Any other keyword is an annotation.
+_UNRULED = _CONSTRAINTS - _RULED - NUMERIC
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _MOST_IN_ANY_ORDER = 64  # The bits in a rule's parameter.
 _KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
@@ -129,15 +123,13 @@ class Notation:
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if values and isinstance(values, list) and len(keys - {"type"}) == 1:
             return list(map(self._constant, values))
-        more = schema.get("allOf")  # A look-ahead becomes several patterns.
-        if isinstance(more, list) and all(
-            isinstance(p, dict) and [*p] == ["pattern"] for p in more
-        ):
-            keys = keys - {"allOf"}
+        if are_patterns(schema.get("allOf")):
+            keys.remove("allOf")
         if values is not None or keys & (_UNRULED | {"$ref", "anyOf"}):
             return [self._json(schema)]
         named = schema.get("type", _ALL_TYPES)
-        return [self._typed(schema, str(one), types) for one in _as_list(named)]
+        kinds = named if isinstance(named, list) and named else [named]
+        return [self._typed(schema, str(kind), types) for kind in kinds]
 
     def _typed(self, schema: Schema, kind: str, types: frozenset[str]) -> str:
         syntax, own = self._syntax, schema | {"type": kind}
@@ -228,7 +220,3 @@ def _are_counts(least: Any, most: Any) -> bool:
     return (
         type(least) is int and least >= 0 and (most == "" or (type(most) is int and most >= least))
     )
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) and value else [value]

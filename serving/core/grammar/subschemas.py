@@ -19,10 +19,8 @@ UNCOMMON = {
     "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired",
     "dependentSchemas", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
-SCALAR = {
-    "minLength", "maxLength", "pattern", "format", "minimum", "maximum", "exclusiveMinimum",
-    "exclusiveMaximum", "multipleOf",
-}  # fmt: skip
+NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+SCALAR = {"minLength", "maxLength", "pattern", "format"} | NUMERIC
 CONSTRAINTS = BRANCHING | _SHAPING | UNCOMMON | SCALAR  # Any other is an annotation.
 
 
@@ -42,6 +40,11 @@ def with_each_part(schema: Schema, change: Callable[[Any], Any]) -> Schema:
 def resolved(schema: Any, root: Schema) -> Any:
     has_reference = isinstance(schema, dict) and "$ref" in schema
     return target(schema["$ref"], root) if has_reference else schema
+
+
+def are_patterns(parts: Any) -> bool:
+    """Whether an `allOf` holds only patterns, which is what a look-ahead becomes."""
+    return type(parts) is list and all(type(p) is dict and p.keys() == {"pattern"} for p in parts)
 
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:
