@@ -60,10 +60,7 @@ class EventStream(StreamingResponse):
     """Closes its source however it ends, which is what frees a request whose client left."""
 
     def __init__(
-        self,
-        events: Events,
-        keep_alive: Callable[[], bytes] = _comment,
-        on_close: Callable[[], object] = lambda: None,
+        self, events: Events, keep_alive: Callable[[], bytes], on_close: Callable[[], object]
     ) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, headers=headers, media_type="text/event-stream")

@@ -8,7 +8,6 @@ from typing import Any
 
 from cluster.errors import BatchError, PipelineError
 from serving.batch.conditions import Conditions
-from serving.batch.fingerprint import AS_STORED
 from serving.batch.lines import BadLine, Request, read_lines
 from serving.batch.output import ELSEWHERE, Output, opened
 
@@ -66,16 +65,12 @@ class Job:
 
 @contextlib.contextmanager
 def resumed(
-    source: Path,
-    target: Path,
-    prefix: str,
-    precision: str = AS_STORED,
-    conditions: Conditions | None = None,
+    source: Path, target: Path, prefix: str, precision: str, conditions: Conditions
 ) -> Iterator[Job]:
     """`prefix` is from `model_prefix`. Every check on `target` runs before it is modified."""
     next(read_lines(source), None)  # An input that cannot be read should leave no output.
     with contextlib.suppress(OSError):  # Opening it will say what is wrong.
         if target.samefile(source):
             raise BatchError(f"{target} is the input. {ELSEWHERE}")
-    with opened(target, prefix, precision, conditions or {}) as output:
+    with opened(target, prefix, precision, conditions) as output:
         yield Job(source, output)

@@ -12,7 +12,7 @@ import pytest
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import BatchError, PipelineError
-from serving.batch.fingerprint import model_prefix, precision_of
+from serving.batch.fingerprint import AS_STORED, model_prefix, precision_of
 from serving.batch.job import resumed
 from serving.cli.arguments import parse
 from serving.cli.commands import batch
@@ -40,7 +40,7 @@ class Files:
     def run(self, reply=None, prefix=PREFIX, window=1, **settings):
         self.asked.clear()
         precision = precision_of(load_settings("m", **settings).model)
-        with resumed(self.source, self.target, prefix, precision) as job:
+        with resumed(self.source, self.target, prefix, precision, {}) as job:
             asyncio.run(job.run(reply or self.echo, window, lambda _: None))
         assert job.done == job.total
         return self.rows()
@@ -172,7 +172,7 @@ def test_the_input_is_never_the_output(files):
 
 
 def test_two_runs_cannot_share_an_output(files):
-    with resumed(files.source, files.target, PREFIX):
+    with resumed(files.source, files.target, PREFIX, AS_STORED, {}):
         files.assert_refused("another run is writing")
     assert len(files.run()) == 6
 

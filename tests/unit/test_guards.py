@@ -43,6 +43,10 @@ class Recovering(Pipeline):
         await asyncio.Event().wait()
 
 
+def as_stream(events):
+    return EventStream(events, lambda: b": keep-alive\n\n", lambda: None)
+
+
 def application(**given):
     description = SimpleNamespace(vocab_size=300, max_positions=64, has_state=False)
     settings = load_settings("m", **given)
@@ -236,7 +240,7 @@ async def test_a_client_that_stops_reading_is_dropped(streamed, caplog):
 
     @app.post("/flood")
     async def flood():
-        return EventStream(endless()) if streamed else Response(b"x" * 50_000_000)
+        return as_stream(endless()) if streamed else Response(b"x" * 50_000_000)
 
     async with listening(app) as address:
         reader, writer = await asyncio.open_connection(*address)
@@ -254,7 +258,7 @@ async def test_a_slow_answer_is_no_stall_and_a_large_one_comes_whole():
             await asyncio.sleep(0.05)
             yield content
 
-    app.get("/slow")(lambda: EventStream(slowly()))
+    app.get("/slow")(lambda: as_stream(slowly()))
     app.get("/large")(lambda: Response(content))
     assert (await client(app).get("/slow")).content == content * 2
     assert (await client(app).get("/large")).content == content

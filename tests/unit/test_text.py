@@ -47,7 +47,7 @@ def real():
 
 
 def streamed(tokenizer, tokens, stops=(), keep_stop=False):
-    detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop), []
+    detokenizer, pieces = Detokenizer(tokenizer, stops, keep_stop, 0, tokenizer.special_ids), []
     for token in tokens:
         pieces.append(detokenizer.add(token))
         if detokenizer.stopped:

@@ -13,15 +13,15 @@ class Detokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        stops: Sequence[str] = (),
-        keep_stop: bool = False,
-        min_tokens: int = 0,
-        hidden_ids: frozenset[int] | None = None,
+        stops: Sequence[str],
+        keep_stop: bool,
+        min_tokens: int,
+        hidden_ids: frozenset[int],
     ) -> None:
-        """Stops are ignored for the first `min_tokens`. `hidden_ids` defaults to special tokens."""
+        """Stops are ignored for the first `min_tokens`."""
         self.stopped: str | None = None  # The stop string that matched.
         self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
-        self._hidden_ids = tokenizer.special_ids if hidden_ids is None else hidden_ids
+        self._hidden_ids = hidden_ids
         self._too_soon = min_tokens + 1  # Counts down to the first token that may stop.
         self._pending: list[int] = []
         self._passed = 0  # Complete characters of the pending tokens that were already emitted.

@@ -61,10 +61,8 @@ def test_a_text_comes_back_whole_and_a_token_at_a_time(tmp_path, name):
     for _ in range(100):
         text = "".join(draw.choices([*TEXT, "<｜User｜>", "<é>", "<0x0A>", " ."], k=20))
         ids = tokenizer.encode(text, add_special_tokens=False)
-        stream, space = (
-            Detokenizer(tokenizer, hidden_ids=frozenset()),
-            " " * (name == "sentencepiece"),
-        )
+        stream = Detokenizer(tokenizer, (), False, 0, frozenset())
+        space = " " * (name == "sentencepiece")
         assert tokenizer.decode_whole(ids) == text
         assert "".join(map(stream.add, ids)) + stream.finish() == space + text
         assert b"".join(map(tokenizer.token_bytes, ids)) == (space + text).encode()
@@ -73,7 +71,8 @@ def test_a_text_comes_back_whole_and_a_token_at_a_time(tmp_path, name):
 def test_only_control_tokens_are_hidden_and_an_unused_one_has_no_text(tmp_path):
     tokenizer, vocabulary = case("special tokens", tmp_path)
     ids = [vocabulary.ids[text] for text in ("<｜User｜>", "<é>", "[PAD9]")]
-    assert "".join(map(Detokenizer(tokenizer).add, ids)) == "<｜User｜>"
+    stream = Detokenizer(tokenizer, (), False, 0, tokenizer.special_ids)
+    assert "".join(map(stream.add, ids)) == "<｜User｜>"
     assert tokenizer.decode(ids) == "<｜User｜><é>"
 
 
