@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from cluster.errors import RequestError
+from serving.api.openai.answers import check_model
 from serving.api.openai.requests import MOST_MESSAGES, Body, template_variables
 from serving.core.blocks import Answer, Change
 from serving.core.generation import Chat, Generator
@@ -63,6 +64,7 @@ async def prepare_answer(
     generator: Generator, body: AgentBody, max_tokens: int | None, size: int
 ) -> Answer:
     """Agents ask for far more tokens than a context may have left, so that is no error."""
+    check_model(generator.settings, body.model)
     chat, options = await in_thread(size, body.as_chat)
     generation = await generator.prepare([chat], options)
     if max_tokens is not None:

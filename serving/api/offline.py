@@ -6,7 +6,7 @@ import pydantic
 from starlette.exceptions import HTTPException
 
 from cluster.errors import RequestError
-from serving.api.openai.answers import check_model, prepare_reply
+from serving.api.openai.answers import prepare_reply
 from serving.api.openai.errors import status_and_body
 from serving.api.openai.requests import ChatBody, CompletionBody, GenerationBody
 from serving.api.responses.replies import Reply
@@ -36,7 +36,6 @@ async def whole_reply(
             raise RequestError("this request is answered whole, so cannot be streamed", "stream")
         if isinstance(parsed, GenerationBody):
             return 200, await (await prepare_reply(generator, parsed)).whole()
-        check_model(generator.settings, parsed.model)
         return 200, await (await Reply(generator, parsed).prepare(size=0)).whole()
     except Exception as error:
         return status_and_body(error)

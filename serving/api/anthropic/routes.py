@@ -19,10 +19,8 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/v1/messages")
     async def messages(body: MessagesBody, request: Request) -> Response:
-        check_model(settings, body.model)
-        size = len(await request.body())
-
         async def prepare() -> Reply:
+            size = len(await request.body())
             answer = await prepare_answer(generator, body, body.max_tokens, size)
             return Reply(answer, settings.name, body.max_tokens)
 

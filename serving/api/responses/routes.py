@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request, Response
 
 from serving.api.encoding import JsonResponse
-from serving.api.openai.answers import check_model
 from serving.api.parsing import JsonRoute
 from serving.api.responses.replies import Reply
 from serving.api.responses.requests import ResponsesBody
@@ -16,7 +15,6 @@ def router(generator: Generator) -> APIRouter:
 
     @routes.post("/v1/responses")
     async def responses(body: ResponsesBody, request: Request) -> Response:
-        check_model(generator.settings, body.model)
         reply = Reply(generator, body)
         preparing = reply.prepare(len(await request.body()))
         if body.stream:
