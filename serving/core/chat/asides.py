@@ -8,8 +8,7 @@ template it goes at the end of the result beside it.
 import re
 from collections.abc import Callable
 
-from serving.core.chat.folding import History
-from serving.core.chat.history import REASONING_KEYS, Message, Part
+from serving.core.chat.history import REASONING_KEYS, History, Message, Part
 
 _TAGGED = re.compile(r"\s*<[A-Za-z][\w-]*[\s>]")
 _CLOSED = re.compile(r"</[A-Za-z][\w-]*>$")

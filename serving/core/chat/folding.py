@@ -12,18 +12,13 @@ from functools import partial, reduce
 from typing import Any
 
 from serving.core.chat.formats import CallFormat
-from serving.core.chat.history import REASONING_KEYS, Message
+from serving.core.chat.history import REASONING_KEYS, History, Message
 from serving.core.chat.writer import as_json, written_calls
 
-History = list[Message]
 Fold = Callable[[History], History]
 
 LABEL = re.compile(r"zq\d+zq")
 MOST_CALLS_A_TURN = 256
-
-
-def entries_in(history: History) -> int:
-    return sum(1 + len(message.get("tool_calls", ())) for message in history)
 
 
 def uncrowded(form: CallFormat, history: History) -> History:

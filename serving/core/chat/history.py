@@ -1,7 +1,7 @@
 """Put a client's messages in the form that chat templates expect."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cluster.errors import RequestError
@@ -12,6 +12,8 @@ from serving.core.text.tokenizer import as_unicode
 from serving.core.threads import checkpoint
 
 Message = dict[str, Any]
+History = list[Message]
+Render = Callable[[History, Mapping[str, Any]], str]  # Takes the template's variables too.
 Part = Mapping[str, object]
 
 # Templates differ in which they read.

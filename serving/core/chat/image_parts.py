@@ -2,14 +2,12 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from cluster.errors import RequestError
-
-Messages = list[dict[str, Any]]
-Render = Callable[[Messages, Mapping[str, Any]], str]
+from serving.core.chat.history import History, Render
 
 _EDGE = f"\0{secrets.token_hex(8)}\0"
 _MARK = re.compile(f"{_EDGE}([0-9]*){_EDGE}")
@@ -23,7 +21,7 @@ def mark_of(index: int) -> str:
 
 def render_with_images(
     render: Render,
-    history: Messages,
+    history: History,
     variables: Mapping[str, Any],
     tokens: Sequence[str],
     texts: Sequence[str],

@@ -11,9 +11,9 @@ from serving.core.chat.asides import asides_in, keeping_reasoning
 from serving.core.chat.calls import Calling
 from serving.core.chat.contents import as_text
 from serving.core.chat.conventions import Conventions
-from serving.core.chat.folding import LABEL, History, outline_of, uncrowded, ways_to_fold
+from serving.core.chat.folding import LABEL, outline_of, uncrowded, ways_to_fold
 from serving.core.chat.formats import Thinking
-from serving.core.chat.history import normalized
+from serving.core.chat.history import History, normalized
 from serving.core.chat.image_parts import render_with_images, spelt_out
 from serving.core.chat.variables import PROBE, check_size, variables_for
 from serving.core.chat.writer import written_tools

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import get_args
 
 from cluster.errors import RequestError
-from serving.core.chat.folding import History, entries_in
-from serving.core.chat.image_parts import Render
+from serving.core.chat.history import History, Render
 from serving.core.options import Effort
 
 PROBE = [{"role": "user", "content": "?"}]
@@ -40,6 +39,7 @@ def variables_for(
 
 def check_size(given: Mapping[str, object], history: History) -> None:
     """A template may write a variable, such as `eos_token`, for every message or call."""
-    if len(repr(given)) * entries_in(history) > MOST_REPEATED:
+    entries = sum(1 + len(message.get("tool_calls", ())) for message in history)
+    if len(repr(given)) * entries > MOST_REPEATED:
         problem = f"their characters, times the messages and calls, may be {MOST_REPEATED} at most"
         raise RequestError(f"chat_template_kwargs: {problem}", "chat_template_kwargs")

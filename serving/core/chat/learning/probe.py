@@ -1,17 +1,16 @@
 """Render an assistant's turn whose every part is a label, to see what a template puts around it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cluster.errors import RequestError
-from serving.core.chat.history import REASONING_KEYS, Message
+from serving.core.chat.history import REASONING_KEYS, Message, Render
 from serving.core.chat.layout import MARKER, WORD
 from serving.core.chat.learning.affixes import common_start
 from serving.core.chat.variables import thinking_switches
 from serving.core.chat.writer import as_json
 
-Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 Call = tuple[str, dict[str, Any]]
 
 # In alphabetical order where there are two, since some templates sort them.
