@@ -3,18 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from cluster.engine.prefix_cache import Entry, PrefixCache
+from cluster.engine.prefix_cache import PrefixCache
 
 
 class BlockPool:
     """It counts each block's holders. Nothing may write to a block that `is_shared`."""
 
     def __init__(
-        self,
-        total: int,
-        held: Iterable[int] = (),
-        cached: int = 0,
-        entries: Mapping[bytes, Entry] | None = None,
+        self, total: int, held: Iterable[int], cached: int, entries: Mapping[bytes, int]
     ) -> None:
         """`held` has a block once for each holder. Up to `cached` free ones stay cached.
 
@@ -22,10 +18,10 @@ class BlockPool:
         """
         self._holders = Counter(held)
         self.total, self.prefixes = total, PrefixCache(cached)
-        for block_hash, entry in (entries or {}).items():
-            self.prefixes.add(block_hash, entry)
-            if entry.block not in self._holders:
-                self.prefixes.make_idle(entry.block, True)
+        for block_hash, block in entries.items():
+            self.prefixes.add(block_hash, block)
+            if block not in self._holders:
+                self.prefixes.make_idle(block, True)
         # A stack: reusing the same few blocks leaves the rest of the pool's memory untouched.
         used = self._holders.keys() | self.prefixes.idle.keys()
         self._unused = [block for block in reversed(range(total)) if block not in used]

@@ -3,10 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import TypedDict
 
 from cluster.engine_client import PromptImage
 from cluster.messages import BLOCK_TOKENS, ChunkImage, runs_of
+
+
+class ImageFields(TypedDict, total=False):
+    images: tuple[ChunkImage, ...]
+    rope_shift: int
+    rope_axes: list[list[int]]
 
 
 class PromptImages:
@@ -41,7 +47,7 @@ class PromptImages:
                 room -= image.cost
         return end
 
-    def chunk_fields(self, start: int, end: int) -> dict[str, Any]:
+    def chunk_fields(self, start: int, end: int) -> ImageFields:
         index = first_index = bisect_left(self._ends, start + 1)
         shift, carried = self._shifts[index], []
         while index < len(self._images) and (image := self._images[index]).positions[0] < end:

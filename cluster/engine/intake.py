@@ -7,7 +7,7 @@ from cluster.engine.request import Output, PromptScores, Request
 from cluster.engine_client import Steering, Submission, TokenOutput
 
 
-def request_for(asked: Submission, constraint: Constraint | None) -> Request:
+def request_for(asked: Submission, constraint: Constraint | None, kv_scope: bytes) -> Request:
     tokens, length = [*asked.prompt, *asked.answered], len(asked.prompt)
     request = Request(tokens, asked.max_length, asked.sampling, asked.stop_ids)
     request.id, request.priority = asked.id, asked.priority
@@ -18,7 +18,7 @@ def request_for(asked: Submission, constraint: Constraint | None) -> Request:
         request.scores = PromptScores(length, asked.prompt_logprobs)
     request.images = PromptImages(asked.images) if asked.images else None
     digests = request.images.digests_by_block() if request.images else None
-    request.block_hashes = BlockHashes(asked.cache_salt, digests)
+    request.block_hashes = BlockHashes(asked.cache_salt, digests).under(kv_scope)
     return request
 
 

@@ -4,8 +4,8 @@ A request can resume from a cached prefix only where the window pool still has t
 it, and a snapshot has the state. Keeping those everywhere would cost more than the KV, so they are
 kept at checkpoints: the block boundaries from which another request is likely to go on.
 
-A recovery resumes a request in the same way, from blocks that the mirrors have too. So a request
-pins up to three restore points: the last that was mirrored, the next, and the newest.
+A recovery resumes a request in the same way, from blocks that other stores have too. So a request
+pins up to three restore points: the last that was copied, the next, and the newest.
 """
 
 from bisect import bisect_left
@@ -13,21 +13,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import TypedDict
 
 from cluster.cache_spec import PoolSpec
 from cluster.engine.block_pool import BlockPool
-from cluster.engine.mirror_index import MirrorIndex
-from cluster.engine.prefix_cache import Entry
-from cluster.kv_messages import Pool
+from cluster.engine.copy_index import CopyIndex
+from cluster.kv_messages import Key, Pool
 from cluster.messages import BLOCK_TOKENS, blocks_for
 
 # Tokens before a prompt's end. It may come again whole, without its generation prompt in the next
 # turn, or with another question.
 _CHECKPOINT_DISTANCES = 1, 16, 256
 
-Key = tuple[Pool, bytes]  # Of a cached block.
 Has = Callable[[Pool, bytes], bool]
+
+
+class Placement(TypedDict, total=False):
+    """The fields of a `Chunk` that say where its KV and state go."""
+
+    blocks: list[int]
+    window_blocks: list[int]
+    slot: int
+    from_slot: int | None
 
 
 @dataclass(eq=False)
@@ -71,18 +78,18 @@ class KVCacheManager:
         spec: PoolSpec,
         allocations: Sequence[Allocation] = (),
         cached: int = 0,
-        entries: Sequence[Mapping[bytes, Entry]] = ({},) * len(Pool),
-        mirrors: MirrorIndex | None = None,
+        entries: Sequence[Mapping[bytes, int]] = ({},) * len(Pool),
+        copies: CopyIndex | None = None,
     ) -> None:
         """It takes over `allocations`, and `entries` by pool. `cached` unused blocks keep KV."""
-        self.spec, self.cached, self.mirrors = spec, cached, mirrors or MirrorIndex()
+        self.spec, self.cached, self.copies = spec, cached, copies or CopyIndex()
         most_idle = cached, cached, cached and spec.state_slots
         self.pools = [
             BlockPool(total, (b for a in allocations for b in a.held[pool]), most, entries[pool])
             for pool, total, most in zip(Pool, spec.sizes(blocks), most_idle, strict=True)
         ]
         self.main, self.window, self.states = self.pools
-        self.mirrors.follow([pool.prefixes for pool in self.pools])
+        self.copies.follow([pool.prefixes for pool in self.pools])
         self.returning = 0  # Allocations that are released, but that a batch in flight still uses.
 
     def has_room_for(self, tokens: int, block_hashes: Sequence[bytes] = ()) -> bool:
@@ -142,11 +149,11 @@ class KVCacheManager:
 
     def place(
         self, allocation: Allocation, start: int, end: int, is_draft: bool = False
-    ) -> dict[str, Any]:
-        """The fields of a `Chunk` that say where its KV and state go. It counts as sent."""
+    ) -> Placement:
+        """The chunk counts as sent."""
         allocation.batches += 1
         count, table, states = blocks_for(end), allocation.window_blocks, allocation.states
-        fields: dict[str, Any] = {"blocks": allocation.blocks[:count]}
+        fields: Placement = {"blocks": allocation.blocks[:count]}
         if self.spec.window:
             table += [self.window.take() for _ in range(count - len(table))]
             fields["window_blocks"] = table[:count]
@@ -201,12 +208,8 @@ class KVCacheManager:
             count = missing
         return count
 
-    def mirrored(self, block_hashes: Sequence[bytes]) -> int:
-        """About how many leading blocks would outlast the loss of any stage."""
-
-        def has(pool: Pool, block_hash: bytes) -> bool:
-            return self.has(pool, block_hash) and not self.mirrors.lacks(pool, block_hash)
-
+    def copied(self, block_hashes: Sequence[bytes], has: Has) -> int:
+        """About how many leading blocks a request could resume from, in a store that `has` them."""
         matched = bisect_left(block_hashes, True, key=lambda one: not has(Pool.MAIN, one))
         return self.resumable(block_hashes, has, matched)
 
@@ -247,7 +250,8 @@ class KVCacheManager:
         """False if another request computed the same block first. That one's is kept."""
         prefixes = self.pools[pool].prefixes
         if not prefixes.has(block_hash):
-            prefixes.add(block_hash, Entry(block, self.mirrors.new_serial(pool, block_hash)))
+            prefixes.add(block_hash, block)
+            self.copies.added(pool, block_hash)
         return block in prefixes
 
     def _pin_restore_point(self, allocation: Allocation, block_hashes: Sequence[bytes]) -> None:
@@ -258,8 +262,8 @@ class KVCacheManager:
         for pool, block_hash in points[-1]:
             self.pools[pool].prefixes.pin(block_hash)
         whole = [point for point in points if all(self.has(*key) for key in point)]
-        lacking = [any(self.mirrors.lacks(*key) for key in point) for point in whole]
-        first = max((index for index, lacks in enumerate(lacking) if not lacks), default=0)
+        copied = [all(self.copies.has(self.copies.shards, *key) for key in keys) for keys in whole]
+        first = max((index for index, is_copied in enumerate(copied) if is_copied), default=0)
         allocation.restore_points = whole[first : first + 2] + whole[first + 2 :][-1:]
         for point in points:
             if point not in allocation.restore_points:

@@ -1,27 +1,26 @@
 """Choose the KV that the next chain takes over, and give it ids in that chain's pools."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from cluster.engine.kv_cache import Allocation, KVCacheManager
-from cluster.engine.prefix_cache import Entry
+from cluster.engine.kv_cache import Allocation, Has, KVCacheManager
+from cluster.engine.request import Request, rank
 from cluster.kv_messages import KeptBlocks, KVManifest, Pool
-
-IsAvailable = Callable[[Pool, int], bool]  # Whether a block of the old pool can still be read.
 
 
 def choose(
     kv: KVCacheManager,
+    running: Sequence[Request],
+    waiting: Sequence[Request],
+    has: Has,
     blocks: int,
-    running: Sequence[Allocation],
-    waiting: Sequence[Sequence[bytes]],
     most_blocks: int,
     most_idle: int,
-    is_available: IsAvailable,
 ) -> KVManifest:
-    """For a main pool of `blocks`, of which `most_blocks` may be filled.
+    """What a pool of `blocks` should take over, up to `most_blocks`. No batch may be in flight.
 
-    First come the `running` allocations, then the prefixes from which `waiting` requests resume,
-    and then up to `most_idle` blocks of the prefix cache, the most recently used first.
+    First come the `running` requests' blocks, then the prefixes from which `waiting` ones resume,
+    and then up to `most_idle` blocks of the prefix cache, the most recently used first. `has` says
+    what the stores can still give, and is asked about a block that is not cached by an empty hash.
     """
     room, chosen = kv.spec.sizes(min(blocks, most_blocks)), [dict[int, None]() for _ in Pool]
 
@@ -34,46 +33,40 @@ def choose(
             chosen[pool].update(dict.fromkeys(new[pool]))
         return True
 
-    def has(pool: Pool, block_hash: bytes) -> bool:
-        entry = kv.pools[pool].prefixes.entries.get(block_hash)
-        return bool(entry and is_available(pool, entry.block))
+    def is_available(pool: Pool, block: int) -> bool:
+        return has(pool, kv.pools[pool].prefixes.hash_of(block))
 
-    for allocation in running:
+    for allocation in (request.allocation for request in sorted(running, key=rank)):
         is_whole = all(is_available(pool, b) for pool in Pool for b in allocation.held[pool])
         if not (is_whole and take(allocation.held)):
             break
-    for hashes in waiting:
-        count, wanted = kv.resumable(hashes, has), [list[int]() for _ in Pool]
+    for hashes in (request.reusable() for request in waiting if request.attempt):
+        count = kv.resumable(hashes, lambda *key: kv.has(*key) and has(*key))
+        wanted = [list[int]() for _ in Pool]
         main = [(Pool.MAIN, block_hash) for block_hash in hashes[:count]]
         for pool, block_hash in main + kv.restore_point(hashes, count):
-            wanted[pool].append(kv.pools[pool].prefixes.entries[block_hash].block)
+            wanted[pool].append(kv.pools[pool].prefixes.entries[block_hash])
         take(wanted)
     for pool, own in zip(Pool, kv.pools, strict=True):
         idle = (*own.prefixes.pinned_idle, *reversed(own.prefixes.idle))
         rest = [block for block in idle if block not in chosen[pool] and is_available(pool, block)]
-        chosen[pool].update(dict.fromkeys(rest[: min(most_idle, room[pool] - len(chosen[pool]))]))
+        count = min(most_idle, kv.cached, room[pool] - len(chosen[pool]))
+        chosen[pool].update(dict.fromkeys(rest[:count]))
     sizes = kv.spec.sizes(blocks)
     return tuple(_numbered(kv, pool, chosen[pool], sizes[pool]) for pool in Pool)
 
 
 def _numbered(kv: KVCacheManager, pool: Pool, old: dict[int, None], size: int) -> KeptBlocks:
     prefixes, free = kv.pools[pool].prefixes, (block for block in range(size) if block not in old)
-    return KeptBlocks(
-        list(old),
-        [block if block < size else next(free) for block in old],
-        [prefixes.entries[prefixes.hash_of(b)].serial if b in prefixes else 0 for b in old],
-    )
+    new = [block if block < size else next(free) for block in old]
+    return KeptBlocks(list(old), new, list(map(prefixes.hash_of, old)))
 
 
-def kept_entries(kv: KVCacheManager, manifest: KVManifest) -> list[dict[bytes, Entry]]:
+def kept_entries(kv: KVCacheManager, manifest: KVManifest) -> list[dict[bytes, int]]:
     """Of the prefix cache, by pool, with their new ids. The least wanted come first."""
     return [
-        {
-            pool.prefixes.hash_of(old): Entry(new, serial)
-            for old, new, serial in reversed(list(zip(*kept, strict=True)))
-            if old in pool.prefixes
-        }
-        for pool, kept in zip(kv.pools, manifest, strict=True)
+        {one: at for one, at in zip(hashes[::-1], new[::-1], strict=True) if kv.has(pool, one)}
+        for pool, (_, new, hashes) in zip(Pool, manifest, strict=True)
     ]
 
 

@@ -4,7 +4,6 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from cluster.messages import BLOCK_TOKENS
 
@@ -17,10 +16,10 @@ class BlockHashes:
         self._images = images or {}
         self._chain = [hashlib.sha256(salt.encode(errors="surrogatepass")).digest()]
 
-    def private(self, number: int) -> "BlockHashes":
-        """Hashes that only the request with this number has."""
+    def under(self, scope: bytes) -> "BlockHashes":
+        """Hashes that are found only in that scope, such as one model's or one request's."""
         own = BlockHashes(images=self._images)
-        own._chain = [number.to_bytes(32)]
+        own._chain = [hashlib.sha256(scope + self._chain[0]).digest()]
         return own
 
     def within(self, tokens: Sequence[int], position: int) -> list[bytes]:
@@ -33,13 +32,6 @@ class BlockHashes:
         return self._chain[1 : count + 1]
 
 
-class Entry(NamedTuple):
-    """A cached block. Its serial is never used again, and stays with it from chain to chain."""
-
-    block: int
-    serial: int
-
-
 class PrefixCache:
     """A block that no request holds is idle: it counts as free, and is the last to be taken.
 
@@ -48,31 +40,32 @@ class PrefixCache:
 
     def __init__(self, most_idle: float) -> None:
         self.most_idle = most_idle
-        self.entries: dict[bytes, Entry] = {}
+        self.entries: dict[bytes, int] = {}  # Each block's id, by its hash.
         self.idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.pins = Counter[bytes]()
         self.pinned_idle: dict[int, bool] = {}  # With whether each is promising.
-        self.on_evict: Callable[[int], None] = lambda serial: None
+        self.on_evict: Callable[[bytes], None] = lambda block_hash: None
         self._hashes: dict[int, bytes] = {}
 
     def __contains__(self, block: int) -> bool:
         return block in self._hashes
 
-    def add(self, block_hash: bytes, entry: Entry) -> None:
-        self.entries[block_hash], self._hashes[entry.block] = entry, block_hash
+    def add(self, block_hash: bytes, block: int) -> None:
+        self.entries[block_hash], self._hashes[block] = block, block_hash
 
     def has(self, block_hash: bytes) -> bool:
         return block_hash in self.entries
 
     def hash_of(self, block: int) -> bytes:
-        return self._hashes[block]
+        """Empty if it is not cached."""
+        return self._hashes.get(block, b"")
 
     def is_held(self, block_hash: bytes) -> bool:
-        entry = self.entries.get(block_hash)
-        return bool(entry and entry.block not in self.idle and entry.block not in self.pinned_idle)
+        block = self.entries.get(block_hash)
+        return block is not None and block not in self.idle and block not in self.pinned_idle
 
     def claim(self, block_hash: bytes) -> int:
-        self.idle.pop(block := self.entries[block_hash].block, None)
+        self.idle.pop(block := self.entries[block_hash], None)
         self.pinned_idle.pop(block, None)
         return block
 
@@ -90,18 +83,18 @@ class PrefixCache:
 
     def pin(self, block_hash: bytes) -> None:
         self.pins[block_hash] += 1
-        if (entry := self.entries.get(block_hash)) and entry.block in self.idle:
+        if self.entries.get(block_hash) in self.idle:
             self.make_idle(self.claim(block_hash), True)
 
     def unpin(self, block_hash: bytes) -> None:
         self.pins[block_hash] -= 1
         if not self.pins[block_hash]:
             del self.pins[block_hash]
-            if (entry := self.entries.get(block_hash)) and entry.block in self.pinned_idle:
-                self.make_idle(entry.block, self.pinned_idle.pop(entry.block))
+            if (block := self.entries.get(block_hash, -1)) in self.pinned_idle:
+                self.make_idle(block, self.pinned_idle.pop(block))
 
     def evict(self) -> int:
         block = self.claim(block_hash := self._hashes[next(iter(self.idle or self.pinned_idle))])
-        del self._hashes[block]
-        self.on_evict(self.entries.pop(block_hash).serial)
+        del self._hashes[block], self.entries[block_hash]
+        self.on_evict(block_hash)
         return block

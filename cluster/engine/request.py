@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cluster.engine.images import PromptImages
+from cluster.engine.images import ImageFields, PromptImages
 from cluster.engine.kv_cache import Allocation
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
@@ -70,7 +70,7 @@ class Request:
             logits_edits=self.logits_processor.logits_edits(self.tokens, draft_tokens)
         )
 
-    def image_fields(self, start: int, end: int) -> dict[str, Any]:
+    def image_fields(self, start: int, end: int) -> ImageFields:
         """Of its chunk with these positions."""
         return self.images.chunk_fields(start, end) if self.images else {}
 

@@ -77,7 +77,7 @@ class Scheduler:
             raise RequestError(f"an image of {longest} tokens does not fit the window pool")
         self._queue.add(request)
         if not self.kv.cached:  # Its blocks are cached all the same, for a recovery to find.
-            request.block_hashes = request.block_hashes.private(request.arrival)
+            request.block_hashes = request.block_hashes.under(request.arrival.to_bytes(8))
 
     def abort(self, request: Request) -> None:
         """Forget a request. Harmless if it has already finished."""
@@ -156,25 +156,6 @@ class Scheduler:
             self._requeue(self.running[-1])
         return outputs
 
-    def kv_manifest(
-        self,
-        blocks: int,
-        is_available: kv_manifest.IsAvailable = lambda *_: True,
-        most_blocks: int | None = None,
-        most_idle: int | None = None,
-    ) -> KVManifest:
-        """What a pool of `blocks` should take over. No batch may be in flight."""
-        running = [request.allocation for request in sorted(self.running, key=rank)]
-        waiting = [request.reusable() for request in self.waiting if request.attempt]
-        most = blocks if most_blocks is None else most_blocks
-        idle = self.kv.cached if most_idle is None else min(most_idle, self.kv.cached)
-        return kv_manifest.choose(self.kv, blocks, running, waiting, most, idle, is_available)
-
-    def mirrored_tokens(self) -> int:
-        """Of the running requests' tokens, those that a recovery would not replay."""
-        hashes = (r.block_hashes.within(r.tokens, r.sent) for r in self.running)
-        return BLOCK_TOKENS * sum(map(self.kv.mirrored, hashes)) if self.kv.mirrors.shards else 0
-
     def switch(
         self, blocks: int, depth: int, max_tokens: int, moved: KVManifest = NO_KV, cached: int = 0
     ) -> None:
@@ -191,7 +172,7 @@ class Scheduler:
             if not is_whole:
                 self._requeue(request)
         allocations, cached = [r.allocation for r in self.running], cached * self._can_resume
-        self.kv = KVCacheManager(blocks, self.pools, allocations, cached, entries, old.mirrors)
+        self.kv = KVCacheManager(blocks, self.pools, allocations, cached, entries, old.copies)
         if blocks == old.main.total:  # Stages have kept their pools.
             self.kv.main.touched = old.main.touched
         was_cut = self._budget < self._max_tokens

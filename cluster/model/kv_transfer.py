@@ -4,22 +4,24 @@ Giver and taker may differ in device, in pool size and in how their ranks divide
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain, groupby
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from cluster.kv_messages import KVData, KVManifest, KVParts, KVQuery, Pool, overlap
+from cluster.kv_messages import KVData, KVForm, KVManifest, KVQuery, KVStore, Part, Pool, overlap
 from cluster.messages import BLOCK_TOKENS
+from cluster.model.attention_layer import AttentionLayer
 from cluster.model.runner import LayerMemory, Runner
 
 _PIECE_BYTES = 4 << 20
 MTP_LAYER = -1  # Its key in `KVPools.memory`.
 
-# For each query in turn, the answer of every rank or mirror that has its layer.
-Fetch = Callable[[list[KVQuery]], Iterable[Sequence[KVData]]]
+_Source = TypeVar("_Source")
+Fetch = Callable[[_Source, list[KVQuery]], Iterable[list[KVData]]]  # Another store's `get` of each.
 
 
 class _Part(NamedTuple):
@@ -35,34 +37,27 @@ class _Part(NamedTuple):
         step = max(1, _PIECE_BYTES // self.block_bytes)
         return (slice(first, first + step) for first in range(0, count, step))
 
-    def data(self, blocks: Sequence[int], heads: range) -> KVData:
+    def data(self, name: Part, blocks: Sequence[int], heads: range) -> KVData:
         if not (heads := overlap(self.heads, heads)):
-            return KVData(heads, "uint8", (), np.empty((0, 0), np.uint8))
+            return KVData(KVForm(name, heads))
         contents = self.read(list(blocks), _within(self.heads, heads)).transpose(0, 1).contiguous()
-        dtype, rows = str(contents.dtype).removeprefix("torch."), contents.flatten(1)
-        return KVData(heads, dtype, tuple(contents.shape[1:]), rows.view(torch.uint8).numpy())
-
-    def fill(self, blocks: Sequence[int], data: KVData) -> None:
-        if self.write and (heads := overlap(self.heads, data.heads)):
-            rows = torch.from_numpy(np.require(data.rows, requirements="W"))
-            contents = rows.view(getattr(torch, data.dtype)).unflatten(1, data.shape)
-            contents = contents[:, :, _within(data.heads, heads)].transpose(0, 1)
-            self.write(list(blocks), _within(self.heads, heads), contents)
+        form = KVForm(name, heads, str(contents.dtype).removeprefix("torch."), contents.shape[1:])
+        return KVData(form, contents.flatten(1).view(torch.uint8).numpy())
 
 
-class KVPools:
+class KVPools(KVStore):
     """It holds no weights, so it can outlast its stage. Full blocks can be read during a step."""
 
     def __init__(
-        self, parts: dict[tuple[int, int], _Part], memory: dict[int, LayerMemory], form: Any = None
+        self, parts: dict[Part, _Part], memory: dict[int, LayerMemory], form: Hashable = None
     ) -> None:
         """Another stage can take over the `memory` of a layer if its pools have the same `form`."""
         self._parts, self.memory, self.form = parts, memory, form
 
     @classmethod
-    def of(cls, runners: Sequence[Runner], rank: int, ranks: int, form: Any) -> "KVPools":
+    def of(cls, runners: Sequence[Runner], rank: int, ranks: int, form: Hashable) -> "KVPools":
         """A second runner is an MTP layer's, whose caches count as the last layer's."""
-        main, parts = runners[0], dict[tuple[int, int], _Part]()
+        main, parts = runners[0], dict[Part, _Part]()
         memory = {layer: main.memory_of(layer) for held in main.ranges for layer in range(*held)}
         for layer, (_, states) in list(memory.items()):
             owners = [main.attention.get(layer)]
@@ -74,11 +69,20 @@ class KVPools:
             parts.update(((layer, index), part) for index, part in enumerate(own))
         return cls(parts, memory, form)
 
-    def read(self, query: KVQuery) -> KVData:
-        return self._parts[query.layer, query.part].data(query.blocks, query.heads)
+    def get(self, query: KVQuery) -> list[KVData]:
+        names = [query.part] if query.part else self._parts
+        parts = {name: part for name in names if (part := self._parts[name]).pool == query.pool}
+        return [p.data(name, query.blocks, query.heads or p.heads) for name, p in parts.items()]
 
-    def read_blocks(self, pool: Pool, blocks: Sequence[int]) -> KVParts:
-        return {k: p.data(blocks, p.heads) for k, p in self._parts.items() if p.pool == pool}
+    def put(self, query: KVQuery, parts: Sequence[KVData]) -> None:
+        """No step may be running."""
+        for form, rows in parts:
+            own = self._parts[form.part]
+            if own.write and (heads := overlap(own.heads, form.heads)):
+                data = torch.from_numpy(np.require(rows, requirements="W"))
+                contents = data.view(getattr(torch, form.dtype)).unflatten(1, form.shape)
+                contents = contents[:, :, _within(form.heads, heads)].transpose(0, 1)
+                own.write(list(query.blocks), _within(own.heads, heads), contents)
 
     def on_host(self, manifest: KVManifest) -> "KVPools":
         """A copy that can only be read, so that the device can be freed."""
@@ -90,20 +94,25 @@ class KVPools:
             parts[key] = part._replace(read=partial(_read_copy, copy, rows[part.pool]), write=None)
         return KVPools(parts, {})
 
-    def take(self, manifest: KVManifest, layers: set[int], fetch: Fetch) -> None:
-        """Copy in these layers' blocks. No step may be running."""
-        queries, targets = [], []
-        for (layer, index), part in self._parts.items():
-            old, new, serials = manifest[part.pool]
-            for run in part.runs(len(old) * (layer in layers)):
-                queries.append(KVQuery(layer, index, part.heads, old[run], serials[run]))
-                targets.append((part, new[run]))
-        for (part, blocks), answers in zip(targets, fetch(queries), strict=True):
-            for data in answers:
-                part.fill(blocks, data)
+    def take(
+        self, manifest: KVManifest, sources: Mapping[int, list[_Source]], fetch: Fetch[_Source]
+    ) -> None:
+        """Put in the blocks of each layer in `sources`, which has a store for each old rank."""
+        names = [name for name in self._parts if name[0] in sources]
+        # One old stage at a time, since a connection that is left unread times out.
+        for ranks, run_of_names in groupby(names, lambda name: sources[name[0]]):
+            queries, targets = [], []
+            for name in run_of_names:
+                old, new, hashes = manifest[(part := self._parts[name]).pool]
+                for run in part.runs(len(old)):
+                    queries.append(KVQuery(part.pool, hashes[run], old[run], name, part.heads))
+                    targets.append(queries[-1]._replace(blocks=new[run]))
+            answers = [fetch(rank, queries) for rank in ranks if queries]
+            for target, *found in zip(targets, *answers, strict=True):
+                self.put(target, list(chain(*found)))
 
 
-def _caches(owner: Any, rank: int, ranks: int) -> Iterator[_Part]:
+def _caches(owner: AttentionLayer, rank: int, ranks: int) -> Iterator[_Part]:
     whole, own = owner.spec.shape.kv_heads, owner.shape.kv_heads
     first = rank * whole // ranks if own < whole else 0
     for spec, pages in zip(owner.specs, owner.caches, strict=True):

@@ -12,6 +12,7 @@ from cluster.checkpoint.pinning import Report, pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP
+from cluster.disk import digests
 from cluster.errors import ConfigError, ModelError
 from cluster.plan.choosing.planner import check_settings
 from cluster.plan.description import ModelDescription
@@ -43,6 +44,13 @@ class ModelInfo(NamedTuple):
     def has_local_shards(self) -> bool:
         """Whether it is a shard folder, of which each node may have been given only a part."""
         return bool(self.shards and not self.source.commit)
+
+    def kv_scope(self, settings: PipelineSettings) -> bytes:
+        """For blocks' hashes: all that changes their KV, and that no recovery or move changes."""
+        assert self.source.identity
+        own = settings.model
+        how = own.dtype, own.quantize, own.activations, own.draft == MTP, settings.cache.kv_dtype
+        return digests.of_values(self.source.identity.digest, how).encode()
 
     def with_stored_split(self, settings: PipelineSettings) -> PipelineSettings:
         """Shards are served as they were written, unless the settings ask for another split."""

@@ -21,7 +21,6 @@ from cluster.engine_status import (
     MirrorDescription,
 )
 from cluster.errors import PipelineError, StagecoachError, one_line
-from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.choosing.context_fit import lowering
 from cluster.plan.choosing.planner import context_length
@@ -36,7 +35,9 @@ from cluster.runtime.draft_host import DraftHost
 from cluster.runtime.engine_loop import EngineLoop, OnOutput
 from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
+from cluster.runtime.executor.worker_handle import ProcessHandle
 from cluster.runtime.model_info import ModelInfo
+from cluster.runtime.worker.mirror_store import MirrorStore
 
 _TRANSIENT = "recovering", "moving"  # The states in which requests wait.
 _HASHED_AT_ONCE = 4096  # Tokens of a prompt. Streams have a turn between these.
@@ -58,6 +59,7 @@ class Pipeline:
         self._supervisor: Supervisor | None = None
         self._draft: DraftHost | None = None
         self._stopping: str | None = None
+        self._kv_scope = b""
         self._open: dict[int, Request] = {}  # By id.
 
     @property
@@ -90,6 +92,7 @@ class Pipeline:
             settings = settings.updated(nodes=self.settings.split.nodes, max_num_seqs=plan.max_seqs)
             self.scheduler.max_running, self.scheduler.pools = plan.max_seqs, plan.pools
             self.max_model_len = context_length(model.description, settings)
+            self._kv_scope = model.kv_scope(settings)  # The survey has completed its identity.
             if lowered := lowering(model.description, self.settings, settings):
                 self._status.record("context_lowered", lowered)
             supervisor = Supervisor(
@@ -211,11 +214,7 @@ class Pipeline:
             "replica": self.replica,
             "replicas": self.settings.cluster.replicas,
             "stages": self._describe_stages(chain) if chain else [],
-            "spares": [
-                {"node_id": w.node_id, "address": w.device.node.address, "pid": w.pid}
-                for w in workers
-                if not w.layers
-            ],
+            "spares": [_describe_process(worker) for worker in workers if not worker.layers],
             "idle_nodes": [
                 {"node_id": n.id, "address": n.address, "cpus": n.cores, "gpus": n.gpus}
                 for n in (supervisor.registry.idle if supervisor else ())
@@ -255,16 +254,18 @@ class Pipeline:
         return stages
 
     def _describe_mirror(self) -> MirrorDescription:
-        scheduler, chain = self.scheduler, self.chain
-        mirrors = self._supervisor.mirrors if self._supervisor else None
-        behind = [len(shard.pending[Pool.MAIN]) for shard in scheduler.kv.mirrors.shards]
+        chain, copies = self.chain, self._supervisor.copies if self._supervisor else None
+        covered, pending = copies.progress(MirrorStore) if copies else (0, 0)
         return {
             "is_on": bool(chain and not chain.plan.why_no_mirror),
             "detail": chain.plan.why_no_mirror if chain else "",
-            "running_tokens": sum(request.sent for request in scheduler.running),
-            "covered_tokens": scheduler.mirrored_tokens() if mirrors and mirrors.is_whole else 0,
-            "pending_tokens": BLOCK_TOKENS * max(behind, default=0),
-            "processes": mirrors.describe() if mirrors else [],
+            "running_tokens": sum(request.sent for request in self.scheduler.running),
+            "covered_tokens": covered,
+            "pending_tokens": pending,
+            "processes": [
+                _describe_process(host) | {"resident_bytes": host.heartbeat.resident_bytes}
+                for host in (copies.hosts(MirrorStore) if copies else ())
+            ],
         }
 
     def _describe_draft(self) -> DraftDescription | None:
@@ -281,7 +282,8 @@ class Pipeline:
         }
 
     async def _request_for(self, asked: Submission) -> Request:
-        request = request_for(asked, asked.grammar and await self.constraint_for(asked.grammar))
+        constraint = asked.grammar and await self.constraint_for(asked.grammar)
+        request = request_for(asked, constraint, self._kv_scope)
         if self.scheduler.kv.cached:  # Hashed all at once, it would hold up every stream.
             for start in range(0, length := len(request.tokens), _HASHED_AT_ONCE):
                 request.block_hashes.within(request.tokens, min(length, start + _HASHED_AT_ONCE))
@@ -311,3 +313,7 @@ class Pipeline:
             self._draft.close()
         if self._supervisor:
             self._supervisor.close()
+
+
+def _describe_process(process: ProcessHandle) -> dict[str, str | int | None]:
+    return {"node_id": process.node_id, "address": process.node.address, "pid": process.pid}

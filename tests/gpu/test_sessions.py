@@ -242,7 +242,7 @@ def test_torchs_cache_is_emptied_after_memory_is_freed(tiny_model, monkeypatch, 
     del runner, held
     monkeypatch.setattr(cuda, "release_memory", lambda _: was_free.append(reference() is None))
     if freed == "pool":
-        ask(calls.OffloadKV(1, (KeptBlocks([0], [0], [0]), *NO_KV[1:])))
+        ask(calls.OffloadKV(1, (KeptBlocks([0], [0], [b""]), *NO_KV[1:])))
     else:
         ask(calls.EndSessions(1, None))
     assert was_free[-1]

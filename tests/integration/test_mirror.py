@@ -5,6 +5,7 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import ray
@@ -102,20 +103,22 @@ def test_a_lost_mirror_means_a_replay_and_is_then_rebuilt(tmp_path):
 @pytest.mark.parametrize("link", ["auto", "ray"])
 @pytest.mark.parametrize("moment", ["before", "during"])
 def test_a_frozen_mirror_is_given_up_whatever_the_timeout(tmp_path, moment, link):
-    def freeze_at_second_read(mirror):
+    def freeze_at_second_read(receipt, mirror):
         import os
 
-        read, calls = mirror._store.read, iter([False])
-        mirror._store.read = lambda *args: (
-            (next(calls, True) and os.kill(os.getpid(), signal.SIGSTOP)) or read(*args)
+        store, calls = mirror._shards.accept(receipt).store, iter([False])
+        get = store.get
+        store.get = lambda query: (
+            (next(calls, True) and os.kill(os.getpid(), signal.SIGSTOP)) or get(query)
         )
 
     def strike():
-        [mirror] = llm._local.pipeline._supervisor.mirrors.hosts.values()
+        mirror, source, _ = llm._local.pipeline._supervisor.copies.find((1, 0))
         if moment == "before":
             os.kill(mirror.pid, signal.SIGSTOP)
         else:
-            ray.get(compat.call_in_actor(mirror.client.actor, freeze_at_second_read))
+            freeze = partial(freeze_at_second_read, source.key)
+            ray.get(compat.call_in_actor(mirror.client.actor, freeze))
         kill_rank(llm, 1)
 
     model = tiny.save_model(tmp_path, max_position_embeddings=512)

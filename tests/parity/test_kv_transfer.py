@@ -2,7 +2,6 @@
 
 import gc
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -11,7 +10,7 @@ import pytest
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.kernels.cpu.base.memory import Arena
-from cluster.kv_messages import KeptBlocks, MirrorOrder, Pool
+from cluster.kv_messages import CopyOrder, KeptBlocks, KVQuery, Pool, Receipt
 from cluster.messages import Chunk, Sampling
 from cluster.model import kv_transfer
 from cluster.model.hf import traced_model
@@ -20,8 +19,8 @@ from cluster.runtime import saved_trace
 from cluster.runtime.transport import calls, kv_stream
 from cluster.runtime.transport.links import Connector, Service
 from cluster.runtime.transport.messages import KVSource
-from cluster.runtime.worker.mirror_actor import MirrorWorker
-from cluster.runtime.worker.session import Session
+from cluster.runtime.worker.mirror_store import MirrorStore
+from cluster.runtime.worker.store_actor import StoreWorker
 from tests.support import tiny
 from tests.support.in_process import stage_of
 from tests.support.peers import HOST, LocalPeer, without_ray
@@ -36,15 +35,19 @@ def logits(stages, chunk):
     return found
 
 
-def from_mirror(pools, manifest, link):
-    """A `read` that goes through a mirror, which has copied what `manifest` names."""
-    mirror, worker = without_ray(MirrorWorker), Service(HOST)
-    session = mock.MagicMock(_pools=pools, _device="cpu")
-    worker.on_read_blocks = partial(Session.on_read_blocks, session)
+def served(pools):
+    worker = Service(HOST)
+    worker.on_read_kv = lambda call, to: kv_stream.send(to, map(pools.get, call.queries))
+    return KVSource(LocalPeer(worker), 1)
+
+
+def mirrored(pools, manifest, link):
+    """A mirror that has copied what `manifest` names."""
+    mirror = without_ray(StoreWorker, MirrorStore)
     for pool, kept in zip(Pool, manifest, strict=True):
-        order = MirrorOrder(1, pool + 1, pool, kept.old, kept.serials, [])
-        mirror.ask(calls.CopyBlocks(order, KVSource(LocalPeer(worker), 1), link, 30)).result()
-    return partial(mirror.service.read_kv, 1)
+        order = CopyOrder(pool + 1, Receipt(1, pool), [], KVQuery(pool, kept.hashes, kept.old))
+        mirror.ask(calls.CopyBlocks(order, [1], served(pools), link, 30)).result()
+    return KVSource(mirror, Receipt(1, len(Pool)))
 
 
 @pytest.mark.parametrize(
@@ -74,35 +77,28 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     }
     # The window has passed its first block.
     manifest = tuple(
-        KeptBlocks(*ids)
-        for ids in [([7, 2, 5], [0, 2, 1], [1, 2, 3]), ([8, 4], [0, 1], [4, 5]), ([2], [1], [6])]
+        KeptBlocks(was, ids, [bytes([block]) for block in was])
+        for was, ids in [([7, 2, 5], [0, 2, 1]), ([8, 4], [0, 1]), ([2], [1])]
     )
     step = Chunk([9, 8], len(PROMPT), [7, 2, 5], Sampling(), 2, None, [1, 8, 4])
     moved = step._replace(blocks=[0, 2, 1], window_blocks=[0, 0, 1], slot=1)
     found, pools = [], [stage.kv_pools() for stage in old.values()]
-    for reader in (
-        lambda p: p.read,
-        lambda p: p.on_host(manifest).read,
-        *(partial(from_mirror, manifest=manifest, link=link) for link in ("ray", "auto")),
+    fetch = partial(kv_stream.fetch, Connector("auto", 30))
+    for store in (
+        served,
+        lambda p: served(p.on_host(manifest)),
+        *(partial(mirrored, manifest=manifest, link=link) for link in ("ray", "auto")),
     ):
-        first, rest = map(reader, pools)
-
-        def fetch(queries, givers=(first, rest, rest, rest)):
-            giver, answers = Service(HOST), (givers[q.layer](q) for q in queries)
-            giver.on_read_kv = lambda _, connection: kv_stream.send(connection, answers)
-            return zip(
-                kv_stream.fetch(Connector("auto", 30), KVSource(LocalPeer(giver), 1), queries)
-            )
-
+        first, rest = map(store, pools)
         for stage in new.values():
             empty = stage.allocate(3, 3, 2, kept=pools[1])
-            stage.kv_pools().take(manifest, empty, fetch)
+            stage.kv_pools().take(manifest, {n: [rest if n else first] for n in empty}, fetch)
         found.append(logits(new, moved))
 
     # With pools of the same size, layers share their old ones, and nothing is copied.
     assert [stage.allocate(9, 3, kept=pools[1]) for stage in new.values()] == [{0}, set()]
     same_ids = tuple(blocks._replace(new=blocks.old) for blocks in manifest)
-    new[0, 3].kv_pools().take(same_ids, {0}, lambda asked: zip(map(pools[0].read, asked)))
+    new[0, 3].kv_pools().take(same_ids, {0: pools[:1]}, lambda own, asked: map(own.get, asked))
     found.append(logits(new, step._replace(slot=0, from_slot=2)))
     expected = logits(old, step)
     assert [np.array_equal(one, expected) for one in found] == [True] * 5

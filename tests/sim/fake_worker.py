@@ -229,7 +229,7 @@ class FakeWorker(FakeProcess):
         machine = self.machine
         return await self._call(lambda: machine.node.memory_bytes - machine.taken)
 
-    def read_kv(self, epoch, layer, blocks, serials):
+    def read_kv(self, epoch, layer, blocks, hashes):
         return self.sessions[epoch].read(layer, blocks)
 
     def on_halt(self, call):
@@ -322,9 +322,9 @@ class FakeSession:
 
     def import_kv(self, manifest, sources):
         for layer in sorted(self._empty):
-            old, new, serials = manifest[self._world.model.pool_of(layer)]
+            old, new, hashes = manifest[self._world.model.pool_of(layer)]
             # Only rank 0 computes here. The others must answer all the same.
-            found = [peer.read_kv(key, layer, old, serials) for peer, key in sources[layer]]
+            found = [peer.read_kv(key, layer, old, hashes) for peer, key in sources[layer]]
             self.memory[layer].update(zip(new, found[0], strict=True))
 
     def halt(self):

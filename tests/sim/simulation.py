@@ -9,6 +9,7 @@ from collections import Counter
 
 from cluster.config import load_settings
 from cluster.errors import CapacityError
+from cluster.kv_messages import Pool, Receipt
 from cluster.plan.choosing.planner import plan_pipeline
 from cluster.runtime.draft_info import DraftInfo
 from cluster.runtime.model_info import ModelInfo
@@ -16,7 +17,7 @@ from cluster.runtime.pipeline import Pipeline
 from tests.sim.clients import Clients
 from tests.sim.fake_worker import DRAFT
 from tests.sim.faults import Faults
-from tests.sim.toy_model import CONTEXT, ToyModel
+from tests.sim.toy_model import CONTEXT, SOURCE, ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
 from tests.sim.world import World
 
@@ -86,7 +87,7 @@ class Simulation:
         self.world = World(draw, model, self.settings.cluster.stage_timeout)
         self.world.has_small_pools = not self.settings.cache.kv_cache_tokens
         draft_info = DraftInfo(DRAFT, model.description, None, CONTEXT) if draft == DRAFT else None
-        info = ModelInfo("toy", model.description, None, draft_info)
+        info = ModelInfo(SOURCE, model.description, None, draft_info)
         self._add_machines()
         self.pipeline, self.counts = Pipeline(info, self.settings, self.world), Counter()
 
@@ -224,9 +225,14 @@ class Simulation:
     def _check_mirrors(self):
         """At rest, each rank's mirror has just what the prefix cache has."""
         plan, pools = self.pipeline.chain.plan, self.pipeline.scheduler.kv.pools
-        cached = {entry.serial for pool in pools for entry in pool.prefixes.entries.values()}
-        mirrors = [mirror for mirror in self.world.mirrors if mirror.machine.has_power]
-        found = [set(shard) for mirror in mirrors for shard in mirror.store.shards.values()]
+        cached = {(pool, one) for pool in Pool for one in pools[pool].prefixes.entries}
+        receipts = {s.receipt.shard: s.receipt for s in self.pipeline.scheduler.kv.copies.shards}
+        found = [
+            set(mirror.table.accept(receipts.get(number, Receipt(number))).store.blocks)
+            for mirror in self.world.mirrors
+            if mirror.machine.has_power
+            for number in mirror.table.shards
+        ]
         assert all(shard <= cached for shard in found), "a mirror's block has leaked"
         ranks = len(plan.places) * (not plan.why_no_mirror)
         assert len(found) <= ranks, "a mirror's shard has leaked"

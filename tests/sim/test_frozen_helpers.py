@@ -18,7 +18,7 @@ async def two_stages(count=2, **given):
 
 
 def mirror_of_first_stage(pipeline):
-    return pipeline._supervisor.mirrors.copy_of((0, 0)).host.client
+    return pipeline._supervisor.copies.find((0, 0)).process.client
 
 
 def pause_s(pipeline):

@@ -13,7 +13,7 @@ from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from tests.sim.clients import Clients
 from tests.sim.test_scenarios import TIMEOUT_S, events, in_virtual_time
-from tests.sim.toy_model import ToyModel
+from tests.sim.toy_model import SOURCE, ToyModel
 from tests.sim.world import World
 
 PROMPT, NEW_TOKENS = list(range(70)), 58
@@ -26,7 +26,8 @@ async def started(machines, model=(False, False), **given):
         world.add(**traits)
     given = {"stage_timeout": TIMEOUT_S, "rebalance": "never"} | given
     settings = load_settings("toy", **given).pipeline
-    await (pipeline := Pipeline(ModelInfo("toy", world.model.description), settings, world)).start()
+    pipeline = Pipeline(ModelInfo(SOURCE, world.model.description), settings, world)
+    await pipeline.start()
     return world, pipeline
 
 

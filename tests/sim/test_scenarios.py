@@ -14,7 +14,7 @@ from cluster.runtime.pipeline import Pipeline
 from cluster.runtime.transport.messages import WorkerInfo
 from tests.sim.clients import Clients
 from tests.sim.simulation import strictly
-from tests.sim.toy_model import ToyModel
+from tests.sim.toy_model import SOURCE, ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
 from tests.sim.world import World
 
@@ -35,7 +35,7 @@ async def started(gpus=0, **given):
     for _ in range(2):
         world.add(memory_gb=8, gpus=gpus)
     settings = load_settings("toy", stage_timeout=TIMEOUT_S, rebalance_after=10, **given).pipeline
-    model = ModelInfo("toy", world.model.description)
+    model = ModelInfo(SOURCE, world.model.description)
     await (pipeline := Pipeline(model, settings, world)).start()
     return world, pipeline
 
@@ -75,7 +75,7 @@ async def test_the_longer_wait_for_a_start_ends_as_soon_as_the_worker_is_prepare
 @in_virtual_time
 async def test_a_slow_start_is_not_held_against_a_process_that_is_then_prepared_at_once():
     world, pipeline = await started(node_wait=30)
-    client = world.start_mirror(node := pipeline.chain.first.worker.node)
+    client = world.start_store(node := pipeline.chain.first.worker.node, None)
     client.on_prepare = lambda _: client._call(lambda: WorkerInfo(client.pid, None), 0)
     client.gate.close()
     mirror = ProcessHandle(client, node, pipeline.settings.cluster)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from cluster.engine.copy_index import CopyIndex
 from cluster.engine.kv_cache import KVCacheManager
-from cluster.engine.mirror_index import MirrorIndex
 from cluster.runtime.control import migration
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.engine_loop import EngineLoop
@@ -62,8 +62,8 @@ def attach_with_blocks_misnumbered(engine_loop, chain, moved, attach=EngineLoop.
     attach(engine_loop, chain, (moved[0]._replace(new=sorted(moved[0].new)), *moved[1:]))
 
 
-def begin_and_drop_nothing(store, order, begin=MirrorStore.begin):
-    begin(store, order._replace(dropped=[]))
+def has_whatever_is_cached(index, shards, *key, has=CopyIndex.has):
+    return has(index, [], *key)
 
 
 def roll_back_and_stay_paused(supervisor, old, error, roll_back=migration._roll_back):
@@ -101,9 +101,9 @@ BUGS = {
     "old sessions are not ended": (Supervisor, "clean_up", lambda _: None, "has leaked"),
     "late and repeated batches are run": (ReorderBuffer, "admit", admit_everything, "has changed"),
     "a mirror is trusted for what it has not copied": (
-        MirrorIndex, "lacks", lambda *_: False, "its mirror lacks",
+        CopyIndex, "has", has_whatever_is_cached, "its store lacks",
     ),
-    "a mirror keeps evicted blocks": (MirrorStore, "begin", begin_and_drop_nothing, "has leaked"),
+    "a mirror keeps evicted blocks": (MirrorStore, "drop", lambda *_: None, "has leaked"),
     "blocks are not freed": (
         KVCacheManager, "release", release_without_reclaiming, "block has leaked",
     ),

@@ -12,7 +12,7 @@ from cluster.messages import Sampling
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from tests.sim.test_scenarios import TIMEOUT_S, in_virtual_time
-from tests.sim.toy_model import ToyModel
+from tests.sim.toy_model import SOURCE, ToyModel
 from tests.sim.true_speed import check_settles
 from tests.sim.world import World
 
@@ -40,7 +40,7 @@ class Site:
         given = {"stage_timeout": TIMEOUT_S, "rebalance_after": AFTER_S, "spares": 0} | given
         settings = load_settings("toy", kv_mirror="off", **given).pipeline
         self.pipeline = Pipeline(
-            ModelInfo("toy", self.world.model.description), settings, self.world
+            ModelInfo(SOURCE, self.world.model.description), settings, self.world
         )
         await self.pipeline.start()
         self._streams = [asyncio.create_task(self._ask(prompt, new_tokens)) for _ in range(streams)]

@@ -3,11 +3,14 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from cluster.checkpoint.identity import Identity
+from cluster.checkpoint.source import ModelSource
 from cluster.kv_messages import Pool
 from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for
 from cluster.plan.description import LayerDescription, ModelDescription
 
 LAYERS, CONTEXT = 6, 128
+SOURCE = ModelSource("toy", None, identity=Identity({}, {}))
 _PARAMETERS, _MODEL_S = 1_500_000_000, 0.3  # The planner predicts about this for a step.
 _SHAPE = AttentionShape(8, 2, 64, 0.125)
 _WINDOW = 20

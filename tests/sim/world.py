@@ -10,7 +10,7 @@ from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import GB, Node, Speed
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.nodes.base import StartupPlan
-from tests.sim.fake_mirror import FakeMirror
+from tests.sim.fake_store import FakeStoreProcess
 from tests.sim.fake_worker import FakeChannel, FakeWorker
 from tests.sim.network import Gate, Network
 from tests.sim.virtual_time import VirtualClock
@@ -102,7 +102,7 @@ class World:
 
     @property
     def mirrors(self):
-        return [worker for worker in self.workers if isinstance(worker, FakeMirror)]
+        return [worker for worker in self.workers if isinstance(worker, FakeStoreProcess)]
 
     @property
     def powered(self):
@@ -150,11 +150,12 @@ class World:
             worker.die("its placement group was removed")
         return worker
 
-    def start_mirror(self, node):
-        self._workers.append(mirror := FakeMirror(self, self.machines[node.id], next(self._pids)))
-        if mirror.machine.is_declared_dead:
-            mirror.die("its node died")
-        return mirror
+    def start_store(self, node, kind):
+        process = FakeStoreProcess(self, self.machines[node.id], next(self._pids), kind)
+        self._workers.append(process)
+        if process.machine.is_declared_dead:
+            process.die("its node died")
+        return process
 
     def channel(self):
         return FakeChannel()

@@ -34,6 +34,6 @@ class LocalPeer(Peer):
         raise NotImplementedError
 
 
-def without_ray(actor_class):
+def without_ray(actor_class, *args):
     with mock.patch("ray.util.get_node_ip_address", lambda: HOST):
-        return LocalPeer(actor_class())
+        return LocalPeer(actor_class(*args))

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from cluster.errors import PipelineError
-from cluster.kv_messages import KVData, KVQuery
+from cluster.kv_messages import KVData, KVForm, KVQuery, Pool
 from cluster.runtime.transport import kv_stream
 from cluster.runtime.transport.links import Connector, Service
 from cluster.runtime.transport.messages import KVSource
 from tests.support.peers import HOST, LocalPeer
 
-QUERIES = [KVQuery(layer, 0, range(2), []) for layer in range(4)]
+QUERIES = [KVQuery(Pool.MAIN, [], [], (layer, 0), range(2)) for layer in range(4)]
 
 
 @pytest.fixture(params=["auto", "ray"])
@@ -27,19 +27,22 @@ def fetched(request):
 
 def data(query):
     """The first is empty, and the others are larger than a socket's buffer."""
-    shape = query.layer, 3_000_001 * query.layer
-    rows = np.random.default_rng(query.layer).integers(256, size=shape, dtype=np.uint8)
-    return KVData(range(1, query.layer), "bfloat16", (2, query.layer), rows)
+    layer = query.part[0]
+    size = layer, 3_000_001 * layer
+    rows = np.random.default_rng(layer).integers(256, size=size, dtype=np.uint8)
+    form = KVForm(query.part, range(1, layer), "bfloat16", (2, layer))
+    return [KVData(form, rows), KVData(form._replace(part=(layer, 1)), rows[:1] + 1)]
 
 
 def test_answers_arrive_whole_and_in_order(fetched):
-    for query, found in zip(QUERIES, fetched(data), strict=True):
-        assert found[:3] == data(query)[:3] and np.array_equal(found.rows, data(query).rows)
+    for query, answer in zip(QUERIES, fetched(data), strict=True):
+        for found, given in zip(answer, data(query), strict=True):
+            assert found.form == given.form and np.array_equal(found.rows, given.rows)
 
 
 def test_the_givers_error_reaches_the_taker(fetched):
     def lacking(query):
-        if query.layer == 2:
+        if query.part[0] == 2:
             raise PipelineError("its mirror lacks a block")
         return data(query)
 
@@ -59,9 +62,9 @@ def test_a_taker_hears_of_each_byte_and_can_end_its_wait_for_a_frozen_giver(fetc
 
     def on_bytes(count):
         counts.append(count)
-        if not count and sum(counts) > data(QUERIES[1]).rows.nbytes:
+        if not count and sum(counts) > sum(one.rows.nbytes for one in data(QUERIES[1])):
             raise PipelineError("its chain was given up")
 
     with pytest.raises(PipelineError, match="given up"):
-        list(fetched(lambda q: (q.layer < 2 or thawed.wait()) and data(q), 3600, on_bytes))
+        list(fetched(lambda q: (q.part[0] < 2 or thawed.wait()) and data(q), 3600, on_bytes))
     thawed.set()

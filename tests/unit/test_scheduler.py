@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 from cluster.cache_spec import PoolSpec
+from cluster.engine.kv_manifest import choose
 from cluster.engine.logits_processor import LogitsProcessor
 from cluster.engine.prefix_cache import BlockHashes
 from cluster.engine.request import PromptScores, Request
@@ -127,6 +128,15 @@ class FakePipeline:
         return [kv.get(slot, -1) for slot in slots]
 
 
+def manifest_of(scheduler, blocks, lost=()):
+    """`lost` has the pools and ids of cached blocks that no store can give."""
+
+    def has(pool, block_hash):
+        return (pool, scheduler.kv.pools[pool].prefixes.entries.get(block_hash)) not in lost
+
+    return choose(scheduler.kv, scheduler.running, scheduler.waiting, has, blocks, blocks, 999)
+
+
 def random_pools(draw, running):
     """The window pool may be as small as one request needs."""
     slots = (running + draw.choice([0, 1, 4])) * (draw.random() < 0.3)
@@ -211,7 +221,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
             old, pipeline, target, kv_manifest = pipeline, replacement(), None, None
             share = draw.choice([0, 0.8, 1, 1])  # Of the blocks, those that a mirror had.
             lost = {key for key in product(Pool, range(99)) if draw.random() >= share}
-            kept = scheduler.kv_manifest(pipeline.blocks, lambda *key, lost=lost: key not in lost)
+            kept = manifest_of(scheduler, pipeline.blocks, lost)
             pipeline.take_over(old, kept, draw)
             counts["deaths with KV"] += bool(kept[Pool.MAIN].old)
             scheduler.switch(pipeline.blocks, pipeline.stages, budget, kept, cached)
@@ -239,7 +249,7 @@ def simulate(seed, faults=0, sharing=False, draft_host=None):
             target = kv_manifest = None
         elif target and not kv_manifest and not scheduler.in_flight:
             held_before = {b for request in scheduler.running for b in request.allocation.blocks}
-            target.take_over(pipeline, kv_manifest := scheduler.kv_manifest(target.blocks), draw)
+            target.take_over(pipeline, kv_manifest := manifest_of(scheduler, target.blocks), draw)
         elif not target and turn < faults and draw.random() < 0.03:
             target = replacement()
         stages, blocks = pipeline.stages, pipeline.blocks

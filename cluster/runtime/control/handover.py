@@ -1,16 +1,16 @@
-"""Give a new chain the old one's KV: from workers that are alive, and from the others' mirrors."""
+"""Give a new chain the old one's KV: each rank's from the first store that has it."""
 
 import asyncio
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter
 
-from cluster.engine.mirror_index import Shard
+from cluster.engine.kv_manifest import choose
 from cluster.engine.scheduler import Scheduler
 from cluster.kv_messages import NO_KV, KVManifest, Pool
 from cluster.plan.plan import Place
 from cluster.plan.running.move_memory import blocks_beside
 from cluster.runtime.control import helpers
-from cluster.runtime.control.mirrors import Mirrors
+from cluster.runtime.control.copies import Copies, Holding
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.executor.worker_handle import ProcessHandle
@@ -18,26 +18,23 @@ from cluster.runtime.transport.messages import KVSource
 
 _IDLE_S = 5  # Streams wait about this long, at most, for blocks that only the prefix cache holds.
 _LOCAL_BYTES_PER_S = 1e9
-_Sources = dict[Place, tuple[KVSource, Shard | None]]
+_Holdings = dict[Place, Holding]
 
 
 class Handover:
     """Once it is made, the old chain must have no batch in flight."""
 
-    def __init__(self, old: Chain, new: Chain, scheduler: Scheduler, mirrors: Mirrors) -> None:
-        self._old, self._new, self._scheduler, self._mirrors = old, new, scheduler, mirrors
+    def __init__(self, old: Chain, new: Chain, scheduler: Scheduler, copies: Copies) -> None:
+        self._old, self._new, self._scheduler, self._copies = old, new, scheduler, copies
 
     def drop_what_has_no_room(self) -> None:
-        """Before any session opens. Without the old pools, only the mirrors are left."""
+        """Before any session opens. Without the old pools, only the copies are left."""
         if self._room() <= 0:
             self._old.kv_holders.clear()
 
     async def free_changed_gpus(self) -> None:
         """They need the room for new weights, or for a pool of other layers."""
-        keepers = self._keepers()
-        ranks = [r for r in self._new.gpus_with_pools_of(self._old) if r.place not in keepers]
-        if ranks:
-            await self._new.offload_kv(self._old, ranks, self._everything)
+        await self._offload(but_for=self._keepers())
 
     async def load(self) -> None:
         """Load the new chain. Any helper that stays silent for all that time is given up."""
@@ -59,18 +56,16 @@ class Handover:
         old, new = self._old, self._new
         await self.free_changed_gpus()
         await new.size_pool(old)
-        if new.plan.kv_blocks != old.plan.kv_blocks and (ranks := new.gpus_with_pools_of(old)):
-            await new.offload_kv(old, ranks, self._everything)
+        await self._offload(but_for=self._staying())
         await new.open(old)
-        sources, most_blocks = self._sources(), None if has_room else max(0, self._room())
-        manifest = self._manifest(sources, new.plan.kv_blocks, most_blocks)
-        if sources:
-            by_layer = [
-                [source for (stage, _), (source, _) in sources.items() if stage == part.stage]
-                for part in old.plan.ranges
-                for _ in range(part.start, part.end)
-            ]
-            await self._import(manifest, by_layer)
+        holdings, blocks = self._holdings(), new.plan.kv_blocks
+        manifest = self._manifest(holdings, blocks, blocks if has_room else max(0, self._room()))
+        by_layer = [
+            [holding.source for (stage, _), holding in holdings.items() if stage == part.stage]
+            for part in old.plan.ranges
+            for _ in range(part.start, part.end)
+        ]
+        await self._import(manifest, by_layer)
         return manifest
 
     async def _import(self, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
@@ -92,44 +87,34 @@ class Handover:
 
     def _helpers(self) -> list[ProcessHandle]:
         """The processes that are needed only for their KV. A chain that serves needs its own."""
-        old, holders = self._old, self._holders()
-        if not old.fault.done() or not self._sources():
-            return []
-        copies = [self._mirrors.copy_of(place) for place in old.workers if place not in holders]
-        givers: list[ProcessHandle] = [old.workers[place] for place in holders]
-        givers += [copy.host for copy in copies if copy]
-        return [one for one in dict.fromkeys(givers) if one not in self._new.workers.values()]
+        givers = {holding.process: None for holding in self._holdings().values()}
+        needed = self._new.workers.values() if self._old.fault.done() else givers
+        return [giver for giver in givers if giver not in needed]
 
-    @cached_property
-    def _everything(self) -> KVManifest:
-        return self._manifest(self._sources(), self._old.plan.kv_blocks, None)
+    async def _offload(self, but_for: list[Place]) -> None:
+        old, new, blocks = self._old, self._new, self._old.plan.kv_blocks
+        if ranks := [rank for rank in new.gpus_with_pools_of(old) if rank.place not in but_for]:
+            await new.offload_kv(old, ranks, self._manifest(self._holdings(), blocks, blocks))
 
-    def _manifest(self, sources: _Sources, blocks: int, most_blocks: int | None) -> KVManifest:
-        if not sources:
-            return NO_KV
-        shards, kv = [shard for _, shard in sources.values() if shard], self._scheduler.kv
-        offloaded = self._old.offloaded and [set(kept.old) for kept in self._old.offloaded]
+    def _manifest(self, holdings: _Holdings, blocks: int, most_blocks: int) -> KVManifest:
+        def has(pool: Pool, block_hash: bytes) -> bool:
+            return all(holding.has(pool, block_hash) for holding in holdings.values())
 
-        def is_available(pool: Pool, block: int) -> bool:
-            if offloaded and block not in offloaded[pool]:
-                return False
-            if block not in (prefixes := kv.pools[pool].prefixes):
-                return not shards
-            return not kv.mirrors.lacks(pool, prefixes.hash_of(block), shards)
+        own, sizes = self._scheduler, (blocks, most_blocks, self._most_idle())
+        return choose(own.kv, own.running, own.waiting, has, *sizes) if holdings else NO_KV
 
-        return self._scheduler.kv_manifest(blocks, is_available, most_blocks, self._most_idle())
-
-    def _sources(self) -> _Sources:
+    def _holdings(self) -> _Holdings:
         """For each old rank. If any has none, the others' KV is of no use."""
-        sources, holders = _Sources(), self._holders()
-        for place, worker in self._old.workers.items():
-            if place in holders:
-                sources[place] = KVSource(worker.client, self._old.epoch), None
-            elif copy := self._mirrors.copy_of(place):
-                sources[place] = KVSource(copy.host.client, copy.shard.number), copy.shard
-            else:
-                return {}
-        return sources
+        found = {p: self._in_pool(p) or self._copies.find(p) for p in self._old.workers}
+        holdings = {place: holding for place, holding in found.items() if holding}
+        return holdings if len(holdings) == len(found) else {}
+
+    def _in_pool(self, place: Place) -> Holding | None:
+        if place not in self._holders():
+            return None
+        worker, kept = self._old.workers[place], self._old.offloaded
+        source = KVSource(worker.client, self._old.epoch)
+        return Holding(worker, source, lambda pool, one: not kept or one in kept[pool])
 
     def _holders(self) -> list[Place]:
         return [place for place, worker in self._old.kv_holders.items() if not worker.loss]

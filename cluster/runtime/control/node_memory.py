@@ -17,7 +17,7 @@ _STEPS = 20  # A smaller change is within what every plan leaves free.
 async def as_now(
     nodes: Sequence[Node],
     workers: Sequence[WorkerHandle],
-    mirrors: Sequence[ProcessHandle],
+    stores: Sequence[ProcessHandle],
     draft_bytes: int,
 ) -> list[Node]:
     """What our own processes hold is free to plan with."""
@@ -31,10 +31,7 @@ async def as_now(
                 room = await own[0].client.call(FreeMemory()) + draft_bytes
         except (TimeoutError, WorkerError):
             return node
-        room += sum(worker.heartbeat.resident_bytes for worker in own)
-        room += sum(
-            m.heartbeat.resident_bytes for m in mirrors if m.node_id == node.id and not m.loss
-        )
+        room += sum(p.heartbeat.resident_bytes for p in (*own, *stores) if p.node_id == node.id)
         steps = min(_STEPS, math.ceil(_STEPS * room / max(1, node.memory_bytes)))
         return replace(node, memory_bytes=node.memory_bytes * steps // _STEPS)
 

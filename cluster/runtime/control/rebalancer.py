@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from typing import Any
 
 from cluster.errors import CapacityError, PipelineError, StagecoachError, one_line
 from cluster.plan.choosing.planner import check_settings
@@ -26,7 +25,7 @@ class Rebalancer:
         self._model = supervisor.model.description
         self._in_vain: tuple[list[Node], Plan] | None = None  # So as not to plan that again.
 
-    async def repartition(self, split: Mapping[str, Any]) -> None:
+    async def repartition(self, split: Mapping[str, object]) -> None:
         """`split` has settings such as `layers`. They also bind later automatic moves."""
         supervisor, settings = self._supervisor, None
 
@@ -66,11 +65,11 @@ class Rebalancer:
     async def watch_nodes(self) -> None:
         """Leave any node that the cluster is draining, and end a degraded split when it can.
 
-        Also replace lost spares and mirrors, and list idle nodes.
+        Also replace lost spares and stores, and list idle nodes.
         """
         while True:
             await asyncio.sleep(_WATCH_S)
-            self._supervisor.replace_spares_and_mirrors()
+            self._supervisor.replace_spares_and_stores()
             await self._registry.find_idle()
             try:
                 await self._leave_draining_nodes()

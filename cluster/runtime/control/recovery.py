@@ -104,7 +104,7 @@ class _Recovery:
             for node_id, reason in (await registry.unavailable(pool.node_ids)).items():
                 if reason in (DEAD, SILENT):
                     pool.leave(node_id, f"its node {reason}")
-                    self._supervisor.mirrors.leave(node_id, f"its node {reason}")
+                    self._supervisor.copies.end_hosts(f"its node {reason}", node_id)
         return losses
 
     async def _diagnose(self, error: Exception) -> str:

@@ -20,7 +20,7 @@ from cluster.runtime.executor.chain import Chain
 _GAIN = 1.25  # In all samples but one, both at the planner's step and at the real ones.
 _LEAST_GAIN = 1.1  # In every sample. It is enough after a real change, or a machine's return.
 _REAL_CHANGE = 1.6  # In a node's speed. Noise seldom gives so much for so long.
-_RETURN_MAY_COST = 1.3  # A machine also brings back room for KV, and a home for the mirror.
+_RETURN_MAY_COST = 1.3  # A machine also brings back room for KV, and for copies of it.
 _FAILED_S, _IN_VAIN_S = 120, 900  # Before such a move is first tried again.
 _AS_ASKED = "the split that was asked for fits again"
 

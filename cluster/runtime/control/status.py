@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, deque
-from typing import Literal
+from typing import Literal, get_args
 
 from cluster.engine_status import Event
 from cluster.runtime.clock import Clock
@@ -11,20 +11,11 @@ from cluster.runtime.clock import Clock
 logger = logging.getLogger("stagecoach")
 
 State = Literal["starting", "ready", "recovering", "moving", "failed", "closed"]
-EventKind = Literal[
-    "lost", "waiting", "recovered", "moving", "moved", "move_failed", "stopping",
-    "draft_lost", "draft_replaced", "link_fallback", "context_lowered", "degraded",
-]  # fmt: skip
-
-_WARNINGS = (
-    "lost",
-    "waiting",
-    "move_failed",
-    "draft_lost",
-    "link_fallback",
-    "context_lowered",
-    "degraded",
-)
+_Notice = Literal["recovered", "moving", "moved", "stopping", "draft_replaced"]
+_Warning = Literal[
+    "lost", "waiting", "move_failed", "draft_lost", "link_fallback", "context_lowered", "degraded"
+]
+EventKind = _Notice | _Warning
 _KEPT_EVENTS = 100
 
 
@@ -53,7 +44,7 @@ class Status:
             return  # A retry that fails every second is recorded once.
         self.events.append({"time": self._clock.time(), "kind": kind, "detail": detail})
         self.counts[kind] += 1
-        level = logging.WARNING if kind in _WARNINGS else logging.INFO
+        level = logging.WARNING if kind in get_args(_Warning) else logging.INFO
         logger.log(level, "%s: %s", kind.replace("_", " "), detail)
 
     async def changed(self) -> None:

@@ -13,8 +13,8 @@ from cluster.plan.plan import Plan
 from cluster.plan.running.degraded import best_effort, labelled
 from cluster.plan.running.replan import replan
 from cluster.runtime.control import helpers, node_memory
+from cluster.runtime.control.copies import Copies
 from cluster.runtime.control.handover import Handover
-from cluster.runtime.control.mirrors import Mirrors
 from cluster.runtime.control.status import Status
 from cluster.runtime.engine_loop import EngineLoop, Spawn
 from cluster.runtime.executor.base import Executor, StageError
@@ -49,7 +49,7 @@ class Supervisor:
         self.engine_loop, self.status = engine_loop, status
         self.registry = NodeRegistry(executor.cluster, self.clock, settings.cluster, nodes)
         self.pool = WorkerPool(executor, settings.cluster, model.trace)
-        self.mirrors = Mirrors(executor, settings.cluster, engine_loop.scheduler.kv.mirrors, spawn)
+        self.copies = Copies(executor, settings.cluster, engine_loop.scheduler, spawn)
         self.usual: Plan | None = None  # The latest plan that served and was not degraded.
         self.chosen: Plan  # The latest that no loss or drain forced on it.
         self._active_since = 0.0
@@ -72,7 +72,7 @@ class Supervisor:
         report("placing the stages")
         chain = await self.new_chain(plan, exclusive=True)
         self.pool.retain(plan, chain.workers)  # So that spares start while the stages do.
-        self.mirrors.start_hosts(plan)
+        self.copies.start_hosts(plan)
         report("loading the stages")
 
         async def load() -> None:
@@ -92,7 +92,7 @@ class Supervisor:
         handover = self.handover(new)
         if not keeps_kv:
             old.kv_holders.clear()
-            self.mirrors.close()
+            self.copies.end_hosts("its KV was given up")
         handover.drop_what_has_no_room()
         await new.open_sessions(old if old.kv_holders else None)
         await handover.free_changed_gpus()
@@ -102,13 +102,13 @@ class Supervisor:
         except StageError as error:
             if not new.is_open:
                 raise
-            await helpers.check(self.mirrors.hosts.values())
+            await helpers.check(self.copies.hosts())
             raise HandoverError(f"the KV could not be restored: {error}") from error
         self.activate(new, manifest)
         return manifest
 
     def handover(self, new: Chain) -> Handover:
-        return Handover(self.serving, new, self.engine_loop.scheduler, self.mirrors)
+        return Handover(self.serving, new, self.engine_loop.scheduler, self.copies)
 
     async def new_chain(self, plan: Plan, exclusive: bool) -> Chain:
         assert plan.pools == self.engine_loop.scheduler.pools, "the pools' ids must stay valid"
@@ -124,7 +124,7 @@ class Supervisor:
         self.chain, self.next, self.down_since = chain, None, None
         self._active_since = self.clock.monotonic()
         self.engine_loop.attach(chain, moved)
-        self.mirrors.follow(chain)
+        self.copies.follow(chain)
         self.usual = self.usual if chain.plan.degraded else chain.plan
         for pair, detail in chain.fallbacks.items():
             self._without_nccl.add(pair)
@@ -149,18 +149,18 @@ class Supervisor:
         for worker in self.pool.workers:
             worker.client.tell(EndSessions(self._epoch, keep=self.serving.epoch))
 
-    def replace_spares_and_mirrors(self) -> None:
+    def replace_spares_and_stores(self) -> None:
         has_settled = self.clock.monotonic() - self._active_since >= _SETTLE_S
         if has_settled and not self.changing.locked() and not self.serving.fault.done():
             self.pool.retain(self.serving.plan, self.serving.workers)
-            self.mirrors.follow(self.serving)
+            self.copies.follow(self.serving)
 
     def labelled(self, plan: Plan) -> Plan:
         return labelled(plan, self.usual or plan)
 
     async def usable_nodes(self, settings: PipelineSettings | None = None) -> list[Node]:
         nodes = allowed(await self.registry.usable(self.pool.node_ids), settings or self.settings)
-        ours = self.pool.workers, [*self.mirrors.hosts.values()], self.model.description.draft_bytes
+        ours = self.pool.workers, self.copies.hosts(), self.model.description.draft_bytes
         return await node_memory.as_now(nodes, *ours)
 
     async def shard_map(self, nodes: Sequence[Node]) -> ShardMap | None:
@@ -200,5 +200,5 @@ class Supervisor:
         for chain in filter(None, (self.chain, self.next)):
             chain.halt(PipelineError("the pipeline was closed"))
         self.pool.close()
-        self.mirrors.close()
+        self.copies.end_hosts("the pipeline was closed")
         self.registry.close()

@@ -2,27 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TypeVar
 
 from cluster.errors import PipelineError, StagecoachError, one_line
 
 logger = logging.getLogger("stagecoach")
+_T = TypeVar("_T")
 
 
 class Tasks:
     """An exception in a task is a bug. It ends the pipeline, which would otherwise hang."""
 
     def __init__(self, on_bug: Callable[[str], None]) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._on_bug = on_bug
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def spawn(self, work: Coroutine[None, None, _T]) -> asyncio.Task[_T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._on_done)
         return task
 
-    async def run_shielded(self, work: Coroutine[Any, Any, None]) -> None:
+    async def run_shielded(self, work: Awaitable[None]) -> None:
         """Await `work`, which goes on if the caller is cancelled. It may raise our own errors."""
 
         async def outcome() -> StagecoachError | None:
@@ -42,7 +43,7 @@ class Tasks:
         for task in self._tasks:
             task.cancel()
 
-    def _on_done(self, task: asyncio.Task[Any]) -> None:
+    def _on_done(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.error("The engine failed.", exc_info=error)

@@ -14,6 +14,7 @@ from cluster.runtime.clock import Clock
 from cluster.runtime.nodes.base import Cluster
 from cluster.runtime.transport.messages import SessionSpec
 from cluster.runtime.transport.peer import Peer
+from cluster.runtime.worker.shard_table import CopyStore
 
 _T = TypeVar("_T")
 
@@ -64,7 +65,8 @@ class Executor(Protocol):
     def start_worker(self, reservation: Any) -> Peer:
         """`reservation` is one that `reserve` returned. It answers `transport/calls.py`."""
 
-    def start_mirror(self, node: Node) -> Peer: ...
+    def start_store(self, node: Node, kind: type[CopyStore]) -> Peer:
+        """A process that keeps copies of KV, in a store for each rank."""
 
     def channel(self) -> Channel: ...
 

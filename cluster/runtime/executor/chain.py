@@ -65,7 +65,7 @@ class Chain:
         self._channel = executor.channel()
         # The workers that still have its KV. Those that have offloaded it have only `offloaded`.
         self.kv_holders, self.on_host = dict(workers), set[WorkerHandle]()
-        self.offloaded: KVManifest | None = None
+        self.offloaded: list[set[bytes]] = []  # Hashes, by pool.
         self.is_open = False
         self._diagnosis: asyncio.Task[None] | None = None
         for worker in workers.values():
@@ -158,10 +158,9 @@ class Chain:
 
     async def offload_kv(self, old: "Chain", ranks: list[Rank], manifest: KVManifest) -> None:
         """A GPU has no room for two pools. `old` cannot serve again after this."""
-        if ranks:
-            old.offloaded = manifest
-            await self._call(calls.OffloadKV(old.epoch, manifest), ranks)
-            old.on_host.update(rank.worker for rank in ranks)
+        old.offloaded = [set(kept.hashes) for kept in manifest]
+        await self._call(calls.OffloadKV(old.epoch, manifest), ranks)
+        old.on_host.update(rank.worker for rank in ranks)
 
     async def import_kv(self, manifest: KVManifest, sources: list[list[KVSource]]) -> None:
         if any(kept.old for kept in manifest):

@@ -21,11 +21,12 @@ from cluster.runtime.ray_env.calls import on_node, without_api_key
 from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
 from cluster.runtime.worker.actor import StageWorker
-from cluster.runtime.worker.mirror_actor import MirrorWorker
+from cluster.runtime.worker.shard_table import CopyStore
+from cluster.runtime.worker.store_actor import StoreWorker
 
 _T = TypeVar("_T")
 _CALL_THREADS = 16  # Many calls are long polls, and a move doubles their number.
-_MIRROR_THREADS = 64  # Each shard may have a call that waits, and heartbeats must not.
+_STORE_THREADS = 64  # Each shard may have a call that waits, and heartbeats must not.
 
 
 class RayExecutor:
@@ -44,8 +45,8 @@ class RayExecutor:
             **without_api_key(),
         )
 
-    def start_mirror(self, node: Node) -> RayPeer:
-        return RayPeer.start(MirrorWorker, _MIRROR_THREADS, **on_node(node.id))
+    def start_store(self, node: Node, kind: type[CopyStore]) -> RayPeer:
+        return RayPeer.start(StoreWorker, _STORE_THREADS, kind, **on_node(node.id))
 
     def channel(self) -> EngineChannel:
         return EngineChannel()

@@ -1,4 +1,4 @@
-"""The control plane's record of one worker or mirror, kept current by heartbeats."""
+"""The control plane's record of one worker or store, kept current by heartbeats."""
 
 import asyncio
 from collections.abc import Callable

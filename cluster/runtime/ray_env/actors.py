@@ -33,7 +33,7 @@ class RayPeer(Peer):
         self.actor = actor
 
     @classmethod
-    def start(cls, kind: type[Actor], threads: int, *args: bytes, **options: object) -> "RayPeer":
+    def start(cls, kind: type[Actor], threads: int, *args: object, **options: object) -> "RayPeer":
         """It reserves no cores. Without task events, its calls are not reported to the head."""
         own = {"num_cpus": 0, "max_concurrency": threads, "enable_task_events": False}
         return cls(ray.remote(kind).options(**own, **options).remote(*args))

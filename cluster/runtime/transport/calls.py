@@ -1,6 +1,6 @@
 """The calls that a worker answers. A chain makes them in this order."""
 
-from cluster.kv_messages import KVManifest, KVQuery, MirrorOrder, Pool
+from cluster.kv_messages import CopyOrder, KVManifest, KVQuery, Receipt
 from cluster.plan.nodes import Speed
 from cluster.runtime.transport.messages import (
     FormedLink,
@@ -132,31 +132,17 @@ class EndSessions(Call[None]):
 
 
 class ReadKV(Call[None]):
-    """Opens a connection for the answers. `key` is an epoch or, of a mirror, a shard."""
+    """Opens a connection for the answers. `key` is a `KVSource`'s."""
 
-    key: int
+    key: int | Receipt
     queries: list[KVQuery]
 
 
-class ReadBlocks(SessionCall[None]):
-    """Opens a connection for the blocks' form, and then each one's bytes."""
-
-    pool: Pool
-    blocks: list[int]
-
-
 class CopyBlocks(Call[None]):
-    """To a mirror. `source` is the worker that has the blocks."""
+    """To a store's process. `source` is the worker that has the blocks."""
 
-    order: MirrorOrder
+    order: CopyOrder
+    shards: list[int]  # All that the process is to have.
     source: KVSource
     link: str
     timeout_s: float
-
-
-class EndShards(Call[None]):
-    """To a mirror: free every shard up to the number `newest`, but for those in `keep`."""
-
-    is_idempotent = True
-    newest: int
-    keep: list[int]

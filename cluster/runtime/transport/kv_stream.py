@@ -1,13 +1,12 @@
-"""KV on a connection, from a worker or mirror to another."""
+"""KV on a connection, from one store to another."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from cluster.errors import PipelineError
-from cluster.kv_messages import KVData, KVQuery
+from cluster.kv_messages import KVData, KVForm, KVQuery
 from cluster.runtime.transport.calls import ReadKV
 from cluster.runtime.transport.connection import Connection
 from cluster.runtime.transport.links import Connector
@@ -15,31 +14,22 @@ from cluster.runtime.transport.messages import KVSource
 from cluster.runtime.transport.peer import LinkError, decoder
 
 
-class Header(NamedTuple):
-    """A `KVData` but for its rows, which follow as they are in memory."""
-
-    heads: range
-    dtype: str
-    shape: tuple[int, ...]
-    rows: tuple[int, ...]
-
-    @classmethod
-    def of(cls, data: KVData) -> "Header":
-        return cls(data.heads, data.dtype, data.shape, data.rows.shape)
+def send(connection: Connection, answers: Iterable[Sequence[KVData]]) -> None:
+    for parts in answers:
+        header = [(form, rows.shape) for form, rows in parts]
+        connection.send(header, (data.rows.reshape(-1).data for data in parts))
 
 
-def send(connection: Connection, answers: Iterable[KVData]) -> None:
-    for data in answers:
-        connection.send(Header.of(data), [data.rows.reshape(-1).data])
-
-
-def fetch(connector: Connector, source: KVSource, queries: Sequence[KVQuery]) -> Iterator[KVData]:
+def fetch(connector: Connector, source: KVSource, queries: list[KVQuery]) -> Iterator[list[KVData]]:
+    """What the store's `get` returns for each query."""
     try:
-        request = ReadKV(source.key, list(queries))
+        request = ReadKV(source.key, queries)
         with contextlib.closing(connector.open(source.peer, request)) as connection:
             for _ in queries:
-                heads, dtype, shape, size = connection.receive(decoder(Header))
-                connection.read_into((rows := np.empty(size, np.uint8)).reshape(-1).data)
-                yield KVData(heads, dtype, shape, rows)
+                header = connection.receive(decoder(list[tuple[KVForm, tuple[int, int]]]))
+                parts = [KVData(form, np.empty(shape, np.uint8)) for form, shape in header]
+                for data in parts:
+                    connection.read_into(data.rows.reshape(-1).data)
+                yield parts
     except LinkError as error:
         raise PipelineError(f"the KV stopped arriving: {error}") from error

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from cluster.cache_spec import PoolSpec
+from cluster.kv_messages import Receipt
 from cluster.messages import Batch, Chunk, LogitsEdits, Span
 from cluster.model.spec import Layers, StageSpec
 from cluster.runtime.transport.peer import Peer, decoder
@@ -49,10 +50,10 @@ class SessionSpec(NamedTuple):
 
 
 class KVSource(NamedTuple):
-    """Where one old rank's KV is: in a worker's session of epoch `key`, or a mirror's shard."""
+    """A store of one rank's KV: a worker's pool, by its epoch, or a copy, by its last receipt."""
 
     peer: Peer
-    key: int
+    key: int | Receipt
 
 
 class Hop(NamedTuple):

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 import psutil
@@ -98,21 +97,15 @@ class StageWorker(Actor):
 
         connector = Connector(session.spec.link, session.spec.timeout_s, on_bytes)
 
-        def answers(source: KVSource, queries: list[KVQuery]) -> Iterator[KVData]:
-            if not self.is_me(source.peer):
+        def fetch(source: KVSource, queries: list[KVQuery]) -> Iterator[list[KVData]]:
+            if not (isinstance(source.key, int) and self.is_me(source.peer)):
                 yield from kv_stream.fetch(connector, source, queries)
                 return
-            for data in map(self._sessions[source.key].read_kv, queries):
-                self._count_kv(data.rows.nbytes)
-                yield data
+            for parts in map(self._sessions[source.key].read_kv, queries):
+                self._count_kv(sum(data.rows.nbytes for data in parts))
+                yield parts
 
-        def fetch(queries: list[KVQuery]) -> Iterator[tuple[KVData, ...]]:
-            # One old stage at a time, since a connection that is left unread times out.
-            for ranks, run in groupby(queries, lambda query: call.sources[query.layer]):
-                asked = list(run)
-                yield from zip(*(answers(rank, asked) for rank in ranks), strict=True)
-
-        session.import_kv(call.manifest, fetch)
+        session.import_kv(call, fetch)
 
     def on_time_kernels(self, call: calls.TimeKernels) -> Speed:
         from cluster.kernels.gpu import cuda
@@ -137,7 +130,9 @@ class StageWorker(Actor):
         self._shut_down(self._sessions.end(call.newest, call.keep))
 
     def on_read_kv(self, call: calls.ReadKV, connection: Connection) -> None:
-        connection.on_bytes = self._count_kv
+        assert isinstance(call.key, int)
+        if call.queries[0].part:  # A copy in the background is no sign that a handover goes on.
+            connection.on_bytes = self._count_kv
         kv_stream.send(connection, map(self._sessions[call.key].read_kv, call.queries))
 
     def on_ping(self, call: calls.Ping) -> None:

@@ -1,48 +1,57 @@
-"""A mirror's blocks, and the rules that make late or repeated orders harmless."""
+"""A mirror keeps one rank's KV in the memory of another node."""
 
-import threading
-from collections.abc import Collection, Sequence
-from typing import Generic, TypeVar
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from cluster.errors import PipelineError
-from cluster.kv_messages import MirrorOrder
+from cluster.kv_messages import Key, KVData, KVForm, KVQuery, Part, Pool, overlap
+from cluster.plan.nodes import Node
+from cluster.plan.plan import PlannedStage
+from cluster.runtime.worker.shard_table import CopyStore
 
-_Block = TypeVar("_Block")
 
+class MirrorStore(CopyStore):
+    """A block is one array for all layers, since a mirror may hold a million blocks."""
 
-class MirrorStore(Generic[_Block]):
+    name = "KV mirror"
+
     def __init__(self) -> None:
-        self.shards: dict[int, dict[int, _Block]] = {}  # Each one's blocks, by serial.
-        self._latest: dict[int, int] = {}  # Each shard's latest order.
-        self._newest, self._keep, self._lock = 0, set[int](), threading.Lock()
+        self.blocks: dict[Key, np.ndarray] = {}
+        # Each part's form, and its place in a block.
+        self._layouts = defaultdict[Pool, dict[Part, tuple[KVForm, slice]]](dict)
+        # Dropped blocks' arrays. Filling new memory takes several times as long.
+        self._unused = defaultdict[Pool, list[np.ndarray]](list)
 
-    def begin(self, order: MirrorOrder) -> list[_Block]:
-        """Returns the blocks that it drops."""
-        with self._lock:
-            if order.shard > self._newest or order.shard in self._keep:
-                self.shards.setdefault(order.shard, {})
-            if (blocks := self.shards.get(order.shard)) is None:
-                return []
-            self._latest[order.shard] = max(order.number, self._latest.get(order.shard, 0))
-            return [blocks.pop(serial) for serial in order.dropped if serial in blocks]
+    @staticmethod
+    def node_for(stage: PlannedStage) -> Node | None:
+        return stage.mirror
 
-    def finish(self, order: MirrorOrder, blocks: Sequence[_Block]) -> None:
-        """A later order may have dropped these blocks, which would then never be freed."""
-        with self._lock:
-            if self._latest.get(order.shard) != order.number:
-                raise PipelineError("its order was given up")
-            self.shards[order.shard].update(zip(order.serials, blocks, strict=True))
-
-    def read(self, shard: int, serials: Sequence[int]) -> list[_Block]:
+    def get(self, query: KVQuery) -> list[KVData]:
         try:
-            return [self.shards[shard][serial] for serial in serials]
+            blocks = [self.blocks[query.pool, block_hash] for block_hash in query.hashes]
         except KeyError:
             raise PipelineError("its mirror lacks a block") from None
+        layout = self._layouts[query.pool]
+        return [
+            KVData(form, np.stack([block[place] for block in blocks]))
+            if overlap(form.heads, query.heads or form.heads)
+            else KVData(form)
+            for form, place in map(layout.__getitem__, [query.part] if query.part else layout)
+        ]
 
-    def end(self, newest: int, keep: Collection[int]) -> None:
-        """Free the shards up to `newest`, but for `keep`. None of them can begin again."""
-        with self._lock:
-            if newest >= self._newest:
-                self._newest, self._keep = newest, set(keep)
-            for shard in [one for one in self.shards if one <= newest and one not in keep]:
-                del self.shards[shard], self._latest[shard]
+    def put(self, query: KVQuery, parts: Sequence[KVData]) -> None:
+        size, unused = 0, self._unused[query.pool]
+        for form, rows in parts:
+            self._layouts[query.pool][form.part] = form, slice(size, size + rows.shape[1])
+            size += rows.shape[1]
+        for row, block_hash in enumerate(query.hashes):
+            block = unused.pop() if unused else np.empty(size, np.uint8)
+            if parts:  # A stage may have no layer in this pool.
+                np.concatenate([data.rows[row] for data in parts], out=block)
+            self.blocks[query.pool, block_hash] = block
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        for key in self.blocks.keys() & keys:
+            self._unused[key[0]].append(self.blocks.pop(key))

@@ -20,7 +20,7 @@ from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
-from cluster.kv_messages import KVData, KVManifest, KVQuery
+from cluster.kv_messages import KVData, KVQuery
 from cluster.model.hf.trace import Trace
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
@@ -28,7 +28,7 @@ from cluster.model.loading.weight_cache import WeightCache
 from cluster.model.stage import Stage
 from cluster.runtime.peer_files import loading
 from cluster.runtime.ray_env.calls import failure
-from cluster.runtime.transport import calls, kv_stream
+from cluster.runtime.transport import calls
 from cluster.runtime.transport.activations import (
     ActivationLink,
     DirectLink,
@@ -43,6 +43,7 @@ from cluster.runtime.transport.messages import (
     STEP_MESSAGES,
     FormedLink,
     Hop,
+    KVSource,
     SessionSpec,
 )
 from cluster.runtime.transport.peer import LinkError, Peer, WorkerError
@@ -163,23 +164,22 @@ class Session:
 
     def on_offload_kv(self, call: calls.OffloadKV) -> None:
         self.drop_stage()
-        with self._reading:
-            if self._pools.memory:
-                self.kv = self._compute(self._pools.on_host, call.manifest)
+
+        def offload() -> None:
+            with self._reading:  # Not before its turn, or an import ahead of it could never read.
+                self.kv = self._pools.on_host(call.manifest) if self._pools.memory else self.kv
+
+        self._compute(offload)
         self._compute(release_memory, self._device)
 
-    def read_kv(self, query: KVQuery) -> KVData:
-        """Not on the compute thread, which may be busy in `import_kv`."""
-        return self._pools.read(query)
+    def read_kv(self, query: KVQuery) -> list[KVData]:
+        """Not on the compute thread, which may be busy in a step or in `import_kv`."""
+        with self._reading, cuda.beside_steps(cuda.find_device(self._device), "kv"):
+            return self._pools.get(query)
 
-    def on_read_blocks(self, call: calls.ReadBlocks, connection: Connection) -> None:
-        with self._reading, cuda.beside_steps(cuda.find_device(self._device), "mirror"):
-            parts = self._pools.read_blocks(call.pool, call.blocks)
-        rows = (part.rows[row].data for row in range(len(call.blocks)) for part in parts.values())
-        connection.send([(key, kv_stream.Header.of(part)) for key, part in parts.items()], rows)
-
-    def import_kv(self, manifest: KVManifest, fetch: Fetch) -> None:
-        self._compute(self._pools.take, manifest, self._empty_layers, fetch)
+    def import_kv(self, call: calls.ImportKV, fetch: Fetch[KVSource]) -> None:
+        sources = {layer: call.sources[layer] for layer in self._empty_layers}
+        self._compute(self._pools.take, call.manifest, sources, fetch)
 
     def drop_stage(self) -> None:
         """It runs no more steps, and keeps only its KV."""
