@@ -191,7 +191,3 @@ class BatchResult:
     samples: list[Sample] = field(default_factory=list)
     error: str | None = None
     spans: list[Span] = field(default_factory=list)
-
-
-# The named tensors that pass from one layer range to the next.
-Boundary = dict[str, np.ndarray]

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from cluster.cache_spec import CacheSpec
 from cluster.kernels.gpu import cuda
-from cluster.kernels.pages import Pages, Selection, Tables
+from cluster.kernels.pages import Pages, RowCache, Selection, Tables
 from cluster.messages import BLOCK_TOKENS, AttentionShape, blocks_for
 from cluster.model.backends.base import Backend, Inputs, cache_dtype
 from cluster.model.hf.attention_spec import AttentionSpec
@@ -35,7 +35,9 @@ class AttentionLayer:
         blocks += 1  # See `_pool`.
         if self.spec.compressor:  # Its rows follow the window's, so that one kernel reads both.
             more = blocks_for(blocks * extra[0].rows_per_block)
-            [pages] = (cache := backend.cache(self.shape, own + more, sinks)).pages
+            cache = backend.cache(self.shape, own + more, sinks)
+            assert isinstance(cache, RowCache)
+            [pages] = cache.pages
             self.caches += cache, Pages(pages.rows, pages.scales, extra.pop(0), own * BLOCK_TOKENS)
         else:
             self.caches.append(backend.cache(self.shape, own, sinks))
@@ -88,11 +90,8 @@ class AttentionLayer:
     def _window_and_pooled(self, inputs: Inputs, window_tables: Tables) -> Selection:
         compressor, (cache, pooled, pending, *index) = self.spec.compressor, self.caches
         assert compressor
-        tables, pooling, arguments = (
-            self._backend.tables(inputs.layout),
-            compressor.pooling,
-            compressor.arguments,
-        )
+        pooling, arguments = compressor.pooling, compressor.arguments
+        tables = self._backend.tables(inputs.layout)
         self._pool(inputs, pooling, pooling.pending(arguments["hidden_states"]), pooled, pending)
         if compressor.indexer:
             groups, is_used = self._pick(inputs, tables, compressor.indexer, arguments, index)
@@ -107,7 +106,12 @@ class AttentionLayer:
         return Selection.of(torch.cat(slots, 1), torch.cat([recent >= 0, is_used], 1))
 
     def _pick(
-        self, inputs: Inputs, tables: Tables, indexer: Indexer, arguments: Any, caches: list[Pages]
+        self,
+        inputs: Inputs,
+        tables: Tables,
+        indexer: Indexer,
+        arguments: dict[str, Any],
+        caches: list[Pages],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store the new index keys. Returns each token's groups in order, and which are real."""
         (queries, weights, rows), keys = indexer.project(**arguments), caches[0]
@@ -138,10 +142,8 @@ class AttentionLayer:
             if not (ending := list(_rows_that_end_groups(inputs, stride))):
                 return
             chosen = cuda.upload(torch.tensor(ending), positions.device)
-            positions, tables = (
-                positions[chosen],
-                [t._replace(starts=t.starts[chosen]) for t in tables],
-            )
+            positions = positions[chosen]
+            tables = [own._replace(starts=own.starts[chosen]) for own in tables]
         spans = pending.slots_at(tables[0], _up_to(positions, pooling.span).clamp_min(0))
         made = pooling.pool(pending.rows[spans, 0], positions + 1 - stride)
         # A CUDA graph pools at every token. Where no group ends, that goes to a spare row.

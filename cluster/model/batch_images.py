@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from cluster.messages import BLOCK_TOKENS, AttentionShape, Chunk, blocks_for, runs_of
+from cluster.model.backends.base import KVCache
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.vision import VisionSpec
+from cluster.model.layers.linear import Layer, LayerOutput
 
 
 class BatchImages:
@@ -37,7 +38,9 @@ class BatchImages:
     def adds_to(self, layer: int) -> bool:
         return layer < self._spec.deepstack
 
-    def model_inputs(self, token_ids: torch.Tensor, positions: torch.Tensor) -> tuple[Any, Any]:
+    def model_inputs(
+        self, token_ids: torch.Tensor, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Token ids and position ids. Gemma 4's layers read an image's ids as padding."""
         padding = getattr(self._spec.config.text_config, "pad_token_id", None) or 0
         is_known = 0 <= padding < self._spec.config.text_config.vocab_size
@@ -47,21 +50,23 @@ class BatchImages:
         each = [torch.tensor(c.rope_axes or [[*c.rope_positions]] * 3) for c, _ in self._chunks]
         return token_ids, torch.cat(each, 1)[:, None].to(self._device)
 
-    def replace_embeddings(self, _module: Any, _args: Any, output: torch.Tensor) -> torch.Tensor:
+    def replace_embeddings(
+        self, _module: torch.nn.Module, _args: object, output: torch.Tensor
+    ) -> torch.Tensor:
         """A forward hook."""
         assert self.features is not None
         return output.index_copy(1, self._rows, self.features[None, :, 0].to(output.dtype))
 
     def add_level(
-        self, layer: int, trace: LayerTrace, work: Any, *args: Any, **options: Any
-    ) -> Any:
+        self, layer: int, trace: LayerTrace, work: Layer, *args: object, **options: object
+    ) -> LayerOutput:
         assert self.features is not None
         rows = trace.rows_of(work(*args, **options))
         rows = rows.index_add(0, self._rows, self.features[:, layer + 1].to(rows.dtype))
         return trace.as_output(trace.hidden_of(rows))
 
     def attend_again(
-        self, cache: Any, shape: AttentionShape, query: torch.Tensor, out: torch.Tensor
+        self, cache: KVCache, shape: AttentionShape, query: torch.Tensor, out: torch.Tensor
     ) -> None:
         """The kernels are causal, so this overwrites the rows that see all of their image."""
         if not (self._spec.bidirectional == "all" or (self.is_bidirectional and shape.window)):

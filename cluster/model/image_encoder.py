@@ -2,16 +2,20 @@
 
 import inspect
 from collections import OrderedDict
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
+from cluster.errors import ModelError
 from cluster.messages import ChunkImage
 from cluster.model.backends.base import Backend
-from cluster.model.hf.image_processor import ImageProcessor, Prepared
+from cluster.model.hf import weightless
+from cluster.model.hf.image_processor import Prepared, processor_for
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.vision import VisionModel, VisionSpec
+from cluster.model.loading.loader import VISION, Loader
 from cluster.model.pictures.picture import Picture
 
 _UNFINISHED_IMAGES = 4  # Those whose later rows may yet be asked for.
@@ -22,10 +26,17 @@ class ImageEncoder:
     """It keeps nothing that a chunk does not bring again, so any image can be replayed."""
 
     def __init__(
-        self, model: VisionModel, spec: VisionSpec, processor: ImageProcessor, backend: Backend
+        self, folder: Path, spec: VisionSpec, main: TracedModel, backend: Backend, loader: Loader
     ) -> None:
-        self._features, self._spec = model.model.model.get_image_features, spec
-        self._processor, self._backend = processor, backend
+        """Every rank loads all of it."""
+        own = VisionModel(spec, main.family, main.stored_dtype)
+        weightless.place(own.model, backend.device, backend.dtype)
+        try:
+            loader.fill(own, dict(own.model.named_modules()), "loading the vision encoder", VISION)
+        except ModelError as error:
+            raise ModelError(f"{error}. To serve only text, give --max-images 0") from error
+        self._features, self._spec = own.model.model.get_image_features, spec
+        self._processor, self._backend = processor_for(folder, spec.config), backend
         self._unfinished = OrderedDict[bytes, tuple[Prepared, dict[int, torch.Tensor]]]()
 
     def encode(self, image: ChunkImage) -> torch.Tensor:
@@ -36,7 +47,7 @@ class ImageEncoder:
         size, end = prepared.tokens // count, image.first + len(image.rows)
         # Tile by tile, a large image holds up other requests for less long.
         wanted = range(image.first // size, -(-end // size))
-        tiles = {at: tiles[at] if at in tiles else self._run(prepared.inputs, at) for at in wanted}
+        tiles = {at: tiles[at] if at in tiles else self._run(prepared, at) for at in wanted}
         if end < prepared.tokens:
             self._unfinished[image.digest] = prepared, tiles
             if len(self._unfinished) > _UNFINISHED_IMAGES:
@@ -46,11 +57,11 @@ class ImageEncoder:
 
     def trial(self) -> None:
         """Encode a screenshot's worth of pixels, for a measurement of the memory that it takes."""
-        self._run(self._processor.prepare(Image.new("RGB", _TRIAL_SIZE)).inputs, 0)
+        self._run(self._processor.prepare(Image.new("RGB", _TRIAL_SIZE)), 0)
 
     @torch.inference_mode()
-    def _run(self, inputs: dict[str, Any], tile: int) -> torch.Tensor:
-        backend, given = self._backend, {}
+    def _run(self, prepared: Prepared, tile: int) -> torch.Tensor:
+        backend, inputs, given = self._backend, prepared.inputs, {}
         for name in inputs.keys() & inspect.signature(self._features).parameters:
             value = torch.as_tensor(np.asarray(inputs[name]))
             value = value[:, tile : tile + 1] if self._spec.is_tiled else value

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.messages import AttentionShape, blocks_for
 from cluster.model.attention_layer import AttentionLayer
 from cluster.model.backends.base import BOUNDARY, Backend, Inputs, Outputs, Wanted
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.layers.linear import LayerProxy
+from cluster.model.layers.linear import Layer, LayerOutput, LayerProxy
 from cluster.model.layers.recurrent import Mixer, States
 from cluster.model.spec import Layers
 
@@ -23,11 +24,13 @@ class _EarlyExit(Exception):
     """Ends the model's `forward` once our layers have run."""
 
 
-def _skip(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _skip(hidden_states: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
     return hidden_states
 
 
-def _skip_as(trace: LayerTrace, hidden_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+def _skip_as(
+    trace: LayerTrace, hidden_states: torch.Tensor, *_: object, **__: object
+) -> LayerOutput:
     return trace.as_output(hidden_states)
 
 
@@ -53,7 +56,9 @@ class Runner:
         self.mixers = [mixer for index in held for mixer in traced_model.mixers[index]]
         self.max_blocks_per_seq = blocks_for(traced_model.max_positions)  # Per request.
         self.carries = any(trace.carried for trace in traces)
-        self.route = list(traced_model.layers)  # What runs for each. Fused kernels go here.
+        self.route: list[Layer] = list(
+            traced_model.layers
+        )  # What runs for each. Fused kernels go here.
         self.on_allocate: list[Callable[[], None]] = []  # For kernels that hold a pool's address.
         self.skips = [
             LayerProxy(layer, _skip) if trace.rest is None else LayerProxy(layer, _skip_as, trace)
@@ -114,7 +119,7 @@ class Runner:
         start, end = layers
         self.inputs = inputs
         modules, outgoing = self.traced_model.layers, Tensors()
-        route: list[Any] = list(self.skips)
+        route: list[Layer] = list(self.skips)
         if start:
             # The code before this range ran on zeros, so replace its result with the boundary.
             trace = self._traces[start - 1]
@@ -127,13 +132,13 @@ class Runner:
                 route[i] = LayerProxy(modules[i], images.add_level, i, self._traces[i], modules[i])
         else:
             route[start:end] = self.route[start:end]
-        last = end - 1
         if self.carries:
-            last = self._route_carried(layers, route, boundary, outgoing)
+            self._route_carried(layers, route, boundary, outgoing)
         if wanted.hidden:
             terms = self._traces[end - 1], route[end - 1], outgoing
             route[end - 1] = LayerProxy(modules[end - 1], _keep_hidden, *terms)
         if not wanted.logits:
+            last = -1 if self.carries and not start else end - 1
             route[last] = LayerProxy(modules[last], _exit_after, route[last])
         ids, positions, hook = inputs.token_ids[None], inputs.positions[None], None
         if images:
@@ -153,57 +158,52 @@ class Runner:
         return Outputs(outgoing, output.logits[0])
 
     def _route_carried(
-        self, layers: Layers, route: list[Any], boundary: Tensors, outgoing: Tensors
-    ) -> int:
-        """Route the arguments that only the first range computes. Return the last layer to run."""
+        self, layers: Layers, route: list[Layer], boundary: Tensors, outgoing: Tensors
+    ) -> None:
+        """Only the first range computes these arguments, so it goes on past its own layers."""
         (start, end), modules = layers, self.traced_model.layers
+        carry: Layer = _inject_carried if start else _collect_carried
+        tensors = boundary if start else outgoing
+        for i in range(start, end) if start else range(end, len(route)):
+            route[i] = LayerProxy(modules[i], carry, route[i], self._traces[i], tensors)
         if start:
-            for i in range(start, end):
-                route[i] = LayerProxy(
-                    modules[i], _inject_carried, route[i], self._traces[i], boundary
-                )
-            outgoing.update(
-                (n, boundary[n]) for n in self.traced_model.boundary(end) if n != "hidden"
-            )
-            return end - 1
-        for i in range(end, len(route)):
-            route[i] = LayerProxy(modules[i], _collect_carried, route[i], self._traces[i], outgoing)
-        return len(route) - 1
+            outgoing |= {n: boundary[n] for n in self.traced_model.boundary(end) if n != "hidden"}
 
     def _attend(self, layer: AttentionLayer, *query_key_value: torch.Tensor) -> torch.Tensor:
         return layer.attend(self.inputs, *query_key_value)
 
-    def _mix(self, mixer: Mixer, *args: Any, **options: Any) -> Any:
+    def _mix(self, mixer: Mixer, *args: torch.Tensor, **options: torch.Tensor) -> LayerOutput:
         hidden_states = mixer.input_of(*args, **options)
         if chunks := self.inputs.chunks:
             return mixer.run(chunks, hidden_states)
+        assert isinstance(self.inputs.layout, DeviceLayout)
         return mixer.decode(self.inputs.layout, hidden_states)
 
 
 def _keep_hidden(
-    trace: LayerTrace, work: Any, outgoing: Tensors, *args: Any, **options: Any
-) -> Any:
+    trace: LayerTrace, work: Layer, outgoing: Tensors, *args: object, **options: object
+) -> LayerOutput:
     output = work(*args, **options)
     outgoing["hidden"] = trace.rows_of(output)
     return output
 
 
-def _exit_after(work: Any, *args: Any, **options: Any) -> None:
+def _exit_after(work: Layer, *args: object, **options: object) -> NoReturn:
     work(*args, **options)
     raise _EarlyExit
 
 
 def _collect_carried(
-    work: Any, trace: LayerTrace, outgoing: Tensors, *args: Any, **options: Any
-) -> Any:
+    work: Layer, trace: LayerTrace, outgoing: Tensors, *args: torch.Tensor, **options: torch.Tensor
+) -> LayerOutput:
     for key, name in trace.carried.items():
         outgoing[name] = (args[key] if isinstance(key, int) else options[key])[0].contiguous()
     return work(*args, **options)
 
 
 def _inject_carried(
-    work: Any, trace: LayerTrace, boundary: Tensors, *args: Any, **options: Any
-) -> Any:
+    work: Layer, trace: LayerTrace, boundary: Tensors, *args: object, **options: object
+) -> LayerOutput:
     given = {key: boundary[name][None] for key, name in trace.carried.items()}
     return work(
         *(given.get(index, value) for index, value in enumerate(args)),

@@ -14,14 +14,12 @@ from cluster.checkpoint.weights import Weights
 from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling, Scoring, blocks_for
-from cluster.model.backends.base import BOUNDARY, Array, Boundary, Outputs, Wanted, received
+from cluster.model.backends.base import BOUNDARY, Array, Boundary, Outputs, Wanted
 from cluster.model.heads.base import Head
 from cluster.model.heads.registry import HEADS
-from cluster.model.hf import weightless
-from cluster.model.hf.image_processor import processor_for
 from cluster.model.hf.trace import Trace
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.hf.vision import VisionModel, VisionSpec
+from cluster.model.hf.vision import VisionSpec
 from cluster.model.image_encoder import ImageEncoder
 from cluster.model.kv_transfer import MTP_LAYER, KVPools
 from cluster.model.loading.loader import HEAD, VISION, LoadedWeights, Loader
@@ -82,22 +80,18 @@ class Stage:
 
         model.place(self.device, self.dtype)
         weights = weights or Weights(spec.source, on_progress)
-        loader = Loader(model, weights, backend, plan, group, kept or {}, on_progress, weight_cache)
+        loader = Loader(weights, backend, plan, group, kept or {}, on_progress, weight_cache)
         self._heads: dict[Layers, Head] = {  # Only the last range has one.
             layers: HEADS[spec.head](spec, model, backend, weights)
             for layers in ranges
             if layers[1] == len(model.layers)
         }
         modules = {k: v for layers in ranges for k, v in model.modules_of(*layers).items()}
-        loader.fill(modules, "loading weights")
+        loader.fill(model, modules, "loading weights")
         vision = VisionSpec.of(folder, model.family) if spec.images else None
         self._encoder = None
         if vision and any(start == 0 for start, _ in ranges):
-            encoder = VisionModel(vision, model.family, model.stored_dtype)
-            weightless.place(encoder.model, self.device, self.dtype)
-            loader.fill_encoder(encoder)
-            processor = processor_for(folder, vision.config)
-            self._encoder = ImageEncoder(encoder, vision, processor, backend)
+            self._encoder = ImageEncoder(folder, vision, model, backend, loader)
         self._runner = runner = Runner(model, backend, ranges, plan.shapes)
         self._runners = [runner]
         for head in self._heads.values():
@@ -132,14 +126,12 @@ class Stage:
         for runner in self._runners:
             runner.allocate(1, 1, 1)
         with backend.compiling():
-            for layers in self.spec.ranges if self.spec.fuse else ():
-                random = self._random_boundary(layers, count)
-                boundary = {name: received(backend, values) for name, values in random.items()}
-                self.compiler.fuse(layers, backend.inputs(trial), boundary)
+            for layers, eager in self.compiler.eager.items() if self.spec.fuse else ():
+                self.compiler.fuse(layers, backend.inputs(trial), eager.random_boundary(count))
         # Outside the lock, since here a rank waits for others that may still be waiting for the
         # lock.
-        for layers in self.spec.ranges:
-            self.step(layers, trial, self._random_boundary(layers, count))
+        for layers, eager in self.compiler.eager.items():
+            self.step(layers, trial, eager.random_boundary(count))
 
     def allocate(
         self, blocks: int, state_slots: int = 1, window_blocks: int = 0, kept: KVPools | None = None
@@ -214,13 +206,5 @@ class Stage:
             Chunk([0] * n, 0, [0] * blocks_for(n), _COSTLIEST_SAMPLING, 0, Scoring(0, [0] * n, 20))
             for n in lengths
         ]
-        for layers in self.spec.ranges:
-            self.step(layers, chunks, self._random_boundary(layers, tokens))
-
-    def _random_boundary(self, layers: Layers, tokens: int) -> Boundary:
-        """A random boundary for a trial batch, the same on every rank."""
-        random = np.random.default_rng(0)
-        shapes = self._traced_model.boundary(layers[0]).items()
-        return {
-            name: random.standard_normal((tokens, *shape), np.float32) for name, shape in shapes
-        }
+        for layers, eager in self.compiler.eager.items():
+            self.step(layers, chunks, eager.random_boundary(tokens))

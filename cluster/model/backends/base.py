@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from cluster.cache_spec import CacheSpec
-from cluster.kernels.gpu import cuda
+from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.kernels.pages import Pages, Tables
-from cluster.messages import AttentionShape, Chunk, Sample, Sampling
+from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
 from cluster.quantization import QuantizedWeight, Scheme
 
 Product = Callable[[torch.Tensor], torch.Tensor]
-# A CPU stage returns NumPy arrays, a GPU stage returns torch tensors, and both accept either.
-Array = np.ndarray | torch.Tensor
+Array = np.ndarray | torch.Tensor  # A step may return either, and must accept both.
+Layout = BatchLayout | DeviceLayout  # Each backend's attention reads its own.
 Boundary = Mapping[str, Array]  # The tensors between two ranges.
 _Array = TypeVar("_Array", bound=Array, covariant=True)
+_Piece = TypeVar("_Piece", torch.Tensor, QuantizedWeight, contravariant=True)
 
 
 class Inputs(NamedTuple):
@@ -27,18 +28,20 @@ class Inputs(NamedTuple):
     token_ids: torch.Tensor
     positions: torch.Tensor  # RoPE's, which are the tokens' own except after an image with M-RoPE.
     sampled_rows: torch.Tensor
-    layout: Any  # In the form that the backend's attention reads.
+    layout: Layout
     chunks: Sequence[Chunk] = ()  # Empty in a CUDA graph, where only `layout` describes the batch.
-    window_layout: Any = None  # For the window pool, unless that uses the main pool's ids.
+    window_layout: Layout | None = (
+        None  # For the window pool, unless that uses the main pool's ids.
+    )
     images: Any = None  # A `BatchImages`, if any chunk has an image's rows.
 
-    def layout_in(self, window: int) -> Any:
+    def layout_in(self, window: int) -> Layout:
         """For a cache with this window, or with none."""
-        return (window and self.window_layout) or self.layout
+        return self.window_layout if window and self.window_layout else self.layout
 
 
 class Wanted(NamedTuple):
-    """Which `Outputs` a step must compute. With none, it need only store the batch's KV."""
+    """Which `Outputs` a step is to give. With none, it need only store the batch's KV."""
 
     hidden: bool = False
     logits: bool = False
@@ -64,22 +67,15 @@ class Outputs(NamedTuple, Generic[_Array]):
         return self.logits
 
 
-class Matrix(Protocol):
-    """The weight of a linear layer or an embedding, `[columns, depth]`."""
+class Matrix(Protocol[_Piece]):
+    """The weight of a linear layer or an embedding, `[columns, depth]`.
+
+    A quantized piece starts at a multiple of 32 columns and at a group boundary.
+    """
 
     nbytes: int
 
-    def write(self, piece: torch.Tensor, column: int = 0, depth: int = 0) -> None: ...
-
-    def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
-
-
-class QuantizedMatrix(Protocol):
-    """A quantized `Matrix`. A piece starts at a multiple of 32 columns and at a group boundary."""
-
-    nbytes: int
-
-    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None: ...
+    def write(self, piece: _Piece, column: int = 0, depth: int = 0) -> None: ...
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor: ...
 
@@ -87,7 +83,7 @@ class QuantizedMatrix(Protocol):
 class Reordered(NamedTuple):
     """A matrix whose groups are contiguous only after its input is permuted (act-order)."""
 
-    matrix: QuantizedMatrix
+    matrix: Matrix[QuantizedWeight]
     inputs: torch.Tensor
 
     @property
@@ -96,6 +92,9 @@ class Reordered(NamedTuple):
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         return self.matrix.lookup(ids)[..., self.inputs.argsort()]
+
+
+Weight = Matrix[torch.Tensor] | Matrix[QuantizedWeight] | Reordered
 
 
 class Experts(Protocol):
@@ -123,33 +122,54 @@ class Grouped(Protocol):
     def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
 
 
+class KVCache(Protocol):
+    """One layer's keys and values."""
+
+    shape: AttentionShape
+
+    def gather(self, blocks: list[int]) -> list[torch.Tensor]:
+        """Keys and values in floats, as [tokens, heads, head size]."""
+
+    def read(self, blocks: list[int], heads: slice) -> torch.Tensor: ...
+
+    def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None: ...
+
+
 class Backend(Protocol):
+    """Its methods take only the matrices, caches and layouts that it made."""
+
     device: torch.device
     dtype: torch.dtype  # The dtype of activations.
     kv_dtype: str
     threads: int
 
-    def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix: ...
+    def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix[torch.Tensor]: ...
 
-    def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix: ...
+    def quantized_matrix(
+        self, columns: int, depth: int, scheme: Scheme
+    ) -> Matrix[QuantizedWeight]: ...
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         """Convert a parameter that is not a matrix to the activations' device and dtype."""
 
-    def product(self, matrix: Any, bias: torch.Tensor | None) -> Product: ...
+    def product(self, matrix: Weight, bias: torch.Tensor | None) -> Product: ...
 
     def grouped(self, weights: torch.Tensor) -> Grouped:
         """`weights` is [groups, columns, depth]."""
 
-    def experts(self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None) -> Experts:
+    def experts(
+        self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None
+    ) -> Experts:
         """`matrices` loads each expert as it is asked for, so that they need not be held twice."""
 
-    def cache(self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None) -> Any:
-        """One layer's KV pool. `sinks` has a score for each head, which enters every softmax."""
+    def cache(
+        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+    ) -> KVCache:
+        """`sinks` has a score for each head, which enters every softmax."""
 
     def bytes_per_token(self, spec: CacheSpec) -> int: ...
 
-    def tables(self, layout: Any) -> Tables: ...
+    def tables(self, layout: Layout) -> Tables: ...
 
     def index_scores(
         self,
@@ -164,15 +184,14 @@ class Backend(Protocol):
         The result is float32 [tokens, keys in the longest context], and otherwise minus infinity.
         """
 
-    def attend(self, cache: Any, layout: Any, *query_key_value: torch.Tensor) -> torch.Tensor: ...
+    def attend(
+        self, cache: KVCache, layout: Layout, *query_key_value: torch.Tensor
+    ) -> torch.Tensor: ...
 
     def compiling(self) -> AbstractContextManager[None]:
         """Prepare this thread, and keep other processes from compiling. Wait for none under it."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
-
-    def export(self, tensor: torch.Tensor) -> Array:
-        """Convert `tensor` to the type in which it leaves the stage."""
 
     def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         """One sample for each row, with its settings and position."""
@@ -187,19 +206,11 @@ def sampled_rows(chunks: Sequence[Chunk]) -> list[int]:
     return [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.sampling]
 
 
-def received(backend: Backend, values: Array) -> torch.Tensor:
-    """A private copy, on the backend's device and in its dtype."""
-    if isinstance(values, np.ndarray):
-        values = torch.from_numpy(values.copy())  # Torch refuses read-only or reversed arrays.
-    own = torch.empty(values.shape, dtype=backend.dtype, device=backend.device)
-    return cuda.copy_in(own, values.detach())
-
-
 def cache_dtype(backend: Backend, spec: CacheSpec) -> torch.dtype:
     return getattr(torch, spec.dtype(backend.kv_dtype), backend.dtype)
 
 
-def product_of(backend: Backend, matrix: Any, bias: torch.Tensor | None) -> Product:
+def product_of(backend: Backend, matrix: Weight, bias: torch.Tensor | None) -> Product:
     if not isinstance(matrix, Reordered):
         return backend.product(matrix, bias)
     product, inputs = backend.product(matrix.matrix, bias), matrix.inputs

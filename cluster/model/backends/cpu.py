@@ -1,8 +1,8 @@
-"""A stage on a CPU: packed weights, Numba kernels, float32 arithmetic and NumPy boundaries."""
+"""A stage on a CPU: packed weights, Numba kernels and float32 arithmetic."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.quantized import rounded
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
-from cluster.kernels.pages import Pages, Tables
+from cluster.kernels.pages import Tables
 from cluster.messages import (
     AttentionShape,
     BatchLayout,
@@ -26,13 +26,23 @@ from cluster.messages import (
     in_window_pool,
     rope_positions,
 )
-from cluster.model.backends.base import Array, Inputs, cache_dtype, product_of, sampled_rows
+from cluster.model.backends.base import (
+    Array,
+    Inputs,
+    KVCache,
+    Layout,
+    Weight,
+    cache_dtype,
+    product_of,
+    sampled_rows,
+)
 from cluster.model.backends.cpu_experts import CpuExperts, CpuGrouped, PackedProduct
 from cluster.model.sampler import sample, score
 from cluster.quantization import Scheme
 
 # How often inputs are rounded. One for the process, since matrices outlive their stage.
 _PASSES = np.ones(1, np.int64)
+_CACHES = PagedCache, row_attention.CpuRowCache
 
 
 class CpuBackend:
@@ -45,6 +55,7 @@ class CpuBackend:
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.arena = Arena()
         self._passes = _PASSES if activations == "int8" else None
+        self.index_scores = partial(row_attention.index_scores, threads=self.threads)
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         return PackedMatrix(columns, depth, self._weight_dtype or stored, self.arena)
@@ -55,7 +66,8 @@ class CpuBackend:
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self._weight_dtype or stored.dtype).float()
 
-    def product(self, matrix: Panels, bias: torch.Tensor | None) -> PackedProduct:
+    def product(self, matrix: Weight, bias: torch.Tensor | None) -> PackedProduct:
+        assert isinstance(matrix, Panels)
         return PackedProduct(matrix, bias, self.threads)
 
     def grouped(self, weights: torch.Tensor) -> CpuGrouped:
@@ -66,7 +78,7 @@ class CpuBackend:
         return CpuGrouped(matrices, self.threads)
 
     def experts(
-        self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
+        self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None
     ) -> CpuExperts:
         matrices = list(matrices)
         products = [
@@ -77,7 +89,7 @@ class CpuBackend:
 
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
-    ) -> PagedCache | row_attention.CpuRowCache:
+    ) -> KVCache:
         if self.kv_dtype == "auto" and not (shape.latent or shape.selected):
             return PagedCache(shape, blocks, sinks)
         dtype = cache_dtype(self, CacheSpec.of(shape))
@@ -86,22 +98,14 @@ class CpuBackend:
     def bytes_per_token(self, spec: CacheSpec) -> int:
         return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, False)
 
-    def tables(self, layout: BatchLayout) -> Tables:
+    def tables(self, layout: Layout) -> Tables:
+        assert isinstance(layout, BatchLayout)
         return row_attention.tables_of(layout)
 
-    def index_scores(
-        self,
-        query: torch.Tensor,
-        weights: torch.Tensor,
-        keys: Pages,
-        tables: Tables,
-        counts: torch.Tensor,
-    ) -> torch.Tensor:
-        return row_attention.index_scores(query, weights, keys, tables, counts, self.threads)
-
     def attend(
-        self, cache: Any, layout: BatchLayout, *query_key_value: torch.Tensor
+        self, cache: KVCache, layout: Layout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
+        assert isinstance(cache, _CACHES) and isinstance(layout, BatchLayout)
         query, key, value = query_key_value
         return cache.attend(query, key, value, layout, self.threads)
 
@@ -124,11 +128,8 @@ class CpuBackend:
             torch.tensor(sampled_rows(chunks), dtype=torch.int64),
             layout,
             chunks,
-            windowed and BatchLayout.of(windowed),
+            BatchLayout.of(windowed) if windowed else None,
         )
-
-    def export(self, tensor: torch.Tensor) -> np.ndarray:
-        return tensor.numpy()
 
     def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         return [

@@ -1,9 +1,8 @@
-"""A stage on a GPU: 16-bit arithmetic, Triton kernels, and tensor boundaries."""
+"""A stage on a GPU: 16-bit arithmetic and Triton kernels."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -12,10 +11,19 @@ from cluster.errors import ConfigError
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import DeviceLayout, PackedLayout
 from cluster.kernels.gpu.matmul import DeviceMatrix
-from cluster.kernels.pages import Pages, Tables
+from cluster.kernels.pages import Tables
 from cluster.messages import AttentionShape, Chunk, Sample, Sampling, in_window_pool
 from cluster.model.backends import cuda_sampler
-from cluster.model.backends.base import Array, Inputs, Product, Reordered, cache_dtype
+from cluster.model.backends.base import (
+    Array,
+    Inputs,
+    KVCache,
+    Layout,
+    Product,
+    Reordered,
+    Weight,
+    cache_dtype,
+)
 from cluster.quantization import Scheme
 
 try:
@@ -51,7 +59,7 @@ class DeviceGrouped:
 class CudaBackend:
     """The device "interpreter" runs this same code on a CPU, slowly, so that it can be tested."""
 
-    threads = 1
+    threads, index_scores = 1, staticmethod(index_scores)
 
     def __init__(
         self, device: str, dtype: str, stored: torch.dtype, kv_dtype: str = "auto"
@@ -71,21 +79,21 @@ class CudaBackend:
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.to(self.device, self.dtype)
 
-    def product(
-        self, matrix: DeviceMatrix | DeviceQuantizedMatrix, bias: torch.Tensor | None
-    ) -> Product:
+    def product(self, matrix: Weight, bias: torch.Tensor | None) -> Product:
+        assert isinstance(matrix, DeviceMatrix | DeviceQuantizedMatrix)
         return DeviceProduct(matrix, bias)
 
     def grouped(self, weights: torch.Tensor) -> DeviceGrouped:
         return DeviceGrouped(self.parameter(weights.contiguous()))
 
     def experts(
-        self, matrices: Iterable[Any], count: int, biases: torch.Tensor | None
+        self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None
     ) -> DeviceExperts:
         stack = DeviceExperts(count, biases)
         for index, matrix in enumerate(matrices):
-            parts: Any = matrix if isinstance(matrix, Reordered) else (matrix, None)
-            stack.write(index, *parts)
+            own, inputs = matrix if isinstance(matrix, Reordered) else (matrix, None)
+            assert isinstance(own, DeviceMatrix | DeviceQuantizedMatrix)
+            stack.write(index, own, inputs)
         return stack
 
     def cache(
@@ -97,22 +105,14 @@ class CudaBackend:
     def bytes_per_token(self, spec: CacheSpec) -> int:
         return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, True)
 
-    def tables(self, layout: DeviceLayout) -> Tables:
+    def tables(self, layout: Layout) -> Tables:
+        assert isinstance(layout, DeviceLayout)
         return Tables(layout.blocks, layout.table_starts, layout.longest)
 
-    def index_scores(
-        self,
-        query: torch.Tensor,
-        weights: torch.Tensor,
-        keys: Pages,
-        tables: Tables,
-        counts: torch.Tensor,
-    ) -> torch.Tensor:
-        return index_scores(query, weights, keys, tables, counts)
-
     def attend(
-        self, cache: DeviceCache, layout: DeviceLayout, *query_key_value: torch.Tensor
+        self, cache: KVCache, layout: Layout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
+        assert isinstance(cache, DeviceCache) and isinstance(layout, DeviceLayout)
         query, key, value = query_key_value
         return cache.attend(query, key, value, layout)
 
@@ -123,14 +123,11 @@ class CudaBackend:
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = self._upload(chunks), in_window_pool(chunks)
         fields = layout.token_ids, layout.rope_positions, layout.sampled_rows
-        return Inputs(*fields, layout, chunks, windowed and self._upload(windowed))
+        return Inputs(*fields, layout, chunks, self._upload(windowed) if windowed else None)
 
     def _upload(self, chunks: list[Chunk]) -> DeviceLayout:
         packed = PackedLayout(chunks)
         return packed.over(cuda.upload(packed.values, self.device))
-
-    def export(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
 
     def sample(self, logits: Array, wanted: list[tuple[Sampling, int]]) -> list[Sample]:
         return cuda_sampler.sample_batch(torch.as_tensor(logits), wanted)

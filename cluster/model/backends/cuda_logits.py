@@ -12,20 +12,16 @@ from cluster.messages import LogitsEdits
 def apply_logits_edits(logits: torch.Tensor, row_edits: list[LogitsEdits]) -> torch.Tensor:
     """Return a float32 copy, edited as `sampler` edits a row, without a host sync."""
     logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    _add(logits, [logits_edits.bias for logits_edits in row_edits])
-    if any(logits_edits.seen for logits_edits in row_edits):
-        ids = [np.frombuffer(logits_edits.seen, np.int32) for logits_edits in row_edits]
-        penalties = np.array(
-            [logits_edits.repetition_penalty for logits_edits in row_edits], np.float32
-        )
-        indices, penalty = (
-            _flat_indices(logits, ids),
-            _upload(penalties.repeat(list(map(len, ids))), logits),
-        )
+    _add(logits, [edits.bias for edits in row_edits])
+    if any(edits.seen for edits in row_edits):
+        ids = [np.frombuffer(edits.seen, np.int32) for edits in row_edits]
+        penalties = np.array([edits.repetition_penalty for edits in row_edits], np.float32)
+        indices = _flat_indices(logits, ids)
+        penalty = _upload(penalties.repeat(list(map(len, ids))), logits)
         seen = logits.take(indices)
         logits.view(-1).scatter_(0, indices, torch.where(seen < 0, seen * penalty, seen / penalty))
-    _add(logits, [logits_edits.shifts for logits_edits in row_edits])
-    if any(logits_edits.mask is not None for logits_edits in row_edits):
+    _add(logits, [edits.shifts for edits in row_edits])
+    if any(edits.mask is not None for edits in row_edits):
         logits.masked_fill_(_forbidden(logits, [s.mask for s in row_edits]), -torch.inf)
     return logits
 

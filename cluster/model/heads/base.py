@@ -22,7 +22,7 @@ class Head(ABC):
         self.model, self.backend = model, backend
 
     def load(self, loader: Loader) -> None:
-        """Load any weights of its own. The model's are loaded."""
+        """Load any weights of its own, under `HEAD`, so that the next stage can take them over."""
         return
 
     @abstractmethod

@@ -13,7 +13,7 @@ from cluster.model.backends.base import Array, Backend, Outputs, Wanted
 from cluster.model.heads.lm import LmHead
 from cluster.model.hf.mtp import MtpModel
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.loading.loader import Loader
+from cluster.model.loading.loader import HEAD, Loader
 from cluster.model.runner import Runner
 from cluster.model.spec import StageSpec
 
@@ -29,7 +29,7 @@ class MtpHead(LmHead):
     def load(self, loader: Loader) -> None:
         self._mtp.place(self.backend.device, self.backend.dtype)
         try:
-            loader.fill_head(self._mtp, "loading the MTP layer")
+            loader.fill(self._mtp, self._mtp.modules_of(0, 1), "loading the MTP layer", HEAD)
         except ModelError as error:
             raise ModelError(f"--draft mtp cannot load the MTP layer: {error}") from error
         self.runners = [Runner(self._mtp, self.backend, [(0, 1)], self._mtp.shapes)]

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import torch
 
 from cluster.messages import AttentionShape
-from cluster.model.layers.linear import first_of
+from cluster.model.layers.linear import LayerOutput, first_of
 from cluster.model.layers.recurrent import MixerTrace
-
-Output = torch.Tensor | tuple[torch.Tensor | None, ...]  # Of a layer.
 
 
 class AttentionTrace(NamedTuple):
@@ -33,14 +31,14 @@ class LayerTrace:
     shape: tuple[int, ...] = ()  # The shape of one token's hidden state after the layer.
     streams_first: bool = False  # The hidden state is [streams, 1, tokens, size].
 
-    def rows_of(self, output: Output) -> torch.Tensor:
+    def rows_of(self, output: LayerOutput) -> torch.Tensor:
         """The layer's hidden state, with a row for each token."""
         return first_of(output)[:, 0].transpose(0, 1) if self.streams_first else first_of(output)[0]
 
     def hidden_of(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.transpose(0, 1)[:, None] if self.streams_first else rows[None]
 
-    def as_output(self, hidden: torch.Tensor) -> Output:
+    def as_output(self, hidden: torch.Tensor) -> LayerOutput:
         return hidden if self.rest is None else (hidden, *self.rest)
 
 

@@ -51,7 +51,7 @@ class VisionModel:
 
     def __init__(self, spec: VisionSpec, family: Family, stored_dtype: torch.dtype) -> None:
         self.family, self.stored_dtype = family._replace(config=spec.config), stored_dtype
-        self.ties = dict[str, str]()
+        self.ties, self.read_directly = dict[str, str](), set[tuple[nn.Module, str]]()
         try:
             with weightless.on_meta():
                 self.model = transformers.AutoModelForImageTextToText.from_config(

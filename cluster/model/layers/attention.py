@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from cluster.errors import ModelError
 from cluster.kernels import reference
 from cluster.messages import AttentionShape
+from cluster.model.layers.sparse import Indexer
 
 PAGED, TRACED = "stagecoach_paged", "stagecoach_traced"
 OWN_ATTENTION = "it computes attention or its mask in its own code, outside AttentionInterface"
@@ -25,14 +27,14 @@ _IGNORED = {
 class MaskRule:
     """Passed in place of a mask during a trace, to reveal each layer's mask function."""
 
-    def __init__(self, allows: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, allows: Callable[..., Tensor]) -> None:
         self.allows = allows
         self.window: tuple[int, bool] | None = None  # Its length, and whether it is a chunk.
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name) if name.startswith("_") else ModelError(OWN_ATTENTION)
 
-    def __getitem__(self, _: Any) -> Any:
+    def __getitem__(self, _: object) -> NoReturn:
         raise ModelError(OWN_ATTENTION)
 
     __add__ = __radd__ = __getitem__
@@ -41,26 +43,33 @@ class MaskRule:
 class Call(NamedTuple):
     """One call of attention in a trace. Tensors are [1, heads, tokens, head size]."""
 
-    module: Any
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    mask: Any
+    module: nn.Module
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: MaskRule | Tensor | None
     options: dict[str, Any]
 
 
-def _paged(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
+def _paged(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
+) -> tuple[Tensor, None]:
     # [1, heads, tokens, head size] in, [1, tokens, heads, head size] out.
     return module.attend(*(t[0].transpose(0, 1) for t in (query, key, value)))[None], None
 
 
 def _traced(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any
-) -> tuple[Any, None]:
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRule | Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
     """Each token attends only to itself, so any mixing that remains comes from other code."""
-    if not hasattr(module, "on_attention"):
+    if not (on_attention := getattr(module, "on_attention", None)):
         raise ModelError(f"{type(module).__name__} attends outside the layers")
-    module.on_attention(Call(module, query, key, value, attention_mask, options))
+    on_attention(Call(module, query, key, value, attention_mask, options))
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
     return (value + (query * key).mean(3, keepdim=True)).sin().transpose(1, 2).contiguous(), None
 
@@ -86,7 +95,7 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
     if options.get("s_aux") is not None and sinks_name(call) is None:
         raise ModelError(f"{name} computes its attention sinks")
     window, is_chunked = 0, False
-    if not indexer_of(call):
+    if isinstance(mask, MaskRule) and not indexer_of(call):
         window, is_chunked = mask.window = mask.window or _window(mask, max_positions)
     if not window and 0 < (options.get("sliding_window") or 0) < max_positions:
         raise ModelError(f"{name} states a sliding window that its mask does not have")
@@ -103,7 +112,7 @@ def shape_of(call: Call, max_positions: int) -> AttentionShape:
     )
 
 
-def indexer_of(call: Call) -> Any:
+def indexer_of(call: Call) -> Indexer | None:
     """The `Indexer` that picks the call's keys, if any. It may be an earlier layer's."""
     return getattr(call.options.get("indices"), "indexer", None)
 
@@ -138,7 +147,7 @@ def check_arithmetic(call: Call, shape: AttentionShape) -> None:
 def _window(mask: MaskRule, length: int) -> tuple[int, bool]:
     keys, zero = torch.arange(length), torch.tensor(0)
 
-    def seen(query: int) -> torch.Tensor:
+    def seen(query: int) -> Tensor:
         return mask.allows(zero, zero, torch.tensor(query), keys).expand(length)
 
     if seen(0)[1:].any():

@@ -15,13 +15,17 @@ from transformers.pytorch_utils import Conv1D
 
 from cluster.model.backends.base import Grouped, Product
 
+# A module returns its hidden state, alone or as the first of a tuple.
+LayerOutput = torch.Tensor | tuple[torch.Tensor, *tuple[torch.Tensor | None, ...]]
+Layer = Callable[..., LayerOutput]
+
 
 class PackedLinear(nn.Module):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: nn.Linear | Conv1D) -> None:
         super().__init__()
         self.transposed = isinstance(original, Conv1D)  # GPT-2 stores [in, out].
         self.weight, self.bias = original.weight, original.bias  # Shapes only.
-        shape = self.weight.shape[::-1] if self.transposed else self.weight.shape
+        shape: torch.Size = self.weight.shape[::-1] if self.transposed else self.weight.shape
         self.out_features, self.in_features = shape
         self.product: Product | None = None
 
@@ -70,20 +74,19 @@ def _by_group(module: Any, x: torch.Tensor) -> torch.Tensor:
     return module.grouped.products[0](x[0])[None]
 
 
-class LayerProxy(partial[Any]):
+class LayerProxy(partial[LayerOutput]):
     """Runs `work` in a layer's place. The model may still read the layer's attributes."""
 
-    def __new__(cls, layer: nn.Module, work: Callable[..., Any], *args: Any) -> Self:
+    def __new__(cls, layer: nn.Module, work: Layer, *args: object) -> Self:
         proxy = super().__new__(cls, work, *args)
         vars(proxy)["_layer"] = layer
         return proxy
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._layer, name)
 
 
-def first_of(output: Any) -> torch.Tensor:
-    """The hidden state, which some modules return as the first item of a tuple."""
+def first_of(output: LayerOutput) -> torch.Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 

@@ -16,7 +16,9 @@ from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from cluster.errors import ModelError
 from cluster.kernels.gpu import cuda
+from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.messages import Chunk
+from cluster.model.layers.linear import LayerOutput
 
 # By kind and index. The first axis is the request.
 States = dict[tuple[str, int], torch.Tensor]
@@ -68,13 +70,15 @@ class Mixer:
             for _, shape, dtype in self.trace.states
         )
 
-    def input_of(self, hidden_states: torch.Tensor, *args: Any, **_: Any) -> torch.Tensor:
+    def input_of(
+        self, hidden_states: torch.Tensor, *args: torch.Tensor, **_: object
+    ) -> torch.Tensor:
         """The `hidden` of the methods below. Token ids, if the module reads them, are a column."""
         if self._first_id is None:
             return hidden_states
         return torch.cat([hidden_states.float(), args[0][..., None]], -1)
 
-    def learn(self, hidden: torch.Tensor, output: Any) -> None:
+    def learn(self, hidden: torch.Tensor, output: LayerOutput) -> None:
         """Find the state's shapes. `output` is the module's own output for `hidden`."""
         self.trace = MixerTrace(
             rest=(None,) * (len(output) - 1) if isinstance(output, tuple) else None
@@ -105,7 +109,7 @@ class Mixer:
             precision = precision if "float" in traced else getattr(torch, traced)
             self.slots[key] = torch.empty(slots, *shape, dtype=precision, device=device)
 
-    def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> Any:
+    def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> LayerOutput:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
         lengths = [len(chunk.token_ids) for chunk in chunks]
         starts, out = list(accumulate(lengths, initial=0)), dict[int, torch.Tensor]()
@@ -122,13 +126,13 @@ class Mixer:
             out.update(zip(together, outputs, strict=True))
         return self.as_output(torch.cat([out[index] for index in range(len(chunks))])[None])
 
-    def decode(self, layout: Any, hidden: torch.Tensor) -> Any:
+    def decode(self, layout: DeviceLayout, hidden: torch.Tensor) -> LayerOutput:
         """One token for each request, with nothing read on the host, as a CUDA graph needs."""
         places = layout.read_slots, layout.state_slots, layout.positions
         output = self._continue(hidden.transpose(0, 1), *places)
         return self.as_output(output.transpose(0, 1))
 
-    def as_output(self, hidden: torch.Tensor) -> Any:
+    def as_output(self, hidden: torch.Tensor) -> LayerOutput:
         return hidden if self.trace.rest is None else (hidden, *self.trace.rest)
 
     def _run_same_length(self, rows: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:

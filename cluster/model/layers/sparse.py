@@ -8,6 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from cluster.cache_spec import CacheSpec
 from cluster.errors import ModelError
@@ -77,7 +78,7 @@ class _Captured(Exception):
 class _Capture:
     """Stands for the cache and then for the keys, and stops `forward` as it multiplies by them."""
 
-    def update_compressed_states(self, keys: torch.Tensor, *_: Any) -> "_Capture":
+    def update_compressed_states(self, keys: torch.Tensor, *_: object) -> "_Capture":
         self.keys = keys
         return self
 
@@ -194,11 +195,8 @@ class Compressor:
     """
 
     def __init__(self, attention: Any) -> None:
-        module, self._attention, self._own_forward = (
-            attention.compressor,
-            attention,
-            attention.forward,
-        )
+        self._attention, self._own_forward = attention, attention.forward
+        module = attention.compressor
         self.pooling = GatedPooling(module)
         self.indexer = GatedIndexer(module.indexer) if module.indexer else None
         self.arguments: dict[str, Any] = {}
@@ -218,7 +216,7 @@ class Compressor:
         finally:
             del vars(self._attention)["compressor"]
 
-    def _keep_residual(self, module: Any, inputs: Any, output: torch.Tensor) -> None:
+    def _keep_residual(self, module: nn.Module, inputs: object, output: torch.Tensor) -> None:
         self.arguments["q_residual"] = output
 
 

@@ -1,7 +1,7 @@
 """Write a weight into a backend's matrix: as floats, quantized on load, or already quantized."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +9,7 @@ from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.matrix import Packed, scheme_of_part
 from cluster.checkpoint.rounding import rounded
 from cluster.errors import ModelError
-from cluster.model.backends.base import Backend, Reordered
+from cluster.model.backends.base import Backend, Reordered, Weight
 from cluster.model.loading.weight_map import Entry
 from cluster.quantization import QuantizedWeight, Scheme
 
@@ -31,20 +31,19 @@ class Floats(NamedTuple):
 
 def pack(
     backend: Backend, weight: Floats | Packed, rounding: Scheme | None, writes: bool = True
-) -> Any:
+) -> Weight:
     """Without `writes`, the matrix is only allocated, and no piece is read."""
-
-    def filled(matrix: Any, pieces: Iterable[tuple[Any, int, int]]) -> Any:
-        for piece in pieces if writes else ():
-            matrix.write(*piece)
-        return matrix
-
     if isinstance(weight, Floats):
         columns, depth = weight.shape[::-1] if weight.transposed else weight.shape
         if not rounding:
-            return filled(backend.matrix(columns, depth, weight.dtype), weight.pieces())
+            floats = backend.matrix(columns, depth, weight.dtype)
+            for run in weight.pieces() if writes else ():
+                floats.write(*run)
+            return floats
         weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
-    matrix = filled(backend.quantized_matrix(*weight.shape, weight.scheme), weight.pieces)
+    matrix = backend.quantized_matrix(*weight.shape, weight.scheme)
+    for piece in weight.pieces if writes else ():
+        matrix.write(*piece)
     return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
 
 
@@ -55,7 +54,7 @@ def pack_part(
     transposed: bool,
     rounding: Scheme | None,
     writes: bool = True,
-) -> Any:
+) -> Weight:
     """A checkpoint's matrix, or one rank's part of it."""
     if packed := entry.packed(part):
         return pack(backend, packed, None, writes)

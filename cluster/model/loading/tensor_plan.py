@@ -8,7 +8,7 @@ rank.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cluster.checkpoint.weights import Slice
 from cluster.errors import ConfigError
@@ -123,11 +123,6 @@ def _checked_linears(traced_model: TracedModel, degree: int) -> list[_Linear]:
     raise ConfigError(f"tp {degree} does not divide {reason}. These degrees would: {listed}")
 
 
-def _named_layers(traced_model: TracedModel) -> list[tuple[str, Any]]:
-    names = {module: name for name, module in traced_model.model.named_modules()}
-    return [(names[layer], layer) for layer in traced_model.layers]
-
-
 def _unsplit_feature(traced_model: TracedModel) -> str | None:
     layers, specs = range(len(traced_model.layers)), list(filter(None, traced_model.attention))
     features = {
@@ -149,10 +144,11 @@ def _linears(traced_model: TracedModel) -> list[_Linear]:
         raise ConfigError(f"model type {model_type!r} has no tp_plan in Transformers, {only_one}")
     if model_type not in SPLIT_TYPES:
         raise ConfigError(f"model type {model_type!r} is untested on several ranks, {only_one}")
+    names = {module: name for name, module in traced_model.model.named_modules()}
     linears = [
         linear
-        for index, (path, _) in enumerate(_named_layers(traced_model))
-        for linear in _layer_linears(traced_model, index, path)
+        for index, layer in enumerate(traced_model.layers)
+        for linear in _layer_linears(traced_model, index, names[layer])
     ]
     if not linears:
         raise ConfigError(f"the model's tp_plan names none of its layers, {only_one}")

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -27,8 +27,9 @@ LEAST_BYTES = 1 << 16  # A smaller matrix is packed sooner than its file is open
 _FREE_SHARE = 0.1  # Of the disk, which the cache leaves to others.
 _ALIGNMENT = 64
 
+_Weight = TypeVar("_Weight")
 # Makes a weight. Its argument is whether the arrays that it allocates have yet to be written.
-Load = Callable[[bool], Any]
+Load = Callable[[bool], _Weight]
 
 
 class _DamageError(Exception):
@@ -55,7 +56,7 @@ class WeightCache:
         self._most_bytes, self.resident_bytes = most_bytes, resident_bytes
         self._unsaved: list[tuple[Path, list[np.ndarray]]] = []
 
-    def load(self, key: object, arena: Arena, load: Load, is_paged: bool) -> Any:
+    def load(self, key: object, arena: Arena, load: Load[_Weight], is_paged: bool) -> _Weight:
         path = folder() / digests.of_values(self._identity, key)
         if (self._most_bytes or is_paged) and (weight := _stored(path, arena, load, is_paged)):
             return weight
@@ -92,7 +93,7 @@ class WeightCache:
                     _write(*unsaved.pop())
 
 
-def _stored(path: Path, arena: Arena, load: Load, is_paged: bool) -> Any:
+def _stored(path: Path, arena: Arena, load: Load[_Weight], is_paged: bool) -> _Weight | None:
     """None unless its file is there, and as it was written."""
     with contextlib.suppress(OSError, _DamageError), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size

@@ -2,12 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import (
     get_checkpoint_conversion_mapping,
@@ -90,10 +90,10 @@ class _Quantized(Entry):
 class _Converted(Entry):
     """A tensor that Transformers joins, splits or reorders from the stored `sources`."""
 
-    converter: Any
+    converter: WeightConverter
     sources: dict[str, list[str]]  # By the converter's pattern.
     first_target: str
-    model: Any
+    model: PreTrainedModel
 
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
         names = (name for names in self.sources.values() for name in names)
@@ -183,7 +183,7 @@ class WeightMap:
         self._weights = ModelWeights(weights, traced_model.family.quantization)
         self._dtype = traced_model.stored_dtype  # For quantized weights that must be dequantized.
         self._plain: dict[str, str] = {}
-        self._converted: dict[str, tuple[Any, dict[str, list[str]], str]] = {}
+        self._converted: dict[str, tuple[WeightConverter, dict[str, list[str]], str]] = {}
         self._by_own_name: dict[str, str] = {}
         family, has_head = traced_model.family, isinstance(self._model, PreTrainedModel)
         rules = get_model_conversion_mapping(self._model if has_head else self._model.model)
@@ -273,7 +273,7 @@ class WeightMap:
         self,
         name: str,
         shape: tuple[int, ...],
-        module: Any,
+        module: nn.Module,
         parts: list[list[str]],
         transposed: bool = False,
     ) -> Entry:
@@ -295,7 +295,7 @@ class WeightMap:
             transposed,
         )
 
-    def _assembled(self, name: str, shape: tuple[int, ...], module: Any) -> Entry:
+    def _assembled(self, name: str, shape: tuple[int, ...], module: nn.Module) -> Entry:
         rule, sources, first_target = self._converted[name]
         for pattern in rule.source_patterns:
             count = len(sources.get(pattern, ()))
@@ -318,7 +318,7 @@ class WeightMap:
         )
 
 
-def _steps(converter: Any) -> list[tuple[type, int | None]]:
+def _steps(converter: WeightConverter) -> list[tuple[type, int | None]]:
     return [(type(step), getattr(step, "dim", None)) for step in converter.operations]
 
 
@@ -330,7 +330,7 @@ def _own_name(stored: str, prefix: str) -> str:
     return rest if rest.startswith("lm_head.") else f"{prefix}.{rest}"
 
 
-def _check_shape(name: str, found: Any, wanted: Any) -> None:
+def _check_shape(name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
     if tuple(found) != tuple(wanted):
         raise ModelError(
             f"tensor {name} has shape {list(found)}, but the config calls for {list(wanted)}"

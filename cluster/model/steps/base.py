@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch.distributed import ProcessGroup
@@ -10,6 +11,7 @@ from cluster.messages import Chunk
 from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers, StageSpec
+from cluster.model.steps.eager import EagerStep
 
 
 class Step(Protocol):
@@ -19,18 +21,17 @@ class Step(Protocol):
         """`boundary` may be on any device and in any dtype, and is left as it is."""
 
 
+@dataclass
 class Compiler(ABC):
     """Keeps in `steps` the fastest step that its device has for each of a stage's ranges."""
 
-    def __init__(
-        self,
-        spec: StageSpec,
-        runner: Runner,
-        eager: Mapping[Layers, Step],
-        group: ProcessGroup | None,
-    ) -> None:
-        self.spec, self.runner, self.eager, self.group = spec, runner, eager, group
-        self.steps = dict(eager)
+    spec: StageSpec
+    runner: Runner
+    eager: Mapping[Layers, EagerStep]
+    group: ProcessGroup | None
+
+    def __post_init__(self) -> None:
+        self.steps = dict[Layers, Step](self.eager)
         self.fused = set[int]()  # The layers that fused kernels run.
 
     @abstractmethod

@@ -10,21 +10,21 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from cluster.messages import BLOCK_TOKENS, BatchLayout, Chunk, in_window_pool, rope_positions
-from cluster.model.backends.base import (
-    Array,
-    Boundary,
-    Inputs,
-    Outputs,
-    Wanted,
-    received,
-    sampled_rows,
+from cluster.messages import (
+    BLOCK_TOKENS,
+    BatchLayout,
+    Chunk,
+    Sampling,
+    in_window_pool,
+    rope_positions,
 )
-from cluster.model.fusion.cpu import Fused, FusedHead, Layouts, fuse_range
+from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, sampled_rows
+from cluster.model.fusion.cpu import Fused, FusedHead, fuse_range
 from cluster.model.fusion.trial import NoThresholds, Unfit, agree, at_far_positions
-from cluster.model.runner import Runner, Tensors
+from cluster.model.runner import Tensors
 from cluster.model.spec import Layers
-from cluster.model.steps.base import Compiler, Step
+from cluster.model.steps.base import Compiler
+from cluster.model.steps.eager import EagerStep
 
 _CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
 
@@ -40,79 +40,65 @@ class CpuCompiler(Compiler):
             return
         head = FusedHead.of(model) if runner.is_last(layers) else None
         if head or not runner.is_last(layers):
-            step = FusedStep(runner, layers, fused, head, self.eager[layers])
+            step = FusedStep(self.eager[layers], fused, head)
             with contextlib.suppress(Unfit, TypeError, RuntimeError, ValueError):  # It is unusual.
-                if step.passes_trial(at_far_positions(model, inputs), boundary):
+                if step.passes_trial(inputs, boundary):
                     self.steps[layers] = step
 
 
 class FusedStep:
     """Assumes a Llama-style model, so it must pass its trial."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        layers: Layers,
-        fused: list[Fused],
-        head: FusedHead | None,
-        eager: Step,
-    ) -> None:
-        self._runner, self._layers, self._eager = runner, layers, eager
-        self._fused, self._head, model = fused, head, runner.traced_model
-        self._embed, self._last_position = (
-            model.model.get_input_embeddings(),
-            model.max_positions - 1,
-        )
+    def __init__(self, eager: EagerStep, fused: list[Fused], head: FusedHead | None) -> None:
+        self._eager, self._fused, self._head = eager, fused, head
+        self._model = model = eager.runner.traced_model
+        self._embed = model.model.get_input_embeddings()
         self._embedding_scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
         self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
 
     def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
-        if any(chunk.images for chunk in chunks):
+        if self._eager.vision and any(chunk.images for chunk in chunks):
             outputs = self._eager.run(chunks, boundary, wanted)
-            if wanted.logits_of:
-                return outputs._replace(logits_of=partial(self._logits, np.asarray(outputs.hidden)))
-            return outputs
-        layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
-        layouts = layout, BatchLayout.of(windowed) if windowed else layout
-        tokens = [token for chunk in chunks for token in chunk.token_ids]
-        positions, only_kv = rope_positions(chunks, layout), not any(wanted)
-        hidden = self._run_layers(tokens, positions, layouts, boundary, only_kv)
+            if not wanted.logits_of:
+                return outputs
+            hidden = np.asarray(outputs.hidden)
+        else:
+            hidden = self._run_layers(chunks, boundary, only_kv=not any(wanted))
         logits = self._logits(hidden, sampled_rows(chunks)) if wanted.logits else None
-        return Outputs({"hidden": hidden}, logits, partial(self._logits, hidden))
+        logits_of = partial(self._logits, hidden) if wanted.logits_of else None
+        return Outputs({"hidden": hidden}, logits, logits_of)
 
     def passes_trial(self, inputs: Inputs, boundary: Tensors) -> bool:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
+        far = at_far_positions(self._model, inputs).positions.tolist()
+        chunks = [
+            Chunk([token], at, [0], Sampling(), rope_shift=far[at] - at)
+            for at, token in enumerate(inputs.token_ids.tolist())
+        ]
         wanted = Wanted(hidden=True, logits=bool(self._head))
         with NoThresholds():
-            expected = self._runner.run(self._layers, inputs, boundary, wanted)
-        layouts = inputs.layout, inputs.window_layout or inputs.layout
-        tokens, positions = inputs.token_ids.tolist(), inputs.positions.numpy()
-        hidden = self._run_layers(tokens, positions, layouts, boundary)
-        if not np.array_equal(hidden, expected.hidden):
-            return False
-        rows = inputs.sampled_rows.tolist()
-        return not self._head or agree(torch.tensor(self._logits(hidden, rows)), expected.sampled)
+            expected = self._eager.run(chunks, boundary, wanted)
+        ours = self.run(chunks, boundary, wanted)
+        return np.array_equal(ours.hidden, expected.hidden) and (
+            not self._head or agree(torch.as_tensor(ours.sampled), expected.sampled)
+        )
 
     def _logits(self, hidden: np.ndarray, rows: list[int]) -> np.ndarray:
         assert self._head
         return self._head.run(hidden.take(rows, axis=0))
 
-    def _run_layers(
-        self,
-        tokens: list[int],
-        positions: np.ndarray,
-        layouts: Layouts,
-        boundary: Boundary,
-        only_kv: bool = False,
-    ) -> np.ndarray:
-        if not self._layers[0]:
-            hidden = self._embed.forward(torch.from_numpy(np.array(tokens))).numpy()
+    def _run_layers(self, chunks: list[Chunk], boundary: Boundary, only_kv: bool) -> np.ndarray:
+        if not self._eager.layers[0]:
+            tokens = np.array([token for chunk in chunks for token in chunk.token_ids])
+            hidden = self._embed.forward(torch.from_numpy(tokens)).numpy()
             hidden *= self._embedding_scale
         elif isinstance(given := boundary["hidden"], np.ndarray):
             hidden = np.array(given, np.float32, order="C")
         else:
-            hidden = received(self._runner.backend, given).numpy()
-        places = (divmod(position, BLOCK_TOKENS) for position in positions.tolist())
+            hidden = self._eager.received(given).numpy()
+        layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
+        layouts = layout, BatchLayout.of(windowed) if windowed else layout
+        places = (divmod(at, BLOCK_TOKENS) for at in rope_positions(chunks, layout).tolist())
         cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
         rope = np.array(cos_sin).swapaxes(0, 1).copy()
         for fused in self._fused:
@@ -122,9 +108,7 @@ class FusedStep:
     @torch.inference_mode()
     def _cos_sin_of_block(self, block: int) -> np.ndarray:
         """Positions are clamped, since some RoPE types rescale all on seeing one past the last."""
-        positions = (block * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).clamp(
-            0, self._last_position
-        )
-        rotary = self._runner.traced_model.rotary
+        rotary, last = self._model.rotary, self._model.max_positions - 1
         assert rotary
+        positions = (block * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).clamp(0, last)
         return torch.stack(rotary.forward(torch.zeros(1), positions[None]), dim=2)[0].numpy()

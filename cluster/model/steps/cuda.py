@@ -11,12 +11,13 @@ from cluster.errors import one_line
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import PackedLayout
 from cluster.messages import BLOCK_TOKENS, Chunk, Sampling, in_window_pool
-from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, received
+from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted
 from cluster.model.fusion.gpu import on_gpu
 from cluster.model.fusion.trial import fuse
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
-from cluster.model.steps.base import Compiler, Step
+from cluster.model.steps.base import Compiler
+from cluster.model.steps.eager import EagerStep
 
 _log = logging.getLogger(__name__)
 _MOST_ROWS = 256  # A larger step is long enough to hide its launches.
@@ -40,8 +41,7 @@ class CudaCompiler(Compiler):
         batches = PaddedBatches(self.runner, *sizes, max_rows)
         recorder = cuda.Recorder(self.runner.backend.device)
         steps = {
-            layers: GraphStep(self.runner, layers, wanted[layers], batches, eager)
-            for layers, eager in self.eager.items()
+            layers: GraphStep(self.eager[layers], one, batches) for layers, one in wanted.items()
         }
         self.steps.update(steps)
         for size in reversed(batches.sizes):  # The smaller graphs then fit in the largest's memory.
@@ -111,17 +111,14 @@ class PaddedBatches:
 class GraphStep:
     """One range's graphs, for batches that ask for `wanted`."""
 
-    def __init__(
-        self, runner: Runner, layers: Layers, wanted: Wanted, batches: PaddedBatches, eager: Step
-    ) -> None:
-        self._runner, self._layers, self._wanted = runner, layers, wanted
-        self._batches, self._eager = batches, eager
+    def __init__(self, eager: EagerStep, wanted: Wanted, batches: PaddedBatches) -> None:
+        self._eager, self._wanted, self._batches = eager, wanted, batches
         self.replays: dict[int, cuda.Work] = {}
         # A graph reads and writes fixed addresses, so every graph uses a prefix of these buffers.
-        model, backend = runner.traced_model, runner.backend
+        model, backend = eager.runner.traced_model, eager.runner.backend
         rows = partial(torch.zeros, batches.sizes[-1], dtype=backend.dtype, device=backend.device)
-        self._incoming = {name: rows(*shape) for name, shape in model.boundary(layers[0]).items()}
-        outgoing = model.boundary(layers[1]) if wanted.hidden else {}
+        self._incoming = {name: rows(*shape) for name, shape in eager.incoming.items()}
+        outgoing = model.boundary(eager.layers[1]) if wanted.hidden else {}
         self._outputs = Outputs(
             {name: rows(*shape) for name, shape in outgoing.items()},
             rows(model.trace.vocab_size) if wanted.logits else None,
@@ -133,7 +130,7 @@ class GraphStep:
     def covers(self, chunks: list[Chunk], wanted: Wanted) -> bool:
         if wanted != self._wanted or any(chunk.images for chunk in chunks):
             return False
-        if self._runner.mixers and any(chunk.slot is None for chunk in chunks):
+        if self._eager.runner.mixers and any(chunk.slot is None for chunk in chunks):
             return False  # An eager step says what is wrong.
         if ({chunk.from_slot for chunk in chunks} - {None}) & {chunk.slot for chunk in chunks}:
             return False  # A draft token's state must wait for the token before it.
@@ -148,7 +145,7 @@ class GraphStep:
         size = next(size for size in self._batches.sizes if size >= count)
         self._batches.load(chunks, size)
         for name, buffer in self._incoming.items():
-            cuda.copy_in(buffer[:count], received(self._runner.backend, boundary[name]))
+            cuda.copy_in(buffer[:count], self._eager.received(boundary[name]))
         self.replays[size]()
         return Outputs(  # Copies, since the next replay overwrites the buffers.
             {name: buffer[:count].clone() for name, buffer in outgoing.items()},
@@ -158,7 +155,7 @@ class GraphStep:
     def _run_padded(self, inputs: Inputs, size: int) -> None:
         # A copy, in case a layer works in place on the padding rows that no batch overwrites.
         boundary = {name: buffer[:size].clone() for name, buffer in self._incoming.items()}
-        output = self._runner.run(self._layers, inputs, boundary, self._wanted)
+        output = self._eager.runner.run(self._eager.layers, inputs, boundary, self._wanted)
         for name, buffer in self._outputs.boundary.items():
             buffer[:size] = output.boundary[name]
         if self._wanted.logits:

@@ -1,12 +1,13 @@
 """A step through the model's own `forward`. It can run any batch of any model."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk
-from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, received
+from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted
 from cluster.model.batch_images import BatchImages
 from cluster.model.hf.vision import VisionSpec
 from cluster.model.image_encoder import ImageEncoder
@@ -14,58 +15,70 @@ from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 
 
+@dataclass
 class EagerStep:
-    def __init__(
-        self,
-        runner: Runner,
-        layers: Layers,
-        vision: VisionSpec | None,
-        encoder: ImageEncoder | None,
-    ) -> None:
-        self._runner, self._backend, self._layers = runner, runner.backend, layers
-        self._vision, self._encoder = vision, encoder
-        self._names = list(runner.traced_model.boundary(layers[0]))
+    runner: Runner
+    layers: Layers
+    vision: VisionSpec | None
+    encoder: ImageEncoder | None
 
-    def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
-        backend, layers, images = self._backend, self._layers, self._images(chunks, boundary)
-        incoming = {name: received(backend, boundary[name]) for name in self._names}
-        inputs = backend.inputs(chunks)._replace(images=images)
+    def __post_init__(self) -> None:
+        self._backend = self.runner.backend
+        self.incoming = self.runner.traced_model.boundary(self.layers[0])  # One token's shapes.
+
+    def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[torch.Tensor]:
+        images = self._images(chunks, boundary)
+        incoming = {name: self.received(boundary[name]) for name in self.incoming}
+        inputs = self._backend.inputs(chunks)._replace(images=images)
         if wanted.logits_of:
             return self._run_to_head(inputs, incoming)
-        outgoing, logits, _ = self._runner.run(layers, inputs, incoming, wanted)
-        exported = {name: backend.export(tensor) for name, tensor in outgoing.items()}
-        if images and images.features is not None and images.adds_to(layers[1]):
-            exported["image_features"] = backend.export(images.features)
-        return Outputs(exported, None if logits is None else backend.export(logits))
+        outputs = self.runner.run(self.layers, inputs, incoming, wanted)
+        if images and images.features is not None and images.adds_to(self.layers[1]):
+            return Outputs({**outputs.boundary, "image_features": images.features}, outputs.logits)
+        return outputs
 
-    def _run_to_head(self, inputs: Inputs, boundary: Tensors) -> Outputs[Array]:
-        runner, device, end = self._runner, self._backend.device, self._layers[1]
-        head: Callable[[torch.Tensor], torch.Tensor]
-        if end in runner.traced_model.trace.illegal_cuts:  # The head reads more than `hidden`.
-            inputs = inputs._replace(
-                sampled_rows=torch.arange(len(inputs.token_ids), device=device)
+    def received(self, values: Array) -> torch.Tensor:
+        """A private copy, on the stage's device and in its dtype."""
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(values.copy())  # Torch refuses read-only or reversed arrays.
+        own = torch.empty(values.shape, dtype=self._backend.dtype, device=self._backend.device)
+        return cuda.copy_in(own, values.detach())
+
+    def random_boundary(self, tokens: int) -> Tensors:
+        """For a trial batch. It is the same on every rank."""
+        random = np.random.default_rng(0)
+        return {
+            name: self.received(random.standard_normal((tokens, *shape), np.float32))
+            for name, shape in self.incoming.items()
+        }
+
+    def _run_to_head(self, inputs: Inputs, boundary: Tensors) -> Outputs[torch.Tensor]:
+        runner, device, end = self.runner, self._backend.device, self.layers[1]
+        every_row = torch.arange(len(inputs.token_ids), device=device)
+        # A head that reads more than `hidden` cannot run apart, so it runs now on every row.
+        wanted = Wanted(hidden=True, logits=end in runner.traced_model.trace.illegal_cuts)
+        whole = runner.run(self.layers, inputs._replace(sampled_rows=every_row), boundary, wanted)
+
+        def logits_of(chosen: list[int]) -> torch.Tensor:
+            rows = cuda.upload(torch.tensor(chosen), device)
+            if wanted.logits:
+                return whole.sampled[rows]
+            ids, positions, hidden = (
+                inputs.token_ids[rows],
+                inputs.positions[rows],
+                whole.hidden[rows],
             )
-            output = runner.run(self._layers, inputs, boundary, Wanted(hidden=True, logits=True))
-            head = output.sampled.__getitem__
-        else:
-            output = runner.run(self._layers, inputs, boundary)
+            own = Inputs(ids, positions, every_row[: len(rows)], inputs.layout)
+            return runner.run((end, end), own, {"hidden": hidden}, Wanted(logits=True)).sampled
 
-            def head(rows: torch.Tensor) -> torch.Tensor:
-                each, hidden = torch.arange(len(rows), device=device), output.hidden[rows]
-                own = Inputs(inputs.token_ids[rows], inputs.positions[rows], each, inputs.layout)
-                return runner.run((end, end), own, {"hidden": hidden}, Wanted(logits=True)).sampled
-
-        def logits_of(rows: list[int]) -> Array:
-            return self._backend.export(head(cuda.upload(torch.tensor(rows), device)))
-
-        return Outputs({"hidden": self._backend.export(output.hidden)}, None, logits_of)
+        return Outputs(whole.boundary, None, logits_of)
 
     def _images(self, chunks: list[Chunk], boundary: Boundary) -> BatchImages | None:
-        if not (self._vision and (images := [one for chunk in chunks for one in chunk.images])):
+        if not (self.vision and (images := [one for chunk in chunks for one in chunk.images])):
             return None
         features = None
-        if self._encoder and not self._layers[0]:
-            features = torch.cat(list(map(self._encoder.encode, images)))
+        if self.encoder and not self.layers[0]:
+            features = torch.cat(list(map(self.encoder.encode, images)))
         elif "image_features" in boundary:
-            features = received(self._backend, boundary["image_features"])
-        return BatchImages(chunks, self._vision, features, self._backend.device)
+            features = self.received(boundary["image_features"])
+        return BatchImages(chunks, self.vision, features, self._backend.device)
