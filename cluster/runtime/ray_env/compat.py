@@ -187,13 +187,20 @@ def _serve_client() -> Any:
 
 
 @contextlib.contextmanager
-def without_worker_notices() -> Iterator[None]:
-    """Ray prints several paragraphs to stdout for each lost worker. We log one line instead."""
-    ray._private.worker._worker_logs_enabled = False
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
+    usual = {name: getattr(owner, name) for name in attributes}
+    for name, value in attributes.items():
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        ray._private.worker._worker_logs_enabled = True
+        for name, value in usual.items():
+            setattr(owner, name, value)
+
+
+def without_worker_notices() -> contextlib.AbstractContextManager[None]:
+    """Ray prints several paragraphs to stdout for each lost worker. We log one line instead."""
+    return _replaced(ray._private.worker, _worker_logs_enabled=False)
 
 
 @contextlib.contextmanager
@@ -208,18 +215,10 @@ def loopback_with_new_token() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
-@contextlib.contextmanager
-def without_monitors() -> Iterator[None]:
+def without_monitors() -> contextlib.AbstractContextManager[None]:
     """A head started inside this has no autoscaler, log monitor or dashboard."""
     names = "start_monitor", "start_log_monitor", "start_api_server"
-    usual = {name: getattr(node.Node, name) for name in names}
-    for name in names:
-        setattr(node.Node, name, lambda *_, **__: None)
-    try:
-        yield
-    finally:
-        for name, method in usual.items():
-            setattr(node.Node, name, method)
+    return _replaced(node.Node, **dict.fromkeys(names, lambda *_, **__: None))
 
 
 @contextlib.contextmanager
@@ -244,8 +243,5 @@ def agents_on(
             command = [*command, f"--{_AGENT_HTTP_PORT}={ports[_AGENT_HTTP_PORT]}"]
         return usual_start(command, kind, *more, **options)
 
-    parameter.RayParams, services.start_ray_process = parameters, start
-    try:
+    with _replaced(parameter, RayParams=parameters), _replaced(services, start_ray_process=start):
         yield
-    finally:
-        parameter.RayParams, services.start_ray_process = usual_parameters, usual_start
