@@ -11,7 +11,7 @@ import time
 import psutil
 
 from cluster.runtime.membership.record import state_folder
-from cluster.runtime.ray_env.liveness import is_running
+from cluster.runtime.ray_env.liveness import is_running, kill
 
 VARIABLE = "STAGECOACH_NODE"
 _GOODBYE_S, _END_S = 5, 30
@@ -55,8 +55,5 @@ def end_all() -> None:
     psutil.wait_procs(raylets, timeout=_GOODBYE_S)
     deadline = time.monotonic() + _END_S
     while doomed and time.monotonic() < deadline:
-        for process in doomed:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(doomed, timeout=0.2)
+        kill(doomed, wait_s=0.2)
         doomed = list({*filter(is_running, doomed), *members()})

@@ -36,6 +36,13 @@ def ray_is_usable() -> bool:
     return ray.is_initialized() and not ray_loss()
 
 
+def kill(processes: list[psutil.Process], wait_s: float = 2) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=wait_s)
+
+
 def is_running(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

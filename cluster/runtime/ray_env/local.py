@@ -93,7 +93,7 @@ def prepared(more_variables: Mapping[str, str], preload: Sequence[str]) -> Itera
                 held.enter_context(server)
                 held.callback(server.kill)
                 parent = psutil.Process(server.pid)  # Its forks end first, so that it reaps them.
-                held.callback(lambda: _end(_with_descendants({parent})[1:]))
+                held.callback(lambda: liveness.kill(_with_descendants({parent})[1:]))
         yield Prepared(home, variables, fork_server.__file__ if forks else None)
 
 
@@ -128,7 +128,7 @@ def private_ray(ready: Prepared) -> Iterator[None]:
     finally:
         processes = _with_descendants(ours) + (_orphans(home) if liveness.ray_loss() else [])
         ray.shutdown()
-        _end(processes)
+        liveness.kill(processes)  # Workers would linger for seconds, and a frozen one for good.
         held.close()
         liveness.watch(None)
 
@@ -181,11 +181,3 @@ def _orphans(folder: Path) -> list[psutil.Process]:
         if str(process.info["name"]).startswith("ray::")
         and any(folder.resolve() in Path(f.path).parents for f in process.info["open_files"] or ())
     ]
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Workers outlive `ray.shutdown` by some seconds, and a frozen one for good."""
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=2)
