@@ -58,9 +58,9 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_ray():
     from cluster.runtime.ray_env.compat import PATIENT_SERVE
-    from cluster.runtime.ray_env.connect import connected
+    from cluster.runtime.ray_env.connect import connected, preparing
 
-    with connected("local", PATIENT_SERVE):
+    with preparing("local", PATIENT_SERVE), connected("local"):
         yield
 
 

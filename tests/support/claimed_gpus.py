@@ -14,7 +14,7 @@ import ray
 from cluster.runtime.executor import ray_executor
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.probe import Probe, Resources
-from cluster.runtime.ray_env.connect import connected
+from cluster.runtime.ray_env.connect import connected, preparing
 from cluster.runtime.worker.actor import StageWorker
 
 _REAL = "CLAIMED_GPUS_REAL"  # The ids of the real GPUs.
@@ -50,6 +50,7 @@ def claimed_gpus(count, real=0, **variables):
         mock.patch.object(ray, "init", partial(ray.init, num_gpus=count)),
         mock.patch.object(survey, "Probe", ClaimingProbe),
         mock.patch.object(ray_executor, "StageWorker", ClaimingWorker),
-        connected("local", variables),
+        preparing("local", variables),
+        connected("local"),
     ):
         yield

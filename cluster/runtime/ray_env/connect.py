@@ -43,11 +43,7 @@ def preparing(
 
 
 @contextlib.contextmanager
-def connected(
-    address: str | None,
-    private_variables: Mapping[str, str] | None = None,
-    preload: Sequence[str] = WORKERS,
-) -> Iterator[None]:
+def connected(address: str | None) -> Iterator[None]:
     """A process has one Ray. The last `with` to exit ends it, unless the caller started it."""
     global _users, _address
     with _lock:
@@ -58,8 +54,8 @@ def connected(
                 if _address := _chosen(address):
                     stack.enter_context(_joined(_address))
                 else:
-                    own = prepared(private_variables or {}, preload)
-                    stack.enter_context(private_ray(_prepared or stack.enter_context(own)))
+                    ready = _prepared or stack.enter_context(prepared({}, WORKERS))
+                    stack.enter_context(private_ray(ready))
                 _stack.push(stack.pop_all())
         elif _users and address not in (None, "auto", _address or "local"):
             raise ConfigError(f"cannot join {address}: this process already uses another Ray")

@@ -30,9 +30,9 @@ def run(arguments: Namespace) -> int:
         )
     use_own_cluster(address)
     from cluster.runtime.nodes.doctor import examine
-    from cluster.runtime.ray_env.connect import connected
+    from cluster.runtime.ray_env.connect import connected, preparing
 
-    with Progress() as progress, connected(address, preload=()):
+    with Progress() as progress, preparing(address, {}, preload=()), connected(address):
         progress.step("checking nodes and links")
         report = examine(source, arguments.timeout)
     if arguments.json:
