@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cluster.errors import ConfigError
+from cluster.model.backends.cpu_experts import PackedProduct
 from tests.support import tiny
 from tests.support.fusion import WIDE_EXPERTS
 from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut, steps_of
@@ -77,11 +78,15 @@ def test_scaled_rotary_positions(tmp_path, rope):
     assert_same(Chain(model, (0, 2, 4)).greedy(PROMPTS, 8), expected_from(model, PROMPTS, 8))
 
 
-def real_model_on(model, splits):
+TEXTS = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
+
+
+def real_model_on(model, splits, texts=TEXTS, count=16):
     """The results on each split, and a function from a precision to Transformers' logits."""
-    texts = ["The capital of France is", "def fibonacci(n):\n" + "    # Say it again.\n" * 9]
     prompts, stages = AutoTokenizer.from_pretrained(model)(texts)["input_ids"], {}
-    results = [Chain(model, cuts, built=stages).greedy(prompts, 16, budget=48) for cuts in splits]
+    results = [
+        Chain(model, cuts, built=stages).greedy(prompts, count, budget=48) for cuts in splits
+    ]
 
     stages.clear()  # The oracle needs their memory.
     gc.collect()
@@ -92,7 +97,7 @@ def real_model_on(model, splits):
         )
         oracle.requires_grad_(False)
         return [
-            oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=16).logits[0].numpy()
+            oracle(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=count).logits[0].numpy()
             for prompt, (tokens, _) in zip(prompts, results[0], strict=True)
         ]
 
@@ -123,16 +128,36 @@ def test_published_weights_on_two_stages(model, cuts):
 
 
 @pytest.mark.slow
-def test_gpt2_is_as_close_to_float64_as_transformers_own_float32():
-    """GPT-2 magnifies rounding at some positions, by an amount that depends on the processor."""
+def test_gpt2_is_as_close_to_float64_as_transformers_own_float32(monkeypatch):
+    texts = [*TEXTS, "Once upon a time,", "1, 2, 3, 5, 8,", "Dear Sir,", "In 1969, the"]
+    texts += ["import numpy as", "Bonjour, je"]
     splits = [(0, 12), (0, 7, 12), (0, 1, 7, 12), (0, 1, 7, 11, 12)]
-    on_each_split, logits_in = real_model_on(tiny.GPT2, splits)
-    exact = np.concatenate(logits_in(torch.float64))
-    bound = np.abs(np.concatenate(logits_in(torch.float32)) - exact).max()
+    on_each_split, logits_in = real_model_on(tiny.GPT2, splits, texts, 48)
+    exact, theirs = (np.concatenate(logits_in(dtype)) for dtype in (torch.float64, torch.float32))
+
+    def errors(logits):
+        """At a few positions GPT-2 magnifies rounding a hundredfold, into a shift of all logits.
+
+        Its size is a matter of luck, so shifts count only through the median.
+        """
+        error = logits - exact
+        spreads = error.std(axis=1)
+        return np.array([np.median(np.abs(error).mean(axis=1)), spreads.mean(), spreads.max()])
+
+    def is_close(results):
+        logits = np.concatenate([logits for _, logits in results])
+        return (errors(logits) <= [1.25, 1.25, 2] * errors(theirs)).all()
+
     for results in on_each_split:
-        tokens, logits = map(np.concatenate, zip(*results, strict=True))
-        assert tokens.tolist() == exact.argmax(axis=1).tolist()
-        assert np.abs(logits - exact).max() <= bound
+        assert [token for tokens, _ in results for token in tokens] == exact.argmax(1).tolist()
+        assert is_close(results)
+
+    def multiply_coarsely(product, x, multiply=PackedProduct.__call__):
+        """The bound must show a loss of the last 5 of an input's 24 bits."""
+        return multiply(product, ((x.view(torch.int32) + 16) & -32).view(torch.float32))
+
+    monkeypatch.setattr(PackedProduct, "__call__", multiply_coarsely)
+    assert not is_close(real_model_on(tiny.GPT2, splits[:1], texts, 48)[0][0])
 
 
 @pytest.mark.parametrize(
