@@ -55,7 +55,7 @@ class Runner:
         }
         self.mixers = [mixer for index in held for mixer in traced_model.mixers[index]]
         self.max_blocks_per_seq = blocks_for(traced_model.max_positions)  # Per request.
-        self.carries = any(trace.carried for trace in traces)
+        self._carries = any(trace.carried for trace in traces)
         self.route: list[Layer] = list(
             traced_model.layers
         )  # What runs for each. Fused kernels go here.
@@ -132,13 +132,13 @@ class Runner:
                 route[i] = LayerProxy(modules[i], images.add_level, i, self._traces[i], modules[i])
         else:
             route[start:end] = self.route[start:end]
-        if self.carries:
+        if self._carries:
             self._route_carried(layers, route, boundary, outgoing)
         if wanted.hidden:
             terms = self._traces[end - 1], route[end - 1], outgoing
             route[end - 1] = LayerProxy(modules[end - 1], _keep_hidden, *terms)
         if not wanted.logits:
-            last = -1 if self.carries and not start else end - 1
+            last = -1 if self._carries and not start else end - 1
             route[last] = LayerProxy(modules[last], _exit_after, route[last])
         ids, positions, hook = inputs.token_ids[None], inputs.positions[None], None
         if images:

@@ -40,7 +40,6 @@ class Dataflow(TorchFunctionMode):
         self.illegal_cuts: set[int] = set()
         self.steps_using: dict[nn.Module, set[int]] = defaultdict(set)
         self.read_directly: set[tuple[nn.Module, str]] = set()
-        self.operations: dict[int, set[str]] = defaultdict(set)
         self.tokens = tokens
         self._weights = {
             id(tensor): (module, name)
@@ -80,7 +79,6 @@ class Dataflow(TorchFunctionMode):
             _mark(weight, Origin(self.step, learned=True))
         made += [t for t in outputs if not any(_shares_memory(t, other) for other in inputs)]
         if made:
-            self.operations[self.step].add(name.strip("_"))
             origins = [self._read(tensor) for tensor in inputs]
             enumerates_rows = name == "arange" and result.numel() == self.tokens
             learned, row_dependent = (any(origin[i] for origin in origins) for i in (1, 2))

@@ -51,4 +51,3 @@ class Trace(NamedTuple):
     scales_logits: bool
     illegal_cuts: set[int]
     read_directly: set[tuple[str, str]]  # Modules' tensors that the model's own code reads.
-    operations: dict[int, set[str]]  # The torch functions that ran, by `Dataflow.step`.

@@ -60,7 +60,6 @@ def trace_model(
         tracer.scales_logits,
         flow.illegal_cuts,
         {(names[module], name) for module, name in flow.read_directly},
-        {step: flow.operations[step] for step in range(BEFORE, len(layers) + 1)},
     )
 
 
