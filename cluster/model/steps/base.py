@@ -36,7 +36,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def fuse(self, layers: Layers, inputs: Inputs, boundary: Tensors) -> None:
-        """Fuse what matches Transformers on this trial batch. It must wait for no other rank."""
+        """Fuse what matches Transformers on this trial batch, under `Backend.compiling`."""
 
     def capture(self, sizes: tuple[int, int, int], wanted: Mapping[Layers, Wanted]) -> None:
         """New pools have these blocks, slots and window blocks. Decodes will ask for `wanted`."""

@@ -63,12 +63,8 @@ class EagerStep:
             rows = cuda.upload(torch.tensor(chosen), device)
             if wanted.logits:
                 return whole.sampled[rows]
-            ids, positions, hidden = (
-                inputs.token_ids[rows],
-                inputs.positions[rows],
-                whole.hidden[rows],
-            )
-            own = Inputs(ids, positions, every_row[: len(rows)], inputs.layout)
+            each, hidden = every_row[: len(rows)], whole.hidden[rows]
+            own = Inputs(inputs.token_ids[rows], inputs.positions[rows], each, inputs.layout)
             return runner.run((end, end), own, {"hidden": hidden}, Wanted(logits=True)).sampled
 
         return Outputs(whole.boundary, None, logits_of)
