@@ -60,10 +60,11 @@ class Fused:
         position_embeddings: CosSin | None = None,
         **__: object,
     ) -> Tensor:
-        inputs, rows = self._runner.inputs, hidden_states.numpy().reshape(-1, self.size).copy()
+        layout = self._runner.inputs.layout_in(self.is_windowed)
+        assert isinstance(layout, BatchLayout)
+        rows = hidden_states.numpy().reshape(-1, self.size).copy()
         rope = torch.cat(position_embeddings).float().numpy() if position_embeddings else _NO_ROPE
-        rows = self.run(rows, rope, (inputs.layout, inputs.window_layout or inputs.layout))
-        return torch.from_numpy(rows.reshape(hidden_states.shape))
+        return torch.from_numpy(self.run(rows, rope, (layout, layout)).reshape(hidden_states.shape))
 
     def run(
         self, hidden: np.ndarray, rope: np.ndarray, layouts: Layouts, only_kv: bool = False

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from cluster.kernels.gpu import block
 from cluster.kernels.gpu.block import RmsNorm, Rotation
+from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.kernels.gpu.router import choose_experts
 from cluster.kernels.routing import Routing
 from cluster.model.backends.cuda import DeviceProduct
 from cluster.model.fusion.recipe import SILU, Attention, Experts, Layer, Mlp, Norm, Router
-from cluster.model.fusion.trial import Call, CosSin, Kernel, Output, Trial, Unfit, on_gpu
-from cluster.model.layers.linear import first_of
+from cluster.model.fusion.trial import Call, CosSin, Kernel, Trial, Unfit, on_gpu
+from cluster.model.layers.linear import LayerOutput, first_of
 from cluster.model.layers.parallel import ColumnParallelLinear
 
 __all__ = ["on_gpu"]
@@ -41,17 +42,22 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
         return None
     project, norms = _Joined(inputs), [RmsNorm(norm.weight, norm.epsilon) for norm in part.norms]
 
+    def layout_now() -> DeviceLayout:
+        layout = runner.inputs.layout_in(layer.shape.window)
+        assert isinstance(layout, DeviceLayout)
+        return layout
+
     def attend(
         columns: int, hidden_states: Tensor, *, position_embeddings: CosSin, **_: object
-    ) -> Output:
+    ) -> LayerOutput:
         [cache], (cos, sin) = layer.caches, position_embeddings
-        layout = runner.inputs.layout_in(cache.shape.window)
+        layout = layout_now()
         projected, rotation = project(hidden_states[0]), Rotation(cos[0], sin[0], columns)
         query = block.rotate_and_store(projected, norms, rotation, cache, layout.slots)
         return output(cache.attend_stored(layout, query).view(1, len(query), -1)), None
 
     def with_kv(attended: tuple[Tensor, None]) -> list[Tensor]:
-        slots = runner.inputs.layout_in(cache.shape.window).slots
+        slots = layout_now().slots
         return [attended[0], cache.keys[slots].flatten(1), cache.values[slots].flatten(1)]
 
     # The table has each angle twice, or once. Some layers do not use it.
@@ -98,7 +104,7 @@ def _router(part: Router, trial: Trial) -> Kernel | None:
     dtype, weights_dtype = logits.dtype, weights.dtype
     operands = [part.weight] if part.bias is None else [part.weight, part.bias]
 
-    def route(routing: Routing, hidden_states: Tensor) -> Output:
+    def route(routing: Routing, hidden_states: Tensor) -> LayerOutput:
         rows = hidden_states.flatten(0, -2)
         logits = nn.functional.linear(*(one.to(dtype) for one in (rows, *operands)))
         return logits, *choose_experts(logits, routing, weights_dtype)

@@ -12,13 +12,12 @@ from torch.overrides import TorchFunctionMode
 from cluster.model.backends.base import Inputs
 from cluster.model.fusion.recipe import Attention, Part, Recipe
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.layers.linear import LayerProxy
+from cluster.model.layers.linear import LayerOutput, LayerProxy
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 
 CosSin = tuple[Tensor, Tensor]
-Output = Tensor | tuple[Tensor | None, ...]
-Kernel = Callable[..., Output]  # It is called as the module that it replaces is.
+Kernel = Callable[..., LayerOutput]  # It is called as the module that it replaces is.
 Builder = Callable[[Part, "Trial"], Kernel | None]
 
 _THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
@@ -39,7 +38,7 @@ on_cpu, on_gpu = singledispatch(_no_kernel), singledispatch(_no_kernel)
 class Call(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
-    output: Output | None = None
+    output: LayerOutput | None = None
 
     @property
     def hidden(self) -> Tensor:
@@ -67,13 +66,13 @@ def fuse(
     """Fuse every part that can be, in one pass over the range. Returns the whole layers."""
     model, whole = runner.traced_model, dict[int, Kernel]()
 
-    def visit(recipe: Recipe, *args: Any, **options: Any) -> Output | None:
+    def visit(recipe: Recipe, *args: Any, **options: Any) -> LayerOutput:
         runner.inputs = inputs  # Only RoPE is for far positions. The pool has one block.
         trial = Trial(build, runner, recipe, call := Call(args, options))
-        if not (kernel := trial.fuse(recipe.layer)):
-            return trial.calls[recipe.layer].output  # Later layers may need what this one leaves.
-        whole[recipe.index] = kernel
-        return call.hidden
+        if kernel := trial.fuse(recipe.layer):
+            whole[recipe.index] = kernel
+        output = None if kernel else trial.calls[recipe.layer].output  # Later layers may need it.
+        return call.hidden if output is None else output
 
     recipes = [Recipe(model, index) for index in range(*layers)]
     if any(recipe.parts for recipe in recipes):
@@ -98,7 +97,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     return bool(((ours.float() - theirs).norm(dim=-1) <= tolerance * theirs.norm(dim=-1)).all())
 
 
-def _tensors(output: Output) -> Sequence[Tensor]:
+def _tensors(output: LayerOutput) -> Sequence[Tensor]:
     return [t for t in output if t is not None] if isinstance(output, tuple) else [output]
 
 
@@ -160,7 +159,7 @@ class Trial:
         """
         given, seen = call or self.call_of(theirs), list[Tensor]()
 
-        def stand_in(real: Call | None, *args: Any, **options: Any) -> Output:
+        def stand_in(real: Call | None, *args: Any, **options: Any) -> LayerOutput:
             rows = next(one for one in (*args, *options.values()) if isinstance(one, Tensor))
             seen.append(rows.reshape(len(self.runner.inputs.positions), -1).clone())
             return _random_like(real.output if real else rows, seed=len(seen))
@@ -205,7 +204,7 @@ def _random_like(like: Any, seed: int) -> Any:
     return ((rows + 0.25) * torch.logspace(0.5, -1, len(rows))[:, None]).view(like.shape).to(like)
 
 
-def _if_causal(runner: Runner, kernel: Kernel, own: Kernel, *args: Any, **options: Any) -> Output:
+def _if_causal(runner: Runner, kernel: Kernel, own: Kernel, *args: Any, **more: Any) -> LayerOutput:
     """No kernel lets an image's rows see those after them."""
     images = runner.inputs.images
-    return (own if images and images.is_bidirectional else kernel)(*args, **options)
+    return (own if images and images.is_bidirectional else kernel)(*args, **more)
