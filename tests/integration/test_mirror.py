@@ -105,12 +105,16 @@ def test_a_lost_mirror_means_a_replay_and_is_then_rebuilt(tmp_path):
 def test_a_frozen_mirror_is_given_up_whatever_the_timeout(tmp_path, moment, link):
     def freeze_at_second_read(receipt, mirror):
         import os
+        import time
 
-        store, calls = mirror._shards.accept(receipt).store, iter([False])
-        get = store.get
-        store.get = lambda query: (
-            (next(calls, True) and os.kill(os.getpid(), signal.SIGSTOP)) or get(query)
-        )
+        def get(query):
+            if next(is_second, True):
+                os.kill(os.getpid(), signal.SIGSTOP)
+                time.sleep(60)  # The signal may go to another thread, and stop this one later.
+            return real(query)
+
+        store, is_second = mirror._shards.accept(receipt).store, iter([False])
+        real, store.get = store.get, get
 
     def strike():
         mirror, source, _ = llm._local.pipeline._supervisor.copies.find((1, 0))
