@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import partial
-from operator import attrgetter
 
 from cluster.engine.kv_manifest import choose
 from cluster.engine.scheduler import Scheduler
@@ -72,7 +71,7 @@ class Handover:
         new, givers = self._new, self._helpers()
 
         def halt_if_one_is_lost() -> None:
-            for giver in filter(attrgetter("loss"), givers):
+            if giver := next((one for one in givers if one.loss), None):
                 why = f"the process that had it on node {giver.node.address} is lost: {giver.loss}"
                 new.halt(StageError(why, giver.node_id))
 

@@ -17,11 +17,7 @@ _TICK_S, _TICKS_TO_DOUBT, _QUIET_TICKS = 0.25, 2, 4
 Activity = Callable[[], Awaitable[object]]  # Its answer changes while a wait is not in vain.
 
 
-async def _nothing() -> None:
-    pass
-
-
-async def check(helpers: Collection[ProcessHandle], activity: Activity = _nothing) -> None:
+async def check(helpers: Collection[ProcessHandle], activity: Activity | None = None) -> None:
     """Returns once each has answered, or has been lost."""
     await asyncio.gather(*(_check(helper, activity) for helper in helpers if helper.info))
 
@@ -50,7 +46,7 @@ async def kv_moved_by(workers: Collection[WorkerHandle]) -> int | None:
     return None
 
 
-async def _check(helper: ProcessHandle, activity: Activity, patience: int = 1) -> None:
+async def _check(helper: ProcessHandle, activity: Activity | None, patience: int = 1) -> None:
     answer = asyncio.create_task(helper.check())
     try:
         for _ in range(_TICKS_TO_DOUBT):
@@ -58,7 +54,7 @@ async def _check(helper: ProcessHandle, activity: Activity, patience: int = 1) -
         before: object = object()
         quiet_ticks = 0
         while not answer.done():
-            now = await activity()
+            now = await activity() if activity else None
             before, quiet_ticks = now, quiet_ticks + 1 if now == before else 0
             if quiet_ticks >= patience * _QUIET_TICKS and not answer.done():
                 helper.lose("it stopped answering while it was needed")

@@ -1,7 +1,7 @@
 """What a move for speed really gained, and which such moves are not to be tried again yet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from cluster.config import PipelineSettings
@@ -63,8 +63,7 @@ class Trial(NamedTuple):
         return max(1, now_s / then_s)
 
 
-@dataclass
-class _Hold:
+class _Hold(NamedTuple):
     until_s: float
     seconds: float
     before: Record

@@ -1,4 +1,4 @@
-"""A mirror keeps one rank's KV in the memory of another node."""
+"""A mirror keeps one rank's KV in memory, on another node if there is one."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
