@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial, singledispatch
+from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
 import torch
@@ -106,6 +106,7 @@ class Trial:
 
     def __init__(self, build: Builder, runner: Runner, recipe: Recipe, call: Call) -> None:
         self.runner, self.recipe, self._build, self._call = runner, recipe, build, call
+        self._calls: dict[object, Call] = {}
         self._kernels: dict[nn.Module, Kernel | None] = {}
 
     def fuse(self, module: nn.Module) -> Kernel | None:
@@ -124,10 +125,11 @@ class Trial:
                 module.forward = kernel
         return self._kernels[module]
 
-    @cached_property
+    @property
     def calls(self) -> dict[object, Call]:
-        """Run the layer, to see how it calls each of its modules."""
-        calls: dict[object, Call] = {}
+        """Run the layer once, to see how it calls each of its modules."""
+        if calls := self._calls:  # `cached_property` would hold one lock across ranks' all-reduces.
+            return calls
 
         def note(module: nn.Module, *call: Any) -> None:
             calls[module] = Call(*call)
