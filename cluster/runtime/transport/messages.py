@@ -17,7 +17,7 @@ CANCELLED = "cancelled"  # The error of a batch that a stage skipped at the sche
 
 
 class SavedTrace(NamedTuple):
-    """A `TracedModel` as Ray serializes it, and the versions of the code that made it."""
+    """A model's `Trace` as MessagePack, and the versions of the code that made it."""
 
     versions: str
     module: str  # Of the model's class.
