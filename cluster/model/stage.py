@@ -17,7 +17,6 @@ from cluster.messages import BLOCK_TOKENS, Chunk, LogitsEdits, Sample, Sampling,
 from cluster.model.backends.base import BOUNDARY, Array, Boundary, Outputs, Wanted
 from cluster.model.heads.base import Head
 from cluster.model.heads.registry import HEADS
-from cluster.model.hf.trace import Trace
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.hf.vision import VisionSpec
 from cluster.model.image_encoder import ImageEncoder
@@ -55,16 +54,16 @@ class Stage:
         weights: Weights | None = None,
         kept: LoadedWeights | None = None,
         weight_cache: "WeightCache | None" = None,
-        trace: Trace | None = None,
+        traced_model: TracedModel | None = None,
     ) -> None:
         """No kernel or collective runs before `warm_up`, so another stage may serve meanwhile.
 
         `weights` are read in place of the source's own. `kept` is an earlier stage's
-        `loaded_weights`. Without a `trace`, the model is traced here.
+        `loaded_weights`. A `traced_model` must be one that no other stage has used.
         """
         torch.set_num_threads(1)  # A torch thread pool would compete with the kernels' for cores.
         self.spec, folder, ranges = spec, spec.source.folder(), spec.ranges
-        self._traced_model = model = TracedModel(folder, spec.quantize, trace=trace)
+        self._traced_model = model = traced_model or TracedModel(folder, spec.quantize)
         check_cuts(model.describe(spec.dtype), [cut for layers in ranges for cut in layers])
         backend, compiler = open_device(spec, model.stored_dtype)
         is_unasked = spec.dtype == "auto" and backend.dtype == torch.float16 != model.stored_dtype

@@ -123,7 +123,7 @@ def inspect_model(
         chat_template,
         {kind: as_served(description) for kind, description in found.rounded.items()},
         found.why_no_images,
-        found.trace,
+        found.trace and found.trace._replace(quantize=chosen.quantize, source=source),
     )
 
 

@@ -8,7 +8,6 @@ import msgspec
 from cluster.runtime.transport.messages import SavedTrace
 
 if TYPE_CHECKING:
-    from cluster.model.hf.trace import Trace
     from cluster.model.hf.traced_model import TracedModel
 
 
@@ -27,12 +26,17 @@ def prepare(saved: SavedTrace | None) -> None:
         importlib.import_module(saved.module)
 
 
-def load(saved: SavedTrace | None) -> "Trace | None":
-    """None if this node has other libraries, whose models may differ."""
+def load(saved: SavedTrace | None) -> "TracedModel | None":
+    """None if this node lacks the config, or has other libraries, whose models may differ."""
     from cluster.model.hf.trace import Trace
+    from cluster.model.hf.traced_model import TracedModel
 
-    is_usable = saved and saved.versions == _versions()
-    return msgspec.msgpack.decode(saved.data, type=Trace) if saved and is_usable else None
+    source = saved.source if saved and saved.versions == _versions() else None
+    if not (saved and source and (folder := source.local_folder())):
+        return None
+    trace = msgspec.msgpack.decode(saved.data, type=Trace)
+    model = TracedModel(folder, saved.quantize, trace=trace)
+    return None if source.changed_in(folder) else model
 
 
 def _versions() -> str:

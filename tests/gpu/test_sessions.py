@@ -74,7 +74,7 @@ def loaded(specs):
             ThreadPoolExecutor(1),
             mock.Mock(),
             mock.Mock(),
-            None,
+            lambda: None,
         )
 
     sessions = [Session(spec, context(), {}) for spec in specs]

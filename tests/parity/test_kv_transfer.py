@@ -58,7 +58,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     tmp_path, monkeypatch, family, kv_dtype
 ):
     source = ModelSource.find(tiny.save_model(tmp_path, family))
-    trace = saved_trace.save(TracedModel(source.folder()))
+    trace = saved_trace.save(TracedModel(source.folder()))._replace(source=source)
     monkeypatch.setattr(kv_transfer, "_PIECE_BYTES", 1)
     old = {layers: stage_of(source, [layers], kv_dtype=kv_dtype) for layers in [(0, 1), (1, 4)]}
     for stage in old.values():
@@ -71,7 +71,7 @@ def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     monkeypatch.setattr(traced_model, "trace_model", None)  # Nor may the model be traced.
     new = {
         layers: stage_of(
-            source, [layers], kept=kept, kv_dtype=kv_dtype, trace=saved_trace.load(trace)
+            source, [layers], kept=kept, kv_dtype=kv_dtype, traced_model=saved_trace.load(trace)
         )
         for layers in [(0, 3), (3, 4)]
     }

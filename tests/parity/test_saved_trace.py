@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from cluster.checkpoint.source import ModelSource
 from cluster.model.hf import traced_model
 from cluster.model.hf.traced_model import TracedModel
 from cluster.runtime import saved_trace
@@ -32,7 +33,9 @@ def test_a_model_built_from_a_trace_is_as_the_one_that_was_traced(tmp_path, monk
     tiny.save_model(tmp_path, family)
     traced = TracedModel(tmp_path)
     monkeypatch.setattr(traced_model, "trace_model", None)
-    built = TracedModel(tmp_path, trace=saved_trace.load(saved_trace.save(traced)))
+    built = saved_trace.load(
+        saved_trace.save(traced)._replace(source=ModelSource.find(str(tmp_path)))
+    )
     assert built.trace == traced.trace and built.describe("auto") == traced.describe("auto")
     found, expected = (dict(plain_state([one.model, one.attention])) for one in (built, traced))
     assert found == expected and len(found) > 100
@@ -40,6 +43,7 @@ def test_a_model_built_from_a_trace_is_as_the_one_that_was_traced(tmp_path, monk
 
 def test_only_a_trace_of_the_same_libraries_is_read(tiny_model):
     saved = saved_trace.save(TracedModel(Path(tiny_model)))
+    saved = saved._replace(source=ModelSource.find(str(tiny_model)))
     assert saved_trace.load(saved) and not saved_trace.load(saved._replace(versions="1 1"))
     with pytest.raises(msgspec.DecodeError):
         saved_trace.load(saved._replace(data=pickle.dumps(print)))

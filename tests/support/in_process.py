@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -88,9 +88,10 @@ class Chain:
         built = {} if built is None else built
         # As in a worker, each stage is built from one trace.
         trace = cache(lambda: TracedModel(source.folder()).trace)
+        model_of = partial(TracedModel, source.folder(), options.get("quantize"))
         for layers, own in zip(self.ranges, each, strict=True):
             built[layers] = built.get(layers) or stage_of(
-                source, [layers], trace=trace(), **options | own
+                source, [layers], traced_model=model_of(trace=trace()), **options | own
             )
         self.stages = [built[layers] for layers in self.ranges]
 

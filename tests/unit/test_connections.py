@@ -13,9 +13,20 @@ import msgspec
 import pytest
 
 from cluster.errors import PipelineError
+from cluster.kv_messages import NO_KV
 from cluster.runtime.transport import relay, tcp
+from cluster.runtime.transport.calls import ImportKV
 from cluster.runtime.transport.links import Connector, Service
-from cluster.runtime.transport.peer import Call, LinkError, Peer, WorkerError, decoder
+from cluster.runtime.transport.messages import KVSource
+from cluster.runtime.transport.peer import (
+    Call,
+    LinkError,
+    Peer,
+    WorkerError,
+    decode_call,
+    decoder,
+    encode_call,
+)
 from cluster.runtime.transport.tcp import TcpLink
 from tests.support.live import wait_until
 from tests.support.peers import HOST, LocalPeer
@@ -70,6 +81,14 @@ def some_messages():
 
 def test_a_call_may_hold_ranges_and_peers(peer):
     assert peer.ask(Add(range(2, 5), LocalPeer(Toy()))).result() == 9
+
+
+def test_layers_that_have_one_source_of_kv_still_have_it_after_a_call(peer):
+    """Otherwise a handover opens a connection for each layer."""
+    sources = [[KVSource(one, 1)] for one in (peer, peer, LocalPeer(Toy()))]
+    encoded, peers = encode_call(ImportKV(2, NO_KV, sources))
+    first, second, third = decode_call(encoded, [LocalPeer(Toy()) for _ in peers]).sources
+    assert first == second != third
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,9 @@ def ensure_compiled(dtypes: Iterable[str] = tuple(map(str, matmul.KINDS))) -> No
                 _compile(name, timeout_s)
 
 
-def load_kernels() -> None:
-    for routines in _COMMON.values():
-        for routine in routines:
+def load_kernels(dtypes: Iterable[str] = ()) -> None:
+    for name in *_COMMON, *dtypes:
+        for routine in _PARTS.get(name, ()):
             routine()
 
 

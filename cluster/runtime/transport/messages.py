@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from cluster.cache_spec import PoolSpec
+from cluster.checkpoint.source import ModelSource
 from cluster.kv_messages import Receipt
 from cluster.messages import Batch, Chunk, LogitsEdits, Span
 from cluster.model.spec import Layers, StageSpec
@@ -23,6 +24,8 @@ class SavedTrace(NamedTuple):
     module: str  # Of the model's class.
     data: bytes
     dtype: str = ""  # Of its weights, unless they are quantized.
+    quantize: str | None = None
+    source: ModelSource | None = None  # Once it is pinned.
 
 
 class SessionSpec(NamedTuple):

@@ -60,16 +60,15 @@ class Peer(ABC):
 
 
 def encode_call(call: Call[Answer]) -> tuple[bytes, list[Peer]]:
-    """The message holds each peer as its index in the list."""
-    peers: list[Peer] = []
+    """The message holds each peer as its index in the list, so one that comes twice stays one."""
+    peers: dict[Peer, int] = {}
 
     def as_data(value: object) -> object:
         if not isinstance(value, Peer):
             return _as_data(value)
-        peers.append(value)
-        return len(peers) - 1
+        return peers.setdefault(value, len(peers))
 
-    return msgspec.msgpack.encode((call.handler, call), enc_hook=as_data), peers
+    return msgspec.msgpack.encode((call.handler, call), enc_hook=as_data), list(peers)
 
 
 def decode_call(encoded: bytes, peers: Sequence[Peer] = ()) -> Call:

@@ -25,6 +25,7 @@ from cluster.runtime.transport.peer import Answer, Call
 from cluster.runtime.worker.session_table import SessionTable
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
+    from cluster.model.hf.traced_model import TracedModel
     from cluster.runtime.worker.device_watch import DeviceWatch
     from cluster.runtime.worker.session import Session
 
@@ -46,6 +47,7 @@ class StageWorker(Actor):
         self._watch: DeviceWatch | None = None
         self._fault: str | None = None  # Why only a new process can use this GPU.
         self._trace: SavedTrace | None = None
+        self._ready_model: TracedModel | None = None  # A spare builds it while it waits.
 
     def handler_of(self, call: Call[Answer]) -> Callable[..., Answer]:
         if isinstance(call, calls.SessionCall) and not hasattr(self, call.handler):
@@ -76,8 +78,7 @@ class StageWorker(Actor):
 
         def make(others: list[Session]) -> Session:
             shared = self.host, self._compute, self._loading
-            trace = saved_trace.load(self._trace)
-            context = WorkerContext(*shared, self._on_progress, self._has_problem.set, trace)
+            context = WorkerContext(*shared, self._on_progress, self._has_problem.set, self._model)
             reused = {k: v for other in others for k, v in other.weights_for(spec).items()}
             return Session(spec, context, reused)
 
@@ -154,6 +155,10 @@ class StageWorker(Actor):
 
             self._compute.submit(release_memory, sessions[0].spec.stage_spec.device).result()
 
+    def _model(self) -> "TracedModel | None":
+        ready, self._ready_model = self._ready_model, None
+        return ready or saved_trace.load(self._trace)
+
     def _count_kv(self, moved_bytes: int) -> None:
         self._kv_moved_bytes += moved_bytes
 
@@ -163,15 +168,17 @@ class StageWorker(Actor):
     def _import(self, is_gpu: bool) -> None:
         gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
         self._on_progress("importing torch")
-        import cluster.runtime.worker.session  # noqa: F401
+        import cluster.runtime.worker.session
 
         saved_trace.prepare(self._trace)
         if not is_gpu:
+            import cluster.model.steps.cpu  # noqa: F401
             from cluster.kernels.cpu import precompile
 
             self._on_progress("compiling kernels (slow only the first time)")
-            precompile.ensure_compiled([self._trace.dtype] if self._trace else [])
-            precompile.load_kernels()
+            precompile.ensure_compiled(dtypes := [self._trace.dtype] if self._trace else [])
+            precompile.load_kernels(dtypes)
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
+        self._ready_model = saved_trace.load(self._trace)
         gc.enable()
         sys.setswitchinterval(_GIL_SWITCH_S)

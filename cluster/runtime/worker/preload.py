@@ -1,6 +1,6 @@
 """Importing this does all that a CPU worker can do before it is forked."""
 
-import cluster.model.backends.cpu
+import cluster.model.steps.cpu
 import cluster.runtime.worker.actor
 import cluster.runtime.worker.session  # noqa: F401
 from cluster.runtime import saved_trace

@@ -21,7 +21,7 @@ from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
 from cluster.kernels.gpu import cuda
 from cluster.kv_messages import KVData, KVQuery
-from cluster.model.hf.trace import Trace
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.kv_transfer import Fetch, KVPools
 from cluster.model.loading.loader import LoadedWeights
 from cluster.model.loading.weight_cache import WeightCache
@@ -65,7 +65,7 @@ class WorkerContext(NamedTuple):
     loading: Executor
     on_progress: OnProgress
     on_problem: Callable[[], None]
-    trace: Trace | None  # Without one, the stage traces the model.
+    traced_model: Callable[[], TracedModel | None]  # Without one, the stage traces the model.
 
 
 class Session:
@@ -226,7 +226,7 @@ class Session:
             if spec.device == "cpu" and (most or resident is not None):
                 form = spec.dtype, spec.activations
                 self._weight_cache = WeightCache(spec.source, form, most, resident)
-            reused = self._reused, self._weight_cache, self._context.trace
+            reused = self._reused, self._weight_cache, self._context.traced_model()
             return Stage(spec, report, group, weights, *reused)
 
     def _save_weights(self, cache: WeightCache) -> None:
