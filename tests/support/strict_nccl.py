@@ -126,7 +126,7 @@ def _capture(_, work):
 
 
 @contextlib.contextmanager
-def _beside_steps(_):
+def _beside_steps(device, purpose="links"):
     _thread.is_beside_steps = True
     try:
         yield
