@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -191,10 +192,14 @@ def test_a_job_needs_the_token_and_runs_a_gguf_file_that_only_the_head_has(site)
 def test_a_joined_node_offers_all_its_free_memory(site):
     site.others[0].run(*site.join)
     flags = "--nodes=10.77.0.2", "--kv-mirror=off", "--spares=0", "--json"
-    plan = json.loads(site.head.run("stagecoach", "plan", "model", *flags).stdout)
+    with ThreadPoolExecutor(1) as pool:  # Other tests take and free gigabytes meanwhile.
+        planning, free = pool.submit(site.head.run, "stagecoach", "plan", "model", *flags), []
+        while not wait([planning], 0.02).done:
+            free.append(psutil.virtual_memory().available)
+    plan = json.loads(planning.result().stdout)
     [stage] = plan["stages"]
     room = stage["kv_capacity_tokens"] * stage["kv_bytes"] / plan["kv_cache_tokens"]
-    assert 0.75 < room / psutil.virtual_memory().available < 0.9
+    assert 0.75 * min(free) < room < 0.9 * max(free)
 
 
 def kill(command):

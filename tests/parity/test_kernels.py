@@ -179,7 +179,7 @@ def test_the_same_on_a_processor_without_avx512():
         "from tests.parity.test_kernels import *\n"
         "assert simd.LANES == 8\n"
         "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))\n"
-        "list(map(test_quantized_products, CODECS, ids=repr))"
+        "list(map(test_quantized_products, CODECS))"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)
 
