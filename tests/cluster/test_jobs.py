@@ -99,8 +99,10 @@ def test_a_job_generates_from_shards_of_which_each_node_has_its_own(
 
 
 def test_streams_wait_for_the_only_node_with_a_shard_and_outlast_a_stopped_job(
-    head, worker, shards
+    head, worker, shards, request
 ):
+    # The hosts' disks end with them, so a failure would leave no log.
+    request.addfinalizer(lambda: print(ray_api(head, "jobs/pinned/logs")["logs"]))
     submit(head, "pinned", "serve", shards, "--stage-timeout=6", "--recovery-wait=200")
     log_with(head, "pinned", "Serving")
     traffic = Traffic.over(functools.partial(ask, head))
