@@ -49,8 +49,10 @@ class ModelSettings(Strict):
     quantize: Literal["int8", "int4"] | None = Field(
         None, description="round the weights to this as they load (default: leave them)"
     )
-    activations: Literal["auto", "int8"] = Field(
-        "auto", description="on CPUs, round what quantized weights multiply (auto: exact)"
+    activations: Literal["auto", "exact", "int8", "bfloat16"] = Field(
+        "auto",
+        description="on CPUs, round what the weights multiply (auto: int8 for a quantized GGUF "
+        "file, else exact)",
     )
     draft: str | None = Field(
         None,

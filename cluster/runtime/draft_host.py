@@ -7,7 +7,7 @@ from cluster.engine.speculation.model import ModelDrafter
 from cluster.engine.speculation.speculator import Speculator
 from cluster.errors import PipelineError
 from cluster.messages import Batch
-from cluster.model.spec import StageSpec
+from cluster.model.spec import StageSpec, activations_for
 from cluster.runtime.control.supervisor import Supervisor
 from cluster.runtime.control.tasks import Tasks
 from cluster.runtime.draft_info import DraftInfo
@@ -54,7 +54,11 @@ class DraftHost:
             threads = max(1, min(device.node.cores, _THREADS_BESIDE_A_GPU))
         name, layers = f"the draft on node {device.node.address}", len(draft.description.layers)
         stage_spec = StageSpec(
-            draft.source, [(0, layers)], threads=threads, quantize=draft.quantize
+            draft.source,
+            [(0, layers)],
+            threads=threads,
+            quantize=draft.quantize,
+            activations=activations_for(draft.source),
         )
         spec = SessionSpec(_EPOCH, name, stage_spec, (0,), 1, timeout_s, link=self._settings.link)
         self._worker = worker = WorkerHandle(executor, device, host.reservation, self._settings)

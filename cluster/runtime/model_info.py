@@ -14,6 +14,7 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import MTP
 from cluster.disk import digests
 from cluster.errors import ConfigError, ModelError
+from cluster.model.spec import activations_for
 from cluster.plan.choosing.planner import check_settings
 from cluster.plan.description import ModelDescription
 from cluster.plan.splits.split import settings_for
@@ -49,7 +50,8 @@ class ModelInfo(NamedTuple):
         """For blocks' hashes: all that changes their KV, and that no recovery or move changes."""
         assert self.source.identity
         own = settings.model
-        how = own.dtype, own.quantize, own.activations, own.draft == MTP, settings.cache.kv_dtype
+        activations = activations_for(self.source, own.activations)
+        how = own.dtype, own.quantize, activations, own.draft == MTP, settings.cache.kv_dtype
         return digests.of_values(self.source.identity.digest, how).encode()
 
     def with_stored_split(self, settings: PipelineSettings) -> PipelineSettings:

@@ -10,6 +10,7 @@ from pathlib import Path
 from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ModelSettings
 from cluster.errors import ModelError, os_errors_as
+from cluster.model.spec import activations_for
 
 ID_START = "batch_req_"
 AS_STORED = "the stored weights"
@@ -29,11 +30,16 @@ def model_prefix(source: ModelSource) -> str:
     return ID_START + digest.hexdigest()[:8]
 
 
-def precision_of(settings: ModelSettings) -> str:
-    """The flags that round the weights. Rows hold this as text, so their ids do not change."""
+def precisions_of(settings: ModelSettings, source: ModelSource) -> dict[str, str]:
+    """The `precision` that rows may have, the best first, each with its `activations`.
+
+    Rows hold it as text, so their ids do not change. With no flag, exact rows may go on.
+    """
     flags = {"dtype": settings.dtype, "quantize": settings.quantize or "auto"}
-    flags["activations"] = settings.activations
-    return " ".join(f"--{k} {v}" for k, v in flags.items() if v != "auto") or AS_STORED
+    weights = [f"--{name} {value}" for name, value in flags.items() if value != "auto"]
+    own, exact = activations_for(source, settings.activations), " ".join(weights) or AS_STORED
+    found = {} if own == "exact" else {" ".join([*weights, f"--activations {own}"]): own}
+    return found | ({exact: "exact"} if settings.activations in ("auto", "exact") else {})
 
 
 def line_key(content: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +65,12 @@ class Job:
 
 @contextlib.contextmanager
 def resumed(
-    source: Path, target: Path, prefix: str, precision: str, conditions: Conditions
+    source: Path, target: Path, prefix: str, precisions: Iterable[str], conditions: Conditions
 ) -> Iterator[Job]:
     """`prefix` is from `model_prefix`. Every check on `target` runs before it is modified."""
     next(read_lines(source), None)  # An input that cannot be read should leave no output.
     with contextlib.suppress(OSError):  # Opening it will say what is wrong.
         if target.samefile(source):
             raise BatchError(f"{target} is the input. {ELSEWHERE}")
-    with opened(target, prefix, precision, conditions) as output:
+    with opened(target, prefix, precisions, conditions) as output:
         yield Job(source, output)

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,11 +18,19 @@ ELSEWHERE = "It was left as it is: choose another output file"
 
 class Output:
     def __init__(
-        self, path: Path, file: BinaryIO, prefix: str, precision: str, conditions: Conditions
+        self,
+        path: Path,
+        file: BinaryIO,
+        prefix: str,
+        precisions: Iterable[str],
+        conditions: Conditions,
     ) -> None:
-        """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`."""
+        """Reads the rows of earlier runs, and changes nothing. Ids begin with `prefix`.
+
+        New rows get the first of `precisions`, unless earlier rows have another of them.
+        """
         self.path, self._file, self._prefix = path, file, prefix
-        self._precision, self._conditions = precision, conditions
+        self._precisions, self._conditions = list(precisions), conditions
         self._earlier_conditions: Conditions | None = None
         self.earlier: dict[str, int] = {}  # Line numbers of earlier runs' rows, by key.
         self.failures, self.first_failure = 0, ""
@@ -31,6 +39,10 @@ class Output:
             reader.seek(0)
             for number, line in enumerate(reader, 1):
                 self._read(number, line)
+
+    @property
+    def precision(self) -> str:
+        return self._precisions[0]
 
     def confirm(self, conditions: Conditions) -> None:
         """With what the pipeline really runs, before the first row is added."""
@@ -56,7 +68,7 @@ class Output:
 
     def _add(self, line: Request | BadLine, response: Any, error: Any) -> None:
         row: dict[str, object] = {"id": self._prefix + line.key, "custom_id": line.custom_id}
-        row |= {"response": response, "error": error, "precision": self._precision}
+        row |= {"response": response, "error": error, "precision": self.precision}
         row |= {"made_with": self._conditions}
         self._append(json.dumps(row, separators=(",", ":"), allow_nan=False).encode() + b"\n")
         self._count(row)
@@ -80,11 +92,12 @@ class Output:
         if is_row:
             self._check(then)
         if is_row and row["id"].startswith(self._prefix):
-            if (precision := row.get("precision", self._precision)) != self._precision:
+            if (precision := row.get("precision", self._precisions[-1])) not in self._precisions:
                 raise BatchError(
                     f"{self.path} holds answers made with {precision!s:.80}, "
-                    f"but this run has {self._precision}. {ELSEWHERE}"
+                    f"but this run has {self.precision}. {ELSEWHERE}"
                 )
+            self._precisions = [precision]
             self.earlier[row["id"].removeprefix(self._prefix)] = number
         elif is_row:
             raise BatchError(f"{self.path} holds answers from another model. {ELSEWHERE}")
@@ -114,7 +127,9 @@ class Output:
 
 
 @contextlib.contextmanager
-def opened(path: Path, prefix: str, precision: str, conditions: Conditions) -> Iterator[Output]:
+def opened(
+    path: Path, prefix: str, precisions: Iterable[str], conditions: Conditions
+) -> Iterator[Output]:
     with contextlib.ExitStack() as stack:
         with _writing(path):
             if path.exists() and not path.is_file():
@@ -126,7 +141,7 @@ def opened(path: Path, prefix: str, precision: str, conditions: Conditions) -> I
                 raise BatchError(f"another run is writing {path}") from None
             except OSError:
                 pass  # Not every file system has locks.
-            output = Output(path, file, prefix, precision, conditions)
+            output = Output(path, file, prefix, precisions, conditions)
         yield output
         with _writing(path):
             os.fsync(file.fileno())

@@ -179,6 +179,7 @@ def test_a_job_needs_the_token_and_runs_a_gguf_file_that_only_the_head_has(site)
     second.run(*site.join)
     shutil.copy(path := sample("experts"), head.disk)
     flags = "--prompt=hello", "--max-tokens=6", "--ignore-eos", "--json", "--stages=2"
+    flags += ("--activations=exact",)
     job = "--address=http://127.0.0.1:8265", "--", "stagecoach", "generate", f"{DISK}/experts.gguf"
     head.run("ray", "job", "submit", *job, *flags, code=1)
     keys = "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN_PATH={DISK}/.local/state/stagecoach/token"

@@ -173,7 +173,7 @@ def test_mxfp4(save):
     assert_serves_as(folder, model)
     assert_stays_packed(folder, model)
     [(_, exact)], [(_, rounded)] = (
-        Chain(folder, (0, 4), activations=kind).greedy([[1, 2, 3]], 1) for kind in ("auto", "int8")
+        Chain(folder, (0, 4), activations=kind).greedy([[1, 2, 3]], 1) for kind in ("exact", "int8")
     )
     assert 1e-5 < np.abs(rounded - exact).max() / np.ptp(exact) < 0.03
 

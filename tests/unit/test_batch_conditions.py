@@ -86,7 +86,7 @@ def test_one_byte_of_weights_that_no_id_samples_is_refused(run, model):
 def test_weights_that_only_other_nodes_have_are_compared_once_the_pipeline_runs(tmp_path):
     def run(known_at_first, running):
         with resumed(
-            BATCH / "input.jsonl", tmp_path / "out", "batch_req_", "", known_at_first
+            BATCH / "input.jsonl", tmp_path / "out", "batch_req_", [""], known_at_first
         ) as job:
             job.output.confirm(running)
             asyncio.run(job.run(echo, 1, print))

@@ -12,10 +12,11 @@ import pytest
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import BatchError, PipelineError
-from serving.batch.fingerprint import AS_STORED, model_prefix, precision_of
+from serving.batch.fingerprint import AS_STORED, model_prefix, precisions_of
 from serving.batch.job import resumed
 from serving.cli.arguments import parse
 from serving.cli.commands import batch
+from tests.parity.gguf.samples import sample
 
 PREFIX = "batch_req_0123abcd"
 
@@ -32,6 +33,7 @@ class Files:
     def __init__(self, folder):
         self.source, self.target, self.asked = folder / "in.jsonl", folder / "out.jsonl", []
         self.source.write_text(TEXT)
+        self.model = ModelSource("m", None)
 
     async def echo(self, url, body):
         self.asked.append(body)
@@ -39,7 +41,7 @@ class Files:
 
     def run(self, reply=None, prefix=PREFIX, window=1, **settings):
         self.asked.clear()
-        precision = precision_of(load_settings("m", **settings).model)
+        precision = precisions_of(load_settings("m", **settings).model, self.model)
         with resumed(self.source, self.target, prefix, precision, {}) as job:
             asyncio.run(job.run(reply or self.echo, window, lambda _: None))
         assert job.done == job.total
@@ -172,7 +174,7 @@ def test_the_input_is_never_the_output(files):
 
 
 def test_two_runs_cannot_share_an_output(files):
-    with resumed(files.source, files.target, PREFIX, AS_STORED, {}):
+    with resumed(files.source, files.target, PREFIX, [AS_STORED], {}):
         files.assert_refused("another run is writing")
     assert len(files.run()) == 6
 
@@ -281,3 +283,24 @@ def test_rows_that_do_not_say_their_precision_resume_with_any(files):
     rows = [{k: v for k, v in row.items() if k != "precision"} for row in files.run()]
     files.target.write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert files.run(quantize="int4") == rows
+
+
+@pytest.mark.parametrize(
+    ("earlier", "asked", "later"),
+    [
+        ("--activations int8", "auto", "--activations int8"),
+        (AS_STORED, "auto", AS_STORED),
+        (AS_STORED, "exact", AS_STORED),
+        (None, "auto", AS_STORED),
+    ],
+)
+def test_rows_of_a_quantized_gguf_file_keep_their_arithmetic(files, earlier, asked, later):
+    files.model = ModelSource.find(str(sample("dense")))
+    first, *rest = files.run()
+    assert {row["precision"] for row in (first, *rest)} == {"--activations int8"}
+    files.assert_refused("made with --activations int8, but this run has the", activations="exact")
+    del first["precision"]
+    files.target.write_text(json.dumps(first | ({"precision": earlier} if earlier else {})) + "\n")
+    assert [row["precision"] for row in files.run(activations=asked)[1:]] == [later] * len(rest)
+    if later == AS_STORED:
+        files.assert_refused("this run has --activations int8", activations="int8")

@@ -175,7 +175,7 @@ def test_a_model_gives_its_rows_the_same_ids(tmp_path):
 
 def test_a_finished_batch_is_left_as_it_is(stagecoach, tmp_path):
     target = shutil.copy(BATCH / "output.jsonl", tmp_path / "output.jsonl")
-    with resumed(BATCH / "input.jsonl", target, prefix_of(SHARDS), AS_STORED, {}) as job:
+    with resumed(BATCH / "input.jsonl", target, prefix_of(SHARDS), [AS_STORED], {}) as job:
         assert job.done == job.total == len(rows_of(target))  # Or the command would start Ray.
     stagecoach("batch", SHARDS, "-i", BATCH / "input.jsonl", "-o", target)
     assert target.read_bytes() == (BATCH / "output.jsonl").read_bytes()
@@ -191,7 +191,7 @@ def test_a_batch_gets_the_same_rows_and_none_twice(tmp_path, is_cut):
         response = left.pop(0)
         return response["status_code"], response["body"]
 
-    with resumed(BATCH / "input.jsonl", target, prefix_of(SHARDS), AS_STORED, {}) as job:
+    with resumed(BATCH / "input.jsonl", target, prefix_of(SHARDS), [AS_STORED], {}) as job:
         asyncio.run(job.run(reply, 1, lambda _: None))
     assert not left
     assert target.read_bytes().startswith(start[: start.rfind(b"\n") + 1])

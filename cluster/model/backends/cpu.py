@@ -49,7 +49,7 @@ class CpuBackend:
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(
-        self, dtype: str, threads: int, kv_dtype: str = "auto", activations: str = "auto"
+        self, dtype: str, threads: int, kv_dtype: str = "auto", activations: str = "exact"
     ) -> None:
         self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)

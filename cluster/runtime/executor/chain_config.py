@@ -7,7 +7,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import PipelineSettings
 from cluster.config.parts import MTP, CacheSettings, SchedulerSettings
 from cluster.messages import blocks_for
-from cluster.model.spec import StageSpec
+from cluster.model.spec import StageSpec, activations_for
 from cluster.plan.devices import Device
 from cluster.plan.nodes import GB
 from cluster.plan.plan import Place, Plan
@@ -72,7 +72,7 @@ def session_spec(
         device.threads,
         settings.model.dtype,
         settings.model.quantize,
-        settings.model.activations,
+        activations_for(source, settings.model.activations),
         settings.cache.kv_dtype,
         "mtp" if settings.model.draft == MTP else "lm",
         plan.has_encoder,

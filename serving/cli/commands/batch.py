@@ -10,7 +10,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import Settings
 from cluster.runtime.model_info import read_template
 from serving.batch.conditions import WEIGHTS, conditions_of
-from serving.batch.fingerprint import model_prefix, precision_of
+from serving.batch.fingerprint import model_prefix, precisions_of
 from serving.batch.job import Job, resumed
 from serving.batch.keeping import kept
 from serving.cli.arguments import settings_of
@@ -24,15 +24,16 @@ def run(arguments: Namespace) -> None:
     template = read_template(settings.model.chat_template)
     with Progress() as progress:
         found = ModelSource.find(settings.model.model, settings.model.revision)
-        identity = identity_of(pinned(with_sound_parts(found, progress.step), progress.step))
+        model = pinned(with_sound_parts(found, progress.step), progress.step)
+    identity = identity_of(model)
     conditions = conditions_of(identity, template, settings)
     if identity.missing:
         del conditions[WEIGHTS]
-    prefix, precision = model_prefix(found), precision_of(settings.model)
-    with resumed(source, target, prefix, precision, conditions) as job:
+    prefix, precisions = model_prefix(found), precisions_of(settings.model, model)
+    with resumed(source, target, prefix, precisions, conditions) as job:
         try:
             if job.done < job.total:
-                _answer(job, settings)
+                _answer(job, settings.updated(activations=precisions[job.output.precision]))
         finally:
             _sum_up(job)
 
