@@ -20,8 +20,12 @@ from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import cached
 from cluster.kernels.cpu.base.tile import INT64
 
-# A matrix, as passed to a kernel. The first seven fields are addresses, or 0 for none.
-_FIELDS = "routine weights bias gains scales zeros passes panels depth group scale_kind"
+# A matrix, as passed to a kernel. The first eight fields are addresses, or 0 for none.
+# With `prepare`, `routine` takes the rows that this makes of floats, each within `row_bytes`.
+# Matrices with the same `prepare` and `depth` can share them.
+_FIELDS = (
+    "routine prepare weights bias gains scales zeros passes panels depth group scale_kind row_bytes"
+)
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 
 
@@ -29,7 +33,8 @@ def compile_routine(function: Callable[..., int], name: str, record: np.dtype = 
     """Return a cfunc of a record and seven numbers. Its `address` is valid while it is alive.
 
     A matrix's numbers are the rows, the first and the last panel to fill, then the address and row
-    stride of x and of out. A routine returns 1. Numba returns 0 instead if an allocation fails.
+    stride of x and of out. Its `prepare` takes columns of x for panels, cut at multiples of 256.
+    A routine returns 1. Numba returns 0 instead if an allocation fails.
     """
     function.__qualname__ = name  # Otherwise all formats would share one cache file and symbol.
     signature = types.int64(numba.from_dtype(record), *[types.int64] * 7)
