@@ -7,7 +7,8 @@ the file is refused.
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from cluster.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
+from cluster.checkpoint.gguf.architectures import ARCHITECTURES
+from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.header import Header
 from cluster.checkpoint.gguf.settings import WINDOW, Settings
 from cluster.errors import ModelError

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from cluster.checkpoint.gguf import mapping
-from cluster.checkpoint.gguf.architectures import Architecture
+from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.gguf.config import architecture_of, read_config
 from cluster.checkpoint.gguf.container import TensorRecord

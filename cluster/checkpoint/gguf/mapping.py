@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
 from transformers.integrations.gguf import GGUF_ARCHS
 
-from cluster.checkpoint.gguf.architectures import Architecture
+from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.errors import ModelError
 

@@ -9,14 +9,14 @@ from tests.parity.gguf.samples import sample
 
 
 @functools.cache
-def _read(name):
-    reader = gguf.GGUFReader(sample(name))
+def _read(path):
+    reader = gguf.GGUFReader(path)
     fields = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
     return fields, reader.tensors
 
 
 def keys_of(name):
-    return dict(_read(name)[0])
+    return dict(_read(sample(name))[0])
 
 
 def write(path, keys, tensors=()):
@@ -38,11 +38,16 @@ def write(path, keys, tensors=()):
 
 
 def edited(name, folder, changes):
-    """A copy of a sample. In `changes`, a key that begins with a dot is the architecture's."""
-    keys, tensors = _read(name)
+    """A copy of a sample."""
+    return rewritten(sample(name), folder / f"{len(list(folder.iterdir()))}.gguf", changes)
+
+
+def rewritten(source, target, changes):
+    """In `changes`, a key that begins with a dot is the architecture's."""
+    keys, tensors = _read(source)
     own = keys["general.architecture"]
     changes = {own + key if key[0] == "." else key: value for key, value in changes.items()}
-    return write(folder / f"{len(list(folder.iterdir()))}.gguf", keys | changes, tensors)
+    return write(target, keys | changes, tensors)
 
 
 def folder_of(path):

@@ -13,28 +13,13 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.torch import load_file, save_file
-from tokenizers import models
 from transformers import AutoConfig
 
+from tests.parity.gguf.converter import converter, tokenizer
 from tests.parity.gguf.samples import FOLDER, LOSSLESS
 from tests.support import tiny
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers
 from tests.support.tiny_configs import settings_for
-
-# The converter knows each tokenizer by a digest, and ours is none of those.
-_CONVERT = """
-import runpy, sys
-sys.path.insert(0, sys.argv[1])
-script = sys.argv[0] = sys.argv.pop(1) + "/convert_hf_to_gguf.py"
-main = runpy.run_path(script)["main"]
-import conversion
-conversion.load_all_models()
-conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-for classes in conversion.ModelBase._model_classes.values():
-    for model in classes.values():
-        model.set_vocab = conversion.TextModel._set_vocab_gpt2
-main()
-"""
 
 # A row is at least one block: 32 weights, or 256 for a K-quant.
 _SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
@@ -99,16 +84,6 @@ _CONVERTER_FLAGS = {
 }
 
 
-def tokenizer():
-    """A GGUF file's vocabulary must have merges. With these it is as large as the model's."""
-    plain = tiny.byte_tokenizer()
-    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("Ġ", "w"), ("1", "2")]
-    merges += [(a, b) for a in "tuvwxyz" for b in "aeiou"] + [("q", "u"), ("c", "h")]
-    vocab = plain.get_vocab() | {"".join(pair): tiny.EOS + 1 + i for i, pair in enumerate(merges)}
-    plain.backend_tokenizer.model = models.BPE(vocab, merges)
-    return plain
-
-
 def make_lossless(folder):
     """Give the matrices values that MXFP4, for experts, and Q8_0 hold exactly."""
     tensors = load_file(path := Path(folder, "model.safetensors"))
@@ -119,7 +94,7 @@ def make_lossless(folder):
     save_file(tensors, path, {"format": "pt"})
 
 
-def make(name, source, programs, scratch):
+def make(name, convert, programs, scratch):
     kind, settings, flags = SAMPLES[name]
     usual = settings_for(kind)
     usual |= {key: value for key, value in _SMALL.items() if key in usual}
@@ -130,8 +105,7 @@ def make(name, source, programs, scratch):
         logits = [tiny.oracle_logits(original, prompt)[-1] for prompt in PROMPTS]
         np.save(FOLDER / name, np.stack(logits))
     tokenizer().save_pretrained(original)
-    convert = sys.executable, "-c", _CONVERT, source, original, "--outtype=f32"
-    subprocess.run([*convert, *_CONVERTER_FLAGS.get(name, ()), f"--outfile={whole}"], check=True)
+    convert(original, "--outtype=f32", f"--outfile={whole}", *_CONVERTER_FLAGS.get(name, ()))
     results = Chain(str(whole), (0, config.num_hidden_layers)).greedy(PROMPTS, 4)
     assert_as_transformers(original, PROMPTS, results)
     *options, recipe = " ".join(flags).split()
@@ -144,6 +118,6 @@ def make(name, source, programs, scratch):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    with converter(sys.argv[1]) as convert, tempfile.TemporaryDirectory() as folder:
         for sample in sys.argv[3:] or SAMPLES:
-            make(sample, *sys.argv[1:3], Path(folder))
+            make(sample, convert, sys.argv[2], Path(folder))

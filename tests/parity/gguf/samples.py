@@ -9,15 +9,24 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.source import ModelSource
+from cluster.model.hf.traced_model import TracedModel
+from tests.support.in_process import Chain
 
 FOLDER = Path(__file__).with_name("files")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.gguf"))
 # Transformers cannot read these. Each has the logits of the model that it was made from beside it.
-LOSSLESS = "gpt-oss", "mixtral", "qwen35", "qwen35moe-fused"
+LOSSLESS = sorted(path.stem for path in FOLDER.glob("*.npy"))
 
 
 def sample(name):
     return FOLDER / f"{name}.gguf"
+
+
+def two_stages(path):
+    """Cut where it first can be."""
+    layers = TracedModel(ModelSource.find(str(path)).folder()).describe("auto").layers
+    cuts = [index for index, layer in enumerate(layers) if index and layer.can_begin_range]
+    return Chain(str(path), (0, *cuts[:1], len(layers)))
 
 
 @functools.lru_cache(maxsize=2)

@@ -6,9 +6,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from cluster.checkpoint.gguf.architectures import ARCHITECTURES, LLAMA, Architecture
+from cluster.checkpoint.gguf.architectures import ARCHITECTURES
+from cluster.checkpoint.gguf.architectures.record import Architecture
+from cluster.checkpoint.gguf.architectures.rules import LLAMA
 from cluster.checkpoint.gguf.settings import amount
 from cluster.errors import ModelError
+from tests.parity.gguf import cases
 from tests.parity.gguf.edited import folder_of, keys_of, write
 from tests.support.in_process import PROMPTS, Chain
 
@@ -58,6 +61,13 @@ def with_toy():
     ARCHITECTURES.append(TOY)
     yield
     ARCHITECTURES.remove(TOY)
+
+
+def test_the_records_are_those_that_passed_the_sweep():
+    lists = {path: cases.passed(path) for path in cases.kinds()}
+    assert all(lists[path].keys() == own.keys() for path, own in cases.kinds().items())
+    passed = {record for rows in lists.values() for record in rows.values()}
+    assert sorted(passed) == sorted((one.name, one.model_type) for one in ARCHITECTURES)
 
 
 def test_a_file_with_no_record_is_refused(tmp_path):

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.source import ModelSource
 from serving.core.text.loading import load_tokenizer
-from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample
+from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample, two_stages
 from tests.parity.quantized.sizes import assert_planned_bytes
 from tests.support.in_process import PROMPTS, Chain, stage_of, steps_of
 
@@ -18,10 +17,8 @@ READ_WHOLE = "dense", "lfm2", "qwen35moe"
 QUICK = "dense", "experts", "gpt-oss"
 
 
-def test_the_samples_have_every_architecture_and_type():
+def test_the_samples_have_every_type():
     readers = [gguf.GGUFReader(sample(name)) for name in NAMES]
-    names = {r.fields["general.architecture"].contents() for r in readers}
-    assert names == {architecture.name for architecture in ARCHITECTURES}
     assert {t.tensor_type.name for r in readers for t in r.tensors} == {*TYPES, *FLOATS}
 
 
@@ -29,7 +26,7 @@ def test_the_samples_have_every_architecture_and_type():
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in NAMES]
 )
 def test_two_stages_give_what_transformers_gives(name):
-    chain = Chain(str(sample(name)), (0, 1, 6 if name == "gemma3" else 2))
+    chain = two_stages(sample(name))
     results = chain.greedy(PROMPTS, 5)
     if name in LOSSLESS:
         first = np.stack([logits[0] for _, logits in results])
