@@ -15,7 +15,7 @@ from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import DataModelManager
-from numba.core.typing import Signature
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 FEATURES = numba.config.CPU_FEATURES
@@ -153,6 +153,12 @@ def row_at(rows: np.ndarray, row: int) -> tuple[np.int64, int]:
 def rows_at(address: int, rows: int, columns: int) -> tuple[np.ndarray, int]:
     """The matrix of floats that is there, and the address after it."""
     return numba.carray(floats_at(address), (rows, columns)), address + 4 * rows * columns
+
+
+@intrinsic
+def keep(context: Context, array: types.Array) -> Typed:
+    """Numba frees an array after its last use, even while its address is still in use."""
+    return emitted(types.void(array), lambda builder, value: None)
 
 
 def _define_operator(python_operator: Callable, instruction: str) -> None:

@@ -18,10 +18,12 @@ from cluster.kernels.cpu.base.routine import (
     matrix_at,
 )
 from cluster.kernels.cpu.base.simd import LANES
-from cluster.kernels.cpu.base.tile import MAX_PANELS, PANEL, TILE_ROWS
+from cluster.kernels.cpu.base.tile import CACHE_LINE, MAX_PANELS, PANEL, TILE_ROWS
 from cluster.kernels.cpu.dense.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, gather_buffer
 
 KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
+Rows = tuple[int, int]  # The first one's address, and their stride in bytes.
+_PREPARED_ROWS = 256
 _ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
 # Prefetch distance, by cache level and then by row count. L2 holds more, and needs its prefetches
 # issued earlier.
@@ -158,22 +160,39 @@ def routine(kind: int) -> CFunc:
 
 
 @helper()
-def fill_panels(x: np.ndarray, matrix: np.record, out: np.ndarray, first: int, last: int) -> bool:
-    """False if there was no memory to work in."""
-    if first == last or not len(x):
-        return True
-    sizes = len(x), first, last
-    if not call_routine(matrix.routine, matrix, sizes + simd.row_at(x, 0) + simd.row_at(out, 0)):
+def fill_prepared(matrix: np.record, rows: int, first: int, last: int, x: Rows, out: Rows) -> bool:
+    """From rows as the matrix's `prepare` makes them, if it has one. False for want of memory."""
+    if not call_routine(matrix.routine, matrix, (rows, first, last) + x + out):  # noqa: RUF005
         return False
-    for row in range(len(x) * (matrix.gains != 0)):
-        sums, gains = simd.floats_of(out, row, 0), simd.floats_at(matrix.gains)
+    for row in range(rows * (matrix.gains != 0)):
+        sums, gains = simd.floats_at(out[0] + row * out[1]), simd.floats_at(matrix.gains)
         for i in range(first * PANEL, last * PANEL, LANES):
             simd.store(sums, i, simd.load(sums, i) * simd.load(gains, i))
-    for row in range(len(x) * (matrix.bias != 0)):
-        sums, bias = simd.floats_of(out, row, 0), simd.floats_at(matrix.bias)
+    for row in range(rows * (matrix.bias != 0)):
+        sums, bias = simd.floats_at(out[0] + row * out[1]), simd.floats_at(matrix.bias)
         for i in range(first * PANEL, last * PANEL, LANES):
             simd.store(sums, i, simd.load(sums, i) + simd.load(bias, i))
     return True
+
+
+@helper()
+def fill_panels(x: np.ndarray, matrix: np.record, out: np.ndarray, first: int, last: int) -> bool:
+    """From floats. False if there was no memory to work in."""
+    if first == last or not len(x):
+        return True
+    if not matrix.prepare:
+        return fill_prepared(matrix, len(x), first, last, simd.row_at(x, 0), simd.row_at(out, 0))
+    blocks, is_done = -(-len(x) // _PREPARED_ROWS), True
+    memory = np.empty(-(-len(x) // blocks) * matrix.row_bytes + CACHE_LINE, np.uint8)
+    start = np.int64(memory.ctypes.data)
+    prepared = start + -start % CACHE_LINE, matrix.row_bytes
+    for block in range(blocks):
+        top, end = team.share(len(x), block, blocks)
+        sizes = end - top, np.int64(0), matrix.depth
+        is_done &= call_routine(matrix.prepare, matrix, sizes + simd.row_at(x, top) + prepared) != 0
+        is_done &= fill_prepared(matrix, end - top, first, last, prepared, simd.row_at(out, top))
+    simd.keep(memory)
+    return is_done
 
 
 def _multiply(
