@@ -10,7 +10,7 @@ from benchmarks.speed_report import FIGURES, Figures, faster_peer, label, ratios
 
 _INK, _FAINT, _BAR = "#1f2328", "#6e7781", "#9cc7f0"
 _WIDTH, _MARGIN, _PITCH = 820, 16, 28
-_LEFT, _RIGHT, _TOP = 190, 600, 60  # Of the bars.
+_LEFT, _RIGHT, _TOP = 230, 560, 60  # Of the bars.
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -21,7 +21,7 @@ def draw(figures: Figures) -> Element:
     scale = (_RIGHT - _LEFT) / max(1, *(x for row in rows for x in ratios(row)))
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {bottom + 44}")
     _set(svg, width=_WIDTH, font_family="sans-serif", font_size=13, fill=_INK, role="img")
-    title = f"Speed against the faster of llama.cpp and OpenVINO, on {figures['cores']} cores"
+    title = f"Speed against the faster peer, on {figures['cores']} cores"
     _add(svg, "title", title)
     _add(svg, "rect", width="100%", height="100%", fill="white")
     _add(svg, "text", title, x=_MARGIN, y=26, font_size=15, font_weight="bold")

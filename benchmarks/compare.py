@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from statistics import geometric_mean, median, stdev
 from typing import NamedTuple
 
@@ -18,10 +19,9 @@ import psutil
 
 from benchmarks.launch import checkout_of, served
 from benchmarks.processes import frozen
-from benchmarks.speed import FLAGS, ROWS, THAW_S
+from benchmarks.rows import FLAGS, ROWS, THAW_S
 from benchmarks.speed_report import table
 from benchmarks.workloads import (
-    EXPERT_MODEL,
     MODEL,
     WARM_UP,
     WORKLOADS,
@@ -68,7 +68,7 @@ def is_same_output(ours: Server, theirs: Server) -> bool:
 
 def row(name: str, ours: Server, theirs: Server, rounds: int) -> list[str]:
     # One wave at a time: the shorter the turns, the less the machine drifts between them.
-    work, pairs = WORKLOADS[ROWS[name].workload]._replace(waves=1), []
+    work, pairs = WORKLOADS[ROWS[name][1]]._replace(waves=1), []
     for number in range(rounds):
         order = -1 if number % 2 else 1
         turns = [(ours, theirs), (theirs, ours)][::order]
@@ -84,16 +84,16 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS)[:3])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=["solo", "long", "crowd"])
+    parser.add_argument("--folder", type=Path, default=Path(), help="has the slices")
     parser.add_argument("--their-flag", action="append", default=[], help="for the commit's server")
     given = parser.parse_args()
     if given.rounds < 2:
         parser.error("--rounds should be at least 2")
     rows = []
     with checkout_of(given.commit) as folder:
-        for _, [*names] in groupby(given.rows, lambda name: ROWS[name][:3]):
-            model = EXPERT_MODEL if ROWS[names[0]].has_experts else given.model
-            flags = ROWS[names[0]].flags
+        for own, [*names] in groupby(given.rows, lambda name: ROWS[name][0]):
+            model, flags = own.served(given.model, given.folder.absolute()), own.flags
             with (
                 server(model, os.getcwd(), *flags) as ours,
                 server(model, folder, *flags, *given.their_flag) as theirs,

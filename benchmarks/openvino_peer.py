@@ -1,6 +1,7 @@
 """OpenVINO GenAI's side: `python -m benchmarks.openvino_peer time FILE.gguf`, as `llama_peer`.
 
 It keeps its own defaults, so it rounds KV to 8 bits, and computes in bfloat16 where it can.
+The job `time-float32` forbids the second.
 """
 
 import json
@@ -27,7 +28,8 @@ def tokens_per_second(pipeline: openvino_genai.ContinuousBatchingPipeline, work:
 
 if __name__ == "__main__":
     (scheduler := openvino_genai.SchedulerConfig()).enable_prefix_caching = False
-    scheduler.cache_size, threads = 1, {"INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0))}
-    peer = openvino_genai.ContinuousBatchingPipeline(sys.argv[2], scheduler, "CPU", threads)
+    scheduler.cache_size, options = 1, {"INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0))}
+    options |= {"INFERENCE_PRECISION_HINT": "f32"} if sys.argv[1] == "time-float32" else {}
+    peer = openvino_genai.ContinuousBatchingPipeline(sys.argv[2], scheduler, "CPU", options)
     tokens_per_second(peer, WARM_UP)
     print(json.dumps(tokens_per_second(peer, Workload(*json.load(sys.stdin)))))

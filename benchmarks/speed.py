@@ -7,58 +7,18 @@ import sys
 import time
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks import limits, overhead
 from benchmarks.launch import served
-from benchmarks.peer import KINDS, LLAMA_CPP, OPENVINO, Peers, add_arguments, peers
+from benchmarks.peer import Peers, add_arguments, peers
 from benchmarks.processes import Usage, descendants, frozen, peak_bytes, titles
-from benchmarks.speed_report import FIGURES, Figures, label, report, save
-from benchmarks.workloads import EXPERT_MODEL, WARM_UP, WORKLOADS, get, run, wait_for_mirror
+from benchmarks.rows import FLAGS, ROWS, THAW_S, Server
+from benchmarks.speed_report import FIGURES, Figures, report, save
+from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, get, run, wait_for_mirror
 from cluster.config import load_settings
+from cluster.model.spec import activations_for
 from cluster.plan.description import ModelDescription
 from cluster.runtime.model_info import inspect_model
-
-FLAGS = (
-    "--kv-cache-tokens=6144",  # Just what deep needs, so that an unused pool hides no waste.
-    "--prefix-cache-tokens=1024",  # So that the warm-up fills it, as time does in any server.
-    "--stage-timeout=600",  # It must not take a peer's turn for a lost stage.
-    "--spares=0",
-    "--weight-cache-gb=0",  # Writing it would take CPU from the first row.
-    "--rebalance=never",
-    "--address=local",
-)
-_BITS = {None: 16, "int8": 8, "int4": 4}
-THAW_S = 0.5  # For every timer that came due while the server was frozen.
-
-
-class Row(NamedTuple):
-    stages: int
-    quantize: str | None  # With activations in 8 bits, as both peers have them.
-    has_experts: bool
-    workload: str
-
-    @property
-    def flags(self) -> list[str]:
-        rounding = [f"--quantize={self.quantize}", "--activations=int8"] if self.quantize else []
-        return [f"--stages={self.stages}", *rounding]
-
-
-_SERVERS = {
-    "": (2, None, False, ("solo", "long", "crowd", "deep")),
-    "int8-": (2, "int8", False, ("solo", "long", "crowd")),
-    "int4-": (2, "int4", False, ("solo", "long", "crowd")),
-    "experts-": (2, None, True, ("solo", "long", "crowd")),
-    "single-": (1, None, False, ("solo",)),
-    "single-int8-": (1, "int8", False, ("solo",)),
-    "single-int4-": (1, "int4", False, ("solo",)),
-    "single-experts-": (1, None, True, ("solo",)),
-}
-ROWS = {
-    prefix + workload: Row(*server, workload)
-    for prefix, (*server, workloads) in _SERVERS.items()
-    for workload in workloads
-}
 
 
 class Comparison:
@@ -66,24 +26,30 @@ class Comparison:
 
     def __init__(self, peer: Peers, rounds: int, output: Path, trace: Path | None) -> None:
         self._peer, self._rounds, self._output, self._trace = peer, rounds, output, trace
-        self._dense, self._models = peer.model, dict[bool, ModelDescription]()
+        self._small, self._models = peer.model, dict[Server, tuple[ModelDescription, str]]()
         self._cores = len(os.sched_getaffinity(0))
         self.figures: Figures = {"model": peer.model, "cores": self._cores, "rows": {}}
         self.figures["machine"] = self._machine = dict[str, limits.Machine]()  # By cores in use.
 
     def serve(self, names: list[str], with_usage: bool) -> None:
-        stages, quantize, has_experts, _ = ROWS[names[0]]
-        self._peer = self._peer._replace(model=EXPERT_MODEL if has_experts else self._dense)
-        self._models[has_experts] = inspect_model(load_settings(self._peer.model)).description
-        self._peer.file(KINDS[quantize])
+        server, _ = ROWS[names[0]]
+        model = server.served(self._small, self._peer.folder)
+        found = inspect_model(load_settings(model, quantize=server.quantize))
+        activations = activations_for(found.source, server.activations or "auto")
+        self._models[server] = found.description, activations
+        self._peer = self._peer._replace(model=server.model or self._small)
+        self._peer.file(server.kind)
         launched = time.monotonic()
-        with served(self._peer.model, *ROWS[names[0]].flags, *FLAGS) as port:
+        with served(model, *server.flags, *FLAGS) as port:
             self._start_s = time.monotonic() - launched
-            run(port, WORKLOADS["long"] if stages > 1 else WARM_UP)
+            run(port, WORKLOADS["long"] if server.stages > 1 else WARM_UP)
             for name in names:
-                self.figures["rows"][name] = self._row(port, ROWS[name])
+                self.figures["rows"][name] = self._row(port, *ROWS[name])
                 self._save()
-            if self._trace:
+            with frozen(descendants()):
+                self._measure_machine()
+            self._save()
+            if self._trace and server.stages > 1:
                 self._trace.parent.mkdir(parents=True, exist_ok=True)
                 self._trace.write_text(json.dumps(get(port, "/v1/pipeline/trace")))
                 self._trace = None
@@ -102,43 +68,38 @@ class Comparison:
             self._machine[str(cores)] = machine.best(self._machine.get(str(cores), machine))
 
     def _save(self) -> None:
-        for row in self.figures["rows"].values():
-            work, prompt_tokens = WORKLOADS[row["workload"]], row["rounds"][0]["prompt_tokens"]
-            terms = self._models[row["has_experts"]], _BITS[row["quantize"]], work, prompt_tokens
+        for name, row in self.figures["rows"].items():
+            server, workload = ROWS[name]
+            terms = *self._models[server], WORKLOADS[workload], row["rounds"][0]["prompt_tokens"]
             row["limits"] = {
                 cores: limits.tokens_per_second(machine, *terms)
                 for cores, machine in self._machine.items()
             }
         save(self.figures, self._output, order=ROWS)
 
-    def _row(self, port: int, row: Row) -> Figures:
-        figures = row._asdict() | {
-            "peer": KINDS[row.quantize],
-            "start_s": self._start_s,
-            "rounds": [],
-        }
+    def _row(self, port: int, server: Server, workload: str) -> Figures:
+        work, rounds = WORKLOADS[workload], list[Figures]()
         for number in range(self._rounds):
             # Each goes first in turn, so that a steady drift favours neither.
-            first, second = [self._theirs, self._ours][:: -1 if number % 2 else 1]
-            figures["rounds"].append(turns := first(port, row) | second(port, row))
-            ours, theirs = turns["ours"], turns["theirs"]
-            line = f"{label(figures)}: {ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}"
-            print(line, file=sys.stderr)
-        with frozen(descendants()):
-            self._measure_machine()
-        return figures
+            if number % 2:
+                turns = self._theirs(server, work, rounds[0]) | self._ours(port, server, work)
+            else:
+                turns = self._ours(port, server, work)
+                turns |= self._theirs(server, work, turns)
+            rounds.append(turns)
+            print(server.label, workload, f"{turns['ours']:.1f}", turns["peers"], file=sys.stderr)
+        names = {"server": server.label, "workload": workload}
+        return names | {"start_s": self._start_s, "rounds": rounds}
 
-    def _theirs(self, port: int, row: Row) -> Figures:
-        """OpenVINO reads no GGUF file of that model with experts."""
-        terms = "time", KINDS[row.quantize], WORKLOADS[row.workload]
+    def _theirs(self, server: Server, work: Workload, ours: Figures) -> Figures:
+        terms = server.kind, work, round(ours["prompt_tokens"])
         with frozen(descendants()):
-            engines = [LLAMA_CPP] + [OPENVINO] * (not row.has_experts)
-            rates = {engine: self._peer.ask(*terms, engine) for engine in engines}
+            rates = {peer: self._peer.tokens_per_second(peer, *terms) for peer in server.peers}
         time.sleep(THAW_S)
         return {"theirs": max(rates.values()), "peers": rates}
 
-    def _ours(self, port: int, row: Row) -> Figures:
-        work, server = WORKLOADS[row.workload], descendants()
+    def _ours(self, port: int, own: Server, work: Workload) -> Figures:
+        server = descendants()
         run(port, WARM_UP)
         before, began_s, client_s = Usage.now(server), time.time(), -time.process_time()
         prompt_tokens, seconds = run(port, work)
@@ -151,7 +112,7 @@ class Comparison:
             raise RuntimeError(f"a stage was replaced during the run: {state['events']}")
         spans = overhead.work_spans(get(port, "/v1/pipeline/trace"), began_s)
         spent = overhead.overhead_s(usage, state["stages"], spans, titles(server))
-        vocab_size = self._models[row.has_experts].vocab_size
+        vocab_size = self._models[own][0].vocab_size
         requests, machine_s = work.clients * work.waves, self._cores * seconds
         spent["Sampling"] = requests * work.new_tokens * overhead.sampler_s(vocab_size)
         return {
@@ -167,20 +128,24 @@ class Comparison:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-idle", action="store_true", help="leave out idle CPU and memory")
     parser.add_argument("--json", type=Path, default=FIGURES, help="other rows in it are kept")
-    parser.add_argument("--trace", type=Path, help="write the first server's timeline here")
+    parser.add_argument("--trace", type=Path, help="write the first split server's timeline here")
     given = parser.parse_args()
     if given.rounds < 1:
         parser.error("--rounds should be at least 1")
 
-    chosen = [name for name in ROWS if name in given.rows]
     with peers(given) as peer:
+        chosen = [name for name in ROWS if name in (given.rows or ROWS)]
+        servers = {ROWS[name][0] for name in chosen}
+        wanted = sorted(s.served(peer.model, peer.folder) for s in servers if s.is_slice)
+        if missing := [path for path in wanted if not Path(path).exists()]:
+            parser.error(f"there is no {missing[0]}: see benchmarks.slices, or name --rows")
         contest = Comparison(peer, given.rounds, given.json, given.trace)
-        for server, names in groupby(chosen, lambda name: ROWS[name][:3]):
-            contest.serve(list(names), with_usage=server == (2, None, False) and not given.no_idle)
+        for server, names in groupby(chosen, lambda name: ROWS[name][0]):
+            contest.serve(list(names), with_usage=server == ROWS["crowd"][0] and not given.no_idle)
     report(contest.figures)
 
 

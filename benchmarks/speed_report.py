@@ -3,13 +3,13 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 FIGURES = Path("build/speed.json")
 Figures = dict[str, Any]
-_ENGINES = "llama.cpp", "OpenVINO"
 
 
 def save(figures: Figures, path: Path, order: Iterable[str]) -> None:
@@ -23,10 +23,7 @@ def save(figures: Figures, path: Path, order: Iterable[str]) -> None:
 
 
 def label(row: Figures) -> str:
-    stages = f"{row['stages']} stage{'s' * (row['stages'] > 1)}"
-    return ", ".join(
-        filter(None, [stages, row["quantize"], "experts" * row["has_experts"], row["workload"]])
-    )
+    return f"{row['server']}, {row['workload']}"
 
 
 def faster_peer(row: Figures) -> str:
@@ -50,10 +47,12 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def report(figures: Figures) -> None:
     rows = figures["rows"]
-    heads = ["Row", "Stagecoach", *_ENGINES, "Ratio to the faster", "Rounds", "Share of the limit"]
-    table(heads, (_speed(row, figures["cores"]) for row in rows.values()))
+    for _, [*alike] in groupby(rows.values(), lambda row: "stage" in row["server"]):
+        peers = list(dict.fromkeys(peer for row in alike for peer in row["rounds"][0]["peers"]))
+        heads = ["Row", "Stagecoach", *peers, "Ratio to the faster", "Rounds", "Share of the limit"]
+        table(heads, (_speed(row, peers, figures["cores"]) for row in alike))
     _machine(figures)
-    starts = {label(row).rpartition(", ")[0]: f"{row['start_s']:.1f} s" for row in rows.values()}
+    starts = {row["server"]: f"{row['start_s']:.1f} s" for row in rows.values()}
     table(["Server", "From launch to serving"], starts.items())
     if solo := rows.get("solo"):
         print(
@@ -74,11 +73,9 @@ def _median(row: Figures, key: str) -> float:
     return median(turns[key] for turns in row["rounds"])
 
 
-def _speed(row: Figures, cores: int) -> list[object]:
+def _speed(row: Figures, peers: list[str], cores: int) -> list[object]:
     ours, found = _median(row, "ours"), ratios(row)
-    rates = (
-        f"{rate:.1f}" if rate else "" for rate in (ours, *(peer_rate(row, e) for e in _ENGINES))
-    )
+    rates = (f"{rate:.1f}" if rate else "" for rate in (ours, *(peer_rate(row, e) for e in peers)))
     spread, share = f"{min(found):.2f} to {max(found):.2f}", ours / row["limits"][str(cores)]
     return [label(row), *rates, f"**{median(found):.2f}**", spread, f"{share:.0%}"]
 
@@ -86,10 +83,10 @@ def _speed(row: Figures, cores: int) -> list[object]:
 def _machine(figures: Figures) -> None:
     speeds = sorted(figures["machine"].items(), key=lambda item: int(item[0]))
     table(
-        ["Cores", "Memory read", "float32 arithmetic"],
+        ["Cores", "Memory read", "float32", "int8", "bfloat16"],
         (
-            [n, f"{read / 1e9:.1f} GB/s", f"{flops / 1e9:.0f} GFLOP/s"]
-            for n, (read, flops) in speeds
+            [n, f"{read / 1e9:.1f} GB/s", *(f"{rate / 1e9:.0f} GOP/s" for rate in rates)]
+            for n, (read, *rates) in speeds
         ),
     )
 

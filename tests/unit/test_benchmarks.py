@@ -7,24 +7,35 @@ import pytest
 
 from benchmarks import chart, limits, overhead, speed_report
 from benchmarks.processes import ThreadTime, Usage
+from benchmarks.rows import ROWS
 from benchmarks.slow_wire import SlowWire
 from benchmarks.workloads import WORKLOADS
 from cluster.engine_status import BatchTrace
 from cluster.messages import AttentionShape, Span
-from cluster.plan.description import LayerDescription, ModelDescription
+from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.splits.split import LayerRange
 from serving.monitoring.trace import chrome_trace
 
 
 @pytest.mark.parametrize(
     ("name", "prompt_tokens", "expected"),
-    [("solo", 30, 41.7), ("crowd", 30, 173), ("long", 970, 252)],
+    [("solo", 30, 41.7), ("crowd", 30, 174.9), ("long", 970, 260.6)],
 )
 def test_the_limits_of_a_360m_model(name, prompt_tokens, expected):
     layer, head = LayerDescription(9_832_320, AttentionShape(15, 5, 64, 0.125)), 47_185_920
     model = ModelDescription((layer,) * 32, head, head, head, 2, 960, 49_152, 8192)
-    terms = limits.Machine(32e9, 175e9), model, 16, WORKLOADS[name], prompt_tokens
+    terms = limits.Machine(32e9, 175e9, 1, 1), model, "exact", WORKLOADS[name], prompt_tokens
     assert limits.tokens_per_second(*terms) == pytest.approx(expected, rel=0.005)
+
+
+def test_a_decode_reads_only_the_packed_bytes_of_the_chosen_experts():
+    packed = {"packed": Packing(900, 300), "packed_experts": Packing(800, 200)}
+    layer = LayerDescription(1000, None, expert_parameters=800, chosen_share=0.25, **packed)
+    model = ModelDescription((layer,), 0, 0, 0, 2, 1, 1, 1)
+    bound_by_memory, by_arithmetic = limits.Machine(350, 1, 1e9, 1), limits.Machine(1e9, 1, 800, 1)
+    for machine in bound_by_memory, by_arithmetic:
+        rate = limits.tokens_per_second(machine, model, "int8", WORKLOADS["solo"], 1)
+        assert rate == pytest.approx(1)
 
 
 def test_a_stage_with_two_ranges_has_one_track_and_overlaps_are_counted_once():
@@ -63,7 +74,7 @@ def test_the_chart_draws_the_median_ratio_to_the_scale_of_the_faster_peer():
         {"ours": ours, "theirs": theirs, "peers": {"llama.cpp": 9, "OpenVINO": theirs}}
         for ours, theirs in ((30, 20), (20, 20), (20, 10))
     ]
-    row = {"stages": 1, "quantize": "int8", "workload": "solo", "has_experts": False}
+    row = {"server": ROWS["single-int8-solo"][0].label, "workload": "solo"}
     svg = chart.draw({"model": "a/b", "cores": 2, "rows": {"int8": row | {"rounds": rounds}}})
     bar, [level] = svg.findall("rect")[1], svg.findall("line")
     left = float(bar.get("x"))
