@@ -106,8 +106,8 @@ class FilePeer:
     def __init__(self, source: ModelSource, node_id: str, address: str, timeout_s: float) -> None:
         self._source, self._place, self.address = encoder.encode(source), on_node(node_id), address
         self._timeout_s = max(timeout_s, _LEAST_TIMEOUT_S)
-        self._task = ray.remote(holdings).options(num_cpus=0, **self._place).remote(self._source)
-        self.survey = answer_of(self._task, decoder(Holdings))
+        task = ray.remote(holdings).options(num_cpus=0, **self._place).remote(self._source)
+        self.survey = answer_of(task, decoder(Holdings))
         self.holdings: Holdings | None = None
         self._has_answered = False
 
@@ -135,9 +135,8 @@ class FilePeer:
         return self._get(answer)
 
     def close(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
-            ray.cancel(self._task)
-            if server := vars(self).get("_server"):
+        if server := vars(self).get("_server"):
+            with contextlib.suppress(ray.exceptions.RayError):
                 server.kill()
 
     @cached_property

@@ -1,5 +1,6 @@
 """Surveys and `doctor`, on a real Ray whose node is slow or lacks the model."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -21,6 +22,7 @@ from cluster.runtime.file_server import FilePeer
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.nodes import doctor, survey
 from cluster.runtime.nodes.probe import Probe
+from cluster.runtime.nodes.ray_cluster import RayCluster
 from cluster.runtime.nodes.startup_plan import find_plan
 from cluster.runtime.ray_env import compat
 from serving import LLM
@@ -35,7 +37,8 @@ def probe_with(monkeypatch, **methods):
 def test_a_survey_that_times_out_is_tried_again_within_node_wait(tiny_model, monkeypatch):
     settings = load_settings(tiny_model, node_wait=100).pipeline
     model, usual, said, failures = inspect_model(settings), survey.surveyed, [], iter("ab")
-    never = ray.remote(num_cpus=0, resources={"none has this": 1})(lambda: None).remote()
+    sleeper = ray.remote(num_cpus=0, resources={"none has this": 1})(Probe).remote(0)
+    never = sleeper.resources.remote()
 
     def slow_at_first(nodes, *rest):
         return survey._ask(nodes, [never], 0) if next(failures, None) else usual(nodes, *rest)
@@ -46,7 +49,14 @@ def test_a_survey_that_times_out_is_tried_again_within_node_wait(tiny_model, mon
     failures = iter("ab")
     with pytest.raises(PipelineError, match=r"did not answer in time.*--node-wait"):
         find_plan(model, settings.updated(node_wait=0), 0, said.append)
-    ray.cancel(never)
+    ray.kill(sleeper)
+
+
+def test_a_question_for_a_node_that_is_gone_ends_with_no_need_to_cancel_it(tiny_model):
+    gone = ray.NodeID.from_random().hex()
+    asyncio.run(asyncio.wait_for(RayCluster().ping(gone), 60))
+    with pytest.raises(PeerError, match=r"doesn't exist|infeasible|dead"):
+        FilePeer(ModelSource.find(tiny_model), gone, "10.0.0.9", 60).take_survey()
 
 
 def test_doctor_tells_a_slow_node_from_a_broken_one(tiny_model, monkeypatch):

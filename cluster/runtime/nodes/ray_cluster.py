@@ -70,12 +70,8 @@ class RayCluster:
 
     async def ping(self, node_id: str) -> None:
         call = ray.remote(_nothing).options(num_cpus=0, max_retries=-1, **on_node(node_id)).remote()
-        try:
-            with contextlib.suppress(ray.exceptions.RayError):
-                await call
-        finally:
-            if liveness.ray_is_usable():
-                ray.cancel(call)
+        with contextlib.suppress(ray.exceptions.RayError):
+            await call
 
     async def rank_folders(
         self, source: ModelSource, nodes: Sequence[Node], timeout_s: float

@@ -158,9 +158,7 @@ def rank_folders(
     if shards and len(own) == sum(shards.degrees):
         return dict.fromkeys((node.id for node in nodes), own)
     calls = _on_each(nodes, _own_rank_folders, source)
-    found = zip(nodes, list(answers(calls, timeout_s)), strict=True)
-    for call in calls:  # Any that is late.
-        ray.cancel(call)
+    found = zip(nodes, answers(calls, timeout_s), strict=True)
     return {node.id: ranks if isinstance(ranks, set) else set() for node, ranks in found}
 
 

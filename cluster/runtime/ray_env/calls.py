@@ -14,7 +14,7 @@ ON_HEAD = {HEAD_RESOURCE: 0.001}
 
 
 def on_node(node_id: str) -> dict[str, object]:
-    """Options that run an actor or a task on this node."""
+    """Options that run an actor or a task on this node. Ray fails it if the node dies first."""
     return {"label_selector": {"ray.io/node-id": node_id}} | without_api_key()
 
 
