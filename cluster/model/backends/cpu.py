@@ -12,6 +12,7 @@ from cluster.cache_spec import CacheSpec
 from cluster.kernels.cpu.attention import row_attention
 from cluster.kernels.cpu.attention.paged import PagedCache
 from cluster.kernels.cpu.base import jit
+from cluster.kernels.cpu.base.domains import Domains
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense.matmul import PackedMatrix, Panels
 from cluster.kernels.cpu.quantized import rounded
@@ -53,7 +54,7 @@ class CpuBackend:
     ) -> None:
         self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
-        self.arena = Arena()
+        self.arena, self.domains = Arena(), Domains(self.threads)
         self._passes = _PASSES if activations == "int8" else None
         self.index_scores = partial(row_attention.index_scores, threads=self.threads)
 

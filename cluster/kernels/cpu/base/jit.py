@@ -8,14 +8,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVarTuple
 
 import numba
 from filelock import FileLock
 from numba.core import caching
+from numba.core.ccallback import CFunc
 from numba.core.dispatcher import Dispatcher
 
 from cluster.disk import caches, digests
 from cluster.scratch import scratch_folder
+
+_Args = TypeVarTuple("_Args")
 
 
 @cache
@@ -94,6 +98,11 @@ def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
             )
 
     return decorate
+
+
+def compiled_once(make: Callable[[*_Args], CFunc]) -> Callable[[*_Args], CFunc]:
+    """For a module's function that compiles a routine. Its arguments must pickle."""
+    return cache(make)
 
 
 def helper() -> Callable[[Callable], Dispatcher]:

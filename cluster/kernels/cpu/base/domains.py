@@ -1,0 +1,107 @@
+"""NUMA domains: each thread stays in one, and reads the panels that lie in its memory.
+
+Linux puts a page in the domain of the thread that first touches it. Going by that needs no
+privilege in a container, yields to a cpuset or to `numactl`, and spills from a domain that is full.
+"""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator, Sequence, Set
+from functools import cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from cluster.kernels.cpu.base import simd, team
+from cluster.kernels.cpu.base.jit import helper
+
+_NODES = Path("/sys/devices/system/node")
+_ROUTINE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)
+
+
+@cache
+def topology() -> list[Set[int]]:
+    """The cores that this process may use, by domain. Read once, before any thread is pinned."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # Only Linux tells.
+        allowed, folders = os.sched_getaffinity(os.getpid()), sorted(_NODES.glob("node[0-9]*"))
+        found = (allowed & _cores((folder / "cpulist").read_text()) for folder in folders)
+        return [cores for cores in found if cores]
+    return []
+
+
+def _cores(listed: str) -> set[int]:
+    """From a list such as `0-3,8`."""
+    spans = (span.split("-") for span in listed.replace(",", " ").split())
+    return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+
+
+class Domains:
+    """A stage's threads in order, and so each matrix's panels, divided among the domains.
+
+    Each domain gets its share of the threads, rounded down, and the rest run anywhere. So a node's
+    stages never crowd a domain, though none knows of the others.
+    """
+
+    def __init__(self, threads: int) -> None:
+        cores, everywhere = topology(), set[int]().union(*topology())
+        counts = [threads * len(own) // len(everywhere) for own in cores]
+        shares = zip([*cores, everywhere], [*counts, threads - sum(counts)], strict=True)
+        self._shares = [(own, count) for own, count in shares if count]
+        self.are_several, self._threads = len(self._shares) > 1, threads
+        self._bounds = np.array([threads, 0, *accumulate(count for _, count in self._shares)])
+        self.address = self._bounds.ctypes.data * self.are_several  # For `peers`.
+
+    def pin(self) -> None:
+        """Keep each thread of the calling thread's team in its domain."""
+        by_thread = [own for own, count in self._shares for _ in range(count)]
+
+        def enter(_: int, thread: int, *__: int) -> bool:
+            _move_to(by_thread[thread])
+            return True
+
+        if self.are_several:
+            routine = _ROUTINE(enter)
+            routine.address = ctypes.cast(routine, ctypes.c_void_p).value  # type: ignore[attr-defined]
+            team.run(routine, self._bounds, self._threads, 0, 0, 0, 0, 0)
+
+    def place(self, arrays: Sequence[np.ndarray], runs: int, panels: int) -> None:
+        """Give pages to untouched bytes. Each array is `runs` runs of `panels` equal panels."""
+        if not self.are_several:
+            return
+        edges = pairwise(panels * self._bounds[1:] // self._threads)
+        with _returning():
+            for (cores, _), (first, last) in zip(self._shares, edges, strict=True):
+                _move_to(cores)
+                for array in arrays:
+                    _touch(array.reshape(runs, panels, -1)[:, first:last])
+
+
+def _touch(memory: np.ndarray) -> None:
+    memory.fill(0)
+
+
+def _move_to(cores: Set[int]) -> None:
+    with contextlib.suppress(OSError):  # The cpuset has changed since.
+        os.sched_setaffinity(0, cores)
+
+
+@contextlib.contextmanager
+def _returning() -> Iterator[None]:
+    before = os.sched_getaffinity(0)
+    try:
+        yield
+    finally:
+        _move_to(before)
+
+
+@helper()
+def peers(domains: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and end of the parts in `part`'s domain, for a `Domains.address`."""
+    if not domains:
+        return np.int64(0), parts
+    bounds, index = simd.integers_at(domains), np.int64(2)
+    while parts * bounds[index] // bounds[0] <= part:
+        index += 1
+    return parts * bounds[index - 1] // bounds[0], parts * bounds[index] // bounds[0]
