@@ -60,20 +60,26 @@ def _apply_logits_edits(logits: np.ndarray, logits_edits: LogitsEdits) -> np.nda
 
 def _draw(shifted: np.ndarray, sampling: Sampling, position: int) -> int:
     """Temperature, top-k, top-p, min-p, then typical-p, which is Transformers' order."""
+    ids = None  # Of the tokens that are left. Sorting a whole vocabulary would take milliseconds.
+    if 0 < (count := sampling.top_k) < len(shifted):
+        ids = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
+    weights = (shifted if ids is None else shifted[ids]).astype(np.float64)
     with np.errstate(over="ignore"):
-        weights = np.exp(shifted / np.float64(sampling.temperature))
-    if sampling.top_k or sampling.top_p < 1:
-        kept = np.sort(weights)[::-1][: sampling.top_k or None]
-        mass = kept.cumsum()
-        weights[weights < kept[np.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
+        np.exp(np.divide(weights, sampling.temperature, out=weights), out=weights)
+    if sampling.top_p < 1:
+        total = (weights if ids is None else np.partition(weights, -count)[-count:]).sum()
+        if ids is None:  # Together, the others weigh less than top-p leaves out.
+            ids = np.flatnonzero(weights >= (1 - sampling.top_p) * total / (2 * len(weights)))
+            weights = weights[ids]
+        kept = np.sort(weights)[::-1]
+        weights[weights < kept[np.searchsorted(kept.cumsum()[:-1], sampling.top_p * total)]] = 0
     if sampling.logits_edits and sampling.logits_edits.min_p:
         weights[weights < sampling.logits_edits.min_p] = 0  # The likeliest token's weight is 1.
     if sampling.typical_p < 1:
         weights[_atypical(weights / weights.sum(), sampling.typical_p)] = 0
-    mass = weights.cumsum()
-    return int(
-        np.searchsorted(mass, uniform(sampling.draw_seed, position) * mass[-1], side="right")
-    )
+    mass = weights.cumsum(out=weights)
+    drawn = np.searchsorted(mass, uniform(sampling.draw_seed, position) * mass[-1], side="right")
+    return int(drawn if ids is None else ids[drawn])
 
 
 def _atypical(chances: np.ndarray, typical_p: float) -> np.ndarray:
