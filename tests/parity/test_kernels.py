@@ -53,6 +53,15 @@ def test_products(dtype):
         assert torch.equal(ours[-1:], product(x[-1:], weight, bias, threads=1))
 
 
+@pytest.mark.parametrize("rows", [13, 40, 145, 300])
+def test_blocks_of_a_deep_product_change_no_bit(rows):
+    torch.manual_seed(rows)
+    x, weight = torch.randn(rows, 2331), torch.randn(70, 2331).bfloat16()
+    ours = product(x, weight, None, threads=2)
+    torch.testing.assert_close(ours, x @ weight.float().T, atol=2e-4, rtol=1e-5)
+    assert torch.equal(ours, torch.cat([product(few, weight, None, 1) for few in x.split(5)]))
+
+
 def random_codes(columns, depth, scheme):
     codes = torch.randint(1 << scheme.codec.bits, (columns, depth), dtype=torch.uint8)
     grid = columns, scheme.groups(depth)

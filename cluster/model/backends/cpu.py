@@ -56,10 +56,12 @@ class CpuBackend:
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.arena, self.domains = Arena(), Domains(self.threads)
         self._passes = _PASSES if activations == "int8" else None
+        self._float_passes = _PASSES if activations == "bfloat16" else None
         self.index_scores = partial(row_attention.index_scores, threads=self.threads)
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
-        return PackedMatrix(columns, depth, self._weight_dtype or stored, self.arena)
+        dtype = self._weight_dtype or stored
+        return PackedMatrix(columns, depth, dtype, self.arena, self._float_passes)
 
     def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> QuantizedMatrix:
         return QuantizedMatrix(columns, depth, scheme, self.arena, self._passes)

@@ -87,6 +87,14 @@ def _emit_store(builder: IRBuilder, pointer: Value, index: Value, vector: Value)
     builder.store(vector, _at(builder, pointer, index), align=4)
 
 
+def _emit_load_first(builder: IRBuilder, pointer: Value, index: Value, count: Value) -> Value:
+    """Lanes from `count` on are zero, and their memory is not touched."""
+    limit = emit_splat(builder, builder.trunc(count, WORDS.element))
+    wanted = builder.icmp_signed("<", ir.Constant(WORDS, list(range(LANES))), limit)
+    terms = _at(builder, pointer, index), WORDS.element(4), wanted, FLOATS(0.0)
+    return emit_call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *terms)
+
+
 def _emit_maximum(builder: IRBuilder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -127,6 +135,7 @@ integers_at = operation(
     lambda b, address: b.inttoptr(address, ir.IntType(64).as_pointer()),
 )
 load = operation(_VECTOR(_POINTER, types.int64), lambda b, p, i: b.load(_at(b, p, i), align=4))
+load_first = operation(_VECTOR(_POINTER, types.int64, types.int64), _emit_load_first)
 store = operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
 splat = operation(_VECTOR(types.float32), emit_splat)
 exp = operation(_VECTOR(_VECTOR), _emit_exp)

@@ -25,8 +25,6 @@ PANEL = 2 * LANES
 # Two accumulators per row and panel, plus the operands, must fit in the vector registers: 32 with
 # AVX-512, else 16.
 TILE_ROWS = 8 if LANES == 16 else 6
-# Indexed by row count. Few rows are memory-bound, and several read streams are faster than one.
-MAX_PANELS = (1, 4, 2, 2, 2, 2, 2, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 
 # Up to this many rows leave the core waiting on memory. Prefetching for them into L1, or from far
 # ahead, only takes up the slots that the hardware prefetcher needs.
@@ -56,6 +54,8 @@ class Operands(NamedTuple):
 
 class Tile:
     """Emits the LLVM IR that all weight formats share."""
+
+    run = RUN
 
     def __init__(self, builder: IRBuilder, rows: int, panels: int, operands: Operands) -> None:
         self.builder, self.rows, self.panels, self.at = builder, rows, panels, operands
@@ -114,8 +114,8 @@ class Tile:
     def sum_runs(self, resume: Value, load: Load, prefetch_ahead: Prefetch, stride: int) -> None:
         """Put the products over all lines in `out`. With `resume` they are added to it."""
         builder, depth = self.builder, self.at.depth
-        with cgutils.for_range_slice(builder, INT64(0), depth, INT64(RUN)) as (first, _):
-            last = self.minimum(builder.add(first, INT64(RUN)), depth)
+        with cgutils.for_range_slice(builder, INT64(0), depth, INT64(self.run)) as (first, _):
+            last = self.minimum(builder.add(first, INT64(self.run)), depth)
             self.clear()
             self.add_lines(first, last, load, prefetch_ahead, stride)
             with builder.if_then(builder.icmp_signed("!=", builder.or_(resume, first), INT64(0))):
@@ -140,7 +140,10 @@ class Tile:
             value = builder.load(self.value_at(row, half, first, offset))
             total = self.sums[row, panel, half]
             terms = simd.emit_splat(builder, value), weights[panel][half], builder.load(total)
-            builder.store(simd.emit_multiply_add(builder, *terms), total)
+            builder.store(self.multiply_add(*terms), total)
+
+    def multiply_add(self, value: Value, weights: Value, total: Value) -> Value:
+        return simd.emit_multiply_add(self.builder, value, weights, total)
 
 
 def pointer(builder: IRBuilder, address: Value, element: ir.Type, offset: int = 0) -> Value:
@@ -172,22 +175,14 @@ def prefetch(builder: IRBuilder, address: Value, offset: int = 0, level: int = 2
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
 
 
-def _emit_floats(
-    kind: int, tile: Tile, resume: Value, ahead: Value, step: Value, streams: bool = False
-) -> None:
+def _emit_floats(kind: int, tile: Tile, resume: Value, ahead: Value, step: Value) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
-    builder = tile.builder
-    # When compute-bound, save instructions by prefetching only once per cache line.
-    stride = 1 if streams else max(1, CACHE_LINE // line_bytes(kind))
-    level = BUSY_LEVEL if streams and tile.rows > IDLE_ROWS else 2
 
     def prefetch_ahead(index: Value) -> None:
-        for panel in range(tile.panels if streams else 1):
-            upcoming = tile.stepped(tile.stepped(ahead, step, index), tile.panel_step, panel)
-            for offset in range(0, line_bytes(kind), CACHE_LINE):
-                prefetch(builder, upcoming, offset, level)
+        for offset in range(0, line_bytes(kind), CACHE_LINE):
+            prefetch(tile.builder, tile.stepped(ahead, step, index), offset)
 
-    tile.sum_runs(resume, tile.floats(kind), prefetch_ahead, stride)
+    tile.sum_runs(resume, tile.floats(kind), prefetch_ahead, max(1, CACHE_LINE // line_bytes(kind)))
 
 
 def tiles(
@@ -227,5 +222,4 @@ def shapes_within(max_panels: Sequence[int]) -> list[tuple[int, int]]:
     return [(rows, p + 1) for rows in range(1, len(max_panels)) for p in range(max_panels[rows])]
 
 
-stream_tile = tiles(partial(_emit_floats, streams=True), shapes_within(MAX_PANELS))
 panel_tile = tiles(_emit_floats, product(range(1, TILE_ROWS + 1), [1]))

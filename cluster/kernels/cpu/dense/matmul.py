@@ -1,13 +1,11 @@
 """Matrix products over weights that were packed once into panels."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd, team, tile
-from cluster.kernels.cpu.base.jit import helper
+from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.routine import (
     MATRIX,
@@ -18,19 +16,13 @@ from cluster.kernels.cpu.base.routine import (
     matrix_at,
 )
 from cluster.kernels.cpu.base.simd import LANES
-from cluster.kernels.cpu.base.tile import CACHE_LINE, MAX_PANELS, PANEL, TILE_ROWS
-from cluster.kernels.cpu.dense.bulk_tile import BULK_ROWS, GATHERS, bulk_tile, gather, gather_buffer
+from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
+from cluster.kernels.cpu.dense.float_tile import HAS_PAIRS, PAIRS
+from cluster.kernels.cpu.dense.floats import routine
 
 KINDS = {torch.bfloat16: tile.BFLOAT16, torch.float16: tile.FLOAT16, torch.float32: tile.FLOAT32}
 Rows = tuple[int, int]  # The first one's address, and their stride in bytes.
 _PREPARED_ROWS = 256
-_ROW_BLOCK = 72  # These rows stay in the cache while the panels stream past.
-# Prefetch distance, by cache level and then by row count. L2 holds more, and needs its prefetches
-# issued earlier.
-_PREFETCH_BYTES = {
-    1: (0, 1024, 1024, 2048, 2048, 2048, 2048, 4096, 4096),
-    2: (0, 1024, 1024, 4096, 4096, 4096, 4096, 8192, 8192),
-}[tile.BUSY_LEVEL]
 
 
 def padded(columns: int) -> int:
@@ -65,7 +57,16 @@ class Panels:
 
 
 class PackedMatrix(Panels):
-    def __init__(self, columns: int, depth: int, dtype: torch.dtype, arena: Arena) -> None:
+    def __init__(
+        self,
+        columns: int,
+        depth: int,
+        dtype: torch.dtype,
+        arena: Arena,
+        passes: np.ndarray | None = None,
+    ) -> None:
+        """With `passes`, inputs to bfloat16 weights are rounded to that type, as `floats` says."""
+        self._passes = passes if dtype == torch.bfloat16 else None
         if dtype == torch.float16 and not simd.WIDENS_FLOAT16:
             dtype = torch.float32
         self.columns, self.depth = columns, depth
@@ -97,7 +98,9 @@ class PackedMatrix(Panels):
         return found.astype(np.float32)
 
     def fields(self) -> dict[str, int | None]:
-        return {"routine": routine(self.kind).address, "weights": self.address}
+        passes = 0 if self._passes is None else self._passes.ctypes.data
+        kind = PAIRS if passes and HAS_PAIRS and not self.depth % 2 else self.kind
+        return {"routine": routine(kind).address, "weights": self.address, "passes": passes}
 
 
 def linear(x: torch.Tensor, matrix: np.ndarray, columns: int, threads: int) -> torch.Tensor:
@@ -112,51 +115,6 @@ def product(x: np.ndarray, matrix: np.ndarray, columns: int, threads: int) -> np
     out = np.empty((len(x), padded(columns)), np.float32)
     multiply(np.ascontiguousarray(x), matrix, out, threads)
     return out[:, :columns]
-
-
-@cache
-def routine(kind: int) -> CFunc:
-    line = tile.line_bytes(kind)
-
-    def fill(
-        matrix: np.record, rows: int, first: int, last: int, x: int, x_step: int, out: int,
-        out_step: int,
-    ) -> int:  # fmt: skip
-        depth = matrix.depth
-        if rows <= TILE_ROWS:
-            # A tile's panels are far apart, so each read stream continues into the next tile.
-            spread = -(-(last - first) // MAX_PANELS[rows])
-            for panel in range(first, first + spread):
-                lines, panels = matrix.weights + panel * line * depth, -(-(last - panel) // spread)
-                operands = x, x_step, lines, line, depth, spread, out + 4 * PANEL * panel, out_step
-                ahead = 0, lines + _PREFETCH_BYTES[rows], line
-                tile.stream_tile(kind, rows, panels, operands, ahead)
-            return 1
-        blocks = -(-rows // _ROW_BLOCK)
-        gathered = gather_buffer(-(-rows // blocks) * GATHERS, depth)
-        for block in range(blocks):
-            top = rows * block // blocks
-            height = rows * (block + 1) // blocks - top
-            tiles = -(-height // BULK_ROWS)
-            # Each tile prefetches a share of the next panel, so memory is never idle.
-            step = -(-line // tiles)
-            for panel in range(first, last):
-                lines = matrix.weights + panel * line * depth
-                for index in range(tiles):
-                    begin, end = height * index // tiles, height * (index + 1) // tiles
-                    source = x + (top + begin) * x_step, x_step
-                    inputs = simd.row_at(gathered, begin) if GATHERS else source
-                    if GATHERS and panel == first:
-                        gather(source[0], x_step, end - begin, depth, inputs[0])
-                    operands = (
-                        inputs[0], inputs[1], lines, line, depth, 1,
-                        out + (top + begin) * out_step + 4 * PANEL * panel, out_step,
-                    )  # fmt: skip
-                    lead = (line + index * step) * depth if tiles > 1 else _PREFETCH_BYTES[-1]
-                    bulk_tile(kind, end - begin, 1, operands, (0, lines + lead, step))
-        return 1
-
-    return compile_routine(fill, f"floats{kind}")
 
 
 @helper()
@@ -210,7 +168,7 @@ def _multiply(
     return is_done
 
 
-@cache
+@compiled_once
 def products() -> CFunc:
     return compile_routine(_multiply, "products")
 
