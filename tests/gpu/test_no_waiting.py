@@ -10,6 +10,8 @@ from cluster.kernels.gpu import cuda
 from cluster.messages import Chunk, LogitsEdits, Sampling
 from cluster.model.backends import cuda_sampler
 from cluster.model.fusion import recipe, trial
+from cluster.model.fusion.attention import Attention
+from cluster.model.fusion.mlp import Mlp
 from tests.gpu import needs_gpu
 from tests.gpu.models import open_stage, save_two_layers
 from tests.support import tiny
@@ -64,7 +66,7 @@ def on_meta(monkeypatch):
     monkeypatch.setattr(cuda, "find_device", lambda _: torch.device("meta"))
     monkeypatch.setattr(trial, "agree", lambda *_: True)  # Trials need values.
     # Many of Transformers' routers and gates would fail theirs, so check those as they are.
-    monkeypatch.setattr(recipe, "KINDS", [recipe.Norm, recipe.Attention, recipe.Mlp, recipe.Layer])
+    monkeypatch.setattr(recipe, "KINDS", [recipe.Norm, Attention, Mlp, recipe.Layer])
     monkeypatch.setattr(cuda, "upload", upload)
     monkeypatch.setattr(cuda, "copy_in", lambda to, source: copy_in(to, upload(source, to.device)))
     monkeypatch.setattr(torch.Tensor, "cpu", read)

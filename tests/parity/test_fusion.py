@@ -20,15 +20,10 @@ LATENT_NORMS = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"
     ("family", "options", "parts"),
     [
         ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
-        ("ministral3", {}, {"mlp", *NORMS}),  # It scales its queries, but only at far positions.
         ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
-        ("gpt_oss", {}, {*NORMS}),
-        # It rotates neighbours, and not halves.
-        ("glm4", {}, {*NORMS, "post_self_attn_layernorm", "post_mlp_layernorm"}),
-        ("olmo2", {}, {"self_attn", "mlp", NORMS[1], "post_feedforward_layernorm"}),
+        ("cohere", {}, {"self_attn", "mlp"}),  # Its norm is LayerNorm.
         ("deepseek_v3", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
         ("deepseek_v32", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
-        ("qwen3_5_moe_text", WIDE_EXPERTS, {"mlp", *NORMS, "self_attn.q_norm", "self_attn.k_norm"}),
     ],
 )
 def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, options, parts):
@@ -122,7 +117,7 @@ def _short_convolution(part: ShortConvolution, trial):
 
 
 def test_a_new_kind_of_part_is_recognised_tried_and_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "KINDS", [*recipe.KINDS, ShortConvolution])
+    monkeypatch.setattr(recipe, "KINDS", [ShortConvolution, *recipe.KINDS])
     model = tiny.save_model(tmp_path, "lfm2")
     chain = Chain(model, (0, 4))
     calls = chain.stages[0]._runner.mixers[0].module.calls

@@ -173,7 +173,7 @@ def test_fused_path_is_taken_and_agrees_with_the_general_one(tmp_path, family, o
     model = tiny.save_model(tmp_path, family, **options)
     fused, general = Chain(model, (0, 2, 4)), Chain(model, (0, 2, 4), fuse=False)
     assert [stage.compiler.fused for stage in fused.stages] == [{0, 1}, {2, 3}]
-    assert "gemma" in family or steps_of(*fused.stages) == {"FusedStep"}
+    assert steps_of(*fused.stages) == {"FusedStep"}
     assert not any(stage.compiler.fused for stage in general.stages)
     assert_same(found := fused.greedy(PROMPTS, 8), general.greedy(PROMPTS, 8))
     other = Chain(model, (0, 1, 4), threads=2).greedy(PROMPTS[::-1], 8)[::-1]

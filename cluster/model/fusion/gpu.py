@@ -13,13 +13,17 @@ from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.kernels.gpu.router import choose_experts
 from cluster.kernels.routing import Routing
 from cluster.model.backends.cuda import DeviceProduct
-from cluster.model.fusion.recipe import SILU, Attention, Experts, Layer, Mlp, Norm, Router
+from cluster.model.fusion.attention import Attention
+from cluster.model.fusion.mlp import SILU, Mlp
+from cluster.model.fusion.moe import Experts, Router
+from cluster.model.fusion.recipe import Layer, Norm, weighted
 from cluster.model.fusion.trial import Call, CosSin, Kernel, Trial, Unfit, on_gpu
 from cluster.model.layers.linear import LayerOutput, first_of
 from cluster.model.layers.parallel import ColumnParallelLinear
 
 __all__ = ["on_gpu"]
 _ROUTER_TRIAL_TOKENS = 16
+_LAYER_NORMS = "input_layernorm", "post_attention_layernorm"
 
 
 @on_gpu.register
@@ -35,12 +39,14 @@ def _norm(part: Norm, trial: Trial) -> Kernel | None:
 
 @on_gpu.register
 def _attention(part: Attention, trial: Trial) -> Kernel | None:
-    runner, (*inputs, output) = trial.runner, part.projections
+    runner, output, own_norms = trial.runner, part.output, part.norms.values()
+    if not part.is_basic or any(norm.module not in trial.recipe.parts for norm in own_norms):
+        return None
     layer, call = runner.attention[trial.recipe.index], trial.call_of(part.module)
     size, angles = layer.shape.head_size, call.rope()[0].shape[2]
-    if runner.backend.kv_dtype == "int8" or any(len(norm.weight) != size for norm in part.norms):
+    if runner.backend.kv_dtype == "int8" or any(len(norm.weight) != size for norm in own_norms):
         return None
-    project, norms = _Joined(inputs), [RmsNorm(norm.weight, norm.epsilon) for norm in part.norms]
+    project, norms = _Joined(part.inputs), [RmsNorm(one.weight, one.epsilon) for one in own_norms]
 
     def layout_now() -> DeviceLayout:
         layout = runner.inputs.layout_in(layer.shape.window)
@@ -124,12 +130,18 @@ def _choices(routed: tuple[Tensor, Tensor, Tensor]) -> list[Tensor]:
 
 @on_gpu.register
 def _layer(part: Layer, trial: Trial) -> Kernel | None:
-    """Adds the attention's output in the same launch as the norm that follows."""
-    attention, mlp = part.attention.module, part.mlp
-    if part.norms[2:] or part.residual_scale != 1 or not trial.fuse(attention):
+    """For Llama's shape. Adds the attention's output in the same launch as the next norm."""
+    inside, parts = weighted(part.module), trial.recipe.parts
+    found = (parts.get(inside.pop(name, part.module)) for name in _LAYER_NORMS)
+    match [*found], trial.recipe.find(Attention, part.module), [*inside.values()]:
+        case [Norm(), Norm()] as norms, [Attention(module=attention)], [one, other]:
+            mlp = other if one is attention else one
+        case _:
+            return None
+    if getattr(part.module, "residual_multiplier", 1) != 1 or not trial.fuse(attention):
         return None
     trial.fuse(mlp)
-    first, second = (RmsNorm(norm.weight, norm.epsilon) for norm in part.norms)
+    first, second = (RmsNorm(one.weight, one.epsilon) for one in norms if isinstance(one, Norm))
 
     def layer(rows: Tensor, *_: object, position_embeddings: CosSin, **__: object) -> Tensor:
         hidden, x = block.add_and_normalise(rows[0], None, first)

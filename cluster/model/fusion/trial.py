@@ -1,7 +1,7 @@
 """Try each part's kernels against Transformers' module, and put in those that match."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, singledispatch
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cluster.model.backends.base import Inputs
-from cluster.model.fusion.recipe import Attention, Part, Recipe
+from cluster.model.fusion.recipe import Part, Recipe
+from cluster.model.fusion.wiring import Wiring
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import LayerOutput, LayerProxy
 from cluster.model.runner import Runner, Tensors
@@ -72,7 +73,7 @@ def fuse(
         if kernel := trial.fuse(recipe.layer):
             whole[recipe.index] = kernel
         output = None if kernel else trial.calls[recipe.layer].output  # Later layers may need it.
-        return call.hidden if output is None else output
+        return model.trace.layers[recipe.index].as_output(call.hidden) if output is None else output
 
     recipes = [Recipe(model, index) for index in range(*layers)]
     if any(recipe.parts for recipe in recipes):
@@ -107,38 +108,45 @@ class Trial:
     def __init__(self, build: Builder, runner: Runner, recipe: Recipe, call: Call) -> None:
         self.runner, self.recipe, self._build, self._call = runner, recipe, build, call
         self._calls: dict[object, Call] = {}
-        self._kernels: dict[nn.Module, Kernel | None] = {}
+        self.kernels: dict[nn.Module, Kernel | None] = {}
 
     def fuse(self, module: nn.Module) -> Kernel | None:
         """Replace it with a kernel or, failing that, the parts inside it."""
-        if module not in self._kernels:
-            kernel = self._kernels[module] = None
+        if module not in self.kernels:
+            kernel = self.kernels[module] = None
             if part := self.recipe.parts.get(module):
                 with contextlib.suppress(Unfit, TypeError):  # Other arguments than a kernel's.
-                    kernel = self._kernels[module] = self._build(part, self)
-            if not kernel:
+                    kernel = self.kernels[module] = self._build(part, self)
+            spec = self.recipe.model.attention[self.recipe.index]
+            if not (part and kernel):
                 for child in module.children():
                     self.fuse(child)
-            elif isinstance(part, Attention):
+            elif spec and module is spec.module:
                 module.forward = partial(_if_causal, self.runner, kernel, module.forward)
-            elif module is not self.recipe.layer:
+            elif module is not self.recipe.layer and not part.absorbed:
                 module.forward = kernel
-        return self._kernels[module]
+        return self.kernels[module]
 
     @property
     def calls(self) -> dict[object, Call]:
         """Run the layer once, to see how it calls each of its modules."""
-        if calls := self._calls:  # `cached_property` would hold one lock across ranks' all-reduces.
-            return calls
+        if not self._calls:  # `cached_property` would hold one lock across ranks' all-reduces.
+            self._run(contextlib.nullcontext())
+        return self._calls
 
+    def wiring(self) -> Wiring:
+        """Run the layer once, to see what it does between its parts. This gives `calls` too."""
+        self._run(wiring := Wiring(self.recipe, self._call.hidden))
+        return wiring
+
+    def _run(self, watcher: contextlib.AbstractContextManager[object]) -> None:
         def note(module: nn.Module, *call: Any) -> None:
-            calls[module] = Call(*call)
+            self._calls[module] = Call(*call)
 
-        with contextlib.ExitStack() as stack:
+        with watcher, contextlib.ExitStack() as stack:
             for module in self.recipe.layer.modules():
                 stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self.recipe.layer(*self._call.args, **self._call.options)
-        return calls
 
     def call_of(self, module: object) -> Call:
         if not (call := self._call if module is self.recipe.layer else self.calls.get(module)):
@@ -152,6 +160,7 @@ class Trial:
         call: Call | None = None,
         opaque: Sequence[tuple[object, str]] = (),
         outcome: Callable[[Any], Sequence[Tensor]] = _tensors,
+        thresholds: Collection[str] = (),
     ) -> Kernel | None:
         """The first with the `outcome` of `theirs`, called as its layer calls it, on random rows.
 
@@ -177,7 +186,7 @@ class Trial:
             for owner, name in opaque:
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, partial(stand_in, self.calls.get(owner)))
-            with NoThresholds():
+            with NoThresholds(thresholds):
                 form, expected = run(theirs)
             for kernel in kernels:
                 own_form, found = run(kernel)
@@ -187,10 +196,14 @@ class Trial:
 
 
 class NoThresholds(TorchFunctionMode):
-    """No kernel has these ops, and a trial may never reach the values where they matter."""
+    """A trial may never reach the values where these ops matter, so a kernel must know of each."""
+
+    def __init__(self, known: Collection[str] = ()) -> None:
+        super().__init__()
+        self._unknown = _THRESHOLD_OPS.difference(known)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in _THRESHOLD_OPS:
+        if getattr(func, "__name__", "").strip("_") in self._unknown:
             raise Unfit
         return func(*args, **kwargs or {})
 

@@ -5,11 +5,13 @@ millisecond.
 """
 
 import contextlib
+import inspect
 from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
+from cluster.kernels.cpu.layers.fused import Batch, Program
 from cluster.messages import (
     BLOCK_TOKENS,
     BatchLayout,
@@ -19,8 +21,11 @@ from cluster.messages import (
     rope_positions,
 )
 from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, sampled_rows
-from cluster.model.fusion.cpu import Fused, FusedHead, fuse_range
+from cluster.model.fusion.cpu.base import NO_ROPE, table_of
+from cluster.model.fusion.cpu.head import FusedHead
+from cluster.model.fusion.cpu.layer import FusedLayer, fuse_range
 from cluster.model.fusion.trial import NoThresholds, Unfit, agree, at_far_positions
+from cluster.model.hf.traced_model import TracedModel
 from cluster.model.runner import Tensors
 from cluster.model.spec import Layers
 from cluster.model.steps.base import Compiler
@@ -35,26 +40,38 @@ class CpuCompiler(Compiler):
             return
         runner, model = self.runner, self.runner.traced_model
         fused = fuse_range(runner, layers, inputs, boundary)
-        self.fused.update(index for run in fused for index in run.layers)
-        if not (self.fused.issuperset(range(*layers)) and model.rotary):
+        self.fused.update(fused)
+        if len(fused) < layers[1] - layers[0]:
             return
         head = FusedHead.of(model) if runner.is_last(layers) else None
         if head or not runner.is_last(layers):
-            step = FusedStep(self.eager[layers], fused, head)
             with contextlib.suppress(Unfit, TypeError, RuntimeError, ValueError):  # It is unusual.
+                step = FusedStep(self.eager[layers], fused, head)
                 if step.passes_trial(inputs, boundary):
                     self.steps[layers] = step
 
 
 class FusedStep:
-    """Assumes a Llama-style model, so it must pass its trial."""
+    """Assumes that the model does the usual around its layers, so it must pass its trial."""
 
-    def __init__(self, eager: EagerStep, fused: list[Fused], head: FusedHead | None) -> None:
+    def __init__(
+        self, eager: EagerStep, fused: dict[int, FusedLayer], head: FusedHead | None
+    ) -> None:
         self._eager, self._fused, self._head = eager, fused, head
         self._model = model = eager.runner.traced_model
         self._embed = model.model.get_input_embeddings()
         self._embedding_scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
-        self._cos_sin = lru_cache(_CACHED_BLOCKS)(self._cos_sin_of_block)
+        ropes = {i: _rope_arguments(model, i) for i, layer in fused.items() if layer.uses_rope}
+        kinds = list(dict.fromkeys(ropes.values()))
+        self._ropes = [
+            lru_cache(_CACHED_BLOCKS)(partial(_table_of_block, model, kind)) for kind in kinds
+        ]
+        operations = [
+            operation._replace(table=kinds.index(ropes[i]) if i in ropes else 0)
+            for i, layer in fused.items()
+            for operation in layer.operations
+        ]
+        self._program = Program(operations, fused[eager.layers[0]].size)
 
     def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
         if self._eager.vision and any(chunk.images for chunk in chunks):
@@ -72,11 +89,11 @@ class FusedStep:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
         far = at_far_positions(self._model, inputs).positions.tolist()
         chunks = [
-            Chunk([token], at, [0], Sampling(), rope_shift=far[at] - at)
+            Chunk([token], at, [0], Sampling(), 0, rope_shift=far[at] - at)
             for at, token in enumerate(inputs.token_ids.tolist())
         ]
         wanted = Wanted(hidden=True, logits=bool(self._head))
-        with NoThresholds():
+        with NoThresholds(["tanh"] if self._head and self._head.soft_cap else []):
             expected = self._eager.run(chunks, boundary, wanted)
         ours = self.run(chunks, boundary, wanted)
         return np.array_equal(ours.hidden, expected.hidden) and (
@@ -97,18 +114,33 @@ class FusedStep:
         else:
             hidden = self._eager.received(given).numpy()
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
-        layouts = layout, BatchLayout.of(windowed) if windowed else layout
-        places = (divmod(at, BLOCK_TOKENS) for at in rope_positions(chunks, layout).tolist())
-        cos_sin = [self._cos_sin(block)[slot] for block, slot in places]
-        rope = np.array(cos_sin).swapaxes(0, 1).copy()
-        for fused in self._fused:
-            fused.run(hidden, rope, layouts, only_kv and fused is self._fused[-1])
-        return hidden
+        positions = rope_positions(chunks, layout)
+        places = [divmod(at, BLOCK_TOKENS) for at in positions.tolist()]
+        tables = [
+            np.array([rope(block)[slot] for block, slot in places]).swapaxes(0, 1).copy()
+            for rope in self._ropes
+        ]
+        window_layout = BatchLayout.of(windowed) if windowed else layout
+        batch = Batch(chunks, layout, window_layout, positions, tables or [NO_ROPE])
+        return self._program.run(hidden, batch, self._eager.runner.backend.threads, only_kv)
 
-    @torch.inference_mode()
-    def _cos_sin_of_block(self, block: int) -> np.ndarray:
-        """Positions are clamped, since some RoPE types rescale all on seeing one past the last."""
-        rotary, last = self._model.rotary, self._model.max_positions - 1
-        assert rotary
-        positions = (block * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).clamp(0, last)
-        return torch.stack(rotary.forward(torch.zeros(1), positions[None]), dim=2)[0].numpy()
+
+def _rope_arguments(model: TracedModel, index: int) -> tuple[str, ...]:
+    """What the rotary module needs beside the positions: the layer's type, if tables differ."""
+    if not model.rotary:
+        raise Unfit
+    if "layer_type" not in inspect.signature(model.rotary.forward).parameters:
+        return ()
+    return tuple(getattr(model.config, "layer_types", ())[index : index + 1])
+
+
+@torch.inference_mode()
+def _table_of_block(model: TracedModel, arguments: tuple[str, ...], block: int) -> np.ndarray:
+    """Positions are clamped, since some RoPE types rescale all on seeing one past the last."""
+    assert model.rotary
+    positions = (block * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).clamp(
+        0, model.max_positions - 1
+    )
+    return table_of(model.rotary.forward(torch.zeros(1), positions[None], *arguments)).swapaxes(
+        0, 1
+    )

@@ -15,6 +15,7 @@ from cluster.kernels.cpu.base.simd import floats_of, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels, padded
 from cluster.kernels.cpu.layers.gates import gate_row
+from cluster.kernels.cpu.layers.part import batch_at
 
 # `gate_ups` and `downs` are addresses of `MATRIX` arrays, and `correction` of floats, or 0. A block
 # with no shared expert, or no weight for it, has matrices of no panels there.
@@ -119,9 +120,10 @@ def _multiply(moe: Any, step: int, x: Any, out: Any, starts: Any, part: int, par
 
 
 def _step(
-    moe: Any, part: int, parts: int, step: int, rows: int, x_at: int, out_at: int, at: int
+    moe: Any, part: int, parts: int, step: int, batch: int, x_at: int, out_at: int, at: int
 ) -> int:
     """`x` has rows of `moe.size` values, and `out` rows of whole panels."""
+    rows = batch_at(batch).rows
     pairs, down, is_done = rows * moe.chosen, -(-moe.size // PANEL) * PANEL, True
     x, out, none = rows_at(x_at, rows, moe.size)[0], rows_at(out_at, rows, down)[0], np.int64(0)
     moved, at = rows_at(at, pairs, down)  # Each pair's input, and later its output.

@@ -1,0 +1,51 @@
+"""RMSNorm, and the other arithmetic on one row that lies between products."""
+
+import numpy as np
+from numba.types import CPointer
+
+from cluster.kernels.cpu.base import simd
+from cluster.kernels.cpu.base.jit import helper, kernel
+from cluster.kernels.cpu.base.simd import LANES, floats_of
+
+# `weight` is an address, of `size` values. It is 0 where there is no norm.
+NORM = np.dtype([("weight", np.int64), ("size", np.int64), ("epsilon", np.float64)])
+
+
+@helper()
+def sum_of_squares(source: CPointer, size: int) -> float:
+    squares, whole = simd.splat(0), size - size % LANES
+    for i in range(0, whole, LANES):
+        squares = squares + simd.load(source, i) * simd.load(source, i)
+    total = simd.lane_sum(squares)
+    for i in range(whole, size):
+        total += source[i] * source[i]
+    return total
+
+
+@helper()
+def normalise_one(source: CPointer, norm: np.record, target: CPointer) -> None:
+    """`norm.size` values. Here and below, `target` may be `source`."""
+    weight, size, whole = simd.floats_at(norm.weight), norm.size, norm.size - norm.size % LANES
+    factor = np.float32(1 / np.sqrt(sum_of_squares(source, size) / size + norm.epsilon))
+    for i in range(0, whole, LANES):
+        simd.store(target, i, simd.load(source, i) * simd.splat(factor) * simd.load(weight, i))
+    for i in range(whole, size):
+        target[i] = source[i] * factor * weight[i]
+
+
+@helper()
+def scale(source: CPointer, size: int, factor: np.float32, target: CPointer) -> None:
+    whole = size - size % LANES
+    for i in range(0, whole, LANES):
+        simd.store(target, i, simd.load(source, i) * simd.splat(factor))
+    for i in range(whole, size):
+        target[i] = source[i] * factor
+
+
+@kernel()
+def normalise(x: np.ndarray, norm: np.record, columns: int, out: np.ndarray) -> None:
+    """Apply RMSNorm to each segment of `norm.size` values, in each row's first `columns`."""
+    for row in range(len(x) * (norm.weight != 0)):
+        for run in range(columns // norm.size):
+            first = run * norm.size
+            normalise_one(floats_of(x, row, first), norm, floats_of(out, row, first))

@@ -1,0 +1,43 @@
+"""What every part of a layer, such as its attention or its experts, has in common.
+
+A part is a routine that a team of threads runs in steps:
+
+    routine(record, part, parts, step, batch, x, out, scratch)
+
+`x` has rows of the hidden size, and `out` the same rows in whole panels. `scratch` is shared by the
+threads, and keeps its contents from the routine's first step to its last.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba.core.ccallback import CFunc
+
+from cluster.kernels.cpu.base import team
+from cluster.kernels.cpu.base.jit import helper
+from cluster.kernels.cpu.base.routine import record_reader
+from cluster.kernels.cpu.dense.matmul import fill_panels
+
+# All but `rows` and `angles` are addresses. The layouts are `paged.layout_words`. `positions` are
+# RoPE's. `slots` has the state slot that each chunk reads, and the one that it writes. `cos` and
+# `sin` have `angles` floats for each row.
+_FIELDS = "rows layout window_layout positions slots cos sin angles"
+BATCH = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+batch_at = record_reader(BATCH)
+
+
+class Routine(NamedTuple):
+    function: CFunc
+    record: np.ndarray  # An array of one.
+    steps: int
+    row_floats: int  # Of scratch memory, for each row.
+    kv_steps: int = 0  # How many steps store all that later tokens need.
+    fixed_floats: int = 0  # Of further scratch memory.
+    has_state: bool = False  # It reads the batch's `slots`.
+
+
+@helper()
+def fill_share(x: np.ndarray, matrix: np.record, out: np.ndarray, part: int, parts: int) -> bool:
+    """This part's columns of a product. False if there was no memory to work in."""
+    first, last = team.share(matrix.panels, part, parts)
+    return fill_panels(x, matrix, out, first, last)

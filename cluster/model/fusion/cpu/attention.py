@@ -1,0 +1,53 @@
+"""The CPU's kernel for attention that is not latent or sparse."""
+
+from itertools import accumulate
+
+import numpy as np
+from torch import nn
+
+from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.layers import attention
+from cluster.model.fusion.attention import Attention
+from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
+from cluster.model.fusion.trial import Kernel, Trial, on_cpu
+
+
+@on_cpu.register
+def _attention(part: Attention, trial: Trial) -> Kernel | None:
+    layer, call = trial.runner.attention[trial.recipe.index], trial.call_of(part.module)
+    if not isinstance(layer.caches[0], PagedCache):
+        return None
+    record, shape = np.zeros(1, attention.ATTENTION)[0], layer.shape
+    for index, linear in enumerate(part.inputs):
+        record["inputs"][index] = linear_record(linear)
+    starts = list(accumulate(PANEL * record["inputs"]["panels"], initial=0))
+    record["output"], record["temperature"] = linear_record(part.output), _temperature(part.module)
+    record["size"], record["width"] = call.hidden.shape[-1], starts[-1]
+    for name, (matrix, column, stride) in part.heads.items():
+        heads = record[name]
+        heads["column"], heads["stride"] = starts[matrix] + column, stride
+        heads["factor"] = getattr(part.module, f"{name}_multiplier", 1)
+    for name, norm in part.norms.items():
+        record[name]["norm"] = norm_record(norm)
+
+    def rotating(rope: np.void) -> Fused:
+        def bind() -> None:
+            own["cache"] = layer.caches[0].record
+
+        own = np.array([record])
+        own["rope"] = rope
+        routine = attention.routine_of(own, (shape.heads + shape.kv_heads) * shape.head_size)
+        return Fused(trial, part.module, routine, part, bind)
+
+    return trial.first_match(part.module, map(rotating, rope_records(call, shape.head_size)))
+
+
+def _temperature(module: nn.Module) -> tuple[float, int, int]:
+    """Llama 4's, or the one that Mistral's models state among their RoPE parameters."""
+    if temperature := getattr(module, "temperature", None):
+        return temperature[1], 1, temperature[0]
+    rope = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+    if growth := rope.get("llama_4_scaling_beta"):
+        return growth, 0, rope.get("original_max_position_embeddings", 0)
+    return 0, 0, 0
