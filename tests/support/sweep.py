@@ -16,10 +16,11 @@ import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
+from cluster.checkpoint import causal_lm
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
 from cluster.errors import ModelError, one_line
-from cluster.model.hf import causal_lm, families
+from cluster.model.hf import families
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.loading.weight_map import WeightMap
 from tests.support import tiny

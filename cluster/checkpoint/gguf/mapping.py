@@ -1,123 +1,179 @@
-"""Which of a GGUF file's tensors each parameter is, and how Transformers rearranges them."""
+"""Which of a GGUF file's tensors each of a model's parameters is."""
 
 import copy
+import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import gguf
-import numpy as np
 import torch
+from torch import nn
 from transformers import PreTrainedConfig
-from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
-from transformers.integrations.gguf import GGUF_ARCHS
 
-from cluster.checkpoint.gguf.architectures.record import Architecture
+from cluster.checkpoint.gguf.architectures.record import JOINS, STACKED, Architecture, Join
 from cluster.checkpoint.gguf.container import TensorRecord
+from cluster.checkpoint.gguf.tensor_names import stored_names
 from cluster.errors import ModelError
+
+Tensors = Mapping[str, TensorRecord]
+_BLOCK = re.compile(r"(.*blk\.\d+\.)?(.*?)(\.weight|\.bias)?")
 
 
 class Parameter(NamedTuple):
     shape: tuple[int, ...]  # The model's.
-    tensors: list[TensorRecord]  # Two if it is experts' gate and up projections.
-    is_transposed: bool  # The model has it as [depth, columns].
+    is_transposed: bool = False  # The model has it as [depth, columns].
+    known_as: str = ""  # What a file would call it, if it were one tensor.
+    tensors: tuple[TensorRecord, ...] = ()
 
     @property
     def is_matrix(self) -> bool:
-        """Or a stack of them. Anything else is small."""
+        """Or a stack of them. Anything else is small, and is read as floats."""
         first = self.tensors[0]
         return 1 < len(first.shape) == len(self.shape) and first.name.endswith(".weight")
 
 
-def parameters(
-    architecture: Architecture, config: PreTrainedConfig, tensors: Mapping[str, TensorRecord]
-) -> dict[str, Parameter]:
-    """By the model's names. A tied LM head is left out."""
-    from transformers import AutoModelForCausalLM
-    from transformers.pytorch_utils import Conv1D
+def weightless_model(config: PreTrainedConfig) -> nn.Module:
+    from cluster.checkpoint import causal_lm
 
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    wanted = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
-    names, found = dict[str, list[str]](), {}
-    for name, stored in Conversion(architecture, config).names(wanted, tensors):
-        names.setdefault(name, []).append(stored)
-    for name in () if architecture.interleaves_experts else wanted:
-        layer = re.search(r"(\d+)\.mlp\.experts\.gate_up_proj$", name)
-        if layer and (fused := f"blk.{layer[1]}.ffn_gate_up_exps.weight") in tensors:
-            names[name] = [fused]
-    for name, tensor in wanted.items():
-        records = [tensors.get(stored) for stored in sorted(names.get(name, [name]))]
-        if not (present := [record for record in records if record]) or present != records:
-            raise ModelError(f"it has no tensor for {name}")
-        if len({record.type for record in present}) > 1:
-            raise ModelError(f"{present[0].name} and {present[1].name} are not of one type")
-        module = model.get_submodule(name.rpartition(".")[0])
-        is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
-        found[name] = Parameter(tuple(tensor.shape), present, is_transposed)
-        if sum(np.prod(record.shape) for record in present) != tensor.numel():
-            raise ModelError(
-                f"{present[0].name} has shape {list(present[0].shape)}, but its settings call for "
-                f"{list(tensor.shape)}"
+        return causal_lm.build(copy.deepcopy(config))
+
+
+def wanted_by(model: nn.Module) -> dict[str, Parameter]:
+    """With no tensors yet. A tied LM head is left out."""
+    from transformers.pytorch_utils import Conv1D
+
+    wanted = {}
+    for name, tensor in model.state_dict().items():
+        if name not in getattr(model, "all_tied_weights_keys", ()):
+            module = model.get_submodule(name.rpartition(".")[0])
+            is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            wanted[name] = Parameter(tuple(tensor.shape), is_transposed)
+    return wanted
+
+
+def parameters(
+    architecture: Architecture, wanted: Mapping[str, Parameter], tensors: Tensors
+) -> dict[str, Parameter]:
+    """Every parameter must have its tensors, and every tensor its parameter."""
+    found, unused = _matched(architecture, wanted, tensors)
+    for name in sorted(wanted.keys() - found):
+        raise ModelError(f"it has no tensor for {name}")
+    for name in (name for name in unused if not re.search(architecture.unused, name)):
+        raise ModelError(f"Transformers' model has no place for its tensor {name:.100}")
+    _check_sizes(found)
+    return found | dict(_stacks(found))
+
+
+def mtp_parameters(
+    architecture: Architecture, wanted: Mapping[str, Parameter], tensors: Tensors, layer: int
+) -> dict[str, Parameter]:
+    """Of the block after the last, for multi-token prediction. None if it is not as usual."""
+    attending = tuple({name.partition("self_attn")[0] for name in wanted if "self_attn" in name})
+    prefix = f"model.layers.{layer}."
+    own = {
+        re.sub(r".*?\d+\.", prefix, n, count=1): wanted[n]
+        for n in wanted
+        if n.startswith(attending)
+    }
+    width = tensors["token_embd.weight"].shape[1]
+    own |= {
+        f"{prefix}{n}.weight": Parameter((width,)) for n in ("enorm", "hnorm", "shared_head.norm")
+    }
+    own[joining := f"{prefix}eh_proj.weight"] = Parameter((width, 2 * width))
+    found, _ = _matched(architecture, own, tensors)
+    try:
+        _check_sizes(found)
+    except ModelError:
+        return {}
+    return found | dict(_stacks(found)) if joining in found else {}
+
+
+def join_for(architecture: Architecture, name: str) -> Join | None:
+    return (JOINS | dict(architecture.joins)).get(_split(name)[1])
+
+
+def _split(name: str) -> tuple[str, ...]:
+    """Into its block, its stem and its ending."""
+    match = _BLOCK.fullmatch(name)
+    assert match
+    return match.groups("")
+
+
+def _beside(name: str, stems: tuple[str, ...]) -> list[str]:
+    block, _, ending = _split(name)
+    return [block + stem + ending for stem in stems]
+
+
+def _matched(
+    architecture: Architecture, wanted: Mapping[str, Parameter], tensors: Tensors
+) -> tuple[dict[str, Parameter], list[str]]:
+    """The parameters that were found, and the tensors that are left."""
+    names = {name: stored_names(architecture, name) for name in wanted}
+    asked = {stored: wanted[name] for name in wanted for stored in names[name]}
+    tensors = {one.name: one for one in _unstacked(architecture, tensors, asked)}
+
+    def choices(name: str) -> dict[str, list[str]]:
+        whole = {stored: [stored] for stored in names[name] if stored in tensors}
+        joins = ((stored, join_for(architecture, stored)) for stored in names[name])
+        joined = ((stored, _beside(stored, join.parts)) for stored, join in joins if join)
+        return whole or {stored: parts for stored, parts in joined if tensors.keys() >= {*parts}}
+
+    found, each = dict[str, Parameter](), {name: choices(name) for name in wanted}
+    taken = set[str]()
+    # One name may mean different norms in different families. Those with no choice go first.
+    for name in sorted(wanted, key=lambda name: len(each[name])):
+        if known := next((stored for stored in each[name] if stored not in taken), None):
+            own = tuple(tensors[part] for part in each[name][known])
+            found[name] = wanted[name]._replace(known_as=known, tensors=own)
+            taken.add(known)
+    used = {tensor.name for parameter in found.values() for tensor in parameter.tensors}
+    return {name: found[name] for name in wanted if name in found}, sorted(tensors.keys() - used)
+
+
+def _unstacked(
+    architecture: Architecture, tensors: Tensors, asked: Mapping[str, Parameter]
+) -> Iterator[TensorRecord]:
+    stacked = STACKED | dict(architecture.stacked)
+    for tensor in tensors.values():
+        parts = _beside(tensor.name, tuple(stacked.get(_split(tensor.name)[1], ())))
+        if not parts or tensor.name in asked or not asked.keys() >= set(parts):
+            yield tensor
+            continue
+        counts, offset = [asked[part].shape[0] for part in parts], tensor.offset
+        if sum(counts) != tensor.shape[0]:
+            raise _misfit(tensor, (sum(counts), *tensor.shape[1:]))
+        for name, count in zip(parts, counts, strict=True):
+            yield (
+                one := tensor._replace(name=name, offset=offset, shape=(count, *tensor.shape[1:]))
             )
-    return found
+            offset += one.form.nbytes
 
 
-class Conversion:
-    """Undoes what llama.cpp's converter did: by Transformers' own rules, where it has them."""
-
-    def __init__(self, architecture: Architecture, config: PreTrainedConfig) -> None:
-        self._architecture, self._config = architecture, config
-        rules = copy.deepcopy(GGUF_ARCHS.get(architecture.name, lambda _: [])(config))
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if rule not in self._renamings]
-
-    def names(self, wanted: Collection[str], stored: Collection[str]) -> Iterator[tuple[str, str]]:
-        """Pairs of the model's name and the file's."""
-        if self._renamings:
-            rules = self._renamings, self._converters
-            yield from ((rename_source_key(name, *rules)[0], name) for name in stored)
-            return
-        numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        layers = self._config.num_hidden_layers
-        table = gguf.get_tensor_name_map(numbers[self._architecture.name], layers)
-        for name in wanted:
-            known = name
-            for ours, theirs in self._architecture.renames.items():
-                known = known.replace(ours, theirs)
-            stem = re.sub(r"\.weight$|\.bias$", "", known)
-            suffix = ".bias" if known.endswith("bias") else ".weight"
-            for half in ("gate", "up") if stem.endswith("experts.gate_up_proj") else ("gate_up",):
-                yield name, f"{table.get_name(stem.replace('gate_up', half))}{suffix}"
-
-    def values(self, parameter: Parameter, stored: list[torch.Tensor]) -> torch.Tensor:
-        """For a parameter that is not a matrix."""
-        whole = torch.cat([self._applied(parameter.tensors[0].name, t) for t in stored], -1)
-        return (whole[..., self.rows(parameter)] if stored[1:] else whole).reshape(parameter.shape)
-
-    def rows(self, parameter: Parameter) -> np.ndarray:
-        """Where each of the model's rows is among those of the stored tensors, end to end."""
+def _check_sizes(found: Mapping[str, Parameter]) -> None:
+    """Several parameters may share out one tensor."""
+    sizes = Counter[tuple[TensorRecord, ...]]()
+    for parameter in found.values():
+        sizes[parameter.tensors] += math.prod(parameter.shape)
+    for parameter in found.values():
         first, *others = parameter.tensors
-        count = first.shape[-1 - parameter.is_matrix] * len(parameter.tensors)
-        if others and self._architecture.interleaves_experts:
-            return np.arange(count).reshape(2, -1).T.ravel()
-        if others or len(first.shape) > 2 or self.inputs(parameter) is not None:
-            return np.arange(count)
-        numbers = torch.arange(count, dtype=torch.float64)[:, None]
-        return self._applied(first.name, numbers).flatten().long().numpy()
+        if sizes[parameter.tensors] != sum(math.prod(one.shape) for one in parameter.tensors):
+            raise _misfit(first, parameter.shape)
+        for other in others if parameter.is_matrix else ():
+            if other.type != first.type:
+                raise ModelError(f"{first.name} and {other.name} are not of one type")
 
-    def inputs(self, parameter: Parameter) -> torch.Tensor | None:
-        """Which of the model's inputs each stored column takes, if they are out of order."""
-        steps = self._steps(parameter.tensors[0].name)
-        return next((s.input_permutation for s in steps if hasattr(s, "input_permutation")), None)
 
-    def _steps(self, stored: str) -> list[ConversionOps]:
-        pattern = rename_source_key(stored, self._renamings, self._converters)[1]
-        return next((c.operations for c in self._converters if pattern in c.source_patterns), [])
+def _misfit(tensor: TensorRecord, shape: tuple[int, ...]) -> ModelError:
+    return ModelError(
+        f"{tensor.name} has shape {list(tensor.shape)}, but its settings call for {list(shape)}"
+    )
 
-    def _applied(self, stored: str, tensor: torch.Tensor) -> torch.Tensor:
-        for part, undo in self._architecture.undo.items():
-            tensor = undo(tensor, self._config) if part in stored else tensor
-        for step in self._steps(stored):
-            tensor = step.convert({stored: tensor}, [stored], [stored])[stored]
-        return tensor
+
+def _stacks(found: Mapping[str, Parameter]) -> Iterator[tuple[str, Parameter]]:
+    """Latent attention multiplies by the two stacks that make up its matrix, as they are stored."""
+    for name, parameter in found.items():
+        if len(parameter.tensors[0].shape) == 3 > len(parameter.shape) == len(parameter.tensors):
+            for index, one in enumerate(parameter.tensors):
+                yield f"{name}.stack{index}", Parameter(one.shape, False, one.name, (one,))

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from cluster.checkpoint.gguf.header import Header
 from cluster.checkpoint.gguf.metadata import Amount, Count, Size
 from cluster.checkpoint.gguf.rope import rope_parameters
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+T = TypeVar("T")
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 WINDOW, PERIOD = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
@@ -23,9 +25,33 @@ class Settings:
             raise self.stated.refusal("block_count", f"and tensors for {len(found)} blocks")
         shapes = (one.shape for one in header.tensors.values() if one.name.startswith("blk."))
         self._widest = max(map(max, shapes))
-        self.width, self.heads = self.size("embedding_length"), self.size("attention.head_count")
-        self.head = self.size("attention.key_length", self.width // self.heads)
+        self.width, self.heads, self.head = self.size("embedding_length"), 0, 0
+        if self.has(".attn_output"):
+            self.heads = self._most("attention.head_count")
+            self.head = self.size("attention.key_length", self.width // self.heads)
         self.rope = rope_parameters(header)
+
+    def has(self, *parts: str) -> bool:
+        """Whether a tensor has any of these in its name."""
+        return any(part in name for part in parts for name in self.tensors)
+
+    def layers_with(self, part: str) -> list[bool]:
+        return [f"blk.{layer}.{part}" in self.tensors for layer in range(self.layers)]
+
+    def each(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        """For each layer. A file may state one for all."""
+        if default and not self.stated.has(key):
+            return default
+        if not self.stated.is_list(key):
+            return [self.stated.need(key, kind)] * self.layers
+        if len(values := self.stated.need(key, list[kind])) < self.layers:  # type: ignore[valid-type]
+            raise self.stated.refusal(key, f"but {self.layers} layers")
+        return values[: self.layers]
+
+    def _most(self, key: str) -> int:
+        if not 0 < (most := max(self.each(key, Count))) <= self._widest:
+            raise self.stated.refusal(key, "which its tensors do not bear out")
+        return most
 
     def size(self, key: str, default: int | None = None) -> int:
         """One that shapes a layer's tensors. With a damaged one, the model takes gigabytes."""
@@ -34,15 +60,15 @@ class Settings:
         return size
 
     def number(self, key: str, default: int | None = None) -> int:
-        """A file may state it for each layer."""
+        """A file may state it for each layer, with 0 for those that lack the part."""
         if not self.stated.is_list(key):
             return self.stated.get(key, Size, default) if default else self.stated.need(key, Size)
-        if len(sizes := set(self.stated.need(key, list[Size]))) != 1:
+        if len(sizes := set(self.each(key, Count)) - {0}) != 1:
             raise self.stated.refusal(key)
         return sizes.pop()
 
 
-Rule = Callable[[Settings], object] | int  # A number or a flag is its own rule.
+Rule = Callable[[Settings], object] | float | str | None  # A constant is its own rule.
 
 
 def size(key: str) -> Rule:
@@ -57,6 +83,24 @@ def amount(key: str) -> Rule:
     return lambda file: file.stated.need(key, Amount)
 
 
+def count(key: str) -> Rule:
+    """With a damaged one, the model takes gigabytes."""
+    return lambda file: file.stated.get(key, Count, 0) and file.size(key)
+
+
+def scale(key: str) -> Rule:
+    """To llama.cpp, 0 is no scale."""
+    return lambda file: file.stated.get(key, Amount) or 1.0
+
+
+def flag(key: str) -> Rule:
+    return lambda file: file.stated.get(key, bool, False)
+
+
+def has_tensor(*parts: str) -> Rule:
+    return lambda file: file.has(*parts)
+
+
 def soft_cap(key: str) -> Rule:
     return lambda file: file.stated.get(key, Amount) or None
 
@@ -65,6 +109,20 @@ def experts_used(file: Settings) -> int:
     if (used := file.size("expert_used_count")) > (count := file.size("expert_count")):
         raise file.stated.refusal("expert_used_count", f"of only {count} experts")
     return used
+
+
+def expert_groups(file: Settings) -> int:
+    groups, count = file.stated.get("expert_group_count", Count) or 1, file.size("expert_count")
+    if groups > 1 and (count % groups or groups == count):
+        raise file.stated.refusal("expert_group_count", f"which does not suit {count} experts")
+    return groups
+
+
+def expert_groups_used(file: Settings) -> int:
+    used, groups = file.stated.get("expert_group_used_count", Count, 0), expert_groups(file)
+    if not (groups > 1) <= used <= groups:
+        raise file.stated.refusal("expert_group_used_count", f"of {groups} groups")
+    return used or 1
 
 
 def partial_rope(file: Settings) -> dict[str, object]:
@@ -88,7 +146,7 @@ def rope_by_layer_type(file: Settings) -> dict[str, object]:
 def sliding_layers(file: Settings) -> list[str]:
     """The last layer of each period sees everything."""
     if file.stated.is_list(PERIOD):
-        slides = file.stated.need(PERIOD, list[bool])
+        slides = file.each(PERIOD, bool)
     else:
         period = file.stated.need(PERIOD, Count)
         slides = [not period or i % period < period - 1 for i in range(file.layers)]
@@ -96,8 +154,12 @@ def sliding_layers(file: Settings) -> list[str]:
     return [SLIDING if has_window and one else FULL for one in slides]
 
 
+def layers_without_heads(kind: str) -> Rule:
+    return lambda file: [FULL if n else kind for n in file.each("attention.head_count_kv", Count)]
+
+
 def recurrent_layers(file: Settings) -> list[str]:
     period = file.number("full_attention_interval", 4)
     usual = [(layer + 1) % period > 0 for layer in range(file.layers)]
-    recurs = file.stated.get("attention.recurrent_layers", list[bool], usual)[: file.layers]
-    return ["linear_attention" if one else FULL for one in recurs]
+    recurs = file.each("attention.recurrent_layers", bool, usual)
+    return [LINEAR if one else FULL for one in recurs]

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
+import msgspec
 import numpy as np
 import torch
 from transformers import AutoConfig
@@ -12,7 +15,8 @@ from transformers import AutoConfig
 from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.blocks import FLOATS
 from cluster.checkpoint.gguf.container import TensorRecord
-from cluster.checkpoint.gguf.mapping import Conversion, Parameter
+from cluster.checkpoint.gguf.conversion import Conversion
+from cluster.checkpoint.gguf.mapping import Parameter
 from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.tensor_file import Box, Form, Readable
 
@@ -29,28 +33,32 @@ class _InMemory(NamedTuple):
 
 
 class _Rearranged(NamedTuple):
-    """Matrices of equal size, one below another, with their rows or columns in another order."""
+    """Chosen rows of matrices that lie one below another, perhaps with their columns reordered."""
 
     form: Form
     parts: list[Readable]
     rows: np.ndarray
-    columns: np.ndarray | None
+    columns: torch.Tensor | None
     is_transposed: bool
 
     def read(self, box: Box) -> np.ndarray:
         *experts, rows, columns, octets = box
         if self.is_transposed:
             rows, columns = columns, rows
-        *_, height, width = self.parts[0].form.shape
-        owners, wanted = np.divmod(self.rows[rows.start : rows.stop], height)
+        wanted, width = self.rows[rows.start : rows.stop], self.parts[0].form.shape[-1]
         data = np.empty((*map(len, experts), len(rows), width, len(octets)), np.uint8)
-        for owner in np.unique(owners):
-            own = wanted[owners == owner]
-            span = range(own.min(), own.max() + 1)
-            read = self.parts[owner].read((*experts, span, range(width), octets))
-            data[..., owners == owner, :, :] = read[..., own - span.start, :, :]
+        for part in self.parts:
+            is_own = (wanted >= 0) & (wanted < (height := part.form.shape[-2]))
+            if len(own := wanted[is_own]):
+                span = range(own.min(), own.max() + 1)
+                read = part.read((*experts, span, range(width), octets))
+                if len(own) == len(rows) and np.array_equal(own, span):  # Most pieces: no copy.
+                    data = read
+                else:
+                    data[..., is_own, :, :] = read[..., own - span.start, :, :]
+            wanted = wanted - height
         if self.columns is not None:
-            data = data[..., self.columns, :]
+            data = data[..., self.columns.numpy(), :]
         data = data[..., columns.start : columns.stop, :]
         return data.swapaxes(-3, -2) if self.is_transposed else data
 
@@ -58,10 +66,7 @@ class _Rearranged(NamedTuple):
 class GgufTensors:
     def __init__(self, folder: Path, locate: Locate) -> None:
         index = json.loads((folder / GGUF_INDEX).read_bytes())
-        self.parameters = {
-            name: Parameter(tuple(shape), [TensorRecord(*record) for record in records], flag)
-            for name, (shape, records, flag) in index["parameters"].items()
-        }
+        self.parameters = msgspec.convert(index["parameters"], dict[str, Parameter])
         config = AutoConfig.from_pretrained(folder)
         own = index["architecture"], config.model_type
         [architecture] = (one for one in ARCHITECTURES if (one.name, one.model_type) == own)
@@ -71,14 +76,15 @@ class GgufTensors:
         parameter = self.parameters[name]
         if not parameter.is_matrix:
             return Form("F32", parameter.shape)
-        dtype, (*experts, rows, columns) = parameter.tensors[0].form
-        shape = rows * len(parameter.tensors), columns
+        dtype, (*experts, _, columns) = parameter.tensors[0].form
+        shape = parameter.shape[-1 if parameter.is_transposed else -2], columns
         is_transposed = parameter.is_transposed and dtype in FLOATS
         return Form(dtype, (*experts, *shape[:: -1 if is_transposed else 1]))
 
     def inputs(self, name: str) -> torch.Tensor | None:
         """A quantized matrix's columns stay in the stored order, and take these inputs."""
-        return self._conversion.inputs(self.parameters[name])
+        columns = self._conversion.columns(self.parameters[name])
+        return None if columns is None else columns.argsort()
 
     def stored(self, name: str) -> list[Readable]:
         records = self.parameters[name].tensors
@@ -87,17 +93,18 @@ class GgufTensors:
     def tensor(self, name: str) -> Readable:
         parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)
         if not parameter.is_matrix:
-            convert = self._conversion.values
-            return _InMemory(form, lambda: convert(parameter, list(map(_floats, parts))))
+            floats = map(_floats, parts, parameter.tensors)
+            return _InMemory(form, cache(lambda: self._conversion.values(parameter, list(floats))))
         is_float, rows = form.dtype in FLOATS, self._conversion.rows(parameter)
-        inputs = self.inputs(name) if is_float else None
-        is_transposed, is_in_order = is_float and parameter.is_transposed, (np.diff(rows) > 0).all()
-        if is_in_order and inputs is None and not (parts[1:] or is_transposed):
+        columns = self._conversion.columns(parameter) if is_float else None
+        is_transposed = is_float and parameter.is_transposed
+        is_whole = not parts[1:] and np.array_equal(rows, np.arange(parts[0].form.shape[-2]))
+        if is_whole and columns is None and not is_transposed:
             return parts[0]
-        columns = None if inputs is None else inputs.argsort().numpy()
         return _Rearranged(form, parts, rows, columns, is_transposed)
 
 
-def _floats(stored: Readable) -> torch.Tensor:
+def _floats(stored: Readable, record: TensorRecord) -> torch.Tensor:
     data = np.ascontiguousarray(stored.read(tuple(map(range, stored.form.byte_shape))))
-    return torch.from_numpy(data).view(getattr(torch, FLOATS[stored.form.dtype]))[..., 0].float()
+    rows = data.reshape(*record.shape[:-1], -1)
+    return torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[record.type]))

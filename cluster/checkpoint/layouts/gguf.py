@@ -1,6 +1,7 @@
 """GGUF's quantized matrices, whose rows are blocks that hold both codes and scales."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ class Gguf(Layout):
     def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         self._types: dict[str, str] = settings["types"]
+        self._own_types = self._types
         if unknown := set(self._types.values()) - TYPES.keys():
             raise self.refusal(f"type {min(unknown)!r}")
         self._embedding = settings["embedding"]  # A tied LM head has its type.
@@ -28,8 +30,15 @@ class Gguf(Layout):
         return self.scheme_of(module, "weight", role, depth)
 
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
-        kind = self._embedding if role == "embedding" else self._types.get(f"{module}.{parameter}")
+        kind = (
+            self._embedding if role == "embedding" else self._own_types.get(f"{module}.{parameter}")
+        )
         return TYPES[kind].scheme if kind in TYPES else None
+
+    def renamed(self, own_name: Callable[[str], str | None]) -> "Gguf":
+        other = copy.copy(self)
+        other._own_types = {own_name(name) or "": kind for name, kind in self._types.items()}
+        return other
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
         return {name: [name] for name in self._types}

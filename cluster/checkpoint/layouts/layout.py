@@ -1,7 +1,7 @@
 """The base class for readers of quantized checkpoints, and their shared helpers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -31,6 +31,10 @@ class Layout(ABC):
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
         # Checkpoints store experts separately, under varying names, so one stands for all.
         return self.scheme(f"{module}.0.down_proj" if role == "expert" else module, role, depth)
+
+    def renamed(self, own_name: Callable[[str], str | None]) -> "Layout":
+        """For a model that has other names for the stored tensors."""
+        return self
 
     @abstractmethod
     def find(self, weights: Weights) -> dict[str, list[str]]:

@@ -12,11 +12,11 @@ from transformers import (
     PreTrainedModel,
 )
 
+from cluster.checkpoint import causal_lm
 from cluster.checkpoint.identity import read_object
 from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.quantized import read_layout
 from cluster.errors import ModelError, one_line
-from cluster.model.hf import causal_lm
 
 PROVEN_FILE = Path(__file__).with_name("proven_types.txt")  # Written by the parity sweep.
 _MODELOPT_FILE = "hf_quant_config.json"

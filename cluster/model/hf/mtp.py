@@ -38,11 +38,13 @@ _TYPES = (
 
 class MtpModel(TracedModel):
     def __init__(self, folder: Path, main: TracedModel, quantize: str | None = None) -> None:
-        super().__init__(folder, quantize, main.family._replace(config=_config(main)))
         self._renamings = {
             re.compile(pattern.replace("N", str(len(main.layers)))): name
             for pattern, name in _RENAMINGS.items()
         }
+        layout = main.family.quantization and main.family.quantization.renamed(self.own_name)
+        family = main.family._replace(config=_config(main), quantization=layout)
+        super().__init__(folder, quantize, family)
         layer, size = self.layers[0], self.config.hidden_size
         layer.enorm, layer.hnorm = (copy.deepcopy(self.base.norm) for _ in range(2))
         layer.eh_proj = PackedLinear(nn.Linear(2 * size, size, bias=False, device="meta"))

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from cluster.checkpoint import causal_lm
 from cluster.errors import ModelError
-from cluster.model.hf import causal_lm
 from cluster.model.layers import attention, sparse
 from cluster.model.layers.experts import PackedExperts, adopt_weighted_inputs, is_experts
 from cluster.model.layers.linear import swap_modules

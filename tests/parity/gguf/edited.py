@@ -1,6 +1,7 @@
 """Write GGUF files with the keys that a test needs."""
 
 import functools
+from types import SimpleNamespace
 
 import gguf
 
@@ -42,12 +43,26 @@ def edited(name, folder, changes):
     return rewritten(sample(name), folder / f"{len(list(folder.iterdir()))}.gguf", changes)
 
 
-def rewritten(source, target, changes):
-    """In `changes`, a key that begins with a dot is the architecture's."""
+def rewritten(source, target, changes, change_tensors=None):
+    """In `changes`, a key that begins with a dot is the architecture's.
+
+    `change_tensors` takes them as floats, by name. New matrices get the embedding's type.
+    """
     keys, tensors = _read(source)
+    if change_tensors:
+        types = {tensor.name: tensor.tensor_type for tensor in tensors}
+        floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}
+        change_tensors(floats)
+        types = dict.fromkeys(floats, types["token_embd.weight"]) | types
+        tensors = [
+            SimpleNamespace(name=n, data=gguf.quantize(one, types[n]), tensor_type=types[n])
+            for n, one in floats.items()
+        ]
     own = keys["general.architecture"]
     changes = {own + key if key[0] == "." else key: value for key, value in changes.items()}
-    return write(target, keys | changes, tensors)
+    keys = keys | changes
+    name = keys["general.architecture"]
+    return write(target, {k.replace(f"{own}.", f"{name}.", 1): v for k, v in keys.items()}, tensors)
 
 
 def folder_of(path):

@@ -23,11 +23,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from cluster.checkpoint import causal_lm
 from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.weights import Weights
-from cluster.model.hf import causal_lm
 from cluster.model.hf.families import read_family
 from tests.parity.gguf import cases
 from tests.parity.gguf.converter import converter, tokenizer
@@ -62,7 +62,8 @@ def _settings(model_type, own):
         kind = text.get("model_type", usual["text_config"]["model_type"])
         return usual | own | {"text_config": _settings(kind, text) | {"model_type": kind}}
     known = usual.keys() | {name for name in vars(default) if "_eps" in name}
-    settings = usual | {name: _BY_NAME[name] for name in known & _BY_NAME.keys()} | own
+    settings = usual | {name: _BY_NAME[name] for name in known & _BY_NAME.keys()}
+    settings |= {k: v for k, v in own.items() if k in usual or (k, v) not in cases.FEW.items()}
     for name in usual.keys() - own.keys():
         if name.endswith(("layer_types", "block_type")) and "num_hidden_layers" in settings:
             settings[name] = (usual[name] * 4)[: settings["num_hidden_layers"]]
@@ -140,8 +141,8 @@ def judge(name, case, convert, folder, is_quick):
     for kind in ("f32", "q8_0"):
         path = folder / f"{kind}.gguf"
         convert(published, f"--outtype={kind}", f"--outfile={path}", *case.flags)
-        if case.keys:
-            path = rewritten(path, folder / f"older-{kind}.gguf", case.keys)
+        if case.keys or case.older:
+            path = rewritten(path, folder / f"older-{kind}.gguf", case.keys, case.older)
         if kind == "f32" or is_quick:
             _compare(path, original)
     if not is_quick:

@@ -21,9 +21,9 @@ SCALES = {
     "attention_multiplier": ("attention.scale", 2.0),
     "logits_scaling": ("logit_scale", 0.25),
 }
-# It is not Granite's own: this converter flips the rows of one matrix and doubles the norms.
+# A Granite whose converter flips the rows of one matrix and doubles the norms.
 TOY = Architecture(
-    "granite",
+    "toy",
     "granite",
     LLAMA | {name: amount(key) for name, (key, _) in SCALES.items()},
     defaults={"logit_scale": 0.25},
@@ -52,8 +52,8 @@ def converted(path, **changes):
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         **dict(SCALES.values()), "logit_scale": None, **changes,
     }  # fmt: skip
-    keys |= {f"granite.{key}": value for key, value in own.items()}
-    return write(path, keys | {"general.architecture": "granite"}, tensors), model
+    keys |= {f"toy.{key}": value for key, value in own.items()}
+    return write(path, keys | {"general.architecture": "toy"}, tensors), model
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_the_records_are_those_that_passed_the_sweep():
 
 
 def test_a_file_with_no_record_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="architecture 'granite'"):
+    with pytest.raises(ModelError, match="architecture 'toy'"):
         folder_of(converted(tmp_path / "toy.gguf", context_length=256)[0])
 
 
@@ -84,5 +84,5 @@ def test_two_stages_give_the_logits_of_the_model_that_was_converted(tmp_path, wi
 
 
 def test_a_key_that_the_record_does_not_follow_is_refused(tmp_path, with_toy):
-    with pytest.raises(ModelError, match=r"granite\.swin_norm"):
+    with pytest.raises(ModelError, match=r"toy\.swin_norm"):
         folder_of(converted(tmp_path / "toy.gguf", swin_norm=True)[0])

@@ -1,6 +1,7 @@
 """Each setting of a GGUF file is followed as llama.cpp follows it, or is refused by name."""
 
 import contextlib
+import re
 
 import gguf
 import numpy as np
@@ -122,12 +123,18 @@ def _known_keys():
 IDLE = {".vocab_size", ".pooling_type", ".rope.scaling.finetuned", ".rope.scaling.yarn_attn_factor"}
 IDLE |= {".rope.scale_linear", ".rope.dimension_sections", ".attention.layer_norm_epsilon"}
 _BETAS = {".rope.scaling.yarn_beta_fast", ".rope.scaling.yarn_beta_slow"}
+_ROPE = {key for key in _known_keys() if key.startswith(".rope.")}
+_AS_ONE_HEAD = {".attention.key_length", ".attention.value_length", ".attention.head_count_kv"}
 IDLE_IN = {
-    "gpt2": {key for key in _known_keys() if key.startswith(".rope.") or "rms" in key},
+    "gpt2": _ROPE | {".attention.layer_norm_rms_epsilon"},
     "llama3": {".rope.scaling.original_context_length", *_BETAS},
     "phi3": _BETAS,
     **{name: {".feed_forward_length"} for name in ("gpt-oss", "minimax-m2")},  # All is experts.
-    **{name: {".full_attention_interval"} for name in NAMES if "qwen35" in name},  # Beside a list.
+    # Beside a list.
+    **{name: {".full_attention_interval"} for name in NAMES if re.match("qwen3(5|n)", name)},
+    # Beside the keys that state the same for latent attention.
+    **{name: _AS_ONE_HEAD for name in NAMES if name.startswith(("deepseek2", "glm-dsa"))},
+    "nemotron_h_moe-latent": _ROPE,
 }
 
 

@@ -3,6 +3,8 @@
 from cluster.checkpoint.gguf.architectures.dense import DENSE
 from cluster.checkpoint.gguf.architectures.experts import MIXTURES
 from cluster.checkpoint.gguf.architectures.hybrid import HYBRIDS
+from cluster.checkpoint.gguf.architectures.latent import LATENT
+from cluster.checkpoint.gguf.architectures.mamba import MAMBAS
 
 # The first that fits a file is its own.
-ARCHITECTURES = [*HYBRIDS, *MIXTURES, *DENSE]
+ARCHITECTURES = [*LATENT, *HYBRIDS, *MAMBAS, *MIXTURES, *DENSE]

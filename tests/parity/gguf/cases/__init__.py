@@ -1,7 +1,9 @@
 """The sweep's models, by kind. Beside each module, the sweep lists those that have passed."""
 
+import functools
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +21,19 @@ class Case(NamedTuple):
     tensors: Callable[[dict], None] | None = None
     # Changes to the file's keys, as `edited` takes them, to make it an older converter's.
     keys: Mapping[str, object] = {}
+    older: Callable[[dict], None] | None = None  # Likewise, its arrays of floats, by name.
     is_kept: bool = False  # As a sample in `files/`, which the suite runs without llama.cpp.
+
+
+def renaming(renames):
+    """For `tensors`: Transformers does not save every type under its publisher's names."""
+
+    def rename(tensors):
+        for name in list(tensors):
+            new = functools.reduce(lambda new, pair: re.sub(*pair, new), renames.items(), name)
+            tensors[new] = tensors.pop(name)
+
+    return rename
 
 
 def kinds():
@@ -37,3 +51,11 @@ def passed(path):
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+ROUTED = {"routed_scaling_factor": 1.75, "n_shared_experts": 2, "n_group": 2, "topk_group": 1}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 0.75}
+GRANITE |= {"attention_multiplier": 0.5}
+# For `published`. The converter then reads config.json itself, and not through Transformers.
+AS_WRITTEN = {"model_type": "unknown"}
+# For samples that are kept. A type gets only those of these that it has.
+FEW = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 3) | {"n_group": 1}
+FEW |= dict.fromkeys(["intermediate_size", "shared_expert_intermediate_size"], 32)

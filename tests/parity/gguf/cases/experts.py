@@ -1,8 +1,30 @@
 """Mixtures of experts with plain attention."""
 
-from tests.parity.gguf.cases import WINDOWS, YARN, Case
+from tests.parity.gguf.cases import AS_WRITTEN, FEW, GRANITE, ROUTED, WINDOWS, YARN, Case
+
+_GLM = ROUTED | {"head_dim": 32, "num_nextn_predict_layers": 0}
+_PARTIAL = {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25}}
+_OF_GRANITE_4 = AS_WRITTEN | {"layer_types": ["attention"] * 2}
+_NO_MAMBA = GRANITE | {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
+_NO_MAMBA |= {"mamba_d_head": 16}
 
 CASES = {
+    "glm4moe": Case(
+        "glm4_moe",
+        _GLM | FEW | _PARTIAL | {"use_qk_norm": True, "attention_bias": True},
+        is_kept=True,
+    ),
+    "glm4moe-fused": Case("glm4_moe", _GLM | {"attention_bias": True}, ("--fuse-qkv",)),
+    "glm4moe-solar": Case("solar_open", {"partial_rotary_factor": 1.0}),
+    "granite": Case("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite-4": Case(
+        "granitemoehybrid",
+        _NO_MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 160},
+        published=_OF_GRANITE_4,
+    ),
+    "granitemoe": Case("granitemoe", GRANITE),
+    "granitemoe-4": Case("granitemoehybrid", _NO_MAMBA, published=_OF_GRANITE_4),
+    "granitemoe-shared": Case("granitemoeshared", GRANITE),
     "gpt-oss": Case("gpt_oss", WINDOWS | {"rope_parameters": YARN | {"truncate": False}}),
     "minimax-m2": Case("minimax_m2", {"rotary_dim": 8, "scoring_func": "sigmoid"}),
     "mixtral": Case("mixtral"),
