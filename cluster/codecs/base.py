@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
     Load = Callable[[Value], Value]  # From an offset in a lane to a vector, with each lane's.
 
+WORD = 4  # Its bytes.
+
 
 class Cpu(NamedTuple):
     """What a codec emits LLVM's IR with."""
@@ -23,7 +27,11 @@ class Cpu(NamedTuple):
     builder: IRBuilder
     vectors: Mapping[torch.dtype, VectorType]  # With float16 only if the processor converts it.
     opaque: Callable[[int], Value]  # A vector of words, whose value LLVM does not know.
-    looked_up: Callable[[list[int], Value], Value]  # Takes 16 bytes, and words of indices.
+    splat: Callable[[Value], Value]  # From an offset or an index to a vector of words.
+    # These three are described in `kernels/cpu/quantized/lookups.py`.
+    looked_up: Callable[[list[int], Value], Value]
+    repeated_byte: Callable[[Value, int], Value]
+    grid_rows: Callable[[np.ndarray, Sequence[Value]], Iterator[Value]]
 
 
 class Integers(NamedTuple):
@@ -34,7 +42,14 @@ class Integers(NamedTuple):
     unit: float = 1.0
 
 
-@dataclass(frozen=True)
+def fields_of(data: np.ndarray, bits: int, run: int) -> np.ndarray:
+    """Each `run` bytes of a row give the lowest field of every byte, then the next, and so on."""
+    runs = data.reshape(len(data), data.shape[1] // run, run)
+    planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(planes, 2).reshape(len(data), data.shape[1] * 8 // bits)
+
+
+@dataclass(frozen=True, repr=False)
 class Codec(ABC):
     """A lane is the bytes that hold `columns` columns' codes, in any order that the codec likes.
 
@@ -42,17 +57,31 @@ class Codec(ABC):
     suit a byte for each `k`.
     """
 
-    bits: ClassVar[float] = 8  # For each weight, in quarters at the finest.
+    bits: ClassVar[float] = 8  # For each weight, in eighths at the finest.
     columns: ClassVar[int] = 1  # Or 2.
+    step: ClassVar[int] = WORD  # The weights of a column that `cpu_integers` decodes at once.
     table: ClassVar[np.ndarray]  # What `decode` looks codes up in. A GPU gets a copy.
     integers: ClassVar[Integers | None] = None  # If it has them, inputs may be rounded.
     takes_a_register: ClassVar[bool] = True  # For a mask, in `cpu_floats`.
+
+    @cached_property
+    def name(self) -> str:
+        """Compiled kernels are cached by it, so it covers tables that come from another package."""
+        own = f"_{zlib.crc32(repr(astuple(self)).encode()):x}" if astuple(self) else ""
+        return type(self).__name__ + own
+
+    def __repr__(self) -> str:
+        return f"{self.name}()"
+
+    def fitting(self, depth: int) -> Codec:
+        """This codec or, if `depth` would end within its packs, one with all its integers."""
+        return self
 
     def lane_bytes(self, depth: int) -> int:
         return int(depth * self.columns * self.bits) // 8
 
     def pack(self, *columns: torch.Tensor) -> torch.Tensor:
-        """Lanes, from each of their columns' codes, which have a byte for each weight."""
+        """Lanes, from each of their columns' codes, which have a number for each weight."""
         return columns[0]
 
     def unpack(self, lanes: np.ndarray, column: np.ndarray) -> np.ndarray:
@@ -63,28 +92,34 @@ class Codec(ABC):
         """To float32. This is the reference for every kernel."""
         return self.table.take(codes)
 
-    @abstractmethod
     def cpu_floats(self, cpu: Cpu, load: Load, k: Value) -> list[Value]:
-        """A vector of float32 values for each column. `load` gives a byte of each lane."""
+        """A vector of float32 values for each column. `load` gives a byte of each lane.
+
+        A codec whose `step` is longer than a word needs only `cpu_integers`.
+        """
+        raise NotImplementedError
 
     def cpu_sums(self, cpu: Cpu, sums: list[Value]) -> list[Value]:
         """Correct the sums of two such vectors' products, where that is cheaper than each value."""
         return sums
 
-    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> list[Value]:
-        """For each column, words of four `integers` from `k` on. `load` gives aligned words."""
-        return [load(k)]
+    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
+        """Each column's words of four `integers`, for the `step` that begins at `k`.
+
+        `load` gives aligned words. A word's instructions are emitted as it is asked for.
+        """
+        yield [load(k)]
 
     # These two are written in Triton, and compiled by `gpu.jitted`.
 
-    @staticmethod
-    def gpu_bytes(lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor) -> tl.tensor:
+    def gpu_bytes(
+        self, lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor
+    ) -> tl.tensor:
         """A byte for each lane and `k`. With two columns, the first has its low half."""
         return tl.load(lanes + k, mask, 0)
 
-    @staticmethod
     @abstractmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         """The exact values of what begins at bit `SHIFT` of those bytes."""
 
 
@@ -99,6 +134,10 @@ class Nibbles(Codec):
     def unpack(self, lanes: np.ndarray, column: np.ndarray) -> np.ndarray:
         return np.where(column, lanes >> 4, lanes & 15)
 
-    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> list[Value]:
+    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
         halves = (words := load(k)), cpu.builder.lshr(words, words.type(4))
-        return [cpu.builder.and_(half, words.type(0x0F0F0F0F)) for half in halves]
+        yield [self._cpu_integers(cpu, half) for half in halves]
+
+    def _cpu_integers(self, cpu: Cpu, codes: Value) -> Value:
+        """From the low half of each byte."""
+        return cpu.builder.and_(codes, codes.type(0x0F0F0F0F))

@@ -41,8 +41,7 @@ class _Float(Codec):
 class _E4M3(_Float):
     exponent, table = 4, torch.arange(256).byte().view(torch.float8_e4m3fn).float().numpy()
 
-    @staticmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         HALF: tl.constexpr = tl.float16 == DTYPE
         sign = move(packed, 0, 0x80, 1 << 8, 0)
         bits = move(packed, 0, 0x7F, 1 << (7 if HALF else 4), sign)
@@ -54,8 +53,7 @@ class _E4M3(_Float):
 class _E5M2(_Float):
     exponent, table = 5, torch.arange(256).byte().view(torch.float8_e5m2).float().numpy()
 
-    @staticmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         return as_floats(move(packed, 0, 0xFF, 1 << 8, 0), True, DTYPE)  # A float16's top byte.
 
 
@@ -63,12 +61,11 @@ class _E2M1(Nibbles, _Float):
     exponent, table = 2, np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
     integers = Integers(24, zero=12, unit=0.5)
 
-    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> list[Value]:
+    def _cpu_integers(self, cpu: Cpu, codes: Value) -> Value:
         table = [int(value / self.integers.unit) + self.integers.zero for value in self.table]
-        return [cpu.looked_up(table, codes) for codes in super().cpu_integers(cpu, load, k)]
+        return cpu.looked_up(table, codes)
 
-    @staticmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         HALF: tl.constexpr = tl.float16 == DTYPE
         sign = move(packed, SHIFT, 0x8, 1 << 12, 0)
         bits = move(packed, SHIFT, 0x7, 1 << (9 if HALF else 6), sign)

@@ -15,8 +15,9 @@ _IN_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 def jitted(function: Callable[..., tl.tensor]) -> triton.JITFunction:
-    """A codec's file names these three only for type checkers, so that it needs no Triton."""
+    """A codec's file names these only for type checkers, so that it needs no Triton."""
     names = function.__globals__ | {"tl": tl, "move": move, "as_floats": as_floats}
+    names["plane_codes"] = plane_codes
     return triton.jit(FunctionType(function.__code__, names))
 
 
@@ -54,3 +55,19 @@ def as_floats(bits, HALF: tl.constexpr, DTYPE: tl.constexpr):
     else:  # Not through bfloat16, whose subnormals the interpreter converts wrongly.
         values = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values
+
+
+@triton.jit
+def plane_codes(CODEC: tl.constexpr, lanes, k, mask):
+    """The codes of a `Planes`."""
+    packs, inside, codes = lanes + k // CODEC.span * CODEC.pack_bytes, k % CODEC.span, 0
+    for index in tl.static_range(len(CODEC.planes)):
+        codes = codes | _plane(CODEC.planes[index], packs, inside, mask)
+    return codes
+
+
+@triton.jit
+def _plane(PLANE: tl.constexpr, packs, k, mask):
+    run, item = k // PLANE.weights * PLANE.run, k % PLANE.weights // PLANE.per
+    byte = tl.load(packs + (PLANE.start + run + item % PLANE.run), mask, 0).to(tl.int32)
+    return (byte >> item // PLANE.run * PLANE.bits & (1 << PLANE.bits) - 1) << PLANE.position

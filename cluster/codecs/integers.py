@@ -1,4 +1,4 @@
-"""Signed codes of 8 bits, and codes of 4 bits from 0 to 15."""
+"""Signed codes of 8 bits, and codes of 4 bits from 0 to 15 or from -8 to 7."""
 
 from __future__ import annotations
 
@@ -22,8 +22,7 @@ class Int8(Codec):
         words = cpu.builder.sext(load(k), cpu.vectors[torch.int32])
         return [cpu.builder.sitofp(words, cpu.vectors[torch.float32])]
 
-    @staticmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         # 0x6400 is 1024, whose lowest bit is worth 1. bfloat16 would have too few bits.
         return as_floats(move(packed, 0, 0xFF, 1, 0x6400 + 128), True, DTYPE) - (1024 + 128)
 
@@ -35,17 +34,22 @@ class Int4(Nibbles):
         """The second is the whole byte. LLVM would widen twice for a mask that it knows."""
         both = cpu.builder.zext(load(k), cpu.vectors[torch.int32])
         low = cpu.builder.and_(both, cpu.opaque(15))
-        return [cpu.builder.sitofp(words, cpu.vectors[torch.float32]) for words in (low, both)]
+        zero = self.integers.zero
+        centred = cpu.builder.sub(low, low.type(zero)), cpu.builder.sub(both, low.type(17 * zero))
+        return [cpu.builder.sitofp(words, cpu.vectors[torch.float32]) for words in centred]
 
     def cpu_sums(self, cpu: Cpu, sums: list[Value]) -> list[Value]:
         low, both = sums
         return [low, cpu.builder.fmul(cpu.builder.fsub(both, low), low.type(1 / 16))]
 
-    @staticmethod
-    def gpu_values(packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         HALF: tl.constexpr = tl.float16 == DTYPE
         bits = move(packed, SHIFT, 0xF, 1, 0x6400 if HALF else 0x4300)
-        return as_floats(bits, HALF, DTYPE) - (1024 if HALF else 128)
+        return as_floats(bits, HALF, DTYPE) - ((1024 if HALF else 128) + self.integers.zero)
 
 
-INT8, INT4 = Int8(), Int4()
+class CentredInt4(Int4):
+    table, integers = Int4.table - 8, Integers(15, zero=8)
+
+
+INT8, INT4, CENTRED_INT4 = Int8(), Int4(), CentredInt4()

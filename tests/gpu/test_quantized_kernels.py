@@ -117,6 +117,17 @@ def test_mins_and_nested_scales(name, rows):
     assert_close(out, x.double() @ piece.widened(scheme).double().T, FP16)
 
 
+@pytest.mark.parametrize("name", TYPES)
+def test_every_type_of_a_file_is_decoded_exactly(name):
+    kind, ids = TYPES[name], torch.arange(5, device=TORCH_DEVICE)
+    piece, x = kind.unpacked(random_blocks(name, 5, 512)), torch.randn(2, 512)
+    matrix, weight = matrix_of(piece, kind.scheme, FP32), piece.widened(kind.scheme)
+    assert matrix.codes.nbytes // len(matrix.codes) == kind.scheme.codec.lane_bytes(512)
+    torch.testing.assert_close(matrix.lookup(ids).cpu(), weight, rtol=0, atol=1e-6)
+    out = matrix_of(piece, kind.scheme, FP16).multiply(x.to(TORCH_DEVICE))
+    assert_close(out, x.half().double() @ weight.double().T, FP16)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("codec", "zeros"), [*((codec, False) for codec in CODECS), (INT4, True)])

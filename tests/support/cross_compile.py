@@ -34,8 +34,8 @@ def lowered_kernels():
     from cluster.kernels.cpu.layers import moe
     from cluster.kernels.cpu.quantized import matrix as quantized
     from cluster.kernels.cpu.quantized import rounded
+    from cluster.kernels.cpu.quantized.factors import NESTED
     from cluster.kernels.cpu.quantized.forms import Form
-    from cluster.kernels.cpu.quantized.nested_factors import NESTED
 
     assert simd.NAME == "NEON"
     precompile.load_kernels()

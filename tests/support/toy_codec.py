@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from cluster.checkpoint.gguf.blocks import BlockType
 from cluster.codecs.integers import Int8
-from cluster.quantization import Scheme
+from cluster.quantization import BlockType, Scheme
 
 tl = None  # The kernels supply it.
 
@@ -48,7 +47,7 @@ class Grid(Int8):
         def byte_at(at):
             return _byte(cpu, load(cpu.builder.and_(at, at.type(-4))), at)
 
-        return [self._four(cpu, byte_at, k)]
+        yield [self._four(cpu, byte_at, k)]
 
     def _four(self, cpu, byte_at, k):
         builder, words, number = cpu.builder, cpu.vectors[torch.int32], k.type
@@ -68,8 +67,7 @@ class Grid(Int8):
             found = builder.insert_element(found, builder.load(place), lane)
         return found
 
-    @staticmethod
-    def gpu_bytes(lanes, k, mask, table):
+    def gpu_bytes(self, lanes, k, mask, table):
         start = lanes + k // 128 * 36
         row = tl.load(start + k % 128 // 4, mask, 0).to(tl.int32)
         sign = tl.load(start + 32 + k % 128 // 32, mask, 0) >> k % 32 // 4 & 1

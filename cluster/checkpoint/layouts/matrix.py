@@ -4,14 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from cluster.checkpoint.joined import Slice
-from cluster.checkpoint.weights import Weights, rows_in_a_piece
+from cluster.checkpoint.weights import ROW_MULTIPLE, Weights, rows_in_a_piece
 from cluster.errors import ModelError
-from cluster.quantization import BLOCK, QuantizedWeight, Scheme
+from cluster.quantization import BLOCK, Coding, Piece, QuantizedWeight, Scheme
 
 SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 
@@ -30,7 +31,7 @@ class Packed(NamedTuple):
 
     shape: tuple[int, int]  # [columns, depth]
     scheme: Scheme
-    pieces: Iterator[tuple[QuantizedWeight, int, int]]
+    pieces: Iterator[tuple[Piece, int, int]]
     # The input index for each position along the depth. One past the last means zero padding.
     inputs: torch.Tensor | None = None
 
@@ -163,11 +164,12 @@ class StoredMatrix(Matrix):
 
 
 def scheme_of_part(scheme: Scheme, depth: int, width: int) -> Scheme:
-    """The scheme for equal parts of the depth, which need not begin at a group boundary."""
+    """The scheme for equal parts of the depth, which may begin within a group or a pack."""
     if width == depth:
         return scheme
-    if scheme.is_nested and width % BLOCK:
-        scheme = scheme._replace(scale_dtype=torch.float32)
+    codec = scheme.codec.fitting(width)
+    if codec != scheme.codec or (scheme.is_nested and width % BLOCK):
+        scheme = scheme._replace(codec=codec, scale_dtype=torch.float32, coding=Coding.PLAIN)
     return scheme._replace(group=width if scheme.group >= depth else math.gcd(scheme.group, width))
 
 
@@ -183,7 +185,15 @@ def side_by_side(name: str, matrices: Sequence[Packed]) -> Packed:
 
     if any(signature(other) != signature(first) for other in others):
         raise ModelError(f"the matrices that make up {name} are not quantized alike")
-    pieces = [piece for packed in matrices for piece, _, _ in packed.pieces]
-    fields = [None if f[0] is None else torch.cat(f) for f in zip(*pieces, strict=True)]
-    whole = QuantizedWeight._make(fields)
-    return first._replace(shape=(len(whole.codes), first.shape[1]), pieces=iter([(whole, 0, 0)]))
+    *starts, columns = accumulate((packed.shape[0] for packed in matrices), initial=0)
+
+    def pieces() -> Iterator[tuple[Piece, int, int]]:
+        if not any(start % ROW_MULTIPLE for start in starts):
+            for start, packed in zip(starts, matrices, strict=True):
+                yield from ((piece, start + at, depth) for piece, at, depth in packed.pieces)
+            return
+        own = [piece.unpacked() for packed in matrices for piece, _, _ in packed.pieces]
+        fields = [None if f[0] is None else torch.cat(f) for f in zip(*own, strict=True)]
+        yield QuantizedWeight._make(fields), 0, 0
+
+    return first._replace(shape=(columns, first.shape[1]), pieces=pieces())

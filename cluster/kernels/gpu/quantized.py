@@ -12,7 +12,7 @@ from cluster.codecs.gpu import jitted
 from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.matmul import Joinable
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.quantization import BLOCK, Coding, Piece, Scheme
 
 _MIN_SPAN = 16  # The smallest depth of a tensor-core matmul.
 _MIN_SPLIT = 256  # A shorter split of the depth would move more partial sums than weights.
@@ -50,7 +50,17 @@ class Form:
         if not scheme:
             return
         codec, self.group, self.has_mins = scheme.codec, scheme.group, scheme.has_mins
-        self.fetch, self.values = jitted(codec.gpu_bytes), jitted(codec.gpu_values)
+        self.codec, self.fetch, self.values = (
+            codec,
+            jitted(codec.gpu_bytes),
+            jitted(codec.gpu_values),
+        )
+        self.block_rows = scheme.scale_count(BLOCK)  # Of nested scales.
+        self.has_nibbles, self.is_odd = (
+            scheme.coding.has_nibbles,
+            scheme.coding == Coding.ODD_NIBBLES,
+        )
+        self.is_e8m0 = scheme.coding == Coding.E8M0
         # A lane has `pack` columns, in `size` bytes for each `per` of the depth.
         self.pack = codec.columns
         self.size, self.per = (codec.columns * codec.bits / 8).as_integer_ratio()
@@ -104,8 +114,9 @@ class DeviceQuantizedMatrix(Joinable):
         """Matrices of one form can be joined. One that ends within a byte can join no other."""
         return self if self.columns % self._pack else (self.depth, self.dtype, self.scheme)
 
-    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
+    def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
+        piece = piece.unpacked()
         codes, codec = piece.codes, self.scheme.codec
         if padding := -len(codes) % self._pack:
             codes = torch.nn.functional.pad(codes, (0, 0, 0, padding))

@@ -13,26 +13,38 @@ _BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
-def _factor(factors, k, column, stride, present, GROUP: tl.constexpr):
+def _factor(factors, k, column, stride, present, FORM: tl.constexpr):
     """The scale, zero point or min of these columns at depth `k`, or 0 where there is none."""
     if factors.dtype.element_ty == tl.int8:
-        block = factors + (k // _BLOCK * (2 + _BLOCK // GROUP)).to(tl.int64) * stride + column
+        block = factors + (k // _BLOCK * FORM.block_rows).to(tl.int64) * stride + column
         low = tl.load(block, present, 0).to(tl.int32) & 0xFF
         high = tl.load(block + stride, present, 0).to(tl.int32) & 0xFF
         outer = (low | high << 8).to(tl.uint16).to(tl.float16, bitcast=True)
-        inner = tl.load(block + (2 + k % _BLOCK // GROUP) * stride, present, 0)
+        group = k % _BLOCK // FORM.group
+        if FORM.has_nibbles:
+            inner = tl.load(block + (2 + group // 2) * stride, present, 0) >> group % 2 * 4 & 15
+            if FORM.is_odd:
+                inner = 2 * inner + 1
+        else:
+            inner = tl.load(block + (2 + group) * stride, present, 0)
         value = outer.to(tl.float32) * inner.to(tl.float32)
     else:
-        at = (k // GROUP).to(tl.int64) * stride + column
-        value = tl.load(factors + at, present, 0.0).to(tl.float32)
+        held = tl.load(factors + (k // FORM.group).to(tl.int64) * stride + column, present, 0)
+        if factors.dtype.element_ty != tl.uint8:
+            value = held.to(tl.float32)
+        elif FORM.is_e8m0:
+            value = tl.maximum(held.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        else:
+            half = ((held & 0x7F).to(tl.uint16) << 7).to(tl.float16, bitcast=True)
+            value = tl.where(held == 0x7F, 0.0, half.to(tl.float32) * 256)
     return value
 
 
 @triton.jit
 def _add_span(sums, values, x, scales, zeros, k, column, stride, present, FORM: tl.constexpr):
     """`sums + weights @ x`. `k` is the depth of the whole span's factors, or of each code's."""
-    scale = _factor(scales, k, column, stride, present, FORM.group)
-    zero = None if zeros is None else _factor(zeros, k, column, stride, present, FORM.group)
+    scale = _factor(scales, k, column, stride, present, FORM)
+    zero = None if zeros is None else _factor(zeros, k, column, stride, present, FORM)
     if FORM.scales_sums:
         unscaled = tl.dot(values, x, input_precision="ieee")
         if zeros is not None:
@@ -94,14 +106,15 @@ def tile_sums(
             start = step * FORM.step + part * FORM.span
             k = start + tl.arange(0, FORM.span)
             inputs = tl.load(x + k[:, None], (k < depth)[:, None] & in_batch, 0.0).to(INPUTS)
-            packed = FORM.fetch(codes, k[None, :], (k < depth)[None, :] & (column < columns), table)
+            wanted = (k < depth)[None, :] & (column < columns)
+            packed = FORM.fetch(FORM.codec, codes, k[None, :], wanted, table)
             at = start if FORM.group % FORM.span == 0 else k[None, :]
             inside = at < depth
             present = inside & (column < columns)
-            low = FORM.values(packed, 0, DTYPE).to(DTYPE)
+            low = FORM.values(FORM.codec, packed, 0, DTYPE).to(DTYPE)
             even = _add_span(even, low, inputs, scales, zeros, at, column, stride, present, FORM)
             if FORM.pack == 2:
-                high = FORM.values(packed, 4, DTYPE).to(DTYPE)
+                high = FORM.values(FORM.codec, packed, 4, DTYPE).to(DTYPE)
                 present = inside & (column + 1 < columns)
                 odd = _add_span(
                     odd, high, inputs, scales, zeros, at, column + 1, stride, present, FORM
@@ -187,13 +200,15 @@ def widen_columns(
     column = first + index if ids is None else tl.load(ids + index, index < count, 0).to(tl.int64)
     exists = (column >= 0) & (column < columns)
     codes += column // FORM.pack * (depth * FORM.size // FORM.per)
-    packed = FORM.fetch(codes, k, exists & (k < depth), table)
+    packed = FORM.fetch(FORM.codec, codes, k, exists & (k < depth), table)
     if FORM.pack == 2:
         packed = tl.where(column % 2 == 0, packed, packed >> 4)
     at = start if FORM.group % STEP == 0 else k
     present = exists & (at < depth)
-    scale = _factor(scales, at, column, stride, present, FORM.group)
+    scale = _factor(scales, at, column, stride, present, FORM)
     scale = tl.where(present, scale, float("nan"))
-    zero = None if zeros is None else _factor(zeros, at, column, stride, present, FORM.group)
-    weights = _dequantized(FORM.values(packed, 0, tl.float16), scale, zero, FORM.has_mins)
+    zero = None if zeros is None else _factor(zeros, at, column, stride, present, FORM)
+    weights = _dequantized(
+        FORM.values(FORM.codec, packed, 0, tl.float16), scale, zero, FORM.has_mins
+    )
     tl.store(out + index * depth + k, weights, (index < count) & (k < depth))

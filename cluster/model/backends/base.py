@@ -12,14 +12,14 @@ from cluster.cache_spec import CacheSpec
 from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.kernels.pages import Pages, Tables
 from cluster.messages import AttentionShape, BatchLayout, Chunk, Sample, Sampling
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.quantization import Piece, Scheme
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 Array = np.ndarray | torch.Tensor  # A step may return either, and must accept both.
 Layout = BatchLayout | DeviceLayout  # Each backend's attention reads its own.
 Boundary = Mapping[str, Array]  # The tensors between two ranges.
 _Array = TypeVar("_Array", bound=Array, covariant=True)
-_Piece = TypeVar("_Piece", torch.Tensor, QuantizedWeight, contravariant=True)
+_Piece = TypeVar("_Piece", torch.Tensor, Piece, contravariant=True)
 
 
 class Inputs(NamedTuple):
@@ -83,7 +83,7 @@ class Matrix(Protocol[_Piece]):
 class Reordered(NamedTuple):
     """A matrix whose groups are contiguous only after its input is permuted (act-order)."""
 
-    matrix: Matrix[QuantizedWeight]
+    matrix: Matrix[Piece]
     inputs: torch.Tensor
 
     @property
@@ -94,7 +94,7 @@ class Reordered(NamedTuple):
         return self.matrix.lookup(ids)[..., self.inputs.argsort()]
 
 
-Weight = Matrix[torch.Tensor] | Matrix[QuantizedWeight] | Reordered
+Weight = Matrix[torch.Tensor] | Matrix[Piece] | Reordered
 
 
 class Experts(Protocol):
@@ -145,9 +145,7 @@ class Backend(Protocol):
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix[torch.Tensor]: ...
 
-    def quantized_matrix(
-        self, columns: int, depth: int, scheme: Scheme
-    ) -> Matrix[QuantizedWeight]: ...
+    def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> Matrix[Piece]: ...
 
     def parameter(self, stored: torch.Tensor) -> torch.Tensor:
         """Convert a parameter that is not a matrix to the activations' device and dtype."""

@@ -53,9 +53,9 @@ def oracle_greedy(path, prompt, count):
     return tokens[len(prompt) :]
 
 
-def random_blocks(name, rows, depth):
+def random_blocks(name, rows, depth, seed=0):
     """Any bytes, but for those of the floats, which are of a usual size."""
-    draw, kind = np.random.default_rng(0), TYPES[name]
+    draw, kind = np.random.default_rng(seed), TYPES[name]
     fields = []
     for size in kind.sizes:
         shape = rows, depth // kind.weights, size
@@ -64,6 +64,10 @@ def random_blocks(name, rows, depth):
             fields.append(halves.view(np.uint8))
         else:
             fields.append(draw.integers(*((120, 128) if size == 1 else (256,)), size=shape))
+    if name == "NVFP4":
+        fields[0] &= 0x1F
+    if name == "IQ1_M":  # The top of its float16.
+        fields[-1][..., -1] = fields[-1][..., -1] & 0x8F | 0x10
     return np.concatenate(fields, 2).astype(np.uint8).reshape(rows, -1)
 
 

@@ -1,43 +1,164 @@
 """Each of ggml's types against the `gguf` package, and then in the CPU's kernels."""
 
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from llvmlite import binding, ir
+from numba.core import cgutils
 
-from cluster.checkpoint.gguf.blocks import TYPES
+from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
+from cluster.checkpoint.layouts.matrix import scheme_of_part
+from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.memory import Arena
+from cluster.kernels.cpu.base.tile import INT64, PANEL
 from cluster.kernels.cpu.dense import matmul
-from cluster.kernels.cpu.quantized import rounded
+from cluster.kernels.cpu.quantized import factors, integer_tile, rounded
+from cluster.kernels.cpu.quantized.forms import Codes, Form
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
+from cluster.kernels.cpu.quantized.repack import moves_of
+from cluster.quantization import Blocks
 from tests.parity.gguf.samples import random_blocks
 from tests.parity.quantized.test_activations import as_rounded
 
+SLOW = pytest.mark.slow
 
+
+def any_blocks(name, rows, depth):
+    """Random bytes, and their weights. Some scales are infinite or NaN."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind := gguf.GGMLQuantizationType[name]]
+    data = np.random.default_rng(0).integers(256, size=(rows, depth // weights * size), dtype="u1")
+    if name == "MXFP4":
+        data[:, ::size] = data[:, ::size].clip(max=254)  # No float32 holds the last scale.
+    with np.errstate(all="ignore"):
+        return data, gguf.dequantize(data, kind)
+
+
+def assert_same_where_finite(ours, right):
+    is_finite = np.isfinite(right)
+    assert is_finite.mean() > 0.9 and np.array_equal(ours[is_finite], right[is_finite])
+
+
+def test_every_type_that_the_gguf_package_decodes_is_held_in_about_its_own_size():
+    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16"} == {*TYPES, *FLOATS}
+    for name, kind in TYPES.items():
+        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        held = QuantizedMatrix(64, 768, kind.scheme, Arena()).nbytes
+        assert held == 64 * kind.scheme.column_bytes(768) <= 1.1 * 64 * 768 / weights * size, name
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", TYPES)
 def test_any_bytes_give_the_weights_that_the_gguf_package_gives(name):
-    rows = random_blocks(name, 40, 768)
-    right = gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
-    assert np.array_equal(TYPES[name].unpacked(rows).widened(TYPES[name].scheme).numpy(), right)
+    kind, (data, right) = TYPES[name], any_blocks(name, 107, 768)
+    assert_same_where_finite(kind.unpacked(data).widened(kind.scheme).numpy(), right)
+    assert name == "TQ1_0" or moves_of(kind, 4)
+    for passes, piece_of in (None, Blocks), (np.ones(1), Blocks), (None, type(kind).unpacked):
+        matrix = QuantizedMatrix(107, 768, kind.scheme, Arena(), passes)
+        matrix.write(piece_of(kind, data[64:]), 64)
+        matrix.write(piece_of(kind, data[:64]))
+        assert_same_where_finite(matrix.rows(np.arange(107)), right)
 
 
-# One of each form of the kernels.
-@pytest.mark.parametrize("name", ["Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.parametrize("rounds", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_products_and_lookups(name, rounds):
+@pytest.mark.parametrize("name", TYPES)
+def test_a_cut_anywhere_keeps_the_weights(name):
+    kind = TYPES[name]
+    whole = kind.unpacked(random_blocks(name, 3, 768))
+    for width in 384, 256, 192, 96, 48, 12:
+        part, cut = scheme_of_part(kind.scheme, 768, width), slice(width, 2 * width)
+        matrix = QuantizedMatrix(3, width, part, Arena())
+        matrix.write(whole.narrowed(kind.scheme, cut, part))
+        assert matrix.lookup(torch.arange(3)).equal(whole.widened(kind.scheme)[:, cut])
+        assert matrix.nbytes == PANEL * part.column_bytes(width)
+
+
+def decoded_by_the_processor(matrix, scheme):
+    """A panel's integers and scales, as tiles read them. It compiles sooner than a product."""
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [INT64] * 2), "decode")
+    builder, depth, kind = (
+        ir.IRBuilder(function.append_basic_block()),
+        matrix.depth,
+        factors.kind_of(scheme),
+    )
+    lines, scales = INT64(matrix._lines.data_ptr()), INT64(matrix._scales.address)
+    at = tile.Tile(builder, 1, 1, tile.Operands(*[INT64(depth)] * 8)._replace(lines=lines))
+    codes = Codes(Form(scheme.codec, kind), at, INT64(scheme.group))
+
+    def store(vectors, address):
+        for index, vector in enumerate(vectors):
+            place = tile.pointer(builder, address, vector.type, 4 * simd.LANES * index)
+            builder.store(vector, place, align=1)
+
+    with cgutils.for_range_slice(builder, INT64(0), INT64(depth), INT64(32)) as (k, _):
+        words = [half for halves in codes.words(k, 0) for half in halves]
+        store(words, at.stepped(function.args[0], k, PANEL))
+    with cgutils.for_range(builder, INT64(scheme.groups(depth))) as loop:
+        own = factors.load_factors(builder, kind, scales, loop.index)
+        store(own, at.stepped(function.args[1], loop.index, 4 * PANEL))
+    builder.ret_void()
+    target = binding.Target.from_default_triple().create_target_machine(features=simd.FEATURES)
+    with binding.create_mcjit_compiler(binding.parse_assembly(str(function.module)), target) as jit:
+        jit.finalize_object()
+        integers = np.zeros((depth // 4, PANEL, 4), "u1" if scheme.codec.integers.largest else "i1")
+        floats = np.zeros((scheme.groups(depth), PANEL), np.float32)
+        call = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2)(jit.get_function_address("decode"))
+        call(integers.ctypes.data, floats.ctypes.data)
+    return integers.transpose(1, 0, 2).reshape(PANEL, depth), floats.T
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", TYPES)
+def test_the_processor_decodes_every_code_and_scale(name, monkeypatch):
+    monkeypatch.setattr(integer_tile, "supports", lambda *_: True)  # So lanes are in words.
+    scheme, depth = TYPES[name].scheme, 8192
+    piece = TYPES[name].unpacked(any_blocks(name, PANEL, depth)[0])
+    (matrix := QuantizedMatrix(PANEL, depth, scheme, Arena())).write(piece)
+    (integers, scales), own = decoded_by_the_processor(matrix, scheme), scheme.codec.integers
+    assert integers.max() <= (own.largest or 127)
+    values = (integers.astype(np.float32) - own.zero) * own.unit
+    assert np.array_equal(values, scheme.codec.decode(piece.codes.numpy()))
+    assert np.array_equal(scales, scheme.by_group(piece.scales).numpy(), equal_nan=True)
+
+
+QUICK = "Q4_K", "Q6_K", "IQ2_XXS"  # Each type compiles a kernel.
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else SLOW) for n in TYPES])
+@pytest.mark.parametrize(
+    "way", ["exact", *(pytest.param(w, marks=SLOW) for w in ("floats", "rounded"))]
+)
+def test_products(name, way, monkeypatch):
     torch.manual_seed(0)
-    scheme, columns, depth = TYPES[name].scheme, 161, 512
-    piece = TYPES[name].unpacked(random_blocks(name, columns, depth))
+    if way == "floats":
+        monkeypatch.setattr(integer_tile, "supports", lambda *_: False)
+    scheme, columns, depth, rounds = TYPES[name].scheme, 161, 512, way == "rounded"
+    piece = Blocks(TYPES[name], random_blocks(name, columns, depth))
     matrix = QuantizedMatrix(
         columns, depth, scheme, Arena(), np.ones(1, np.int64) if rounds else None
     )
     matrix.write(piece)
-    weight, ids = piece.widened(scheme).double(), np.array([0, 17, 160])
-    assert np.allclose(matrix.rows(ids), weight[ids], rtol=1e-6, atol=1e-7)
-    planned = matmul.padded(columns) * scheme.column_bytes(depth)
-    assert matrix.nbytes == pytest.approx(planned, rel=0.02)
+    weight, record = piece.widened(scheme).double(), matrix.record(None)
     for count in 1, 2, 3, 7, 8, 13, 97:
         x = torch.randn(count, depth)
         inputs = as_rounded(x) if rounds and rounded.supports(scheme, depth) else x.double()
-        ours = matmul.linear(x, matrix.record(None), columns, 1)
+        ours = matmul.linear(x, record, columns, 1)
         assert (ours - inputs @ weight.T).abs().max() <= 4e-6 * depth**0.5 * weight.abs().max()
+        assert ours[-1:].equal(matmul.linear(x[-1:], record, columns, 1))
+
+
+@SLOW
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's features")
+@pytest.mark.parametrize("features", ["+sse2", "+avx,+avx2,+fma,+f16c", "+avx512f,+avx512bw"])
+def test_the_same_on_older_processors(features):
+    if not set(features.split(",")) <= set(simd.FEATURES.split(",")):
+        pytest.skip("this processor is older")
+    older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    tests = "any_bytes or processor_decodes or exact-Q6_K"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", tests]
+    subprocess.run(command, env=os.environ | older, check=True)

@@ -70,10 +70,10 @@ def test_a_file_that_is_cut_anywhere_says_so(tmp_path):
         assert "is not a GGUF file" in refusal(path)
 
 
-@pytest.mark.parametrize(("number", "words"), [(20, "type IQ4_NL"), (211, "ggml type 211")])
+@pytest.mark.parametrize(("number", "words"), [(26, "type I32"), (211, "ggml type 211")])
 def test_another_type_is_refused_by_name(tmp_path, number, words):
-    data, name = bytearray(WHOLE.read_bytes()), b"blk.0.attn_q.weight"
-    struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 2 * 8, number)
+    data, name = bytearray(WHOLE.read_bytes()), b"blk.0.attn_q_norm.weight"
+    struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 8, number)
     (path := tmp_path / "other.gguf").write_bytes(data)
     assert words in refusal(path)
 

@@ -1,5 +1,8 @@
 """Whole models, from files that `llama-quantize` made."""
 
+import itertools
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -8,7 +11,15 @@ from transformers import AutoTokenizer
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.source import ModelSource
 from serving.core.text.loading import load_tokenizer
-from tests.parity.gguf.samples import LOSSLESS, NAMES, assert_as_transformers, sample, two_stages
+from tests.parity.gguf.edited import keys_of, write
+from tests.parity.gguf.samples import (
+    LOSSLESS,
+    NAMES,
+    assert_as_transformers,
+    random_blocks,
+    sample,
+    two_stages,
+)
 from tests.parity.quantized.sizes import assert_planned_bytes
 from tests.support.in_process import PROMPTS, Chain, stage_of, steps_of
 
@@ -17,9 +28,35 @@ READ_WHOLE = "dense", "lfm2", "qwen35moe"
 QUICK = "dense", "experts", "gpt-oss"
 
 
-def test_the_samples_have_every_type():
+def test_the_samples_have_every_type_of_the_usual_mixes():
     readers = [gguf.GGUFReader(sample(name)) for name in NAMES]
-    assert {t.tensor_type.name for r in readers for t in r.tensors} == {*TYPES, *FLOATS}
+    usual = {name for name in TYPES if name.startswith(("Q", "MX"))}
+    assert {t.tensor_type.name for r in readers for t in r.tensors} >= {*usual, *FLOATS}
+
+
+@pytest.mark.slow
+def test_a_mix_of_all_types_gives_what_the_same_weights_give_as_floats(tmp_path):
+    names, used = itertools.cycle(reversed(TYPES)), set()
+    for model in "dense", "experts":
+        packed, wide, name = [], [], ""
+        for seed, tensor in enumerate(gguf.GGUFReader(sample(model)).tensors):
+            own = same = tensor
+            if tensor.tensor_type.name in TYPES and not tensor.shape[0] % 256:
+                name = name if "up_exps" in tensor.name else next(names)  # As the gate's.
+                (depth, *rest), kind = map(int, tensor.shape), gguf.GGMLQuantizationType[name]
+                blocks = random_blocks(name, math.prod(rest), depth, seed).reshape(*rest[::-1], -1)
+                own = tensor._replace(data=blocks, tensor_type=kind)
+                same = own._replace(data=gguf.dequantize(blocks, kind), tensor_type=kind.F32)
+                used.add(name)
+            packed.append(own)
+            wide.append(same)
+        path = write(tmp_path / f"{model}.gguf", keys_of(model), packed)
+        plain = two_stages(write(tmp_path / f"{model}-floats.gguf", keys_of(model), wide))
+        chain = two_stages(path)
+        for ours, right in zip(chain.greedy(PROMPTS, 3), plain.greedy(PROMPTS, 3), strict=True):
+            assert np.abs(ours[1] - right[1]).max() < 1e-3 * np.ptp(right[1])
+        assert_planned_bytes(str(path), chain)
+    assert used == set(TYPES)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +74,7 @@ def test_two_stages_give_what_transformers_gives(name):
         assert steps_of(*chain.stages) == {"FusedStep"}
         assert_planned_bytes(str(sample(name)), chain)
         held = sum(stage.weight_bytes for stage in chain.stages)
-        assert held < 1.45 * sample(name).stat().st_size  # Both stages hold a tied embedding.
+        assert held < 1.2 * sample(name).stat().st_size  # Both stages hold a tied embedding.
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 def supports(scheme: Scheme, depth: int) -> bool:
     own, fits = scheme.codec.integers, not (scheme.group % LANES or depth % LANES)
-    is_whole = own is not None and (own.zero, own.unit) == (0, 1)
+    is_whole = own is not None and (own.unit == 1 or scheme.codec.step > INTERLEAVED)
     return fits and is_whole and "+avx512vnni" in simd.FEATURES
 
 
@@ -66,7 +66,7 @@ def split_run(values: CPointer, first: int, last: int, digits: CPointer, stats: 
 
 def _emit(name: str, at: Tile, *extra: Value) -> None:
     """The tile's `x` points at the digits from `split_run`, not at floats."""
-    builder, runs = at.builder, Runs(FORMS[name], at, *extra)
+    builder, runs = at.builder, Runs(FORMS[name], at, False, *extra)
     sums = {cell: [cgutils.alloca_once(builder, WORDS) for _ in range(_DIGITS)] for cell in at.sums}
 
     def add_lines(index: Value) -> None:
@@ -94,8 +94,9 @@ def _emit(name: str, at: Tile, *extra: Value) -> None:
             high, low = (builder.sitofp(part, FLOATS) for part in (high, low))
             whole = simd.emit_multiply_add(builder, high, FLOATS(2.0**16), low)
             builder.store(builder.fmul(whole, runs.stat(cell[0], UNIT)), at.sums[cell])
-        if runs.is_signed:
-            runs.subtract_zeros([[FLOATS(float(INT8_OFFSET))] * 2] * at.panels)
+        assert runs.form.codec.integers
+        if zero := INT8_OFFSET if runs.is_signed else runs.form.codec.integers.zero:
+            runs.subtract_zeros([[FLOATS(float(zero))] * 2] * at.panels)
 
 
 integer_tile = tile.tiles(_emit, tile.shapes_within(MAX_PANELS))

@@ -1,23 +1,22 @@
 """Quantized weights, packed into panels with their scales and zero points beside them."""
 
-from functools import cache
-
 import numpy as np
 import torch
 from numba.core.ccallback import CFunc
 from numba.types import CPointer
 
-from cluster.kernels.cpu.base import simd, tile
-from cluster.kernels.cpu.base.jit import helper
+from cluster.kernels.cpu.base import simd
+from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.routine import compile_routine
 from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at
 from cluster.kernels.cpu.base.tile import PANEL, RUN, TILE_ROWS
-from cluster.kernels.cpu.dense.matmul import PackedMatrix, Panels, padded
+from cluster.kernels.cpu.dense.matmul import Panels, padded
 from cluster.kernels.cpu.quantized import integer_tile, quantized_tile, rounded
+from cluster.kernels.cpu.quantized.factors import FLOAT32, Factors
 from cluster.kernels.cpu.quantized.forms import INTERLEAVED, STATS, TOTAL, Form
-from cluster.kernels.cpu.quantized.nested_factors import NestedFactors
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.kernels.cpu.quantized.repack import moves_of, repack
+from cluster.quantization import BLOCK, Blocks, Piece, QuantizedWeight, Scheme
 
 _ROW_BLOCK = 8 * TILE_ROWS
 
@@ -35,36 +34,40 @@ class QuantizedMatrix(Panels):
         self._passes = passes if rounded.supports(scheme, depth) else None
         self.columns, self.depth, self._scheme = columns, depth, scheme
         self._in_integers = self._passes is not None or integer_tile.supports(scheme, depth)
-        word, codec = INTERLEAVED if self._in_integers else 1, scheme.codec
+        codec = scheme.codec
+        word = INTERLEAVED if self._in_integers or codec.step > INTERLEAVED else 1
         panels, lanes = padded(columns) // PANEL, PANEL // codec.columns
         shape = panels, codec.lane_bytes(depth) // word, lanes, word
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))
-        groups = scheme.groups(depth)
-
-        def factors() -> NestedFactors | PackedMatrix:
-            if scheme.is_nested:
-                return NestedFactors(columns, depth, scheme.group, arena)
-            return PackedMatrix(columns, groups, scheme.scale_dtype, arena)
-
-        self._scales, self._mins = factors(), factors() if scheme.has_mins else None
-        self._zeros = (
-            PackedMatrix(columns, groups, torch.float16, arena) if scheme.has_zeros else None
-        )
+        self._scales = Factors(columns, depth, scheme, arena)
+        self._mins = Factors(columns, depth, scheme, arena) if scheme.has_mins else None
+        halves = Scheme(codec, scheme.group, torch.float16)
+        self._zeros = Factors(columns, depth, halves, arena) if scheme.has_zeros else None
         self._gains = None
         if scheme.has_gains:
             self._gains = torch.from_numpy(arena.zeros((padded(columns),), np.float32))
         parts = self._lines, self._scales, self._mins, self._zeros, self._gains
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
 
-    def write(self, piece: QuantizedWeight, column: int = 0, depth: int = 0) -> None:
-        codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
+    def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
+        if isinstance(piece, Blocks) and (moves := moves_of(piece.kind, self._lines.shape[-1])):
+            (kind, rows), size = piece, sum(piece.kind.sizes)
+            fits = column + len(rows) <= self.columns and not depth and kind.scheme == self._scheme
+            assert fits and rows.shape[1] * kind.weights == self.depth * size
+            held = self._lines.numpy(), *(f.memory for f in (self._scales, self._mins) if f)
+            repack(moves, rows, size, [array[column // PANEL :] for array in held])
+        else:
+            self._pack(piece.unpacked(), column, depth)
+
+    def _pack(self, piece: QuantizedWeight, column: int, depth: int) -> None:
         codec, (*_, lanes, word) = self._scheme.codec, self._lines.shape
+        codes = torch.nn.functional.pad(piece.codes, (0, 0, 0, -len(piece.codes) % PANEL))
         packed = codec.pack(*codes.unflatten(0, (-1, codec.columns, lanes)).unbind(1))
         lines = packed.unflatten(2, (-1, word)).transpose(1, 2)
         rest = self._lines[column // PANEL :, codec.lane_bytes(depth) // word :]
         rest[: len(lines), : lines.shape[1]] = lines
-        held = self._scales, self._zeros, self._mins
-        for own, factors in zip(held, (piece.scales, piece.zeros, piece.mins), strict=True):
+        parts = self._scales, self._zeros, self._mins
+        for own, factors in zip(parts, (piece.scales, piece.zeros, piece.mins), strict=True):
             if own and factors is not None:
                 own.write(factors, column, depth // self._scheme.group)
         if self._gains is not None and piece.gains is not None:
@@ -77,7 +80,7 @@ class QuantizedMatrix(Panels):
         lanes = lines[panel, :, lane].reshape(len(ids), words * word)
         values = scheme.codec.decode(scheme.codec.unpack(lanes, column[:, None]))
 
-        def spread(factors: NestedFactors | PackedMatrix) -> np.ndarray:
+        def spread(factors: Factors) -> np.ndarray:
             return factors.rows(ids).repeat(scheme.group, axis=1)[:, : self.depth]
 
         if self._zeros:
@@ -90,7 +93,9 @@ class QuantizedMatrix(Panels):
     def fields(self) -> dict[str, int | None]:
         scheme, passes, offsets = self._scheme, self._passes, self._zeros or self._mins
         form = Form(scheme.codec, self._scales.kind, scheme.has_zeros, scheme.has_mins)
-        if passes is None and not (scheme.is_nested or scheme.has_mins):
+        if passes is not None and scheme.group in (16, BLOCK):
+            form = form._replace(group=scheme.group)
+        if passes is None and scheme.scale_dtype.is_floating_point and not scheme.has_mins:
             form = form._replace(scale_kind=None)
         own = routine(form, self._in_integers) if passes is None else rounded.routine(form)
         return {
@@ -136,7 +141,7 @@ def _compute_stats(
                 run += STATS
 
 
-@cache
+@compiled_once
 def routine(form: Form, in_integers: bool) -> CFunc:
     name, (line, per), (known_line, zero_line) = form.register(), form.line_bytes, form.factor_bytes
     max_panels = (integer_tile if in_integers else quantized_tile).MAX_PANELS
@@ -148,7 +153,7 @@ def routine(form: Form, in_integers: bool) -> CFunc:
         out_step: int,
     ) -> int:  # fmt: skip
         depth, groups = matrix.depth, -(-matrix.depth // matrix.group)
-        scale_line = known_line or PANEL * (4 if matrix.scale_kind == tile.FLOAT32 else 2)
+        scale_line = known_line or PANEL * (4 if matrix.scale_kind == FLOAT32 else 2)
         blocks = -(-rows // _ROW_BLOCK)
         for block in range(blocks):
             top = rows * block // blocks

@@ -17,7 +17,7 @@ MAX_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 
 
 
 def _emit(name: str, at: Tile, *extra: Value) -> None:
-    codes, builder = Runs(FORMS[name], at, *extra), at.builder
+    codes, builder = Runs(FORMS[name], at, True, *extra), at.builder
     with codes.runs() as (first, last):
         at.clear()
         at.add_lines(first, last, codes.floats, codes.prefetch_ahead, codes.in_a_cache_line)

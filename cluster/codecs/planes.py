@@ -1,0 +1,183 @@
+"""Codes of any width, split into planes of 8, 4, 2 and 1 bits, so that none straddles a byte."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from cluster.codecs.base import WORD, Codec, Cpu, Integers, fields_of
+from cluster.codecs.integers import INT8
+
+if TYPE_CHECKING:
+    from cluster.codecs.base import Load, Value
+    from cluster.codecs.gpu import as_floats, move, plane_codes, tl
+
+STEP = 32  # The weights that a CPU decodes at once.
+_MOST_UNSIGNED = 128  # AVX2's products of larger bytes would saturate.
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Some bits of every `per`th code. They are ordered as `fields_of` reads them."""
+
+    position: int  # Of its lowest bit, in a code.
+    bits: int
+    per: int
+    start: int = 0  # In a pack.
+
+    @property
+    def run(self) -> int:
+        return max(WORD, STEP // self.per * self.bits // 8)
+
+    @property
+    def weights(self) -> int:
+        """In a run."""
+        return self.run * 8 // self.bits * self.per
+
+
+def planes_of(bits: int, per: int) -> list[Plane]:
+    return [Plane(bits & -2 * width, width, per) for width in (8, 4, 2, 1) if bits & width]
+
+
+def bytes_of(byte: int) -> int:
+    """The word that has it four times, as a signed number."""
+    return int.from_bytes([byte] * WORD, "little", signed=True)
+
+
+@dataclass(frozen=True, repr=False)
+class Planes(Codec):
+    """A code's value is `levels[code] * unit`. A lane is packs of `span` codes, plane by plane."""
+
+    levels: Sequence[int]  # A power of two of them. More than 16 must be consecutive.
+    unit: float = 1.0
+
+    step = STEP
+
+    def _planes(self) -> list[Plane]:
+        return planes_of(len(self.levels).bit_length() - 1, 1)
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        sizes = [0, *(self.span // plane.per * plane.bits // 8 for plane in self._planes())]
+        return tuple(replace(p, start=sum(sizes[: i + 1])) for i, p in enumerate(self._planes()))
+
+    @cached_property
+    def span(self) -> int:  # type: ignore[override]
+        return max(plane.weights for plane in self._planes())
+
+    @cached_property
+    def bits(self) -> float:  # type: ignore[override]
+        return sum(plane.bits / plane.per for plane in self._planes())
+
+    @cached_property
+    def pack_bytes(self) -> int:
+        return self.lane_bytes(self.span)
+
+    @cached_property
+    def integers(self) -> Integers:  # type: ignore[override]
+        low, high = min(self.levels), max(self.levels)
+        own = (high - low, -low) if high - low <= _MOST_UNSIGNED else (None, 0)
+        return Integers(*own, self.unit)
+
+    @cached_property
+    def table(self) -> np.ndarray:  # type: ignore[override]
+        """Levels, by code and by the weight's place among those that share its code."""
+        return np.array(self.levels, np.int8)[:, None]
+
+    @cached_property
+    def sharing(self) -> int:
+        return self.table.shape[1]
+
+    @cached_property
+    def is_consecutive(self) -> bool:
+        """Then a code is its own integer."""
+        return self.sharing == 1 and bool((np.diff(self.levels) == 1).all())
+
+    def fitting(self, depth: int) -> Codec:
+        if not depth % self.span:
+            return self
+        return INT8 if depth % STEP else Planes(self.levels)
+
+    def pack(self, *columns: torch.Tensor) -> torch.Tensor:
+        packs, parts = columns[0].unflatten(-1, (-1, self.span)), []
+        for plane in self.planes:
+            own = (packs[..., :: plane.per] >> plane.position).byte() & (1 << plane.bits) - 1
+            first, *rest = own.unflatten(-1, (-1, 8 // plane.bits, plane.run)).unbind(-2)
+            parts.append(sum((f << plane.bits * i for i, f in enumerate(rest, 1)), first))
+        return torch.cat([part.flatten(-2) for part in parts], -1).flatten(-2)
+
+    def unpack(self, lanes: np.ndarray, column: np.ndarray) -> np.ndarray:
+        packs = lanes.reshape(-1, self.pack_bytes)
+        codes = np.zeros((len(packs), self.span), np.int16)
+        parts = np.split(packs, [plane.start for plane in self.planes[1:]], 1)
+        for plane, part in zip(self.planes, parts, strict=True):
+            own = fields_of(part, plane.bits, plane.run).astype(np.int16) << plane.position
+            codes |= own.repeat(plane.per, 1) if plane.per > 1 else own
+        return codes.reshape(len(lanes), lanes.shape[1] // self.pack_bytes * self.span)
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        places = np.arange(codes.shape[-1]) % self.sharing
+        return self.table[codes, places] * np.float32(self.unit)
+
+    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
+        for codes in self._cpu_codes(cpu, load, k):
+            if self.is_consecutive:
+                yield [cpu.builder.and_(codes, codes.type(bytes_of(len(self.levels) - 1)))]
+            else:
+                yield [cpu.looked_up([level + self.integers.zero for level in self.levels], codes)]
+
+    def _cpu_codes(self, cpu: Cpu, load: Load, k: Value) -> Iterator[Value]:
+        """Words of four indices into `levels`. The bits above those are arbitrary."""
+        return self._joined(cpu, load, k, self.planes)
+
+    def _joined(
+        self, cpu: Cpu, load: Load, k: Value, planes: Sequence[Plane], lower: int = 0
+    ) -> Iterator[Value]:
+        """Words of four codes' bits in those planes, `lower` places further down than in a code."""
+        own = (self._fields(cpu, load, k, plane, plane.position - lower) for plane in planes)
+        for codes, *rest in zip(*own, strict=True):
+            for plane, more in zip(planes[1:], rest, strict=True):
+                codes = under(cpu, codes, plane.position - lower, more)
+            yield codes
+
+    def _fields(self, cpu: Cpu, load: Load, k: Value, plane: Plane, to: int) -> Iterator[Value]:
+        """Words of a step's fields in a plane, each moved to bit `to` of its byte."""
+        builder, number = cpu.builder, k.type
+        pack, inside = builder.udiv(k, number(self.span)), builder.urem(k, number(self.span))
+        run = builder.mul(builder.udiv(inside, number(plane.weights)), number(plane.run))
+        start, words = builder.add(builder.mul(pack, number(self.pack_bytes)), run), {}
+        for item in range(0, STEP // plane.per, WORD):
+            field, offset = divmod(item, plane.run)
+            if offset not in words:
+                words[offset] = load(builder.add(start, number(plane.start + offset)))
+                if (steps := plane.weights // STEP) > 1:  # They share the run's bytes.
+                    step = builder.urem(builder.udiv(k, number(STEP)), number(steps))
+                    shift = cpu.splat(builder.mul(step, number(8 // steps)))
+                    words[offset] = builder.lshr(words[offset], shift)
+            up, word = to - field * plane.bits, words[offset]
+            yield (builder.shl if up > 0 else builder.lshr)(word, word.type(abs(up)))
+
+    def gpu_bytes(
+        self, lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor
+    ) -> tl.tensor:
+        codes = plane_codes(self, lanes, k, mask)
+        if self.is_consecutive:
+            levels = codes - self.integers.zero
+        else:
+            levels = tl.load(table + (codes * self.sharing + k % self.sharing))
+        return levels.to(tl.uint8)
+
+    def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
+        levels = as_floats(move(packed, 0, 0xFF, 1, 0x6400 + 128), True, DTYPE) - (1024 + 128)
+        return levels * self.unit
+
+
+def under(cpu: Cpu, low: Value, bits: int, high: Value) -> Value:
+    """Each byte's lowest `bits` are from `low`, and the rest from `high`."""
+    builder, mask = cpu.builder, low.type(bytes_of((1 << bits) - 1))
+    return builder.or_(builder.and_(low, mask), builder.and_(high, builder.not_(mask)))
