@@ -43,12 +43,10 @@ class CacheSpec(NamedTuple):
             return "auto"
         return "bfloat16" if self.kind == "index" and kv_dtype == "int8" else kv_dtype
 
-    def bytes_per_token(self, kv_dtype: str, activation_bytes: int, is_gpu: bool) -> int:
+    def bytes_per_token(self, kv_dtype: str, activation_bytes: int) -> int:
         dtype, rows = self.dtype(kv_dtype), 2 if self.kind == "kv" else 1
         size = {"auto": activation_bytes, "bfloat16": 2, "int8": 1}[dtype]
         nbytes = rows * (self.width * size + SCALE_BYTES * (dtype == "int8"))
-        if self.kind == "kv" and dtype == "auto" and not is_gpu:
-            nbytes += size * (-self.width % 32)  # See `AttentionShape.value_width`.
         return -(-self.heads * nbytes * self.rows_per_block // BLOCK_TOKENS)
 
 

@@ -41,11 +41,6 @@ class AttentionShape:
     def value_size(self) -> int:
         return self.latent or self.head_size
 
-    @property
-    def value_width(self) -> int:
-        """On a CPU, cached values are padded to the matrix kernel's panel of 32 columns."""
-        return self.head_size + -self.head_size % 32
-
 
 class LogitsEdits(NamedTuple):
     """Changes to the logits for one draw, in the order in which they apply."""

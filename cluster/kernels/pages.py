@@ -7,6 +7,8 @@ import torch
 from cluster.cache_spec import SCALE_BYTES, CacheSpec
 from cluster.messages import BLOCK_TOKENS, AttentionShape
 
+_SLACK = 64  # A CPU's kernels read whole vectors, which may pass the last row's end.
+
 
 class Tables(NamedTuple):
     """A batch's block tables in one pool, on the device."""
@@ -41,7 +43,12 @@ class Pages:
     def empty(cls, spec: CacheSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> Self:
         size = blocks * spec.rows_per_block, spec.heads
         scales = torch.empty(size, device=device) if dtype == torch.int8 else None
-        return cls(torch.empty(*size, spec.width, dtype=dtype, device=device), scales, spec)
+        memory = cls._memory(size[0] * size[1] * spec.width + _SLACK, dtype, device)
+        return cls(memory[:-_SLACK].view(*size, spec.width), scales, spec)
+
+    @staticmethod
+    def _memory(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device=device)
 
     def slots_at(self, tables: Tables, positions: torch.Tensor) -> torch.Tensor:
         """`positions` has a row for each token. A pooled row is where its last token would be."""
@@ -53,8 +60,15 @@ class Pages:
         if self.scales is not None:
             scales = rows.abs().amax(-1).float().clamp_min(1e-30) / 127
             rows = (rows / scales[..., None]).round()
-            self.scales.index_copy_(0, slots, scales)
-        self.rows.index_copy_(0, slots, rows.to(self.rows.dtype))
+            self._put(self.scales[..., None], slots, scales[..., None])
+        self._put(self.rows, slots, rows.to(self.rows.dtype))
+
+    def gather(self, blocks: list[int]) -> torch.Tensor:
+        """In floats, as [rows, heads, width], on their device."""
+        rows = self._blocks_of(self.rows)[blocks]
+        if self.scales is not None:
+            rows = rows * self._blocks_of(self.scales[..., None])[blocks]
+        return rows.transpose(1, 2).flatten(0, 1)
 
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         """On the host, as [1, blocks, heads, rows, width]. A scale's bytes follow its row."""
@@ -70,13 +84,22 @@ class Pages:
         tensors = [self.rows]
         if self.scales is not None:
             tensors.append(self.scales[..., None].view(torch.int8))
+        return list(map(self._blocks_of, tensors))
+
+    def _blocks_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of the rows or the scales as [blocks, heads, rows, width]."""
         count = self.spec.rows_per_block
-        end = self._first + (len(self.rows) - self._first) // count * count
-        return [t[self._first : end].unflatten(0, (-1, count)).transpose(1, 2) for t in tensors]
+        end = self._first + (len(tensor) - self._first) // count * count
+        return tensor[self._first : end].unflatten(0, (-1, count)).transpose(1, 2)
+
+    def _put(self, tensor: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        tensor.index_copy_(0, slots, rows)
 
 
 class RowCache:
     """One layer's keys and values. In latent attention the two are the same pages."""
+
+    pages_type = Pages
 
     def __init__(
         self,
@@ -87,9 +110,8 @@ class RowCache:
         sinks: torch.Tensor | None = None,
     ) -> None:
         self.shape, self.sinks, spec = shape, sinks, CacheSpec.of(shape)
-        self.pages = [
-            Pages.empty(spec, blocks, dtype, device) for _ in range(2 - bool(shape.latent))
-        ]
+        count = 2 - bool(shape.latent)
+        self.pages = [self.pages_type.empty(spec, blocks, dtype, device) for _ in range(count)]
         self.keys, self.values = self.pages[0].rows, self.pages[-1].rows
 
     def store(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
@@ -102,14 +124,7 @@ class RowCache:
 
     def gather(self, blocks: list[int]) -> list[torch.Tensor]:
         """Keys and values in floats, as [tokens, heads, head size], on their device."""
-        found = []
-        for pages in self.pages:
-            rows = pages.rows.unflatten(0, (-1, BLOCK_TOKENS))[blocks].flatten(0, 1)
-            if pages.scales is not None:
-                scales = pages.scales.unflatten(0, (-1, BLOCK_TOKENS))[blocks]
-                rows = rows * scales.view(*rows.shape[:2], 1)
-            found.append(rows)
-        return found
+        return [pages.gather(blocks) for pages in self.pages]
 
     def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
         return torch.cat([pages.read(blocks, heads) for pages in self.pages])

@@ -117,7 +117,7 @@ def _caches(owner: AttentionLayer, rank: int, ranks: int) -> Iterator[_Part]:
     first = rank * whole // ranks if own < whole else 0
     for spec, pages in zip(owner.specs, owner.caches, strict=True):
         pool, heads = Pool.WINDOW if spec.window else Pool.MAIN, range(first, first + spec.heads)
-        block_bytes = BLOCK_TOKENS * spec.bytes_per_token("auto", 4, False)
+        block_bytes = BLOCK_TOKENS * spec.bytes_per_token("auto", 4)
         yield _Part(pool, heads, block_bytes, pages.read, pages.write)
 
 

@@ -122,11 +122,12 @@ class Stage:
         tokens = np.random.default_rng(0).integers(self._traced_model.config.vocab_size, size=count)
         trial, backend = [Chunk(tokens.tolist(), 0, [0], Sampling(), 0)], self._backend
         torch.set_num_threads(1)
-        for runner in self._runners:
-            runner.allocate(1, 1, 1)
-        with backend.compiling():
+        with backend.compiling():  # Pools that are made under it may round less.
+            self._runner.allocate(1, 1, 1)
             for layers, eager in self.compiler.eager.items() if self.spec.fuse else ():
                 self.compiler.fuse(layers, backend.inputs(trial), eager.random_boundary(count))
+        for runner in self._runners:
+            runner.allocate(1, 1, 1)
         # Outside the lock, since here a rank waits for others that may still be waiting for the
         # lock.
         for layers, eager in self.compiler.eager.items():

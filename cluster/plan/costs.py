@@ -116,9 +116,7 @@ class Costs:
         multiplied = layer.parameters - layer.expert_parameters * unchosen
 
         def token_bytes(cache: CacheSpec) -> int:
-            return cache.bytes_per_token(
-                self.model.kv_dtype, size if device.is_gpu else 4, device.is_gpu
-            )
+            return cache.bytes_per_token(self.model.kv_dtype, size if device.is_gpu else 4)
 
         def seen(limit: int) -> float:
             return self._requests * min(self._context, limit or self._context)

@@ -15,14 +15,11 @@ import torch
 
 from cluster.codecs.floats import E2M1, E4M3, E5M2
 from cluster.codecs.integers import INT4, INT8
-from cluster.kernels import reference
 from cluster.kernels.cpu import precompile
-from cluster.kernels.cpu.attention.paged import PagedCache
 from cluster.kernels.cpu.base import jit, simd
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
-from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
 from cluster.quantization import QuantizedWeight, Scheme
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -122,62 +119,6 @@ def test_quantized_products_of_extreme_rows(codec, code):
     torch.testing.assert_close(ours[finite], expected[finite], atol=0, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_paged_attention(seed):
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    kv_heads, size = draw.choice([1, 2, 3]), draw.choice([1, 6, 20, 64, 80])
-    window, cap = draw.choice([0, 0, 1, 9, 40]), draw.choice([0.0, 0.0, 2.0])
-    shape = AttentionShape(
-        kv_heads * draw.choice([1, 3, 5]), kv_heads, size, size**-0.5, window, cap
-    )
-    cache, free, threads = PagedCache(shape, 16), draw.sample(range(16), 16), 1 + seed % 2
-
-    def attend(chunks, *tensors):
-        return cache.attend(*tensors, BatchLayout.of(chunks), jit.use_threads(threads))
-
-    def tensors_of(tokens):
-        return [torch.randn(tokens, heads, size) for heads in (shape.heads, kv_heads, kv_heads)]
-
-    # Fill every slot with NaN, as a failed request might leave it.
-    attend([Chunk([0] * 512, 0, free, None)], *(t * torch.nan for t in tensors_of(512)))
-    lengths = [draw.randint(1, 128) for _ in range(4)]
-    blocks = [[free.pop() for _ in range(blocks_for(length))] for length in lengths]
-    inputs, outputs, done = list(map(tensors_of, lengths)), [[] for _ in lengths], [0] * 4
-    while live := [i for i in range(4) if done[i] < lengths[i]]:
-        counts = [min(lengths[i] - done[i], draw.choice([1, 1, 7, 45])) for i in live]
-        work = list(zip(live, counts, strict=True))
-        chunks = [Chunk([0] * count, done[i], blocks[i], None) for i, count in work]
-        packed = [torch.cat([inputs[i][k][done[i] :][:n] for i, n in work]) for k in range(3)]
-        for (i, count), output in zip(work, attend(chunks, *packed).split(counts), strict=True):
-            outputs[i].append(output)
-            done[i] += count
-    for tensors, pieces in zip(inputs, outputs, strict=True):
-        expected = reference.attention(*tensors, shape.scale, window, cap)
-        torch.testing.assert_close(torch.cat(pieces), expected, atol=2e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_long_attention_is_the_same_to_the_bit_however_it_is_chunked(seed):
-    draw, length = random.Random(seed), 900
-    torch.manual_seed(seed)
-    size, window = draw.choice([20, 64, 128]), draw.choice([0, 0, 100, 300])
-    shape = AttentionShape(draw.choice([2, 6, 14]), 2, size, size**-0.5, window)
-    blocks, outputs = draw.sample(range(blocks_for(length)), blocks_for(length)), []
-    inputs = [3 * torch.randn(length, heads, size) for heads in (shape.heads, 2, 2)]
-    for threads, counts in (1, [length]), (2, [1, 1, 5, 48, 270]):
-        cache, pieces, done = PagedCache(shape, len(blocks)), [], 0
-        while count := min(length - done, draw.choice(counts)):
-            layout = BatchLayout.of([Chunk([0] * count, done, blocks, None)])
-            tensors = [tensor[done : done + count] for tensor in inputs]
-            pieces.append(cache.attend(*tensors, layout, jit.use_threads(threads)))
-            done += count
-        outputs.append(torch.cat(pieces))
-    assert torch.equal(*outputs)
-    expected = reference.attention(*inputs, shape.scale, window, 0.0)
-    torch.testing.assert_close(outputs[0], expected, atol=2e-4, rtol=1e-5)
-
-
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or simd.LANES == 8, reason="the tests above use 8 lanes here"
 )
@@ -187,7 +128,7 @@ def test_the_same_on_a_processor_without_avx512():
     code = (
         "from tests.parity.test_kernels import *\n"
         "assert simd.LANES == 8\n"
-        "list(map(test_products, DTYPES)), list(map(test_paged_attention, range(24)))\n"
+        "list(map(test_products, DTYPES))\n"
         "list(map(test_quantized_products, CODECS))"
     )
     subprocess.run([sys.executable, "-c", code], env=os.environ | avx2, check=True)

@@ -70,8 +70,9 @@ def test_a_product_without_memory_is_an_error_and_not_a_result(threads):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_attention_without_memory_is_an_error_and_not_a_result(threads):
-    cache, one = attention.PagedCache(AttentionShape(1, 1, 8, 1.0, 0, 0.0), 1), torch.ones(1, 1, 8)
-    cache.record["width"] = TOO_MANY
+    shape, one = AttentionShape(1, 1, 8, 1.0, 0, 0.0), torch.ones(1, 1, 8)
+    cache = attention.PagedCache(shape, 1, threads=jit.use_threads(threads))
+    cache.record["values"]["used"] = TOO_MANY
     layout = BatchLayout.of([Chunk([0], 0, [0], None)])
     with pytest.raises(MemoryError, match="no memory"):
-        cache.attend(one, one, one, layout, jit.use_threads(threads))
+        cache.attend(one, one, one, layout)

@@ -11,14 +11,14 @@ from functools import partial
 import numba
 from filelock import FileLock, Timeout
 
-from cluster.kernels.cpu.attention import online_attention, paged
+from cluster.kernels.cpu.attention import online_attention
 from cluster.kernels.cpu.base import jit, simd
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.layers import fused
 
 # The longest first, since workers that start together take one each.
 _COMMON = {
-    "attention": [online_attention.routine, paged.store_routine],
+    "attention": [online_attention.routine],
     "layers": [fused.routine, matmul.products],
 }
 _PARTS = _COMMON | {str(key): [partial(matmul.routine, kind)] for key, kind in matmul.KINDS.items()}

@@ -9,8 +9,8 @@ import torch
 from filelock import FileLock
 
 from cluster.cache_spec import CacheSpec
-from cluster.kernels.cpu.attention import row_attention
-from cluster.kernels.cpu.attention.paged import PagedCache
+from cluster.kernels.cpu.attention import indexer
+from cluster.kernels.cpu.attention.paged import PagedCache, tables_of
 from cluster.kernels.cpu.base import jit
 from cluster.kernels.cpu.base.domains import Domains
 from cluster.kernels.cpu.base.memory import Arena
@@ -43,7 +43,6 @@ from cluster.quantization import Scheme
 
 # How often inputs are rounded. One for the process, since matrices outlive their stage.
 _PASSES = np.ones(1, np.int64)
-_CACHES = PagedCache, row_attention.CpuRowCache
 
 
 class CpuBackend:
@@ -57,7 +56,7 @@ class CpuBackend:
         self.arena, self.domains = Arena(), Domains(self.threads)
         self._passes = _PASSES if activations == "int8" else None
         self._float_passes = _PASSES if activations == "bfloat16" else None
-        self.index_scores = partial(row_attention.index_scores, threads=self.threads)
+        self.index_scores = partial(indexer.index_scores, threads=self.threads)
 
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         dtype = self._weight_dtype or stored
@@ -93,35 +92,33 @@ class CpuBackend:
     def cache(
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
     ) -> KVCache:
-        if self.kv_dtype == "auto" and not (shape.latent or shape.selected):
-            return PagedCache(shape, blocks, sinks)
         dtype = cache_dtype(self, CacheSpec.of(shape))
-        return row_attention.CpuRowCache(shape, blocks, dtype, sinks, self.threads)
+        return PagedCache(shape, blocks, dtype, sinks, self.threads)
 
     def bytes_per_token(self, spec: CacheSpec) -> int:
-        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, False)
+        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize)
 
     def tables(self, layout: Layout) -> Tables:
         assert isinstance(layout, BatchLayout)
-        return row_attention.tables_of(layout)
+        return tables_of(layout)
 
     def attend(
         self, cache: KVCache, layout: Layout, *query_key_value: torch.Tensor
     ) -> torch.Tensor:
-        assert isinstance(cache, _CACHES) and isinstance(layout, BatchLayout)
+        assert isinstance(cache, PagedCache) and isinstance(layout, BatchLayout)
         query, key, value = query_key_value
-        return cache.attend(query, key, value, layout, self.threads)
+        return cache.attend(query, key, value, layout)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        """Trials run under it, and round no input, since that would magnify every difference."""
+        """Trials run under it, and round no input or KV, since that magnifies every difference."""
         with FileLock(jit.cache_folder() / "lock"):  # One stage compiles; the rest load its cache.
             jit.use_threads(self.threads)
-            _PASSES[0] = rounded.EXACT_PASSES
+            _PASSES[0], kv_dtype, self.kv_dtype = rounded.EXACT_PASSES, self.kv_dtype, "auto"
             try:
                 yield
             finally:
-                _PASSES[0] = 1
+                _PASSES[0], self.kv_dtype = 1, kv_dtype
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)

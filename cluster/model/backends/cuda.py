@@ -103,7 +103,7 @@ class CudaBackend:
         return DeviceCache(shape, blocks, dtype, self.device, sinks)
 
     def bytes_per_token(self, spec: CacheSpec) -> int:
-        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize, True)
+        return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize)
 
     def tables(self, layout: Layout) -> Tables:
         assert isinstance(layout, DeviceLayout)

@@ -23,9 +23,7 @@ def pool_spec(
     if not (windowed := [cache for cache in caches if cache.window]):
         return PoolSpec(state_slots=slots)
     window = max(cache.window for cache in windowed)
-    every, own = (
-        sum(c.bytes_per_token("auto", 2, True) for c in some) for some in (caches, windowed)
-    )
+    every, own = (sum(c.bytes_per_token("auto", 2) for c in some) for some in (caches, windowed))
     request_bytes = request_tokens * (every - own) + window * own
     in_flight = max(_IN_FLIGHT_TOKENS, int(_IN_FLIGHT_SHARE * request_bytes / own))
     if model.encoder and model.encoder.whole_tokens:

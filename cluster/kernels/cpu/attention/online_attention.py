@@ -1,203 +1,244 @@
 """Attention with an online softmax, so that its scores stay in the cache at any context length.
 
-A group of queries passes over the context one segment at a time. Segments begin at fixed positions
-and a masked key adds exactly zero, so no sum depends on the batch. A row is one head of one token.
+A row is one head of one token. A task is a group of rows over one span of the context, which it
+takes a segment at a time. Spans and segments begin at fixed positions and spans are merged in
+order, so no sum depends on the batch or the threads.
 """
-
-from functools import cache
 
 import numpy as np
 from numba.core.ccallback import CFunc
 from numba.types import CPointer
 
-from cluster.kernels.cpu.attention.attention_tile import ROWS, mix_tile, score_tile
-from cluster.kernels.cpu.base import simd
-from cluster.kernels.cpu.base.jit import helper
-from cluster.kernels.cpu.base.routine import compile_routine
-from cluster.kernels.cpu.base.simd import LANES, floats_at, floats_of, integers_at, row_at
-from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.attention import softmax, turns
+from cluster.kernels.cpu.attention.attention_tile import (
+    MOST_KEYS,
+    PITCH,
+    ROWS,
+    UPCOMING,
+    score,
+    set_queries,
+    sums_pitch,
+)
+from cluster.kernels.cpu.attention.rows import PAGES, panel_floats, store_row
+from cluster.kernels.cpu.attention.softmax import LOG2_E, LOWEST
+from cluster.kernels.cpu.base import simd, team
+from cluster.kernels.cpu.base.jit import compiled_once, helper
+from cluster.kernels.cpu.base.routine import call_routine, compile_routine
+from cluster.kernels.cpu.base.simd import floats_at, integers_at
+from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
 from cluster.messages import BLOCK_TOKENS
 
-# A layer's KV cache, as passed to a kernel. `routine`, `keys`, `values` and `sinks` are addresses.
-_NUMBERS = "routine keys values sinks heads kv_heads size width window is_chunked"
+# A layer's KV cache, as passed to a kernel. The first three are addresses. A `segment` is in keys,
+# and `scale` and `soft_cap` are in base 2.
+_NUMBERS = "store attend sinks heads kv_heads window is_chunked segment"
 CACHE = np.dtype(
     [(name, np.int64) for name in _NUMBERS.split()]
-    + [("scale", np.float32), ("soft_cap", np.float32)]
+    + [("keys", PAGES), ("values", PAGES), ("scale", np.float32), ("soft_cap", np.float32)]
 )
-_SEGMENT_BLOCKS = 8
-_SEGMENT = _SEGMENT_BLOCKS * BLOCK_TOKENS
-_PITCH = _SEGMENT + LANES  # Of the scores. A power of two would map all rows to one cache set.
+# The words of a layout. An entry of its tables is a block, or one slot if `IS_SELECTED`.
+STARTS, POSITIONS, TABLES, CHUNKS, TABLE_WIDTH, IS_SELECTED = range(6)
+SPAN = 2048
 _GROUP_TILES = 16  # They share one pass over the keys and values.
-_LOWEST = -1e30  # Finite, since a row may see none of the first keys.
-_Scratch = tuple[np.ndarray, ...]
+# The threads share a count of tasks and then, for each row, the spans merged, its peak and total.
+SHARED_START, SHARED_ROW = CACHE_LINE, 16
+# The addresses of the queries, the sums, the scores, the panels of keys, a table, and each row's
+# first key and end.
+_Scratch = tuple[int, ...]
 
 
 @helper()
-def _first_seen(position: int, cache: np.record) -> int:
+def table_of(words: CPointer, chunk: int) -> CPointer:
+    return integers_at(words[TABLES] + 8 * words[TABLE_WIDTH] * chunk)
+
+
+@helper()
+def shared_row(cache: np.record, shared: int, token: int) -> int:
+    return shared + SHARED_START + SHARED_ROW * cache.heads * token
+
+
+@helper()
+def _row_of(slot: int, head: int, heads: int) -> int:
+    """A block has all of one head's rows together, so that they are read in one stream."""
+    return slot // BLOCK_TOKENS * (heads - 1) * BLOCK_TOKENS + head * BLOCK_TOKENS + slot
+
+
+@helper()
+def _first_seen(position: int, cache: np.record, words: CPointer) -> int:
+    if words[IS_SELECTED] or not cache.window:
+        return 0
     if cache.is_chunked:
         return position - position % cache.window
-    return max(0, position + 1 - cache.window) if cache.window else 0
+    return max(0, position + 1 - cache.window)
 
 
 @helper()
-def masked_peak(scores: CPointer, low: int, high: int, count: int, cap: float) -> float:
-    """Cap `count` scores, mask those outside `[low:high]`, and return the greatest."""
-    if cap:
-        one, limit = simd.splat(1), simd.splat(cap)
-        for i in range(0, count, LANES):
-            exponential = simd.exp(simd.load(scores, i) * simd.splat(2 / cap))
-            simd.store(scores, i, (exponential - one) / (exponential + one) * limit)
-    for i in range(min(low, count)):
-        scores[i] = -np.inf
-    for i in range(max(high, 0), count):
-        scores[i] = -np.inf
-    even = odd = simd.splat(_LOWEST)
-    for i in range(0, count, PANEL):
-        even = simd.maximum(even, simd.load(scores, i))
-        odd = simd.maximum(odd, simd.load(scores, i + LANES))
-    return simd.lane_maximum(simd.maximum(even, odd))
+def _slot(entries: CPointer, key: int) -> int:
+    return entries[key // BLOCK_TOKENS] * BLOCK_TOKENS + key % BLOCK_TOKENS
 
 
 @helper()
-def _soften(
-    scores: int, rows: int, positions: CPointer, start: int, count: int, cache: np.record,
-    state: int,
+def _attend_segment(cache: np.record, rows: int, start: int, reach: int, scratch: _Scratch) -> None:
+    """Prefetches `reach` bytes of keys for each panel, and as many of values."""
+    queries, sums, scores, panels, table, bounds = scratch
+    keys, values, seen, tiles = cache.keys, cache.values, integers_at(bounds), -(-rows // ROWS)
+    size, pitch, columns = keys.width, sums_pitch(values.used), -(-values.used // PANEL)
+    key_step, value_step = -(-reach // (tiles * size)), -(-reach // (tiles * columns * PANEL))
+    widened, panel_step = 0, 4 * panel_floats(size) * (tiles > 1)
+    for index in range(tiles):
+        top, end = team.share(rows, index, tiles)
+        # Rows outside these may be another request's stale values, and 0 * NaN is not 0.
+        first = max(start, seen[2 * top] - seen[2 * top] % PANEL)
+        filled = min(seen[2 * end - 1], start + cache.segment) - first
+        if filled <= 0:
+            continue
+        count, skipped, entries = (
+            -(-filled // PANEL),
+            (first - start) // PANEL,
+            table + 8 * (first - start),
+        )
+        for i in range(count):
+            panel, entry = panels + (skipped + i) * panel_step, entries + 8 * PANEL * i
+            # A lone tile waits on memory, and prefetches may be dropped, so it asks twice.
+            near = keys.rows + integers_at(entry)[PANEL] * keys.row_bytes
+            if skipped + i >= widened:
+                call_routine(
+                    keys.transpose, keys, (entry, panel, near if reach else panel, 0, 0, 0, 0)
+                )
+                widened = skipped + i + 1
+            ahead = keys.rows + integers_at(entry)[UPCOMING] * keys.row_bytes if tiles > 1 else near
+            own, lead = queries + 4 * index * size * ROWS, index * size * key_step
+            score(own, end - top, panel, size, scores + 4 * PANEL * i, ahead + lead, key_step)
+        for row in range(top, end):
+            state, weights = floats_at(sums + row * pitch), floats_at(scores + (row - top) * PITCH)
+            low, high = seen[2 * row] - first, seen[2 * row + 1] - first
+            softmax.find_peak(state, weights, count * PANEL, low, high, cache.soft_cap)
+        for row in range(top, end):
+            state, weights = floats_at(sums + row * pitch), floats_at(scores + (row - top) * PITCH)
+            softmax.weigh(state, weights, count * PANEL)
+        lead = index * columns * PANEL * value_step + reach * (keys.rows == values.rows)
+        terms = end - top, scores, entries, filled, sums + top * pitch, lead, value_step
+        call_routine(values.mix, values, terms)
+
+
+@helper()
+def _attend_span(
+    cache: np.record, rows: int, span: int, entries: CPointer, is_selected: int, head: int,
+    next_head: int, scratch: _Scratch,
 ) -> None:  # fmt: skip
-    """Turn a tile's scores for `count` keys from `start` into weights.
-
-    `state` has three vectors for each of `ROWS` rows: the factors by which earlier sums shrink,
-    then the greatest scores so far, then the weights' sums.
-    """
-    factors, step = floats_at(state), 4 * ROWS * LANES
-    peaks, totals = floats_at(state + step), floats_at(state + 2 * step)
-    for row in range(rows):
-        low, high = _first_seen(positions[row], cache) - start, positions[row] + 1 - start
-        own = masked_peak(floats_at(scores + 4 * _PITCH * row), low, high, count, cache.soft_cap)
-        before = simd.load(peaks, row * LANES)
-        peak = simd.maximum(simd.splat(own), before)
-        simd.store(peaks, row * LANES, peak)
-        simd.store(factors, row * LANES, simd.exp(before - peak))
-    for row in range(rows):
-        weights, peak = floats_at(scores + 4 * _PITCH * row), simd.load(peaks, row * LANES)
-        total = simd.load(totals, row * LANES) * simd.load(factors, row * LANES)
-        for i in range(0, count, LANES):
-            weight = simd.exp(simd.load(weights, i) - peak)
-            simd.store(weights, i, weight)
-            total = total + weight
-        simd.store(totals, row * LANES, total)
-
-
-@helper()
-def _attend_group(
-    rows: int, positions: CPointer, cache: np.record, blocks: CPointer, head: int, next_head: int,
-    scratch: _Scratch,
-) -> None:  # fmt: skip
-    """For rows at ascending `positions` of one sequence, over one KV head.
-
-    Each segment prefetches the next, and the last prefetches the first of `next_head`.
-    """
-    queries, states, sums, scores, table = scratch
-    size, tiles, score_at = cache.size, -(-rows // ROWS), row_at(scores, 0)[0]
-    key_bytes, value_bytes = 4 * size * BLOCK_TOKENS, 4 * cache.width * BLOCK_TOKENS
-    first = _first_seen(positions[0], cache) // BLOCK_TOKENS
-    last, step = positions[rows - 1] // BLOCK_TOKENS + 1, -(-4 * PANEL // tiles)
-    for segment in range(first - first % _SEGMENT_BLOCKS, last, _SEGMENT_BLOCKS):
-        for index in range(tiles):
-            top, height = index * ROWS, min(ROWS, rows - index * ROWS)
-            begin = max(segment, _first_seen(positions[top], cache) // BLOCK_TOKENS)
-            start = begin * BLOCK_TOKENS
-            # Slots past the last row hold another request's stale values, and 0 * NaN is not 0.
-            filled = min(positions[top + height - 1] + 1, segment * BLOCK_TOKENS + _SEGMENT) - start
-            count = -(-filled // BLOCK_TOKENS)
-            if count <= 0:
+    """Each segment prefetches the next, and the last prefetches the first of `next_head`."""
+    seen, heads = integers_at(scratch[5]), cache.kv_heads
+    low, high = max(seen[0], span * SPAN), min(seen[2 * rows - 1], (span + 1) * SPAN)
+    reach = 0 if is_selected else PANEL * cache.keys.row_bytes
+    reach //= 1 + (cache.keys.rows == cache.values.rows)
+    first = low - low % cache.segment
+    for start in range(first, high, cache.segment):
+        for panel in range(-(-min(cache.segment, high - start) // PANEL)):
+            key, own = start + panel * PANEL, integers_at(scratch[4] + 8 * PANEL * panel)
+            if is_selected:
+                own[UPCOMING] = 0
+                for i in range(PANEL):
+                    own[i] = _row_of(entries[min(key + i, high - 1)], head, heads)
                 continue
-            for i in range(count):
-                page = blocks[begin + i] * cache.kv_heads + head
-                upcoming = blocks[first + i] * cache.kv_heads + next_head
-                if begin + i + _SEGMENT_BLOCKS < last:
-                    upcoming = blocks[begin + i + _SEGMENT_BLOCKS] * cache.kv_heads + head
-                table[i, 0] = cache.values + page * value_bytes
-                table[i, 1] = cache.values + upcoming * value_bytes
-                for slot in range(0, BLOCK_TOKENS, PANEL):
-                    operands = (
-                        row_at(queries, index)[0], 0,
-                        cache.keys + page * key_bytes + 4 * slot, 4 * BLOCK_TOKENS, size, 1,
-                        score_at + 4 * (i * BLOCK_TOKENS + slot), 4 * _PITCH,
-                    )  # fmt: skip
-                    lead = (slot // PANEL * tiles + index) * size * step
-                    ahead = cache.keys + upcoming * key_bytes + lead, step
-                    score_tile(0, height, 1, operands, ahead)
-            state, own = row_at(states, index)[0], integers_at(row_at(positions, top)[0])
-            _soften(score_at, height, own, start, count * BLOCK_TOKENS, cache, state)
-            sums_at, sums_step = row_at(sums, top)
-            for column in range(0, size, PANEL):
-                mixed = (
-                    score_at, 4 * _PITCH, row_at(table, 0)[0], 4 * cache.width, filled, 1,
-                    sums_at + 4 * column, sums_step,
-                )  # fmt: skip
-                lead = (column // PANEL * tiles + index) * BLOCK_TOKENS * step
-                mix_tile(0, height, 1, mixed, (state, 4 * column, lead, step))
+            row = _row_of(_slot(entries, key), head, heads)
+            for i in range(PANEL):
+                own[i] = row + i
+            later, whose = key + cache.segment, head
+            if later >= high:
+                later, whose = key - start + first, next_head
+            own[UPCOMING] = _row_of(_slot(entries, later), whose, heads)
+            own[PANEL] = integers_at(scratch[4])[UPCOMING]  # In case this panel is the last.
+        _attend_segment(cache, rows, start, reach, scratch)
 
 
 @helper()
-def _begin_row(row: int, query: CPointer, sink: float, cache: np.record, scratch: _Scratch) -> None:
+def _finish_row(
+    cache: np.record, head: int, span: int, seen: CPointer, state: int, shared: int, out: int
+) -> None:
     """A sink is a score that adds only to the sum."""
-    queries, states, sums = scratch[:3]
-    index, within = divmod(row, ROWS)
-    target, total = floats_of(queries, index, within), floats_of(sums, row, 0)
-    for i in range(cache.size):
-        target[i * ROWS] = query[i] * cache.scale
-    for i in range(cache.width):
-        total[i] = 0
-    state = floats_of(states, index, within * LANES)
-    simd.store(state, ROWS * LANES, simd.splat(sink))
-    simd.store(state, 2 * ROWS * LANES, simd.splat((sink > np.float32(_LOWEST)) / LANES))
+    first, last, so_far = seen[0] // SPAN, (seen[1] - 1) // SPAN, floats_at(shared + 8)
+    if span == first:
+        sink = floats_at(cache.sinks)[head] * np.float32(LOG2_E) if cache.sinks else LOWEST
+        so_far[0], so_far[1] = max(sink, LOWEST), sink > LOWEST
+    if first <= span <= last:
+        turns.wait_for(shared, span - first)
+        softmax.merge(state, so_far, floats_at(out), cache.values.used, span == first, span == last)
+        if span < last:
+            turns.advance(shared)
 
 
 def _attend(
-    cache: np.record, part: int, parts: int, layout: int, query: int, step: int, out: int,
-    out_step: int,
+    cache: np.record, _: int, parts: int, layout: int, query: int, out: int, stride: int,
+    shared: int,
 ) -> int:  # fmt: skip
-    """This part's groups of rows. `layout` is the address of `attention.layout_words`."""
-    words, size, group = integers_at(layout), cache.size, cache.heads // cache.kv_heads
-    starts, positions = integers_at(words[0]), integers_at(words[1])
-    most = min(_GROUP_TILES, -(-starts[words[3]] * group // ROWS))
-    own_positions = np.empty(most * ROWS, np.int64)
-    states = np.empty((most, 3 * ROWS * LANES), np.float32)
-    sums = np.empty((most * ROWS, cache.width), np.float32)
-    queries = np.empty((most, size * ROWS), np.float32)
-    scores, table = np.empty((ROWS, _PITCH), np.float32), np.empty((_SEGMENT_BLOCKS, 2), np.int64)
-    scratch, task = (queries, states, sums, scores, table), 0
-    for chunk in range(words[3]):
-        begin, end = starts[chunk] * group, starts[chunk + 1] * group
-        blocks, tiles = integers_at(words[2] + 8 * words[4] * chunk), -(-(end - begin) // ROWS)
-        groups = min(tiles, -(-tiles // (parts * _GROUP_TILES)) * parts)
-        for number in range(cache.kv_heads * groups):
-            task += 1
-            if task % parts != part:
-                continue
-            head, index = divmod(number, groups)
-            top = begin + ROWS * (tiles * index // groups)
-            rows = min(end, begin + ROWS * (tiles * (index + 1) // groups)) - top
+    """`layout` is the address of `paged.layout_words`. `shared` is as `_store` leaves it."""
+    words, size, width = integers_at(layout), cache.keys.width, cache.values.used
+    starts, positions = integers_at(words[STARTS]), integers_at(words[POSITIONS])
+    heads, group, pitch = cache.kv_heads, cache.heads // cache.kv_heads, sums_pitch(width)
+    most = ROWS * min(_GROUP_TILES, -(-starts[words[CHUNKS]] * group // ROWS))
+    fixed = ROWS * PITCH + 4 * panel_floats(size) * (cache.segment // PANEL) + 16 * MOST_KEYS
+    memory = np.empty(CACHE_LINE + fixed + most * (pitch + 16 + 4 * size), np.uint8)
+    scores = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
+    sums, bounds = scores + fixed, scores + fixed + most * pitch
+    queries, seen = bounds + 16 * most, integers_at(bounds)
+    scratch = queries, sums, scores, scores + ROWS * PITCH, sums - 16 * MOST_KEYS, bounds
+    task, passed = turns.advance(shared), 0
+    for chunk in range(words[CHUNKS]):
+        begin, count = starts[chunk] * group, (starts[chunk + 1] - starts[chunk]) * group
+        first_span = _first_seen(positions[starts[chunk]], cache, words) // SPAN
+        spans, tiles = positions[starts[chunk + 1] - 1] // SPAN + 1 - first_span, -(-count // ROWS)
+        for_all_threads = min(tiles, -(-parts // (words[CHUNKS] * spans * heads)))
+        groups, entries = max(for_all_threads, -(-tiles // _GROUP_TILES)), table_of(words, chunk)
+        while task < passed + spans * heads * groups:
+            span, number = divmod(task - passed, heads * groups)
+            span, (head, index) = first_span + span, divmod(number, groups)
+            top, end = team.share(count, groups - 1 - index, groups)  # The longest comes first.
+            top, rows, source = begin + top, end - top, query + 4 * head * group * size
+            set_queries(queries, rows, top, group, source, stride, size, cache.scale)
+            for row in range(rows):
+                position = positions[(top + row) // group]
+                seen[2 * row], seen[2 * row + 1] = _first_seen(position, cache, words), position + 1
+                softmax.begin(floats_at(sums + row * pitch), pitch // 4)
+            next_head = min(heads - 1, (number + parts) // groups)
+            _attend_span(cache, rows, span, entries, words[IS_SELECTED], head, next_head, scratch)
             for row in range(rows):
                 token, member = divmod(top + row, group)
-                own_positions[row], own = positions[token], head * group + member
-                sink = floats_at(cache.sinks)[own] if cache.sinks else np.float32(_LOWEST)
-                source = floats_at(query + token * step + 4 * own * size)
-                _begin_row(row, source, max(sink, np.float32(_LOWEST)), cache, scratch)
-            next_head = (number + parts) // groups
-            _attend_group(rows, own_positions, cache, blocks, head, next_head, scratch)
-            for row in range(rows):
-                token, member = divmod(top + row, group)
-                state = floats_of(states, row // ROWS, row % ROWS * LANES)
-                total = simd.lane_sum(simd.load(state, 2 * ROWS * LANES))
-                source = floats_of(sums, row, 0)
-                target = floats_at(out + token * out_step + 4 * (head * group + member) * size)
-                for i in range(size):
-                    target[i] = source[i] / total
+                own, own_seen = head * group + member, integers_at(bounds + 16 * row)
+                common = shared_row(cache, shared, token) + SHARED_ROW * own
+                target = out + token * stride + 4 * own * width
+                _finish_row(cache, own, span, own_seen, sums + row * pitch, common, target)
+            task = turns.advance(shared)
+        passed += spans * heads * groups
+    simd.keep(memory)
     return 1
 
 
-@cache
+def _store(
+    cache: np.record, part: int, parts: int, layout: int, key: int, value: int, stride: int,
+    shared: int,
+) -> int:  # fmt: skip
+    """Store this part's share of the tokens, and clear their share of `shared`."""
+    words, size = integers_at(layout), cache.keys.width
+    starts, positions = integers_at(words[STARTS]), integers_at(words[POSITIONS])
+    first, last = team.share(starts[words[CHUNKS]], part, parts)
+    integers_at(shared)[0] = 0
+    for i in range((last - first) * cache.heads * SHARED_ROW // 8):
+        integers_at(shared_row(cache, shared, first))[i] = 0
+    for chunk in range(words[CHUNKS]):
+        for token in range(max(first, starts[chunk]), min(last, starts[chunk + 1])):
+            slot = _slot(table_of(words, chunk), positions[token])
+            for head in range(cache.kv_heads):
+                row, offset = _row_of(slot, head, cache.kv_heads), token * stride + 4 * head * size
+                store_row(cache.keys, row, key + offset)
+                if cache.values.rows != cache.keys.rows:
+                    store_row(cache.values, row, value + offset)
+    return 1
+
+
+@compiled_once
 def routine() -> CFunc:
     return compile_routine(_attend, "attention", CACHE)
+
+
+@compiled_once
+def store_routine() -> CFunc:
+    return compile_routine(_store, "store", CACHE)

@@ -1,114 +1,114 @@
-"""Causal attention over a paged KV cache, for any mix of prompt chunks and decode steps.
-
-A block holds its keys as `[head size, tokens]` and its values as `[tokens, head size]`. Both then
-have the layout of a weight panel (see `tile`), so the matmul inner loop computes scores and
-outputs.
-"""
-
-from functools import cache
+"""Causal attention over a paged KV cache, for any mix of prompt chunks and decode steps."""
 
 import numpy as np
 import torch
-from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.attention import online_attention
-from cluster.kernels.cpu.attention.online_attention import CACHE
+from cluster.kernels.cpu.attention.attention_tile import MOST_KEYS, mixer, transposer
+from cluster.kernels.cpu.attention.online_attention import CACHE, SHARED_ROW, SHARED_START
+from cluster.kernels.cpu.attention.rows import PAGES
+from cluster.kernels.cpu.attention.softmax import LOG2_E
 from cluster.kernels.cpu.base import team
-from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.memory import lazy_zeros
-from cluster.kernels.cpu.base.routine import compile_routine
-from cluster.kernels.cpu.base.simd import floats_at, floats_of, integers_at, rows_at
+from cluster.kernels.pages import Pages, RowCache, Selection, Tables
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
+_SEGMENT_VALUES = 1 << 14  # Of keys. With their values and the next segment's, they fit in L2.
+_FEWEST_KEYS = 64
 
-class PagedCache:
-    """One layer's keys and values."""
+
+class _PagesByHead(Pages):
+    """In memory a block is [heads, rows, width], so `rows` has its shape only for one head."""
+
+    @staticmethod
+    def _memory(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.from_numpy(lazy_zeros((count * dtype.itemsize // 4,))).view(dtype)
+
+    def _blocks_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.view(-1, self.spec.heads, BLOCK_TOKENS, tensor.shape[2])
+
+    def _put(self, tensor: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        self._blocks_of(tensor)[slots // BLOCK_TOKENS, :, slots % BLOCK_TOKENS] = rows
+
+
+class PagedCache(RowCache):
+    """Kernels reach it through its `record`, which is one `CACHE`."""
+
+    pages_type = _PagesByHead
 
     def __init__(
-        self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
+        self,
+        shape: AttentionShape,
+        blocks: int,
+        dtype: torch.dtype = torch.float32,
+        sinks: torch.Tensor | None = None,
+        threads: int = 1,
     ) -> None:
-        self.shape, self._sinks = shape, sinks
-        self._keys = lazy_zeros((blocks, shape.kv_heads, shape.head_size, BLOCK_TOKENS))
-        self._values = lazy_zeros((blocks, shape.kv_heads, BLOCK_TOKENS, shape.value_width))
+        super().__init__(shape, blocks, dtype, torch.device("cpu"), sinks)
+        self._threads, fitting = threads, _SEGMENT_VALUES >> (shape.head_size - 1).bit_length()
         fields = (
-            online_attention.routine().address, self._keys.ctypes.data, self._values.ctypes.data,
-            0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads,
-            shape.head_size, shape.value_width, shape.window, shape.is_chunked,
-            shape.scale, shape.soft_cap,
+            online_attention.store_routine().address, online_attention.routine().address,
+            0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads, shape.window,
+            shape.is_chunked, min(MOST_KEYS, max(_FEWEST_KEYS, fitting)),
+            pages_record(self.pages[0]), pages_record(self.pages[-1], shape.value_size),
+            shape.scale * LOG2_E, shape.soft_cap * LOG2_E,
         )  # fmt: skip
         self.record = np.array([fields], CACHE)
 
     def attend(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        layout: BatchLayout,
-        threads: int,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: BatchLayout
     ) -> torch.Tensor:
         """Store the new keys and values, then attend. Tensors are [tokens, heads, head size]."""
-        out, words, rows = torch.empty(query.shape), layout_words(layout), len(query)
-        q, k, v = (tensor.contiguous() for tensor in (query, key, value))
-        at, step = words.ctypes.data, 4 * self.shape.heads * self.shape.head_size
-        team.run(store_routine(), self.record, 1, at, k.data_ptr(), v.data_ptr(), rows, 0)
-        terms = at, q.data_ptr(), step, out.data_ptr(), step
-        team.run(online_attention.routine(), self.record, threads, *terms)
-        return out
+        words, key, value = layout_words(layout), key.contiguous(), value.contiguous()
+        shared = self._shared(len(key))
+        terms = key.data_ptr(), value.data_ptr(), key[0].nbytes, shared.ctypes.data
+        team.run(online_attention.store_routine(), self.record, 1, words.ctypes.data, *terms)
+        return self._attend(query, words, shared)
 
-    def read(self, blocks: list[int], heads: slice) -> torch.Tensor:
-        """Keys and values, as [2, blocks, heads, tokens, head size]."""
-        keys, size = self._keys[:, heads], self.shape.head_size
-        out = np.empty((len(blocks), 2, keys.shape[1], BLOCK_TOKENS, size), np.float32)
-        for copy, block in zip(out, blocks, strict=True):  # Indexing by a list would copy twice.
-            copy[0], copy[1] = keys[block].swapaxes(1, 2), self._values[block, heads, :, :size]
-        return torch.from_numpy(out).transpose(0, 1)
+    def attend_selected(self, query: torch.Tensor, selection: Selection) -> torch.Tensor:
+        layout = selected_layout(selection)
+        return self._attend(query, layout_words(layout, True), self._shared(len(query)))
 
-    def gather(self, blocks: list[int]) -> list[torch.Tensor]:
-        """Keys and values, as [tokens, heads, head size]."""
-        return list(self.read(blocks, slice(None)).transpose(2, 3).flatten(1, 2))
+    def _shared(self, tokens: int) -> np.ndarray:
+        return np.zeros(tokens * shared_floats(self.shape.heads), np.float32)
 
-    def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None:
-        keys, values = contents.float().numpy()
-        self._keys[blocks, heads] = keys.swapaxes(2, 3)
-        self._values[blocks, heads, :, : self.shape.head_size] = values
+    def _attend(self, query: torch.Tensor, words: np.ndarray, shared: np.ndarray) -> torch.Tensor:
+        query, out, shape = query.contiguous(), torch.empty(query.shape), self.shape
+        terms = query.data_ptr(), out.data_ptr(), query[0].nbytes, shared.ctypes.data
+        team.run(online_attention.routine(), self.record, self._threads, words.ctypes.data, *terms)
+        values = out.flatten(1)[:, : shape.heads * shape.value_size]
+        return values.unflatten(1, (shape.heads, -1))
 
 
-def layout_words(layout: BatchLayout) -> np.ndarray:
-    """The addresses of its arrays, and then the shape of its `blocks`."""
-    return np.array([*(array.ctypes.data for array in layout), *layout.blocks.shape])
+def pages_record(pages: Pages, used: int = 0) -> np.void:
+    """Only values have `used` columns."""
+    itemsize, width = pages.rows.itemsize, pages.spec.width
+    fields = (
+        transposer(itemsize).address, used and mixer(itemsize).address,
+        pages.rows.data_ptr(), 0 if pages.scales is None else pages.scales.data_ptr(),
+        width, used, width * itemsize,
+    )  # fmt: skip
+    return np.void(fields, PAGES)
 
 
-@helper()
-def store_rows(
-    key: np.ndarray, value: np.ndarray, cache: np.record, layout: int, first: int, last: int
-) -> None:
-    keys, values, size = floats_at(cache.keys), floats_at(cache.values), cache.size
-    words = integers_at(layout)
-    starts, positions, blocks = integers_at(words[0]), integers_at(words[1]), integers_at(words[2])
-    for chunk in range(words[3]):
-        for row in range(max(first, starts[chunk]), min(last, starts[chunk + 1])):
-            index, slot = divmod(positions[row], BLOCK_TOKENS)
-            for head in range(cache.kv_heads):
-                page = blocks[chunk * words[4] + index] * cache.kv_heads + head
-                key_at = page * size * BLOCK_TOKENS + slot
-                value_at = (page * BLOCK_TOKENS + slot) * cache.width
-                source = floats_of(key, row, head * size)
-                for i in range(size):
-                    keys[key_at + i * BLOCK_TOKENS] = source[i]
-                source = floats_of(value, row, head * size)
-                for i in range(size):
-                    values[value_at + i] = source[i]
+def shared_floats(heads: int) -> int:
+    """For each token, the scratch that a cache's two routines need. It keeps to cache lines."""
+    return -(-(SHARED_START + SHARED_ROW * heads) // 64) * 16
 
 
-def _store(
-    cache: np.record, part: int, parts: int, layout: int, key: int, value: int, rows: int, _: int
-) -> int:
-    width, (first, last) = cache.kv_heads * cache.size, team.share(rows, part, parts)
-    keys, values = rows_at(key, rows, width)[0], rows_at(value, rows, width)[0]
-    store_rows(keys, values, cache, layout, first, last)
-    return 1
+def layout_words(layout: BatchLayout, is_selected: bool = False) -> np.ndarray:
+    """The addresses of its arrays, the shape of its `blocks`, and whether those are slots."""
+    return np.array([*(array.ctypes.data for array in layout), *layout.blocks.shape, is_selected])
 
 
-@cache
-def store_routine() -> CFunc:
-    return compile_routine(_store, "store", CACHE)
+def selected_layout(selection: Selection) -> BatchLayout:
+    """Each token is a sequence of its own, whose table has slots."""
+    slots, counts = (tensor.contiguous().numpy() for tensor in selection)
+    return BatchLayout(np.arange(len(slots) + 1), counts - 1, slots)
+
+
+def tables_of(layout: BatchLayout) -> Tables:
+    chunks, width = layout.blocks.shape
+    starts = np.repeat(np.arange(chunks) * width, np.diff(layout.starts))
+    longest = int(layout.positions.max()) + 1
+    return Tables(torch.from_numpy(layout.blocks.ravel()), torch.from_numpy(starts), longest)

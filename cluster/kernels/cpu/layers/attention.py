@@ -4,7 +4,7 @@ import numpy as np
 from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.attention.online_attention import CACHE
-from cluster.kernels.cpu.attention.paged import store_rows
+from cluster.kernels.cpu.attention.paged import shared_floats
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import MATRIX, call_routine, compile_routine
@@ -12,7 +12,8 @@ from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
 from cluster.kernels.cpu.layers.part import Routine, batch_at, fill_share
-from cluster.kernels.cpu.layers.rope import ROPE, rotate
+from cluster.kernels.cpu.layers.rope import ROPE, TEMPERATURE, growth_at, rotate
+from cluster.messages import AttentionShape
 
 MOST_INPUTS = 4
 # The products of `inputs` lie side by side, in whole panels. Head `h` of the queries, the keys, the
@@ -20,12 +21,11 @@ MOST_INPUTS = 4
 HEADS = np.dtype(
     [("column", np.int64), ("stride", np.int64), ("norm", NORM), ("factor", np.float64)]
 )
-# Queries grow by `1 + growth * log(1 + (position + offset) // period)`.
-TEMPERATURE = np.dtype([("growth", np.float64), ("offset", np.int64), ("period", np.int64)])
 ATTENTION = np.dtype(
     [("inputs", MATRIX, MOST_INPUTS), ("output", MATRIX), ("cache", CACHE), ("rope", ROPE)]
     + [(name, HEADS) for name in ("query", "key", "value", "gate")]
     + [("temperature", TEMPERATURE), ("size", np.int64), ("width", np.int64)]
+    + [("shared", np.int64)]
 )
 _PROJECT, _STORE, _ATTEND, _GATE = range(4)  # The output's product comes last.
 
@@ -59,12 +59,12 @@ def _gate(projected: np.ndarray, heads: np.record, row: int, size: int, out: np.
 
 def _step(
     layer: np.record, part: int, parts: int, step: int, batch_address: int, x_at: int, out_at: int,
-    at: int,
+    shared: int,
 ) -> int:  # fmt: skip
     batch, cache, is_done = batch_at(batch_address), layer.cache, True
-    rows, size = batch.rows, cache.size
+    rows, size = batch.rows, cache.keys.width
     layout = batch.window_layout if cache.window else batch.layout
-    projected, at = rows_at(at, rows, layer.width)
+    projected, at = rows_at(shared + 4 * rows * layer.shared, rows, layer.width)
     query, at = rows_at(at, rows, cache.heads * size)
     attended, at = rows_at(at, rows, cache.heads * size)
     key, at = rows_at(at, rows, cache.kv_heads * size)
@@ -77,7 +77,6 @@ def _step(
             is_done &= fill_share(x, matrix, rows_at(at, rows, layer.width)[0], part, parts)
             at += 4 * PANEL * matrix.panels
     elif step == _STORE:
-        temperature = layer.temperature
         for row in range(top, end):
             _gather(projected, layer.query, cache.heads, size, row, query)
             _gather(projected, layer.key, cache.kv_heads, size, row, key)
@@ -86,15 +85,15 @@ def _step(
                 rotate(floats_of(query, row, head * size), layer.rope, batch, row)
             for head in range(cache.kv_heads):
                 rotate(floats_of(key, row, head * size), layer.rope, batch, row)
-            if temperature.period:
-                position = simd.integers_at(batch.positions)[row] + temperature.offset
-                factor = 1 + temperature.growth * np.log1p(position // temperature.period)
+            if layer.temperature.period:
                 values = floats_of(query, row, 0)
-                scale(values, query.shape[1], np.float32(factor), values)
-        store_rows(key, value, cache, layout, top, end)
+                scale(values, query.shape[1], growth_at(layer.temperature, batch, row), values)
+        at, (values_at, stride) = row_at(key, 0)[0], row_at(value, 0)
+        call_routine(cache.store, cache, (part, parts, layout, at, values_at, stride, shared))
     elif step == _ATTEND:
-        terms = (part, parts, layout) + row_at(query, 0) + row_at(attended, 0)  # noqa: RUF005
-        is_done = call_routine(cache.routine, cache, terms) != 0
+        at, (to, stride) = row_at(query, 0)[0], row_at(attended, 0)
+        terms = part, parts, layout, at, to, stride, shared
+        is_done = call_routine(cache.attend, cache, terms) != 0
     elif step == _GATE and layer.gate.stride:
         for row in range(top, end):
             _gate(projected, layer.gate, row, size, attended)
@@ -109,7 +108,10 @@ def routine() -> CFunc:
     return compile_routine(_step, "attention_layer", ATTENTION)
 
 
-def routine_of(record: np.ndarray, columns: int) -> Routine:
-    """`columns` are those of all heads of the queries and the keys."""
+def routine_of(record: np.ndarray, shape: AttentionShape) -> Routine:
+    record["shared"] = shared = shared_floats(shape.heads)
+    row_floats = (
+        shared + int(record[0]["width"]) + 2 * (shape.heads + shape.kv_heads) * shape.head_size
+    )
     steps = _GATE + 1 + bool(record[0]["gate"]["stride"])
-    return Routine(routine(), record, steps, int(record[0]["width"]) + 2 * columns, _STORE + 1)
+    return Routine(routine(), record, steps, row_floats, _STORE + 1)

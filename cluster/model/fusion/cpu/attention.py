@@ -5,7 +5,6 @@ from itertools import accumulate
 import numpy as np
 from torch import nn
 
-from cluster.kernels.cpu.attention.paged import PagedCache
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers import attention
 from cluster.model.fusion.attention import Attention
@@ -16,13 +15,14 @@ from cluster.model.fusion.trial import Kernel, Trial, on_cpu
 @on_cpu.register
 def _attention(part: Attention, trial: Trial) -> Kernel | None:
     layer, call = trial.runner.attention[trial.recipe.index], trial.call_of(part.module)
-    if not isinstance(layer.caches[0], PagedCache):
-        return None
     record, shape = np.zeros(1, attention.ATTENTION)[0], layer.shape
     for index, linear in enumerate(part.inputs):
         record["inputs"][index] = linear_record(linear)
     starts = list(accumulate(PANEL * record["inputs"]["panels"], initial=0))
-    record["output"], record["temperature"] = linear_record(part.output), _temperature(part.module)
+    record["output"], record["temperature"] = (
+        linear_record(part.output),
+        temperature_of(part.module),
+    )
     record["size"], record["width"] = call.hidden.shape[-1], starts[-1]
     for name, (matrix, column, stride) in part.heads.items():
         heads = record[name]
@@ -37,13 +37,13 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
 
         own = np.array([record])
         own["rope"] = rope
-        routine = attention.routine_of(own, (shape.heads + shape.kv_heads) * shape.head_size)
+        routine = attention.routine_of(own, shape)
         return Fused(trial, part.module, routine, part, bind)
 
     return trial.first_match(part.module, map(rotating, rope_records(call, shape.head_size)))
 
 
-def _temperature(module: nn.Module) -> tuple[float, int, int]:
+def temperature_of(module: nn.Module) -> tuple[float, int, int]:
     """Llama 4's, or the one that Mistral's models state among their RoPE parameters."""
     if temperature := getattr(module, "temperature", None):
         return temperature[1], 1, temperature[0]
