@@ -1,5 +1,6 @@
 """Read our pipeline- and tensor-parallel shards from whichever rank folders are present."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ class Shards:
         """`fetch` finds a file that may not be in `folder` yet."""
         self._folder, self.meta, self._report, self._fetch = folder, meta, report, fetch
         self._headers: dict[int, dict[str, StoredTensor]] = {}
+        self._lock = threading.Lock()  # Many threads read, and one fetches and checks a file.
 
     def tensor(self, name: str, part: Slice | None = None) -> JoinedTensor:
         """Return the tensor, readable at least within `part`."""
@@ -42,7 +44,8 @@ class Shards:
         for rank, held in record.parts().items():
             if not (held and part and _disjoint(held, part)):
                 holders.setdefault(held.start if held else 0, []).append(rank)
-        found = {start: self._any_of(ranks) for start, ranks in holders.items()}
+        with self._lock:
+            found = {start: self._any_of(ranks) for start, ranks in holders.items()}
         if needed := [holders[start] for start, header in found.items() if header is None]:
             absent = sorted(set(range(self.meta.world_size)) - set(present_ranks(self._folder)))
             raise ModelError(

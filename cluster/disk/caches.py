@@ -57,7 +57,7 @@ def evict(entries: Iterable[Path], excess: float, weigh: Callable[[Path], int] =
     If all of them together weigh less, it removes none and returns False.
     """
     doomed = []
-    for entry in sorted(entries, key=_last_used) if excess > 0 else ():
+    for entry in sorted(entries, key=last_used) if excess > 0 else ():
         doomed.append(entry)
         if (excess := excess - weigh(entry)) <= 0:
             break
@@ -72,7 +72,7 @@ def keep_latest(entries: Iterable[Path], count: int) -> None:
     evict(entries, len(entries) - count, lambda _: 1)
 
 
-def _last_used(entry: Path) -> int:
+def last_used(entry: Path) -> int:
     with contextlib.suppress(OSError):
         return entry.stat().st_mtime_ns
     return 0

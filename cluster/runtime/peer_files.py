@@ -6,6 +6,7 @@ A file counts only if it holds what was pinned, so a chain never mixes two model
 
 import contextlib
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -43,7 +44,9 @@ class _Lazy:
     files: "PeerFiles"
 
     def read(self, box: Box) -> np.ndarray:
-        return StoredTensor(self.form, *self.files.located(self.span)).read(box)
+        with self.files.lock:
+            stored = StoredTensor(self.form, *self.files.located(self.span))
+        return stored.read(box)
 
 
 @contextlib.contextmanager
@@ -66,6 +69,7 @@ class PeerFiles(Files):
         self._failures: dict[FilePeer, str] = {}
         self._refusals: dict[tuple[FilePeer, str], str] = {}  # Of single files.
         self._hub_failure: ModelError | None = None
+        self.lock = threading.Lock()  # Many threads read, and one at a time looks for a tensor.
 
     def close(self) -> None:
         for peer in vars(self).get("_peers", ()):

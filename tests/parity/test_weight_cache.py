@@ -11,7 +11,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.kernels.cpu.dense.matmul import PackedMatrix
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import Chunk, Sampling
-from cluster.model.loading import weight_cache
+from cluster.model.loading import cpu_packer, weight_cache
 from cluster.model.loading.weight_cache import WeightCache
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
@@ -98,6 +98,30 @@ def test_any_damaged_file_is_found_bad_and_made_again(tiny_model, folder, reside
     first.write_bytes(written[second])
     assert np.array_equal(logits(load(tiny_model, PLENTY, resident_bytes)), expected)
     assert {path: path.read_bytes() for path in folder.iterdir()} == written
+
+
+def test_only_the_damaged_sections_of_a_stack_are_packed_again(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(cpu_packer, "_SECTION_BYTES", 1)
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe")
+    expected, packed, write = logits(load(model)), [], cpu_packer.write
+    written = {path: path.read_bytes() for path in folder.iterdir()}
+    for path, data in written.items():
+        path.write_bytes(b"\x7f" * 64 + data[64:])
+    monkeypatch.setattr(cpu_packer, "write", lambda *a: packed.append(write(*a)))
+    assert np.array_equal(logits(load(model, threads=2)), expected)
+    assert len(packed) == len(written)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == written
+
+
+def test_stages_that_start_together_do_not_evict_each_other(tiny_model, folder):
+    load(tiny_model, layers=2)
+    written = set(folder.iterdir())
+    most = sum(path.stat().st_size for path in written)
+    cache = WeightCache(source := ModelSource.find(tiny_model), "auto", most)
+    stage_of(source, [(2, 3)], warm=False, weight_cache=cache)
+    load(tiny_model, most, layers=2)
+    cache.save(lambda: True)
+    assert set(folder.iterdir()) == written
 
 
 def test_a_gguf_file_that_is_replaced_at_the_same_size_and_time_gives_its_own_weights(tmp_path):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -20,18 +19,18 @@ from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
 from cluster.model.layers.linear import GroupedWeight, PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
-from cluster.model.loading.packing import Floats, pack, pack_part
+from cluster.model.loading.packing import Key, Packer, Stack, experts_stack, linear_stack
 from cluster.model.loading.tensor_plan import TensorPlan
 from cluster.model.loading.weight_map import Entry, WeightMap
 from cluster.quantization import Scheme
 
 if TYPE_CHECKING:
-    from cluster.model.loading.weight_cache import Load, WeightCache
+    from cluster.model.loading.weight_cache import WeightCache
 
 # A stored tensor, and this rank's part of it.
 _Source = tuple[Entry, Slice | None]
 # Weights in memory, by stored name, part and form. A rank can pass them on to its next stage.
-LoadedWeights = dict[tuple[str, Slice | None, str], Any]
+LoadedWeights = dict[Key, Any]
 _Held = TypeVar("_Held", bound=torch.Tensor | Weight | Experts | Grouped)
 HEAD, VISION = "head", "vision"  # Each stands for all of a head's own modules, or the encoder's.
 
@@ -52,9 +51,7 @@ class Loader:
         self.loaded_weights: dict[str, LoadedWeights] = {}  # By module.
         self._weights, self._backend = weights, backend
         self._plan, self._group, self._on_progress = plan, group, on_progress
-        self._kept, self._cache = kept, cache
-        self._resident_bytes = sum(weight.nbytes for weight in kept.values())
-        self._paged = set[object]()
+        self._kept, self._packer = kept, _packer_for(backend, cache, kept)
         self._held: LoadedWeights = {}  # A tied weight is held once.
 
     def fill(
@@ -71,20 +68,49 @@ class Loader:
             for path, module in modules.items()
         }
         self._prefetch(source for own in sources.values() for source in own.values())
-        sizes = [sum(map(torch.numel, own_tensors(m).values())) for m in modules.values()]
-        done, total = 0, sum(sizes)
-        for (path, module), size in zip(modules.items(), sizes, strict=True):
-            self._filling = self.loaded_weights.setdefault(under or path, {})
-            self._fill_module(path, module, sources[path])
-            done += size
+        stacks = {path: self._stacks(module, sources[path]) for path, module in modules.items()}
+        new = {one.key: one for own in stacks.values() for one in own.values()}
+        for key in (*self._kept, *self._held):
+            new.pop(key, None)
+        done, total = 0, sum(one.matrices * one.values for one in new.values())
+
+        def advance(values: int) -> None:
+            nonlocal done
+            done += values
             self._on_progress(what, done, total)
+
+        # The MTP layer renames its tensors.
+        packed = self._packer.pack(list(new.values()), type(model).__name__, advance)
+        self._packed = dict(zip(new, packed, strict=True))
+        for path, module in modules.items():
+            self._filling = self.loaded_weights.setdefault(under or path, {})
+            self._fill_module(path, module, sources[path], stacks[path])
+            advance(0)
 
     def _prefetch(self, sources: Iterable[_Source]) -> None:
         kept = {name for name, *_ in self._kept}
         new = (entry.stored(part) for entry, part in sources if entry.name not in kept)
         self._weights.prefetch(name for stored in new for name in stored)
 
-    def _fill_module(self, path: str, module: nn.Module, sources: dict[str, _Source]) -> None:
+    def _stacks(self, module: nn.Module, sources: dict[str, _Source]) -> dict[str, Stack]:
+        """The module's matrices that are held packed, by name."""
+        backend, transposed = self._backend, is_transposed(module)
+        if getattr(module, "grouped", None):
+            return {}
+        if isinstance(module, PackedLinear | PackedEmbedding):
+            rounding = self._rounding(module, "weight")
+            return {"weight": linear_stack(backend, *sources["weight"], transposed, rounding)}
+        if not isinstance(experts := module.forward, PackedExperts):
+            return {}
+        up, down = (
+            experts_stack(backend, sources[name][0], transposed, self._rounding(module, name))
+            for name in experts.names
+        )
+        return {experts.names[0]: up._replace(bands=1 + experts.has_gate), experts.names[1]: down}
+
+    def _fill_module(
+        self, path: str, module: nn.Module, sources: dict[str, _Source], stacks: dict[str, Stack]
+    ) -> None:
         plain = dict(sources)
         if isinstance(module, PackedLinear | PackedEmbedding):
             # Some code reads a layer's weight, and does not call the layer.
@@ -95,14 +121,14 @@ class Loader:
             self._fill_grouped(grouped, sources["weight"][0])
         elif isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
-            self._fill_linear(path, module, self._pack(module, *sources["weight"]), bias)
+            self._fill_linear(path, module, self._matrix(stacks["weight"]), bias)
         elif isinstance(module, PackedEmbedding):
-            module.lookup = self._pack(module, *sources["weight"]).lookup
+            module.lookup = self._matrix(stacks["weight"]).lookup
         elif isinstance(module.forward, PackedExperts):
             for name in module.forward.names:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
-                stack = self._stack(module, name, plain.pop(name)[0], biases)
-                module.forward.matrices[name] = stack
+                module.forward.matrices[name] = self._experts(stacks[name], biases)
+                del plain[name]
         self._fill_plain(module, plain)
 
     def _fill_plain(self, module: nn.Module, sources: dict[str, _Source]) -> None:
@@ -110,7 +136,7 @@ class Loader:
             # Buffers keep their dtype: a router's bias needs the precision.
             if name in module._buffers:
                 load = partial(_read_like, entry, part, getattr(module, name))
-                setattr(module, name, self._hold((entry, part), "buffer", load))
+                setattr(module, name, self._hold((entry.name, part, "buffer"), load))
             else:
                 setattr(module, name, nn.Parameter(self._read(entry, part), requires_grad=False))
 
@@ -141,30 +167,17 @@ class Loader:
 
         count = len(grouped.split(torch.empty(entry.shape, device="meta")))
         grouped.products = [
-            self._hold((entry, None), f"grouped {i}", partial(load, i)) for i in range(count)
+            self._hold((entry.name, None, f"grouped {i}"), partial(load, i)) for i in range(count)
         ]
 
-    def _stack(
-        self, module: nn.Module, name: str, entry: Entry, biases: torch.Tensor | None
-    ) -> Experts:
-        rounding, count = self._rounding(module, name), entry.shape[0]
+    def _matrix(self, stack: Stack) -> Weight:
+        return self._hold(stack.key, lambda: next(iter(self._packed.pop(stack.key))))
 
-        def stack(writes: bool) -> Experts:
-            read = enumerate(entry.unstacked())
+    def _experts(self, stack: Stack, biases: torch.Tensor | None) -> Experts:
+        def load() -> Experts:
+            return self._backend.experts(self._packed.pop(stack.key), stack.matrices, biases)
 
-            def load(index: int) -> Weight:
-                if packed := entry.packed(None, index):
-                    return pack(self._backend, packed, None, writes)
-                runs = islice(((0, weight) for at, weight in read if at == index), 1)
-                weight = Floats(
-                    entry.name, entry.shape[1:], entry.dtype, is_transposed(module), runs
-                )
-                return pack(self._backend, weight, rounding, writes)
-
-            return self._backend.experts(map(load, range(count)), count, biases)
-
-        form = f"experts {rounding}"
-        return self._hold_packed((entry, None), form, stack)
+        return self._hold(stack.key, load)
 
     def _find(self, name: str, shape: torch.Size) -> _Source:
         return self._weight_map.find(name, shape), self._plan.slices.get(name)
@@ -175,39 +188,24 @@ class Loader:
         return model.schemes.rounding(module, name) if isinstance(model, TracedModel) else None
 
     def _read(self, entry: Entry, part: Slice | None) -> torch.Tensor:
-        return self._hold((entry, part), "plain", lambda: self._backend.parameter(entry.read(part)))
+        key = entry.name, part, "plain"
+        return self._hold(key, lambda: self._backend.parameter(entry.read(part)))
 
-    def _pack(self, module: nn.Module, entry: Entry, part: Slice | None) -> Weight:
-        rounding = self._rounding(module, "weight")
-        load = partial(pack_part, self._backend, entry, part, is_transposed(module), rounding)
-        return self._hold_packed((entry, part), f"packed {rounding}", load)
-
-    def _hold_packed(self, source: _Source, form: str, load: "Load[_Held]") -> _Held:
-        key, cache = (source[0].name, source[1], form), self._cache
-        if not cache:
-            return self._hold(source, form, partial(load, True))
-
-        def through_cache() -> _Held:
-            most = cache.resident_bytes
-            is_paged = most is not None and self._resident_bytes >= most
-            named = type(self._model).__name__, key  # The MTP layer renames its tensors.
-            weight = cache.load(named, self._backend.arena, load, is_paged)  # type: ignore[attr-defined]
-            self._resident_bytes += 0 if is_paged else weight.nbytes
-            self._paged |= {key} if is_paged else set()
-            return weight
-
-        weight = self._hold(source, form, through_cache)
-        if key in self._paged:  # The next stage may have room for it, and will read it in.
-            del self._filling[key]
-        return weight
-
-    def _hold(self, source: _Source, form: str, load: Callable[[], _Held]) -> _Held:
-        key = source[0].name, source[1], form
+    def _hold(self, key: Key, load: Callable[[], _Held]) -> _Held:
         if key not in self._held:
             self._held[key] = self._kept[key] if key in self._kept else load()
             self.nbytes += self._held[key].nbytes
-        self._filling[key] = self._held[key]
+        if key not in self._packer.paged:  # The next stage may have room, and will read it in.
+            self._filling[key] = self._held[key]
         return self._held[key]
+
+
+def _packer_for(backend: Backend, cache: "WeightCache | None", kept: LoadedWeights) -> Packer:
+    if not hasattr(backend, "arena"):
+        return Packer(backend)
+    from cluster.model.loading.cpu_packer import CpuPacker  # A GPU needs no Numba.
+
+    return CpuPacker(backend, cache, sum(weight.nbytes for weight in kept.values()))
 
 
 def _read_like(entry: Entry, part: Slice | None, like: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Write a weight into a backend's matrix: as floats, quantized on load, or already quantized."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from cluster.model.backends.base import Backend, Reordered, Weight
 from cluster.model.loading.weight_map import Entry
 from cluster.quantization import QuantizedWeight, Scheme
 
+Key = tuple[str, Slice | None, str]  # A weight's stored name, its part and its form.
+Advance = Callable[[int], None]  # Called with how many more values have been loaded.
+
 
 class Floats(NamedTuple):
     """A float weight in the model's layout, as runs of rows, each with its first row's index."""
@@ -23,52 +27,109 @@ class Floats(NamedTuple):
     transposed: bool  # It is [depth, columns].
     runs: Iterable[tuple[int, torch.Tensor]]
 
+    @property
     def pieces(self) -> Iterator[tuple[torch.Tensor, int, int]]:
         """As `[columns, depth]`, each with its first column and depth."""
         for first, run in self.runs:
             yield (run.T, 0, first) if self.transposed else (run, first, 0)
 
 
-def pack(
-    backend: Backend, weight: Floats | Packed, rounding: Scheme | None, writes: bool = True
-) -> Weight:
-    """Without `writes`, the matrix is only allocated, and no piece is read."""
+class Stack(NamedTuple):
+    """A linear layer's matrix, or one matrix of each of a layer's experts."""
+
+    key: Key
+    matrices: int
+    values: int  # Of each.
+    open: Callable[[range], Iterator[Floats | Packed]]  # Pieces are read only as they are taken.
+    are_alike: bool = True  # In shape and type.
+    is_read_whole: bool = False
+    bands: int = 1  # Equal runs of columns, each of which the threads divide: a gate and an up.
+
+
+class Packer:
+    """Makes each matrix only as it is taken, since a GPU copies experts into one tensor."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.paged = backend, set[Key]()
+
+    def pack(self, stacks: Sequence[Stack], model: str, advance: Advance) -> list[Iterable[Weight]]:
+        """The matrices of each stack. Keys are unique only within a `model`."""
+
+        def matrices(stack: Stack) -> Iterator[Weight]:
+            for weight in stack.open(range(stack.matrices)):
+                matrix = allocate(self._backend, weight, shape_of(weight)[0])
+                write(matrix, weight)
+                advance(stack.values)
+                yield matrix
+
+        return list(map(matrices, stacks))
+
+
+def shape_of(weight: Floats | Packed) -> tuple[int, int]:
+    columns, depth = weight.shape[:: -1 if isinstance(weight, Floats) and weight.transposed else 1]
+    return columns, depth
+
+
+def allocate(backend: Backend, weight: Floats | Packed, columns: int) -> Weight:
     if isinstance(weight, Floats):
-        columns, depth = weight.shape[::-1] if weight.transposed else weight.shape
-        if not rounding:
-            floats = backend.matrix(columns, depth, weight.dtype)
-            for run in weight.pieces() if writes else ():
-                floats.write(*run)
-            return floats
-        weight = Packed((columns, depth), rounding, _rounded(backend, weight, rounding))
-    matrix = backend.quantized_matrix(*weight.shape, weight.scheme)
-    for piece in weight.pieces if writes else ():
-        matrix.write(*piece)
+        return backend.matrix(columns, shape_of(weight)[1], weight.dtype)
+    matrix = backend.quantized_matrix(columns, weight.shape[1], weight.scheme)
     return matrix if weight.inputs is None else Reordered(matrix, weight.inputs.to(backend.device))
 
 
-def pack_part(
-    backend: Backend,
-    entry: Entry,
-    part: Slice | None,
-    transposed: bool,
-    rounding: Scheme | None,
-    writes: bool = True,
-) -> Weight:
+def write(matrix: Weight, weight: Floats | Packed, first_column: int = 0) -> None:
+    own = matrix.matrix if isinstance(matrix, Reordered) else matrix
+    for piece, column, depth in weight.pieces:
+        own.write(piece, first_column + column, depth)  # type: ignore[arg-type]
+
+
+def linear_stack(
+    backend: Backend, entry: Entry, part: Slice | None, transposed: bool, rounding: Scheme | None
+) -> Stack:
     """A checkpoint's matrix, or one rank's part of it."""
-    if packed := entry.packed(part):
-        return pack(backend, packed, None, writes)
-    if rounding and part and part.axis == 1 and not transposed:
-        return pack(backend, _rounded_inputs(backend, entry, part, rounding), None, writes)
     shape = part.shape_in(entry.shape) if part else entry.shape
-    weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
-    return pack(backend, weight, rounding, writes)
+
+    def open_it(_: range) -> Iterator[Floats | Packed]:
+        if packed := entry.packed(part):
+            yield packed
+        elif rounding and part and part.axis == 1 and not transposed:
+            yield _rounded_inputs(backend, entry, part, rounding)
+        else:
+            weight = Floats(entry.name, shape, entry.dtype, transposed, entry.pieces(part))
+            yield _as_held(backend, weight, rounding)
+
+    return Stack((entry.name, part, f"packed {rounding}"), 1, math.prod(shape), open_it)
+
+
+def experts_stack(
+    backend: Backend, entry: Entry, transposed: bool, rounding: Scheme | None
+) -> Stack:
+    count, *shape = entry.shape
+
+    def open_them(experts: range) -> Iterator[Floats | Packed]:
+        read = enumerate(entry.unstacked(experts), experts.start)
+
+        def runs(index: int) -> Iterator[tuple[int, torch.Tensor]]:
+            yield 0, next(weight for at, weight in read if at == index)
+
+        for index in experts:
+            floats = Floats(entry.name, tuple(shape), entry.dtype, transposed, runs(index))
+            yield entry.packed(None, index) or _as_held(backend, floats, rounding)
+
+    key = entry.name, None, f"experts {rounding}"
+    return Stack(key, count, math.prod(shape), open_them, entry.are_alike, entry.is_read_whole)
+
+
+def _as_held(backend: Backend, weight: Floats, rounding: Scheme | None) -> Floats | Packed:
+    if not rounding:
+        return weight
+    return Packed(shape_of(weight), rounding, _rounded(backend, weight, rounding))
 
 
 def _rounded(
     backend: Backend, weight: Floats, scheme: Scheme
 ) -> Iterator[tuple[QuantizedWeight, int, int]]:
-    for piece, column, depth in weight.pieces():
+    for piece, column, depth in weight.pieces:
         quantized = rounded(piece.to(backend.device), scheme)
         if not quantized.scales.isfinite().all():
             raise ModelError(f"tensor {weight.name} cannot be quantized: it has a NaN or infinity")

@@ -1,16 +1,17 @@
 """Packed weights on a CPU node's disk. A stage reads them in place of packing, or pages them.
 
-A file has the arrays of one matrix, or of one stack of experts, in the order of their allocation.
-Each is followed by its digest, and is checked before it is used.
+A file has the arrays of one matrix, or of one stack of experts, in the order of their allocation,
+and then a digest for each section of them. Sections are read and checked apart, by many threads.
 """
 
 import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,20 +21,59 @@ from filelock import FileLock
 from cluster.checkpoint.pinning import identity_of
 from cluster.checkpoint.source import ModelSource
 from cluster.disk import caches, digests
-from cluster.errors import ModelError, one_line
-from cluster.kernels.cpu.base.memory import Arena
 
 LEAST_BYTES = 1 << 16  # A smaller matrix is packed sooner than its file is opened.
 _FREE_SHARE = 0.1  # Of the disk, which the cache leaves to others.
-_ALIGNMENT = 64
-
-_Weight = TypeVar("_Weight")
-# Makes a weight. Its argument is whether the arrays that it allocates have yet to be written.
-Load = Callable[[bool], _Weight]
+_PIECE_BYTES = 1 << 20  # It is still in the processor's cache when it is hashed.
 
 
-class _DamageError(Exception):
-    pass
+class Span(NamedTuple):
+    offset: int  # In the file.
+    memory: np.ndarray
+
+
+Section = Sequence[Span]
+
+
+class CacheFile:
+    def __init__(self, path: Path, size: int, sections: Sequence[Section]) -> None:
+        """The arrays take `size` bytes of it."""
+        self.path, self._size, self._sections = path, size, sections
+        self.nbytes = size + len(sections) * digests.DIGEST_BYTES
+
+    def read(self, index: int, is_mapped: bool = False) -> bool:
+        """Fill a section's memory, unless it is mapped. False unless it is as it was written."""
+
+        def filled(file: int) -> Iterator[np.ndarray]:
+            for offset, memory in _pieces(self._sections[index]):
+                if not is_mapped:
+                    os.preadv(file, [memory.data], offset)
+                yield memory
+
+        with contextlib.suppress(OSError), self.path.open("rb", 0) as file:
+            if os.fstat(file.fileno()).st_size == self.nbytes:
+                at = self._size + index * digests.DIGEST_BYTES
+                stored = os.pread(file.fileno(), digests.DIGEST_BYTES, at)
+                return stored == self._seal(index, filled(file.fileno()))
+        return False
+
+    def write(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+            with (unfinished := Path(scratch, "file")).open("wb") as file:
+                for index, section in enumerate(self._sections):
+                    seal = self._seal(index, (piece.memory for piece in _pieces(section)))
+                    ending = self._size + index * len(seal), np.frombuffer(seal, np.uint8)
+                    for offset, memory in *section, ending:
+                        file.seek(offset)
+                        file.write(memory.data)
+                    file.flush()
+                    os.fsync(file.fileno())  # Or unwritten pages would pile up in memory.
+            unfinished.replace(self.path)
+
+    def _seal(self, index: int, pieces: Iterable[np.ndarray]) -> bytes:
+        each = (digests.of_bytes(piece.data) for piece in pieces)
+        return caches.seal(self.path, index.to_bytes(8), *each)
 
 
 def folder() -> Path:
@@ -53,107 +93,51 @@ class WeightCache:
         Weights past the first `resident_bytes` are paged, whatever `most_bytes` is.
         """
         self._identity = identity_of(source).digest, settings, _packing_version()
-        self._most_bytes, self.resident_bytes = most_bytes, resident_bytes
-        self._unsaved: list[tuple[Path, list[np.ndarray]]] = []
+        self.most_bytes, self.resident_bytes = most_bytes, resident_bytes
+        self._began_ns = time.time_ns()
+        self.unsaved: list[CacheFile] = []
 
-    def load(self, key: object, arena: Arena, load: Load[_Weight], is_paged: bool) -> _Weight:
-        path = folder() / digests.of_values(self._identity, key)
-        if (self._most_bytes or is_paged) and (weight := _stored(path, arena, load, is_paged)):
-            return weight
-        arrays = list[np.ndarray]()
-
-        def take(size: int) -> np.ndarray:
-            arrays.append(arena.take(size))
-            return arrays[-1]
-
-        with _allocating(arena, take):
-            weight = load(True)
-        if sum(map(len, arrays)) < LEAST_BYTES:
-            return weight
-        if not is_paged:
-            self._unsaved.append((path, arrays))
-            return weight
-        try:
-            _write(path, arrays)
-        except OSError as error:
-            raise ModelError(f"cannot page weights from {folder()}: {one_line(error)}") from error
-        return _stored(path, arena, load, is_paged) or weight
+    def path(self, key: object) -> Path:
+        return folder() / digests.of_values(self._identity, key)
 
     def save(self, goes_on: Callable[[], bool]) -> None:
         """Write what was packed, if it all fits. Files that were used least lately make room."""
-        unsaved, self._unsaved = self._unsaved[::-1], []
-        size = sum(_padded(len(array)) for _, arrays in unsaved for array in arrays)
-        if not 0 < size <= self._most_bytes:
+        unsaved, self.unsaved = self.unsaved[::-1], []
+        if not 0 < (size := sum(file.nbytes for file in unsaved)) <= self.most_bytes:
             return
         with contextlib.suppress(OSError):  # Nothing depends on the cache.
             folder().mkdir(parents=True, exist_ok=True)
             with FileLock(folder().with_suffix(".lock")):
-                has_room = _make_room(size, self._most_bytes)
+                has_room = self._make_room(size)
                 while has_room and unsaved and goes_on():
-                    _write(*unsaved.pop())
+                    unsaved.pop().write()
+
+    def _make_room(self, size: int) -> bool:
+        """Stages that start together would otherwise evict each other's files at every start."""
+        used, disk = caches.size_of(folder()), shutil.disk_usage(folder())
+        excess = max(used + size - self.most_bytes, size + _FREE_SHARE * disk.total - disk.free)
+        idle = (path for path in folder().iterdir() if caches.last_used(path) < self._began_ns)
+        return caches.evict(idle, excess)
 
 
-def _stored(path: Path, arena: Arena, load: Load[_Weight], is_paged: bool) -> _Weight | None:
-    """None unless its file is there, and as it was written."""
-    with contextlib.suppress(OSError, _DamageError), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+def has(path: Path) -> bool:
+    """Asking counts as a use."""
+    caches.mark_used(path)
+    return os.path.exists(path)
+
+
+def mapped(path: Path) -> np.ndarray:
+    """Empty if there is no such file."""
+    with contextlib.suppress(OSError, RuntimeError):
         # Torch's mapping keeps no descriptor open, and a stage may have thousands.
-        mapped = torch.from_file(str(path), False, size, dtype=torch.uint8) if is_paged else None
-
-        def take(count: int) -> np.ndarray:
-            if (start := file.tell()) + _padded(count) > size:
-                raise _DamageError
-            array = arena.take(count) if mapped is None else mapped.numpy()[start:]
-            if mapped is None and file.readinto(array.data) < count:
-                raise _DamageError
-            ending = _ending(path, start, array := array[:count])
-            file.seek(start + count)
-            if file.read(len(ending)) != ending:
-                raise _DamageError
-            return array
-
-        with _allocating(arena, take):
-            weight = load(False)
-        caches.mark_used(path)
-        return weight if file.tell() == size else None
-    return None
+        return torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8).numpy()
+    return np.empty(0, np.uint8)
 
 
-def _ending(path: Path, start: int, array: np.ndarray) -> bytes:
-    """What follows an array in its file."""
-    seal = caches.seal(path, start.to_bytes(8), array.data)
-    return seal.ljust(_padded(len(array)) - len(array), b"\0")
-
-
-def _write(path: Path, arrays: Sequence[np.ndarray]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with (unfinished := Path(scratch, "file")).open("wb") as file:
-            for array in arrays:
-                file.writelines([array.data, _ending(path, file.tell(), array)])
-            file.flush()
-            os.fsync(file.fileno())  # Or a whole stage's unwritten pages would pile up in memory.
-        unfinished.replace(path)
-
-
-def _make_room(size: int, most_bytes: int) -> bool:
-    used, disk = caches.size_of(folder()), shutil.disk_usage(folder())
-    excess = max(used + size - most_bytes, size + _FREE_SHARE * disk.total - disk.free)
-    return caches.evict(folder().iterdir(), excess)
-
-
-@contextlib.contextmanager
-def _allocating(arena: Arena, source: Callable[[int], np.ndarray]) -> Iterator[None]:
-    arena.source = source
-    try:
-        yield
-    finally:
-        arena.source = None
-
-
-def _padded(size: int) -> int:
-    size += digests.DIGEST_BYTES
-    return size + -size % _ALIGNMENT
+def _pieces(section: Section) -> Iterator[Span]:
+    for offset, memory in section:
+        for start in range(0, len(memory), _PIECE_BYTES):
+            yield Span(offset + start, memory[start : start + _PIECE_BYTES])
 
 
 def _packing_version() -> str:

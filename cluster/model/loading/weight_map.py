@@ -60,9 +60,19 @@ class Entry:
     def pieces(self, part: Slice | None) -> Iterator[tuple[int, torch.Tensor]]:
         return self.weights.plain.pieces(self.name, part)
 
-    def unstacked(self) -> Iterator[torch.Tensor]:
+    def unstacked(self, experts: range) -> Iterator[torch.Tensor]:
         """One expert at a time."""
-        return (self.read(Slice(0, index, index + 1))[0] for index in range(self.shape[0]))
+        return (self.read(Slice(0, index, index + 1))[0] for index in experts)
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether its experts are known to have one scheme and one order of inputs."""
+        return True
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether reading one expert costs as much as reading them all."""
+        return False
 
     def packed(self, part: Slice | None, expert: int = 0) -> Packed | None:
         """The matrix, or one expert's, if it is stored quantized and can stay so."""
@@ -79,8 +89,8 @@ class _Quantized(Entry):
     def read(self, part: Slice | None) -> torch.Tensor:
         return self.matrix.widened(part)
 
-    def unstacked(self) -> Iterator[torch.Tensor]:
-        return map(self.matrix.widened_expert, range(self.shape[0]))
+    def unstacked(self, experts: range) -> Iterator[torch.Tensor]:
+        return map(self.matrix.widened_expert, experts)
 
     def packed(self, part: Slice | None, expert: int = 0) -> Packed:
         return self.matrix.packed(part, expert)
@@ -102,6 +112,13 @@ class _Converted(Entry):
     def read(self, part: Slice | None) -> torch.Tensor:
         tensor = self._convert(self.sources, self.shape)
         return tensor.narrow(part.axis, part.start, part.end - part.start) if part else tensor
+
+    def unstacked(self, experts: range) -> Iterator[torch.Tensor]:
+        yield from self.read(Slice(0, experts.start, experts.stop))
+
+    @property
+    def is_read_whole(self) -> bool:
+        return True
 
     def pieces(self, part: Slice | None) -> Iterator[tuple[int, torch.Tensor]]:
         if (
@@ -156,15 +173,21 @@ class _Experts(Entry):
         return {name: None for each in self.parts for one in each for name in one.stored(None)}
 
     def read(self, part: Slice | None) -> torch.Tensor:
-        return torch.stack(list(self.unstacked()))
+        return torch.stack(list(self.unstacked(range(self.shape[0]))))
 
-    def unstacked(self) -> Iterator[torch.Tensor]:
+    @property
+    def are_alike(self) -> bool:
+        entries = (one for each in self.parts for one in each)
+        return not any(isinstance(one, _Quantized) and len(one.shape) == 2 for one in entries)
+
+    def unstacked(self, experts: range) -> Iterator[torch.Tensor]:
         def matrices(entries: list[Entry]) -> Iterator[torch.Tensor]:
-            is_stack = len(entries[0].shape) == 3
-            return entries[0].unstacked() if is_stack else (entry.read(None) for entry in entries)
+            if len(entries[0].shape) == 3:
+                return entries[0].unstacked(experts)
+            return (entries[index].read(None) for index in experts)
 
         for parts in zip(*map(matrices, self.parts), strict=True):
-            whole = torch.cat(parts, int(self.stored_transposed))
+            whole = torch.cat(parts, int(self.stored_transposed)) if parts[1:] else parts[0]
             yield whole if self.is_transposed == self.stored_transposed else whole.T
 
     def packed(self, part: Slice | None, expert: int = 0) -> Packed | None:

@@ -3,8 +3,6 @@
 During a move a worker has two sessions, which share their weights and their compute thread.
 """
 
-import contextlib
-import ctypes
 import gc
 import threading
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from torch.distributed import ProcessGroup
 from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Weights
 from cluster.errors import PipelineError, one_line
+from cluster.kernels.cpu.base.memory import trim_heap
 from cluster.kernels.gpu import cuda
 from cluster.kv_messages import KVData, KVQuery
 from cluster.model.hf.traced_model import TracedModel
@@ -322,5 +321,4 @@ def _within(weights: LoadedWeights, most_bytes: int | None) -> LoadedWeights:
 def release_memory(device: str) -> None:
     gc.collect()  # A model's modules refer to each other.
     cuda.release_memory(cuda.find_device(device))
-    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

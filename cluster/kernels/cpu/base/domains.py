@@ -75,11 +75,7 @@ class Domains:
             for (cores, _), (first, last) in zip(self._shares, edges, strict=True):
                 _move_to(cores)
                 for array in arrays:
-                    _touch(array.reshape(runs, panels, -1)[:, first:last])
-
-
-def _touch(memory: np.ndarray) -> None:
-    memory.fill(0)
+                    array.reshape(runs, panels, -1)[:, first:last] = 0
 
 
 def _move_to(cores: Set[int]) -> None:

@@ -1,6 +1,7 @@
 """Memory for weights and the KV cache, mapped directly from the operating system."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -9,11 +10,16 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
+ALIGNMENT = 64
 _SLAB_BYTES = 64 << 20
 
 
-def _map(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _map(size: int, is_huge: bool = True) -> mmap.mmap:
+    """Huge pages are faster to read in order."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE if is_huge else mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 def lazy_zeros(shape: tuple[int, ...]) -> np.ndarray:
@@ -22,10 +28,10 @@ def lazy_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 class Arena:
-    """Packs small arrays together on huge pages, which are faster to read sequentially."""
+    """Packs small arrays together. A vector that is read past the end of one is still mapped."""
 
     def __init__(self) -> None:
-        self._slab, self._used = _map(1), 1
+        self._slab, self._used, self.is_huge = _map(1), 1, True
         # If set, it is asked for each array's bytes instead, and they may be filled already.
         self.source: Callable[[int], np.ndarray] | None = None
 
@@ -34,15 +40,15 @@ class Arena:
         return (self.source or self.take)(size).view(dtype).reshape(shape)
 
     def take(self, size: int) -> np.ndarray:
-        if self._used + size > len(self._slab):
-            self._slab, self._used = _map(max(size, _SLAB_BYTES)), 0
-            with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
-                self._slab.madvise(mmap.MADV_HUGEPAGE)
+        if size > _SLAB_BYTES // 4:
+            return np.frombuffer(_map(size + ALIGNMENT, self.is_huge), np.uint8, size)
+        if self._used + size + ALIGNMENT > len(self._slab):
+            self._slab, self._used = _map(_SLAB_BYTES, self.is_huge), 0
         taken = np.frombuffer(self._slab, np.uint8, size, self._used)
         # Free each array's pages separately, since a layer can move to another node while others in
         # its slab stay.
         weakref.finalize(taken, _release_pages, self._slab, self._used, size).atexit = False
-        self._used += size + -size % 64
+        self._used += size + -size % ALIGNMENT
         return taken
 
 
@@ -53,6 +59,12 @@ def _release_pages(slab: mmap.mmap, start: int, size: int) -> None:
         with contextlib.suppress(AttributeError, OSError):
             slab.madvise(mmap.MADV_NOHUGEPAGE, first, end - first)
         slab.madvise(mmap.MADV_DONTNEED, first, end - first)
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system."""
+    with contextlib.suppress(AttributeError, OSError):  # Only glibc has it, or needs it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def aligned_floats(count: int) -> np.ndarray:
