@@ -13,8 +13,6 @@ from tests.support import fusion, tiny
 from tests.support.fusion import NORMS, WIDE_EXPERTS, fused_parts
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of
 
-LATENT_NORMS = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"
-
 
 @pytest.mark.parametrize(
     ("family", "options", "parts"),
@@ -22,8 +20,7 @@ LATENT_NORMS = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"
         ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
         ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
         ("cohere", {}, {"self_attn", "mlp"}),  # Its norm is LayerNorm.
-        ("deepseek_v3", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
-        ("deepseek_v32", WIDE_EXPERTS, {"mlp", *NORMS, *LATENT_NORMS}),
+        ("deepseek_v3", WIDE_EXPERTS | {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
     ],
 )
 def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, options, parts):

@@ -56,11 +56,11 @@ class CpuExperts:
 class CpuGrouped:
     def __init__(self, matrices: list[matmul.PackedMatrix], threads: int) -> None:
         self._matrices, self.nbytes = matrices, sum(matrix.nbytes for matrix in matrices)
-        self._records = np.concatenate([matrix.record(None) for matrix in matrices])
+        self.records = np.concatenate([matrix.record(None) for matrix in matrices])
         self._threads = threads
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         columns, x = self._matrices[0].columns, x.transpose(0, 1).contiguous()
         out = torch.empty(*x.shape[:2], matmul.padded(columns))
-        matmul.multiply(x.numpy(), self._records, out.numpy(), self._threads)
+        matmul.multiply(x.numpy(), self.records, out.numpy(), self._threads)
         return out[..., :columns].transpose(0, 1)

@@ -26,24 +26,24 @@ class Latent:
         self, module: Any, expanded: AttentionShape, key_size: int, value_size: int
     ) -> None:
         projection, heads = module.kv_b_proj, expanded.heads
-        self._plain_size = plain = projection.out_features // heads - value_size
-        rank = projection.in_features
+        self.plain_size = plain = projection.out_features // heads - value_size
+        self.value_size, rank = value_size, projection.in_features
         self.shape = replace(expanded, kv_heads=1, head_size=rank + key_size - plain, latent=rank)
 
         def split(weight: torch.Tensor) -> list[torch.Tensor]:
             keys, values = weight.unflatten(0, (heads, -1)).split([plain, value_size], 1)
             return [keys.mT, values]
 
-        self._weight = projection.grouped = GroupedWeight(split)
+        self.weight = projection.grouped = GroupedWeight(split)
         module.expand_kv = lambda latent, rotated: (latent, rotated)
 
     def absorb(
         self, query: torch.Tensor, latent: torch.Tensor, rotated: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The query and the key. Tensors are [tokens, heads, size]."""
-        absorbed = self._weight.products[0](query[..., : self._plain_size])
-        query = torch.cat([absorbed, query[..., self._plain_size :]], -1)
+        absorbed = self.weight.products[0](query[..., : self.plain_size])
+        query = torch.cat([absorbed, query[..., self.plain_size :]], -1)
         return query, torch.cat([latent, rotated], -1)
 
     def expand(self, attended: torch.Tensor) -> torch.Tensor:
-        return self._weight.products[1](attended)
+        return self.weight.products[1](attended)

@@ -60,7 +60,7 @@ class Indexer:
     def _record(self, hidden_states: torch.Tensor, **arguments: Any) -> torch.Tensor:
         """The model gets placeholders, by which a trace sees which layers use this indexer."""
         self.arguments = arguments | {"hidden_states": hidden_states}
-        indices = torch.zeros_like(hidden_states[..., :1], dtype=torch.int32)
+        indices = _placeholder(hidden_states)
         vars(indices)["indexer"] = self
         return indices
 
@@ -229,6 +229,19 @@ def adopt(module: Any) -> None:
         module.sparse = TokenIndexer(indexer)
     elif getattr(indexer, "index_kv_heads", 0) == 1 and hasattr(indexer, "index_qk_proj"):
         module.sparse = MeanIndexer(indexer)
+    elif getattr(module, "skip_topk", False):
+        module.register_forward_pre_hook(_with_placeholder, with_kwargs=True)
+
+
+def _with_placeholder(_: nn.Module, args: tuple, options: dict[str, Any]) -> tuple[tuple, dict]:
+    """It uses an earlier layer's selection, and refuses None, which a fused layer may pass on."""
+    if options.get("prev_topk_indices", ...) is None:
+        options["prev_topk_indices"] = _placeholder(args[0] if args else options["hidden_states"])
+    return args, options
+
+
+def _placeholder(hidden: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(hidden[..., :1], dtype=torch.int32)
 
 
 def _rotate(module: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
