@@ -136,6 +136,7 @@ class Program:
         self._row_floats = count * padded(size) + max(part.row_floats for part in parts)
         self._fixed_floats = CACHE_LINE // 4 + max(part.fixed_floats for part in parts)
         self._has_state = any(part.has_state for part in parts)
+        self._befores = [part.before for part in parts if part.before]
 
     def run(self, hidden: np.ndarray, batch: Batch, threads: int, only_kv: bool) -> np.ndarray:
         """`hidden` may be overwritten.
@@ -156,6 +157,7 @@ class Program:
         scratch[: CACHE_LINE // 4] = 0
         steps = self._steps_for_kv if only_kv else len(self._steps)
         addresses = hidden.ctypes.data, batches.ctypes.data, scratch.ctypes.data
+        _held = [before(batch.layout) for before in self._befores]
         team.run(routine(), self._job, threads, steps, rows, *addresses)
         index, width = self._result
         if not index or only_kv:

@@ -8,6 +8,7 @@ A part is a routine that a team of threads runs in steps:
 threads, and keeps its contents from the routine's first step to its last.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from cluster.kernels.cpu.base import team
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.routine import record_reader
 from cluster.kernels.cpu.dense.matmul import fill_panels
+from cluster.messages import BatchLayout
 
 # All but `rows` and `angles` are addresses. The layouts are `paged.layout_words`. `positions` are
 # RoPE's. `slots` has the state slot that each chunk reads, and the one that it writes. `cos` and
@@ -34,6 +36,8 @@ class Routine(NamedTuple):
     kv_steps: int = 0  # How many steps store all that later tokens need.
     fixed_floats: int = 0  # Of further scratch memory.
     has_state: bool = False  # It reads the batch's `slots`.
+    # Called before each run, in the parts' order. What it returns is held until the run ends.
+    before: Callable[[BatchLayout], object] | None = None
 
 
 @helper()
