@@ -94,6 +94,14 @@ class Reordered(NamedTuple):
         return self.matrix.lookup(ids)[..., self.inputs.argsort()]
 
 
+class ReorderedProduct(NamedTuple):
+    product: Product
+    inputs: torch.Tensor  # An index past the last column stands for zero.
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, self.inputs))
+
+
 Weight = Matrix[torch.Tensor] | Matrix[Piece] | Reordered
 
 
@@ -211,5 +219,4 @@ def cache_dtype(backend: Backend, spec: CacheSpec) -> torch.dtype:
 def product_of(backend: Backend, matrix: Weight, bias: torch.Tensor | None) -> Product:
     if not isinstance(matrix, Reordered):
         return backend.product(matrix, bias)
-    product, inputs = backend.product(matrix.matrix, bias), matrix.inputs
-    return lambda x: product(torch.nn.functional.pad(x, (0, 1)).index_select(-1, inputs))
+    return ReorderedProduct(backend.product(matrix.matrix, bias), matrix.inputs)
