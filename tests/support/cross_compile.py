@@ -46,7 +46,7 @@ def lowered_kernels():
     for form in [*map(Form, (INT8, E4M3, E5M2, E2M1)), Form(INT4, has_zeros=True), k_quant]:
         quantized.routine(form, False)
     for form in [*(Form(c, tile.BFLOAT16, c == INT4) for c in (INT8, INT4, E2M1)), k_quant]:
-        rounded.routine(form)
+        rounded.fields(form, 256)
     return modules
 
 

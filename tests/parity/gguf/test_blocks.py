@@ -19,7 +19,7 @@ from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.tile import INT64, PANEL
 from cluster.kernels.cpu.dense import matmul
-from cluster.kernels.cpu.quantized import factors, integer_tile, rounded
+from cluster.kernels.cpu.quantized import factors, integer_tile
 from cluster.kernels.cpu.quantized.forms import Codes, Form
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.kernels.cpu.quantized.repack import moves_of
@@ -146,7 +146,7 @@ def test_products(name, way, monkeypatch):
     weight, record = piece.widened(scheme).double(), matrix.record(None)
     for count in 1, 2, 3, 7, 8, 13, 97:
         x = torch.randn(count, depth)
-        inputs = as_rounded(x) if rounds and rounded.supports(scheme, depth) else x.double()
+        inputs = as_rounded(x, scheme) if rounds else x.double()
         ours = matmul.linear(x, record, columns, 1)
         assert (ours - inputs @ weight.T).abs().max() <= 4e-6 * depth**0.5 * weight.abs().max()
         assert ours[-1:].equal(matmul.linear(x[-1:], record, columns, 1))

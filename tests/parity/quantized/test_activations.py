@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from cluster import ConfigError
+from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.source import ModelSource
 from cluster.codecs.floats import E2M1
 from cluster.codecs.integers import INT4, INT8
@@ -21,39 +22,71 @@ from cluster.kernels.cpu.quantized import rounded
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.quantization import Scheme
 from cluster.runtime.model_info import inspect_model
+from tests.parity.gguf.samples import random_blocks
 from tests.parity.test_kernels import random_codes
 from tests.support import tiny
 from tests.support.in_process import PROMPTS, Chain, stage_of, steps_of
 
 
-def as_rounded(x):
-    blocks = x.unflatten(1, (-1, rounded.BLOCK))
+def as_rounded(x, scheme):
+    blocks = x.unflatten(1, (-1, 256 if scheme.is_nested else 32))
     peaks = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30)
     return ((blocks * torch.tensor(127.0).div(peaks)).round().double() * (peaks / 127)).flatten(1)
 
 
+def assert_right(scheme, piece, rows, draw):
+    (columns, depth), passes = piece.codes.shape, np.ones(1, np.int64)
+    # With the first row, the largest sums of either sign.
+    table = scheme.codec.table.reshape(len(scheme.codec.table), -1).sum(1)
+    piece.codes[0], piece.codes[-1] = draw.sample([int(table.argmin()), int(table.argmax())], 2)
+    matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
+    matrix.write(piece)
+    weight, x, record = (
+        piece.widened(scheme).double(),
+        torch.randn(rows, depth),
+        matrix.record(None),
+    )
+    x[0] = -1
+    x[1:, -32:] *= draw.choice([0, 1, 8])
+    bound = 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
+    for passes[0], inputs in (rounded.EXACT_PASSES, x.double()), (1, as_rounded(x, scheme)):
+        ours = matmul.linear(x, record, columns, 1)
+        assert (ours - inputs @ weight.T).abs().max() <= bound
+    for top in rows - 1, draw.randrange(rows):
+        assert torch.equal(ours[top:], matmul.linear(x[top:], record, columns, 1))
+    x[0, draw.randrange(depth)] = draw.choice([torch.nan, torch.inf, -torch.inf])
+    spoiled = matmul.linear(x, record, columns, 1)
+    assert not spoiled[0].isfinite().any() and torch.equal(spoiled[1:], ours[1:])
+
+
+ROWS = [*range(1, 16), 48, 129, 300]
+
+
 @pytest.mark.parametrize("codec", [INT8, INT4, E2M1])
 def test_products(codec):
-    draw, passes = random.Random(repr(codec)), np.ones(1, np.int64)
+    draw = random.Random(repr(codec))
     torch.manual_seed(0)
-    for rows in [*range(1, 15), 48, 97, 200]:
+    for rows in ROWS:
         columns, depth = draw.choice([1, 33, 97, 160, 259]), draw.choice([32, 96, 608])
-        scheme = Scheme(codec, draw.choice([32, 64, 128, 608]), torch.bfloat16, codec == INT4)
-        matrix = QuantizedMatrix(columns, depth, scheme, Arena(), passes)
-        codes = random_codes(columns, depth, scheme)
-        # With the first row, the largest sums of either sign.
-        codes.codes[0] = draw.choice({INT8: [127, 128], INT4: [0, 15], E2M1: [7, 15]}[codec])
-        matrix.write(codes)
-        weight, x = codes.widened(scheme).double(), torch.randn(rows, depth)
-        x[0] = -1
-        bound = 2e-6 * x.norm(dim=1).max() * max(weight.abs().max(), 1)
-        for passes[0], inputs in (rounded.EXACT_PASSES, x.double()), (1, as_rounded(x)):
-            ours = matmul.linear(x, matrix.record(None), columns, 1)
-            assert (ours - inputs @ weight.T).abs().max() <= bound
-        assert torch.equal(ours[-1:], matmul.linear(x[-1:], matrix.record(None), columns, 1))
-        x[0, 3] = draw.choice([torch.nan, torch.inf])
-        spoiled = matmul.linear(x, matrix.record(None), columns, 1)
-        assert not spoiled[0].isfinite().any() and torch.equal(spoiled[1:], ours[1:])
+        scheme = Scheme(codec, draw.choice([32, 64, 96, 128, 608]), torch.bfloat16, codec == INT4)
+        assert_right(scheme, random_codes(columns, depth, scheme), rows, draw)
+
+
+# Between them, these take every branch of a tile. Each compiles a kernel.
+UNLIKE = "Q4_K", "Q6_K", "Q2_K", "IQ2_XS", "IQ4_XS", "Q5_1", "NVFP4", "TQ2_0"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in UNLIKE[:2] else pytest.mark.slow) for n in TYPES]
+)
+def test_products_of_gguf_types(name):
+    draw, kind = random.Random(name), TYPES[name]
+    torch.manual_seed(0)
+    for rows in ROWS:
+        depth = draw.choice([256, 768] if kind.weights == 256 else [64, 256, 832])
+        piece = kind.unpacked(random_blocks(name, draw.choice([1, 33, 97]), depth))
+        assert rounded.supports(kind.scheme, depth)
+        assert_right(kind.scheme, piece, rows, draw)
 
 
 @pytest.mark.slow
@@ -70,9 +103,10 @@ def test_products_with_other_instructions(cpu, features):
     if not set(features.split(",")) <= set(simd.FEATURES.split(",")):
         pytest.skip("this processor lacks them")
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_products"]
+    tests = ["test_products", *(f"test_products_of_gguf_types[{name}]" for name in UNLIKE)]
+    command = [sys.executable, "-m", "pytest", "-q", *(f"{__file__}::{test}" for test in tests)]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "3 passed" in run.stdout, run.stdout
+    assert f"{3 + len(UNLIKE)} passed" in run.stdout, run.stdout
 
 
 @pytest.mark.parametrize(("family", "quantize"), [("llama", "int4"), ("qwen3_moe", "int8")])

@@ -41,7 +41,7 @@ def test_products_and_lookups(way, monkeypatch):
     assert matrix.lookup(torch.arange(160)).equal(weight)
     for rows in 1, 2, 5, 30:
         x = torch.randn(rows, 768)
-        right = (as_rounded(x) if way == "rounded" else x.double()) @ weight.double().T
+        right = (as_rounded(x, SCHEME) if way == "rounded" else x.double()) @ weight.double().T
         assert (matmul.linear(x, matrix.record(None), 160, 1) - right).abs().max() < 2e-5
 
 

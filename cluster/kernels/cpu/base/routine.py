@@ -70,3 +70,15 @@ def call_routine(
 
     numbers = types.UniTuple(types.int64, len(rest))
     return simd.emitted(types.int64(types.int64, record, numbers), emit)
+
+
+def emitter(emit: Callable[..., None]) -> Callable[[str, tuple], None]:
+    """A Numba function of a constant name and a tuple, from `emit(name, builder, *numbers)`."""
+
+    def typed(context: Context, name: types.Literal, numbers: types.BaseTuple) -> simd.Typed:
+        def emit_all(builder: IRBuilder, _: Value, values: Value) -> None:
+            emit(name.literal_value, builder, *cgutils.unpack_tuple(builder, values))
+
+        return simd.emitted(types.void(name, types.UniTuple(types.int64, len(numbers))), emit_all)
+
+    return intrinsic(prefer_literal=True)(typed)

@@ -21,6 +21,7 @@ else:
     FORM = "widened bytes"
 # VNNI's first operand is unsigned, so int8 codes are given to it with this added.
 INT8_OFFSET = 128 * (FORM == "VNNI")
+COUNT = SHORTS if FORM == "pairs of bytes" else WORDS  # What a count's words are made of.
 Operand = tuple[Value, Value | None]  # Unsigned codes, and any signs that they have lost.
 
 
@@ -51,46 +52,71 @@ def looked_up(builder: IRBuilder, table: list[int], nibbles: Value) -> Value:
     return builder.bitcast(found, WORDS)
 
 
-def add_products(builder: IRBuilder, total: Value, weights: Operand, inputs: Value) -> Value:
-    """`inputs` are signed, and none is -128."""
+def add_products(builder: IRBuilder, count: Value, weights: Operand, inputs: Value) -> Value:
+    """`inputs` are signed, and none is -128. A count is good for `run_lines`, until `widened`."""
     codes, signs = weights
     if FORM == "VNNI":
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        return simd.emit_call(builder, name, WORDS, total, codes, inputs)
+        return simd.emit_call(builder, name, WORDS, count, codes, inputs)
     codes, inputs = builder.bitcast(codes, BYTES), builder.bitcast(inputs, BYTES)
     if FORM == "widened bytes":
-        wide = ir.VectorType(ir.IntType(32), BYTES.count)
-        products = builder.mul(builder.sext(codes, wide), builder.sext(inputs, wide))
-        for first in range(4):
-            lanes = ir.Constant(WORDS, list(range(first, BYTES.count, 4)))
-            total = builder.add(total, builder.shuffle_vector(products, products, lanes))
-        return total
+        return builder.add(count, _dot(builder, codes, inputs))
     if signs is not None and LANES == 8:
         inputs = simd.emit_call(builder, "llvm.x86.avx2.psign.b", BYTES, inputs, signs)
     elif signs is not None:
         is_negative = builder.icmp_signed("<", signs, ir.Constant(BYTES, None))
         inputs = builder.select(is_negative, builder.neg(inputs), inputs)
-    return _in_order(builder, builder.add(total, widened(builder, _pairs(builder, codes, inputs))))
+    total = builder.add(builder.bitcast(count, SHORTS), _pairs(builder, codes, inputs))
+    return in_order(builder, builder.bitcast(total, WORDS))
 
 
-def short_steps(largest_code: int) -> int:
-    """How many times `add_pairs` can add to one total. 0 where `add_products` is no slower."""
-    return (2**15 - 1) // (2 * largest_code * 127) if FORM == "pairs of bytes" else 0
+def run_lines(magnitude: int) -> int:
+    """How many lines, up to 32, one count can take of codes that are so far from their zero.
+
+    A count may wrap on the way, if it begins from what takes the zero out again.
+    """
+    fit = 4 * ((2**15 - 1) // (2 * magnitude * 127)) if FORM == "pairs of bytes" else 32
+    return min(32, 1 << fit.bit_length() - 1)
 
 
-def add_pairs(builder: IRBuilder, total: Value, codes: Operand, inputs: Value) -> Value:
-    """Half the instructions of `add_products`, for small unsigned codes. Sums stay in 16 bits."""
-    pairs = _pairs(builder, builder.bitcast(codes[0], BYTES), builder.bitcast(inputs, BYTES))
-    return _in_order(builder, builder.add(total, pairs))
+def multiplier(builder: IRBuilder, numbers: Value) -> Value:
+    """What `widened` takes, from words that would fit in 16 bits."""
+    return paired(builder, numbers, numbers) if FORM == "pairs of bytes" else numbers
 
 
-def widened(builder: IRBuilder, pairs: Value) -> Value:
+def widened(builder: IRBuilder, count: Value, times: Value | None = None) -> Value:
+    """A count as 32-bit integers, perhaps times a `multiplier`."""
+    if FORM == "pairs of bytes":
+        return short_products(builder, count, WORDS(0x10001) if times is None else times)
+    return count if times is None else builder.mul(count, times)
+
+
+def paired(builder: IRBuilder, low: Value, high: Value) -> Value:
+    return builder.or_(builder.and_(low, WORDS(0xFFFF)), builder.shl(high, WORDS(16)))
+
+
+def short_products(builder: IRBuilder, a: Value, b: Value) -> Value:
+    """The sum of the two products of each word's signed halves."""
+    a, b = builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)
+    if FORM == "widened bytes":
+        return _dot(builder, a, b)
     name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    return simd.emit_call(builder, name, WORDS, pairs, ir.Constant(SHORTS, [1] * SHORTS.count))
+    return simd.emit_call(builder, name, WORDS, a, b)
 
 
-def _in_order(builder: IRBuilder, total: Value) -> Value:
+def _dot(builder: IRBuilder, a: Value, b: Value) -> Value:
+    wide, total = ir.VectorType(ir.IntType(32), a.type.count), WORDS(0)
+    products, step = builder.mul(builder.sext(a, wide), builder.sext(b, wide)), wide.count // LANES
+    for first in range(step):
+        lanes = ir.Constant(WORDS, list(range(first, wide.count, step)))
+        total = builder.add(total, builder.shuffle_vector(products, products, lanes))
+    return total
+
+
+def in_order(builder: IRBuilder, total: Value) -> Value:
     """Otherwise LLVM regroups the additions, and spills the products that wait for theirs."""
+    if FORM == "widened bytes":
+        return total
     signature = ir.FunctionType(total.type, [total.type])
     return builder.asm(signature, "", "=v,0", [total], side_effect=True)
 

@@ -97,10 +97,12 @@ class QuantizedMatrix(Panels):
             form = form._replace(group=scheme.group)
         if passes is None and scheme.scale_dtype.is_floating_point and not scheme.has_mins:
             form = form._replace(scale_kind=None)
-        own = routine(form, self._in_integers) if passes is None else rounded.routine(form)
+        if passes is None:
+            own = {"routine": routine(form, self._in_integers).address}
+        else:
+            own = rounded.fields(form, self.depth) | {"passes": passes.ctypes.data}
         return {
-            "routine": own.address,
-            "passes": 0 if passes is None else passes.ctypes.data,
+            **own,
             "weights": self._lines.data_ptr(),
             "scales": self._scales.address,
             "zeros": offsets.address if offsets else 0,
