@@ -107,7 +107,12 @@ class Mixer:
             # Recurrent state is a long sum, so it needs float32.
             precision = dtype if key[0] == "conv" else torch.float32
             precision = precision if "float" in traced else getattr(torch, traced)
-            self.slots[key] = torch.empty(slots, *shape, dtype=precision, device=device)
+            pool = torch.empty(slots, *shape, dtype=precision, device=device)
+            # A CPU's kernels want the channels last. The shape stays, as other devices know it.
+            is_swapped = key[0] == "conv" or hasattr(self.module, "D")
+            if is_swapped and device.type == "cpu" and len(shape) > 1:
+                pool = pool.view(pool.mT.shape).mT
+            self.slots[key] = pool
 
     def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> LayerOutput:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""
@@ -156,7 +161,9 @@ class Mixer:
         """Advance the states in `read` into `slots`. A row that starts at 0 starts from zeros."""
         is_new = starts == 0
         before = {
-            key: pool[read].masked_fill_(
+            key: pool[read]
+            .contiguous()
+            .masked_fill_(
                 is_new.view(-1, *[1] * (pool.dim() - 1)),
                 0 if pool.is_floating_point() else self._first_id or 0,
             )

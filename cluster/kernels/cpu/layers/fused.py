@@ -1,6 +1,7 @@
 """Layers as a program of parts, norms and sums, run in one call with no Python in between."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -149,8 +150,8 @@ class Program:
         words = window_words = layout_words(batch.layout)
         if batch.window_layout is not batch.layout:
             window_words = layout_words(batch.window_layout)
-        arrays = words, window_words, batch.positions, self._slots(batch.chunks)
-        shared = [rows, *(one.ctypes.data for one in arrays)]
+        arrays = words, window_words, batch.positions, _slots(batch) if self._has_state else words
+        shared = [rows, len(batch.chunks), *(one.ctypes.data for one in arrays)]
         tables = ((one.ctypes.data, one.nbytes // 2, one.shape[2]) for one in batch.tables)
         batches = np.array([[*shared, cos, cos + half, angles] for cos, half, angles in tables])
         scratch = aligned_floats(self._fixed_floats + rows * self._row_floats)
@@ -165,11 +166,12 @@ class Program:
         result = scratch[CACHE_LINE // 4 + (index - 1) * rows * padded(self._size) :]
         return result[: rows * width].reshape(rows, width)[:, : self._size].copy()
 
-    def _slots(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        slots = [(chunk.read_slot, chunk.slot) for chunk in chunks if self._has_state]
-        if any(slot is None for _, slot in slots):
-            raise ValueError("this model has recurrent state, so each chunk needs a state slot")
-        return np.array(slots, np.int64)
+
+def _slots(batch: Batch) -> np.ndarray:
+    if any(chunk.slot is None for chunk in batch.chunks):
+        raise ValueError("this model has recurrent state, so each chunk needs a state slot")
+    spans = zip(pairwise(batch.layout.starts.tolist()), batch.chunks, strict=True)
+    return np.array([(*rows, one.read_slot if one.start else -1, one.slot) for rows, one in spans])
 
 
 def _assign_buffers(operations: Sequence[Operation], size: int) -> list[tuple[int, int]]:

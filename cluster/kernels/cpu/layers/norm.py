@@ -23,9 +23,10 @@ def sum_of_squares(source: CPointer, size: int) -> float:
 
 
 @helper()
-def normalise_one(source: CPointer, norm: np.record, target: CPointer) -> None:
-    """`norm.size` values. Here and below, `target` may be `source`."""
-    weight, size, whole = simd.floats_at(norm.weight), norm.size, norm.size - norm.size % LANES
+def normalise_one(source: CPointer, norm: np.record, target: CPointer, first: int = 0) -> None:
+    """`norm.size` values, with the weights from `first` on. `target` may be `source`."""
+    weight, size = simd.floats_at(norm.weight + 4 * first), norm.size
+    whole = size - size % LANES
     factor = np.float32(1 / np.sqrt(sum_of_squares(source, size) / size + norm.epsilon))
     for i in range(0, whole, LANES):
         simd.store(target, i, simd.load(source, i) * simd.splat(factor) * simd.load(weight, i))

@@ -14,16 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from numba.core.ccallback import CFunc
 
-from cluster.kernels.cpu.base import team
+from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.routine import record_reader
 from cluster.kernels.cpu.dense.matmul import fill_panels
 from cluster.messages import BatchLayout
 
-# All but `rows` and `angles` are addresses. The layouts are `paged.layout_words`. `positions` are
-# RoPE's. `slots` has the state slot that each chunk reads, and the one that it writes. `cos` and
-# `sin` have `angles` floats for each row.
-_FIELDS = "rows layout window_layout positions slots cos sin angles"
+# All but `rows`, `chunks` and `angles` are addresses. The layouts are `paged.layout_words`.
+# `positions` are RoPE's. `cos` and `sin` have `angles` floats for each row.
+_FIELDS = "rows chunks layout window_layout positions slots cos sin angles"
 BATCH = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 batch_at = record_reader(BATCH)
 
@@ -35,9 +34,16 @@ class Routine(NamedTuple):
     row_floats: int  # Of scratch memory, for each row.
     kv_steps: int = 0  # How many steps store all that later tokens need.
     fixed_floats: int = 0  # Of further scratch memory.
-    has_state: bool = False  # It reads the batch's `slots`.
+    has_state: bool = False  # It calls `chunk_of`.
     # Called before each run, in the parts' order. What it returns is held until the run ends.
     before: Callable[[BatchLayout], object] | None = None
+
+
+@helper()
+def chunk_of(batch: np.record, index: int) -> tuple[int, int, int, int]:
+    """Its first row and its end, the state slot that it reads or -1, and the one that it writes."""
+    words = simd.integers_at(batch.slots + 32 * index)
+    return words[0], words[1], words[2], words[3]
 
 
 @helper()

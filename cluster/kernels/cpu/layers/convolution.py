@@ -1,0 +1,100 @@
+"""The causal convolution with which every recurrent mixer begins, and LFM2's, which is no more."""
+
+import numpy as np
+from numba.core.ccallback import CFunc
+
+from cluster.kernels.cpu.base import simd, team
+from cluster.kernels.cpu.base.jit import compiled_once, helper
+from cluster.kernels.cpu.base.routine import MATRIX, compile_routine
+from cluster.kernels.cpu.base.simd import LANES, row_at, rows_at
+from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.layers.part import Routine, batch_at, chunk_of, fill_share
+from cluster.kernels.cpu.layers.vectors import copy, load_at, multiply_add, sigmoid, store_at
+
+TAPS = 4  # A shorter convolution has zeros for its first weights.
+# `weights` has a row of `channels` for each tap, then the bias and a row of zeros. A slot of
+# `states` has a row for each of the last `length` inputs.
+_FIELDS = "weights states channels length has_silu"
+CONVOLUTION = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+# out(c * convolution(b * x)), where b, c and x are the thirds of the first product.
+SHORT_CONVOLUTION = np.dtype([("input", MATRIX), ("output", MATRIX), ("convolution", CONVOLUTION)])
+_PROJECT, _CONVOLVE, _OUTPUT = range(3)
+
+
+@helper()
+def channel_share(channels: int, part: int, parts: int) -> tuple[int, int]:
+    first, last = team.share(-(-channels // PANEL), part, parts)
+    return first * PANEL, min(channels, last * PANEL)
+
+
+@helper()
+def _input_at(row: int, x: tuple[int, int], state: tuple[int, int]) -> int:
+    """The rows before a chunk's first are those before `state`."""
+    return x[0] + row * x[1] if row >= 0 else state[0] + row * state[1]
+
+
+@helper()
+def convolve(
+    layer: np.record, batch: np.record, x: tuple[int, int], first: int, last: int, out: np.ndarray
+) -> None:
+    """For these channels. `x` is the first one's address and the stride of its rows."""
+    pitch, count = 4 * layer.channels, last - first
+    weights, states = layer.weights + 4 * first, layer.states + 4 * first
+    zeros = weights + (TAPS + 1) * pitch
+    for index in range(batch.chunks * (count > 0)):
+        top, end, read, write = chunk_of(batch, index)
+        own = x[0] + top * x[1], x[1]
+        state = (states + (read + 1) * layer.length * pitch, pitch) if read >= 0 else (zeros, 0)
+        for row in range(end - top):
+            a = _input_at(row - 3, own, state) if layer.length > 3 else zeros
+            b = _input_at(row - 2, own, state) if layer.length > 2 else zeros
+            c, d = _input_at(row - 1, own, state), _input_at(row, own, state)
+            target = row_at(out, top + row)[0] + 4 * first
+            for i in range(0, count, LANES):
+                at, left = weights + 4 * i, count - i
+                y = load_at(at + TAPS * pitch, left)
+                y = multiply_add(load_at(at, left), load_at(a + 4 * i, left), y)
+                y = multiply_add(load_at(at + pitch, left), load_at(b + 4 * i, left), y)
+                y = multiply_add(load_at(at + 2 * pitch, left), load_at(c + 4 * i, left), y)
+                y = multiply_add(load_at(at + 3 * pitch, left), load_at(d + 4 * i, left), y)
+                store_at(target + 4 * i, left, y * sigmoid(y) if layer.has_silu else y)
+        for tap in range(layer.length):
+            source = _input_at(end - top - layer.length + tap, own, state)
+            copy(source, count, states + (write * layer.length + tap) * pitch)
+
+
+@helper()
+def _multiply(x: np.ndarray, first: int, last: int, factors: np.ndarray, offset: int) -> None:
+    for row in range(len(x)):
+        values, others = simd.floats_of(x, row, first), simd.floats_of(factors, row, first + offset)
+        for i in range(last - first):
+            values[i] *= others[i]
+
+
+def _step(
+    layer: np.record, part: int, parts: int, step: int, batch_address: int, x_at: int, out_at: int,
+    at: int,
+) -> int:  # fmt: skip
+    batch, size = batch_at(batch_address), layer.convolution.channels
+    projected, at = rows_at(at, batch.rows, PANEL * layer.input.panels)
+    mixed = rows_at(at, batch.rows, size)[0]
+    if step == _PROJECT:
+        return fill_share(rows_at(x_at, batch.rows, size)[0], layer.input, projected, part, parts)
+    if step == _OUTPUT:
+        out = rows_at(out_at, batch.rows, PANEL * layer.output.panels)[0]
+        return fill_share(mixed, layer.output, out, part, parts)
+    (first, last), (start, stride) = channel_share(size, part, parts), row_at(projected, 0)
+    _multiply(projected, first, last, projected, 2 * size)
+    convolve(layer.convolution, batch, (start + 4 * first, stride), first, last, mixed)
+    _multiply(mixed, first, last, projected, size)
+    return 1
+
+
+@compiled_once
+def routine() -> CFunc:
+    return compile_routine(_step, "short_convolution", SHORT_CONVOLUTION)
+
+
+def routine_of(record: np.ndarray) -> Routine:
+    floats = int(PANEL * record[0]["input"]["panels"] + record[0]["convolution"]["channels"])
+    return Routine(routine(), record, _OUTPUT + 1, floats, _CONVOLVE + 1, has_state=True)
