@@ -75,6 +75,11 @@ def published_sha256(name: str, commit: str, filename: str) -> str | None:
     return etag if etag and re.fullmatch(r"[0-9a-f]{64}", etag) else None
 
 
+def offers(name: str, commit: str, filename: str) -> bool:
+    """A gated repository lists files that it does not give."""
+    return _etag(name, commit, filename) is not None
+
+
 def is_blob(path: Path) -> bool:
     """The client links each file to one that is named by its digest, where links can be made."""
     return path.is_symlink() and path.readlink().parent.name == "blobs"

@@ -41,6 +41,7 @@ class Identity:
     weights: dict[str, Content | None]
     commit: str | None = None
     gguf: tuple[str, ...] = ()
+    mmproj: str | None = None  # One of the weights.
 
     @property
     def missing(self) -> list[str]:
@@ -48,7 +49,17 @@ class Identity:
 
     @property
     def weights_digest(self) -> str:
-        named = sorted((name, content and tuple(content)) for name, content in self.weights.items())
+        own = self.own_weights_digest
+        return digests.of_values(own, self.mmproj_digest) if self.mmproj else own
+
+    @property
+    def mmproj_digest(self) -> str:
+        return digests.of_values(self.weights.get(str(self.mmproj)) or (self.commit, self.mmproj))
+
+    @property
+    def own_weights_digest(self) -> str:
+        """It leaves out an mmproj file."""
+        named = sorted((n, c and tuple(c)) for n, c in self.weights.items() if n != self.mmproj)
         if self.gguf and not self.commit:  # A file's name is its owner's choice.
             return digests.of_values([content for _, content in named])
         return digests.of_values(self.commit, self.gguf, named)

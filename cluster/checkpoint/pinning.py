@@ -38,7 +38,8 @@ def pinned(source: ModelSource, report: Report = lambda *_: None) -> ModelSource
     may_grow = source.commit and source.gguf  # Another process may be downloading its parts.
     if source.found_as and not may_grow and source.version() != source.found_as:
         raise ModelError(f"the files of {source.name} changed while they were being read")
-    return replace(source, identity=Identity(small, weights, source.commit, source.gguf))
+    identity = Identity(small, weights, source.commit, source.gguf, source.mmproj())
+    return replace(source, identity=identity)
 
 
 def identity_of(source: ModelSource) -> Identity:

@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import logging
 import os
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from cluster.checkpoint import hub, own_folders, refusals
 from cluster.checkpoint.gguf import names as gguf_names
+from cluster.checkpoint.gguf.names import Candidate
 from cluster.checkpoint.identity import (
     ADAPTER_CONFIG,
     INDEX_FILE,
@@ -19,6 +22,7 @@ from cluster.checkpoint.identity import (
     Identity,
     contents,
     matching,
+    read_object,
     small_files_in,
 )
 from cluster.checkpoint.retries import Say, log_wait
@@ -27,6 +31,12 @@ from cluster.disk import digests, memo
 from cluster.disk.digests import OnProgress
 from cluster.disk.memo import Version
 from cluster.errors import ModelError, one_line, os_errors_as
+
+if TYPE_CHECKING:
+    from cluster.checkpoint.gguf.header import Part
+    from cluster.config.parts import ModelSettings
+
+logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
 
@@ -46,10 +56,18 @@ class ModelSource:
     ignores_index: bool = False  # It has one, left over from weights that were saved earlier.
     found_as: str = field(default="", compare=False)  # Its `version` when it was found.
     identity: Identity | None = field(default=None, compare=False, repr=False)
+    candidates: tuple[Candidate, ...] = ()  # Their metadata decides which is its `mmproj`.
 
     @classmethod
-    def find(cls, model: str, revision: str | None = None) -> "ModelSource":
+    def of(cls, settings: "ModelSettings") -> "ModelSource":
+        return cls.find(settings.model, settings.revision, settings.mmproj, settings.max_images > 0)
+
+    @classmethod
+    def find(
+        cls, model: str, revision: str | None = None, mmproj: str | None = None, images: bool = True
+    ) -> "ModelSource":
         """`revision` is a branch, a tag or a commit of a Hub repository. No weights are read."""
+        names = list[str]()
         path, (repository, _, quantization) = Path(model).expanduser(), model.partition(":")
         if path.exists() and revision:
             kind = "folder" if path.is_dir() else "file"
@@ -63,6 +81,7 @@ class ModelSource:
                 raise ModelError(
                     f"{model} is one of {len(parts)} parts, and {missing[0]} is missing"
                 )
+            names = source._listed()
         elif path.exists():
             raise ModelError(
                 f"{model} is a file: give the model's folder, a .gguf file, or a .yaml config"
@@ -81,6 +100,11 @@ class ModelSource:
         if not source.gguf:
             source._check_folder(model)
             source = replace(source, ignores_index=source._has_left_over_index())
+            if mmproj:
+                raise ModelError(f"{model} is no GGUF file, so it takes no --mmproj")
+        elif images:
+            given = (Candidate(source._named(mmproj, names), "given"),) if mmproj else None
+            source = replace(source, candidates=given or source._beside(names))
         return replace(source, found_as=source.version())
 
     @property
@@ -108,7 +132,7 @@ class ModelSource:
         """A local folder with the config, the tokenizer and the index of the weights."""
         if folder := self.local_folder():
             return folder
-        if self.gguf and (self.commit or all(map(self.local, self.gguf))):
+        if self.gguf and (self.commit or all(map(self.local, self._gguf_files))):
             own_folders.make(folder := self._described, self._describe_gguf)
         elif self.commit:
             folder = hub.small_files(self.name, self.commit)
@@ -160,7 +184,7 @@ class ModelSource:
     def weight_files(self) -> dict[str, Path]:
         """Those that are on this node, by name."""
         if self.gguf:
-            return {name: path for name in self.gguf if (path := self.local(name))}
+            return {name: path for name in self._gguf_files if (path := self.local(name))}
         return matching(self.root, _WEIGHT_FILES)
 
     def index(self) -> dict[str, str] | None:
@@ -174,7 +198,14 @@ class ModelSource:
 
     def weight_names(self) -> list[str]:
         """The files that the model reads, wherever they are. Not for shards."""
-        return sorted(self.gguf or set((self.index() or {}).values()) or [MODEL_FILE])
+        if self.gguf:
+            return [*self.gguf, *filter(None, [self.mmproj()])]
+        return sorted(set((self.index() or {}).values()) or [MODEL_FILE])
+
+    def mmproj(self) -> str | None:
+        """The file with a GGUF model's vision encoder."""
+        note = read_object(self.folder() / gguf_names.MMPROJ_NOTE) if self.candidates else {}
+        return note.get("file")
 
     def fetch(
         self, filename: str, on_progress: OnProgress = lambda *_: None, say: Say = log_wait
@@ -229,6 +260,29 @@ class ModelSource:
         if not self.commit and refusals.lacks_index(names):
             raise self.no_weights()
 
+    def _named(self, mmproj: str, names: list[str]) -> str:
+        """The name of the file that the user gave, or its path if it is in another folder."""
+        if self.commit:
+            if mmproj not in names:
+                offered = ", ".join(name for name in names if "mmproj" in name) or "none"
+                raise ModelError(
+                    f"{self.name} has no {mmproj:.200}. Its mmproj files: {offered:.999}"
+                )
+            return mmproj
+        places = Path(mmproj).expanduser().absolute(), self.root / mmproj
+        if not (path := next(filter(os.path.isfile, places), None)):
+            raise ModelError(f"there is no file {mmproj:.200} (for no mmproj, give --max-images 0)")
+        return path.name if path.parent.samefile(self.root) else str(path)
+
+    def _beside(self, names: list[str]) -> tuple[Candidate, ...]:
+        found = gguf_names.candidates_for(self.gguf[0], names, bool(self.commit))
+        at_hand = tuple(one for one in found if self.local(one.name))
+        if not self.commit or at_hand == found or hub.offers(self.name, self.commit, found[0].name):
+            return found if self.commit else at_hand
+        if not at_hand:
+            logger.warning("The Hub does not give %s, so only text is served", found[0].name)
+        return at_hand
+
     def _has_left_over_index(self) -> bool:
         """Transformers reads a single file before an index, unless it is only a stray one."""
         if self.commit or not (single := self.local(MODEL_FILE)) or not (index := self.index()):
@@ -243,27 +297,37 @@ class ModelSource:
         return ModelError(f"there is no model in {Path(self.name, *self.gguf[:1])} on this node")
 
     def _listed(self) -> list[str]:
-        """Only to make a message more exact."""
+        """Empty if the files cannot be listed."""
         with contextlib.suppress(ModelError, OSError):
             return hub.listing(self.name, self.commit)[1] if self.commit else os.listdir(self.root)
         return []
 
     @property
+    def _gguf_files(self) -> tuple[str, ...]:
+        return *self.gguf, *(one.name for one in self.candidates)
+
+    @property
     def _described(self) -> Path:
         reader = metadata.version("transformers"), digests.of_code("checkpoint/gguf/**/*.py")
-        return own_folders.path_for(self.commit, self.gguf, self.found_as, reader)
+        return own_folders.path_for(self.commit, self.gguf, self.candidates, self.found_as, reader)
 
     def _describe_gguf(self, folder: Path) -> None:
         from cluster.checkpoint.gguf.folder import write_folder
         from cluster.checkpoint.gguf.parts import open_parts
 
-        paths, before = {name: self.local(name) for name in self.gguf}, self.found_as
+        paths, before = {name: self.local(name) for name in self._gguf_files}, self.found_as
         if self.identity:  # The files may be another node's equals, or have been put back.
             before = self.version()
             for name, path in paths.items():
                 if path and (expected := self.identity.weights.get(name)):
                     memo.verified(path, expected)
-        write_folder(open_parts(paths, self.name, self.commit, folder.parent), folder)
+
+        def opened(*names: str) -> dict[str, "Part"]:
+            own = {name: paths[name] for name in names}
+            return open_parts(own, self.name, self.commit, folder.parent, names == self.gguf)
+
+        candidates = ((one, opened(one.name)) for one in self.candidates)
+        write_folder(opened(*self.gguf), folder, candidates)
         if not self.commit and self.version() != before:
             raise ModelError(f"{paths[self.gguf[0]]} was changed while it was being read")
 

@@ -70,6 +70,11 @@ class ModelSettings(Strict):
     max_images: Natural = Field(
         100, description="most images in a request (0: the vision encoder is not loaded)"
     )
+    mmproj: str | None = Field(
+        None,
+        min_length=1,
+        description="a GGUF model's vision encoder (default: its own, beside it)",
+    )
     tool_call_parser: ToolCallParser = Field(
         "auto", description="how the model writes tool calls (auto: by its chat template)"
     )

@@ -73,9 +73,10 @@ def load_settings(model: str | os.PathLike[str], **overrides: object) -> Setting
             beside = Path(model).parent / name
             if name and name not in (NGRAM, MTP) and _is_model(beside):
                 stored[key] = str(beside)
-    if isinstance(name := stored.get("chat_template"), str) and not os.path.isfile(name):
-        beside = Path(model).parent / name
-        stored["chat_template"] = str(beside) if os.path.isfile(beside) else name
+    for key in ("chat_template", "mmproj"):
+        if isinstance(name := stored.get(key), str) and not os.path.isfile(name):
+            beside = Path(model).parent / name
+            stored[key] = str(beside) if os.path.isfile(beside) else name
     return _grouped(stored | given, origin=model)
 
 

@@ -29,7 +29,7 @@ class ImageEncoder:
         self, folder: Path, spec: VisionSpec, main: TracedModel, backend: Backend, loader: Loader
     ) -> None:
         """Every rank loads all of it."""
-        own = VisionModel(spec, main.family, main.stored_dtype)
+        own = VisionModel(spec, main.stored_dtype)
         weightless.place(own.model, backend.device, backend.dtype)
         try:
             loader.fill(own, dict(own.model.named_modules()), "loading the vision encoder", VISION)

@@ -36,7 +36,7 @@ def inspect_draft(
     from cluster.model.hf.traced_model import TracedModel
 
     try:
-        source = ModelSource.find(settings.model.draft)
+        source = ModelSource.find(settings.model.draft, images=False)
         # Its time goes on reading weights, and a rounding error only costs a draft token.
         quantize = None if read_family(source.folder()).quantization else "int8"
         description = TracedModel(source.folder(), quantize).describe("auto")

@@ -1,5 +1,6 @@
 """Find and describe a model, so that its faults show before any actor starts."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from cluster.runtime import saved_trace
 from cluster.runtime.draft_info import DraftInfo, inspect_draft
 from cluster.runtime.inspection_cache import remembered
 from cluster.runtime.transport.messages import SavedTrace
+
+logger = logging.getLogger(__name__)
 
 _MOST_TEMPLATE_CHARACTERS = 1 << 20
 _SMALLER: dict[str | None, tuple[str, ...]] = {
@@ -93,7 +96,7 @@ def inspect_model(
     `with_rounded` is for a plan, which starts no stage and so reads no weights.
     """
     chat_template = read_template(settings.model.chat_template)
-    source = ModelSource.find(settings.model.model, settings.model.revision)
+    source = ModelSource.of(settings.model)
     source = source if with_rounded else with_sound_parts(source, report)
     report(f"reading the config of {settings.model.model}", 0, 0)
     chosen, folder = settings.model, source.folder()
@@ -109,6 +112,8 @@ def inspect_model(
     found = remembered(folder, asked, _Found, lambda: _trace(folder, asked))
     if chosen.activations == "int8" and not found.description.is_quantized:
         raise ConfigError("--activations int8 needs --quantize, or a quantized checkpoint")
+    if found.description.encoder and (mmproj := source.mmproj()):
+        logger.info("Images are read with %s", mmproj)
     shards = read_topology(folder)
     check_settings(found.description, settings)
     draft = inspect_draft(source, found.description, settings)
@@ -142,9 +147,9 @@ def _trace(folder: Path, asked: _Asked) -> _Found:
 
     encoder, why_no_images = None, "the server was started with --max-images 0"
     try:
-        vision = VisionSpec.of(folder, family := traced_model.family)
         if asked.images:
-            encoder = VisionModel(vision, family, traced_model.stored_dtype).describe()
+            vision = VisionSpec.of(folder, traced_model.family)
+            encoder = VisionModel(vision, traced_model.stored_dtype).describe()
     except ModelError as error:
         why_no_images = str(error)
 

@@ -11,20 +11,22 @@ from cluster.disk import digests
 Conditions = Mapping[str, str]
 
 WEIGHTS = "weights"
-_TEMPLATE = "--chat-template"
+_TEMPLATE, _MMPROJ = "--chat-template", "mmproj file"
 _DIGITS = 16
 # Every other setting of the model counts, so a new one does unless it is put here. A draft changes
 # no token, and the last three are in a row's `precision`.
 _UNRECORDED = {
-    "model", "revision", "served_model_name", "draft", "chat_template", "dtype", "quantize",
-    "activations",
+    "model", "revision", "served_model_name", "draft", "chat_template", "mmproj", "dtype",
+    "quantize", "activations",
 }  # fmt: skip
 
 
 def conditions_of(
     identity: Identity, chat_template: str | None, settings: Settings
 ) -> dict[str, str]:
-    found = {WEIGHTS: identity.weights_digest[:_DIGITS]}
+    found = {WEIGHTS: identity.own_weights_digest[:_DIGITS]}
+    if identity.mmproj:
+        found[_MMPROJ] = identity.mmproj_digest[:_DIGITS]
     if not identity.gguf:  # Its small files are ours, made from what the weights' digest covers.
         found |= {name: content.digest[:_DIGITS] for name, content in identity.small.items()}
     if chat_template:
@@ -41,6 +43,8 @@ def differences(then: Conditions, now: Conditions) -> list[str]:
     names = {name for name, _ in then.items() ^ now.items()}
     if WEIGHTS not in now:  # Some are only on other nodes, which have yet to be asked.
         names.discard(WEIGHTS)
+    if _MMPROJ not in then:  # It changes no answer to a text.
+        names.discard(_MMPROJ)
     return [_in_words(name, then.get(name), now.get(name)) for name in sorted(names)]
 
 

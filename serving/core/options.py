@@ -180,6 +180,7 @@ class Defaults(NamedTuple):
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    suppressed: tuple[int, ...] = ()
 
     @classmethod
     def read(cls, folder: Path, tokenizer_eos: int | None) -> "Defaults":
@@ -194,7 +195,11 @@ class Defaults(NamedTuple):
         except RequestError as error:
             raise ModelError(f"{folder / 'generation_config.json'}: {error}") from None
         known = frozenset(token for token in eos_ids if token is not None)
-        return cls(known, bool(stored.get("do_sample")), **given.model_dump(exclude_unset=True))
+        listed, size = stored.get("suppress_tokens"), config.get("vocab_size", 0)
+        ids = listed if isinstance(listed, list) else []
+        suppressed = tuple(token for token in ids if type(token) is int and 0 <= token < size)
+        own = given.model_dump(exclude_unset=True)
+        return cls(known, bool(stored.get("do_sample")), suppressed=suppressed, **own)
 
     def sampling(self, options: Options, choice: int) -> Sampling:
         return Sampling(
@@ -213,7 +218,7 @@ class Defaults(NamedTuple):
             options.repetition_penalty or self.repetition_penalty,
             options.frequency_penalty,
             options.presence_penalty,
-            options.logit_bias,
+            dict.fromkeys(self.suppressed, -100.0) | options.logit_bias,
             options.min_tokens,
         )
 

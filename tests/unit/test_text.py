@@ -136,7 +136,7 @@ def test_what_cannot_be_tokenized_is_named(sentencepiece, tiny_model, tmp_path):
 
 
 def test_defaults_come_from_the_generation_config(tmp_path):
-    assert Defaults.read(tmp_path, 7) == ({7}, False, 1.0, 1.0, 0, 0.0, 1.0)
+    assert Defaults.read(tmp_path, 7) == ({7}, False, 1.0, 1.0, 0, 0.0, 1.0, ())
     stored = {
         "eos_token_id": [1, 2],
         "do_sample": True,
@@ -145,9 +145,13 @@ def test_defaults_come_from_the_generation_config(tmp_path):
         "top_k": 5,
         "min_p": 0.1,
         "repetition_penalty": 1.05,
+        "suppress_tokens": [3, 4, 9],
     }
+    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 9}))
     (tmp_path / "generation_config.json").write_text(json.dumps(stored))
-    assert Defaults.read(tmp_path, 7) == ({1, 2, 7}, True, 0.6, 0.9, 5, 0.1, 1.05)
+    defaults = Defaults.read(tmp_path, 7)
+    assert defaults == ({1, 2, 7}, True, 0.6, 0.9, 5, 0.1, 1.05, (3, 4))
+    assert {3: -100, 4: 1} in defaults.steering(Options.checked(logit_bias={4: 1}))
 
 
 def test_a_long_text_that_just_fits_is_never_refused_early(real):

@@ -14,7 +14,8 @@ from cluster.checkpoint.gguf import mapping
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.gguf.config import architecture_of, read_config
 from cluster.checkpoint.gguf.header import Header, Part
-from cluster.checkpoint.gguf.names import GGUF_INDEX
+from cluster.checkpoint.gguf.mmproj import Candidates, paired
+from cluster.checkpoint.gguf.names import GGUF_INDEX, MMPROJ_FOLDER, MMPROJ_NOTE
 from cluster.checkpoint.gguf.rope import ROPE_TENSORS
 from cluster.checkpoint.gguf.tokenizer_files import write_tokenizer
 from cluster.checkpoint.gguf.vocabulary import read_vocabulary
@@ -23,7 +24,7 @@ from cluster.errors import ModelError, one_line
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
 
 
-def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
+def write_folder(parts: Mapping[str, Part], folder: Path, candidates: Candidates = ()) -> None:
     header = Header(parts)
     header.check_types()
     try:
@@ -36,19 +37,35 @@ def write_folder(parts: Mapping[str, Part], folder: Path) -> None:
     vocabulary = read_vocabulary(header)
     if (size := len(vocabulary.ids)) > config.vocab_size:
         raise ModelError(f"{header.name} has {size} tokens, but embeds only {config.vocab_size}")
+    pairing = paired(header, config, vocabulary, candidates)
+    _write_model(folder, header.architecture, config, found)
+    write_tokenizer(vocabulary, folder)
+    generation = {"eos_token_id": sorted(vocabulary.ends), **_sampling(header)}
+    generation["suppress_tokens"] = vocabulary.suppressed
+    files: dict[str, object] = {"generation_config.json": generation}
+    if isinstance(pairing, str):
+        files[MMPROJ_NOTE] = {"why_none": pairing}
+    else:
+        _write_model(folder / MMPROJ_FOLDER, pairing.projector, pairing.config, pairing.parameters)
+        files |= {MMPROJ_NOTE: {"file": pairing.file}, **pairing.processors}
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+
+def _write_model(
+    folder: Path, architecture: str, config: PreTrainedConfig, found: dict[str, mapping.Parameter]
+) -> None:
     stored = {
         name: parameter.tensors[0].type for name, parameter in found.items() if parameter.is_matrix
     }
     if types := {name: kind for name, kind in stored.items() if kind in TYPES}:
-        own = {"types": types, "embedding": header.tensors["token_embd.weight"].type}
+        tables = (stored[name] for name in stored if found[name].known_as == "token_embd.weight")
+        own = {"types": types, "embedding": next(tables, None)}
         config.quantization_config = {"quant_method": "gguf", **own}
     else:
         config.dtype = next(FLOATS[k] for k in ("BF16", "F16", "F32") if k in stored.values())
     config.save_pretrained(folder)
-    write_tokenizer(vocabulary, folder)
-    generation = {"eos_token_id": sorted(vocabulary.ends), **_sampling(header)}
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    index = {"architecture": header.architecture, "parameters": found}
+    index = {"architecture": architecture, "parameters": found}
     (folder / GGUF_INDEX).write_text(json.dumps(index))
 
 

@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 class Header:
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, Part], is_model: bool = True) -> None:
         self._parts, self.tensors = parts, dict[str, TensorRecord]()
         self.name = next(iter(parts))
         for number, (name, part) in enumerate(parts.items()):
@@ -39,7 +39,7 @@ class Header:
                 )
             self.tensors |= {tensor.name: tensor for tensor in container.tensors}
         self.general = self.under("general")
-        if (kind := self.general.get("type", str, "model")) != "model":
+        if (kind := self.general.get("type", str, "model")) != "model" and is_model:
             raise ModelError(f"{self.name} holds no language model: its type is {kind!r:.100}")
         self.architecture = self.general.need("architecture", str)
         self.settings = self.under(self.architecture)

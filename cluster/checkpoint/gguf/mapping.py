@@ -48,7 +48,9 @@ def wanted_by(model: nn.Module) -> dict[str, Parameter]:
     for name, tensor in model.state_dict().items():
         if name not in getattr(model, "all_tied_weights_keys", ()):
             module = model.get_submodule(name.rpartition(".")[0])
-            is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            # Llama 4's experts are, and do not say so.
+            is_transposed = getattr(module, "is_transposed", hasattr(module, "expert_dim"))
+            is_transposed |= isinstance(module, Conv1D)
             wanted[name] = Parameter(tuple(tensor.shape), is_transposed)
     return wanted
 

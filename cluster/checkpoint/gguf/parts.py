@@ -7,6 +7,7 @@ from pathlib import Path
 from cluster.checkpoint import hub
 from cluster.checkpoint.download import read_range
 from cluster.checkpoint.gguf.header import Part
+from cluster.disk import digests
 from cluster.errors import ModelError
 
 # The first part has the vocabulary, and the others only their tables of tensors.
@@ -14,7 +15,11 @@ _FIRST_BYTES, _LATER_BYTES = 32 << 20, 2 << 20
 
 
 def open_parts(
-    paths: Mapping[str, Path | None], repository: str, commit: str | None, scratch: Path
+    paths: Mapping[str, Path | None],
+    repository: str,
+    commit: str | None,
+    scratch: Path,
+    has_vocabulary: bool = True,
 ) -> dict[str, Part]:
     """`paths` has None for a file that is not on this node."""
 
@@ -36,9 +41,9 @@ def open_parts(
         if path:
             parts[name] = Part(path, partial(read, name))
             continue
-        known = _LATER_BYTES if parts else _FIRST_BYTES
+        known = _FIRST_BYTES if has_vocabulary and not parts else _LATER_BYTES
         start, size = from_hub(name, 0, known)
-        with (path := scratch / f"{len(parts)}.gguf").open("wb") as file:
+        with (path := scratch / digests.of_values(name)).open("wb") as file:
             file.write(start)
             file.truncate(size)  # The rest is a hole, which takes no disk.
         parts[name] = Part(path, partial(read, name), known)

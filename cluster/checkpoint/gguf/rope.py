@@ -12,7 +12,8 @@ _DIVISORS = "rope_freqs.weight"
 _LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
 ROPE_TENSORS = _DIVISORS, _LONG, _SHORT
 _ORIGINAL = "original_max_position_embeddings"
-_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
+_LLAMA_CONTEXT = 8192
+_STILL = 1e20  # A frequency with such a divisor does not turn.
 
 
 def rope_parameters(header: Header) -> dict[str, object]:
@@ -48,18 +49,23 @@ def rope_parameters(header: Header) -> dict[str, object]:
     elif gain != 1:
         raise stated.refusal("rope.scaling.attn_factor")
     elif _DIVISORS in header.tensors:
-        scaling = _llama3_scaling(header, theta)
+        scaling = _divided(header, theta)
     else:
         scaling = {"rope_type": kind, "factor": factor} if is_scaled else {"rope_type": "default"}
     return scaling | {"rope_theta": theta}
 
 
-def _llama3_scaling(header: Header, theta: float) -> dict[str, object]:
-    """The file has only the divisor of each frequency. All of Llama 3 differs only in the last."""
+def _divided(header: Header, theta: float) -> dict[str, object]:
+    """The file has only the divisor of each frequency."""
     divisors = header.floats(_DIVISORS)
-    low, high, original = _LLAMA3.values()
-    turns = original / (2 * math.pi * theta ** (np.arange(len(divisors)) / len(divisors)))
-    kept, factor = np.clip((turns - low) / (high - low), 0, 1), float(divisors[-1])
-    if not np.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-3):
-        raise ModelError(f"{header.name} scales RoPE otherwise than Llama 3, which is not read")
-    return {"rope_type": "llama3", "factor": factor, **_LLAMA3}
+    turning = int((divisors == 1).sum())
+    if 0 < turning < len(divisors) and (divisors[turning:] > _STILL).all():
+        return {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
+    turns = _LLAMA_CONTEXT / (2 * math.pi * theta ** (np.arange(len(divisors)) / len(divisors)))
+    factor = float(divisors[-1])
+    # Llama 3 blends the frequencies that turn from one to four times, and Llama 4 blends none.
+    for high, kept in (4.0, np.clip((turns - 1) / 3, 0, 1)), (1.0, 1.0 * (turns > 1)):
+        if np.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-3):
+            bounds = {"low_freq_factor": 1.0, "high_freq_factor": high}
+            return {"rope_type": "llama3", "factor": factor, _ORIGINAL: _LLAMA_CONTEXT, **bounds}
+    raise ModelError(f"{header.name} scales RoPE otherwise than Llama 3, which is not read")

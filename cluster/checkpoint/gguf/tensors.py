@@ -13,11 +13,13 @@ import torch
 from transformers import AutoConfig
 
 from cluster.checkpoint.gguf.architectures import ARCHITECTURES
+from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.blocks import FLOATS
 from cluster.checkpoint.gguf.container import TensorRecord
 from cluster.checkpoint.gguf.conversion import Conversion
 from cluster.checkpoint.gguf.mapping import Parameter
-from cluster.checkpoint.gguf.names import GGUF_INDEX
+from cluster.checkpoint.gguf.names import GGUF_INDEX, MMPROJ_FOLDER
+from cluster.checkpoint.gguf.projectors import ENCODERS
 from cluster.checkpoint.tensor_file import Box, Form, Readable
 
 Locate = Callable[[str, Form, int], Readable]  # Takes a file's name and an offset in it.
@@ -65,12 +67,20 @@ class _Rearranged(NamedTuple):
 
 class GgufTensors:
     def __init__(self, folder: Path, locate: Locate) -> None:
+        self.parameters, self._locate = dict[str, Parameter](), locate
+        self._conversions = dict[str, Conversion]()
+        self._add(folder, ARCHITECTURES)
+        if (folder / MMPROJ_FOLDER).is_dir():
+            self._add(folder / MMPROJ_FOLDER, ENCODERS)
+
+    def _add(self, folder: Path, records: list[Architecture]) -> None:
         index = json.loads((folder / GGUF_INDEX).read_bytes())
-        self.parameters = msgspec.convert(index["parameters"], dict[str, Parameter])
+        found = msgspec.convert(index["parameters"], dict[str, Parameter])
         config = AutoConfig.from_pretrained(folder)
         own = index["architecture"], config.model_type
-        [architecture] = (one for one in ARCHITECTURES if (one.name, one.model_type) == own)
-        self._conversion, self._locate = Conversion(architecture, config), locate
+        architecture = next(one for one in records if (one.name, one.model_type) == own)
+        self.parameters |= found
+        self._conversions |= dict.fromkeys(found, Conversion(architecture, config))
 
     def form(self, name: str) -> Form:
         parameter = self.parameters[name]
@@ -83,7 +93,7 @@ class GgufTensors:
 
     def inputs(self, name: str) -> torch.Tensor | None:
         """A quantized matrix's columns stay in the stored order, and take these inputs."""
-        columns = self._conversion.columns(self.parameters[name])
+        columns = self._conversions[name].columns(self.parameters[name])
         return None if columns is None else columns.argsort()
 
     def stored(self, name: str) -> list[Readable]:
@@ -94,9 +104,11 @@ class GgufTensors:
         parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)
         if not parameter.is_matrix:
             floats = map(_floats, parts, parameter.tensors)
-            return _InMemory(form, cache(lambda: self._conversion.values(parameter, list(floats))))
-        is_float, rows = form.dtype in FLOATS, self._conversion.rows(parameter)
-        columns = self._conversion.columns(parameter) if is_float else None
+            return _InMemory(
+                form, cache(lambda: self._conversions[name].values(parameter, list(floats)))
+            )
+        is_float, rows = form.dtype in FLOATS, self._conversions[name].rows(parameter)
+        columns = self._conversions[name].columns(parameter) if is_float else None
         is_transposed = is_float and parameter.is_transposed
         is_whole = not parts[1:] and np.array_equal(rows, np.arange(parts[0].form.shape[-2]))
         if is_whole and columns is None and not is_transposed:

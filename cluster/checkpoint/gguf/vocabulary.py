@@ -40,6 +40,7 @@ class Vocabulary:
     pre: PreTokenizer
     roles: dict[str, int]  # Any of "bos", "eos", "unk" and "pad".
     ends: set[int]
+    suppressed: list[int]  # These are never drawn.
     adds_bos: bool
     adds_eos: bool
     space_before: str  # Which texts between special tokens get one: "always", "first" or "never".
@@ -77,6 +78,7 @@ def read_vocabulary(header: Header) -> Vocabulary:
         pre=pre,
         roles=roles,
         ends=ends,
+        suppressed=stated.get("ggml.suppress_tokens", list[int], []),
         adds_bos=adds_bos,
         adds_eos=adds_eos,
         space_before=_space_before(stated, pre),
@@ -86,7 +88,7 @@ def read_vocabulary(header: Header) -> Vocabulary:
         templates=_templates(stated),
     )
     stated.ignore("ggml.merges", *_IDLE)
-    stated.check_all_are_read({"ggml.suppress_tokens": ([],)})
+    stated.check_all_are_read()
     return vocabulary
 
 

@@ -30,9 +30,8 @@ class Gguf(Layout):
         return self.scheme_of(module, "weight", role, depth)
 
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
-        kind = (
-            self._embedding if role == "embedding" else self._own_types.get(f"{module}.{parameter}")
-        )
+        tied = self._embedding if role == "embedding" else None
+        kind = self._own_types.get(f"{module}.{parameter}", tied)
         return TYPES[kind].scheme if kind in TYPES else None
 
     def renamed(self, own_name: Callable[[str], str | None]) -> "Gguf":

@@ -13,6 +13,7 @@ from transformers import (
 )
 
 from cluster.checkpoint import causal_lm
+from cluster.checkpoint.gguf.names import GGUF_INDEX
 from cluster.checkpoint.identity import read_object
 from cluster.checkpoint.layouts.layout import Layout
 from cluster.checkpoint.quantized import read_layout
@@ -69,9 +70,9 @@ def read_family(folder: Path) -> Family:
         raise ModelError(f"Transformers cannot read {path}: {one_line(error)}") from error
     config = getattr(whole, "text_config", None) or whole
     found = causal_lm.model_class(config)
-    if not (
-        causal_lm.has_head(found) or (found and type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    ):
+    # A GGUF file has a multimodal model's text and head, without the rest.
+    is_part = type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or (folder / GGUF_INDEX).is_file()
+    if not (causal_lm.has_head(found) or (found and is_part)):
         raise refusal(model_type, "Transformers has no causal language model for it")
     if getattr(config, "add_cross_attention", False) or whole.is_encoder_decoder:
         raise refusal(model_type, "it needs an encoder and cross-attention")

@@ -61,6 +61,7 @@ class ImageProcessor:
         given = {name: value for name, value in stored.items() if name in names}
         given |= dict.fromkeys(kind.get_attributes())
         tokenizer = open_tokenizer(self._folder)
+        vars(tokenizer).update(stored.get("gguf_tokens", {}))  # Its vocabulary gives them no roles.
         tokenizer("")  # The first call changes its settings, which two threads may not do at once.
         given |= {"image_processor": for_images, "tokenizer": tokenizer}
         unchecked = {"check_argument_for_proper_class": lambda *_: None}

@@ -9,9 +9,12 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig
 
+from cluster.checkpoint.gguf.names import MMPROJ_FOLDER, MMPROJ_NOTE
+from cluster.checkpoint.identity import read_object
+from cluster.checkpoint.layouts.layout import Layout
 from cluster.errors import ModelError, one_line
 from cluster.model.hf import weightless
-from cluster.model.hf.families import Family
+from cluster.model.hf.families import Family, read_family
 from cluster.model.layers.linear import PackedLinear
 from cluster.plan.description import EncoderDescription
 
@@ -29,10 +32,15 @@ class VisionSpec(NamedTuple):
     bidirectional: Literal["none", "windowed", "all"]  # The layers in which an image sees itself.
     deepstack: int  # So many first layers each add further features to their output.
     is_tiled: bool  # An image's tiles can be encoded one at a time.
+    quantization: Layout | None
 
     @classmethod
     def of(cls, folder: Path, family: Family) -> "VisionSpec":
         """A `ModelError` says why the model takes no images."""
+        if (note := folder / MMPROJ_NOTE).is_file():
+            if why_none := read_object(note).get("why_none"):
+                raise ModelError(why_none)
+            family = read_family(folder / MMPROJ_FOLDER)
         if not (vision := getattr(family.whole, "vision_config", None)):
             raise ModelError("it has no vision encoder")
         if (kind := family.model_type) not in PROVEN_TYPES:
@@ -43,14 +51,15 @@ class VisionSpec(NamedTuple):
         if kind == "gemma4" and family.config.use_bidirectional_attention == "vision":
             bidirectional = "windowed"
         deepstack = len(vision.deepstack_visual_indexes) if kind.startswith("qwen3_vl") else 0
-        return cls(family.whole, bidirectional, deepstack, kind == "idefics3")
+        return cls(family.whole, bidirectional, deepstack, kind == "idefics3", family.quantization)
 
 
 class VisionModel:
     """The whole model with no weights, and with nothing but its vision encoder and projector."""
 
-    def __init__(self, spec: VisionSpec, family: Family, stored_dtype: torch.dtype) -> None:
-        self.family, self.stored_dtype = family._replace(config=spec.config), stored_dtype
+    def __init__(self, spec: VisionSpec, stored_dtype: torch.dtype) -> None:
+        self.family = Family(spec.config.model_type, spec.config, spec.quantization)
+        self.stored_dtype = stored_dtype
         self.ties, self.read_directly = dict[str, str](), set[tuple[nn.Module, str]]()
         try:
             with weightless.on_meta():

@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> None:
     source, target = Path(arguments.input).expanduser(), kept(Path(arguments.output).expanduser())
     template = read_template(settings.model.chat_template)
     with Progress() as progress:
-        found = ModelSource.find(settings.model.model, settings.model.revision)
+        found = ModelSource.of(settings.model)
         model = pinned(with_sound_parts(found, progress.step), progress.step)
     identity = identity_of(model)
     conditions = conditions_of(identity, template, settings)

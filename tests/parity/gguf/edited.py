@@ -53,7 +53,7 @@ def rewritten(source, target, changes, change_tensors=None):
         types = {tensor.name: tensor.tensor_type for tensor in tensors}
         floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}
         change_tensors(floats)
-        types = dict.fromkeys(floats, types["token_embd.weight"]) | types
+        types = dict.fromkeys(floats, types.get("token_embd.weight")) | types
         tensors = [
             SimpleNamespace(name=n, data=gguf.quantize(one, types[n]), tensor_type=types[n])
             for n, one in floats.items()

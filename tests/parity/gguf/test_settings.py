@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from cluster.checkpoint.gguf.config import read_config
 from cluster.checkpoint.gguf.header import Header, Part
 from cluster.errors import ModelError
+from serving.core.options import Defaults
 from tests.parity.gguf.edited import edited, folder_of, keys_of
 from tests.parity.gguf.samples import NAMES, assert_as_transformers, sample
 from tests.support.in_process import PROMPTS, Chain
@@ -127,7 +128,9 @@ _ROPE = {key for key in _known_keys() if key.startswith(".rope.")}
 _AS_ONE_HEAD = {".attention.key_length", ".attention.value_length", ".attention.head_count_kv"}
 IDLE_IN = {
     "gpt2": _ROPE | {".attention.layer_norm_rms_epsilon"},
-    "llama3": {".rope.scaling.original_context_length", *_BETAS},
+    **dict.fromkeys(
+        ("gemma4-experts", "llama3"), _BETAS | {".rope.scaling.original_context_length"}
+    ),
     "phi3": _BETAS,
     **{name: {".feed_forward_length"} for name in ("gpt-oss", "minimax-m2")},  # All is experts.
     # Beside a list.
@@ -138,10 +141,15 @@ IDLE_IN = {
 }
 
 
+def test_the_tokens_that_a_file_suppresses_become_a_default(tmp_path):
+    folder = folder_of(edited("qwen3", tmp_path, {"tokenizer.ggml.suppress_tokens": [3, 5]}))
+    assert Defaults.read(folder, None).suppressed == (3, 5)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_no_key_of_the_format_is_passed_over(tmp_path, name):
     """Each is given another value, which must change the config or be refused."""
-    base = {} if name in ("llama3", "phi3") else YARN
+    base = {} if name in ("gemma4-experts", "llama3", "phi3") else YARN
     usual, own, idle = config_of(edited(name, tmp_path, base)), keys_of(name), set()
     for key in _known_keys():
         old = base.get(key, own.get(own["general.architecture"] + key))

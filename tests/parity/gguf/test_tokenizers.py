@@ -149,7 +149,7 @@ def test_a_model_with_deepseeks_markers_has_their_ids_and_stops_at_every_end(tmp
         ({"ggml.model": None}, "does not state tokenizer.ggml.model"),
         ({"ggml.merges": None}, "does not state tokenizer.ggml.merges"),
         ({"ggml.fold_case": True}, "tokenizer.ggml.fold_case = True"),
-        ({"ggml.suppress_tokens": [3]}, "tokenizer.ggml.suppress_tokens = [3]"),
+        ({"ggml.suppress_tokens": ["a"]}, "suppress_tokens = ['a'], which cannot be right"),
         ({"ggml.metaspace.prepend_scheme": "always"}, "prepend_scheme = 'always'"),
         ({"ggml.add_bos_token": "yes"}, "add_bos_token = 'yes', which cannot be right"),
         ({"ggml.bos_token_id": 99_999}, "needs a valid tokenizer.ggml.bos_token_id"),

@@ -4,7 +4,9 @@ from cluster.checkpoint.gguf.architectures.dense import DENSE
 from cluster.checkpoint.gguf.architectures.experts import MIXTURES
 from cluster.checkpoint.gguf.architectures.hybrid import HYBRIDS
 from cluster.checkpoint.gguf.architectures.latent import LATENT
+from cluster.checkpoint.gguf.architectures.layer_norm import LAYER_NORMED
 from cluster.checkpoint.gguf.architectures.mamba import MAMBAS
+from cluster.checkpoint.gguf.architectures.multimodal import MULTIMODAL
 
 # The first that fits a file is its own.
-ARCHITECTURES = [*LATENT, *HYBRIDS, *MAMBAS, *MIXTURES, *DENSE]
+ARCHITECTURES = [*LATENT, *HYBRIDS, *MAMBAS, *MIXTURES, *MULTIMODAL, *DENSE, *LAYER_NORMED]

@@ -1,6 +1,7 @@
 """What the records of several kinds of model share."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 from cluster.checkpoint.gguf import settings
 from cluster.checkpoint.gguf.architectures.record import Rules, Undo
@@ -17,11 +18,17 @@ from cluster.checkpoint.gguf.settings import (
 )
 
 
-def _rotary_halves(heads: str) -> Undo:
+def rotary_halves(heads: str) -> Undo:
     """llama.cpp rotates neighbouring rows together, and Transformers the halves of a head."""
     return lambda rows, config: (
-        rows.unflatten(0, (getattr(config, heads), -1, 2)).transpose(1, 2).flatten(0, 2)
+        rows.unflatten(0, (attrgetter(heads)(config), -1, 2)).transpose(1, 2).flatten(0, 2)
     )
+
+
+def rope_layers(file: settings.Settings) -> list[int]:
+    """Transformers' `no_rope_layers`, in which 1 is a layer with RoPE."""
+    usual = [layer % 4 < 3 for layer in range(file.layers)]
+    return list(map(int, file.each("attention.rope_pattern", bool, usual)))
 
 
 KV_HEADS, WIDTH = "attention.head_count_kv", "feed_forward_length"
@@ -30,8 +37,8 @@ RMS_EPSILON = amount("attention.layer_norm_rms_epsilon")
 SOFTMAX, SIGMOID = {"expert_gating_func": 1}, {"expert_gating_func": 2}
 EVEN_HEADS: Rules = {"attention.key_length": lambda file: file.width // file.heads}
 PERMUTED = {
-    ".attn_q.": _rotary_halves("num_attention_heads"),
-    ".attn_k.": _rotary_halves("num_key_value_heads"),
+    ".attn_q.": rotary_halves("num_attention_heads"),
+    ".attn_k.": rotary_halves("num_key_value_heads"),
 }
 A_LOG: Mapping[str, Undo] = {".ssm_a.": lambda decay, _: (-decay).log()}
 NORMS_PLUS_ONE: Mapping[str, Undo] = {"norm.weight": lambda weight, _: weight - 1}
