@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 kernels: .venv/.dev
-	$(BIN)/python -c 'import cluster.runtime.worker.session, cluster.kernels.cpu.precompile as p; p.ensure_compiled()'
+	$(BIN)/python -m tests.support.kernels
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -30,6 +30,7 @@ import cluster.runtime.worker.preload  # noqa: F401
 from benchmarks.speed_report import table
 from benchmarks.synthetic import WRITERS
 from cluster.config import load_settings
+from cluster.kernels.cpu import precompile
 from cluster.messages import Chunk, Sampling
 from cluster.model.loading import weight_cache
 from cluster.model.spec import StageSpec, activations_for
@@ -76,6 +77,7 @@ def read(paths: list[Path], threads: int) -> float:
 def start(trace: SavedTrace, threads: int, saves: bool, profiles: bool = False) -> Start:
     source = trace.source
     gc.freeze()
+    precompile.use_children(threads)
     Path("/proc/self/clear_refs").write_text("5")  # It resets the peak.
     idle, idle_mapped, profile = _status("VmRSS"), _status("RssFile"), cProfile.Profile()
     if profiles:

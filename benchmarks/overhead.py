@@ -95,10 +95,8 @@ def bare_ray() -> dict[str, float]:
     """The cores that Ray uses with nothing to do, and the memory of a worker with no model."""
 
     def worker_bytes() -> int:
-        import cluster.model.stage  # noqa: F401
-        from cluster.kernels.cpu.precompile import load_kernels
+        import cluster.runtime.worker.preload  # noqa: F401
 
-        load_kernels()
         return peak_bytes("self")
 
     with connected("local"):

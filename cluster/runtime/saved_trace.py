@@ -13,8 +13,7 @@ if TYPE_CHECKING:
 
 def save(traced_model: "TracedModel") -> SavedTrace:
     data = msgspec.msgpack.encode(traced_model.trace)
-    dtype = "" if traced_model.describe("auto").is_quantized else str(traced_model.stored_dtype)
-    return SavedTrace(_versions(), type(traced_model.base).__module__, data, dtype)
+    return SavedTrace(_versions(), type(traced_model.base).__module__, data)
 
 
 def prepare(saved: SavedTrace | None) -> None:

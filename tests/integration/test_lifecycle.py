@@ -18,9 +18,9 @@ from huggingface_hub import constants
 from benchmarks.launch import free_port
 from benchmarks.processes import frozen, titles
 from cluster.checkpoint.source import ModelSource
-from cluster.kernels.cpu import precompile
 from cluster.kernels.cpu.base import jit
 from tests.support import tiny
+from tests.support.in_process import stage_of
 from tests.support.live import events, is_running, wait_until
 from tests.support.needs import unavailable
 from tests.support.raw_http import assert_an_offer_of_http2_is_passed_over
@@ -89,11 +89,11 @@ def serving(folder, model, port, prefix=(), environment=None):
 
 
 @pytest.fixture
-def container():
+def container(tiny_model):
     """The environment of a user whose home holds the kernels, and cannot be written."""
     if os.geteuid() or not shutil.which("setpriv"):
         unavailable("running as another user needs root and setpriv")
-    precompile.ensure_compiled()
+    stage_of(tiny_model, [(0, 4)])
     with tempfile.TemporaryDirectory() as root:
         home, scratch = Path(root, "home"), Path(root, "tmp")
         kernels = jit.cache_folder()

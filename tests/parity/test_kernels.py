@@ -15,12 +15,12 @@ import torch
 
 from cluster.codecs.floats import E2M1, E4M3, E5M2
 from cluster.codecs.integers import INT4, INT8
-from cluster.kernels.cpu import precompile
 from cluster.kernels.cpu.base import jit, simd
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.quantization import QuantizedWeight, Scheme
+from tests.support.in_process import Chain
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CODECS = INT8, INT4, E4M3, E5M2, E2M1
@@ -136,7 +136,7 @@ def test_the_same_on_a_processor_without_avx512():
 
 @pytest.mark.slow
 def test_a_stage_finds_its_kernels_on_disk_even_from_another_copy(tiny_model, tmp_path):
-    precompile.ensure_compiled()
+    Chain(tiny_model, (0, 2, 4)).greedy([[1, 2, 3]], 2)
     for package in ("cluster", "tests"):
         shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package)
     code = (

@@ -28,18 +28,16 @@ def lowered_kernels():
     codegen.CPUCodeLibrary.add_ir_module = recording
     numba.njit(lambda: 0)()  # Numba has now chosen this machine's own features.
     numba.config.CPU_FEATURES = FEATURES
-    from cluster.kernels.cpu import precompile
     from cluster.kernels.cpu.base import simd, tile
     from cluster.kernels.cpu.dense import matmul
-    from cluster.kernels.cpu.layers import moe
     from cluster.kernels.cpu.quantized import matrix as quantized
     from cluster.kernels.cpu.quantized import rounded
     from cluster.kernels.cpu.quantized.factors import NESTED
     from cluster.kernels.cpu.quantized.forms import Form
+    from tests.support.kernels import compile_general_routines
 
     assert simd.NAME == "NEON"
-    precompile.load_kernels()
-    moe.routine()
+    compile_general_routines()
     for kind in matmul.KINDS.values():
         matmul.routine(kind)
     k_quant = Form(INT4, min(NESTED), has_mins=True)

@@ -1,56 +1,78 @@
-"""Fill the kernel cache from subprocesses, since the compiler never releases its memory."""
+"""Fill the kernel cache from child processes, since the compiler never releases its memory."""
 
 import contextlib
-import hashlib
+import importlib
 import os
+import pickle
 import subprocess
 import sys
-from collections.abc import Iterable
-from functools import partial
+import threading
+from collections.abc import Callable
 
-import numba
-from filelock import FileLock, Timeout
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 
-from cluster.kernels.cpu.attention import online_attention
-from cluster.kernels.cpu.base import jit, simd
-from cluster.kernels.cpu.dense import matmul
-from cluster.kernels.cpu.layers import fused
+from cluster.kernels.cpu.base import jit
 
-# The longest first, since workers that start together take one each.
-_COMMON = {
-    "attention": [online_attention.routine],
-    "layers": [fused.routine, matmul.products],
-}
-_PARTS = _COMMON | {str(key): [partial(matmul.routine, kind)] for key, kind in matmul.KINDS.items()}
+_MOST_CHILDREN = 4  # Each takes as much memory as an idle worker.
+_IDLE_S = 5
 
 
-def ensure_compiled(dtypes: Iterable[str] = tuple(map(str, matmul.KINDS))) -> None:
-    """For weights of `dtypes`. What this leaves out, or fails at, is compiled on first use."""
-    names = [*_COMMON, *(name for name in dtypes if name in _PARTS)]
-    for timeout_s in 0, -1:
-        for name in names:
-            with contextlib.suppress(Timeout):
-                _compile(name, timeout_s)
+class _Children:
+    """Each starts when it is needed, and ends once it has been idle for a while."""
+
+    def __init__(self, on_compile: Callable[[], None]) -> None:
+        self._on_compile = on_compile
+        self._idle = list[tuple[subprocess.Popen[bytes], object]]()
+
+    def compile(self, request: jit.Request) -> None:
+        """What a child fails at is then compiled by the caller, who sees any error."""
+        self._on_compile()
+        with contextlib.suppress(OSError, pickle.PicklingError, AttributeError):
+            data, child = pickle.dumps(request), self._take()
+            if not _has_done(child, data):
+                child.communicate()
+                return
+            self._idle.append(spell := (child, object()))
+            (timer := threading.Timer(_IDLE_S, self._retire, [spell])).daemon = True
+            timer.start()
+
+    def _take(self) -> subprocess.Popen[bytes]:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()[0]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        return subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe)
+
+    def _retire(self, spell: tuple[subprocess.Popen[bytes], object]) -> None:
+        with contextlib.suppress(ValueError):  # It has been taken since.
+            self._idle.remove(spell)
+            spell[0].communicate()
 
 
-def load_kernels(dtypes: Iterable[str] = ()) -> None:
-    for name in *_COMMON, *dtypes:
-        for routine in _PARTS.get(name, ()):
-            routine()
+def _has_done(child: subprocess.Popen[bytes], request: bytes) -> bool:
+    assert child.stdin and child.stdout
+    with contextlib.suppress(OSError):
+        os.write(child.stdin.fileno(), request)
+    return bool(child.stdout.read(1))
 
 
-def _compile(name: str, timeout_s: float) -> None:
-    # Different machines may share a home directory.
-    target = f"{name} {sys.version} {numba.__version__} {simd.FEATURES}"
-    done = jit.cache_folder() / f"done-{hashlib.sha256(target.encode()).hexdigest()[:16]}"
-    with FileLock(jit.cache_folder() / f"{name}.lock", timeout_s):
-        if not done.exists():
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            command = [sys.executable, "-m", __name__, name]
-            if not subprocess.run(command, env=environment).returncode:
-                done.touch()
+def use_children(cores: int, on_compile: Callable[[], None] = lambda: None) -> None:
+    """From now on, they compile whatever this process asks for that the cache lacks."""
+    jit.delegate(_Children(on_compile).compile, min(cores, _MOST_CHILDREN))
+
+
+def _serve() -> None:
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    # The parent holds each request's file lock. Under this lock, none is asked for.
+    with global_compiler_lock, contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            module, name, arguments = pickle.load(sys.stdin.buffer)
+            found = getattr(importlib.import_module(module), name)
+            (found.compile if isinstance(found, Dispatcher) else found)(*arguments)
+            os.write(answers, b"\1")
 
 
 if __name__ == "__main__":
-    for compile_one in _PARTS[sys.argv[1]]:
-        compile_one()
+    _serve()

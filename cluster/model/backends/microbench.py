@@ -27,7 +27,6 @@ def _seconds(work: Callable[[], None]) -> float:
 
 def cpu_trial(threads: int) -> Callable[[], Speed]:
     """Compiles and allocates. Returns the timing itself, to run once every node is ready."""
-    from cluster.kernels.cpu import precompile
     from cluster.kernels.cpu.base import jit
     from cluster.kernels.cpu.base.memory import Arena
     from cluster.kernels.cpu.dense import matmul
@@ -37,12 +36,12 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
     matrices = [matmul.PackedMatrix(_SIDE, _SIDE, torch.bfloat16, arena) for _ in range(_MATRICES)]
     for matrix in matrices:
         matrix.write(weight)
-    precompile.ensure_compiled([str(torch.bfloat16)])
+    records = [matrix.record(None) for matrix in matrices]
     matmul.products()
 
     def seconds(rows: int) -> float:
         x, out = weight[:rows].numpy(), torch.empty(rows, _SIDE).numpy()
-        records, pool = [matrix.record(None) for matrix in matrices], jit.use_threads(threads)
+        pool = jit.use_threads(threads)
 
         def work() -> None:
             for record in records:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from cluster.errors import ModelError, one_line
+from cluster.kernels.cpu.base import jit
 from cluster.kernels.cpu.base.memory import ALIGNMENT, trim_heap
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense.matmul import Panels, padded
@@ -113,6 +114,8 @@ class _Allocation:
         first, self._spans = next(self._stack.open(indices)), []
         columns = shape_of(first)[0]
         matrix = allocate(self._backend, first, padded(columns) * (len(indices) - 1) + columns)
+        with jit.ahead():  # Its routine is compiled while the weights load.
+            _panels(matrix).fields()
         return _Block(matrix, indices, columns, self._spans)
 
     def _check(self, index: int) -> bool:
@@ -198,9 +201,14 @@ class CpuPacker(Packer):
         return missed
 
 
+def _panels(matrix: Weight) -> Panels:
+    own = matrix.matrix if isinstance(matrix, Reordered) else matrix
+    assert isinstance(own, Panels)
+    return own
+
+
 def _experts(block: _Block) -> Iterator[Weight]:
-    whole, inputs = block.matrix if isinstance(block.matrix, Reordered) else (block.matrix, None)
-    assert isinstance(whole, Panels)
+    whole, inputs = _panels(block.matrix), getattr(block.matrix, "inputs", None)
     records = whole.record(None).repeat(count := len(block.indices))
     records["panels"] //= count
     numbers = records.view(np.int64).reshape(count, -1)

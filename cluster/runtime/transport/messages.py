@@ -23,7 +23,6 @@ class SavedTrace(NamedTuple):
     versions: str
     module: str  # Of the model's class.
     data: bytes
-    dtype: str = ""  # Of its weights, unless they are quantized.
     quantize: str | None = None
     source: ModelSource | None = None  # Once it is pinned.
 

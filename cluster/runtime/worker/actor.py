@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING
 
 import psutil
@@ -30,6 +31,7 @@ if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must 
     from cluster.runtime.worker.session import Session
 
 _GIL_SWITCH_S = 0.0005  # A step must not wait long for the GIL while a move builds another stage.
+_COMPILING = "compiling kernels (slow only the first time)"
 
 
 class StageWorker(Actor):
@@ -73,7 +75,11 @@ class StageWorker(Actor):
         from cluster.runtime.worker.session import Session, WorkerContext
 
         spec, keep = call.spec, call.keep
-        if spec.stage_spec.device != "cpu" and not self._watch:
+        if spec.stage_spec.device == "cpu":
+            from cluster.kernels.cpu import precompile
+
+            precompile.use_children(spec.stage_spec.threads, partial(self._on_progress, _COMPILING))
+        elif not self._watch:
             self._watch = DeviceWatch(spec.stage_spec.device, spec.timeout_s)
 
         def make(others: list[Session]) -> Session:
@@ -173,11 +179,9 @@ class StageWorker(Actor):
         saved_trace.prepare(self._trace)
         if not is_gpu:
             import cluster.model.steps.cpu  # noqa: F401
-            from cluster.kernels.cpu import precompile
+            from cluster.kernels.cpu.base import jit
 
-            self._on_progress("compiling kernels (slow only the first time)")
-            precompile.ensure_compiled(dtypes := [self._trace.dtype] if self._trace else [])
-            precompile.load_kernels(dtypes)
+            jit.prepare()
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
         self._ready_model = saved_trace.load(self._trace)
         gc.enable()

@@ -1,25 +1,52 @@
-"""Compile kernels once, and keep them on disk."""
+"""Compile kernels once, and keep them on disk.
+
+Nothing lists the kernels that a model needs. Each is compiled when it is first asked for, by one of
+the processes that share the cache, which may hand that work to a child (`precompile.py`).
+"""
 
 import io
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from pathlib import Path
-from typing import TypeVarTuple
+from types import SimpleNamespace
+from typing import NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numba
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from numba.core import caching
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
+from numba.core.registry import cpu_target
 
 from cluster.disk import caches, digests
 from cluster.scratch import scratch_folder
 
-_Args = TypeVarTuple("_Args")
+_Args, _T = TypeVarTuple("_Args"), TypeVar("_T")
+_ONLY_LOADS, _IS_AHEAD = ContextVar("only_loads", default=False), ContextVar("ahead", default=False)
+_PENDING = cast(CFunc, SimpleNamespace(address=0))
+
+
+class Request(NamedTuple):
+    """A kernel with its signature, or a function that compiles a routine with its arguments."""
+
+    module: str
+    name: str
+    arguments: tuple[object, ...]
+
+
+class _MissError(Exception):
+    pass
+
+
+_delegate: Callable[[Request], None] | None = None
+_turns = threading.Semaphore()
 
 
 @cache
@@ -43,7 +70,7 @@ def _writable_copy(folder: Path) -> Path:
         if not copy.exists():
             copy.mkdir()
             with suppress(OSError):
-                for path in sorted(folder.iterdir(), key=lambda p: p.name.startswith("done")):
+                for path in folder.iterdir():
                     shutil.copyfile(path, copy / path.name)
     return copy
 
@@ -70,6 +97,11 @@ class _CheckedFiles(caching.IndexDataCacheFile):
         yield (written := io.BytesIO())
         caches.write(Path(path), written.getvalue())  # Numba's reader ignores what this adds.
 
+    def load(self, key: object) -> object:
+        if (found := super().load(key)) is None and _ONLY_LOADS.get():
+            raise _MissError
+        return found
+
     def _load_index(self) -> dict[object, str]:
         return super()._load_index() if caches.read(Path(self._index_path)) else {}
 
@@ -88,21 +120,86 @@ def cached() -> Iterator[None]:
         numba.config.CACHE_LOCATOR_CLASSES, caching.IndexDataCacheFile = previous
 
 
+@contextmanager
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def _obtained(function: Callable, build: Callable[[*_Args], _T], *arguments: *_Args) -> _T:
+    """What `build` loads from the cache, once that has it."""
+    if global_compiler_lock.is_locked():  # It is a part of another, for which the lock is held.
+        return build(*arguments)
+    with suppress(_MissError), global_compiler_lock, _setting(_ONLY_LOADS):
+        return build(*arguments)
+    request = Request(function.__module__, function.__name__, arguments)
+    lock = FileLock(cache_folder() / f"{digests.of_values(request)}.lock")
+    # Stages that start together each take what no other has begun.
+    with _turns, suppress(Timeout), lock.acquire(0):
+        with suppress(_MissError), global_compiler_lock, _setting(_ONLY_LOADS):
+            return build(*arguments)
+        if _delegate:
+            _delegate(request)
+        with global_compiler_lock:
+            return build(*arguments)
+    with lock:
+        pass
+    return _obtained(function, build, *arguments)
+
+
+def delegate(compile_one: Callable[[Request], None], at_once: int) -> None:
+    """`compile_one` is to put what is missing in the cache."""
+    global _delegate, _turns
+    _delegate, _turns = compile_one, threading.Semaphore(at_once)
+
+
+def ahead() -> AbstractContextManager[None]:
+    """Routines that are asked for under it are only begun, and their addresses may be 0."""
+    return _setting(_IS_AHEAD)
+
+
+def prepare() -> None:
+    """Numba's own imports, which it leaves until its first kernel."""
+    cpu_target.target_context.refresh()
+
+
 def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
     """`numba.njit` with the disk cache. Releases the GIL, so a busy stage still answers calls."""
 
     def decorate(function: Callable) -> Dispatcher:
+        jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
         with cached():
-            return numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)(
-                function
-            )
+            dispatcher = jit(function)
+        dispatcher.compile = partial(_obtained, function, dispatcher.compile)
+        return dispatcher
 
     return decorate
 
 
 def compiled_once(make: Callable[[*_Args], CFunc]) -> Callable[[*_Args], CFunc]:
     """For a module's function that compiles a routine. Its arguments must pickle."""
-    return cache(make)
+    made, begun = dict[tuple[*_Args], CFunc](), set[tuple[*_Args]]()
+
+    def build(*arguments: *_Args) -> CFunc:
+        if arguments not in made:
+            made[arguments] = make(*arguments)
+        return made[arguments]
+
+    @wraps(make)
+    def routine(*arguments: *_Args) -> CFunc:
+        if arguments in made:
+            return made[arguments]
+        if not _IS_AHEAD.get():
+            return _obtained(make, build, *arguments)
+        if _delegate and arguments not in begun:
+            begun.add(arguments)
+            threading.Thread(target=_obtained, args=(make, build, *arguments), daemon=True).start()
+        return _PENDING
+
+    return routine
 
 
 def helper() -> Callable[[Callable], Dispatcher]:
