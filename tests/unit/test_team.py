@@ -20,14 +20,14 @@ TOO_MANY = 1 << 50  # No address space holds this many floats.
 
 
 def work_through(steps, parts, threads, do):
-    counters = np.zeros(3, np.int64)
+    counters = np.zeros(team.counter_bytes(parts), np.uint8)
 
-    def work():
-        while (taken := team.take(counters.ctypes.data, steps, parts))[0] < steps:
+    def work(thread):
+        while (taken := team.take(counters.ctypes.data, steps, thread, parts))[0] < steps:
             team.finish(counters.ctypes.data, do(*taken))
 
     with ThreadPoolExecutor(threads) as pool:
-        for future in [pool.submit(work) for _ in range(threads)]:
+        for future in [pool.submit(work, thread) for thread in range(threads)]:
             future.result()
 
 
@@ -44,6 +44,15 @@ def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
     work_through(20, parts, threads, do)
     assert sorted(log) == sorted(2 * [(step, part) for step in range(20) for part in range(parts)])
     assert log == sorted(log, key=lambda entry: entry[0])
+
+
+def test_a_thread_takes_its_own_part_and_then_the_nearest():
+    counters = np.zeros(team.counter_bytes(5), np.uint8)
+    for step in range(2):
+        taken = [team.take(counters.ctypes.data, 2, 2, 5) for _ in range(5)]
+        assert taken == [(step, part) for part in (2, 1, 3, 0, 4)]
+        for _ in taken:
+            team.finish(counters.ctypes.data, True)
 
 
 def test_a_failed_part_ends_the_work_for_all():

@@ -1,20 +1,24 @@
 """Lets threads work through a series of steps in one parallel region, since one per step is slow.
 
-A step has several parts, and begins once the previous step is done. Any thread can claim any part,
-and holds none while it waits. So a thread that starts late or is descheduled delays no other.
+A step has several parts, and begins once the previous step is done. A thread claims its own part
+first, whose weights are in its NUMA domain, and then any that is left. It holds none while it
+waits, so a thread that starts late or is descheduled delays no other.
 """
 
 import numpy as np
 from llvmlite.ir import IRBuilder, Value
 from numba import prange, types
 from numba.core.ccallback import CFunc
+from numba.extending import register_jitable
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper, kernel
 from cluster.kernels.cpu.base.routine import call_routine
-from cluster.kernels.cpu.base.tile import INT32, INT64
+from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64
 
-_TAKEN, _DONE, _FAILED = 0, 8, 16  # Byte offsets of the counters of parts, which begin at zero.
+# Byte offsets of the counters, which begin at zero. Then each part has a cache line, which counts
+# the steps for which it has been claimed.
+_DONE, _FAILED = 0, 8
 
 
 def _count_at(builder: IRBuilder, address: Value) -> Value:
@@ -61,18 +65,28 @@ def _run_together(
     return done == threads
 
 
+@register_jitable
+def counter_bytes(parts: int) -> int:
+    return CACHE_LINE * (1 + parts)
+
+
 @kernel()
-def take(counters: int, steps: int, parts: int) -> tuple[int, int]:
+def take(counters: int, steps: int, thread: int, parts: int) -> tuple[int, int]:
     """Wait for a runnable part and claim it. Return (step, part); step is `steps` at the end."""
+    all_claimed = -1
     while True:
-        taken = _read(counters + _TAKEN)
-        step, part = taken // parts, taken % parts
+        step = _read(counters + _DONE) // parts
         if step == steps or _read(counters + _FAILED):
-            return steps, part
-        if _read(counters + _DONE) < step * parts:
+            return steps, thread
+        if step == all_claimed:
             _sched_yield()
-        elif _increment_if_equal(counters + _TAKEN, taken):
-            return step, part
+            continue
+        for turn in range(parts):
+            part = (thread + (turn // 2 if turn % 2 == 0 else parts - 1 - turn // 2)) % parts
+            claims = counters + counter_bytes(part)
+            if _read(claims) == step and _increment_if_equal(claims, step):
+                return step, part
+        all_claimed = step
 
 
 @kernel()

@@ -13,7 +13,6 @@ from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.memory import aligned_floats
 from cluster.kernels.cpu.base.routine import call_routine, compile_routine, record_reader
 from cluster.kernels.cpu.base.simd import LANES, floats_at
-from cluster.kernels.cpu.base.tile import CACHE_LINE
 from cluster.kernels.cpu.dense.matmul import padded
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
 from cluster.kernels.cpu.layers.part import BATCH, Routine
@@ -58,14 +57,14 @@ def _work_on_row(work: np.record, row: int, size: int, memory: tuple[int, int, i
 
 
 def _work(
-    job: np.record, _: int, parts: int, steps: int, rows: int, hidden: int, batches: int,
+    job: np.record, thread: int, parts: int, steps: int, rows: int, hidden: int, batches: int,
     scratch: int,
 ) -> int:  # fmt: skip
     """`batches` has a `BATCH` for each table of RoPE. `scratch` begins with the team's counters."""
-    memory = hidden, scratch + CACHE_LINE, 4 * rows * job.width
-    for_parts, none = scratch + CACHE_LINE + job.buffers * memory[2], np.int64(0)
+    memory = hidden, scratch + team.counter_bytes(parts), 4 * rows * job.width
+    for_parts, none = memory[1] + job.buffers * memory[2], np.int64(0)
     while True:
-        number, part = team.take(scratch, steps, parts)
+        number, part = team.take(scratch, steps, thread, parts)
         if number == steps:
             return 1
         step, is_done = _step_at(job.program + number * _STEP_BYTES), True
@@ -135,7 +134,7 @@ class Program:
         self._job = np.array([(self._steps.ctypes.data, size, padded(size), count)], _JOB)
         parts = [work for work, *_ in operations if isinstance(work, Routine)]
         self._row_floats = count * padded(size) + max(part.row_floats for part in parts)
-        self._fixed_floats = CACHE_LINE // 4 + max(part.fixed_floats for part in parts)
+        self._fixed_floats = max(part.fixed_floats for part in parts)
         self._has_state = any(part.has_state for part in parts)
         self._befores = [part.before for part in parts if part.before]
 
@@ -154,8 +153,9 @@ class Program:
         shared = [rows, len(batch.chunks), *(one.ctypes.data for one in arrays)]
         tables = ((one.ctypes.data, one.nbytes // 2, one.shape[2]) for one in batch.tables)
         batches = np.array([[*shared, cos, cos + half, angles] for cos, half, angles in tables])
-        scratch = aligned_floats(self._fixed_floats + rows * self._row_floats)
-        scratch[: CACHE_LINE // 4] = 0
+        counters = team.counter_bytes(threads) // 4
+        scratch = aligned_floats(counters + self._fixed_floats + rows * self._row_floats)
+        scratch[:counters] = 0
         steps = self._steps_for_kv if only_kv else len(self._steps)
         addresses = hidden.ctypes.data, batches.ctypes.data, scratch.ctypes.data
         _held = [before(batch.layout) for before in self._befores]
@@ -163,7 +163,7 @@ class Program:
         index, width = self._result
         if not index or only_kv:
             return hidden
-        result = scratch[CACHE_LINE // 4 + (index - 1) * rows * padded(self._size) :]
+        result = scratch[counters + (index - 1) * rows * padded(self._size) :]
         return result[: rows * width].reshape(rows, width)[:, : self._size].copy()
 
 
