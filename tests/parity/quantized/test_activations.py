@@ -67,7 +67,7 @@ def test_products(codec):
     draw = random.Random(repr(codec))
     torch.manual_seed(0)
     for rows in ROWS:
-        columns, depth = draw.choice([1, 33, 97, 160, 259]), draw.choice([32, 96, 608])
+        columns, depth = draw.choice([1, 33, 97, 160, 259]), draw.choice([32, 96, 608, 4384])
         scheme = Scheme(codec, draw.choice([32, 64, 96, 128, 608]), torch.bfloat16, codec == INT4)
         assert_right(scheme, random_codes(columns, depth, scheme), rows, draw)
 
@@ -83,7 +83,7 @@ def test_products_of_gguf_types(name):
     draw, kind = random.Random(name), TYPES[name]
     torch.manual_seed(0)
     for rows in ROWS:
-        depth = draw.choice([256, 768] if kind.weights == 256 else [64, 256, 832])
+        depth = draw.choice([256, 768, 4352] if kind.weights == 256 else [64, 256, 832])
         piece = kind.unpacked(random_blocks(name, draw.choice([1, 33, 97]), depth))
         assert rounded.supports(kind.scheme, depth)
         assert_right(kind.scheme, piece, rows, draw)

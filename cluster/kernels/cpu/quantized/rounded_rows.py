@@ -22,6 +22,7 @@ from cluster.kernels.cpu.quantized import byte_products
 
 SPAN = 256
 EXACT_PASSES = 3  # Rounding what the last pass left, this many are as exact as float32.
+_PIECE = 16 * SPAN  # So many values are read twice, and stay in L1 meanwhile.
 _ROUNDER = 1.5 * 2**23  # Adding it to a float rounds to an integer, left in the low bits.
 
 
@@ -106,60 +107,97 @@ def _store_sums(builder: IRBuilder, own: Rounding, codes: Value, units: Value, a
         _store(builder, sums, at, own.sums)
 
 
-def _emit_span(
-    name: str, builder: IRBuilder, x: Value, count: Value, record: Value, step: Value, passes: Value
-) -> None:
-    """Round `count` values, which make whole blocks. Each pass has its record `step` further on."""
-    own, rest = (
-        Rounding(*map(int, name.split("_"))),
-        cgutils.alloca_once(builder, FLOATS, SPAN // LANES),
-    )
-    blocks, per_block = SPAN // own.block, own.block // LANES
-    source = cgutils.alloca_once_value(builder, x)
+def _values(builder: IRBuilder, own: Rounding, x: Value, span: Value, count: Value) -> list[Value]:
+    """The vectors of one span of `count` values. A block past their end repeats the first."""
+    values = []
+    for offset in range(0, SPAN, own.block):
+        first = builder.add(builder.mul(span, INT64(SPAN)), INT64(offset))
+        first = builder.select(builder.icmp_signed("<", first, count), first, INT64(0))
+        start = builder.add(x, builder.mul(first, INT64(4)))
+        places = (tile.pointer(builder, start, FLOATS, 4 * i) for i in range(0, own.block, LANES))
+        values += [builder.load(place, align=4) for place in places]
+    return values
+
+
+def _peaks(builder: IRBuilder, values: list[Value], blocks: int) -> Value:
+    """Magnitudes are compared as integers, where NaN is the greatest, and so spoils its unit."""
 
     def greater(a: Value, b: Value) -> Value:
         return builder.select(builder.icmp_signed(">", a, b), a, b)
 
-    with cgutils.for_range(builder, passes) as loop:
-        values, peaks = [], []
-        for block in range(blocks):
-            first = INT64(block * own.block)  # One past the end repeats the first.
-            first = builder.select(builder.icmp_signed("<", first, count), first, INT64(0))
-            start = builder.add(builder.load(source), builder.mul(first, INT64(4)))
-            # As integers, magnitudes keep their order, and NaN is the greatest. A peak that is not
-            # finite spoils the unit, and so every product.
-            peak = WORDS(int(np.float32(1e-30).view(np.int32)))
-            for i in range(per_block):
-                values.append(
-                    builder.load(tile.pointer(builder, start, FLOATS, 4 * LANES * i), align=4)
-                )
-                peak = greater(
-                    peak, builder.and_(builder.bitcast(values[-1], WORDS), WORDS(2**31 - 1))
-                )
-            peaks.append(peak)
-        floats = ir.VectorType(ir.FloatType(), blocks)
-        peak = builder.bitcast(_folded(builder, _joined(builder, peaks), blocks, greater), floats)
-        units, factors = builder.fdiv(peak, floats(127.0)), builder.fdiv(floats(127.0), peak)
-        shifted = []
-        for i, value in enumerate(values):
-            scaled = builder.fmul(value, _picked(builder, factors, [i // per_block] * LANES))
-            shifted.append(builder.fadd(scaled, FLOATS(_ROUNDER)))
-        wide = _joined(builder, [builder.bitcast(one, WORDS) for one in shifted])
-        codes = builder.trunc(wide, ir.VectorType(ir.IntType(8), SPAN))
-        codes = builder.bitcast(codes, ir.VectorType(INT32, SPAN // 4))
-        at = builder.add(record, builder.mul(loop.index, step))
-        _store(builder, codes, at, 0)
-        _store(builder, units, at, own.units)
-        _store_sums(builder, own, codes, units, at)
-        with builder.if_then(builder.icmp_signed(">", passes, INT64(1)), likely=False):
-            for i, value in enumerate(values):
-                unit = _picked(builder, units, [i // per_block] * LANES)
-                kept = builder.fmul(builder.fsub(shifted[i], FLOATS(_ROUNDER)), unit)
-                builder.store(builder.fsub(value, kept), builder.gep(rest, [INT64(i)]), align=4)
-            builder.store(builder.ptrtoint(rest, INT64), source)
+    sizes = [builder.and_(builder.bitcast(value, WORDS), WORDS(2**31 - 1)) for value in values]
+    while len(sizes) > blocks:
+        sizes = list(map(greater, sizes[::2], sizes[1::2]))
+    peaks = _folded(builder, _joined(builder, sizes), blocks, greater)
+    peaks = greater(peaks, peaks.type(int(np.float32(1e-30).view(np.int32))))
+    return builder.bitcast(peaks, ir.VectorType(ir.FloatType(), blocks))
 
 
-_round_span = emitter(_emit_span)
+def _round_span(
+    builder: IRBuilder, own: Rounding, values: list[Value], peaks: Value, record: Value
+) -> tuple[list[Value], Value]:
+    """Fill the record. Returns the rounded values, plus `_ROUNDER`, and their units."""
+    units, factors = builder.fdiv(peaks, peaks.type(127.0)), builder.fdiv(peaks.type(127.0), peaks)
+    shifted = [
+        builder.fadd(builder.fmul(value, _of_vector(builder, own, factors, i)), FLOATS(_ROUNDER))
+        for i, value in enumerate(values)
+    ]
+    wide = _joined(builder, [builder.bitcast(one, WORDS) for one in shifted])
+    codes = builder.trunc(wide, ir.VectorType(ir.IntType(8), SPAN))
+    codes = builder.bitcast(codes, ir.VectorType(INT32, SPAN // 4))
+    _store(builder, codes, record, 0)
+    _store(builder, units, record, own.units)
+    _store_sums(builder, own, codes, units, record)
+    return shifted, units
+
+
+def _of_vector(builder: IRBuilder, own: Rounding, by_block: Value, index: int) -> Value:
+    return _picked(builder, by_block, [index * LANES // own.block] * LANES)
+
+
+def _emit_piece(
+    name: str,
+    builder: IRBuilder,
+    x: Value,
+    count: Value,
+    records: Value,
+    step: Value,
+    passes: Value,
+) -> None:
+    """Round up to `_PIECE` values. Each pass has its records `step` further on.
+
+    All peaks are found first. Otherwise the processor would wait for each, with little else to do.
+    """
+    own, rest = (
+        Rounding(*map(int, name.split("_"))),
+        cgutils.alloca_once(builder, FLOATS, _PIECE // LANES),
+    )
+    blocks, spans = (
+        SPAN // own.block,
+        builder.udiv(builder.add(count, INT64(SPAN - 1)), INT64(SPAN)),
+    )
+    peaks = cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), blocks), _PIECE // SPAN)
+    with cgutils.for_range(builder, passes) as outer:
+        is_first = builder.icmp_signed("==", outer.index, INT64(0))
+        source = builder.select(is_first, x, builder.ptrtoint(rest, INT64))
+        with cgutils.for_range(builder, spans) as loop:
+            values = _values(builder, own, source, loop.index, count)
+            builder.store(_peaks(builder, values, blocks), builder.gep(peaks, [loop.index]))
+        with cgutils.for_range(builder, spans) as loop:
+            values = _values(builder, own, source, loop.index, count)
+            record = builder.add(records, builder.mul(outer.index, step))
+            record = builder.add(record, builder.mul(loop.index, INT64(own.record_bytes)))
+            found = builder.load(builder.gep(peaks, [loop.index]))
+            shifted, units = _round_span(builder, own, values, found, record)
+            with builder.if_then(builder.icmp_signed(">", passes, INT64(1)), likely=False):
+                for i, value in enumerate(values):
+                    whole = builder.fsub(shifted[i], FLOATS(_ROUNDER))
+                    kept = builder.fmul(whole, _of_vector(builder, own, units, i))
+                    index = builder.add(builder.mul(loop.index, INT64(len(values))), INT64(i))
+                    builder.store(builder.fsub(value, kept), builder.gep(rest, [index]))
+
+
+_round_piece = emitter(_emit_piece)
 
 
 @compiled_once
@@ -173,11 +211,10 @@ def routine(rounding: Rounding) -> CFunc:
     ) -> int:  # fmt: skip
         passes, step = simd.integers_at(matrix.passes)[0], -(-matrix.depth // SPAN) * size
         for row in range(rows):
-            for begin in range(first, last, SPAN):
-                values, record = x + row * x_step + 4 * begin, out + row * out_step
-                _round_span(
-                    name, (values, last - begin, record + begin // SPAN * size, step, passes)
-                )
+            for begin in range(first, last, _PIECE):
+                values, count = x + row * x_step + 4 * begin, min(last - begin, _PIECE)
+                records = out + row * out_step + begin // SPAN * size
+                _round_piece(name, (values, count, records, step, passes))
         return 1
 
     return compile_routine(prepare, f"round_{name}")
