@@ -13,3 +13,5 @@ class Routing(NamedTuple):
     correction: torch.Tensor | None = None  # It sways the choice, and not the weights.
     groups: int = 1
     chosen_groups: int = 1  # Those whose two best experts score most.
+    is_root_softplus: bool = False  # The scores are that instead. Only a CPU has this,
+    gains: torch.Tensor | None = None  # and a factor of each expert's weight.

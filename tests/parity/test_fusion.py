@@ -10,7 +10,7 @@ from cluster.model.fusion import recipe
 from cluster.model.fusion.trial import on_cpu
 from cluster.model.layers.recurrent import Mixer
 from tests.support import fusion, tiny
-from tests.support.fusion import NORMS, WIDE_EXPERTS, fused_parts
+from tests.support.fusion import NORMS, fused_parts
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of
 
 
@@ -20,7 +20,7 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, sta
         ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
         ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
         ("cohere", {}, {"self_attn", "mlp"}),  # Its norm is LayerNorm.
-        ("deepseek_v3", WIDE_EXPERTS | {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
+        ("deepseek_v3", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
     ],
 )
 def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, options, parts):
@@ -31,7 +31,7 @@ def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, opti
 
 
 def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):
-    model = tiny.save_model(tmp_path, "glm4_moe")  # Its experts are too narrow for the kernel.
+    model = tiny.save_model(tmp_path, "ernie4_5_moe")  # No kernel has its router.
     chains = Chain(model, (0, 4)), Chain(model, (0, 1, 4), threads=2)
     assert [chain.stages[0].compiler.fused for chain in chains] == [{0}, {0}]
     assert np.array_equal(*(chain.greedy(PROMPTS[3:], 4)[0][1] for chain in chains))
@@ -66,7 +66,7 @@ def test_what_a_model_does_between_its_layers_is_still_done(tmp_path):
     ],
 )
 def test_routers_that_choose_groups_in_another_way_are_not_fused(tmp_path, family, options, change):
-    model = tiny.save_model(tmp_path, family, **WIDE_EXPERTS | options)
+    model = tiny.save_model(tmp_path, family, **options)
     stage = stage_of(model, [(3, 4)], warm=False)
     change(stage._traced_model.layers[3].mlp.gate)
     stage.warm_up()

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cluster.errors import ConfigError
 from cluster.model.backends.cpu_experts import PackedProduct
 from tests.support import tiny
-from tests.support.fusion import WIDE_EXPERTS
 from tests.support.in_process import PROMPTS, Chain, assert_right_at_every_cut, steps_of
 
 
@@ -49,7 +48,7 @@ def test_per_layer_inputs_pass_through_a_middle_stage(tmp_path):
 
 
 def test_only_the_chosen_experts_are_multiplied(tmp_path):
-    chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4)), []
+    chain, used = Chain(tiny.save_model(tmp_path, "mixtral"), (0, 4), fuse=False), []
     [experts] = chain.stages[0]._traced_model.experts(0)
     for matrix in experts.matrices.values():
         matrix.products[:] = [lambda x, p=p: used.append(len(x)) or p(x) for p in matrix.products]
@@ -165,7 +164,7 @@ def test_gpt2_is_as_close_to_float64_as_transformers_own_float32(monkeypatch):
     [
         *((family, {}) for family in ("llama", "mistral", "qwen2", "qwen3", "granite", "smollm3")),
         *((family, {}) for family in ("gemma2", "gemma3_text")),
-        *((family, WIDE_EXPERTS) for family in ("qwen2_moe", "qwen3_moe", "glm4_moe")),
+        *((family, {}) for family in ("qwen2_moe", "qwen3_moe", "glm4_moe")),
         *((family, {"intermediate_size": 96}) for family in ("granitemoe", "mixtral", "olmoe")),
     ],
 )

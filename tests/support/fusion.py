@@ -4,7 +4,6 @@ from unittest import mock
 
 import torch
 
-WIDE_EXPERTS = {"moe_intermediate_size": 64}  # A multiple of the kernels' panel, as real ones are.
 NORMS = "input_layernorm", "post_attention_layernorm"
 GROUPS_BY_BEST = {
     "topk_method": "group_limited_greedy", "n_routed_experts": 4, "n_group": 2, "topk_group": 1,

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from cluster.kernels.gating import SILU
 from cluster.kernels.gpu import block
 from cluster.kernels.gpu.block import RmsNorm, Rotation
 from cluster.kernels.gpu.layout import DeviceLayout
@@ -14,7 +15,7 @@ from cluster.kernels.gpu.router import choose_experts
 from cluster.kernels.routing import Routing
 from cluster.model.backends.cuda import DeviceProduct
 from cluster.model.fusion.attention import Attention
-from cluster.model.fusion.mlp import SILU, Mlp
+from cluster.model.fusion.mlp import Mlp
 from cluster.model.fusion.moe import Experts, Router
 from cluster.model.fusion.recipe import Layer, Norm, weighted
 from cluster.model.fusion.trial import Call, CosSin, Kernel, Trial, Unfit, on_gpu
@@ -74,7 +75,7 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
 
 @on_gpu.register
 def _mlp(part: Mlp, trial: Trial) -> Kernel | None:
-    if part.activation is not SILU:
+    if part.gating != SILU or len(part.projections) != 3:
         return None
     project, down = _Joined(part.projections[:2]), part.projections[2]
 
@@ -90,7 +91,7 @@ def _experts(part: Experts, trial: Trial) -> None:
     """The backend multiplies them as it is, so only their activation is replaced."""
     packed = part.packed
     call = Call((torch.empty(6, packed.width, device=trial.runner.backend.device),), {})
-    if part.activation is SILU and trial.first_match(packed.activation, [gate_halves], call):
+    if part.gating == SILU and trial.first_match(packed.activation, [gate_halves], call):
         packed.activation = gate_halves
 
 
@@ -101,6 +102,8 @@ def gate_halves(rows: Tensor) -> Tensor:
 @on_gpu.register
 def _router(part: Router, trial: Trial) -> Kernel | None:
     """Two launches, where Transformers makes 7 to 20."""
+    if part.linear is not part.module:
+        return None
     call = trial.call_of(part.module)
     match [*call.args, *call.options.values()], call.output:
         case [hidden], (Tensor(ndim=2) as logits, Tensor() as weights, Tensor(dtype=torch.int64)):
@@ -108,7 +111,8 @@ def _router(part: Router, trial: Trial) -> Kernel | None:
         case _:
             return None
     dtype, weights_dtype = logits.dtype, weights.dtype
-    operands = [part.weight] if part.bias is None else [part.weight, part.bias]
+    held = (getattr(part.module, name, None) for name in ("weight", "bias"))
+    operands = [one for one in held if one is not None]
 
     def route(routing: Routing, hidden_states: Tensor) -> LayerOutput:
         rows = hidden_states.flatten(0, -2)

@@ -1,19 +1,21 @@
 """Recognise experts, their router, and the block that holds them."""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
+from cluster.kernels.gating import Gating
 from cluster.kernels.routing import Routing
-from cluster.model.fusion.mlp import Activation, Mlp, activation_of
-from cluster.model.fusion.recipe import KINDS, Part, Recipe, takes_only_rows, weighted
+from cluster.model.fusion.mlp import Mlp, gating_of
+from cluster.model.fusion.recipe import KINDS, Norm, Part, Recipe, epsilon_of, shape_of, weighted
 from cluster.model.layers.experts import PackedExperts
 
-_CORRECTION = "e_score_correction_bias"
+_CORRECTIONS = "e_score_correction_bias", "expert_bias"
+_LATENT = "fc1_latent_proj", "fc2_latent_proj"
 
 
 @dataclass
@@ -21,65 +23,74 @@ class Experts(Part):
     """Routed experts, each of them an `Mlp`."""
 
     packed: PackedExperts
-    activation: Activation
+    gating: Gating
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        if not (isinstance(packed := module.forward, PackedExperts) and packed.has_gate):
+        if not isinstance(packed := module.forward, PackedExperts):
             return None
-        activation = activation_of(lambda *halves: packed.activation(torch.cat(halves, 1)))
-        return cls(module, packed, activation) if activation else None
+        gating = gating_of(packed.activation, module, packed.has_gate)
+        return cls(module, packed, gating) if gating else None
 
 
 @dataclass
 class Router(Part):
-    weight: Tensor
-    bias: Tensor | None
+    linear: nn.Module  # Itself or its child: whichever has the weight.
     routings: list[Routing]  # Those that fit its settings, the likeliest first. A trial picks one.
     block: nn.Module
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        block, weight = recipe.parents.get(module, module), getattr(module, "weight", None)
-        if weight is None or weight.dim() != 2 or any(module.children()):
+        block, (linear, *others) = recipe.parents.get(module), weighted(module).values() or [module]
+        experts, shape = getattr(block, "experts", module), shape_of(linear)
+        if not (block and isinstance(packed := experts.forward, PackedExperts)):
             return None
-        experts = getattr(block, "experts", block)
-        packed = experts.forward
-        if not isinstance(packed, PackedExperts) or len(weight) != len(experts.down_proj):
+        # A table of each token's experts is a buffer.
+        is_unusual = others or dict(module.named_buffers()).keys() - {*_CORRECTIONS}
+        if is_unusual or len(shape) != 2 or shape[0] != len(experts.down_proj):
             return None
 
         def setting(*names: str) -> float | None:
             values = (getattr(one, name, None) for name in names for one in (module, block))
             return next((value for value in values if value is not None), None)
 
-        correction = getattr(module, _CORRECTION, getattr(block, _CORRECTION, None))
+        held = _correction_in(module, block)
+        correction = held and getattr(*held).float().clone()
         groups = int(setting("num_group", "n_group") or 1)
         chosen_groups = int(setting("topk_group") or groups)
         # Routers with no correction rank their groups in another way, which a trial could miss.
-        if (correction is None and chosen_groups < groups) or len(weight) % groups:
+        if (not held and chosen_groups < groups) or shape[0] % groups:
             return None
-        scales = dict.fromkeys(
-            [setting("routed_scaling_factor") or 1.0, 1.0]
-        )  # Its block may scale.
-        own = None if correction is None else correction.float().clone()
+        scale = setting("routed_scaling_factor", "route_scale") or 1.0
+        gains = getattr(module, "per_expert_scale", None)
+        plain = Routing(
+            packed.chosen, False, True, 1, correction, groups, chosen_groups, gains=gains
+        )
+        scores = [plain._replace(is_sigmoid=bool(held)), plain._replace(is_sigmoid=not held)]
+        scores += [plain._replace(is_root_softplus=True)] * hasattr(module, "score_fn")
         routings = [
-            Routing(packed.chosen, is_sigmoid, normalises, scale, own, groups, chosen_groups)
-            for scale in scales
-            for is_sigmoid in (own is not None, own is None)
+            one._replace(normalises=normalises, scale=own_scale)
+            for own_scale in dict.fromkeys([scale, 1.0])  # Its block may scale.
+            for one in scores
             for normalises in (True, False)
         ]
-        return cls(module, weight, getattr(module, "bias", None), routings, block)
+        return cls(module, linear, routings, block)
 
     @contextlib.contextmanager
     def below_zero(self) -> Iterator[None]:
         """For trials: some routers score the groups that they pass over as 0, which then shows."""
         with contextlib.ExitStack() as stack:
-            if (correction := self.routings[0].correction) is not None:
-                owner = vars(self.module if hasattr(self.module, _CORRECTION) else self.block)
+            held, correction = _correction_in(self.module, self.block), self.routings[0].correction
+            if held and correction is not None:
                 stack.callback(correction.copy_, correction.clone())
-                stack.callback(owner.pop, _CORRECTION)
-                owner[_CORRECTION] = correction.sub_(correction.max() + 2)
+                stack.callback(vars(held[0]).pop, held[1])
+                vars(held[0])[held[1]] = correction.sub_(correction.max() + 2)
             yield
+
+
+def _correction_in(*owners: nn.Module) -> tuple[nn.Module, str] | None:
+    places = ((owner, name) for owner in owners for name in _CORRECTIONS)
+    return next((place for place in places if getattr(*place, None) is not None), None)
 
 
 @dataclass
@@ -88,20 +99,57 @@ class Moe(Part):
 
     router: Router
     experts: Experts
-    shared: Mlp | None
-    shared_weight: nn.Module | None  # The sigmoid of its output scales the shared expert's.
+    shared: Mlp | None = None
+    shared_weight: nn.Module | None = None  # The sigmoid of its output scales the shared expert's.
+    latent: Sequence[nn.Module] = ()  # The linear layers before and after narrower experts.
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        if not (hasattr(module, "experts") and takes_only_rows(module)):
+        # Token ids matter only to a router with a table, which is not a `Router`.
+        taken = inspect.signature(module.forward).parameters.keys() - {"input_ids"}
+        if not hasattr(module, "experts") or len(taken) != 1:
             return None
         inside = weighted(module)
         weight = inside.pop("shared_expert_gate", None)
+        latent = [inside.pop(name) for name in _LATENT if name in inside]
         routers, experts = recipe.find(Router, module), recipe.find(Experts, module)
         shared = recipe.find(Mlp, module)
         if not (len(routers) == len(experts) == 1 and len(inside) == 2 + len(shared) <= 3):
             return None
-        return cls(module, routers[0], experts[0], shared[0] if shared else None, weight)
+        if (weight and not shared) or (latent and (weight or not shared or len(latent) != 2)):
+            return None
+        return cls(module, routers[0], experts[0], shared[0] if shared else None, weight, latent)
 
 
-KINDS.extend([Experts, Router, Moe])
+@dataclass
+class LooseExperts(Experts):
+    """Experts that the layer itself routes, as Gemma 4's does. Each of the two has its own norm."""
+
+    router: Router
+    router_norm: Norm
+    experts_norm: Norm
+
+    @classmethod
+    def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
+        layer = recipe.layer
+        router, norm = (getattr(layer, n, None) for n in ("router", "pre_feedforward_layernorm_2"))
+        if not (router and norm and module is getattr(layer, "experts", None)):
+            return None
+        experts, routing, own = Experts.of(module, recipe), Router.of(router, recipe), Norm.of(norm)
+        epsilon, scale = epsilon_of(getattr(router, "norm", router)), getattr(router, "scale", None)
+        if not (experts and routing and own) or epsilon is None or scale is None:
+            return None
+        scaled = Norm(router, scale.float() / len(scale) ** 0.5, epsilon)
+        return cls(module, experts.packed, experts.gating, routing, scaled, own)
+
+    @property
+    def absorbed(self) -> Sequence[nn.Module]:
+        return self.router.module, self.experts_norm.module
+
+    def run(self, hidden: Tensor) -> Tensor:
+        """As the layer does."""
+        _, weights, choices = self.router.module(hidden)
+        return self.packed(self.experts_norm.module(hidden), choices, weights)
+
+
+KINDS.extend([LooseExperts, Experts, Router, Moe])

@@ -1,7 +1,7 @@
 """A layer's experts, multiplied by the backend."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ def adopt_weighted_inputs(block: Any) -> None:
     if [name for name, _ in block.named_children()] != ["experts", "router", "shared_expert"]:
         return
     if not is_experts(experts := block.experts) and hasattr(experts, "expert_dim"):
-        vars(experts).update(has_gate=True, is_transposed=True, has_bias=False)
+        vars(experts).update(has_gate=True, is_transposed=True, has_bias=False, weighs_inputs=True)
         experts._apply_gate = partial(_gate_halves, experts.act_fn)
         block.forward = partial(_weigh_inputs, block)
 
@@ -40,6 +40,26 @@ def _weigh_inputs(block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch
     return block.shared_expert(hidden) + block.experts(
         pairs, choices, torch.ones_like(weights)
     ), logits
+
+
+class SideBySide(NamedTuple):
+    """The experts' gates and ups as two stacks, for when they are quantized differently."""
+
+    gates: Experts
+    ups: Experts
+
+    @property
+    def nbytes(self) -> int:
+        return self.gates.nbytes + self.ups.nbytes
+
+    def route(self, choices: torch.Tensor) -> object:
+        return self.gates.route(choices)
+
+    def multiply(self, x: torch.Tensor, routes: object) -> torch.Tensor:
+        return torch.cat([half.multiply(x, routes) for half in self], 1)
+
+    def combine(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return self.gates.combine(rows, weights)
 
 
 class PackedExperts:

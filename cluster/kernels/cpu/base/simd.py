@@ -139,7 +139,11 @@ load_first = operation(_VECTOR(_POINTER, types.int64, types.int64), _emit_load_f
 store = operation(types.void(_POINTER, types.int64, _VECTOR), _emit_store)
 splat = operation(_VECTOR(types.float32), emit_splat)
 exp = operation(_VECTOR(_VECTOR), _emit_exp)
+# If either operand is NaN, these two give the second.
 maximum = operation(_VECTOR(_VECTOR, _VECTOR), _emit_maximum)
+minimum = operation(
+    _VECTOR(_VECTOR, _VECTOR), lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y)
+)
 lane_sum = operation(types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, b.fadd))
 lane_maximum = operation(
     types.float32(_VECTOR), lambda b, v: _emit_fold(b, v, lambda x, y: _emit_maximum(b, x, y))
@@ -162,6 +166,13 @@ def row_at(rows: np.ndarray, row: int) -> tuple[np.int64, int]:
 def rows_at(address: int, rows: int, columns: int) -> tuple[np.ndarray, int]:
     """The matrix of floats that is there, and the address after it."""
     return numba.carray(floats_at(address), (rows, columns)), address + 4 * rows * columns
+
+
+@numba.njit(inline="always")
+def aligned_bytes(count: int) -> tuple[np.ndarray, np.int64]:
+    """An array to `keep`, and the address of that many bytes in it, which begin a cache line."""
+    memory = np.empty(count + 64, np.uint8)
+    return memory, np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % 64
 
 
 @intrinsic

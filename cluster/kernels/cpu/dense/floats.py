@@ -17,7 +17,7 @@ from cluster.kernels.cpu.base import simd, team, tile
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import compile_routine
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, PANEL, RUN
+from cluster.kernels.cpu.base.tile import INT32, PANEL, RUN
 from cluster.kernels.cpu.dense.float_tile import MAX_PANELS, PAIRS, ROWS, STRIDE, float_tile
 
 _MOST_ROWS, _MOST_RUNS = 144, 4  # In a block. Larger ones gain nothing.
@@ -116,8 +116,7 @@ def routine(kind: int) -> CFunc:
         height = -(-rows // blocks)
         slices = 1 if rows <= ROWS else -(-all_runs // min(_MOST_RUNS, held_runs // height))
         row_bytes = -(-all_runs // slices) * 4 * RUN // per
-        memory = np.empty(height * row_bytes + CACHE_LINE, np.uint8)
-        gathered = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
+        memory, gathered = simd.aligned_bytes(height * row_bytes)
         # A tile's panels are far apart, so each read stream continues into the next tile.
         spread, pieces = -(-(last - first) // MAX_PANELS[min(rows, ROWS)]), blocks * slices
         for number in range(pieces * max(passes, 1)):

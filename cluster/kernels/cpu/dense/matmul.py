@@ -16,7 +16,7 @@ from cluster.kernels.cpu.base.routine import (
     matrix_at,
 )
 from cluster.kernels.cpu.base.simd import LANES
-from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
+from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense.float_tile import HAS_PAIRS, PAIRS
 from cluster.kernels.cpu.dense.floats import routine
 
@@ -141,9 +141,8 @@ def fill_panels(x: np.ndarray, matrix: np.record, out: np.ndarray, first: int, l
     if not matrix.prepare:
         return fill_prepared(matrix, len(x), first, last, simd.row_at(x, 0), simd.row_at(out, 0))
     blocks, is_done = -(-len(x) // _PREPARED_ROWS), True
-    memory = np.empty(-(-len(x) // blocks) * matrix.row_bytes + CACHE_LINE, np.uint8)
-    start = np.int64(memory.ctypes.data)
-    prepared = start + -start % CACHE_LINE, matrix.row_bytes
+    memory, start = simd.aligned_bytes(-(-len(x) // blocks) * matrix.row_bytes)
+    prepared = start, matrix.row_bytes
     for block in range(blocks):
         top, end = team.share(len(x), block, blocks)
         sizes = end - top, np.int64(0), matrix.depth

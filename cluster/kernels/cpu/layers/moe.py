@@ -1,187 +1,127 @@
-"""A block of experts, from its router to its sum, as steps that a team of threads shares.
+"""A block of experts, from its router to its sum.
 
-A pair is a token and one of its chosen experts. A shared expert is one that every token chooses.
+A shared expert is one that every token takes. It runs while the others are being chosen, so that
+all threads have weights to read.
 """
 
-from functools import cache
-from typing import Any
-
 import numpy as np
+from numba.core.ccallback import CFunc
+from numba.types import CPointer
 
 from cluster.kernels.cpu.base import simd, team
-from cluster.kernels.cpu.base.jit import helper
-from cluster.kernels.cpu.base.routine import MATRIX, MATRIX_BYTES, compile_routine, matrix_at
-from cluster.kernels.cpu.base.simd import floats_of, rows_at
-from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.base.jit import compiled_once, helper
+from cluster.kernels.cpu.base.routine import MATRIX, call_routine, compile_routine, matrix_at
+from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at, rows_at
+from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels, padded
-from cluster.kernels.cpu.layers.gates import gate_row
-from cluster.kernels.cpu.layers.part import batch_at
+from cluster.kernels.cpu.layers import mlp
+from cluster.kernels.cpu.layers.norm import NORM, normalise_one
+from cluster.kernels.cpu.layers.part import Routine, batch_at, fill_share
+from cluster.kernels.cpu.layers.router import ROUTING, choose
 
-# `gate_ups` and `downs` are addresses of `MATRIX` arrays, and `correction` of floats, or 0. A block
-# with no shared expert, or no weight for it, has matrices of no panels there.
-_NUMBERS = (
-    "routine gate_ups downs correction size width count chosen groups chosen_groups is_sigmoid "
-    "normalises activation"
-)
-_MATRICES = "router", "shared_gate", "shared_up", "shared_down", "shared_weight"
+# What a block lacks is all zeros. The sigmoid of `shared_weight` scales the shared expert's output.
+# Experts of another size than the hidden state lie between `narrow` and `widen`, and have a shared
+# expert with no weight. The two norms come together.
+_MATRICES = "router", "shared_weight", "narrow", "widen"
 MOE = np.dtype(
-    [(name, np.int64) for name in _NUMBERS.split()]
-    + [("scale", np.float64)]
+    [("size", np.int64), ("routing", ROUTING), ("experts", mlp.MLP), ("shared", mlp.MLP)]
     + [(name, MATRIX) for name in _MATRICES]
+    + [(name, NORM) for name in ("router_norm", "experts_norm")]
 )
-STEPS = 5
-_ROUTE, _SORT, _GATE, _DOWN, _COMBINE = range(STEPS)
-
-
-def row_floats(moe: Any) -> int:
-    """How much scratch memory `_step` needs for each row."""
-    panels = sum(moe[name]["panels"] for name in _MATRICES)
-    by_pair = 2 * moe["width"] + padded(moe["size"]) + 3
-    return int(PANEL * panels + moe["chosen"] * by_pair + moe["count"] + 1)
+_NORM, _ROUTE, _CHOOSE, _GATE, _DOWN, _COMBINE, _WIDEN = range(7)
 
 
 @helper()
-def _choose(moe: Any, logits: Any, choices: Any, weights: Any) -> None:
-    """For one token. `logits` become scores. Of two that tie, the first is chosen."""
-    count, size = moe.count, moe.count // moe.groups
-    peak, total = logits[0], np.float32(0)
-    for i in range(count):
-        peak = max(peak, logits[i])
-    for i in range(count):
-        logits[i] = 1 / (1 + np.exp(-logits[i])) if moe.is_sigmoid else np.exp(logits[i] - peak)
-        total += logits[i]
-    ranked = np.empty(count, np.float32)
-    for i in range(count):
-        logits[i] /= 1 if moe.is_sigmoid else total
-        ranked[i] = logits[i] + (simd.floats_at(moe.correction)[i] if moe.correction else 0)
-    merits = np.empty(moe.groups, np.float32)  # A group's is the sum of its two best.
-    for group in range(moe.groups):
-        best = second = np.float32(-np.inf)
-        for i in range(group * size, (group + 1) * size):
-            best, second = max(best, ranked[i]), max(second, min(best, ranked[i]))
-        merits[group] = best + second
-    for group in range(moe.groups):
-        better = 0
-        for other in range(moe.groups):
-            better += merits[other] > merits[group] or (
-                merits[other] == merits[group] and other < group
-            )
-        for i in range(group * size, (group + 1) * size * (better >= moe.chosen_groups)):
-            ranked[i] = -np.inf
-    total = np.float32(0)
-    for rank in range(moe.chosen):
-        expert = 0
-        for i in range(count):
-            expert = i if ranked[i] > ranked[expert] else expert
-        ranked[expert], choices[rank], weights[rank] = -np.inf, expert, logits[expert]
-        total += logits[expert]
-    for rank in range(moe.chosen):
-        weights[rank] *= moe.scale / (total + np.float32(1e-20) if moe.normalises else 1)
+def _route(x: np.ndarray, router: np.record, logits: np.ndarray, part: int, parts: int) -> bool:
+    """A router has few panels, so threads that are left over divide the rows too."""
+    across = min(router.panels, parts)
+    if part // across == parts // across:
+        return True
+    top, end = team.share(len(x), part // across, parts // across)
+    first, last = team.share(router.panels, part % across, across)
+    return fill_panels(x[top:end], router, logits[top:end], first, last)
 
 
 @helper()
-def _sort(choices: Any, places: Any, starts: Any) -> None:
-    """Give each pair its row, by expert. Expert `e` has those from `starts[e]`."""
-    for i in range(len(starts)):
-        starts[i] = 0
-    for pair in range(len(choices)):
-        starts[int(choices[pair])] += 1
-    for i in range(1, len(starts)):
-        starts[i] += starts[i - 1]
-    for pair in range(len(choices) - 1, -1, -1):
-        starts[int(choices[pair])] -= 1
-        places[pair] = starts[int(choices[pair])]
-
-
-@helper()
-def _multiply(moe: Any, step: int, x: Any, out: Any, starts: Any, part: int, parts: int) -> bool:
-    """This part's share of the panels of the experts that have rows."""
-    panels, used = moe.width // PANEL if step == _GATE else out.shape[1] // PANEL, 0
-    for expert in range(moe.count):
-        used += starts[expert] < starts[expert + 1]
-    (begin, end), is_done = team.share(used * panels, part, parts), True
-    for expert in range(moe.count):
-        top, bottom = int(starts[expert]), int(starts[expert + 1])
-        if top == bottom:
-            continue
-        first, last = max(begin, 0), min(end, panels)
-        begin, end = begin - panels, end - panels
-        if first >= last:
-            continue
-        matrix = matrix_at((moe.gate_ups if step == _GATE else moe.downs) + expert * MATRIX_BYTES)
-        inputs, outputs, is_whole = x[top:bottom], out[top:bottom], last - first == panels
-        if step == _GATE and not is_whole:
-            is_done &= fill_panels(inputs, matrix, outputs, first + panels, last + panels)
-        is_done &= fill_panels(inputs, matrix, outputs, first, matrix.panels if is_whole else last)
-        for row in range(top, bottom * (step == _GATE)):
-            gates, ups = floats_of(out, row, 0), floats_of(out, row, moe.width)
-            gate_row(gates, ups, first * PANEL, last * PANEL, moe.activation)
-    return is_done
+def _add(total: CPointer, term: CPointer, weight: np.float32, first: int, last: int) -> None:
+    for i in range(PANEL * first, PANEL * last, LANES):
+        simd.store(total, i, simd.load(total, i) + simd.splat(weight) * simd.load(term, i))
 
 
 def _step(
-    moe: Any, part: int, parts: int, step: int, batch: int, x_at: int, out_at: int, at: int
+    moe: np.record, part: int, parts: int, step: int, batch: int, x_at: int, out_at: int, at: int
 ) -> int:
-    """`x` has rows of `moe.size` values, and `out` rows of whole panels."""
-    rows = batch_at(batch).rows
-    pairs, down, is_done = rows * moe.chosen, -(-moe.size // PANEL) * PANEL, True
-    x, out, none = rows_at(x_at, rows, moe.size)[0], rows_at(out_at, rows, down)[0], np.int64(0)
-    moved, at = rows_at(at, pairs, down)  # Each pair's input, and later its output.
-    gated, at = rows_at(at, pairs, 2 * moe.width)
+    experts, shared, rows, is_done = moe.experts, moe.shared, batch_at(batch).rows, True
+    has_norms, is_narrow = moe.router_norm.weight != 0, moe.narrow.panels != 0
+    has_own_inputs, step, chosen = has_norms or is_narrow, step + (not has_norms), experts.chosen
+    width, panels = -(-moe.size // PANEL) * PANEL, matrix_at(experts.downs).panels
+    x, out = rows_at(x_at, rows, moe.size)[0], rows_at(out_at, rows, width)[0]
     logits, at = rows_at(at, rows, PANEL * moe.router.panels)
-    shared_gate, at = rows_at(at, rows, PANEL * moe.shared_gate.panels)
-    shared_up, at = rows_at(at, rows, PANEL * moe.shared_gate.panels)
-    shared, at = rows_at(at, rows, PANEL * moe.shared_down.panels)
     shared_weight, at = rows_at(at, rows, PANEL * moe.shared_weight.panels)
-    routes, at = rows_at(at, np.int64(3), pairs)  # Indices too, which floats hold exactly.
-    starts = rows_at(at, np.int64(1), moe.count + 1)[0][0]
-    choices, weights, places = routes[0], routes[1], routes[2]
+    inner, at = rows_at(at, rows, PANEL * panels * has_own_inputs)  # Later their sum, if narrow.
+    outer, at = rows_at(
+        at, rows, width * has_own_inputs
+    )  # The router's input, or `widen`'s output.
+    terms, for_shared = rows_at(at, rows * chosen, PANEL * panels)
+    for_experts = for_shared + 4 * rows * -(-shared.width // PANEL) * PANEL
+    choices, places, weights, _ = mlp.routes_at(for_experts, rows * chosen)
     top, end = team.share(rows, part, parts)
-    if step == _ROUTE:
-        is_done &= fill_panels(x[top:end], moe.router, logits[top:end], none, moe.router.panels)
-        matrix = moe.shared_weight
-        is_done &= fill_panels(x[top:end], matrix, shared_weight[top:end], none, matrix.panels)
+    if step == _NORM:
         for row in range(top, end):
-            _choose(moe, logits[row], choices[row * moe.chosen :], weights[row * moe.chosen :])
-    elif step == _SORT:
-        # Sorting is quick, so each part does it all, and then copies only its own rows.
-        own_places, own_starts = np.empty_like(places), np.empty_like(starts)
-        _sort(choices, own_places, own_starts)
-        for i in range(len(starts) * (part == 0)):
-            starts[i] = own_starts[i]
-        for pair in range(top * moe.chosen, end * moe.chosen):
-            places[pair] = own_places[pair]
-            source, target = (
-                floats_of(x, pair // moe.chosen, 0),
-                floats_of(moved, int(places[pair]), 0),
-            )
-            for i in range(moe.size):
-                target[i] = source[i]
-    elif step == _GATE:
-        is_done &= _multiply(moe, step, moved, gated, starts, part, parts)
-        first, last = team.share(moe.shared_gate.panels, part, parts)
-        is_done &= fill_panels(x, moe.shared_gate, shared_gate, first, last)
-        is_done &= fill_panels(x, moe.shared_up, shared_up, first, last)
+            normalise_one(floats_of(x, row, 0), moe.router_norm, floats_of(outer, row, 0))
+            normalise_one(floats_of(x, row, 0), moe.experts_norm, floats_of(inner, row, 0))
+    elif step == _ROUTE:
+        is_done &= _route(outer if has_norms else x, moe.router, logits, part, parts)
+        is_done &= fill_share(x, moe.narrow, inner, part, parts)
+    elif step == _CHOOSE:
+        weight, spare = moe.shared_weight, np.empty(2 * experts.count, np.float32)
+        is_done &= fill_panels(
+            x[top:end], weight, shared_weight[top:end], np.int64(0), weight.panels
+        )
+        for row in range(top, end):
+            scores, own = floats_of(logits, row, 0), slice(row * chosen, (row + 1) * chosen)
+            choose(moe.routing, experts.count, scores, spare, choices[own], weights[own])
+    elif step in (_GATE, _DOWN):
+        inputs = row_at(inner, 0)[0] if has_own_inputs else x_at
+        numbers = part, parts, step - _GATE, batch, inputs, row_at(terms, 0)[0], for_experts
+        is_done &= call_routine(experts.routine, experts, numbers) != 0
+    elif step == _COMBINE:
+        begin, stop = team.share(rows * panels, part, parts)
+        for row in range(begin // panels, -(-stop // panels)):
+            first, last = max(begin - row * panels, 0), min(stop - row * panels, panels)
+            total = floats_of(inner if is_narrow else out, row, 0)
+            kept = np.float32(shared.count and not is_narrow)
+            if moe.shared_weight.panels:
+                kept = np.float32(1 / (1 + np.exp(-shared_weight[row, 0])))
+            for i in range(PANEL * first, PANEL * last, LANES):
+                simd.store(
+                    total, i, simd.load(total, i) * simd.splat(kept) if kept else simd.splat(0)
+                )
+            for pair in range(row * chosen, (row + 1) * chosen):
+                factor = np.float32(1) if experts.weighs_inputs else weights[pair]
+                _add(total, floats_of(terms, places[pair], 0), factor, first, last)
+    else:
+        is_done &= fill_share(inner, moe.widen, outer, part, parts)
+        first, last = team.share(moe.widen.panels, part, parts)
         for row in range(rows):
-            gates, ups = floats_of(shared_gate, row, 0), floats_of(shared_up, row, 0)
-            gate_row(gates, ups, first * PANEL, last * PANEL, moe.activation)
-    elif step == _DOWN:
-        is_done &= _multiply(moe, step, gated, moved, starts, part, parts)
-        first, last = team.share(moe.shared_down.panels, part, parts)
-        is_done &= fill_panels(shared_gate, moe.shared_down, shared, first, last)
-    for row in range(top, end * (step == _COMBINE)):
-        total, weight = floats_of(out, row, 0), np.float32(1)
-        if moe.shared_weight.panels:
-            weight = np.float32(1 / (1 + np.exp(-shared_weight[row, 0])))
-        for i in range(down):
-            total[i] = weight * shared[row, i] if moe.shared_down.panels else 0
-        for pair in range(row * moe.chosen, (row + 1) * moe.chosen):
-            term, weight = floats_of(moved, int(places[pair]), 0), weights[pair]
-            for i in range(down):
-                total[i] += weight * term[i]
+            _add(floats_of(out, row, 0), floats_of(outer, row, 0), np.float32(1), first, last)
+    if shared.count and step in (_ROUTE, _CHOOSE):
+        numbers = part, parts, step - _ROUTE, batch, x_at, out_at, for_shared
+        is_done &= call_routine(shared.routine, shared, numbers) != 0
     return is_done
 
 
-@cache
-def routine() -> Any:
+@compiled_once
+def routine() -> CFunc:
     return compile_routine(_step, "experts", MOE)
+
+
+def routine_of(record: np.ndarray) -> Routine:
+    """No expert is wider than the hidden state."""
+    moe = record[0]
+    has_norms, is_narrow = bool(moe["router_norm"]["weight"]), bool(moe["narrow"]["panels"])
+    floats = PANEL * (moe["router"]["panels"] + moe["shared_weight"]["panels"])
+    floats += (moe["experts"]["chosen"] + 2 * (has_norms or is_narrow)) * padded(moe["size"])
+    floats += mlp.row_floats(moe["shared"]) + mlp.row_floats(moe["experts"])
+    steps = _COMBINE + has_norms + is_narrow
+    return Routine(routine(), record, steps, int(floats), fixed_floats=CACHE_LINE // 4)

@@ -1,18 +1,36 @@
 """The CPU's kernel for a dense MLP."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from cluster.kernels.cpu.layers import gates, mlp
-from cluster.model.fusion.cpu.base import Fused, write_linears
-from cluster.model.fusion.mlp import GELU_TANH, SILU, Mlp
+from cluster.kernels.cpu.layers import mlp
+from cluster.kernels.gating import HALVES, Gating
+from cluster.model.backends.cpu import CpuBackend
+from cluster.model.fusion.cpu.base import Fused, linear_record
+from cluster.model.fusion.mlp import Mlp
 from cluster.model.fusion.trial import Kernel, Trial, on_cpu
-
-ACTIVATIONS = {SILU: gates.SILU, GELU_TANH: gates.GELU_TANH}
 
 
 @on_cpu.register
 def _mlp(part: Mlp, trial: Trial) -> Kernel | None:
-    record = np.zeros(1, mlp.MLP)
-    write_linears(record, mlp.MATRICES, part.projections)
-    record["size"], record["activation"] = part.size, ACTIVATIONS[part.activation]
-    return trial.first_match(part.module, [Fused(trial, part.module, mlp.routine_of(record), part)])
+    record, stacks = np.zeros(1, mlp.MLP), stacks_of(part)
+    write_mlp(record[0], stacks, part.gating, trial)
+    kernel = Fused(trial, part.module, mlp.routine_of(record), (part, stacks))
+    return trial.first_match(part.module, [kernel], thresholds=part.gating.thresholds)
+
+
+def stacks_of(part: Mlp) -> list[np.ndarray]:
+    return [np.array([linear_record(linear)]) for linear in part.projections]
+
+
+def write_mlp(record: np.void, stacks: Sequence[np.ndarray], gating: Gating, trial: Trial) -> None:
+    """`stacks` has the `MATRIX` records of each projection. The caller keeps them alive."""
+    backend, (*inputs, downs) = trial.runner.backend, stacks
+    assert isinstance(backend, CpuBackend)
+    record["routine"], record["domains"] = mlp.routine().address, backend.domains.address
+    for name, stack in {"gates": inputs[0], "ups": inputs[-1], "downs": downs}.items():
+        record[name] = stack.ctypes.data
+    record["count"], record["gating"] = len(downs), tuple(gating)
+    record["x_floats"], record["width"] = inputs[0][0]["depth"], downs[0]["depth"]
+    record["up_column"] = record["width"] * (len(inputs) == 1 and gating.form == HALVES)

@@ -1,56 +1,92 @@
 """The CPU's kernel for a block of experts."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from cluster.kernels.cpu.base.tile import PANEL
-from cluster.kernels.cpu.dense.matmul import PackedMatrix
+from cluster.kernels.cpu.dense.matmul import PackedMatrix, padded
 from cluster.kernels.cpu.layers import moe
-from cluster.kernels.cpu.layers.part import Routine
-from cluster.kernels.routing import Routing
+from cluster.model.backends.base import Experts as Stack
+from cluster.model.backends.base import Product
 from cluster.model.backends.cpu import CpuBackend
 from cluster.model.backends.cpu_experts import CpuExperts, PackedProduct
-from cluster.model.fusion.cpu.base import Fused, matrix_record, write_linears
-from cluster.model.fusion.cpu.mlp import ACTIVATIONS
-from cluster.model.fusion.moe import Moe
-from cluster.model.fusion.trial import Call, Kernel, Trial, on_cpu
+from cluster.model.fusion.cpu.base import Fused, matrix_record, norm_record, write_linears
+from cluster.model.fusion.cpu.mlp import stacks_of, write_mlp
+from cluster.model.fusion.moe import Experts, LooseExperts, Moe, Router
+from cluster.model.fusion.trial import Call, Kernel, Trial, Unfit, on_cpu
+from cluster.model.layers.experts import SideBySide
+from cluster.model.layers.linear import first_of
 
 _TRIAL_TOKENS = 8
 
 
 @on_cpu.register
 def _moe(part: Moe, trial: Trial) -> Kernel | None:
-    backend, router, packed = trial.runner.backend, part.router, part.experts.packed
-    assert isinstance(backend, CpuBackend)
-    (count, size), record = router.weight.shape, np.zeros(1, moe.MOE)
-    held = [one for name in packed.names if isinstance(one := packed.matrices[name], CpuExperts)]
-    stacks = [np.array(list(map(matrix_record, experts.products))) for experts in held]
-    if packed.width % (2 * PANEL) or stacks[0][0]["depth"] != size:
-        return None
-    block = record[0]
-    if shared := part.shared:
-        if (shared.activation, shared.size) != (part.experts.activation, size):
-            return None
-        write_linears(block, ("shared_gate", "shared_up", "shared_down"), shared.projections)
+    record, stacks, thresholds = np.zeros(1, moe.MOE), [], part.experts.gating.thresholds
+    if part.shared:
+        write_mlp(record[0]["shared"], stacks := stacks_of(part.shared), part.shared.gating, trial)
+        thresholds += part.shared.gating.thresholds
     if part.shared_weight:
-        write_linears(block, ["shared_weight"], [part.shared_weight])
-    if not (product := getattr(router.module, "product", None)):
-        weight = router.weight
-        narrow = weight.bfloat16() if torch.equal(weight.bfloat16().float(), weight) else weight
-        (matrix := PackedMatrix(count, size, narrow.dtype, backend.arena)).write(narrow)
-        product = PackedProduct(matrix, router.bias, backend.threads)
-    block["router"], block["routine"] = matrix_record(product), moe.routine().address
-    block["gate_ups"], block["downs"] = (stack.ctypes.data for stack in stacks)
-    block["size"], block["width"], block["count"] = size, packed.width // 2, count
-    block["activation"] = ACTIVATIONS[part.experts.activation]
-
-    def routed(routing: Routing) -> Fused:
-        for name, value in routing._asdict().items():
-            block[name] = value.data_ptr() if isinstance(value, Tensor) else value or 0
-        routine = Routine(moe.routine(), record.copy(), moe.STEPS, moe.row_floats(block))
-        return Fused(trial, part.module, routine, (part, stacks, product))
-
+        write_linears(record, ["shared_weight"], [part.shared_weight])
+    if part.latent:
+        write_linears(record, ("narrow", "widen"), part.latent)
+    size = trial.call_of(part.module).hidden.shape[-1]
+    kernels = _kernels(record, part, part.router, part.experts, trial, stacks)
     call = Call((torch.empty(1, _TRIAL_TOKENS, size),), {})
-    with router.below_zero():
-        return trial.first_match(part.module, map(routed, router.routings), call)
+    with part.router.below_zero():  # Some blocks return their router's scores too, for training.
+        return trial.first_match(
+            part.module, kernels, call, (), lambda out: [first_of(out).view(-1, size)], thresholds
+        )
+
+
+@on_cpu.register
+def _loose_experts(part: LooseExperts, trial: Trial) -> Kernel | None:
+    record = np.zeros(1, moe.MOE)
+    record["router_norm"], record["experts_norm"] = map(
+        norm_record, (part.router_norm, part.experts_norm)
+    )
+    call = Call((torch.empty(_TRIAL_TOKENS, len(part.experts_norm.weight)),), {})
+    return trial.first_match(part.run, _kernels(record, part, part.router, part, trial), call)
+
+
+def _kernels(
+    record: np.ndarray, part: Moe | LooseExperts, router: Router, experts: Experts, trial: Trial,
+    *held: object,
+) -> Iterator[Fused]:  # fmt: skip
+    """One for each way in which the router may choose."""
+    block, packed, product = record[0], experts.packed, _product(router, trial)
+    stacks = [one for name in packed.names for one in _stacks(packed.matrices[name])]
+    write_mlp(own := block["experts"], stacks, experts.gating, trial)
+    block["router"] = matrix_record(product)
+    block["size"], own["chosen"] = block["router"]["depth"], packed.chosen
+    own["weighs_inputs"] = getattr(experts.module, "weighs_inputs", False)
+    if own["x_floats"] > block["size"]:
+        raise Unfit
+    if block["narrow"]["panels"] or block["experts_norm"]["weight"]:
+        own["x_floats"] = padded(own["x_floats"])
+    for routing in router.routings:
+        block["routing"] = tuple(x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in routing)
+        routine = moe.routine_of(record.copy())
+        yield Fused(trial, part.module, routine, (part, stacks, product, held))
+
+
+def _stacks(experts: Stack) -> list[np.ndarray]:
+    if isinstance(experts, SideBySide):
+        return _stacks(experts.gates) + _stacks(experts.ups)
+    assert isinstance(experts, CpuExperts)
+    return [np.array(list(map(matrix_record, experts.products)))]
+
+
+def _product(router: Router, trial: Trial) -> Product:
+    """A router that is no linear layer is packed here, in as few bits as change nothing."""
+    if product := getattr(router.linear, "product", None):
+        return product
+    backend, weight = trial.runner.backend, router.linear.get_parameter("weight")
+    assert isinstance(backend, CpuBackend)
+    narrow = weight.bfloat16() if torch.equal(weight.bfloat16().float(), weight) else weight
+    (matrix := PackedMatrix(len(weight), weight.shape[1], narrow.dtype, backend.arena)).write(
+        narrow
+    )
+    return PackedProduct(matrix, getattr(router.linear, "bias", None), backend.threads)
