@@ -160,8 +160,8 @@ class Backend(Protocol):
 
     def product(self, matrix: Weight, bias: torch.Tensor | None) -> Product: ...
 
-    def grouped(self, weights: torch.Tensor) -> Grouped:
-        """`weights` is [groups, columns, depth]."""
+    def grouped(self, matrices: Iterable[Weight]) -> Grouped:
+        """`matrices` are of one shape, and none is `Reordered`."""
 
     def experts(
         self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None

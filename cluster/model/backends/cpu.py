@@ -72,12 +72,8 @@ class CpuBackend:
         assert isinstance(matrix, Panels)
         return PackedProduct(matrix, bias, self.threads)
 
-    def grouped(self, weights: torch.Tensor) -> CpuGrouped:
-        count, columns, depth = weights.shape
-        matrices = [self.matrix(columns, depth, weights.dtype) for _ in range(count)]
-        for matrix, weight in zip(matrices, weights, strict=True):
-            matrix.write(weight)
-        return CpuGrouped(matrices, self.threads)
+    def grouped(self, matrices: Iterable[Weight]) -> CpuGrouped:
+        return CpuGrouped([one for one in matrices if isinstance(one, Panels)], self.threads)
 
     def experts(
         self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None

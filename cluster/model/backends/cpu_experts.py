@@ -54,7 +54,7 @@ class CpuExperts:
 
 
 class CpuGrouped:
-    def __init__(self, matrices: list[matmul.PackedMatrix], threads: int) -> None:
+    def __init__(self, matrices: list[matmul.Panels], threads: int) -> None:
         self._matrices, self.nbytes = matrices, sum(matrix.nbytes for matrix in matrices)
         self.records = np.concatenate([matrix.record(None) for matrix in matrices])
         self._threads = threads

@@ -83,8 +83,13 @@ class CudaBackend:
         assert isinstance(matrix, DeviceMatrix | DeviceQuantizedMatrix)
         return DeviceProduct(matrix, bias)
 
-    def grouped(self, weights: torch.Tensor) -> DeviceGrouped:
-        return DeviceGrouped(self.parameter(weights.contiguous()))
+    def grouped(self, matrices: Iterable[Weight]) -> DeviceGrouped:
+        """Quantized ones are widened, for one batched product."""
+        weights = []
+        for matrix in matrices:
+            assert isinstance(matrix, DeviceMatrix | DeviceQuantizedMatrix)
+            weights.append(matrix.lookup(torch.arange(matrix.columns, device=self.device)))
+        return DeviceGrouped(torch.stack(weights))
 
     def experts(
         self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None

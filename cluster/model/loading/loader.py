@@ -1,6 +1,5 @@
 """Load a stage's modules from a checkpoint. A parameter with no tensor is an error."""
 
-import functools
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,9 +16,16 @@ from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.vision import VisionModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
-from cluster.model.layers.linear import GroupedWeight, PackedEmbedding, PackedLinear
+from cluster.model.layers.linear import PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
-from cluster.model.loading.packing import Key, Packer, Stack, experts_stack, linear_stack
+from cluster.model.loading.packing import (
+    Key,
+    Packer,
+    Stack,
+    experts_stack,
+    linear_stack,
+    split_stack,
+)
 from cluster.model.loading.tensor_plan import TensorPlan
 from cluster.model.loading.weight_map import Entry, WeightMap
 from cluster.quantization import Scheme
@@ -68,7 +74,9 @@ class Loader:
             for path, module in modules.items()
         }
         self._prefetch(source for own in sources.values() for source in own.values())
-        stacks = {path: self._stacks(module, sources[path]) for path, module in modules.items()}
+        stacks = {
+            path: self._stacks(path, module, sources[path]) for path, module in modules.items()
+        }
         new = {one.key: one for own in stacks.values() for one in own.values()}
         for key in (*self._kept, *self._held):
             new.pop(key, None)
@@ -92,11 +100,19 @@ class Loader:
         new = (entry.stored(part) for entry, part in sources if entry.name not in kept)
         self._weights.prefetch(name for stored in new for name in stored)
 
-    def _stacks(self, module: nn.Module, sources: dict[str, _Source]) -> dict[str, Stack]:
+    def _stacks(
+        self, path: str, module: nn.Module, sources: dict[str, _Source]
+    ) -> dict[str, Stack]:
         """The module's matrices that are held packed, by name."""
         backend, transposed = self._backend, is_transposed(module)
-        if getattr(module, "grouped", None):
-            return {}
+        if grouped := getattr(module, "grouped", None):
+            entry, stacks = sources["weight"][0], {}
+            for index, one in enumerate(grouped.split(torch.empty(entry.shape, device="meta"))):
+                if stored := self._weight_map.stack(f"{path}.weight", index, one.shape):
+                    stacks[str(index)] = experts_stack(backend, stored, False, None)
+                else:
+                    stacks[str(index)] = split_stack(entry, grouped.split, index, one.shape)
+            return stacks
         if isinstance(module, PackedLinear | PackedEmbedding):
             rounding = self._rounding(module, "weight")
             return {"weight": linear_stack(backend, *sources["weight"], transposed, rounding)}
@@ -117,8 +133,7 @@ class Loader:
             read = self._model.read_directly
             plain = {name: source for name, source in plain.items() if (module, name) in read}
         if grouped := getattr(module, "grouped", None):
-            plain = {}
-            self._fill_grouped(grouped, sources["weight"][0])
+            plain, grouped.products = {}, list(map(self._grouped, stacks.values()))
         elif isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
             self._fill_linear(path, module, self._matrix(stacks["weight"]), bias)
@@ -155,20 +170,8 @@ class Loader:
                 else ColumnParallelLinear(module, group=group, gather_output=split.gather),
             )
 
-    def _fill_grouped(self, grouped: GroupedWeight, entry: Entry) -> None:
-        @functools.cache
-        def stacks() -> list[torch.Tensor]:
-            weight = entry.read(None)  # Dequantized, since a stack may cut across its groups.
-            narrow = weight.to(entry.dtype)
-            return grouped.split(narrow if torch.equal(narrow.to(weight), weight) else weight)
-
-        def load(index: int) -> Grouped:
-            return self._backend.grouped(stacks()[index])
-
-        count = len(grouped.split(torch.empty(entry.shape, device="meta")))
-        grouped.products = [
-            self._hold((entry.name, None, f"grouped {i}"), partial(load, i)) for i in range(count)
-        ]
+    def _grouped(self, stack: Stack) -> Grouped:
+        return self._hold(stack.key, lambda: self._backend.grouped(self._packed.pop(stack.key)))
 
     def _matrix(self, stack: Stack) -> Weight:
         return self._hold(stack.key, lambda: next(iter(self._packed.pop(stack.key))))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -118,6 +119,30 @@ def experts_stack(
 
     key = entry.name, None, f"experts {rounding}"
     return Stack(key, count, math.prod(shape), open_them, entry.are_alike, entry.is_read_whole)
+
+
+def split_stack(
+    entry: Entry, split: Callable[[torch.Tensor], list[torch.Tensor]], index: int, shape: torch.Size
+) -> Stack:
+    """One of those into which a weight is `split`. In floats, since it may cut across groups."""
+
+    @cache
+    def dtype() -> torch.dtype:
+        if not entry.packed(None):
+            return entry.dtype
+        weight = entry.read(None)
+        return (
+            entry.dtype if torch.equal(weight.to(entry.dtype).to(weight), weight) else weight.dtype
+        )
+
+    def open_them(groups: range) -> Iterator[Floats]:
+        whole = cache(lambda: split(entry.read(None).to(dtype()))[index])
+        for group in groups:
+            runs = ((0, whole()[at]) for at in [group])
+            yield Floats(entry.name, tuple(shape[1:]), dtype(), False, runs)
+
+    key = entry.name, None, f"grouped {index}"
+    return Stack(key, shape[0], shape[1:].numel(), open_them, is_read_whole=True)
 
 
 def _as_held(backend: Backend, weight: Floats, rounding: Scheme | None) -> Floats | Packed:

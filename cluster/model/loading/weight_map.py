@@ -270,6 +270,13 @@ class WeightMap:
             return self._experts(name, tuple(shape), module, parts)
         raise ModelError(f"the checkpoint has no tensor for {name}")
 
+    def stack(self, name: str, index: int, shape: torch.Size) -> Entry | None:
+        """A GGUF file may have a weight already split into the stacks that we multiply by."""
+        if not (stored := self._plain.get(f"{name}.stack{index}")):
+            return None
+        _check_shape(stored, (entry := self._entry(stored)).shape, shape)
+        return entry
+
     def _entry(self, stored: str, transposed: bool = False) -> Entry:
         if matrix := self._weights.matrix(stored, transposed):
             return _Quantized(self._weights, stored, matrix.model_shape, self._dtype, matrix)
