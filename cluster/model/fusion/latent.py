@@ -22,7 +22,7 @@ class LatentAttention(Part):
         specs, index, trace = recipe.model.attention, recipe.index, recipe.model.trace
         if not ((spec := specs[index]) and spec.module is module and (latent := spec.latent)):
             return None
-        if spec.kv_owner != index or trace.layers[index].carried or spec.selector:
+        if spec.kv_owner != index or trace.layers[index].carried:
             return None
         # Only the latest selection is kept.
         indexers = [one.indexer for one in specs[: index + 1] if one and one.indexer]

@@ -5,6 +5,7 @@ module only its work on each token and on each group of tokens. `attention_layer
 """
 
 import sys
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from cluster.cache_spec import CacheSpec
 from cluster.errors import ModelError
 from cluster.kernels.pages import Selection
+from cluster.model.layers.linear import Layer, LayerOutput
 
 
 class Pooling:
@@ -230,14 +232,16 @@ def adopt(module: Any) -> None:
     elif getattr(indexer, "index_kv_heads", 0) == 1 and hasattr(indexer, "index_qk_proj"):
         module.sparse = MeanIndexer(indexer)
     elif getattr(module, "skip_topk", False):
-        module.register_forward_pre_hook(_with_placeholder, with_kwargs=True)
+        module.forward = partial(_with_placeholder, module.forward)
 
 
-def _with_placeholder(_: nn.Module, args: tuple, options: dict[str, Any]) -> tuple[tuple, dict]:
+def _with_placeholder(
+    forward: Layer, hidden_states: torch.Tensor, **options: object
+) -> LayerOutput:
     """It uses an earlier layer's selection, and refuses None, which a fused layer may pass on."""
     if options.get("prev_topk_indices", ...) is None:
-        options["prev_topk_indices"] = _placeholder(args[0] if args else options["hidden_states"])
-    return args, options
+        options["prev_topk_indices"] = _placeholder(hidden_states)
+    return forward(hidden_states, **options)
 
 
 def _placeholder(hidden: torch.Tensor) -> torch.Tensor:

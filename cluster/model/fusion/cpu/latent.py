@@ -30,6 +30,7 @@ from cluster.model.fusion.trial import Call, Kernel, Trial, on_cpu
 from cluster.model.layers.linear import LayerOutput, first_of
 
 _TRIAL_BUDGET = 2  # So that the index has a choice among the trial's few tokens.
+_OF_MASKS = "where", "clamp_min"  # Sparse attention has these for padding and masks.
 
 
 @on_cpu.register
@@ -65,7 +66,9 @@ def _latent(part: LatentAttention, trial: Trial) -> Kernel | None:
     try:
         if indexer:
             indexer.budget = min(budget, _TRIAL_BUDGET)
-        return trial.first_match(part.module, map(rotating, rotations), outcome=outcome)
+        known = _OF_MASKS if part.spec.selector else ()
+        kernels = map(rotating, rotations)
+        return trial.first_match(part.module, kernels, outcome=outcome, thresholds=known)
     finally:
         if indexer:
             indexer.budget = budget
