@@ -5,7 +5,7 @@ import pytest
 
 from tests.parity.gguf import samples
 from tests.support import tiny
-from tests.support.fusion import WIDE_EXPERTS, fused_parts
+from tests.support.fusion import fused_parts
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of, steps_of
 
 
@@ -20,7 +20,7 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, sta
     ],
 )
 def test_whole_steps_are_fused_and_the_same_on_any_split(tmp_path, family, options):
-    model = tiny.save_model(tmp_path, family, **WIDE_EXPERTS | options)
+    model = tiny.save_model(tmp_path, family, **options)
     whole, split = Chain(model, (0, 4)), Chain(model, (0, 1, 4), threads=2)
     assert steps_of(*whole.stages, *split.stages) == {"FusedStep"}
     results = whole.greedy(PROMPTS, 6)
@@ -40,7 +40,7 @@ def test_queries_that_grow_with_their_position_and_keys_with_no_rope(tmp_path, f
 @pytest.mark.parametrize("changed", [1, 2])
 def test_a_selection_passes_between_fused_layers_and_others(tmp_path, changed):
     """Layer 2 uses the index of layer 1."""
-    model = tiny.save_model(tmp_path, "glm_moe_dsa", **WIDE_EXPERTS)
+    model = tiny.save_model(tmp_path, "glm_moe_dsa")
     stage = stage_of(model, [(0, 4)], warm=False)
     norm = stage._traced_model.layers[changed].self_attn.kv_a_layernorm
     norm.register_forward_hook(lambda module, given, output: output.clamp(max=1e9))
@@ -60,9 +60,9 @@ def test_an_index_that_works_in_another_way_is_not_fused(tmp_path, name):
 
 
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("deepseek_v32", WIDE_EXPERTS)])
-def test_rounded_kv_is_fused_and_holds_what_the_modules_store(tmp_path, family, options, kv_dtype):
-    model, found = tiny.save_model(tmp_path, family, **options), []
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+def test_rounded_kv_is_fused_and_holds_what_the_modules_store(tmp_path, family, kv_dtype):
+    model, found = tiny.save_model(tmp_path, family), []
     for fuse in True, False:
         chain = Chain(model, (0, 4), kv_dtype=kv_dtype, fuse=fuse)
         assert steps_of(*chain.stages) == {"FusedStep" if fuse else "EagerStep"}
