@@ -77,6 +77,7 @@ class Stage:
         self._place = rank, ranks = (group.rank(), group.size()) if group else (0, 1)
         plan = tensor_plan(model, ranks, rank)
 
+        backend.expect({s for start, end in ranges for s in plan.shapes[start:end] if s})
         model.place(self.device, self.dtype)
         weights = weights or Weights(spec.source, on_progress)
         loader = Loader(weights, backend, plan, group, kept or {}, on_progress, weight_cache)
@@ -128,8 +129,6 @@ class Stage:
                 self.compiler.fuse(layers, backend.inputs(trial), eager.random_boundary(count))
         for runner in self._runners:
             runner.allocate(1, 1, 1)
-        # Outside the lock, since here a rank waits for others that may still be waiting for the
-        # lock.
         for layers, eager in self.compiler.eager.items():
             self.step(layers, trial, eager.random_boundary(count))
 

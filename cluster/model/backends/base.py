@@ -151,6 +151,9 @@ class Backend(Protocol):
     kv_dtype: str
     threads: int
 
+    def expect(self, shapes: Iterable[AttentionShape]) -> None:
+        """Begin to compile what caches of these shapes need, and return at once."""
+
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> Matrix[torch.Tensor]: ...
 
     def quantized_matrix(self, columns: int, depth: int, scheme: Scheme) -> Matrix[Piece]: ...
@@ -195,7 +198,7 @@ class Backend(Protocol):
     ) -> torch.Tensor: ...
 
     def compiling(self) -> AbstractContextManager[None]:
-        """Prepare this thread, and keep other processes from compiling. Wait for none under it."""
+        """Prepare this thread for steps. Trials run under it."""
 
     def inputs(self, chunks: list[Chunk]) -> Inputs: ...
 

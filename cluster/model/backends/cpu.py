@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from cluster.cache_spec import CacheSpec
 from cluster.kernels.cpu.attention import indexer
@@ -58,6 +57,11 @@ class CpuBackend:
         self._float_passes = _PASSES if activations == "bfloat16" else None
         self.index_scores = partial(indexer.index_scores, threads=self.threads)
 
+    def expect(self, shapes: Iterable[AttentionShape]) -> None:
+        with jit.ahead():
+            for shape in shapes:
+                self.cache(shape, 1)
+
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> PackedMatrix:
         dtype = self._weight_dtype or stored
         return PackedMatrix(columns, depth, dtype, self.arena, self._float_passes)
@@ -108,13 +112,13 @@ class CpuBackend:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Trials run under it, and round no input or KV, since that magnifies every difference."""
-        with FileLock(jit.cache_folder() / "lock"):  # One stage compiles; the rest load its cache.
-            jit.use_threads(self.threads)
-            _PASSES[0], kv_dtype, self.kv_dtype = rounded.EXACT_PASSES, self.kv_dtype, "auto"
-            try:
-                yield
-            finally:
-                _PASSES[0], self.kv_dtype = 1, kv_dtype
+        jit.use_threads(self.threads)
+        self.domains.pin()
+        _PASSES[0], kv_dtype, self.kv_dtype = rounded.EXACT_PASSES, self.kv_dtype, "auto"
+        try:
+            yield
+        finally:
+            _PASSES[0], self.kv_dtype = 1, kv_dtype
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)

@@ -70,6 +70,9 @@ class CudaBackend:
         self.dtype = _choose_dtype(dtype, stored, cuda.has_bfloat16(self.device))
         cuda.select(self.device)
 
+    def expect(self, shapes: Iterable[AttentionShape]) -> None:
+        """Triton compiles each kernel at its first launch."""
+
     def matrix(self, columns: int, depth: int, stored: torch.dtype) -> DeviceMatrix:
         return DeviceMatrix(columns, depth, self.dtype, self.device)
 

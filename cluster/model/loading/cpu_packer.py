@@ -125,13 +125,15 @@ class _Allocation:
     def _fill(self, is_cached: bool, index: int) -> bool:
         block, indices = section = self._sections[index]
         arrays, panels = [span.memory for span in section.spans], padded(block.columns) // PANEL
-        bands = 1 if panels % self._stack.bands else self._stack.bands
-        self._backend.domains.place(arrays, len(indices) * bands, panels // bands)
+        first, stack = indices.start - block.indices.start, self._stack
+        band, rest = divmod(stack.matrices * panels, stack.bands)
+        own = range(first * panels, (first + len(indices)) * panels)
+        self._backend.domains.place(arrays, own, panels if rest else band)
         if is_cached and self.file.read(index):
             return True
         for array in arrays if is_cached else ():
             array.fill(0)  # Padding is not written.
-        for at, weight in enumerate(self._stack.open(indices), indices.start - block.indices.start):
+        for at, weight in enumerate(stack.open(indices), first):
             write(block.matrix, weight, at * panels * PANEL)
         return False
 

@@ -115,14 +115,25 @@ class Loader:
             return stacks
         if isinstance(module, PackedLinear | PackedEmbedding):
             rounding = self._rounding(module, "weight")
-            return {"weight": linear_stack(backend, *sources["weight"], transposed, rounding)}
+            stack = linear_stack(backend, *sources["weight"], transposed, rounding)
+            return {"weight": stack._replace(bands=1 + self._is_gate_and_up(path, module))}
         if not isinstance(experts := module.forward, PackedExperts):
             return {}
         up, down = (
             experts_stack(backend, sources[name][0], transposed, self._rounding(module, name))
             for name in experts.names
         )
-        return {experts.names[0]: up._replace(bands=1 + experts.has_gate), experts.names[1]: down}
+        halves = 1 + (experts.has_gate and getattr(module, "is_concatenated", True))
+        return {
+            experts.names[0]: up._replace(bands=halves * up.matrices),
+            experts.names[1]: down._replace(bands=down.matrices),
+        }
+
+    def _is_gate_and_up(self, path: str, module: nn.Module) -> bool:
+        """Only the placing of its pages depends on this."""
+        parent = self._model.model.get_submodule(path.rpartition(".")[0])
+        linears = [one for one in parent.children() if isinstance(one, PackedLinear)]
+        return linears[:-1] == [module] and module.out_features == 2 * linears[-1].in_features
 
     def _fill_module(
         self, path: str, module: nn.Module, sources: dict[str, _Source], stacks: dict[str, Stack]

@@ -44,7 +44,7 @@ class Stack(NamedTuple):
     open: Callable[[range], Iterator[Floats | Packed]]  # Pieces are read only as they are taken.
     are_alike: bool = True  # In shape and type.
     is_read_whole: bool = False
-    bands: int = 1  # Equal runs of columns, each of which the threads divide: a gate and an up.
+    bands: int = 1  # Equal runs of all its columns, each of which kernels divide among threads.
 
 
 class Packer:

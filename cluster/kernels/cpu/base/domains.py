@@ -7,12 +7,15 @@ privilege in a container, yields to a cpuset or to `numactl`, and spills from a 
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
+from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import helper
@@ -49,47 +52,43 @@ class Domains:
         counts = [threads * len(own) // len(everywhere) for own in cores]
         shares = zip([*cores, everywhere], [*counts, threads - sum(counts)], strict=True)
         self._shares = [(own, count) for own, count in shares if count]
-        self.are_several, self._threads = len(self._shares) > 1, threads
+        self.by_thread = [own for own, count in self._shares for _ in range(count)]
+        self.are_several = len(self._shares) > 1
         self._bounds = np.array([threads, 0, *accumulate(count for _, count in self._shares)])
         self.address = self._bounds.ctypes.data * self.are_several  # For `peers`.
 
     def pin(self) -> None:
         """Keep each thread of the calling thread's team in its domain."""
-        by_thread = [own for own, count in self._shares for _ in range(count)]
 
         def enter(_: int, thread: int, *__: int) -> bool:
-            _move_to(by_thread[thread])
+            _move_to(self.by_thread[thread])
             return True
 
-        if self.are_several:
+        if len(topology()) > 1:  # Even if they are to run anywhere, since they outlast a stage.
             routine = _ROUTINE(enter)
-            routine.address = ctypes.cast(routine, ctypes.c_void_p).value  # type: ignore[attr-defined]
-            team.run(routine, self._bounds, self._threads, 0, 0, 0, 0, 0)
+            boxed = SimpleNamespace(address=ctypes.cast(routine, ctypes.c_void_p).value)
+            team.run(cast(CFunc, boxed), self._bounds, len(self.by_thread), 0, 0, 0, 0, 0)
 
-    def place(self, arrays: Sequence[np.ndarray], runs: int, panels: int) -> None:
-        """Give pages to untouched bytes. Each array is `runs` runs of `panels` equal panels."""
+    def place(self, arrays: Sequence[np.ndarray], panels: range, band: int) -> None:
+        """Give pages to untouched arrays of `panels`. Threads divide each `band` of panels."""
         if not self.are_several:
             return
-        edges = pairwise(panels * self._bounds[1:] // self._threads)
-        with _returning():
-            for (cores, _), (first, last) in zip(self._shares, edges, strict=True):
-                _move_to(cores)
-                for array in arrays:
-                    array.reshape(runs, panels, -1)[:, first:last] = 0
+        edges = pairwise(band * self._bounds[1:] // len(self.by_thread))
+        before, by_panel = os.sched_getaffinity(0), [a.reshape(len(panels), -1) for a in arrays]
+        for (cores, _), (first, last) in zip(self._shares, edges, strict=True):
+            _move_to(cores)
+            for start, array in product(range(-(panels.start % band), len(panels), band), by_panel):
+                _touch(array[max(0, start + first) : max(0, start + last)])
+        _move_to(before)
+
+
+def _touch(memory: np.ndarray) -> None:
+    memory.fill(0)
 
 
 def _move_to(cores: Set[int]) -> None:
     with contextlib.suppress(OSError):  # The cpuset has changed since.
         os.sched_setaffinity(0, cores)
-
-
-@contextlib.contextmanager
-def _returning() -> Iterator[None]:
-    before = os.sched_getaffinity(0)
-    try:
-        yield
-    finally:
-        _move_to(before)
 
 
 @helper()
