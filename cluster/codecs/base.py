@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -28,10 +28,9 @@ class Cpu(NamedTuple):
     vectors: Mapping[torch.dtype, VectorType]  # With float16 only if the processor converts it.
     opaque: Callable[[int], Value]  # A vector of words, whose value LLVM does not know.
     splat: Callable[[Value], Value]  # From an offset or an index to a vector of words.
-    # These three are described in `kernels/cpu/quantized/lookups.py`.
+    # These two are described in `kernels/cpu/quantized/lookups.py`.
     looked_up: Callable[[list[int], Value], Value]
-    repeated_byte: Callable[[Value, int], Value]
-    grid_rows: Callable[[np.ndarray, Sequence[Value]], Iterator[Value]]
+    grid_words: Callable[..., Iterator[Value]]
 
 
 class Integers(NamedTuple):

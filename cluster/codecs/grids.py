@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.codecs.base import WORD, Cpu
-from cluster.codecs.planes import Plane, Planes, bytes_of, planes_of, under
+from cluster.codecs.base import Cpu
+from cluster.codecs.planes import Plane, Planes, bytes_of, planes_of
 
 if TYPE_CHECKING:
     from cluster.codecs.base import Load, Value
@@ -29,12 +29,17 @@ class Grid(Planes):
     flagged: int = 0  # The weights that share a flag: 1, 8, or 0 for no flags.
 
     @cached_property
-    def _rows(self) -> np.ndarray:
+    def rows(self) -> np.ndarray:
         return np.frombuffer(self.grid, np.uint8).reshape(-1, self.width)
 
     @cached_property
     def _row_bits(self) -> int:
-        return len(self._rows).bit_length() - 1
+        return len(self.rows).bit_length() - 1
+
+    @property
+    def entry_bits(self) -> int:
+        """2 or, in a row of four, 3."""
+        return len(self.levels).bit_length() - 1 - bool(self.flagged)
 
     def _planes(self) -> list[Plane]:
         flags = [Plane(self._row_bits, 1, self.flagged)] if self.flagged else []
@@ -43,7 +48,7 @@ class Grid(Planes):
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
         halves = np.array(self.levels, np.int8).reshape(1 + bool(self.flagged), -1)
-        return halves[:, self._rows].reshape(-1, self.width)
+        return halves[:, self.rows].reshape(-1, self.width)
 
     def codes(self, rows: np.ndarray, flags: np.ndarray | None = None) -> np.ndarray:
         """From an index for each `width` weights, and a flag for each `flagged`."""
@@ -52,22 +57,13 @@ class Grid(Planes):
             codes |= flags.astype(np.int16).repeat(self.flagged, 1) << self._row_bits
         return codes
 
-    def _cpu_codes(self, cpu: Cpu, load: Load, k: Value) -> Iterator[Value]:
-        entries, bits = self._entries(cpu, load, k), len(self.levels).bit_length() - 2
-        if not self.flagged:
-            return entries
-        flags = self._fields(cpu, load, k, self.planes[-1], bits)
-        if self.flagged > 1:
-            spread = (cpu.repeated_byte(word, at) for word in flags for at in range(WORD))
-            flags = (word for word in spread for _ in range(self.flagged // WORD))
-        return (under(cpu, low, bits, flag) for low, flag in zip(entries, flags, strict=True))
-
-    def _entries(self, cpu: Cpu, load: Load, k: Value) -> Iterator[Value]:
+    def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
         def index_bytes(lower: int) -> Iterator[Value]:
             own = [p for p in self.planes if lower <= p.position < min(lower + 8, self._row_bits)]
             mask = bytes_of((1 << sum(plane.bits for plane in own)) - 1)
             for word in self._joined(cpu, load, k, own, lower):
                 yield cpu.builder.and_(word, word.type(mask))
 
-        for indices in zip(*map(index_bytes, range(0, self._row_bits, 8)), strict=True):
-            yield from cpu.grid_rows(self._rows, indices)
+        indices = zip(*map(index_bytes, range(0, self._row_bits, 8)), strict=True)
+        flags = next(self._fields(cpu, load, k, self.planes[-1], 0)) if self.flagged else None
+        return ([word] for word in cpu.grid_words(self, indices, flags))

@@ -14,7 +14,7 @@ from cluster.codecs.base import WORD, Codec, Cpu, Integers, fields_of
 from cluster.codecs.integers import INT8
 
 if TYPE_CHECKING:
-    from cluster.codecs.base import Load, Value
+    from cluster.codecs.base import IRBuilder, Load, Value
     from cluster.codecs.gpu import as_floats, move, plane_codes, tl
 
 STEP = 32  # The weights that a CPU decodes at once.
@@ -47,6 +47,15 @@ def planes_of(bits: int, per: int) -> list[Plane]:
 def bytes_of(byte: int) -> int:
     """The word that has it four times, as a signed number."""
     return int.from_bytes([byte] * WORD, "little", signed=True)
+
+
+def shifted(builder: IRBuilder, words: Value, up: int) -> Value:
+    return (builder.shl if up > 0 else builder.lshr)(words, words.type(abs(up)))
+
+
+def merged(builder: IRBuilder, mask: int, inside: Value, outside: Value) -> Value:
+    kept = builder.and_(inside, inside.type(mask)), builder.and_(outside, outside.type(~mask))
+    return builder.or_(*kept)
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,6 +92,11 @@ class Planes(Codec):
         low, high = min(self.levels), max(self.levels)
         own = (high - low, -low) if high - low <= _MOST_UNSIGNED else (None, 0)
         return Integers(*own, self.unit)
+
+    @property
+    def level_bytes(self) -> list[int]:
+        """As `integers` describes them."""
+        return [level + self.integers.zero for level in self.levels]
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
@@ -125,24 +139,22 @@ class Planes(Codec):
         return self.table[codes, places] * np.float32(self.unit)
 
     def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
-        for codes in self._cpu_codes(cpu, load, k):
+        for codes in self._joined(cpu, load, k, self.planes):
             if self.is_consecutive:
                 yield [cpu.builder.and_(codes, codes.type(bytes_of(len(self.levels) - 1)))]
             else:
-                yield [cpu.looked_up([level + self.integers.zero for level in self.levels], codes)]
-
-    def _cpu_codes(self, cpu: Cpu, load: Load, k: Value) -> Iterator[Value]:
-        """Words of four indices into `levels`. The bits above those are arbitrary."""
-        return self._joined(cpu, load, k, self.planes)
+                yield [cpu.looked_up(self.level_bytes, codes)]
 
     def _joined(
         self, cpu: Cpu, load: Load, k: Value, planes: Sequence[Plane], lower: int = 0
     ) -> Iterator[Value]:
-        """Words of four codes' bits in those planes, `lower` places further down than in a code."""
+        """Words of four codes' bits in those planes, from bit `lower` on. Others are arbitrary."""
         own = (self._fields(cpu, load, k, plane, plane.position - lower) for plane in planes)
         for codes, *rest in zip(*own, strict=True):
             for plane, more in zip(planes[1:], rest, strict=True):
-                codes = under(cpu, codes, plane.position - lower, more)
+                codes = merged(
+                    cpu.builder, bytes_of((1 << plane.position - lower) - 1), codes, more
+                )
             yield codes
 
     def _fields(self, cpu: Cpu, load: Load, k: Value, plane: Plane, to: int) -> Iterator[Value]:
@@ -159,8 +171,7 @@ class Planes(Codec):
                     step = builder.urem(builder.udiv(k, number(STEP)), number(steps))
                     shift = cpu.splat(builder.mul(step, number(8 // steps)))
                     words[offset] = builder.lshr(words[offset], shift)
-            up, word = to - field * plane.bits, words[offset]
-            yield (builder.shl if up > 0 else builder.lshr)(word, word.type(abs(up)))
+            yield shifted(builder, words[offset], to - field * plane.bits)
 
     def gpu_bytes(
         self, lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor
@@ -175,9 +186,3 @@ class Planes(Codec):
     def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
         levels = as_floats(move(packed, 0, 0xFF, 1, 0x6400 + 128), True, DTYPE) - (1024 + 128)
         return levels * self.unit
-
-
-def under(cpu: Cpu, low: Value, bits: int, high: Value) -> Value:
-    """Each byte's lowest `bits` are from `low`, and the rest from `high`."""
-    builder, mask = cpu.builder, low.type(bytes_of((1 << bits) - 1))
-    return builder.or_(builder.and_(low, mask), builder.and_(high, builder.not_(mask)))

@@ -74,7 +74,7 @@ def _cpu(builder: IRBuilder, depth: Value) -> Cpu:
     def opaque(value: int) -> Value:
         return splat(builder.add(builder.lshr(depth, INT64(40)), INT64(value)))
 
-    own = lookups.looked_up, lookups.repeated_byte, lookups.grid_rows
+    own = lookups.looked_up, lookups.grid_words
     return Cpu(builder, _VECTORS, opaque, splat, *(partial(emit, builder) for emit in own))
 
 
