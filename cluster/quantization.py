@@ -119,9 +119,10 @@ class QuantizedWeight(NamedTuple):
         codes, scales = self.codes, own(self.scales)
         if part.codec != whole.codec:
             assert whole.codec.integers
-            unit, levels = whole.codec.integers.unit, part.codec.table.ravel()
+            own_codes = np.arange(len(part.codec.table))
+            unit, levels = whole.codec.integers.unit, part.codec.decode(own_codes)
             by_level = np.zeros(256, np.uint8)
-            by_level[levels.astype(np.int8)] = np.arange(len(levels))
+            by_level[levels.astype(np.int8)] = own_codes
             integers = (whole.codec.decode(codes.numpy()) / unit).astype(np.int8)
             codes, scales = torch.from_numpy(by_level[integers]), scales * unit
         return QuantizedWeight(codes[:, depth].contiguous(), scales, zeros, self.gains, mins)

@@ -103,6 +103,7 @@ def experts(scheme: Scheme | None, dtype: torch.dtype = BF16, biased: bool = Fal
 
 
 _LLAMA, _QWEN = AttentionShape(32, 8, 128, 0.1), AttentionShape(32, 4, 128, 0.1)
+_GGUF_TYPES = "Q4_1", "Q2_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M", "NVFP4"
 _OTHER_SCHEMES = {
     "int8": (SCHEMES["int8"], BF16),
     "int8 by column": (Scheme(INT8, 1 << 20, FP32), FP16),
@@ -113,7 +114,7 @@ _OTHER_SCHEMES = {
     "FP8 e4m3": (Scheme(E4M3, 128, FP32), BF16),
     "FP8 e5m2": (Scheme(E5M2, 64, FP16), FP16),
     "MXFP4": (Scheme(E2M1, 32, BF16), BF16),
-    **{name: (TYPES[name].scheme, BF16) for name in ("Q4_1", "Q2_K", "Q4_K", "Q6_K")},
+    **{name: (TYPES[name].scheme, BF16) for name in _GGUF_TYPES},
 }
 # What Llama 3.1 8B and Qwen3-30B-A3B launch, in bfloat16 and int4.
 USUAL: dict[str, Callable[[], None]] = {

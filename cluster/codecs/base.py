@@ -112,10 +112,12 @@ class Codec(ABC):
     # These two are written in Triton, and compiled by `gpu.jitted`.
 
     def gpu_bytes(
-        self, lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor
-    ) -> tl.tensor:
-        """A byte for each lane and `k`. With two columns, the first has its low half."""
-        return tl.load(lanes + k, mask, 0)
+        self, lanes: tl.tensor, first: tl.tensor, COUNT: int, depth: tl.tensor, present: tl.tensor,
+        table: tl.tensor,
+    ) -> tl.tensor:  # fmt: skip
+        """`COUNT` bytes of each `present` lane. With two columns, the first has the low halves."""
+        k = first + tl.arange(0, COUNT)[None, :]
+        return tl.load(lanes + k, present & (k < depth), 0)
 
     @abstractmethod
     def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:

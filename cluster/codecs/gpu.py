@@ -17,7 +17,7 @@ _IN_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 def jitted(function: Callable[..., tl.tensor]) -> triton.JITFunction:
     """A codec's file names these only for type checkers, so that it needs no Triton."""
     names = function.__globals__ | {"tl": tl, "move": move, "as_floats": as_floats}
-    names["plane_codes"] = plane_codes
+    names |= {"plane_fields": plane_fields, "as_bytes": as_bytes}
     return triton.jit(FunctionType(function.__code__, names))
 
 
@@ -58,16 +58,30 @@ def as_floats(bits, HALF: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def plane_codes(CODEC: tl.constexpr, lanes, k, mask):
-    """The codes of a `Planes`."""
-    packs, inside, codes = lanes + k // CODEC.span * CODEC.pack_bytes, k % CODEC.span, 0
-    for index in tl.static_range(len(CODEC.planes)):
-        codes = codes | _plane(CODEC.planes[index], packs, inside, mask)
-    return codes
+def plane_fields(CODEC: tl.constexpr, PLANE: tl.constexpr, lanes, first, offsets, mask):
+    """For the four weights at each `first + offsets`: the field that they share, or a word of four.
+
+    `first` is a multiple of the offsets' range, so their places add up. Then most are constants.
+    """
+    start, shift = _place(CODEC, PLANE, first)
+    offset, more = _place(CODEC, PLANE, offsets)
+    place, MASK = lanes + offset + (start + PLANE.start), (1 << PLANE.bits) - 1
+    if PLANE.per == 1:
+        place, MASK = place.to(tl.pointer_type(tl.int32)), MASK * 0x01010101
+    return tl.load(place, mask, 0).to(tl.int32) >> shift + more & MASK
 
 
 @triton.jit
-def _plane(PLANE: tl.constexpr, packs, k, mask):
-    run, item = k // PLANE.weights * PLANE.run, k % PLANE.weights // PLANE.per
-    byte = tl.load(packs + (PLANE.start + run + item % PLANE.run), mask, 0).to(tl.int32)
-    return (byte >> item // PLANE.run * PLANE.bits & (1 << PLANE.bits) - 1) << PLANE.position
+def _place(CODEC: tl.constexpr, PLANE: tl.constexpr, k):
+    """A field's byte, after its plane's start, and its lowest bit."""
+    k = tl.cast(k, tl.uint32)  # Signed division takes more instructions.
+    item = k % PLANE.weights // PLANE.per
+    run = k // CODEC.span * CODEC.pack_bytes + k % CODEC.span // PLANE.weights * PLANE.run
+    return (run + item % PLANE.run).to(tl.int32), (item // PLANE.run * PLANE.bits).to(tl.int32)
+
+
+@triton.jit
+def as_bytes(words):
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+    return tl.reshape(tl.join(even, odd), (words.shape[0], 4 * words.shape[1]))

@@ -14,6 +14,7 @@ from cluster.codecs.planes import Plane, Planes, bytes_of, planes_of
 
 if TYPE_CHECKING:
     from cluster.codecs.base import Load, Value
+    from cluster.codecs.gpu import as_bytes, plane_fields, tl
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,14 +27,14 @@ class Grid(Planes):
 
     grid: bytes = b""  # A power of two of rows.
     width: int = 8  # Of a row. Or 4.
-    flagged: int = 0  # The weights that share a flag: 1, 8, or 0 for no flags.
+    flagged: int = 0  # The weights that share a flag: 8, 1 if it is a sign, or 0 for no flags.
 
     @cached_property
     def rows(self) -> np.ndarray:
         return np.frombuffer(self.grid, np.uint8).reshape(-1, self.width)
 
     @cached_property
-    def _row_bits(self) -> int:
+    def row_bits(self) -> int:
         return len(self.rows).bit_length() - 1
 
     @property
@@ -42,28 +43,44 @@ class Grid(Planes):
         return len(self.levels).bit_length() - 1 - bool(self.flagged)
 
     def _planes(self) -> list[Plane]:
-        flags = [Plane(self._row_bits, 1, self.flagged)] if self.flagged else []
-        return [*planes_of(self._row_bits, self.width), *flags]
+        flags = [Plane(self.row_bits, 1, self.flagged)] if self.flagged else []
+        return [*planes_of(self.row_bits, self.width), *flags]
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
-        halves = np.array(self.levels, np.int8).reshape(1 + bool(self.flagged), -1)
+        halves = super().table.reshape(1 + bool(self.flagged), -1)
         return halves[:, self.rows].reshape(-1, self.width)
 
     def codes(self, rows: np.ndarray, flags: np.ndarray | None = None) -> np.ndarray:
         """From an index for each `width` weights, and a flag for each `flagged`."""
         codes = rows.astype(np.int16).repeat(self.width, 1)
         if flags is not None:
-            codes |= flags.astype(np.int16).repeat(self.flagged, 1) << self._row_bits
+            codes |= flags.astype(np.int16).repeat(self.flagged, 1) << self.row_bits
         return codes
 
     def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
         def index_bytes(lower: int) -> Iterator[Value]:
-            own = [p for p in self.planes if lower <= p.position < min(lower + 8, self._row_bits)]
+            own = [p for p in self.planes if lower <= p.position < min(lower + 8, self.row_bits)]
             mask = bytes_of((1 << sum(plane.bits for plane in own)) - 1)
             for word in self._joined(cpu, load, k, own, lower):
                 yield cpu.builder.and_(word, word.type(mask))
 
-        indices = zip(*map(index_bytes, range(0, self._row_bits, 8)), strict=True)
+        indices = zip(*map(index_bytes, range(0, self.row_bits, 8)), strict=True)
         flags = next(self._fields(cpu, load, k, self.planes[-1], 0)) if self.flagged else None
         return ([word] for word in cpu.grid_words(self, indices, flags))
+
+    def gpu_bytes(
+        self, lanes: tl.tensor, first: tl.tensor, COUNT: int, depth: tl.tensor, present: tl.tensor,
+        table: tl.tensor,
+    ) -> tl.tensor:  # fmt: skip
+        offsets, rows = 4 * tl.arange(0, COUNT // 4)[None, :], 0
+        present &= first < depth if self.step >= COUNT else first + offsets < depth
+        for index in tl.static_range(len(self.planes)):
+            fields = plane_fields(self, self.planes[index], lanes, first, offsets, present)
+            if self.planes[index].per > 1:
+                rows = rows | fields << self.planes[index].position
+        table = table.to(tl.pointer_type(tl.int32))
+        words = tl.load(table + rows * (self.width // 4) + offsets % self.width // 4)
+        if self.flagged == 1:  # The signs are the last plane. No byte borrows from the next.
+            words = (words ^ fields * 0xFF) - fields * (255 + 2 * self.lowest)
+        return as_bytes(words)

@@ -15,7 +15,7 @@ from cluster.codecs.integers import INT8
 
 if TYPE_CHECKING:
     from cluster.codecs.base import IRBuilder, Load, Value
-    from cluster.codecs.gpu import as_floats, move, plane_codes, tl
+    from cluster.codecs.gpu import as_bytes, as_floats, move, plane_fields, tl
 
 STEP = 32  # The weights that a CPU decodes at once.
 _MOST_UNSIGNED = 128  # AVX2's products of larger bytes would saturate.
@@ -88,9 +88,13 @@ class Planes(Codec):
         return self.lane_bytes(self.span)
 
     @cached_property
+    def lowest(self) -> int:
+        return min(self.levels)
+
+    @cached_property
     def integers(self) -> Integers:  # type: ignore[override]
-        low, high = min(self.levels), max(self.levels)
-        own = (high - low, -low) if high - low <= _MOST_UNSIGNED else (None, 0)
+        largest = max(self.levels) - self.lowest
+        own = (largest, -self.lowest) if largest <= _MOST_UNSIGNED else (None, 0)
         return Integers(*own, self.unit)
 
     @property
@@ -100,17 +104,13 @@ class Planes(Codec):
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
-        """Levels, by code and by the weight's place among those that share its code."""
-        return np.array(self.levels, np.int8)[:, None]
-
-    @cached_property
-    def sharing(self) -> int:
-        return self.table.shape[1]
+        """Levels above the `lowest`, by code and by place among the weights that share one."""
+        return (np.array(self.levels)[:, None] - self.lowest).astype(np.uint8)
 
     @cached_property
     def is_consecutive(self) -> bool:
         """Then a code is its own integer."""
-        return self.sharing == 1 and bool((np.diff(self.levels) == 1).all())
+        return bool((np.diff(self.levels) == 1).all())
 
     def fitting(self, depth: int) -> Codec:
         if not depth % self.span:
@@ -135,8 +135,8 @@ class Planes(Codec):
         return codes.reshape(len(lanes), lanes.shape[1] // self.pack_bytes * self.span)
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        places = np.arange(codes.shape[-1]) % self.sharing
-        return self.table[codes, places] * np.float32(self.unit)
+        places = np.arange(codes.shape[-1]) % self.table.shape[1]
+        return (self.table[codes, places] + np.float32(self.lowest)) * np.float32(self.unit)
 
     def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
         for codes in self._joined(cpu, load, k, self.planes):
@@ -174,15 +174,17 @@ class Planes(Codec):
             yield shifted(builder, words[offset], to - field * plane.bits)
 
     def gpu_bytes(
-        self, lanes: tl.tensor, k: tl.tensor, mask: tl.tensor, table: tl.tensor
-    ) -> tl.tensor:
-        codes = plane_codes(self, lanes, k, mask)
-        if self.is_consecutive:
-            levels = codes - self.integers.zero
-        else:
-            levels = tl.load(table + (codes * self.sharing + k % self.sharing))
-        return levels.to(tl.uint8)
+        self, lanes: tl.tensor, first: tl.tensor, COUNT: int, depth: tl.tensor, present: tl.tensor,
+        table: tl.tensor,
+    ) -> tl.tensor:  # fmt: skip
+        offsets, words = 4 * tl.arange(0, COUNT // 4)[None, :], 0
+        present &= first < depth if self.step >= COUNT else first + offsets < depth
+        for index in tl.static_range(len(self.planes)):
+            fields = plane_fields(self, self.planes[index], lanes, first, offsets, present)
+            words = words | fields << self.planes[index].position
+        codes = as_bytes(words)
+        return codes if self.is_consecutive else tl.load(table + codes.to(tl.int32))
 
     def gpu_values(self, packed: tl.tensor, SHIFT: int, DTYPE: tl.dtype) -> tl.tensor:
-        levels = as_floats(move(packed, 0, 0xFF, 1, 0x6400 + 128), True, DTYPE) - (1024 + 128)
-        return levels * self.unit
+        raised = as_floats(move(packed, 0, 0xFF, 1, 0x6400), True, DTYPE)  # By 1024.
+        return (raised - (1024 - self.lowest)) * self.unit

@@ -67,7 +67,9 @@ class Grid(Int8):
             found = builder.insert_element(found, builder.load(place), lane)
         return found
 
-    def gpu_bytes(self, lanes, k, mask, table):
+    def gpu_bytes(self, lanes, first, COUNT, depth, present, table):
+        k = first + tl.arange(0, COUNT)[None, :]
+        mask = present & (k < depth)
         start = lanes + k // 128 * 36
         row = tl.load(start + k % 128 // 4, mask, 0).to(tl.int32)
         sign = tl.load(start + 32 + k % 128 // 32, mask, 0) >> k % 32 // 4 & 1

@@ -106,8 +106,7 @@ def tile_sums(
             start = step * FORM.step + part * FORM.span
             k = start + tl.arange(0, FORM.span)
             inputs = tl.load(x + k[:, None], (k < depth)[:, None] & in_batch, 0.0).to(INPUTS)
-            wanted = (k < depth)[None, :] & (column < columns)
-            packed = FORM.fetch(FORM.codec, codes, k[None, :], wanted, table)
+            packed = FORM.fetch(FORM.codec, codes, start, FORM.span, depth, column < columns, table)
             at = start if FORM.group % FORM.span == 0 else k[None, :]
             inside = at < depth
             present = inside & (column < columns)
@@ -200,7 +199,7 @@ def widen_columns(
     column = first + index if ids is None else tl.load(ids + index, index < count, 0).to(tl.int64)
     exists = (column >= 0) & (column < columns)
     codes += column // FORM.pack * (depth * FORM.size // FORM.per)
-    packed = FORM.fetch(FORM.codec, codes, k, exists & (k < depth), table)
+    packed = FORM.fetch(FORM.codec, codes, start, STEP, depth, exists, table)
     if FORM.pack == 2:
         packed = tl.where(column % 2 == 0, packed, packed >> 4)
     at = start if FORM.group % STEP == 0 else k
