@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedConfig
 
-from cluster.checkpoint.gguf.blocks import TYPES, BlockType
+from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Matrix, Packed, scheme_of_part
 from cluster.checkpoint.weights import Weights, rows_in_a_piece
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.quantization import Blocks, BlockType, Piece, Scheme
 
 
 class Gguf(Layout):
@@ -60,17 +61,25 @@ class _Blocks(Matrix):
         width, step = depth.stop - depth.start, rows_in_a_piece(self.shape[-1])
         scheme = scheme_of_part(self.scheme, self.shape[-1], width)
 
-        def pieces() -> Iterator[tuple[QuantizedWeight, int, int]]:
+        def pieces() -> Iterator[tuple[Piece, int, int]]:
             tensor, experts = self.weights.tensor(name), [range(expert, expert + 1)]
             whole_rows = tensor.box(None)[-2:]
             for first in range(columns.start, columns.stop, step):
                 rows = range(first, min(first + step, columns.stop))
                 data = tensor.read((*experts[: len(self.shape) - 2], rows, *whole_rows))
-                piece = self.kind.unpacked(data.reshape(len(rows), -1))
-                if width < self.shape[-1]:
-                    piece = piece.narrowed(self.scheme, depth, scheme)
-                yield piece, first - columns.start, 0
+                yield (
+                    self._cut(data.reshape(len(rows), -1), depth, scheme),
+                    first - columns.start,
+                    0,
+                )
 
         inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
         shape = columns.stop - columns.start, width
         return Packed(shape, scheme, pieces(), None if inputs is None else inputs.int())
+
+    def _cut(self, rows: np.ndarray, depth: slice, scheme: Scheme) -> Piece:
+        weights, size = self.kind.weights, sum(self.kind.sizes)
+        if scheme != self.scheme or depth.start % weights or depth.stop % weights:
+            return self.kind.unpacked(rows).narrowed(self.scheme, depth, scheme)
+        own = rows[:, depth.start // weights * size : depth.stop // weights * size]
+        return Blocks(self.kind, own)

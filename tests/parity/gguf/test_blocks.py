@@ -20,7 +20,7 @@ from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.tile import INT64, PANEL
 from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized import factors, integer_tile
-from cluster.kernels.cpu.quantized.forms import Codes, Form
+from cluster.kernels.cpu.quantized.forms import words_of
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.kernels.cpu.quantized.repack import moves_of
 from cluster.quantization import Blocks
@@ -87,20 +87,19 @@ def decoded_by_the_processor(matrix, scheme):
         factors.kind_of(scheme),
     )
     lines, scales = INT64(matrix._lines.data_ptr()), INT64(matrix._scales.address)
-    at = tile.Tile(builder, 1, 1, tile.Operands(*[INT64(depth)] * 8)._replace(lines=lines))
-    codes = Codes(Form(scheme.codec, kind), at, INT64(scheme.group))
 
-    def store(vectors, address):
+    def store(vectors, base, count, step):
+        address = builder.add(base, builder.mul(count, INT64(step)))
         for index, vector in enumerate(vectors):
             place = tile.pointer(builder, address, vector.type, 4 * simd.LANES * index)
             builder.store(vector, place, align=1)
 
     with cgutils.for_range_slice(builder, INT64(0), INT64(depth), INT64(32)) as (k, _):
-        words = [half for halves in codes.words(k, 0) for half in halves]
-        store(words, at.stepped(function.args[0], k, PANEL))
+        words = [half for halves in words_of(builder, scheme.codec, lines, k) for half in halves]
+        store(words, function.args[0], k, PANEL)
     with cgutils.for_range(builder, INT64(scheme.groups(depth))) as loop:
         own = factors.load_factors(builder, kind, scales, loop.index)
-        store(own, at.stepped(function.args[1], loop.index, 4 * PANEL))
+        store(own, function.args[1], loop.index, 4 * PANEL)
     builder.ret_void()
     target = binding.Target.from_default_triple().create_target_machine(features=simd.FEATURES)
     with binding.create_mcjit_compiler(binding.parse_assembly(str(function.module)), target) as jit:

@@ -1,37 +1,26 @@
-"""What a quantized routine is compiled for, and how its tiles reach codes and factors.
+"""What a quantized routine is compiled for, and how it reads a panel's codes.
 
-A panel has its lanes side by side: one byte of each in turn or, for integer products, one word. Of
-two columns in a lane, the second is `LANES` further on.
+A panel has its lanes side by side: one byte of each in turn or, to be read as integers, one word.
+Of two columns in a lane, the second is `LANES` further on.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
-from numba.core import cgutils
 
-from cluster.codecs.base import WORD, Codec, Cpu
-from cluster.codecs.integers import INT8
+from cluster.codecs.base import Codec, Cpu
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.base.tile import CACHE_LINE, IDLE_ROWS, INT32, INT64, PANEL, RUN, Tile
-from cluster.kernels.cpu.quantized import byte_products, lookups
-from cluster.kernels.cpu.quantized.factors import FLOAT16, FLOAT_KINDS, group_bytes, load_factors
+from cluster.kernels.cpu.base.tile import INT32, INT64, PANEL
+from cluster.kernels.cpu.quantized import lookups
+from cluster.kernels.cpu.quantized.factors import FLOAT16, group_bytes
 
-INTERLEAVED = WORD
 ZERO_KIND = FLOAT16
-# Statistics kept for each input row and run of lines: the row's sum over the run and, for the
-# integer kernel, the float value of one integer unit.
-TOTAL, UNIT, STATS = range(3)
-
-_PREFETCH_BYTES = 1024
-_LINES = 32  # `Codes.words` decodes so many.
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
+_LINES = 32  # `words_of` decodes so many.
 _VECTORS = {torch.int16: ir.VectorType(ir.IntType(16), LANES), torch.int32: WORDS}
 _VECTORS[torch.float32] = FLOATS
 if simd.WIDENS_FLOAT16:
@@ -53,6 +42,10 @@ class Form(NamedTuple):
         return name
 
     @property
+    def is_signed(self) -> bool:
+        return bool(self.codec.integers and not self.codec.integers.largest)
+
+    @property
     def line_bytes(self) -> tuple[int, int]:
         """A panel's bytes for some lines of codes, and how many lines that is."""
         return (PANEL * self.codec.bits / 8).as_integer_ratio()
@@ -67,7 +60,9 @@ class Form(NamedTuple):
 FORMS: dict[str, Form] = {}
 
 
-def _cpu(builder: IRBuilder, depth: Value) -> Cpu:
+def cpu_of(builder: IRBuilder, depth: Value) -> Cpu:
+    """`depth` is any number of lines that is not a constant."""
+
     def splat(number: Value) -> Value:
         return simd.emit_splat(builder, builder.trunc(number, INT32))
 
@@ -78,7 +73,7 @@ def _cpu(builder: IRBuilder, depth: Value) -> Cpu:
     return Cpu(builder, _VECTORS, opaque, splat, *(partial(emit, builder) for emit in own))
 
 
-def _loads(
+def loads_of(
     builder: IRBuilder, codec: Codec, lines: Value, vector: ir.VectorType
 ) -> list[partial[Value]]:
     """One for each vector of lanes in the panel at `lines`."""
@@ -91,172 +86,14 @@ def _loads(
     return [partial(load, lane) for lane in range(0, lanes, LANES)]
 
 
-def _step(cpu: Cpu, codec: Codec, lines: Value, k: Value) -> Iterator[list[Value]]:
+def step_of(cpu: Cpu, codec: Codec, lines: Value, k: Value) -> Iterator[list[Value]]:
     """The two halves' words, for one step of the codec."""
-    own = [codec.cpu_integers(cpu, load, k) for load in _loads(cpu.builder, codec, lines, WORDS)]
+    own = [codec.cpu_integers(cpu, load, k) for load in loads_of(cpu.builder, codec, lines, WORDS)]
     for columns in zip(*own, strict=True):
         yield [words for column in columns for words in column]
 
 
-def _decoder(module: ir.Module, form: Form, as_bytes: bool) -> ir.Function:
-    """Writes a panel's lines `first` to `last` to a buffer of `RUN`, as `Int8` would have them.
-
-    Words keep the codec's zero. Bytes are signed. It is a function, so all tiles share one copy.
-    """
-    if found := module.globals.get(name := f"decode_{form.codec.name}_{as_bytes}"):
-        return found
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64] * 4), name)
-    function.linkage, builder = "private", IRBuilder(function.append_basic_block())
-    function.attributes.add("noinline")
-    (lines, first, last, buffer), codec, (size, per) = function.args, form.codec, form.line_bytes
-    cpu, octets = _cpu(builder, last), byte_products.BYTES
-    assert codec.integers
-    by_line = np.arange(WORD * PANEL).reshape(PANEL, WORD).T.reshape(2, -1).tolist()
-    with cgutils.for_range_slice(builder, first, last, INT64(codec.step)) as (k, _):
-        codes = builder.add(lines, builder.udiv(builder.mul(k, INT64(size)), INT64(per)))
-        for offset in range(0, codec.step * size // per, CACHE_LINE):
-            tile.prefetch(builder, codes, 4 * _PREFETCH_BYTES + offset, 1)
-        target = builder.add(buffer, builder.mul(builder.urem(k, INT64(RUN)), INT64(PANEL)))
-        for index, halves in enumerate(_step(cpu, codec, lines, k)):
-            if as_bytes:
-                zero, indices = octets(codec.integers.zero), ir.VectorType(INT32, octets.count)
-                signed = [builder.sub(builder.bitcast(half, octets), zero) for half in halves]
-                halves = [builder.shuffle_vector(*signed, indices(order)) for order in by_line]
-            for half, own in enumerate(halves):
-                place = tile.pointer(builder, target, own.type, (2 * index + half) * octets.count)
-                builder.store(own, place, align=1)
-    builder.ret_void()
-    return function
-
-
-class Codes:
-    """The weights of a tile, as two vectors for each line and panel."""
-
-    def __init__(self, form: Form, at: Tile, group: Value, as_bytes: bool = False) -> None:
-        self.form, self._codec, self._at, builder = form, form.codec, at, at.builder
-        self._group, self._builder = group, builder
-        self._groups = builder.sdiv(builder.add(at.at.depth, builder.sub(group, INT64(1))), group)
-        self.is_signed = bool(form.codec.integers and not form.codec.integers.largest)
-        size, self._lines = form.line_bytes
-        # A step of the tile may be several lines, if one has no whole number of bytes.
-        at.panel_step = builder.udiv(at.panel_step, INT64(self._lines))
-        self.cpu, self._as_bytes = _cpu(builder, at.at.depth), as_bytes
-        self._panels = [at.stepped(at.at.lines, at.panel_step, i) for i in range(at.panels)]
-        # `floats` and `integers` take any line, so longer steps are first decoded into a buffer.
-        self.is_buffered, self._sources = form.codec.step > WORD, self._panels
-        if self.is_buffered:
-            self._codec, size = INT8, PANEL * self._lines
-        self.in_a_cache_line = 1 << (CACHE_LINE * self._lines // size).bit_length() - 1  # Lines.
-
-    def words(self, first: Value, panel: int) -> Iterator[list[Value]]:
-        """Both halves' integers for each four of the 32 lines from `first`, a multiple of that."""
-        codec = self.form.codec
-        for offset in range(0, _LINES, codec.step):
-            k = self._builder.add(first, INT64(offset))
-            yield from _step(self.cpu, codec, self._panels[panel], k)
-
-    def floats(self, k: Value, panel: int) -> list[Value]:
-        loads = _loads(self._builder, self._codec, self._sources[panel], _BYTES)
-        return [half for load in loads for half in self._codec.cpu_floats(self.cpu, load, k)]
-
-    def integers(self, k: Value, panel: int) -> list[byte_products.Operand]:
-        """Of four lines."""
-        [halves] = _step(self.cpu, self._codec, self._sources[panel], k)
-        return [byte_products.operand(self._builder, half, self.is_signed) for half in halves]
-
-    @contextmanager
-    def spans(self, most: int) -> Iterator[tuple[Value, Value]]:
-        """Emit a loop over each group, `most` lines at a time. Yields the first and the last."""
-        at, builder = self._at, self._builder
-        with cgutils.for_range(builder, self._groups) as loop:
-            self._index, begin = loop.index, builder.mul(loop.index, self._group)
-            end = at.minimum(builder.add(begin, self._group), at.at.depth)
-            with cgutils.for_range_slice(builder, begin, end, INT64(most)) as (first, _):
-                last = at.minimum(builder.add(first, INT64(most)), end)
-                if self.is_buffered:
-                    self._decode(first, last)
-                yield first, last
-
-    def factors(self, base: Value, kind: int, panel: int) -> list[Value]:
-        """Those of the group that `spans` is in."""
-        step = self._builder.mul(self._groups, self._at.at.spread)
-        return load_factors(self._builder, kind, base, self._at.stepped(self._index, step, panel))
-
-    def steps(self, k: Value) -> Value:
-        """How many of the tile's `line_step` lie before line `k`."""
-        return self._builder.udiv(k, INT64(self._lines))
-
-    def _decode(self, first: Value, last: Value) -> None:
-        """Buffer the steps that begin in those lines. No group crosses a multiple of `RUN`."""
-        builder, step = self._builder, self.form.codec.step
-        begin = builder.and_(builder.add(first, INT64(step - 1)), INT64(-step))
-        before = builder.mul(builder.and_(first, INT64(-RUN)), INT64(PANEL))
-        decoder, self._sources = _decoder(builder.module, self.form, self._as_bytes), []
-        for lines in self._panels:
-            buffer = builder.ptrtoint(cgutils.alloca_once(builder, WORDS, 2 * RUN // WORD), INT64)
-            with builder.if_then(builder.icmp_signed("<", begin, last)):
-                builder.call(decoder, [lines, begin, last, buffer])
-            self._sources.append(builder.sub(buffer, before))
-
-
-class Runs(Codes):
-    """For exact products, where each run's sum is scaled and added to the output."""
-
-    def __init__(self, form: Form, at: Tile, as_bytes: bool, group: Value, *extra: Value) -> None:
-        super().__init__(form, at, group, as_bytes)
-        self._scales, self._scale_kind, self._zeros, stats, self._stats_step = extra
-        self._stats = cgutils.alloca_once_value(self._builder, stats)
-
-    @contextmanager
-    def runs(self) -> Iterator[tuple[Value, Value]]:
-        """Clear the tile's output, then emit a loop that yields each run's first and last line."""
-        at, builder = self._at, self._builder
-        for cell in at.sums:
-            builder.store(FLOATS(0.0), at.target(*cell), align=4)
-        with self.spans(RUN) as span:
-            yield span
-            self._add_scaled()
-            builder.store(builder.add(builder.load(self._stats), INT64(4 * STATS)), self._stats)
-
-    def prefetch_ahead(self, index: Value) -> None:
-        # Narrower codes always keep the core busy.
-        level = 2 if self.form.codec.bits == 8 and self._at.rows <= IDLE_ROWS else 1
-        for panel in () if self.is_buffered else range(self._at.panels):
-            line = self._at.line_at(self.steps(index), panel)
-            tile.prefetch(self._builder, line, _PREFETCH_BYTES, level)
-
-    def stat(self, row: int, which: int) -> Value:
-        start = self._at.stepped(self._builder.load(self._stats), self._stats_step, row)
-        place = tile.pointer(self._builder, start, ir.FloatType(), 4 * which)
-        return simd.emit_splat(self._builder, self._builder.load(place))
-
-    def subtract_zeros(self, zeros: list[list[Value]]) -> None:
-        """Correct the accumulators as if `zeros` had been subtracted from every code."""
-        builder = self._builder
-        for (row, panel, half), total in self._at.sums.items():
-            terms = builder.fneg(self.stat(row, TOTAL)), zeros[panel][half], builder.load(total)
-            builder.store(simd.emit_multiply_add(builder, *terms), total)
-
-    def _add_scaled(self) -> None:
-        """Add the accumulators, times this group's scales, to the tile's output."""
-        at, builder = self._at, self._builder
-        known, panels = self.form.scale_kind, range(at.panels)
-        if self.form.has_zeros:
-            self.subtract_zeros([self.factors(self._zeros, ZERO_KIND, panel) for panel in panels])
-        own = self.form.codec.integers
-        unit = float(own.unit if own and self.is_buffered else 1)
-        held = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in panels]
-        for kind in FLOAT_KINDS.values() if known is None else [known]:
-            with builder.if_then(builder.icmp_signed("==", self._scale_kind, INT64(kind))):
-                for panel, cells in enumerate(held):
-                    for half, scale in enumerate(self.factors(self._scales, kind, panel)):
-                        builder.store(builder.fmul(scale, FLOATS(unit)), cells[half])
-        mins = [self.factors(self._zeros, kind, panel) for panel in panels if self.form.has_mins]
-        for (row, panel, half), total in at.sums.items():
-            target = at.target(row, panel, half)
-            scale, earlier = builder.load(held[panel][half]), builder.load(target, align=4)
-            added = simd.emit_multiply_add(builder, builder.load(total), scale, earlier)
-            if mins:
-                minus_sum = builder.fneg(self.stat(row, TOTAL))
-                added = simd.emit_multiply_add(builder, minus_sum, mins[panel][half], added)
-            builder.store(added, target, align=4)
+def words_of(builder: IRBuilder, codec: Codec, lines: Value, first: Value) -> Iterator[list[Value]]:
+    """Both halves' integers for each four of the 32 lines from `first`, a multiple of that."""
+    for offset in range(0, _LINES, codec.step):
+        yield from step_of(cpu_of(builder, first), codec, lines, builder.add(first, INT64(offset)))

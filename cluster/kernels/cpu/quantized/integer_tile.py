@@ -12,12 +12,14 @@ from llvmlite.ir import IRBuilder, Value
 from numba.core import cgutils
 from numba.types import CPointer
 
+from cluster.codecs.base import WORD
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.base.tile import INT64, Tile
 from cluster.kernels.cpu.quantized.byte_products import BYTES, INT8_OFFSET, add_products
-from cluster.kernels.cpu.quantized.forms import FORMS, INTERLEAVED, TOTAL, UNIT, Runs
+from cluster.kernels.cpu.quantized.forms import FORMS
+from cluster.kernels.cpu.quantized.runs import TOTAL, UNIT, Runs
 from cluster.quantization import Scheme
 
 MAX_PANELS = (1, 2, 2, 1, 1)  # Indexed by row count. Each row and panel pair takes six registers.
@@ -30,7 +32,7 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 def supports(scheme: Scheme, depth: int) -> bool:
     own, fits = scheme.codec.integers, not (scheme.group % LANES or depth % LANES)
-    is_whole = own is not None and (own.unit == 1 or scheme.codec.step > INTERLEAVED)
+    is_whole = own is not None and (own.unit == 1 or scheme.codec.step > WORD)
     return fits and is_whole and "+avx512vnni" in simd.FEATURES
 
 
@@ -70,7 +72,7 @@ def _emit(name: str, at: Tile, *extra: Value) -> None:
     sums = {cell: [cgutils.alloca_once(builder, WORDS) for _ in range(_DIGITS)] for cell in at.sums}
 
     def add_lines(index: Value) -> None:
-        for line in range(0, INTERLEAVED, runs.in_a_cache_line):
+        for line in range(0, WORD, runs.in_a_cache_line):
             runs.prefetch_ahead(builder.add(index, INT64(line)))
         codes = [runs.integers(index, panel) for panel in range(at.panels)]
         for row, digit in product(range(at.rows), range(_DIGITS)):
@@ -85,7 +87,7 @@ def _emit(name: str, at: Tile, *extra: Value) -> None:
     with runs.runs() as (first, last):
         for total in (total for totals in sums.values() for total in totals):
             builder.store(WORDS(0), total)
-        with cgutils.for_range_slice(builder, first, last, INT64(INTERLEAVED)) as (index, _):
+        with cgutils.for_range_slice(builder, first, last, INT64(WORD)) as (index, _):
             add_lines(index)
         for cell, totals in sums.items():
             low, middle, high = map(builder.load, totals)
@@ -95,7 +97,7 @@ def _emit(name: str, at: Tile, *extra: Value) -> None:
             whole = simd.emit_multiply_add(builder, high, FLOATS(2.0**16), low)
             builder.store(builder.fmul(whole, runs.stat(cell[0], UNIT)), at.sums[cell])
         assert runs.form.codec.integers
-        if zero := INT8_OFFSET if runs.is_signed else runs.form.codec.integers.zero:
+        if zero := INT8_OFFSET if runs.form.is_signed else runs.form.codec.integers.zero:
             runs.subtract_zeros([[FLOATS(float(zero))] * 2] * at.panels)
 
 

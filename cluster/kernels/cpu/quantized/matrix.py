@@ -5,6 +5,7 @@ import torch
 from numba.core.ccallback import CFunc
 from numba.types import CPointer
 
+from cluster.codecs.base import WORD
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.memory import Arena
@@ -14,8 +15,9 @@ from cluster.kernels.cpu.base.tile import PANEL, RUN, TILE_ROWS
 from cluster.kernels.cpu.dense.matmul import Panels, padded
 from cluster.kernels.cpu.quantized import integer_tile, quantized_tile, rounded
 from cluster.kernels.cpu.quantized.factors import FLOAT32, Factors
-from cluster.kernels.cpu.quantized.forms import INTERLEAVED, STATS, TOTAL, Form
+from cluster.kernels.cpu.quantized.forms import Form
 from cluster.kernels.cpu.quantized.repack import moves_of, repack
+from cluster.kernels.cpu.quantized.runs import STATS, TOTAL
 from cluster.quantization import BLOCK, Blocks, Piece, QuantizedWeight, Scheme
 
 _ROW_BLOCK = 8 * TILE_ROWS
@@ -35,7 +37,7 @@ class QuantizedMatrix(Panels):
         self.columns, self.depth, self._scheme = columns, depth, scheme
         self._in_integers = self._passes is not None or integer_tile.supports(scheme, depth)
         codec = scheme.codec
-        word = INTERLEAVED if self._in_integers or codec.step > INTERLEAVED else 1
+        word = WORD if self._in_integers or codec.step > WORD else 1
         panels, lanes = padded(columns) // PANEL, PANEL // codec.columns
         shape = panels, codec.lane_bytes(depth) // word, lanes, word
         self._lines = torch.from_numpy(arena.zeros(shape, np.uint8))

@@ -10,7 +10,8 @@ from llvmlite.ir import Value
 from cluster.kernels.cpu.base import tile
 from cluster.kernels.cpu.base.simd import LANES
 from cluster.kernels.cpu.base.tile import Tile
-from cluster.kernels.cpu.quantized.forms import FORMS, Runs
+from cluster.kernels.cpu.quantized.forms import FORMS
+from cluster.kernels.cpu.quantized.runs import Runs
 
 # Indexed by row count.
 MAX_PANELS = (1, 4, 2, 2, 1, 1, 1, 1, 1) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)

@@ -14,11 +14,11 @@ from numba.core import cgutils
 from cluster.codecs.base import WORD
 from cluster.kernels.cpu.base import tile
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
-from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64, Operands, Tile
+from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64
 from cluster.kernels.cpu.quantized import byte_products
 from cluster.kernels.cpu.quantized.byte_products import BYTES, INT8_OFFSET, Operand
 from cluster.kernels.cpu.quantized.factors import NESTED, load_factors, load_inner, load_outer
-from cluster.kernels.cpu.quantized.forms import ZERO_KIND, Codes, Form
+from cluster.kernels.cpu.quantized.forms import ZERO_KIND, Form, words_of
 from cluster.kernels.cpu.quantized.rounded_rows import SPAN, Rounding
 
 LINES = 32  # That a tile takes in one turn of its loop.
@@ -71,8 +71,6 @@ class Weights:
         self._builder, self._span, self._kind = builder, span, form.scale_kind
         self._buffer, self._decodes, self._keeps = buffer, decodes, keeps
         self._unit = FLOATS(float(form.codec.integers.unit))
-        operands = Operands(*[INT64(0)] * len(Operands._fields))._replace(lines=span.codes)
-        self._codes = Codes(form, Tile(builder, 0, 1, operands), span.group_size)
 
     def prefetch_factors(self, turn: Value) -> None:
         form, span, count = self.form, self._span, LINES // self.group
@@ -84,11 +82,11 @@ class Weights:
 
     def operands(self, turn: Value) -> Iterator[list[Operand]]:
         """Both halves' for each four lines."""
-        builder, codes = self._builder, self._codes
-        words = codes.words(plus(builder, self._span.first, LINES, turn), 0)
+        builder, form, span = self._builder, self.form, self._span
+        words = words_of(builder, form.codec, span.codes, plus(builder, span.first, LINES, turn))
         for word in range(LINES // WORD):
             halves = next(words) if self._decodes else [WORDS(0)] * 2
-            own = [byte_products.operand(builder, half, codes.is_signed) for half in halves]
+            own = [byte_products.operand(builder, half, form.is_signed) for half in halves]
             index, (unsigned, signs) = (
                 plus(builder, word, LINES // WORD, turn),
                 zip(*own, strict=True),
