@@ -204,6 +204,8 @@ class ModelSource:
 
     def mmproj(self) -> str | None:
         """The file with a GGUF model's vision encoder."""
+        if self.identity:
+            return self.identity.mmproj
         note = read_object(self.folder() / gguf_names.MMPROJ_NOTE) if self.candidates else {}
         return note.get("file")
 

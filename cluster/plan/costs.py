@@ -91,7 +91,10 @@ class Costs:
             starts.shape[-1] * link.latency_s + (hops * activations + extras) / link.bytes_per_s
         )
         fixed_bytes = held + last * head + embedding - tied + self._state_slots * state_bytes
-        fixed_bytes += first * model.encoder_parameters * size
+        if encoder := model.encoder:
+            is_as_stored = self._dtype == "auto" and not device.is_gpu
+            own_size = encoder.bytes_per_parameter if is_as_stored else size
+            fixed_bytes += first * encoder.parameters * own_size
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
         sizes = fixed_bytes, self._state_slots * state_bytes, kv_bytes, window_bytes
         fixed, state, main, window = (size.astype(np.int64) for size in sizes)

@@ -49,6 +49,7 @@ class EncoderDescription(NamedTuple):
     parameters: int
     layers: int
     whole_tokens: int  # So many tokens of an image must be in one chunk.
+    bytes_per_parameter: int  # As it is stored. An mmproj file has a type of its own.
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
 """Two hosts that have different models at one path."""
 
 import contextlib
+import json
 import shutil
 
 import pytest
 import torch
 
 from tests.cluster.jobs import ask, assert_serves, homes, log_with, stop_job, submit
+from tests.parity.gguf.test_mmproj import PARTS, QWEN
+from tests.parity.test_images import GREEDY, assert_as_transformers
 from tests.support import tiny
 from tests.support.damage import flip_a_bit
 from tests.support.hosts import DISK, HEAD, WORKER
 from tests.support.live import wait_until
+from tests.support.multimodal import asking
 
 pytestmark = pytest.mark.usefixtures("idle")
 
@@ -64,6 +68,22 @@ def test_only_the_commands_model_is_ever_served(head, worker, tiny_model):
         shutil.copy(f"{tiny_model}/{WEIGHTS}", theirs)
         wait_until(lambda: homes(head), every_s=0.5)
         assert_serves(head, "", tiny_model)
+
+
+@pytest.mark.slow
+def test_a_worker_with_another_mmproj_file_of_that_name_copies_the_commands(head, worker):
+    _, theirs = (shutil.copytree(QWEN, host.disk / "eyes") for host in (head, worker))
+    shutil.copy(QWEN.with_name("gemma3") / "mmproj.gguf", theirs)
+    flags = "--stages=2", f"--nodes={WORKER},{HEAD}", "--spares=0", "--activations=exact"
+    submit(head, "eyes", "serve", f"{DISK}/eyes/model.gguf", *flags, "--kv-mirror=off")
+    try:
+        log_with(head, "eyes", "Serving")
+        assert homes(head) == [WORKER, HEAD]
+        body = GREEDY | {"messages": asking(*PARTS), "max_tokens": 4}
+        reply = ask(head, "/v1/chat/completions", body).json()
+    finally:
+        stop_job(head, "eyes")
+    assert_as_transformers(reply, tuple(json.loads((QWEN / "answer.json").read_text())))
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from cluster.checkpoint.gguf.header import Header
 from cluster.checkpoint.gguf.metadata import Amount, Size
 
 _Side = Annotated[int, msgspec.Meta(ge=1, le=1 << 13)]  # Images are enlarged to it.
+_Pooling = Annotated[int, msgspec.Meta(ge=1, le=16)]
 _Colours = Annotated[list[Amount], msgspec.Meta(min_length=3, max_length=3)]
 
 
@@ -44,6 +45,10 @@ class Encoder:
     def pixels(self, key: str, default: int | None = None) -> int:
         key = f"vision.{key}"
         return self.stated.get(key, _Side, default) if default else self.stated.need(key, _Side)
+
+    def pooling(self, default: int) -> int:
+        """So many patches, across and down, become one token."""
+        return self.stated.get("vision.projector.scale_factor", _Pooling, default)
 
     def activation(self, gelu: str) -> str:
         """llama.cpp has one name for GELU and its approximation."""

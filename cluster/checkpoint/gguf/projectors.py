@@ -46,12 +46,8 @@ def _siglip(file: Encoder) -> dict[str, object]:
     return _transformer(file) | own | {"hidden_act": file.activation("gelu_pytorch_tanh")}
 
 
-def _pooling(file: Encoder, default: int) -> int:
-    return file.size("projector.scale_factor", default)
-
-
 def _pooled_tokens(file: Encoder, default: int) -> int:
-    return (file.side // file.patch // _pooling(file, default)) ** 2
+    return (file.side // file.patch // file.pooling(default)) ** 2
 
 
 def _qwen_pixels(file: Encoder) -> dict[str, object]:
@@ -109,7 +105,7 @@ PROJECTORS = [
             "num_key_value_heads": file.size("attention.head_count_kv", file.heads),
             "head_dim": file.width // file.heads,
             "rms_norm_eps": file.epsilon,
-            "pooling_kernel_size": _pooling(file, 3),
+            "pooling_kernel_size": file.pooling(3),
             "position_embedding_size": file.tensors["v.position_embd.weight"].shape[1],
             "use_clipped_linears": "v.blk.0.attn_q.input_max" in file.tensors,
             "standardize": "v.std_scale" in file.tensors,
@@ -117,7 +113,7 @@ PROJECTORS = [
         lambda file: {
             "image_processor_type": "Gemma4ImageProcessor",
             "patch_size": file.patch,
-            "pooling_kernel_size": _pooling(file, 3),
+            "pooling_kernel_size": file.pooling(3),
         },
         _LAYER | {
             r"\.linear\.": ".",
@@ -144,11 +140,11 @@ PROJECTORS = [
             "max_image_size": {"longest_edge": file.side},
         },
         _SIGLIP | {r".*\.modality_projection\.proj\.": "mm.model.fc."},
-        whole=lambda file: {"scale_factor": _pooling(file, 2)},
+        whole=lambda file: {"scale_factor": file.pooling(2)},
         prompt=lambda file: {"image_seq_len": _pooled_tokens(file, 2)},
     ),
     Projector(
-        "pixtral", dict.fromkeys(("llama", "ministral3"), "mistral3"),
+        "pixtral", dict.fromkeys(("llama", "ministral3", "mistral4"), "mistral3"),
         {"image": "[IMG]", "break": "[IMG_BREAK]", "end": "[IMG_END]"},
         lambda file: _transformer(file) | {
             "model_type": "pixtral",

@@ -87,4 +87,5 @@ class VisionModel:
             sum(parameter.numel() for parameter in self.model.parameters()),
             getattr(vision, "depth", None) or vision.num_hidden_layers,
             0 if self._spec.bidirectional == "none" else span,
+            (config.dtype or self.stored_dtype).itemsize,
         )

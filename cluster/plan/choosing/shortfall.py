@@ -62,6 +62,8 @@ def explain_shortfall(
         remedies.append(f"--quantize {' or '.join(kinds)}")
     if costs.model.has_state and settings.scheduler.max_seqs > 1:
         remedies.append("a lower --max-num-seqs")
+    if costs.model.encoder:
+        remedies.append("--max-images 0")
     if settings.split.has_cuts:
         remedies.append("leaving the split to the planner")
     if len(offered) > len(devices) and settings.split.stage_count:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.parity.gguf.cases import Case, renaming
+from tests.parity.gguf.cases import Case, latent, renaming
 from tests.parity.gguf.cases.multimodal import (
     GEMMA_4_LARGE,
     GEMMA_4_SMALL,
@@ -139,6 +139,7 @@ CASES = {
     "idefics3-older": _idefics(24, keys={"clip.vision.preproc_image_size": None}, older=_swapped),
     "ministral3": _pixtral(MINISTRAL | {"model_type": "ministral3"}, "silu", False, is_kept=True),
     "mistral3": _pixtral({"sliding_window": None}, "gelu", True),
+    "mistral4": _pixtral(latent.CASES["mistral4"].settings["text_config"], "silu", False),
     "qwen35": _qwen("qwen3_5", _LINEAR, _QWEN),
     "qwen35moe": _qwen("qwen3_5_moe", _LINEAR, _QWEN),
     "qwen3vl": _qwen("qwen3_vl", QWEN, _DEEPSTACK, is_kept=True),

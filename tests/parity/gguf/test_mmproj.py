@@ -3,7 +3,9 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import gguf
 import pytest
 
 from cluster.checkpoint.gguf.names import candidates_for
@@ -15,10 +17,13 @@ from cluster.config import load_settings
 from cluster.errors import ModelError
 from cluster.model.hf.families import read_family
 from cluster.model.hf.vision import VisionSpec
+from cluster.plan.costs import Costs
+from cluster.plan.devices import ANY_CPU
+from cluster.plan.splits.split import LayerRange
 from cluster.runtime.model_info import inspect_model
 from serving.batch.conditions import conditions_of, differences
 from tests.parity.gguf import cases
-from tests.parity.gguf.edited import rewritten
+from tests.parity.gguf.edited import keys_of, rewritten, write
 from tests.parity.gguf.image_cases import CASES
 from tests.parity.test_images import ask, assert_as_transformers, generator_for
 from tests.support.damage import flip_a_bit
@@ -107,6 +112,7 @@ def why_no_images(model):
         ({"clip.vision.block_count": 1 << 20}, "more than it has tensors"),
         ({"clip.vision.feed_forward_length": 65}, "but its settings call for"),
         ({"clip.vision.attention.head_count": 3}, "clip.vision.attention.head_count = 3"),
+        ({"clip.vision.image_size": 1 << 20}, "image_size = 1048576, which cannot be right"),
         ({"clip.vision.image_std": [1.0, 0.0, 1.0]}, "clip.vision.image_std"),
     ],
 )
@@ -170,6 +176,29 @@ def test_it_is_part_of_the_identity_and_output_from_before_it_resumes(model):
     assert not differences(alone, first)
     assert differences(first, second) == ["another mmproj file"]
     assert differences(first, alone) == ["a mmproj file (this run has none)"]
+
+
+def test_the_plan_counts_an_encoder_at_its_own_precision(model):
+    def weight_bytes(**settings):
+        described = inspect_model(load_settings(model, **settings).pipeline).description
+        whole = Costs(described, "auto").of_ranges(ANY_CPU, [LayerRange(0, 0, 2)])
+        return whole.weight_bytes, described.encoder_parameters
+
+    tensors = [
+        SimpleNamespace(name=t.name, data=gguf.dequantize(t.data, t.tensor_type), tensor_type=None)
+        for t in gguf.GGUFReader(QWEN / "mmproj.gguf").tensors
+    ]
+    write(model.with_name("mmproj-F32.gguf"), keys_of("images/qwen3vl/mmproj"), tensors)
+    (total, parameters), (text, _) = weight_bytes(), weight_bytes(max_images=0)
+    assert total - text == 4 * parameters == sum(tensor.data.nbytes for tensor in tensors)
+
+
+def test_one_that_the_hub_lists_but_does_not_give_stops_no_text(model, tmp_path, monkeypatch):
+    beside(model, "mmproj-gated.gguf")
+    with serving_as_the_hub({"main": model.parent}, tmp_path, monkeypatch) as hub:
+        ModelSource.find(f"{REPO}:Q8_0", images=False).fetch(model.name)
+        hub.token = "now needed"
+        assert not inspect_model(load_settings(f"{REPO}:Q8_0").pipeline).description.encoder
 
 
 def test_a_repository_s_is_planned_from_its_start_and_downloaded_alone(
