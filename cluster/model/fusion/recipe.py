@@ -56,10 +56,11 @@ class Recipe:
 
 @dataclass
 class Norm(Part):
-    """RMSNorm."""
+    """RMSNorm or, if it `centres`, LayerNorm with no bias."""
 
     weight: Tensor
     epsilon: float
+    centres: bool = False
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe | None = None) -> Self | None:
@@ -67,9 +68,14 @@ class Norm(Part):
             return None
         match list(module.named_parameters()):
             case [("weight", weight)] if weight.dim() == 1:
-                zeros = torch.zeros(len(weight))  # Some families store the weight less one.
-                is_offset = functional_call(module, {"weight": zeros}, zeros[None, None] + 1).any()
-                return cls(module, weight.float() + 1 if is_offset else weight, epsilon)
+                ones = torch.ones(len(weight))
+                # Some families store the weight less one.
+                is_offset, is_uncentred = (
+                    functional_call(module, {"weight": value * ones}, ones[None, None]).any()
+                    for value in (0, 1)
+                )
+                weight = weight.float() + 1 if is_offset else weight
+                return cls(module, weight, epsilon, not is_uncentred)
         return None
 
     @classmethod

@@ -15,6 +15,7 @@ from torch import nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from cluster.errors import ModelError
+from cluster.kernels.cpu.base.memory import lazy_zeros
 from cluster.kernels.gpu import cuda
 from cluster.kernels.gpu.layout import DeviceLayout
 from cluster.messages import Chunk
@@ -107,12 +108,13 @@ class Mixer:
             # Recurrent state is a long sum, so it needs float32.
             precision = dtype if key[0] == "conv" else torch.float32
             precision = precision if "float" in traced else getattr(torch, traced)
-            pool = torch.empty(slots, *shape, dtype=precision, device=device)
+            if not (slots and device.type == "cpu" and precision == torch.float32):
+                self.slots[key] = torch.empty(slots, *shape, dtype=precision, device=device)
+                continue
             # A CPU's kernels want the channels last. The shape stays, as other devices know it.
-            is_swapped = key[0] == "conv" or hasattr(self.module, "D")
-            if is_swapped and device.type == "cpu" and len(shape) > 1:
-                pool = pool.view(pool.mT.shape).mT
-            self.slots[key] = pool
+            pool = torch.from_numpy(lazy_zeros((slots, *shape)))
+            is_swapped = len(shape) > 1 and (key[0] == "conv" or hasattr(self.module, "D"))
+            self.slots[key] = pool.view(pool.mT.shape).mT if is_swapped else pool
 
     def run(self, chunks: Sequence[Chunk], hidden: torch.Tensor) -> LayerOutput:
         """`hidden` is [1, tokens, size]. Chunks of one length, such as decodes, share a call."""

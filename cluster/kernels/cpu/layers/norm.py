@@ -1,4 +1,4 @@
-"""RMSNorm, and the other arithmetic on one row that lies between products."""
+"""Norms, and the other arithmetic on one row that lies between products."""
 
 import numpy as np
 from numba.types import CPointer
@@ -8,7 +8,9 @@ from cluster.kernels.cpu.base.jit import helper, kernel
 from cluster.kernels.cpu.base.simd import LANES, floats_of
 
 # `weight` is an address, of `size` values. It is 0 where there is no norm.
-NORM = np.dtype([("weight", np.int64), ("size", np.int64), ("epsilon", np.float64)])
+NORM = np.dtype(
+    [("weight", np.int64), ("size", np.int64), ("epsilon", np.float64), ("centres", np.int64)]
+)
 
 
 @helper()
@@ -23,10 +25,23 @@ def sum_of_squares(source: CPointer, size: int) -> float:
 
 
 @helper()
+def _centre(source: CPointer, size: int, target: CPointer) -> None:
+    total = simd.splat(0)
+    for i in range(0, size, LANES):
+        total = total + simd.load_first(source, i, size - i)
+    mean = simd.lane_sum(total) / np.float32(size)
+    for i in range(size):
+        target[i] = source[i] - mean
+
+
+@helper()
 def normalise_one(source: CPointer, norm: np.record, target: CPointer, first: int = 0) -> None:
     """`norm.size` values, with the weights from `first` on. `target` may be `source`."""
     weight, size = simd.floats_at(norm.weight + 4 * first), norm.size
     whole = size - size % LANES
+    if norm.centres:
+        _centre(source, size, target)
+        source = target
     factor = np.float32(1 / np.sqrt(sum_of_squares(source, size) / size + norm.epsilon))
     for i in range(0, whole, LANES):
         simd.store(target, i, simd.load(source, i) * simd.splat(factor) * simd.load(weight, i))
@@ -45,7 +60,7 @@ def scale(source: CPointer, size: int, factor: np.float32, target: CPointer) -> 
 
 @kernel()
 def normalise(x: np.ndarray, norm: np.record, columns: int, out: np.ndarray) -> None:
-    """Apply RMSNorm to each segment of `norm.size` values, in each row's first `columns`."""
+    """Apply the norm to each segment of `norm.size` values, in each row's first `columns`."""
     for row in range(len(x) * (norm.weight != 0)):
         for run in range(columns // norm.size):
             first = run * norm.size

@@ -117,4 +117,4 @@ def matrix_record(product: Product | None) -> np.void:
 
 
 def norm_record(norm: Norm) -> np.void:
-    return np.void((norm.weight.data_ptr(), len(norm.weight), norm.epsilon), NORM)
+    return np.void((norm.weight.data_ptr(), len(norm.weight), norm.epsilon, norm.centres), NORM)

@@ -1,4 +1,4 @@
-"""The final RMSNorm and the LM head, without torch."""
+"""The final norm and the LM head, without torch."""
 
 from typing import Self
 
@@ -11,12 +11,15 @@ from cluster.model.fusion.recipe import Norm
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import PackedLinear
 
+_FACTORS = "logit_scale", "lm_head_multiplier"
+
 
 class FusedHead:
     def __init__(self, norm: Norm, product: PackedProduct, model: TracedModel) -> None:
         self._norm, self._record, self._product = norm, norm_record(norm), product
         self._divisor = np.float32(getattr(model.config, "logits_scaling", 1))
-        self._factor = np.float32(getattr(model.config, "lm_head_multiplier", 1))
+        factors = (getattr(model.config, name, None) for name in _FACTORS)
+        self._factor = np.float32(next(filter(None, factors), 1))
         self.soft_cap = np.float32(getattr(model.config, "final_logit_softcapping", 0) or 0)
 
     @classmethod

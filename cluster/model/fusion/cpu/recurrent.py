@@ -126,7 +126,8 @@ def _write_output(record: np.void, part: MatrixState, held: _Held) -> None:
     if norm := part.norm:
         weight = norm.get_parameter("weight")
         size = getattr(norm, "group_size", len(weight) // getattr(norm, "n_groups", 1))
-        record["norm"] = held.address(weight.repeat(total // len(weight))), size, epsilon_of(norm)
+        weights = held.address(weight.repeat(total // len(weight)))
+        record["norm"] = weights, size, epsilon_of(norm), False
         record["gates_first"] = not getattr(norm, "norm_before_gate", part.is_delta)
         record["has_sigmoid_gate"] = getattr(norm, "activation", None) == "sigmoid"
 
