@@ -19,7 +19,7 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, sta
     [
         ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
         ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
-        ("cohere", {}, {"self_attn", "mlp"}),  # Its norm is LayerNorm.
+        ("stablelm", {}, {"self_attn", "mlp"}),  # Its norms have biases.
         ("deepseek_v3", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
     ],
 )

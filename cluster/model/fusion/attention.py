@@ -1,27 +1,29 @@
-"""Recognise attention that is not latent or sparse, and whose KV is its own."""
+"""Recognise attention that is not latent or sparse."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from torch import nn
 
+from cluster.messages import AttentionShape
 from cluster.model.fusion.recipe import KINDS, Norm, Part, Recipe, shape_of, weighted
 
-_INPUTS = "qkv_proj", "q_proj", "k_proj", "v_proj", "gate_proj"
+_INPUTS = "qkv_proj", "q_gate_proj", "q_proj", "k_proj", "v_proj", "gate_proj", "g_proj"
 _OUTPUTS = "o_proj", "out_proj"
 _NORMS = {
-    "query": ("q_norm", "q_layernorm", "qk_norm"),
-    "key": ("k_norm", "k_layernorm", "qk_norm"),
+    "query": ("q_norm", "q_layernorm", "query_layernorm", "qk_norm"),
+    "key": ("k_norm", "k_layernorm", "key_layernorm", "qk_norm"),
     "value": ("v_norm",),
 }
 
 
 class Heads(NamedTuple):
-    """Head `h` begins at `column + h * stride` in the output of one of the `inputs`."""
+    """Head `h` has `size` values, from `column + h * stride` in the output of one of the inputs."""
 
     matrix: int
     column: int
     stride: int
+    size: int
 
 
 @dataclass
@@ -30,45 +32,66 @@ class Attention(Part):
     output: nn.Module
     heads: dict[str, Heads]  # The query's, key's and value's, and those of any gate of the output.
     norms: dict[str, Norm]  # By the same names. Each is for one head, or over all.
-    is_basic: bool  # It has a matrix each for queries, keys and values, and at most Qwen3's norms.
+    rotates_first: bool  # Its norms follow RoPE.
+    kv_owner: int
+    is_basic: bool  # Its KV is its own, and it has no more than Qwen3's.
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        spec, trace, index = recipe.model.attention[recipe.index], recipe.model.trace, recipe.index
+        model, index = recipe.model, recipe.index
+        spec, trace = model.attention[index], model.trace.layers[index]
         if not (spec and spec.module is module) or spec.shape.latent or spec.shape.selected:
             return None
-        # At an illegal cut, layers share more than `hidden`.
-        if trace.layers[index].carried or trace.illegal_cuts & {index, index + 1} - {0}:
+        # At an illegal cut, layers share more than `hidden`. KV is all that a kernel can share.
+        cuts = model.trace.illegal_cuts & {index, index + 1} - {0}
+        readers = [(one.kv_owner, i) for i, one in enumerate(model.attention) if one]
+        if not all(any(owner < cut <= reader for owner, reader in readers) for cut in cuts):
             return None
-        inside, shape, size = weighted(module), spec.shape, trace.layers[index].shape[-1]
-        head, children = shape.head_size, dict(module.named_children())
-        q, kv = shape.heads * head, shape.kv_heads * head
+        assert trace.attention
+        inside, shape, size = weighted(module), spec.shape, trace.shape[-1]
+        head, value = trace.attention.key_size, trace.attention.value_size
         inputs = [inside.pop(name) for name in _INPUTS if name in inside]
-        outputs = [inside.pop(name) for name in _OUTPUTS if name in inside]
-        norms = dict[str, Norm]()
+        outputs = [shape_of(inside[name]) for name in _OUTPUTS if name in inside]
+        if head < value or outputs != [(size, shape.heads * value)]:
+            return None
+        [output] = (inside.pop(name) for name in _OUTPUTS if name in inside)
+        children, norms = dict(module.named_children()), dict[str, Norm]()
         for kind, names in _NORMS.items():
             for name in filter(children.__contains__, names):
                 norm = Norm.sized(children[name], head)
-                if norm and len(norm.weight) in (head, q if kind == "query" else kv):
+                count = shape.heads if kind == "query" else shape.kv_heads
+                if norm and len(norm.weight) in (head, count * head):
                     norms[kind] = norm
                     inside.pop(name, None)
-        first, second, third, fourth = (Heads(matrix, 0, head) for matrix in range(4))
-        plain = {"query": first, "key": second, "value": third}
-        by_widths = {
-            (q, kv, kv): plain,
-            (q, kv, kv, q): plain | {"gate": fourth},
-            (q, kv): plain | {"value": second},
-            (2 * q, kv, kv): plain
-            | {"query": Heads(0, 0, 2 * head), "gate": Heads(0, head, 2 * head)},
-            (q + 2 * kv,): plain | {"key": Heads(0, q, head), "value": Heads(0, q + kv, head)},
-        }
-        shapes = list(map(shape_of, inputs))
-        if inside or list(map(shape_of, outputs)) != [(size, q)]:
+        widths = tuple(one[0] if one[1:] == (size,) else 0 for one in map(shape_of, inputs))
+        layouts = _layouts(shape, value)
+        if inside or not (heads := layouts.get(widths)):
             return None
-        if not (heads := by_widths.get(tuple(one[0] for one in shapes if one[1:] == (size,)))):
+        if ("key" in heads) != (spec.kv_owner == index) or (value < head and "value" in norms):
             return None
-        is_basic = spec.is_plain and heads == plain and list(norms) in ([], ["query", "key"])
-        return cls(module, inputs, outputs[0], heads, norms, is_basic)
+        rotates_first = "query_layernorm" in children
+        is_basic = heads == next(iter(layouts.values())) and list(norms) in ([], ["query", "key"])
+        is_basic &= spec.is_plain and head == value and not (cuts or trace.carried or rotates_first)
+        return cls(module, inputs, output, heads, norms, rotates_first, spec.kv_owner, is_basic)
+
+
+def _layouts(shape: AttentionShape, value: int) -> dict[tuple[int, ...], dict[str, Heads]]:
+    """By the widths of the input matrices. The first is the usual one."""
+    head = shape.head_size
+    q, k, v = shape.heads * head, shape.kv_heads * head, shape.kv_heads * value
+    query, key = Heads(0, 0, head, head), Heads(1, 0, head, head)
+    usual = {"query": query, "key": key, "value": Heads(2, 0, value, value)}
+    gated = {"query": Heads(0, 0, 2 * head, head), "gate": Heads(0, head, 2 * head, head)}
+    joined = {"key": Heads(0, q, head, head), "value": Heads(0, q + k, value, value)}
+    return {
+        (q, k, v): usual,
+        (q, k, v, shape.heads * value): usual | {"gate": Heads(3, 0, value, value)},
+        (q, k, v, shape.heads): usual | {"gate": Heads(3, 0, 1, 1)},
+        (2 * q, k, v): usual | gated,
+        (q + k + v,): usual | joined,
+        (q, k): usual | {"value": key},
+        (q,): {"query": query, "value": query},  # Of shared values, only the size matters.
+    }
 
 
 KINDS.append(Attention)

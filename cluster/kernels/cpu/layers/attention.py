@@ -1,4 +1,4 @@
-"""Attention whose keys and values are its own, from its first products to its last."""
+"""Attention that is not latent or sparse, from its first products to its last."""
 
 import numpy as np
 from numba.core.ccallback import CFunc
@@ -13,48 +13,61 @@ from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
 from cluster.kernels.cpu.layers.part import Routine, batch_at, fill_share
 from cluster.kernels.cpu.layers.rope import ROPE, TEMPERATURE, growth_at, rotate
+from cluster.kernels.cpu.layers.vectors import load_at, sigmoid, store_at
 from cluster.messages import AttentionShape
 
 MOST_INPUTS = 4
 # The products of `inputs` lie side by side, in whole panels. Head `h` of the queries, the keys, the
-# values or the output's gate begins `h * stride` after that one's `column`.
+# values or the output's gate has `size` values, from `h * stride` after that one's `column`.
+# A layer that reads another's KV has keys of no size.
 HEADS = np.dtype(
-    [("column", np.int64), ("stride", np.int64), ("norm", NORM), ("factor", np.float64)]
+    [(name, np.int64) for name in ("column", "stride", "size")]
+    + [("norm", NORM), ("factor", np.float64)]
 )
 ATTENTION = np.dtype(
     [("inputs", MATRIX, MOST_INPUTS), ("output", MATRIX), ("cache", CACHE), ("rope", ROPE)]
     + [(name, HEADS) for name in ("query", "key", "value", "gate")]
-    + [("temperature", TEMPERATURE), ("size", np.int64), ("width", np.int64)]
-    + [("shared", np.int64)]
+    + [("temperature", TEMPERATURE)]
+    + [(name, np.int64) for name in ("size", "width", "shared", "rotates_first", "finishes")]
 )
-_PROJECT, _STORE, _ATTEND, _GATE = range(4)  # The output's product comes last.
+_PROJECT, _STORE, _ATTEND, _FINISH = range(4)  # The output's product comes last.
 
 
 @helper()
 def _gather(
-    projected: np.ndarray, heads: np.record, count: int, size: int, row: int, out: np.ndarray
-) -> None:
-    """Put one row's heads side by side, scaled and normalised."""
-    norm, factor = heads.norm, np.float32(heads.factor)
-    for head in range(count):
+    layer: np.record, batch: np.record, heads: np.record, rotates: bool, projected: np.ndarray,
+    row: int, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Put one row's heads side by side: scaled, padded with zeros, normalised and rotated."""
+    norm, size, width = heads.norm, layer.cache.keys.width, out.shape[1]
+    for head in range(width // size):
         source = floats_of(projected, row, heads.column + head * heads.stride)
-        scale(source, size, factor, floats_of(out, row, head * size))
-    for run in range(count * size // norm.size if norm.weight else 0):
-        values = floats_of(out, row, run * norm.size)
-        normalise_one(values, norm, values)
+        target = floats_of(out, row, head * size)
+        scale(source, heads.size, np.float32(heads.factor), target)
+        for i in range(heads.size, size):
+            target[i] = 0
+    for is_rotating in layer.rotates_first != 0, layer.rotates_first == 0:
+        for head in range(width // size * (is_rotating and rotates)):
+            rotate(floats_of(out, row, head * size), layer.rope, batch, row)
+        for run in range(width // norm.size if norm.weight and not is_rotating else 0):
+            values = floats_of(out, row, run * norm.size)
+            normalise_one(values, norm, values)
 
 
 @helper()
-def _gate(projected: np.ndarray, heads: np.record, row: int, size: int, out: np.ndarray) -> None:
-    zero, one, whole = simd.splat(0), simd.splat(1), size - size % LANES
-    for head in range(out.shape[1] // size):
-        gates = floats_of(projected, row, heads.column + head * heads.stride)
-        values = floats_of(out, row, head * size)
-        for i in range(0, whole, LANES):
-            divisor = one + simd.exp(zero - simd.load(gates, i))
-            simd.store(values, i, simd.load(values, i) / divisor)
-        for i in range(whole, size):
-            values[i] /= np.float32(1) + np.exp(-gates[i])
+def _finish(layer: np.record, projected: int, attended: int) -> None:
+    """Gate one row's heads, and close the gaps that their padding leaves."""
+    gate, size = layer.gate, layer.value.size
+    for head in range(layer.cache.heads):
+        gates = projected + 4 * (gate.column + head * gate.stride)
+        source, target = attended + 4 * head * layer.cache.keys.width, attended + 4 * head * size
+        for i in range(0, size, LANES):
+            values = load_at(source + 4 * i, size - i)
+            if gate.size == size:
+                values = values * sigmoid(load_at(gates + 4 * i, size - i))
+            elif gate.size:
+                values = values * sigmoid(simd.splat(simd.floats_at(gates)[0]))
+            store_at(target + 4 * i, size - i, values)
 
 
 def _step(
@@ -78,25 +91,26 @@ def _step(
             at += 4 * PANEL * matrix.panels
     elif step == _STORE:
         for row in range(top, end):
-            _gather(projected, layer.query, cache.heads, size, row, query)
-            _gather(projected, layer.key, cache.kv_heads, size, row, key)
-            _gather(projected, layer.value, cache.kv_heads, size, row, value)
-            for head in range(cache.heads):
-                rotate(floats_of(query, row, head * size), layer.rope, batch, row)
-            for head in range(cache.kv_heads):
-                rotate(floats_of(key, row, head * size), layer.rope, batch, row)
+            _gather(layer, batch, layer.query, True, projected, row, query)
             if layer.temperature.period:
                 values = floats_of(query, row, 0)
                 scale(values, query.shape[1], growth_at(layer.temperature, batch, row), values)
-        at, (values_at, stride) = row_at(key, 0)[0], row_at(value, 0)
-        call_routine(cache.store, cache, (part, parts, layout, at, values_at, stride, shared))
+            if layer.key.size:
+                _gather(layer, batch, layer.key, True, projected, row, key)
+                _gather(layer, batch, layer.value, False, projected, row, value)
+        if layer.key.size:
+            at, (values_at, stride) = row_at(key, 0)[0], row_at(value, 0)
+            call_routine(cache.store, cache, (part, parts, layout, at, values_at, stride, shared))
+        else:  # As a store would.
+            for i in range(top * layer.shared, end * layer.shared):
+                simd.floats_at(shared)[i] = 0
     elif step == _ATTEND:
         at, (to, stride) = row_at(query, 0)[0], row_at(attended, 0)
         terms = part, parts, layout, at, to, stride, shared
         is_done = call_routine(cache.attend, cache, terms) != 0
-    elif step == _GATE and layer.gate.stride:
+    elif step == _FINISH and layer.finishes:
         for row in range(top, end):
-            _gate(projected, layer.gate, row, size, attended)
+            _finish(layer, row_at(projected, row)[0], row_at(attended, row)[0])
     else:
         out = rows_at(out_at, rows, PANEL * layer.output.panels)[0]
         is_done = fill_share(attended, layer.output, out, part, parts)
@@ -110,8 +124,7 @@ def routine() -> CFunc:
 
 def routine_of(record: np.ndarray, shape: AttentionShape) -> Routine:
     record["shared"] = shared = shared_floats(shape.heads)
-    row_floats = (
-        shared + int(record[0]["width"]) + 2 * (shape.heads + shape.kv_heads) * shape.head_size
-    )
-    steps = _GATE + 1 + bool(record[0]["gate"]["stride"])
-    return Routine(routine(), record, steps, row_floats, _STORE + 1)
+    own, columns = record[0], (shape.heads + shape.kv_heads) * shape.head_size
+    own["finishes"] = own["gate"]["size"] > 0 or own["value"]["size"] < shape.head_size
+    steps, kv_steps = _FINISH + 1 + int(own["finishes"]), (_STORE + 1) * bool(own["key"]["size"])
+    return Routine(routine(), record, steps, shared + int(own["width"]) + 2 * columns, kv_steps)

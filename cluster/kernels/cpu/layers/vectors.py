@@ -1,4 +1,4 @@
-"""Arithmetic on vectors that the recurrent mixers share.
+"""Arithmetic on vectors for runs of any length.
 
 The end of a run is a partial vector and not a scalar loop, so a value has the same bits wherever
 the work is cut.

@@ -11,10 +11,12 @@ from cluster.model.fusion.attention import Attention
 from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
 from cluster.model.fusion.trial import Kernel, Trial, on_cpu
 
+_FACTORS = {"key": "key_multiplier", "value": "v_scale"}
+
 
 @on_cpu.register
 def _attention(part: Attention, trial: Trial) -> Kernel | None:
-    layer, call = trial.runner.attention[trial.recipe.index], trial.call_of(part.module)
+    layer, call = trial.runner.attention[part.kv_owner], trial.call_of(part.module)
     record, shape = np.zeros(1, attention.ATTENTION)[0], layer.shape
     for index, linear in enumerate(part.inputs):
         record["inputs"][index] = linear_record(linear)
@@ -24,10 +26,11 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
         temperature_of(part.module),
     )
     record["size"], record["width"] = call.hidden.shape[-1], starts[-1]
-    for name, (matrix, column, stride) in part.heads.items():
+    for name, (matrix, column, stride, size) in part.heads.items():
         heads = record[name]
-        heads["column"], heads["stride"] = starts[matrix] + column, stride
-        heads["factor"] = getattr(part.module, f"{name}_multiplier", 1)
+        heads["column"], heads["stride"], heads["size"] = starts[matrix] + column, stride, size
+        heads["factor"] = getattr(part.module, _FACTORS.get(name, ""), 1)
+    record["rotates_first"] = part.rotates_first
     for name, norm in part.norms.items():
         record[name]["norm"] = norm_record(norm)
 

@@ -32,6 +32,13 @@ def fuse_range(
     """Fuse every part that can be. Returns the whole layers."""
     kernels = fuse(on_cpu, runner, layers, inputs, boundary)
     whole = {index: one for index, one in kernels.items() if isinstance(one, FusedLayer)}
+    model = runner.traced_model
+    for spec in filter(None, model.attention[slice(*layers)]):
+        # Transformers' attention is handed shared KV by its owner's, and a kernel hands on none.
+        if (owner := model.attention[spec.kv_owner]) and "forward" not in vars(spec.module):
+            vars(owner.module).pop("forward", None)
+            if whole.pop(spec.kv_owner, None):
+                runner.route[spec.kv_owner] = model.layers[spec.kv_owner]
     # In the trial a whole layer returns its input. So neighbours that were given the same have
     # one RoPE table, and nothing runs between them.
     keys = {index: (index - i, one.given) for i, (index, one) in enumerate(whole.items())}
@@ -40,7 +47,7 @@ def fuse_range(
         operations = [operation for one in same for operation in one.operations]
         run = Caller(runner, same[-1].call, operations, same)
         runner.route[start:end] = runner.skips[start:end]
-        runner.route[start] = LayerProxy(runner.traced_model.layers[start], run)
+        runner.route[start] = LayerProxy(model.layers[start], run)
     return whole
 
 
