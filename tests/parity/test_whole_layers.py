@@ -1,0 +1,98 @@
+"""The families that a CPU runs with no Python between their layers, and layers that it must not."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.fusion import NORMS, fused_parts
+from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of, steps_of
+
+GEMMA4 = {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
+# Each has something that the others lack.
+QUICK = {
+    "qwen3_5_moe_text": {},  # Gated delta layers, a gate on attention, partial M-RoPE.
+    "gemma4_text": GEMMA4,  # Two RoPE tables and pools, shared KV, capped logits.
+    "llama4_text": {},  # A complex table, layers with none, weightless norms, a temperature.
+    "ministral3": {},  # Queries that grow at far positions.
+    "nemotron_h": {},  # Layers of one part, and no RoPE.
+    "falcon_h1": {"key_multiplier": 0.7, "attention_in_multiplier": 1.3, "lm_head_multiplier": 0.5},
+    "phi3": {},  # Joined matrices.
+    "cohere": {},  # LayerNorm, parts side by side, RoPE of neighbours.
+    "olmo2": {},  # Norms only after the parts.
+    "mimo_v2_flash": {"v_head_dim": 8},  # Values narrower than keys, and sinks.
+    "hunyuan_v1_dense": {},  # Norms after RoPE.
+    "step3p7": {},  # A gate for each head.
+}
+OTHERS = """afmoe bamba deepseek_v3 deepseek_v32 exaone4 falcon_mamba gemma2 gemma3 gemma3_text glm4
+glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granite granitemoe granitemoehybrid jamba kimi_k25
+kimi_linear lfm2 lfm2_moe llama mamba mamba2 minicpm5_moe minimax_m2 mistral mistral3 mixtral olmo3
+olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3"""
+SLOW = [
+    ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0, "attention_k_eq_v": True}),
+    *((family, {}) for family in OTHERS.split()),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*QUICK.items(), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
+)
+def test_a_family_runs_whole(tmp_path, family, options):
+    model = tiny.save_model(tmp_path, family, **options)
+    layers = tiny.oracle(model).config.get_text_config().num_hidden_layers
+    chain = Chain(model, (0, layers), threads=2)
+    assert steps_of(*chain.stages) == {"FusedStep"}
+    assert_as_transformers(model, PROMPTS, results := chain.greedy(PROMPTS, 4))
+    [(_, alone)] = chain.greedy(PROMPTS[2:3], 4, budget=64)
+    assert np.array_equal(alone, results[2][1])
+
+
+def logits_with(model, change, layers=4):
+    """Those of a fused stage and of one that is not, after `change` to the layers of each."""
+    stages = [stage_of(model, [(0, layers)], warm=False, fuse=fuse) for fuse in (True, False)]
+    for stage in stages:
+        change(stage._traced_model.layers)
+        stage.warm_up()
+    chains = (Chain(model, (0, layers), built={(0, layers): stage}) for stage in stages)
+    return stages[0], [chain.greedy(PROMPTS[1:2], 2)[0][1] for chain in chains]
+
+
+@pytest.mark.parametrize(
+    ("between", "is_whole"),
+    [
+        (lambda x, y: 0.5 * y + x * 2, True),
+        (lambda x, y: y.add_(x).view(-1).mul_(0.5).view(x.shape), True),
+        (lambda x, y: x + y + x, True),
+        (lambda x, y: x - y, False),
+        (lambda x, y: torch.add(x, y, alpha=2), False),
+        (lambda x, y: x + y + 1, False),
+        (lambda x, y: x + y * y, False),
+        (lambda x, y: x + y * torch.arange(48), False),
+        (lambda x, y: x + y.double().float(), False),
+        (lambda x, y: x + y.clamp(max=1e6), False),
+        (lambda x, y: x + y * (2 if y.max() > 1e6 else 1), False),
+    ],
+)
+def test_a_layer_is_whole_only_if_it_adds_and_scales(tiny_model, between, is_whole):
+    def change(layers):
+        def forward(hidden, **options):
+            own = layers[1]
+            attended = own.self_attn(own.input_layernorm(hidden), **options)[0]
+            hidden = between(hidden, attended)
+            return hidden + own.mlp(own.post_attention_layernorm(hidden))
+
+        layers[1].forward = forward
+
+    stage, logits = logits_with(tiny_model, change)
+    assert fused_parts(stage, 1) == {"self_attn", "mlp", *NORMS, *["layer"] * is_whole}
+    np.testing.assert_allclose(*logits, atol=1e-4)
+
+
+def test_an_owner_of_kv_stays_unfused_for_a_reader_that_is(tmp_path):
+    def change(layers):
+        layers[4].self_attn.q_proj.register_forward_hook(lambda module, args, out: out.tanh())
+
+    stage, logits = logits_with(tiny.save_model(tmp_path, "gemma4_text", **GEMMA4), change, 5)
+    assert stage.compiler.fused == {0, 1, 3}
+    np.testing.assert_allclose(*logits, atol=1e-4)
