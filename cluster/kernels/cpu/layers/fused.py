@@ -1,5 +1,6 @@
 """Layers as a program of parts, norms and sums, run in one call with no Python in between."""
 
+import threading
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -104,6 +105,20 @@ class Batch(NamedTuple):
     tables: Sequence[np.ndarray]  # At least one. Each is [cos and sin, rows, angles].
 
 
+class _Scratch(threading.local):
+    """Kept from one step to the next, since new pages are slow and a prompt's experts need many."""
+
+    _memory = aligned_floats(0)
+
+    def floats(self, count: int) -> np.ndarray:
+        if count > len(self._memory):
+            self._memory = aligned_floats(count + count // 2)
+        return self._memory
+
+
+_scratch = _Scratch()
+
+
 class Program:
     """A part cannot read another's output directly, since that is padded to whole panels."""
 
@@ -154,7 +169,7 @@ class Program:
         tables = ((one.ctypes.data, one.nbytes // 2, one.shape[2]) for one in batch.tables)
         batches = np.array([[*shared, cos, cos + half, angles] for cos, half, angles in tables])
         counters = team.counter_bytes(threads) // 4
-        scratch = aligned_floats(counters + self._fixed_floats + rows * self._row_floats)
+        scratch = _scratch.floats(counters + self._fixed_floats + rows * self._row_floats)
         scratch[:counters] = 0
         steps = self._steps_for_kv if only_kv else len(self._steps)
         addresses = hidden.ctypes.data, batches.ctypes.data, scratch.ctypes.data

@@ -11,7 +11,7 @@ from numba.types import CPointer
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import MATRIX, call_routine, compile_routine, matrix_at
-from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at, rows_at
+from cluster.kernels.cpu.base.simd import LANES, floats_of, load, row_at, rows_at, splat
 from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels, padded
 from cluster.kernels.cpu.layers import mlp
@@ -35,7 +35,7 @@ _NORM, _ROUTE, _CHOOSE, _GATE, _DOWN, _COMBINE, _WIDEN = range(7)
 def _route(x: np.ndarray, router: np.record, logits: np.ndarray, part: int, parts: int) -> bool:
     """A router has few panels, so threads that are left over divide the rows too."""
     across = min(router.panels, parts)
-    if part // across == parts // across:
+    if not across or part // across == parts // across:
         return True
     top, end = team.share(len(x), part // across, parts // across)
     first, last = team.share(router.panels, part % across, across)
@@ -43,9 +43,20 @@ def _route(x: np.ndarray, router: np.record, logits: np.ndarray, part: int, part
 
 
 @helper()
-def _add(total: CPointer, term: CPointer, weight: np.float32, first: int, last: int) -> None:
-    for i in range(PANEL * first, PANEL * last, LANES):
-        simd.store(total, i, simd.load(total, i) + simd.splat(weight) * simd.load(term, i))
+def _combine(
+    total: CPointer, kept: np.float32, terms: np.ndarray, places: np.ndarray, weights: np.ndarray,
+    first: int, last: int,
+) -> None:  # fmt: skip
+    """total = kept * total + the weighted rows of `terms`, in these panels."""
+    for i in range(PANEL * first, PANEL * last, PANEL):
+        low = high = splat(0)
+        if kept:
+            low, high = load(total, i) * splat(kept), load(total, i + LANES) * splat(kept)
+        for pair in range(len(places)):
+            term, weight = floats_of(terms, places[pair], i), splat(weights[pair])
+            low, high = low + weight * load(term, 0), high + weight * load(term, LANES)
+        simd.store(total, i, low)
+        simd.store(total, i + LANES, high)
 
 
 def _step(
@@ -58,10 +69,9 @@ def _step(
     x, out = rows_at(x_at, rows, moe.size)[0], rows_at(out_at, rows, width)[0]
     logits, at = rows_at(at, rows, PANEL * moe.router.panels)
     shared_weight, at = rows_at(at, rows, PANEL * moe.shared_weight.panels)
-    inner, at = rows_at(at, rows, PANEL * panels * has_own_inputs)  # Later their sum, if narrow.
-    outer, at = rows_at(
-        at, rows, width * has_own_inputs
-    )  # The router's input, or `widen`'s output.
+    # The experts' input and the router's. With narrow experts, later `widen`'s input and output.
+    inner, at = rows_at(at, rows, PANEL * panels * has_own_inputs)
+    outer, at = rows_at(at, rows, width * has_own_inputs)
     terms, for_shared = rows_at(at, rows * chosen, PANEL * panels)
     for_experts = for_shared + 4 * rows * -(-shared.width // PANEL) * PANEL
     choices, places, weights, _ = mlp.routes_at(for_experts, rows * chosen)
@@ -72,12 +82,10 @@ def _step(
             normalise_one(floats_of(x, row, 0), moe.experts_norm, floats_of(inner, row, 0))
     elif step == _ROUTE:
         is_done &= _route(outer if has_norms else x, moe.router, logits, part, parts)
+        is_done &= _route(x, moe.shared_weight, shared_weight, parts - 1 - part, parts)
         is_done &= fill_share(x, moe.narrow, inner, part, parts)
     elif step == _CHOOSE:
-        weight, spare = moe.shared_weight, np.empty(2 * experts.count, np.float32)
-        is_done &= fill_panels(
-            x[top:end], weight, shared_weight[top:end], np.int64(0), weight.panels
-        )
+        spare = np.empty(2 * experts.count, np.float32)
         for row in range(top, end):
             scores, own = floats_of(logits, row, 0), slice(row * chosen, (row + 1) * chosen)
             choose(moe.routing, experts.count, scores, spare, choices[own], weights[own])
@@ -85,6 +93,8 @@ def _step(
         inputs = row_at(inner, 0)[0] if has_own_inputs else x_at
         numbers = part, parts, step - _GATE, batch, inputs, row_at(terms, 0)[0], for_experts
         is_done &= call_routine(experts.routine, experts, numbers) != 0
+        for pair in range(top * chosen, end * chosen * (step == _DOWN and experts.weighs_inputs)):
+            weights[pair] = 1  # They have been applied.
     elif step == _COMBINE:
         begin, stop = team.share(rows * panels, part, parts)
         for row in range(begin // panels, -(-stop // panels)):
@@ -93,18 +103,15 @@ def _step(
             kept = np.float32(shared.count and not is_narrow)
             if moe.shared_weight.panels:
                 kept = np.float32(1 / (1 + np.exp(-shared_weight[row, 0])))
-            for i in range(PANEL * first, PANEL * last, LANES):
-                simd.store(
-                    total, i, simd.load(total, i) * simd.splat(kept) if kept else simd.splat(0)
-                )
-            for pair in range(row * chosen, (row + 1) * chosen):
-                factor = np.float32(1) if experts.weighs_inputs else weights[pair]
-                _add(total, floats_of(terms, places[pair], 0), factor, first, last)
+            own = slice(row * chosen, (row + 1) * chosen)
+            _combine(total, kept, terms, places[own], weights[own], first, last)
     else:
-        is_done &= fill_share(inner, moe.widen, outer, part, parts)
         first, last = team.share(moe.widen.panels, part, parts)
+        is_done &= fill_panels(inner, moe.widen, outer, first, last)
         for row in range(rows):
-            _add(floats_of(out, row, 0), floats_of(outer, row, 0), np.float32(1), first, last)
+            total, term = floats_of(out, row, 0), floats_of(outer, row, 0)
+            for i in range(PANEL * first, PANEL * last, LANES):
+                simd.store(total, i, load(total, i) + load(term, i))
     if shared.count and step in (_ROUTE, _CHOOSE):
         numbers = part, parts, step - _ROUTE, batch, x_at, out_at, for_shared
         is_done &= call_routine(shared.routine, shared, numbers) != 0
