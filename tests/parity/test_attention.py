@@ -16,6 +16,7 @@ from cluster.kernels.cpu.attention import indexer
 from cluster.kernels.cpu.attention.online_attention import SPAN
 from cluster.kernels.cpu.attention.paged import PagedCache, layout_words
 from cluster.kernels.cpu.base import jit, simd, team
+from cluster.kernels.cpu.dense.float_tile import HAS_PAIRS
 from cluster.kernels.pages import Pages, Selection
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
 from tests.support import caches
@@ -159,6 +160,28 @@ def test_spans_are_merged_to_the_same_bits_by_any_threads(seed):
     torch.testing.assert_close(outputs[0], expected, atol=2e-5, rtol=1e-5)
     selected = Selection(torch.arange(length)[None], torch.tensor([length]))
     assert window or torch.equal(cache.attend_selected(query[-1:], selected), outputs[0][-1:])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_products_in_bfloat16_are_near_and_the_same_in_any_chunks(seed):
+    torch.manual_seed(seed)
+    shape, dtype, outputs = caches.random_shape(random.Random(seed)), DTYPES[seed % 2], []
+    tensors = [torch.randn(299, n, shape.head_size) for n in (shape.heads, *[shape.kv_heads] * 2)]
+    for step, threads in (299, 1), (7, 2):
+        cache, pieces = PagedCache(shape, 10, dtype, None, jit.use_threads(threads), True), []
+        for pages in cache.pages:
+            pages.rows.fill_(torch.nan)
+        for start in range(0, 299, step):
+            own = [tensor[start : start + step] for tensor in tensors]
+            layout = BatchLayout.of([Chunk([0] * len(own[0]), start, [*range(9, -1, -1)], None)])
+            pieces.append(cache.attend(*own, layout))
+        outputs.append(torch.cat(pieces))
+    assert torch.equal(*outputs)
+    right = caches.expected_of(
+        shape, None, tensors[0], *(caches.as_stored(t, dtype) for t in tensors[1:])
+    )
+    error = (outputs[0] - right).norm() / right.norm()
+    assert 1e-4 < error < 2**-7 if HAS_PAIRS else error < 1e-5
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

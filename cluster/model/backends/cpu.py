@@ -55,6 +55,7 @@ class CpuBackend:
         self.arena, self.domains = Arena(), Domains(self.threads)
         self._passes = _PASSES if activations == "int8" else None
         self._float_passes = _PASSES if activations == "bfloat16" else None
+        self._attends_in_bfloat16 = activations == "bfloat16"
         self.index_scores = partial(indexer.index_scores, threads=self.threads)
 
     def expect(self, shapes: Iterable[AttentionShape]) -> None:
@@ -93,7 +94,7 @@ class CpuBackend:
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
     ) -> KVCache:
         dtype = cache_dtype(self, CacheSpec.of(shape))
-        return PagedCache(shape, blocks, dtype, sinks, self.threads)
+        return PagedCache(shape, blocks, dtype, sinks, self.threads, self._attends_in_bfloat16)
 
     def bytes_per_token(self, spec: CacheSpec) -> int:
         return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize)
@@ -114,11 +115,12 @@ class CpuBackend:
         """Trials run under it, and round no input or KV, since that magnifies every difference."""
         jit.use_threads(self.threads)
         self.domains.pin()
-        _PASSES[0], kv_dtype, self.kv_dtype = rounded.EXACT_PASSES, self.kv_dtype, "auto"
+        before = self.kv_dtype, self._attends_in_bfloat16
+        _PASSES[0], self.kv_dtype, self._attends_in_bfloat16 = rounded.EXACT_PASSES, "auto", False
         try:
             yield
         finally:
-            _PASSES[0], self.kv_dtype = 1, kv_dtype
+            _PASSES[0], self.kv_dtype, self._attends_in_bfloat16 = 1, *before
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)

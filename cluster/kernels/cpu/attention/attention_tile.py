@@ -4,11 +4,13 @@ from functools import partial
 
 import numpy as np
 from llvmlite import ir
-from llvmlite.ir import Value
+from llvmlite.ir import IRBuilder, Value
+from numba import types
 from numba.core import cgutils
 from numba.core.ccallback import CFunc
 
-from cluster.kernels.cpu.attention import rows
+from cluster.kernels.cpu.attention import pairs, rows
+from cluster.kernels.cpu.attention.pairs import PAIRED
 from cluster.kernels.cpu.attention.rows import PAGES
 from cluster.kernels.cpu.attention.softmax import STATE
 from cluster.kernels.cpu.base import simd, team, tile
@@ -34,33 +36,51 @@ class _QueryTile(Tile):
         return tile.pointer(self.builder, line, ir.FloatType(), 4 * row)
 
 
-def _prefetch(at: Tile, itemsize: int, ahead: Value, step: Value, line: Value) -> None:
+class _PairedQueryTile(_QueryTile, pairs.PairTile):
+    pass
+
+
+def _prefetch(at: Tile, line_bytes: int, ahead: Value, step: Value, line: Value) -> None:
     """Several tiles share the prefetching of a panel, and a tall one is seldom alone."""
-    for offset in range(0, itemsize * PANEL // (1 + (at.rows == ROWS)), CACHE_LINE):
+    for offset in range(0, line_bytes // (1 + (at.rows == ROWS)), CACHE_LINE):
         tile.prefetch(at.builder, at.stepped(ahead, step, line), offset)
 
 
-def _emit_scores(_: int, at: Tile, ahead: Value, step: Value) -> None:
+def _emit_scores(kind: int, at: Tile, ahead: Value, step: Value) -> None:
+    is_paired, itemsize = divmod(kind, PAIRED)
+    at = (_PairedQueryTile if is_paired else _QueryTile)(at.builder, at.rows, 1, at.at)
+    prefetch = partial(_prefetch, at, itemsize * PANEL << is_paired, ahead, step)
     at.clear()
-    at.add_lines(INT64(0), at.at.depth, at.floats(FLOAT32), partial(_prefetch, at, 4, ahead, step))
+    at.add_lines(INT64(0), at.at.depth, at.floats(FLOAT32), prefetch)
     at.store()
 
 
 def _emit_mix(
-    itemsize: int, at: Tile, table: Value, scales: Value, states: Value, lead: Value, step: Value
+    kind: int, at: Tile, table: Value, scales: Value, states: Value, lead: Value, step: Value
 ) -> None:
-    builder, depth = at.builder, at.at.depth
+    """A line is a key, or a pair of them. A last key that has no partner is taken twice."""
+    (is_paired, itemsize), builder, keys = divmod(kind, PAIRED), at.builder, at.at.depth
+    at, per = pairs.PairTile(builder, at.rows, 1, at.at) if is_paired else at, 1 + is_paired
+    depth, step = (
+        builder.udiv(builder.add(keys, INT64(is_paired)), INT64(per)),
+        builder.mul(step, INT64(per)),
+    )
 
-    def load(key: Value, _: int) -> list[Value]:
-        row = rows.emit_entry(builder, table, key)
-        return rows.emit_line(builder, itemsize, at.line_at(row, 0), scales, row)
+    def load(line: Value, _: int) -> list[Value]:
+        if not is_paired:
+            row = rows.emit_entry(builder, table, line)
+            return rows.emit_line(builder, itemsize, at.line_at(row, 0), scales, row)
+        second = at.minimum(at.stepped(INT64(1), line, 2), builder.sub(keys, INT64(1)))
+        both = (rows.emit_entry(builder, table, key) for key in (builder.add(line, line), second))
+        lines = [pairs.emit_load(builder, itemsize, at.line_at(row, 0)) for row in both]
+        return pairs.emit_zipped(builder, lines)
 
     at.clear()
-    with cgutils.for_range_slice(builder, INT64(0), depth, INT64(PANEL)) as (first, _):
-        upcoming = rows.emit_entry(builder, table, builder.add(first, INT64(UPCOMING)))
+    with cgutils.for_range_slice(builder, INT64(0), depth, INT64(PANEL // per)) as (first, _):
+        upcoming = rows.emit_entry(builder, table, at.stepped(INT64(UPCOMING), first, per))
         ahead = at.stepped(at.stepped(lead, at.at.line_step, upcoming), step, builder.neg(first))
-        last = at.minimum(builder.add(first, INT64(PANEL)), depth)
-        at.add_lines(first, last, load, partial(_prefetch, at, itemsize, ahead, step))
+        last = at.minimum(builder.add(first, INT64(PANEL // per)), depth)
+        at.add_lines(first, last, load, partial(_prefetch, at, itemsize * PANEL * per, ahead, step))
     for cell, total in at.sums.items():
         state = at.stepped(states, at.at.out_step, cell[0])
         factor = builder.load(tile.pointer(builder, state, FLOATS), align=4)
@@ -68,7 +88,15 @@ def _emit_mix(
         builder.store(simd.emit_multiply_add(builder, *terms), at.target(*cell), align=4)
 
 
-_score_tile = tile.tiles(_emit_scores, _SHAPES, _QueryTile)
+def _emit_deal(builder: IRBuilder, address: Value, vector: Value) -> None:
+    """Given a loop, LLVM would choose a scatter, which is several times slower."""
+    for lane in range(LANES):
+        target = tile.pointer(builder, address, ir.FloatType(), 4 * ROWS * lane)
+        builder.store(builder.extract_element(vector, INT64(lane)), target)
+
+
+_deal = simd.operation(types.void(types.int64, simd.VectorType()), _emit_deal)
+_score_tile = tile.tiles(_emit_scores, _SHAPES)
 _mix_tile = tile.tiles(_emit_mix, _SHAPES)
 
 
@@ -78,49 +106,68 @@ def sums_pitch(width: int) -> int:
 
 
 @helper()
+def tile_bytes(keys: np.record) -> int:
+    """Of one tile's queries."""
+    return 4 * ROWS * (keys.lines + -keys.lines % LANES)
+
+
+@helper()
 def set_queries(
-    queries: int, rows: int, first: int, group: int, source: int, stride: int, size: int,
-    scale: float,
+    queries: int, rows: int, first: int, group: int, source: int, stride: int,
+    keys: np.record, scale: float,
 ) -> None:  # fmt: skip
-    """Deal `rows` from the `first` evenly among tiles, each of which has `size * ROWS` floats.
+    """Deal `rows` from the `first` evenly among tiles.
 
     `source` has `group` rows side by side for each token, and tokens `stride` bytes apart.
     """
-    tiles = -(-rows // ROWS)
+    tiles, size, factor = -(-rows // ROWS), keys.width, simd.splat(scale)
     for index in range(tiles):
         top, end = team.share(rows, index, tiles)
         for row in range(top, end):
             token, member = divmod(first + row, group)
             values = floats_at(source + token * stride + 4 * member * size)
-            target = floats_at(queries + 4 * (index * size * ROWS + row - top))
-            for i in range(size):
-                target[i * ROWS] = values[i] * np.float32(scale)
-
-
-@helper()
-def score(
-    queries: int, height: int, panel: int, size: int, out: int, ahead: int, step: int
-) -> None:
-    """The rows of `out` are `PITCH` apart. Line `i` prefetches `ahead + i * step`."""
-    _score_tile(0, height, 1, (queries, 0, panel, 4 * PANEL, size, 1, out, PITCH), (ahead, step))
+            target = queries + index * tile_bytes(keys) + 4 * (row - top)
+            for i in range(0, size, LANES if keys.lines == size else PANEL):
+                words = simd.load_first(values, i, size - i) * factor
+                if keys.lines < size:
+                    second = simd.load_first(values, i + LANES, size - i - LANES) * factor
+                    words = pairs.packed(words, second)
+                _deal(target, words)
+                target += 4 * ROWS * LANES
 
 
 @compiled_once
-def transposer(itemsize: int) -> CFunc:
+def scorer(kind: int) -> CFunc:
+    def score(
+        pages: np.record, queries: int, height: int, panel: int, out: int, ahead: int, step: int,
+        _: int,
+    ) -> int:  # fmt: skip
+        """The rows of `out` are `PITCH` apart. Line `i` prefetches `ahead + i * step`."""
+        operands = queries, 0, panel, 4 * PANEL, pages.lines, 1, out, PITCH
+        _score_tile(kind, height, 1, operands, (ahead, step))
+        return 1
+
+    return compile_routine(score, f"score{kind}", PAGES)
+
+
+@compiled_once
+def transposer(kind: int) -> CFunc:
     def transpose(
         pages: np.record, table: int, panel: int, ahead: int, _a: int, _b: int, _c: int, _d: int
     ) -> int:
         """Widen a table's first `PANEL` rows as a panel's columns, and prefetch as many."""
         for half in range(0, PANEL, LANES):
             stored = pages.rows, pages.scales, pages.row_bytes, ahead + half * pages.row_bytes
-            rows.transpose(itemsize, stored, table + 8 * half, panel + 4 * half)
+            rows.transpose(kind, stored, table + 8 * half, panel + 4 * half)
         return 1
 
-    return compile_routine(transpose, f"transpose{itemsize}", PAGES)
+    return compile_routine(transpose, f"transpose{kind}", PAGES)
 
 
 @compiled_once
-def mixer(itemsize: int) -> CFunc:
+def mixer(kind: int) -> CFunc:
+    is_paired, itemsize = divmod(kind, PAIRED)
+
     def mix(
         pages: np.record, height: int, weights: int, table: int, keys: int, sums: int, ahead: int,
         step: int,
@@ -130,12 +177,16 @@ def mixer(itemsize: int) -> CFunc:
         A row of `sums` is a state and then whole panels. Prefetching begins `ahead` bytes past
         the `UPCOMING` rows, and moves on by `step` for each key.
         """
+        for row in range(height * is_paired):
+            own = floats_at(weights + row * PITCH)
+            for i in range(0, keys, PANEL):
+                simd.store(own, i // 2, pairs.packed(simd.load(own, i), simd.load(own, i + LANES)))
         pitch, lead = sums_pitch(pages.used), pages.rows + ahead
         for column in range(0, pages.used, PANEL):
             lines, out = pages.rows + itemsize * column, sums + STATE + 4 * column
             operands = weights, PITCH, lines, pages.row_bytes, keys, 1, out, pitch
-            _mix_tile(itemsize, height, 1, operands, (table, pages.scales, sums, lead, step))
+            _mix_tile(kind, height, 1, operands, (table, pages.scales, sums, lead, step))
             lead += PANEL * step
         return 1
 
-    return compile_routine(mix, f"mix{itemsize}", PAGES)
+    return compile_routine(mix, f"mix{kind}", PAGES)

@@ -9,7 +9,7 @@ from numba import types
 from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.attention import online_attention, turns
-from cluster.kernels.cpu.attention.attention_tile import PITCH, ROWS, score, set_queries
+from cluster.kernels.cpu.attention.attention_tile import PITCH, ROWS, set_queries, tile_bytes
 from cluster.kernels.cpu.attention.online_attention import (
     CACHE,
     CHUNKS,
@@ -66,7 +66,8 @@ def _score_span(
         for tile in range(tiles):
             top, end = team.share(heads, tile, tiles)
             ahead = keys.rows + upcoming * keys.row_bytes + tile * size * step
-            score(queries + 4 * tile * size * ROWS, end - top, panel, size, products, ahead, step)
+            terms = queries + tile * tile_bytes(keys), end - top, panel, products, ahead, step, 0
+            call_routine(keys.score, keys, terms)
             for head in range(top, end):
                 own, weight = floats_at(products + (head - top) * PITCH), simd.splat(weights[head])
                 even = even + simd.maximum(simd.load(own, 0), zero) * weight
@@ -122,8 +123,9 @@ def _pick(
     """`shared` has `scratch_floats` for each token, as the cache's `store` leaves them."""
     words, cache, size = integers_at(layout), index.cache, index.cache.keys.width
     starts, positions = integers_at(words[STARTS]), integers_at(words[POSITIONS])
-    floats = SPAN + ROWS * PITCH // 4 + 2 * PANEL + panel_floats(size) + (cache.heads + ROWS) * size
-    memory = np.zeros(4 * floats + CACHE_LINE, np.uint8)
+    floats = SPAN + ROWS * PITCH // 4 + 2 * PANEL + panel_floats(size)
+    for_queries = -(-cache.heads // ROWS) * tile_bytes(cache.keys)
+    memory = np.zeros(CACHE_LINE + 4 * floats + for_queries, np.uint8)
     found = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
     table = found + 4 * SPAN + ROWS * PITCH
     queries = table + 8 * PANEL + 4 * panel_floats(size)
@@ -142,7 +144,7 @@ def _pick(
             count, turn = min(SPAN, keys - first), shared_row(cache, shared, token)
             if count > 0 and keys > index.budget:  # Otherwise every key is picked.
                 set_queries(
-                    queries, cache.heads, 0, cache.heads, query + token * stride, 0, size, 1
+                    queries, cache.heads, 0, cache.heads, query + token * stride, 0, cache.keys, 1
                 )
                 own_weights = floats_at(weights + token * stride)
                 _score_span(index, entries, first, count, own_weights, scratch)

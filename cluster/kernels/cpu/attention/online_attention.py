@@ -15,9 +15,9 @@ from cluster.kernels.cpu.attention.attention_tile import (
     PITCH,
     ROWS,
     UPCOMING,
-    score,
     set_queries,
     sums_pitch,
+    tile_bytes,
 )
 from cluster.kernels.cpu.attention.rows import PAGES, panel_floats, store_row
 from cluster.kernels.cpu.attention.softmax import LOG2_E, LOWEST
@@ -81,9 +81,9 @@ def _attend_segment(cache: np.record, rows: int, start: int, reach: int, scratch
     """Prefetches `reach` bytes of keys for each panel, and as many of values."""
     queries, sums, scores, panels, table, bounds = scratch
     keys, values, seen, tiles = cache.keys, cache.values, integers_at(bounds), -(-rows // ROWS)
-    size, pitch, columns = keys.width, sums_pitch(values.used), -(-values.used // PANEL)
-    key_step, value_step = -(-reach // (tiles * size)), -(-reach // (tiles * columns * PANEL))
-    widened, panel_step = 0, 4 * panel_floats(size) * (tiles > 1)
+    lines, pitch, columns = keys.lines, sums_pitch(values.used), -(-values.used // PANEL)
+    key_step, value_step = -(-reach // (tiles * lines)), -(-reach // (tiles * columns * PANEL))
+    widened, panel_step = 0, 4 * panel_floats(lines) * (tiles > 1)
     for index in range(tiles):
         top, end = team.share(rows, index, tiles)
         # Rows outside these may be another request's stale values, and 0 * NaN is not 0.
@@ -91,23 +91,20 @@ def _attend_segment(cache: np.record, rows: int, start: int, reach: int, scratch
         filled = min(seen[2 * end - 1], start + cache.segment) - first
         if filled <= 0:
             continue
-        count, skipped, entries = (
-            -(-filled // PANEL),
-            (first - start) // PANEL,
-            table + 8 * (first - start),
-        )
+        count, skipped = -(-filled // PANEL), (first - start) // PANEL
+        entries, own = table + 8 * (first - start), queries + index * tile_bytes(keys)
         for i in range(count):
             panel, entry = panels + (skipped + i) * panel_step, entries + 8 * PANEL * i
             # A lone tile waits on memory, and prefetches may be dropped, so it asks twice.
-            near = keys.rows + integers_at(entry)[PANEL] * keys.row_bytes
+            near = keys.rows + integers_at(entry)[PANEL] * keys.row_bytes if reach else panel
+            far = keys.rows + integers_at(entry)[UPCOMING] * keys.row_bytes
             if skipped + i >= widened:
-                call_routine(
-                    keys.transpose, keys, (entry, panel, near if reach else panel, 0, 0, 0, 0)
-                )
+                call_routine(keys.transpose, keys, (entry, panel, near, 0, 0, 0, 0))
                 widened = skipped + i + 1
-            ahead = keys.rows + integers_at(entry)[UPCOMING] * keys.row_bytes if tiles > 1 else near
-            own, lead = queries + 4 * index * size * ROWS, index * size * key_step
-            score(own, end - top, panel, size, scores + 4 * PANEL * i, ahead + lead, key_step)
+            ahead, out = far + index * lines * key_step if tiles > 1 else near, 4 * PANEL * i
+            call_routine(
+                keys.score, keys, (own, end - top, panel, scores + out, ahead, key_step, 0)
+            )
         for row in range(top, end):
             state, weights = floats_at(sums + row * pitch), floats_at(scores + (row - top) * PITCH)
             low, high = seen[2 * row] - first, seen[2 * row + 1] - first
@@ -176,7 +173,8 @@ def _attend(
     heads, group, pitch = cache.kv_heads, cache.heads // cache.kv_heads, sums_pitch(width)
     most = ROWS * min(_GROUP_TILES, -(-starts[words[CHUNKS]] * group // ROWS))
     fixed = ROWS * PITCH + 4 * panel_floats(size) * (cache.segment // PANEL) + 16 * MOST_KEYS
-    memory = np.empty(CACHE_LINE + fixed + most * (pitch + 16 + 4 * size), np.uint8)
+    for_rows = most * (pitch + 16) + most // ROWS * tile_bytes(cache.keys)
+    memory = np.empty(CACHE_LINE + fixed + for_rows, np.uint8)
     scores = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
     sums, bounds = scores + fixed, scores + fixed + most * pitch
     queries, seen = bounds + 16 * most, integers_at(bounds)
@@ -193,7 +191,7 @@ def _attend(
             span, (head, index) = first_span + span, divmod(number, groups)
             top, end = team.share(count, groups - 1 - index, groups)  # The longest comes first.
             top, rows, source = begin + top, end - top, query + 4 * head * group * size
-            set_queries(queries, rows, top, group, source, stride, size, cache.scale)
+            set_queries(queries, rows, top, group, source, stride, cache.keys, cache.scale)
             for row in range(rows):
                 position = positions[(top + row) // group]
                 seen[2 * row], seen[2 * row + 1] = _first_seen(position, cache, words), position + 1

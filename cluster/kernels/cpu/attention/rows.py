@@ -14,14 +14,15 @@ from numba.core import cgutils
 from numba.core.typing import Context
 from numba.extending import intrinsic
 
+from cluster.kernels.cpu.attention import pairs
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS, floats_at
 from cluster.kernels.cpu.base.tile import CACHE_LINE, INT64, PANEL, pointer, prefetch
 
-# Pages, as passed to a kernel. The first four are addresses, and only int8 rows have `scales`.
-# As a value, a row has only its first `used` columns.
-_FIELDS = "transpose mix rows scales width used row_bytes"
+# Pages, as passed to a kernel. The first five are addresses, and only int8 rows have `scales`.
+# As a key, a row is transposed to `lines` words. As a value, it has only its first `used` columns.
+_FIELDS = "transpose score mix rows scales width lines used row_bytes"
 PAGES = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 _LEAST_PEAK = int(np.float32(1e-30).view(np.uint32))
 
@@ -94,8 +95,8 @@ def _emit_transposed(builder: IRBuilder, rows: list[Value]) -> list[Value]:
         fours = [[shuffled(v[i], v[i + 2], z) for i in range(2) for z in zips] for v in fours]
     across = [list(vectors) for vectors in zip(*fours, strict=True)]
     for _ in range(len(fours).bit_length() - 1):
-        pairs = range(0, len(fours), 2)
-        across = [[shuffled(v[i], v[i + 1], z) for z in unzips for i in pairs] for v in across]
+        evens = range(0, len(fours), 2)
+        across = [[shuffled(v[i], v[i + 1], z) for z in unzips for i in evens] for v in across]
     return [across[column % 4][column // 4] for column in range(LANES)]
 
 
@@ -109,36 +110,39 @@ def _emit_unpacked(builder: IRBuilder, itemsize: int, words: Value, scales: Valu
 
 
 def _emit_transpose(
-    itemsize: int, builder: IRBuilder, _: Value, pages: Value, table: Value, to: Value
+    kind: int, builder: IRBuilder, _: Value, pages: Value, table: Value, to: Value
 ) -> None:
+    is_paired, itemsize = divmod(kind, pairs.PAIRED)
+    word = 2 * itemsize if is_paired else 4  # The stored bytes that are moved as one.
+    line = word if is_paired else itemsize  # And those that make one line.
     start, all_scales, row_bytes, ahead = cgutils.unpack_tuple(builder, pages)
     numbers = [emit_entry(builder, table, INT64(i)) for i in range(LANES)]
     rows, scales = [builder.add(start, builder.mul(n, row_bytes)) for n in numbers], FLOATS(0.0)
     for lane, number in enumerate(numbers if itemsize == 1 else ()):
         scale = _emit_scale(builder, all_scales, number)
         scales = builder.insert_element(scales, scale, INT64(lane))
-    with cgutils.for_range_slice(builder, INT64(0), row_bytes, INT64(4 * LANES)) as (offset, _i):
+    with cgutils.for_range_slice(builder, INT64(0), row_bytes, INT64(word * LANES)) as (offset, _i):
         upcoming = builder.add(ahead, builder.mul(offset, INT64(LANES)))
-        for line in range(0, 4 * LANES * LANES, CACHE_LINE):
-            prefetch(builder, upcoming, line)
-        places = (pointer(builder, builder.add(row, offset), WORDS) for row in rows)
-        columns = _emit_transposed(builder, [builder.load(p, align=itemsize) for p in places])
-        lines = (v for words in columns for v in _emit_unpacked(builder, itemsize, words, scales))
-        target = builder.add(to, builder.mul(offset, INT64(4 * PANEL // itemsize)))
-        for index, line in enumerate(lines):
-            builder.store(line, pointer(builder, target, FLOATS, 4 * PANEL * index), align=4)
+        for lead in range(0, word * LANES * LANES, CACHE_LINE):
+            prefetch(builder, upcoming, lead)
+        words = [pairs.emit_load(builder, word // 2, builder.add(row, offset)) for row in rows]
+        columns, size = _emit_transposed(builder, words), 4 if is_paired else itemsize
+        lines = (v for column in columns for v in _emit_unpacked(builder, size, column, scales))
+        target = builder.add(to, builder.mul(offset, INT64(4 * PANEL // line)))
+        for index, vector in enumerate(lines):
+            builder.store(vector, pointer(builder, target, FLOATS, 4 * PANEL * index), align=4)
 
 
 @intrinsic(prefer_literal=True)
 def transpose(
-    context: Context, itemsize: types.Literal, pages: types.Type, table: types.Type, to: types.Type
+    context: Context, kind: types.Literal, pages: types.Type, table: types.Type, to: types.Type
 ) -> simd.Typed:
     """Write `LANES` rows as half of each line of a panel.
 
     `pages` is the rows' address, their scales', a row's bytes and where to prefetch.
     """
-    signature = types.void(itemsize, types.UniTuple(types.int64, 4), types.int64, types.int64)
-    return simd.emitted(signature, partial(_emit_transpose, itemsize.literal_value))
+    signature = types.void(kind, types.UniTuple(types.int64, 4), types.int64, types.int64)
+    return simd.emitted(signature, partial(_emit_transpose, kind.literal_value))
 
 
 @helper()

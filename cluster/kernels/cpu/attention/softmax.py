@@ -50,7 +50,7 @@ def begin(state: CPointer, floats: int) -> None:
 def find_peak(
     state: CPointer, scores: CPointer, count: int, low: int, high: int, cap: float
 ) -> None:
-    """Cap `count` scores, mask those outside `[low:high]`, and update the peak and the factor."""
+    """Cap `count` scores, mask those outside `[low:high]`, and update the peak."""
     if cap:
         one, limit = simd.splat(1), simd.splat(cap)
         for i in range(0, count, LANES):
@@ -66,19 +66,20 @@ def find_peak(
         odd = simd.maximum(odd, simd.load(scores, i + LANES))
     peak = simd.splat(simd.lane_maximum(simd.maximum(even, odd)))
     simd.store(state, _PEAK, peak)
-    simd.store(state, 0, _exp2(before - peak))
+    simd.store(state, 0, before - peak)  # `weigh` has other work to overlap with its power.
 
 
 @helper()
 def weigh(state: CPointer, scores: CPointer, count: int) -> None:
-    """Turn the scores into weights."""
-    peak, total = simd.load(state, _PEAK), simd.load(state, _TOTAL) * simd.load(state, 0)
+    """After `find_peak`, turn the scores into weights."""
+    peak, factor, total = simd.load(state, _PEAK), _exp2(simd.load(state, 0)), simd.splat(0)
     for i in range(0, count, PANEL):
         even, odd = _exp2(simd.load(scores, i) - peak), _exp2(simd.load(scores, i + LANES) - peak)
         simd.store(scores, i, even)
         simd.store(scores, i + LANES, odd)
-        total = total + even + odd
-    simd.store(state, _TOTAL, total)
+        total = total + (even + odd)
+    simd.store(state, 0, factor)
+    simd.store(state, _TOTAL, simd.load(state, _TOTAL) * factor + total)
 
 
 @helper()
