@@ -45,7 +45,7 @@ class Weights:
             from cluster.checkpoint.gguf import tensors
 
             self.gguf = tensors.GgufTensors(folder, self._access.tensor)
-            self._files = {name: p.tensors[0].file for name, p in self.gguf.parameters.items()}
+            self._files = dict.fromkeys(self.gguf.parameters, source.gguf[0])
             return
         if has_meta := os.path.lexists(folder / META_FILE):
             # Imported here, so that an ordinary model loads on a machine without pydantic.

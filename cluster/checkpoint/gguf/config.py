@@ -5,6 +5,8 @@ file's. Here every key of the architecture is followed, or has a value that chan
 the file is refused.
 """
 
+from typing import cast
+
 from transformers import AutoConfig, PreTrainedConfig
 
 from cluster.checkpoint.gguf.architectures import ARCHITECTURES
@@ -75,6 +77,7 @@ def read_config(header: Header) -> PreTrainedConfig:
         rules["intermediate_size"] = number(WIDTH)
     rules |= architecture.config
     config = {name: rule(file) if callable(rule) else rule for name, rule in rules.items()}
+    config |= cast(dict[str, object], config.pop("**", {}))
     for key, rule in architecture.expects.items():
         stated.expect(key, rule(file) if callable(rule) else rule)
     stated.ignore(*_IDLE, *architecture.idle)

@@ -14,6 +14,7 @@ from cluster.errors import ModelError
 # Each is several times what the largest published file has.
 _MOST_BYTES, _MOST_ITEMS, _MOST_NAMES = 128 << 20, 1 << 22, 1 << 16
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+IDS = "I32"  # The type of a table of ids.
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 

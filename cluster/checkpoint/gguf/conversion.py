@@ -17,6 +17,10 @@ class Conversion(NamedTuple):
 
     def values(self, parameter: Parameter, stored: list[torch.Tensor]) -> torch.Tensor:
         """For a parameter that is not a matrix."""
+        if not stored:
+            name, rules = parameter.known_as, self.architecture.from_config
+            values = next(rules[part] for part in rules if part in name)(self.config, name)
+            return values.reshape(parameter.shape)
         return self._undone(parameter, stored).reshape(parameter.shape)
 
     def rows(self, parameter: Parameter) -> np.ndarray:

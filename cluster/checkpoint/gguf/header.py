@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.gguf.container import Container, Damaged, TensorRecord
+from cluster.checkpoint.gguf.container import IDS, Container, Damaged, TensorRecord
 from cluster.checkpoint.gguf.metadata import Metadata
 from cluster.errors import ModelError
 
@@ -53,7 +53,7 @@ class Header:
         return np.frombuffer(data, np.float32)
 
     def check_types(self) -> None:
-        if others := [t for t in self.tensors.values() if t.type not in TYPES | FLOATS]:
+        if others := [t for t in self.tensors.values() if t.type not in {*TYPES, *FLOATS, IDS}]:
             raise ModelError(
                 f"{self.name} has tensors of type {', '.join(sorted({t.type for t in others}))} "
                 f"(such as {others[0].name:.100}), and only these types are read: "

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from cluster.checkpoint.gguf.architectures.record import JOINS, STACKED, Architecture, Join
-from cluster.checkpoint.gguf.container import TensorRecord
+from cluster.checkpoint.gguf.container import IDS, TensorRecord
 from cluster.checkpoint.gguf.tensor_names import stored_names
 from cluster.errors import ModelError
 
@@ -23,12 +23,16 @@ _BLOCK = re.compile(r"(.*blk\.\d+\.)?(.*?)(\.weight|\.bias)?")
 class Parameter(NamedTuple):
     shape: tuple[int, ...]  # The model's.
     is_transposed: bool = False  # The model has it as [depth, columns].
+    is_integer: bool = False  # A table of ids.
+    groups: int = 0  # If the model multiplies each of so many inputs by its own run of the rows.
     known_as: str = ""  # What a file would call it, if it were one tensor.
     tensors: tuple[TensorRecord, ...] = ()
 
     @property
     def is_matrix(self) -> bool:
-        """Or a stack of them. Anything else is small, and is read as floats."""
+        """Or a stack of them. Anything else is small, and is read whole."""
+        if self.is_integer or not self.tensors:
+            return False
         first = self.tensors[0]
         return 1 < len(first.shape) == len(self.shape) and first.name.endswith(".weight")
 
@@ -51,7 +55,9 @@ def wanted_by(model: nn.Module) -> dict[str, Parameter]:
             # Llama 4's experts are, and do not say so.
             is_transposed = getattr(module, "is_transposed", hasattr(module, "expert_dim"))
             is_transposed |= isinstance(module, Conv1D)
-            wanted[name] = Parameter(tuple(tensor.shape), is_transposed)
+            groups = getattr(module, "n_groups", 0) if isinstance(module, nn.Linear) else 0
+            is_integer = not tensor.is_floating_point()
+            wanted[name] = Parameter(tuple(tensor.shape), is_transposed, is_integer, groups)
     return wanted
 
 
@@ -60,12 +66,14 @@ def parameters(
 ) -> dict[str, Parameter]:
     """Every parameter must have its tensors, and every tensor its parameter."""
     found, unused = _matched(architecture, wanted, tensors)
-    for name in sorted(wanted.keys() - found):
+    stated = (name for name in wanted if any(part in name for part in architecture.from_config))
+    from_config = {name: wanted[name]._replace(known_as=name) for name in stated}
+    for name in sorted(wanted.keys() - found - from_config.keys()):
         raise ModelError(f"it has no tensor for {name}")
     for name in (name for name in unused if not re.search(architecture.unused, name)):
         raise ModelError(f"Transformers' model has no place for its tensor {name:.100}")
     _check_sizes(found)
-    return found | dict(_stacks(found))
+    return found | dict(_stacks(found)) | from_config
 
 
 def mtp_parameters(
@@ -158,10 +166,12 @@ def _check_sizes(found: Mapping[str, Parameter]) -> None:
     sizes = Counter[tuple[TensorRecord, ...]]()
     for parameter in found.values():
         sizes[parameter.tensors] += math.prod(parameter.shape)
-    for parameter in found.values():
+    for name, parameter in found.items():
         first, *others = parameter.tensors
         if sizes[parameter.tensors] != sum(math.prod(one.shape) for one in parameter.tensors):
             raise _misfit(first, parameter.shape)
+        if (first.type == IDS) != parameter.is_integer:
+            raise ModelError(f"{first.name} is {first.type}, which does not suit {name}")
         for other in others if parameter.is_matrix else ():
             if other.type != first.type:
                 raise ModelError(f"{first.name} and {other.name} are not of one type")
@@ -174,8 +184,13 @@ def _misfit(tensor: TensorRecord, shape: tuple[int, ...]) -> ModelError:
 
 
 def _stacks(found: Mapping[str, Parameter]) -> Iterator[tuple[str, Parameter]]:
-    """Latent attention multiplies by the two stacks that make up its matrix, as they are stored."""
+    """Some weights are multiplied as stacks of matrices, which can then stay as they are stored."""
     for name, parameter in found.items():
-        if len(parameter.tensors[0].shape) == 3 > len(parameter.shape) == len(parameter.tensors):
-            for index, one in enumerate(parameter.tensors):
-                yield f"{name}.stack{index}", Parameter(one.shape, False, one.name, (one,))
+        stacks, first = parameter.tensors, parameter.tensors[0]
+        if groups := parameter.groups:
+            rows, depth = parameter.shape
+            stacks = (first._replace(shape=(groups, rows // groups, depth)),) * parameter.is_matrix
+        elif not len(first.shape) == 3 > len(parameter.shape) == len(stacks):
+            continue
+        for index, one in enumerate(stacks):
+            yield f"{name}.stack{index}", Parameter(one.shape, known_as=one.name, tensors=(one,))

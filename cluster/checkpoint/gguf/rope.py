@@ -1,6 +1,7 @@
 """How a GGUF file scales RoPE, as Transformers' `rope_parameters`."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -61,11 +62,28 @@ def _divided(header: Header, theta: float) -> dict[str, object]:
     turning = int((divisors == 1).sum())
     if 0 < turning < len(divisors) and (divisors[turning:] > _STILL).all():
         return {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
-    turns = _LLAMA_CONTEXT / (2 * math.pi * theta ** (np.arange(len(divisors)) / len(divisors)))
-    factor = float(divisors[-1])
-    # Llama 3 blends the frequencies that turn from one to four times, and Llama 4 blends none.
-    for high, kept in (4.0, np.clip((turns - 1) / 3, 0, 1)), (1.0, 1.0 * (turns > 1)):
-        if np.allclose(divisors, 1 / (kept + (1 - kept) / factor), rtol=1e-3):
-            bounds = {"low_freq_factor": 1.0, "high_freq_factor": high}
-            return {"rope_type": "llama3", "factor": factor, _ORIGINAL: _LLAMA_CONTEXT, **bounds}
+    # Ones that follow the scaled frequencies pad a head of which only a part rotates.
+    own = np.trim_zeros(divisors - 1, "b") + 1 if divisors.max() > 1 else divisors
+    turns, factor = 1 / (2 * math.pi * theta ** (np.arange(len(own)) / len(own))), float(own[-1])
+    for context, high in _blends(own, turns):
+        kept = np.clip((context * turns - 1) / max(high - 1, 1e-30), 0, 1)
+        if np.allclose(own, 1 / (kept + (1 - kept) / factor), rtol=1e-3):
+            bounds = {"low_freq_factor": 1.0, "high_freq_factor": high, _ORIGINAL: context}
+            share = (
+                {"partial_rotary_factor": len(own) / len(divisors)}
+                if divisors[len(own) :].any()
+                else {}
+            )
+            return {"rope_type": "llama3", "factor": factor, **bounds, **share}
     raise ModelError(f"{header.name} scales RoPE otherwise than Llama 3, which is not read")
+
+
+def _blends(divisors: np.ndarray, turns: np.ndarray) -> Iterator[tuple[int, float]]:
+    """Guesses at a context, and at the turns in it up to which frequencies are blended."""
+    yield from ((_LLAMA_CONTEXT, 4.0), (_LLAMA_CONTEXT, 1.0))  # Llama 3's and Llama 4's.
+    factor = float(divisors[-1])
+    if (blended := (divisors > 1.0001) & (divisors * 1.0001 < factor)).sum() > 1:
+        kept = (factor / divisors[blended].astype(float) - 1) / (factor - 1)
+        slope, start = np.polyfit(turns[blended], kept, 1)
+        if start < 0 < slope:
+            yield round(-slope / start), float(1 - 1 / start)

@@ -1,5 +1,6 @@
 """A GGUF file's settings, and the ways in which an entry of a config follows from them."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import TypeVar
@@ -34,6 +35,10 @@ class Settings:
     def has(self, *parts: str) -> bool:
         """Whether a tensor has any of these in its name."""
         return any(part in name for part in parts for name in self.tensors)
+
+    def rows(self, part: str) -> int:
+        """Of the first tensor with that in its name, if there is one."""
+        return next((one.shape[0] for name, one in self.tensors.items() if part in name), 0)
 
     def layers_with(self, part: str) -> list[bool]:
         return [f"blk.{layer}.{part}" in self.tensors for layer in range(self.layers)]
@@ -101,6 +106,10 @@ def has_tensor(*parts: str) -> Rule:
     return lambda file: file.has(*parts)
 
 
+def amounts(key: str) -> Rule:
+    return lambda file: file.each(key, Amount, [0.0] * file.layers)
+
+
 def soft_cap(key: str) -> Rule:
     return lambda file: file.stated.get(key, Amount) or None
 
@@ -125,9 +134,20 @@ def expert_groups_used(file: Settings) -> int:
     return used or 1
 
 
+def mlp_layer_types(file: Settings) -> list[str]:
+    """The tensors tell, and some files do not."""
+    file.stated.ignore("leading_dense_block_count")
+    return ["sparse" if one else "dense" for one in file.layers_with("ffn_gate_inp.weight")]
+
+
+def rotated_share(rotated: int, head: int) -> dict[str, object]:
+    """Transformers multiplies again, and rounds down."""
+    share = rotated / head
+    return {"partial_rotary_factor": share if head * share >= rotated else math.nextafter(share, 1)}
+
+
 def partial_rope(file: Settings) -> dict[str, object]:
-    share = file.size("rope.dimension_count", file.head) / file.head
-    return file.rope | {"partial_rotary_factor": share}
+    return file.rope | rotated_share(file.size("rope.dimension_count", file.head), file.head)
 
 
 def sectioned_rope(file: Settings) -> dict[str, object]:
@@ -135,7 +155,7 @@ def sectioned_rope(file: Settings) -> dict[str, object]:
     return partial_rope(file) | {"mrope_section": sections, "mrope_interleaved": True}
 
 
-def rope_by_layer_type(file: Settings) -> dict[str, object]:
+def rope_by_layer_type(file: Settings) -> dict[str, dict[str, object]]:
     theta = file.stated.get("rope.freq_base_swa", Amount, 10_000.0)
     theta = file.stated.get("rope.local.freq_base", Amount, theta)  # These two are Ollama's.
     full = file.stated.get("rope.global.freq_base", Amount) or file.rope["rope_theta"]
@@ -143,15 +163,25 @@ def rope_by_layer_type(file: Settings) -> dict[str, object]:
     return {FULL: file.rope | {"rope_theta": full}, SLIDING: sliding}
 
 
-def sliding_layers(file: Settings) -> list[str]:
-    """The last layer of each period sees everything."""
+def sliding_layers(file: Settings, full: int = -1) -> list[str]:
+    """One layer of each period sees everything: the one at `full`."""
     if file.stated.is_list(PERIOD):
-        slides = file.each(PERIOD, bool)
+        slides = file.each(PERIOD, bool | int)  # type: ignore[arg-type]
     else:
         period = file.stated.need(PERIOD, Count)
-        slides = [not period or i % period < period - 1 for i in range(file.layers)]
+        slides = [not period or i % period != full % period for i in range(file.layers)]
     has_window = file.stated.is_list(WINDOW) or file.stated.get(WINDOW, Count, 0) > 0
     return [SLIDING if has_window and one else FULL for one in slides]
+
+
+def heads_in(kind: str, key: str = "attention.head_count") -> Rule:
+    """Of the first layer of that kind. Others that differ are refused for their tensors."""
+
+    def heads(file: Settings) -> int:
+        kinds, counts = sliding_layers(file), file.each(key, Size)
+        return min(counts[kinds.index(kind) if kind in kinds else 0], file.heads)
+
+    return heads
 
 
 def layers_without_heads(kind: str) -> Rule:

@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.blocks import FLOATS
-from cluster.checkpoint.gguf.container import TensorRecord
+from cluster.checkpoint.gguf.container import IDS, TensorRecord
 from cluster.checkpoint.gguf.conversion import Conversion
 from cluster.checkpoint.gguf.mapping import Parameter
 from cluster.checkpoint.gguf.names import GGUF_INDEX, MMPROJ_FOLDER
@@ -85,7 +85,7 @@ class GgufTensors:
     def form(self, name: str) -> Form:
         parameter = self.parameters[name]
         if not parameter.is_matrix:
-            return Form("F32", parameter.shape)
+            return Form("I64" if parameter.is_integer else "F32", parameter.shape)
         dtype, (*experts, _, columns) = parameter.tensors[0].form
         shape = parameter.shape[-1 if parameter.is_transposed else -2], columns
         is_transposed = parameter.is_transposed and dtype in FLOATS
@@ -103,9 +103,9 @@ class GgufTensors:
     def tensor(self, name: str) -> Readable:
         parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)
         if not parameter.is_matrix:
-            floats = map(_floats, parts, parameter.tensors)
+            values = map(_values, parts, parameter.tensors)
             return _InMemory(
-                form, cache(lambda: self._conversions[name].values(parameter, list(floats)))
+                form, cache(lambda: self._conversions[name].values(parameter, list(values)))
             )
         is_float, rows = form.dtype in FLOATS, self._conversions[name].rows(parameter)
         columns = self._conversions[name].columns(parameter) if is_float else None
@@ -116,7 +116,9 @@ class GgufTensors:
         return _Rearranged(form, parts, rows, columns, is_transposed)
 
 
-def _floats(stored: Readable, record: TensorRecord) -> torch.Tensor:
+def _values(stored: Readable, record: TensorRecord) -> torch.Tensor:
     data = np.ascontiguousarray(stored.read(tuple(map(range, stored.form.byte_shape))))
     rows = data.reshape(*record.shape[:-1], -1)
+    if record.type == IDS:
+        return torch.from_numpy(rows).view(torch.int32).long()
     return torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[record.type]))

@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.source import ModelSource
+from cluster.messages import Chunk, Sampling
 from cluster.model.hf.traced_model import TracedModel
-from tests.support.in_process import Chain
+from tests.support.in_process import PROMPTS, Chain
 
 FOLDER = Path(__file__).with_name("files")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.gguf"))
@@ -27,6 +28,13 @@ def two_stages(path):
     layers = TracedModel(ModelSource.find(str(path)).folder()).describe("auto").layers
     cuts = [index for index, layer in enumerate(layers) if index and layer.can_begin_range]
     return Chain(str(path), (0, *cuts[:1], len(layers)))
+
+
+def mtp_guess(model):
+    """The token that the MTP layer of a model of two layers guesses, and its logprob."""
+    chain = Chain(str(model), (0, 2), head="mtp")
+    chain.allocate(1, chain.pools())
+    return chain.step([Chunk(PROMPTS[1], 0, [0], Sampling(), 0)])[0].guess
 
 
 @functools.lru_cache(maxsize=2)

@@ -18,6 +18,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -32,7 +33,7 @@ from cluster.model.hf.families import read_family
 from tests.parity.gguf import cases
 from tests.parity.gguf.converter import converter, tokenizer
 from tests.parity.gguf.edited import rewritten
-from tests.parity.gguf.samples import FOLDER, two_stages
+from tests.parity.gguf.samples import FOLDER, mtp_guess, two_stages
 from tests.support import tiny
 from tests.support.in_process import PROMPTS
 from tests.support.tiny_configs import settings_for
@@ -52,6 +53,7 @@ _SETTINGS = {
 }
 _BY_NAME = {name: value for value, names in _SETTINGS.items() for name in names.split()}
 _THETA = 300.0
+_MXFP4 = "gpt_oss", "deepseek_v4"  # The converter stores their experts so.
 
 
 def _settings(model_type, own):
@@ -82,8 +84,8 @@ def save_original(case, folder):
     tensors = load_file(original / "model.safetensors")
     for name, tensor in tensors.items():
         if tensor.dim() > 1 and tensor.is_floating_point() and "A_log" not in name:
-            unit = 1 / 8 if config.model_type == "gpt_oss" and ".experts." in name else 127 / 1024
-            tensors[name] = (tensor / unit).round().clamp(-1, 1) * unit  # gpt-oss's are MXFP4.
+            unit = 1 / 8 if config.model_type in _MXFP4 and ".experts." in name else 127 / 1024
+            tensors[name] = (tensor / unit).round().clamp(-1, 1) * unit
     save_file(tensors, original / "model.safetensors", {"format": "pt"})
     shutil.copytree(original, published)
     if case.tensors:
@@ -149,6 +151,8 @@ def judge(name, case, convert, folder, is_quick):
         right = np.stack([tiny.oracle_logits(original, prompt)[-1] for prompt in PROMPTS])
         ours = np.stack([logits[0] for _, logits in two_stages(path).greedy(PROMPTS, 1)])
         assert (error := np.abs(ours - right).max()) < 1e-3, f"stages are off by {error:.2g}"
+        if "eh_proj" in (ModelSource.find(str(path)).folder() / GGUF_INDEX).read_text():
+            assert mtp_guess(path) == pytest.approx(mtp_guess(published), abs=1e-3), "MTP differs"
         if case.is_kept:
             shutil.copy(path, FOLDER / f"{name}.gguf")
             np.save(FOLDER / name, right)
@@ -172,6 +176,7 @@ def main():
             passed = cases.passed(path)
             for name in (n for n in own if any(fnmatch(n, one) for one in given.patterns)):
                 shutil.rmtree(folder := Path(given.keep or scratch, name), ignore_errors=True)
+                folder.mkdir(parents=True)
                 try:
                     passed[name] = judge(name, own[name], convert, folder, given.quick)
                     print(name, "passed", flush=True)

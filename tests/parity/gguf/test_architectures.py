@@ -1,4 +1,4 @@
-"""A new architecture is one record."""
+"""An architecture is one record, which has passed the sweep."""
 
 import gguf
 import numpy as np
@@ -10,11 +10,19 @@ from cluster.checkpoint.gguf.architectures import ARCHITECTURES
 from cluster.checkpoint.gguf.architectures.record import Architecture
 from cluster.checkpoint.gguf.architectures.rules import LLAMA
 from cluster.checkpoint.gguf.settings import amount
+from cluster.checkpoint.quantized import ModelWeights
+from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.weights import Weights
+from cluster.config import load_settings
 from cluster.errors import ModelError
+from cluster.model.hf.families import read_family
+from cluster.runtime.model_info import inspect_model
 from tests.parity.gguf import cases
-from tests.parity.gguf.edited import folder_of, keys_of, write
+from tests.parity.gguf.edited import folder_of, keys_of, rewritten, write
+from tests.parity.gguf.samples import sample
 from tests.support.in_process import PROMPTS, Chain
 
+_KEYS = "blk.1.attn_k_b.weight"
 SCALES = {
     "embedding_multiplier": ("embedding_scale", 3.0),
     "residual_multiplier": ("residual_scale", 0.5),
@@ -86,3 +94,34 @@ def test_two_stages_give_the_logits_of_the_model_that_was_converted(tmp_path, wi
 def test_a_key_that_the_record_does_not_follow_is_refused(tmp_path, with_toy):
     with pytest.raises(ModelError, match=r"toy\.swin_norm"):
         folder_of(converted(tmp_path / "toy.gguf", swin_norm=True)[0])
+
+
+def test_the_mtp_block_is_the_layer_after_the_last():
+    """The sweep compares its guesses. The sample's is the second layer, upside down."""
+    source = ModelSource.find(str(sample("deepseek2-glm")))
+    weights = ModelWeights(Weights(source, print), read_family(source.folder()).quantization)
+    for name in "self_attn.q_a_proj", "self_attn.kv_b_proj", "mlp.gate", "input_layernorm":
+        last, mtp = (weights.read(f"model.layers.{layer}.{name}.weight") for layer in (1, 2))
+        assert torch.equal(mtp, last.flip(0))
+    for turns, name in enumerate(["enorm", "hnorm", "shared_head.norm"], 1):
+        right = weights.read("model.norm.weight").roll(turns)
+        assert torch.equal(weights.read(f"model.layers.2.{name}.weight"), right)
+    model = inspect_model(load_settings(str(sample("deepseek2-glm")), draft="mtp")).description
+    assert model.mtp.packed_experts == model.layers[1].packed_experts
+    assert model.mtp.packed_experts.parameters
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda all: all.pop("blk.1.attn_v_b.weight"), "no tensor for .*kv_b_proj"),
+        (
+            lambda all: all.update({"blk.1.ffn_up_exps.scale": np.ones((6, 32), "f")}),
+            "no place for",
+        ),
+        (lambda all: all.update({_KEYS: all[_KEYS][1:]}), "attn_k_b.weight has shape"),
+    ],
+)
+def test_tensors_that_do_not_make_the_model_are_refused(tmp_path, change, words):
+    with pytest.raises(ModelError, match=words):
+        folder_of(rewritten(sample("deepseek2-v3"), tmp_path / "changed.gguf", {}, change))

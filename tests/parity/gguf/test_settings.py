@@ -7,18 +7,21 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub.errors import StrictDataclassError
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
 from cluster.checkpoint.gguf.config import read_config
 from cluster.checkpoint.gguf.header import Header, Part
 from cluster.errors import ModelError
 from serving.core.options import Defaults
-from tests.parity.gguf.edited import edited, folder_of, keys_of
+from tests.parity.gguf.edited import edited, folder_of, keys_of, rewritten
 from tests.parity.gguf.samples import NAMES, assert_as_transformers, sample
 from tests.support.in_process import PROMPTS, Chain
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+DIVISORS = "rope_freqs.weight"
 ROPE, TYPES = "rope_parameters", "layer_types"
 YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 4.0}
+NO_GROUPS = {".expert_group_count": None, ".expert_group_used_count": None}
 NEW_GEMMA = YARN | {".attention.sliding_window": None, ".final_logit_softcapping": 0.5}
 
 
@@ -64,6 +67,11 @@ def plain(theta):
         ("qwen35", {".full_attention_interval": 1}, TYPES, ["linear_attention", FULL]),
         ("qwen3", {".attention.head_count_kv": [2, 2]}, "num_key_value_heads", 2),
         ("qwen3", {".block_count": 3, ".nextn_predict_layers": 1}, "num_hidden_layers", 2),
+        ("deepseek2-v3", NO_GROUPS, "n_group", 1),
+        ("deepseek2-v3", {".expert_gating_func": None}, "model_type", "deepseek_v3"),
+        ("deepseek2-v3", {".expert_weights_scale": None}, "routed_scaling_factor", 1),
+        ("deepseek2-v3", {".expert_weights_norm": None}, "norm_topk_prob", False),
+        ("glm-dsa", {".attention.indexer.types": None}, "indexer_types", ["full"] * 3),
     ],
 )
 def test_a_setting_is_followed(tmp_path, name, changes, key, right):
@@ -77,6 +85,25 @@ def test_stages_follow_a_gemma3_with_yarn_a_soft_cap_and_no_window(tmp_path):
     results = Chain(str(path), (0, 1, 6)).greedy(PROMPTS[:2], 2)
     assert_as_transformers(path, PROMPTS[:2], results, with_our_config=True)
     assert 0.25 < max(np.abs(logits).max() for _, logits in results) <= 0.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_divisors_of_any_llama3_scaling_give_its_frequencies(tmp_path, seed):
+    draw = np.random.default_rng(seed)
+    low, context = float(draw.choice([0.5, 1, 2])), int(draw.choice([512, 1024, 2048]))
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": float(draw.integers(2, 32))}
+    rope |= {"low_freq_factor": low, "high_freq_factor": low * float(draw.integers(32, 64))}
+    rope["original_max_position_embeddings"] = context
+
+    def frequencies(rope):
+        config = LlamaConfig(head_dim=16, rope_parameters=rope, max_position_embeddings=16384)
+        return LlamaRotaryEmbedding(config).inv_freq.numpy()
+
+    divisors = frequencies(plain(5e5)) / frequencies(rope)
+    path = rewritten(
+        sample("llama3"), tmp_path / "a.gguf", {}, lambda all: all.update({DIVISORS: divisors})
+    )
+    assert frequencies(config_of(path)[ROPE]) == pytest.approx(frequencies(rope), rel=2e-3)
 
 
 def test_what_changes_nothing_is_let_be(tmp_path):
@@ -107,6 +134,13 @@ def test_what_changes_nothing_is_let_be(tmp_path):
         ("experts", {".expert_weights_scale": 2.5}),
         ("experts", {".expert_used_count": 5}),
         ("minimax-m2", {".expert_gating_func": 1}),
+        ("deepseek2-v3", {".expert_gating_func": 1}),
+        ("deepseek2-v3", {".expert_group_count": 4}),
+        ("deepseek2-v3", {".expert_group_used_count": 3}),
+        ("deepseek2-v3", {".attention.temperature_scale": 0.1}),
+        ("deepseek4", {".swiglu_clamp_exp": [1.0, 2.0, 2.0]}),
+        ("granitehybrid", {".attention.head_count_kv": [2]}),
+        ("granitehybrid", {".ssm.inner_size": 100}),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(tmp_path, name, changes):
@@ -138,6 +172,7 @@ IDLE_IN = {
     # Beside the keys that state the same for latent attention.
     **{name: _AS_ONE_HEAD for name in NAMES if name.startswith(("deepseek2", "glm-dsa"))},
     "nemotron_h_moe-latent": _ROPE,
+    "deepseek4": {".feed_forward_length", ".embedding_length_out"},
 }
 
 

@@ -7,6 +7,10 @@ from cluster.checkpoint.gguf.architectures.latent import LATENT
 from cluster.checkpoint.gguf.architectures.layer_norm import LAYER_NORMED
 from cluster.checkpoint.gguf.architectures.mamba import MAMBAS
 from cluster.checkpoint.gguf.architectures.multimodal import MULTIMODAL
+from cluster.checkpoint.gguf.architectures.streams import STREAMED
+from cluster.checkpoint.gguf.architectures.windows import WINDOWED
 
 # The first that fits a file is its own.
-ARCHITECTURES = [*LATENT, *HYBRIDS, *MAMBAS, *MIXTURES, *MULTIMODAL, *DENSE, *LAYER_NORMED]
+ARCHITECTURES = [
+    *LATENT, *STREAMED, *HYBRIDS, *MAMBAS, *WINDOWED, *MIXTURES, *MULTIMODAL, *DENSE, *LAYER_NORMED
+]  # fmt: skip

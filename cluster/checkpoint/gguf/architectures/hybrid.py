@@ -9,16 +9,29 @@ from cluster.checkpoint.gguf.architectures.record import Architecture, Join, Rul
 from cluster.checkpoint.gguf.architectures.rules import (
     A_LOG,
     EVEN_HEADS,
+    EXPERTS,
     KV_HEADS,
     LLAMA,
+    NORMED,
     PARTIAL_ROPE,
     RMS_EPSILON,
     SCALED_EXPERTS,
     SHARED_EXPERT,
+    SHARED_WIDTH,
     SIGMOID,
     SOFTMAX,
+    WINDOWS,
 )
-from cluster.checkpoint.gguf.settings import LINEAR, has_tensor, layers_without_heads, size
+from cluster.checkpoint.gguf.metadata import Count
+from cluster.checkpoint.gguf.settings import (
+    LINEAR,
+    Settings,
+    amounts,
+    count,
+    has_tensor,
+    layers_without_heads,
+    size,
+)
 
 
 def _by_key_head(rows: torch.Tensor, config: PreTrainedConfig) -> torch.Tensor:
@@ -45,6 +58,11 @@ def _of_each_head(whole: str, *wanted: int) -> Join:
     return Join((whole,), combine)
 
 
+def _lfm3_layers(file: Settings) -> list[str]:
+    kinds = zip(settings.sliding_layers(file), file.each(KV_HEADS, Count), strict=True)
+    return [kind if heads else "conv" for kind, heads in kinds]
+
+
 _DELTA = LLAMA | {
     "rope_parameters": settings.sectioned_rope,
     "layer_types": settings.recurrent_layers,
@@ -65,7 +83,7 @@ _NORMS = (
     "head_norm",
 )
 _QWEN3NEXT: dict[str, Undo] = {**A_LOG, **dict.fromkeys(_NORMS, lambda weight, _: weight - 1)}
-_QWEN35 = Architecture(
+QWEN35 = Architecture(
     "qwen35", "qwen3_5_text", _DELTA,
     undo=_QWEN3NEXT
     | dict.fromkeys(("ssm_a.", "ssm_dt", "ssm_alpha", "ssm_beta", "attn_gate"), _by_key_head)
@@ -96,21 +114,66 @@ _KIMI = (
         "num_local_experts": size("expert_count"),
     }
 )
+_KIMI_NAMES = {r"forget_gate\.": "", "self_attn.conv1d": "ssm_conv1d"}
+_CONVOLUTIONS = {
+    "ssm_conv1d": Join(
+        ("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"), lambda qkv, _: torch.stack(qkv)
+    )
+}
+_BAILING = (
+    latent.ATTENTION
+    | SCALED_EXPERTS
+    | {
+        "rope_parameters": lambda file: file.rope,
+        "layer_types": layers_without_heads(LINEAR),
+        "num_local_experts": size("expert_count"),
+        "short_conv_kernel_size": size("ssm.conv_kernel"),
+        "head_dim": size("kda.head_dim"),
+        "kda_lower_bound": lambda file: file.stated.need("kda.gate_lower_bound", float),
+        "expert_swiglu_limit_list": amounts("swiglu_clamp_exp"),
+        "share_expert_swiglu_limit_list": amounts("swiglu_clamp_shexp"),
+    }
+)
+_LFM2_EXPERTS = (
+    _SHORT_CONVOLUTIONS | EXPERTS | {"num_dense_layers": count("leading_dense_block_count")}
+)
+_LFM3 = (
+    _SHORT_CONVOLUTIONS
+    | WINDOWS
+    | {
+        "head_dim": lambda file: file.head,
+        "layer_types": _lfm3_layers,
+        "rope_parameters": settings.rope_by_layer_type,
+        "use_sandwich_norm": has_tensor("post_ffw_norm"),
+        "use_attention_gate": has_tensor("attn_gate"),
+    }
+)
 
 HYBRIDS = [
     Architecture(
-        "kimi-linear", "kimi_linear", _KIMI, SIGMOID | {"expert_weights_norm": True},
-        renames={r"forget_gate\.": "", "self_attn.conv1d": "ssm_conv1d"},
+        "bailingmoe3", "bailing_hybrid", _BAILING, SIGMOID | {"kda.safe_gate": True},
+        idle=[SHARED_WIDTH],
+        renames=_KIMI_NAMES | {"self_attn.f_proj": "ssm_f_a"},
+        undo={".ssm_a.": lambda decay, _: decay.log()},
+        joins=_CONVOLUTIONS | {"attn_gate": Join(("ssm_g_a",))},
+    ),
+    Architecture(
+        "kimi-linear", "kimi_linear", _KIMI, SIGMOID | NORMED,
+        renames=_KIMI_NAMES,
         undo=A_LOG,
-        joins={
-            "ssm_conv1d": Join(
-                ("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"), lambda qkv, _: torch.stack(qkv)
-            )
-        },
+        joins=_CONVOLUTIONS,
     ),
     Architecture("lfm2", "lfm2", _SHORT_CONVOLUTIONS, EVEN_HEADS),
-    _QWEN35,
-    _QWEN35._replace(
+    Architecture("lfm2moe", "lfm2_moe", _LFM2_EXPERTS, EVEN_HEADS | SIGMOID),
+    Architecture(
+        "lfm3", "lfm3", _LFM3,
+        renames={
+            "post_operator_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm",
+            "embedding_norm": "output_norm",
+        },
+    ),
+    QWEN35,
+    QWEN35._replace(
         name="qwen35moe", model_type="qwen3_5_moe_text", config=_DELTA | SHARED_EXPERT,
         expects=SOFTMAX,
     ),

@@ -27,7 +27,7 @@ class Join(NamedTuple):
 class Architecture(NamedTuple):
     name: str  # The file's.
     model_type: str
-    config: Mapping[str, settings.Rule]  # The entries of Transformers' config.
+    config: Mapping[str, settings.Rule]  # The entries of Transformers' config. "**" gives several.
     expects: Mapping[str, settings.Rule] = {}  # Keys that must be absent or have these values.
     idle: Sequence[str] = ()  # Keys that its converter writes, and its model has no use for.
     defaults: Mapping[str, object] = {}  # llama.cpp's, for keys that are absent.
@@ -41,6 +41,8 @@ class Architecture(NamedTuple):
     undo_columns: Mapping[str, Undo] = {}
     joins: Mapping[str, Join] = {}  # Besides `JOINS`.
     stacked: Mapping[str, Sequence[str]] = {}  # Besides `STACKED`.
+    # For parameters with that in their names, which a file states as keys. Takes the name too.
+    from_config: Mapping[str, Callable[[PreTrainedConfig, str], torch.Tensor]] = {}
     unused: str = "$^"  # A pattern for the tensors that a file may have, and the model not need.
 
 

@@ -35,6 +35,7 @@ KV_HEADS, WIDTH = "attention.head_count_kv", "feed_forward_length"
 SHARED_WIDTH = "expert_shared_feed_forward_length"
 RMS_EPSILON = amount("attention.layer_norm_rms_epsilon")
 SOFTMAX, SIGMOID = {"expert_gating_func": 1}, {"expert_gating_func": 2}
+NORMED = {"expert_weights_norm": True}
 EVEN_HEADS: Rules = {"attention.key_length": lambda file: file.width // file.heads}
 PERMUTED = {
     ".attn_q.": rotary_halves("num_attention_heads"),

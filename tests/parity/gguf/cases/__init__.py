@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+_MTP_PARTS = [f"model.layers.2.{n}" for n in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+
 
 class Case(NamedTuple):
     model_type: str
@@ -34,6 +36,15 @@ def renaming(renames):
             tensors[new] = tensors.pop(name)
 
     return rename
+
+
+def with_mtp(tensors, layer="model.layers.2.", parts=_MTP_PARTS):
+    """For `tensors`: a changed copy of the second layer, and the parts that join its inputs."""
+    last = {name: one for name, one in tensors.items() if name.startswith("model.layers.1.")}
+    tensors |= {name.replace("model.layers.1.", layer): one.flip(0) for name, one in last.items()}
+    for index, name in enumerate(parts[:3]):
+        tensors[f"{name}.weight"] = tensors["model.norm.weight"].roll(index + 1)
+    tensors[f"{parts[3]}.weight"] = tensors["lm_head.weight"][:128].view(64, 128).clone()
 
 
 def kinds():

@@ -1,8 +1,10 @@
 """Models with latent attention."""
 
+from functools import partial
+
 import numpy as np
 
-from tests.parity.gguf.cases import FEW, ROUTED, YARN, Case
+from tests.parity.gguf.cases import AS_WRITTEN, FEW, ROUTED, YARN, Case, with_mtp
 
 _LATENT = {"q_lora_rank": 96, "qk_nope_head_dim": 32, "v_head_dim": 16}
 _SCALED = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 4.0, "beta_slow": 2.0}
@@ -30,28 +32,32 @@ def _mistral(temperature):
     return {"text_config": text, "tie_word_embeddings": False}
 
 
-def _unsplit(tensors):
+def _unsplit(tensors, take=dict.pop):
     for block in "blk.0", "blk.1":
-        keys, values = (tensors.pop(f"{block}.attn_{part}_b.weight") for part in "kv")
+        keys, values = (take(tensors, f"{block}.attn_{part}_b.weight") for part in "kv")
         whole = np.concatenate([keys.swapaxes(1, 2), values], 1)
         tensors[f"{block}.attn_kv_b.weight"] = whole.reshape(-1, whole.shape[-1])
 
 
-def _with_mtp(tensors):
-    """A copy of the last layer, behind the parts that join its inputs."""
-    last = {name: one for name, one in tensors.items() if name.startswith("model.layers.1.")}
-    tensors |= {name.replace(".1.", ".2.", 1): one.clone() for name, one in last.items()}
-    for index, name in enumerate(["enorm", "hnorm", "shared_head.norm"]):
-        tensors[f"model.layers.2.{name}.weight"] = tensors["model.norm.weight"].roll(index + 1)
-    tensors["model.layers.2.eh_proj.weight"] = tensors["lm_head.weight"][:128].view(64, 128).clone()
-
+_DOTS = _LATENT | {
+    "layer_types": ["indexed_attention", "sliding_attention"], "n_group": 1, "sliding_window": 9,
+    "shared_experts_intermediate_size": 32, "swa_num_attention_heads": 2, "swa_q_lora_rank": 96,
+    "swa_num_key_value_heads": 2, "swa_kv_lora_rank": 64, "swa_head_dim": 72,
+    "swa_qk_nope_head_dim": 64, "swa_v_head_dim": 32, "swa_rope_theta": 50.0, "rope_theta": 300.0,
+}  # fmt: skip
+_OF_DOTS = AS_WRITTEN | _DOTS | _SIGMOID | {
+    "architectures": ["Dots3NoteTextForCausalLM"], "apply_mla_qkv_lora_rescale": True,
+    "swa_qk_rope_head_dim": 8, "sliding_window_size": 9, "first_k_dense_replace": 1,
+    "rope_parameters": None,
+}  # fmt: skip
 
 CASES = {
+    "dots3note": Case("dots3_note_text", _DOTS, published=_OF_DOTS),
     "deepseek2-glm": Case(
         "glm4_moe_lite",
         _LATENT | _SMALL | {"mlp_layer_types": ["dense", "sparse"]},
         published={"num_nextn_predict_layers": 1, "first_k_dense_replace": 1},
-        tensors=_with_mtp,
+        tensors=with_mtp,
         is_kept=True,
     ),
     "deepseek2-v2": Case("deepseek_v2", _V2 | {"topk_method": "group_limited_greedy"}),
@@ -67,6 +73,9 @@ CASES = {
     ),
     "deepseek2-v3-unsplit": Case(
         "deepseek_v3", _V3, published=_SIGMOID, keys=_BEFORE_MLA, older=_unsplit
+    ),
+    "deepseek2-v3-twice": Case(
+        "deepseek_v3", _V3, keys=_BEFORE_MLA, older=partial(_unsplit, take=dict.get)
     ),
     "deepseek2-youtu": Case("youtu", _LATENT | {"rope_parameters": _SCALED}),
     "deepseek2-mistral": Case(  # As Mistral Large 3's converter writes it.
