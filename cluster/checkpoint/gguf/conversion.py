@@ -21,6 +21,8 @@ class Conversion(NamedTuple):
             name, rules = parameter.known_as, self.architecture.from_config
             values = next(rules[part] for part in rules if part in name)(self.config, name)
             return values.reshape(parameter.shape)
+        if parameter.is_mixed and parameter.known_as.endswith(".weight"):
+            return torch.cat(stored)[self.rows(parameter)]
         return self._undone(parameter, stored).reshape(parameter.shape)
 
     def rows(self, parameter: Parameter) -> np.ndarray:

@@ -29,9 +29,15 @@ class Parameter(NamedTuple):
     tensors: tuple[TensorRecord, ...] = ()
 
     @property
+    def is_mixed(self) -> bool:
+        """A matrix whose rows are of several types, which only floats can hold together."""
+        kinds = {(one.type, len(one.shape)) for one in self.tensors}
+        return len(kinds) > 1 and {len(self.shape), *(rank for _, rank in kinds)} == {2}
+
+    @property
     def is_matrix(self) -> bool:
         """Or a stack of them. Anything else is small, and is read whole."""
-        if self.is_integer or not self.tensors:
+        if self.is_integer or not self.tensors or self.is_mixed:
             return False
         first = self.tensors[0]
         return 1 < len(first.shape) == len(self.shape) and first.name.endswith(".weight")

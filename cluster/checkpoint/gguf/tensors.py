@@ -53,11 +53,13 @@ class _Rearranged(NamedTuple):
             is_own = (wanted >= 0) & (wanted < (height := part.form.shape[-2]))
             if len(own := wanted[is_own]):
                 span = range(own.min(), own.max() + 1)
-                read = part.read((*experts, span, range(width), octets))
-                if len(own) == len(rows) and np.array_equal(own, span):  # Most pieces: no copy.
-                    data = read
-                else:
+                read, at = part.read((*experts, span, range(width), octets)), is_own.argmax()
+                if not np.array_equal(wanted[at : at + len(own)], np.arange(span.start, span.stop)):
                     data[..., is_own, :, :] = read[..., own - span.start, :, :]
+                elif len(own) < len(rows):  # A run in order is copied much faster.
+                    data[..., at : at + len(own), :, :] = read
+                else:
+                    data = read
             wanted = wanted - height
         if self.columns is not None:
             data = data[..., self.columns.numpy(), :]

@@ -64,6 +64,11 @@ def converted(path, **changes):
     return write(path, keys | {"general.architecture": "toy"}, tensors), model
 
 
+def weights_of(path):
+    source = ModelSource.find(str(path))
+    return ModelWeights(Weights(source, print), read_family(source.folder()).quantization)
+
+
 @pytest.fixture
 def with_toy():
     ARCHITECTURES.append(TOY)
@@ -98,8 +103,7 @@ def test_a_key_that_the_record_does_not_follow_is_refused(tmp_path, with_toy):
 
 def test_the_mtp_block_is_the_layer_after_the_last():
     """The sweep compares its guesses. The sample's is the second layer, upside down."""
-    source = ModelSource.find(str(sample("deepseek2-glm")))
-    weights = ModelWeights(Weights(source, print), read_family(source.folder()).quantization)
+    weights = weights_of(sample("deepseek2-glm"))
     for name in "self_attn.q_a_proj", "self_attn.kv_b_proj", "mlp.gate", "input_layernorm":
         last, mtp = (weights.read(f"model.layers.{layer}.{name}.weight") for layer in (1, 2))
         assert torch.equal(mtp, last.flip(0))
@@ -109,6 +113,19 @@ def test_the_mtp_block_is_the_layer_after_the_last():
     model = inspect_model(load_settings(str(sample("deepseek2-glm")), draft="mtp")).description
     assert model.mtp.packed_experts == model.layers[1].packed_experts
     assert model.mtp.packed_experts.parameters
+
+
+def test_a_matrix_made_of_two_types_is_read_as_floats(tmp_path):
+    def half_in_floats(tensor):
+        if tensor.name != "blk.0.ffn_up_shexp.weight":
+            return tensor
+        floats = gguf.dequantize(tensor.data, tensor.tensor_type)
+        return tensor._replace(data=floats, tensor_type=gguf.GGMLQuantizationType.F32)
+
+    tensors = map(half_in_floats, gguf.GGUFReader(sample("granitehybrid")).tensors)
+    mixed = write(tmp_path / "mixed.gguf", keys_of("granitehybrid"), tensors)
+    name = "model.layers.0.shared_mlp.input_linear.weight"
+    assert torch.equal(weights_of(mixed).read(name), weights_of(sample("granitehybrid")).read(name))
 
 
 @pytest.mark.parametrize(

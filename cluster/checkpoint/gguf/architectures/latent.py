@@ -66,7 +66,7 @@ ATTENTION: Rules = {
 }
 ROTATED = ATTENTION | {"rope_parameters": _rope}
 _V3 = ROTATED | SCALED_EXPERTS
-_V2 = _V3 | {
+_V2: Rules = _V3 | {
     "topk_method": lambda file: (
         "group_limited_greedy" if file.stated.get("expert_group_count", Count, 0) > 1 else "greedy"
     ),
