@@ -36,7 +36,8 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
     matrices = [matmul.PackedMatrix(_SIDE, _SIDE, torch.bfloat16, arena) for _ in range(_MATRICES)]
     for matrix in matrices:
         matrix.write(weight)
-    records = [matrix.record(None) for matrix in matrices]
+    # A record holds only addresses, so its matrix is kept with it.
+    timed = [(matrix.record(None), matrix) for matrix in matrices]
     matmul.products()
 
     def seconds(rows: int) -> float:
@@ -44,7 +45,7 @@ def cpu_trial(threads: int) -> Callable[[], Speed]:
         pool = jit.use_threads(threads)
 
         def work() -> None:
-            for record in records:
+            for record, _ in timed:
                 matmul.multiply(x, record, out, pool)
 
         return _seconds(work)
