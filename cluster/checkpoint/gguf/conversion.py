@@ -15,6 +15,11 @@ class Conversion(NamedTuple):
     architecture: Architecture
     config: PreTrainedConfig
 
+    def is_as_stored(self, parameter: Parameter) -> bool:
+        """Found without listing its rows, of which a table of n-grams has hundreds of millions."""
+        is_changed = any(part in f".{parameter.known_as}." for part in self.architecture.undo)
+        return parameter.known_as == parameter.tensors[0].name and not is_changed
+
     def values(self, parameter: Parameter, stored: list[torch.Tensor]) -> torch.Tensor:
         """For a parameter that is not a matrix."""
         if not stored:

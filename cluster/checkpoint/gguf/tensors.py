@@ -104,18 +104,15 @@ class GgufTensors:
 
     def tensor(self, name: str) -> Readable:
         parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)
+        conversion = self._conversions[name]
         if not parameter.is_matrix:
             values = map(_values, parts, parameter.tensors)
-            return _InMemory(
-                form, cache(lambda: self._conversions[name].values(parameter, list(values)))
-            )
-        is_float, rows = form.dtype in FLOATS, self._conversions[name].rows(parameter)
-        columns = self._conversions[name].columns(parameter) if is_float else None
-        is_transposed = is_float and parameter.is_transposed
-        is_whole = not parts[1:] and np.array_equal(rows, np.arange(parts[0].form.shape[-2]))
-        if is_whole and columns is None and not is_transposed:
+            return _InMemory(form, cache(lambda: conversion.values(parameter, list(values))))
+        columns = conversion.columns(parameter) if form.dtype in FLOATS else None
+        is_transposed = form.dtype in FLOATS and parameter.is_transposed
+        if conversion.is_as_stored(parameter) and columns is None and not is_transposed:
             return parts[0]
-        return _Rearranged(form, parts, rows, columns, is_transposed)
+        return _Rearranged(form, parts, conversion.rows(parameter), columns, is_transposed)
 
 
 def _values(stored: Readable, record: TensorRecord) -> torch.Tensor:
