@@ -1,6 +1,9 @@
 """The CPU's kernels for recurrent mixers: their results, their state, and where prompts are cut."""
 
+import os
 import random
+import subprocess
+import sys
 from itertools import pairwise
 
 import numpy as np
@@ -24,7 +27,7 @@ QUICK = [
     ("nemotron_h", {"mamba_head_dim": 32}),
     ("falcon_h1", MAMBA2 | FACTORS | {"mamba_rms_norm": True}),
     ("jamba", {"hidden_size": 44}),
-    ("lfm2", {"conv_bias": True}),
+    ("lfm2", {"conv_bias": True, "conv_L_cache": 7}),
 ]
 SLOW = [
     ("qwen3_5_text", {"linear_conv_kernel_dim": 2}),
@@ -102,3 +105,10 @@ def test_a_limit_on_mamba_2s_steps_keeps_its_own_module(tmp_path):
     """No trial would reach this limit."""
     stage = stage_of(tiny.save_model(tmp_path, "mamba2", time_step_limit=(0.0, 1e3)), [FIRST])
     assert not is_fused(stage._runner.mixers[0].module)
+
+
+@pytest.mark.slow
+def test_the_same_on_a_processor_without_avx512():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", __file__]
+    subprocess.run(command, env=os.environ | avx2, check=True)

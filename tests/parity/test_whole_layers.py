@@ -26,8 +26,8 @@ QUICK = {
 }
 OTHERS = """afmoe bamba deepseek_v3 deepseek_v32 exaone4 falcon_mamba gemma2 gemma3 gemma3_text glm4
 glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granite granitemoe granitemoehybrid jamba kimi_k25
-kimi_linear lfm2 lfm2_moe llama mamba mamba2 minicpm5_moe minimax_m2 mistral mistral3 mixtral olmo3
-olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3"""
+kimi_linear lfm2 lfm2_moe lfm3 llama mamba mamba2 minicpm5_moe minimax_m2 mistral mistral3 mixtral
+olmo3 olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3"""
 SLOW = [
     ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0, "attention_k_eq_v": True}),
     *((family, {}) for family in OTHERS.split()),

@@ -11,7 +11,6 @@ from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers.part import Routine, batch_at, chunk_of, fill_share
 from cluster.kernels.cpu.layers.vectors import copy, load_at, multiply_add, sigmoid, store_at
 
-TAPS = 4  # A shorter convolution has zeros for its first weights.
 # `weights` has a row of `channels` for each tap, then the bias and a row of zeros. A slot of
 # `states` has a row for each of the last `length` inputs.
 _FIELDS = "weights states channels length has_silu"
@@ -38,29 +37,27 @@ def convolve(
     layer: np.record, batch: np.record, x: tuple[int, int], first: int, last: int, out: np.ndarray
 ) -> None:
     """For these channels. `x` is the first one's address and the stride of its rows."""
-    pitch, count = 4 * layer.channels, last - first
+    pitch, count, length = 4 * layer.channels, last - first, layer.length
     weights, states = layer.weights + 4 * first, layer.states + 4 * first
-    zeros = weights + (TAPS + 1) * pitch
+    zeros, inputs = weights + (length + 1) * pitch, np.empty(length, np.int64)
     for index in range(batch.chunks * (count > 0)):
         top, end, read, write = chunk_of(batch, index)
         own = x[0] + top * x[1], x[1]
-        state = (states + (read + 1) * layer.length * pitch, pitch) if read >= 0 else (zeros, 0)
+        state = (states + (read + 1) * length * pitch, pitch) if read >= 0 else (zeros, 0)
         for row in range(end - top):
-            a = _input_at(row - 3, own, state) if layer.length > 3 else zeros
-            b = _input_at(row - 2, own, state) if layer.length > 2 else zeros
-            c, d = _input_at(row - 1, own, state), _input_at(row, own, state)
+            for tap in range(length):
+                inputs[tap] = _input_at(row + 1 - length + tap, own, state)
             target = row_at(out, top + row)[0] + 4 * first
             for i in range(0, count, LANES):
                 at, left = weights + 4 * i, count - i
-                y = load_at(at + TAPS * pitch, left)
-                y = multiply_add(load_at(at, left), load_at(a + 4 * i, left), y)
-                y = multiply_add(load_at(at + pitch, left), load_at(b + 4 * i, left), y)
-                y = multiply_add(load_at(at + 2 * pitch, left), load_at(c + 4 * i, left), y)
-                y = multiply_add(load_at(at + 3 * pitch, left), load_at(d + 4 * i, left), y)
+                y = load_at(at + length * pitch, left)
+                for tap in range(length):
+                    weight = load_at(at + tap * pitch, left)
+                    y = multiply_add(weight, load_at(inputs[tap] + 4 * i, left), y)
                 store_at(target + 4 * i, left, y * sigmoid(y) if layer.has_silu else y)
-        for tap in range(layer.length):
-            source = _input_at(end - top - layer.length + tap, own, state)
-            copy(source, count, states + (write * layer.length + tap) * pitch)
+        for tap in range(length):
+            source = _input_at(end - top - length + tap, own, state)
+            copy(source, count, states + (write * length + tap) * pitch)
 
 
 @helper()

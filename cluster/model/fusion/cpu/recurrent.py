@@ -148,16 +148,10 @@ def _try(
     *thresholds: str,
 ) -> Kernel | None:
     """Adds the convolution. The trial compares the state too, since other devices may read it."""
-    weight, bias, own = (
-        part.convolution.weight[:, 0],
-        part.convolution.bias,
-        record[0]["convolution"],
-    )
-    channels, length = weight.shape
-    if not 1 < length <= convolution.TAPS:
-        return None
-    rows = pad(weight.T, (0, 0, convolution.TAPS - length, 2))
-    rows[convolution.TAPS] = 0 if bias is None else bias
+    own, (channels, _, length) = record[0]["convolution"], part.convolution.weight.shape
+    rows = pad(part.convolution.weight[:, 0].T, (0, 0, 0, 2))
+    if part.convolution.bias is not None:
+        rows[length] = part.convolution.bias
     own["weights"], own["channels"], own["length"] = held.address(rows), channels, length
     own["has_silu"] = not isinstance(part, ShortConvolution)
 
