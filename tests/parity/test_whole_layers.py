@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from cluster.checkpoint.source import ModelSource
+from cluster.model.hf.traced_model import TracedModel
+from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.fusion import NORMS, fused_parts
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of, steps_of
@@ -46,6 +49,17 @@ def test_a_family_runs_whole(tmp_path, family, options):
     assert_as_transformers(model, PROMPTS, results := chain.greedy(PROMPTS, 4))
     [(_, alone)] = chain.greedy(PROMPTS[2:3], 4, budget=64)
     assert np.array_equal(alone, results[2][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["qwen35", "qwen35moe", "qwen3next", "granitehybrid", "nemotron_h_moe-latent", "lfm2"]
+)
+def test_a_hybrid_runs_whole_from_a_gguf_file(name):
+    """A quantized Qwen3.5 keeps the inputs of its mixers' last products in llama.cpp's order."""
+    model = ModelSource.find(str(sample(name)))
+    layers = len(TracedModel(model.folder()).layers)
+    assert steps_of(stage_of(model, [(0, layers)], activations="int8")) == {"FusedStep"}
 
 
 def logits_with(model, change, layers=4):
