@@ -65,3 +65,8 @@ class JoinedTensor(NamedTuple):
             for first in range(0, len(box[axis]), step):
                 cut = *(range(i, i + 1) for i in outer), box[axis][first : first + step]
                 yield self.read((*cut, *box[axis + 1 :])).reshape(-1)
+
+
+def halves_of(name: str) -> list[str]:
+    """What a layer's experts' gates and ups are called where their types keep them apart."""
+    return [f"{name}.gates", f"{name}.ups"]

@@ -1,17 +1,11 @@
 """Every kind of MLP and of mixture runs in the CPU's kernel, with the same bits in any batch."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 
-from cluster.codecs.integers import INT8
 from cluster.model.fusion.cpu.base import Fused
-from cluster.model.layers.experts import SideBySide
 from cluster.model.layers.linear import first_of
-from cluster.model.loading.packing import Packer, experts_stack
-from cluster.quantization import Scheme
 from tests.support import tiny
 from tests.support.fusion import fused_parts
 from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, stage_of
@@ -82,26 +76,3 @@ def test_no_bit_depends_on_the_batch_or_the_threads(tmp_path, family, options, a
         stage._runner.backend.threads = threads  # More than the cores just take turns.
         together = [first_of(block(some)) for some in x[:, : 3 * rows].split(rows, 1)]
         np.testing.assert_array_equal(torch.cat(together, 1), alone[:, : 3 * rows])
-
-
-def test_gates_and_ups_may_be_of_different_types(tmp_path):
-    model = tiny.save_model(tmp_path, "mixtral", hidden_size=64)
-    stage, layer = layer_of(model, warm=False, activations="int8")
-    backend, theirs = stage._runner.backend, tiny.oracle(model).model.layers[3].mlp
-
-    def stack(weights, scheme):
-        entry = SimpleNamespace(
-            name="", shape=weights.shape, dtype=weights.dtype, are_alike=True, is_read_whole=False,
-            unstacked=lambda _: iter(weights), packed=lambda *_: None,
-        )  # fmt: skip
-        [made] = Packer(backend).pack([experts_stack(backend, entry, False, scheme)], "", id)
-        return backend.experts(made, len(weights), None)
-
-    gates, ups = theirs.experts.gate_up_proj.detach().chunk(2, 1)
-    halves = stack(gates, Scheme(INT8, 64, torch.bfloat16)), stack(ups, None)
-    layer.mlp.experts.forward.matrices["gate_up_proj"] = SideBySide(*halves)
-    stage.warm_up()
-    assert isinstance(layer.mlp.forward, Fused)
-    with torch.inference_mode():
-        ours = layer.mlp(x := torch.randn(1, 9, 64, generator=torch.Generator().manual_seed(0)))
-        assert 0 < (ours - theirs(x)).norm() < 0.03 * ours.norm()

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from cluster.checkpoint.gguf.architectures.record import JOINS, STACKED, Architecture, Join
 from cluster.checkpoint.gguf.container import IDS, TensorRecord
 from cluster.checkpoint.gguf.tensor_names import stored_names
+from cluster.checkpoint.joined import halves_of
 from cluster.errors import ModelError
 
 Tensors = Mapping[str, TensorRecord]
@@ -78,7 +79,7 @@ def parameters(
         raise ModelError(f"it has no tensor for {name}")
     for name in (name for name in unused if not re.search(architecture.unused, name)):
         raise ModelError(f"Transformers' model has no place for its tensor {name:.100}")
-    _check_sizes(found)
+    _check_sizes(found := dict(_in_halves(architecture, found)))
     return found | dict(_stacks(found)) | from_config
 
 
@@ -100,7 +101,7 @@ def mtp_parameters(
     own[joining := f"{prefix}eh_proj.weight"] = Parameter((width, 2 * width))
     found, _ = _matched(architecture, own, tensors)
     try:
-        _check_sizes(found)
+        _check_sizes(found := dict(_in_halves(architecture, found)))
     except ModelError:
         return {}
     return found | dict(_stacks(found)) if joining in found else {}
@@ -165,6 +166,20 @@ def _unstacked(
                 one := tensor._replace(name=name, offset=offset, shape=(count, *tensor.shape[1:]))
             )
             offset += one.form.nbytes
+
+
+def _in_halves(
+    architecture: Architecture, found: Mapping[str, Parameter]
+) -> Iterator[tuple[str, Parameter]]:
+    """Experts' gates and ups of different types stay apart, unless the model mingles them."""
+    for name, parameter in found.items():
+        is_mixed = name.endswith(".gate_up_proj") and len({t.type for t in parameter.tensors}) > 1
+        changes = *architecture.undo, *architecture.joins
+        if is_mixed and not any(part in f".{parameter.known_as}." for part in changes):
+            for half, one in zip(halves_of(name), parameter.tensors, strict=True):
+                yield half, Parameter(one.shape, known_as=one.name, tensors=(one,))
+        else:
+            yield name, parameter
 
 
 def _check_sizes(found: Mapping[str, Parameter]) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.joined import Slice, halves_of
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import SCATTERED_GROUP, scheme_of_part
 from cluster.checkpoint.rounding import SCHEMES
@@ -27,14 +28,14 @@ class _Matrix(NamedTuple):
     path: str
     name: str
     role: Role
+    is_half: bool = False  # It stands for the experts' gates alone, or their ups.
 
     @property
     def shape(self) -> tuple[int, ...]:
         """`[columns, depth]`, preceded by the number of experts if they are stacked."""
         *experts, rows, columns = getattr(self.module, self.name).shape
-        return (
-            (*experts, columns, rows) if is_transposed(self.module) else (*experts, rows, columns)
-        )
+        columns, depth = (columns, rows) if is_transposed(self.module) else (rows, columns)
+        return *experts, columns // (1 + self.is_half), depth
 
 
 def is_transposed(module: Any) -> bool:
@@ -58,13 +59,18 @@ class QuantSchemes:
         self._layout = layout
         self._chosen: dict[nn.Module, dict[str, tuple[_Matrix, Scheme]]] = {}
         for matrix in _matrices(model, layers) if layout or quantize else ():
-            scheme = None
+            scheme, own = None, self._chosen.setdefault(matrix.module, {})
             if layout:
-                scheme = layout.scheme_of(matrix.path, matrix.name, matrix.role, matrix.shape[-1])
+                scheme_of = partial(
+                    layout.scheme_of, matrix.path, role=matrix.role, depth=matrix.shape[-1]
+                )
+                if not (scheme := scheme_of(matrix.name)) and matrix.role == "expert":
+                    halves = ((name, scheme_of(name)) for name in halves_of(matrix.name))
+                    own |= {n: (matrix._replace(is_half=True), one) for n, one in halves if one}
             elif quantize and (matrix.module, matrix.name) not in read_directly:
                 scheme = _rounding(quantize, matrix)
             if scheme:
-                self._chosen.setdefault(matrix.module, {})[matrix.name] = matrix, scheme
+                own[matrix.name] = matrix, scheme
 
     def rounding(self, module: nn.Module, name: str) -> Scheme | None:
         """The scheme that a float weight is quantized to while loading, if any."""

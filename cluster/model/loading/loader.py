@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from cluster.checkpoint.joined import halves_of
 from cluster.checkpoint.output import OnProgress
 from cluster.checkpoint.weights import Slice, Weights
 from cluster.model.backends.base import Backend, Experts, Grouped, Weight, product_of
@@ -15,7 +16,7 @@ from cluster.model.hf.quant_schemes import is_transposed
 from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.vision import VisionModel
 from cluster.model.hf.weightless import own_tensors
-from cluster.model.layers.experts import PackedExperts
+from cluster.model.layers.experts import PackedExperts, SideBySide
 from cluster.model.layers.linear import PackedEmbedding, PackedLinear
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.loading.packing import (
@@ -119,15 +120,20 @@ class Loader:
             return {"weight": stack._replace(bands=1 + self._is_gate_and_up(path, module))}
         if not isinstance(experts := module.forward, PackedExperts):
             return {}
-        up, down = (
-            experts_stack(backend, sources[name][0], transposed, self._rounding(module, name))
-            for name in experts.names
-        )
-        halves = 1 + (experts.has_gate and getattr(module, "is_concatenated", True))
-        return {
-            experts.names[0]: up._replace(bands=halves * up.matrices),
-            experts.names[1]: down._replace(bands=down.matrices),
-        }
+        stacks = {}
+        for name in experts.names:
+            apart, rounding = (
+                self._weight_map.halves(f"{path}.{name}"),
+                self._rounding(module, name),
+            )
+            is_joined = name == "gate_up_proj" and getattr(module, "is_concatenated", True)
+            for key, entry in zip(halves_of(name), apart, strict=False):
+                stack = experts_stack(backend, entry, False, rounding)
+                stacks[key] = stack._replace(bands=stack.matrices)
+            if not apart:
+                stack = experts_stack(backend, sources[name][0], transposed, rounding)
+                stacks[name] = stack._replace(bands=(1 + is_joined) * stack.matrices)
+        return stacks
 
     def _is_gate_and_up(self, path: str, module: nn.Module) -> bool:
         """Only the placing of its pages depends on this."""
@@ -153,7 +159,9 @@ class Loader:
         elif isinstance(module.forward, PackedExperts):
             for name in module.forward.names:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
-                module.forward.matrices[name] = self._experts(stacks[name], biases)
+                keys = [name] if name in stacks else halves_of(name)
+                held = [self._experts(stacks[key], biases) for key in keys]
+                module.forward.matrices[name] = SideBySide(*held) if held[1:] else held[0]
                 del plain[name]
         self._fill_plain(module, plain)
 

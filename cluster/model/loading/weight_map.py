@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from cluster.checkpoint.joined import halves_of
 from cluster.checkpoint.layouts.matrix import Matrix, Packed, side_by_side
 from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.weights import ROW_MULTIPLE, Slice, Weights
@@ -266,6 +267,8 @@ class WeightMap:
                 return entry
             if alias in self._converted:
                 return self._assembled(alias, tuple(shape), module)
+        if all(halves := [self._plain.get(half, "") for half in halves_of(name)]):
+            return self._experts(name, tuple(shape), module, [[half] for half in halves])
         if len(shape) == 3 and (parts := self._unfused(name, shape[0])):
             return self._experts(name, tuple(shape), module, parts)
         raise ModelError(f"the checkpoint has no tensor for {name}")
@@ -276,6 +279,10 @@ class WeightMap:
             return None
         _check_shape(stored, (entry := self._entry(stored)).shape, shape)
         return entry
+
+    def halves(self, name: str) -> list[Entry]:
+        """The experts' gates and their ups, if they must be held apart."""
+        return [self._entry(self._plain[half]) for half in halves_of(name) if half in self._plain]
 
     def _entry(self, stored: str, transposed: bool = False) -> Entry:
         if matrix := self._weights.matrix(stored, transposed):
