@@ -74,11 +74,11 @@ def test_only_the_commands_model_is_ever_served(head, worker, tiny_model):
 def test_a_worker_with_another_mmproj_file_of_that_name_copies_the_commands(head, worker):
     _, theirs = (shutil.copytree(QWEN, host.disk / "eyes") for host in (head, worker))
     shutil.copy(QWEN.with_name("gemma3") / "mmproj.gguf", theirs)
-    flags = "--stages=2", f"--nodes={WORKER},{HEAD}", "--spares=0", "--activations=exact"
+    flags = "--stages=1", f"--nodes={WORKER}", "--spares=0", "--activations=exact"
     submit(head, "eyes", "serve", f"{DISK}/eyes/model.gguf", *flags, "--kv-mirror=off")
     try:
         log_with(head, "eyes", "Serving")
-        assert homes(head) == [WORKER, HEAD]
+        assert homes(head) == [WORKER]
         body = GREEDY | {"messages": asking(*PARTS), "max_tokens": 4}
         reply = ask(head, "/v1/chat/completions", body).json()
     finally:
