@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -14,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 from cluster.checkpoint import hub, own_folders, refusals
 from cluster.checkpoint.gguf import names as gguf_names
-from cluster.checkpoint.gguf.names import Candidate
+from cluster.checkpoint.gguf.candidates import Candidate, Place
 from cluster.checkpoint.identity import (
     ADAPTER_CONFIG,
     INDEX_FILE,
@@ -35,8 +34,6 @@ from cluster.errors import ModelError, one_line, os_errors_as
 if TYPE_CHECKING:
     from cluster.checkpoint.gguf.header import Part
     from cluster.config.parts import ModelSettings
-
-logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = "*.safetensors", "rank_*/*.safetensors"
 
@@ -103,8 +100,9 @@ class ModelSource:
             if mmproj:
                 raise ModelError(f"{model} is no GGUF file, so it takes no --mmproj")
         elif images:
-            given = (Candidate(source._named(mmproj, names), "given"),) if mmproj else None
-            source = replace(source, candidates=given or source._beside(names))
+            place = Place(source.name, source.commit, source.root, names)
+            found = (place.given(mmproj),) if mmproj else place.beside(source.gguf[0])
+            source = replace(source, candidates=found)
         return replace(source, found_as=source.version())
 
     @property
@@ -261,29 +259,6 @@ class ModelSource:
         refusals.check_weights_are_usual(model, self.root)
         if not self.commit and refusals.lacks_index(names):
             raise self.no_weights()
-
-    def _named(self, mmproj: str, names: list[str]) -> str:
-        """The name of the file that the user gave, or its path if it is in another folder."""
-        if self.commit:
-            if mmproj not in names:
-                offered = ", ".join(name for name in names if "mmproj" in name) or "none"
-                raise ModelError(
-                    f"{self.name} has no {mmproj:.200}. Its mmproj files: {offered:.999}"
-                )
-            return mmproj
-        places = Path(mmproj).expanduser().absolute(), self.root / mmproj
-        if not (path := next(filter(os.path.isfile, places), None)):
-            raise ModelError(f"there is no file {mmproj:.200} (for no mmproj, give --max-images 0)")
-        return path.name if path.parent.samefile(self.root) else str(path)
-
-    def _beside(self, names: list[str]) -> tuple[Candidate, ...]:
-        found = gguf_names.candidates_for(self.gguf[0], names, bool(self.commit))
-        at_hand = tuple(one for one in found if self.local(one.name))
-        if not self.commit or at_hand == found or hub.offers(self.name, self.commit, found[0].name):
-            return found if self.commit else at_hand
-        if not at_hand:
-            logger.warning("The Hub does not give %s, so only text is served", found[0].name)
-        return at_hand
 
     def _has_left_over_index(self) -> bool:
         """Transformers reads a single file before an index, unless it is only a stray one."""

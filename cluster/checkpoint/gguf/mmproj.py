@@ -14,9 +14,9 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from cluster.checkpoint.gguf import mapping
+from cluster.checkpoint.gguf.candidates import Candidate, plain
 from cluster.checkpoint.gguf.encoder import Encoder
 from cluster.checkpoint.gguf.header import Header, Part
-from cluster.checkpoint.gguf.names import Candidate, plain
 from cluster.checkpoint.gguf.projectors import PROJECTORS, Projector
 from cluster.checkpoint.gguf.vocabulary import SPECIAL_KINDS, Vocabulary
 from cluster.errors import ModelError, one_line

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import gguf
 import pytest
 
-from cluster.checkpoint.gguf.names import candidates_for
+from cluster.checkpoint.gguf.candidates import candidates_for
 from cluster.checkpoint.gguf.projectors import PROJECTORS
 from cluster.checkpoint.pinning import identity_of
 from cluster.checkpoint.source import ModelSource
@@ -52,6 +52,17 @@ def test_the_records_are_those_that_passed_the_sweep():
 def test_two_stages_answer_as_the_model_that_was_converted(name):
     expected = json.loads((FOLDER / name / "answer.json").read_text())
     assert_answers(FOLDER / name / "model.gguf", expected)
+
+
+def test_rounded_activations_give_one_answer_in_any_chunks():
+    generator = generator_for(str(QWEN / "model.gguf"), stage_options={"activations": "int8"})
+    answers = []
+    for budget in 500, 7:
+        generator.engine.reset(budget=budget)
+        answers += ask(generator, asking(*PARTS), max_tokens=4)["choices"]
+    exact = json.loads((QWEN / "answer.json").read_text())[2][0]
+    assert answers[0] == answers[1]
+    assert 0 < abs(answers[0]["logprobs"]["content"][0]["logprob"] - exact) < 0.2
 
 
 @pytest.mark.parametrize(
