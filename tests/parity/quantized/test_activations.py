@@ -4,7 +4,9 @@ import os
 import random
 import subprocess
 import sys
+from itertools import product
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from cluster.config import load_settings
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.dense import matmul
+from cluster.kernels.cpu.layers.part import fill_share
 from cluster.kernels.cpu.quantized import rounded
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.quantization import Scheme
@@ -73,11 +76,11 @@ def test_products(codec):
 
 
 # Between them, these take every branch of a tile. Each compiles a kernel.
-UNLIKE = "Q4_K", "Q6_K", "Q2_K", "IQ2_XS", "IQ4_XS", "Q5_1", "NVFP4", "TQ2_0"
+UNLIKE = "Q4_K", "Q6_K", "Q3_K", "Q2_K", "IQ2_XS", "IQ4_XS", "Q5_1", "NVFP4", "TQ2_0"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in UNLIKE[:2] else pytest.mark.slow) for n in TYPES]
+    "name", [pytest.param(n, marks=() if n in UNLIKE[:3] else pytest.mark.slow) for n in TYPES]
 )
 def test_products_of_gguf_types(name):
     draw, kind = random.Random(name), TYPES[name]
@@ -87,6 +90,24 @@ def test_products_of_gguf_types(name):
         piece = kind.unpacked(random_blocks(name, draw.choice([1, 33, 97]), depth))
         assert rounded.supports(kind.scheme, depth)
         assert_right(kind.scheme, piece, rows, draw)
+
+
+@numba.njit
+def fill_one_share(x, matrices, out, part, parts):
+    return fill_share(x, matrices[0], out, part, parts)
+
+
+def test_any_number_of_parts_fill_each_cell_once_and_alike():
+    torch.manual_seed(0)
+    scheme = Scheme(INT8, 32, torch.bfloat16)
+    matrix = QuantizedMatrix(160, 64, scheme, Arena(), np.ones(1, np.int64))
+    matrix.write(random_codes(160, 64, scheme))
+    for rows, parts in product((1, 255, 257, 400, 700), (1, 2, 3, 4, 6, 7, 16)):
+        x, record = torch.randn(rows, 64).numpy(), matrix.record(None)
+        shares = np.full((parts, rows, 160), np.nan, np.float32)
+        assert all(fill_one_share(x, record, shares[part], part, parts) for part in range(parts))
+        assert (np.isfinite(shares).sum(0) == 1).all()
+        assert np.array_equal(np.nansum(shares, 0), matmul.product(x, record, 160, 1))
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from cluster.messages import BatchLayout
 _FIELDS = "rows chunks layout window_layout positions slots cos sin angles"
 BATCH = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 batch_at = record_reader(BATCH)
+_BAND_ROWS = 128  # A product reads its weights again for about so many rows anyway.
 
 
 class Routine(NamedTuple):
@@ -48,6 +49,13 @@ def chunk_of(batch: np.record, index: int) -> tuple[int, int, int, int]:
 
 @helper()
 def fill_share(x: np.ndarray, matrix: np.record, out: np.ndarray, part: int, parts: int) -> bool:
-    """This part's columns of a product. False if there was no memory to work in."""
-    first, last = team.share(matrix.panels, part, parts)
-    return fill_panels(x, matrix, out, first, last)
+    """This part's block of a product, for a later step to read. False for want of memory.
+
+    A part prepares every row that it takes. So many rows are divided too, into bands.
+    """
+    bands = max(1, min(parts, len(x) // _BAND_ROWS))
+    while parts % bands:
+        bands -= 1
+    top, end = team.share(len(x), part % bands, bands)
+    first, last = team.share(matrix.panels, part // bands, parts // bands)
+    return fill_panels(x[top:end], matrix, out[top:end], first, last)

@@ -8,6 +8,7 @@ from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import MATRIX, compile_routine
 from cluster.kernels.cpu.base.simd import LANES, floats_at, floats_of, row_at, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
+from cluster.kernels.cpu.dense.matmul import fill_panels
 from cluster.kernels.cpu.layers.convolution import CONVOLUTION, channel_share, convolve
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one
 from cluster.kernels.cpu.layers.part import Routine, batch_at, chunk_of, fill_share
@@ -85,7 +86,8 @@ def _step(
                 normalise_one(floats_at(at), layer.norms[index], floats_at(at))
                 at += 4 * layer.norms[index].size
     elif step == _SCAN:  # A part's panels of the product are its channels.
-        is_done = fill_share(selected, layer.steps, steps, part, parts)
+        low, high = team.share(layer.steps.panels, part, parts)
+        is_done = fill_panels(selected, layer.steps, steps, low, high)
         own = np.empty((2, layer.depth * LANES), np.float32)
         for column in range(first, last, LANES):
             _scan(layer, batch, column, projected, selected, steps, mixed, own)
