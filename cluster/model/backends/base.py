@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -94,7 +95,8 @@ class Reordered(NamedTuple):
         return self.matrix.lookup(ids)[..., self.inputs.argsort()]
 
 
-class ReorderedProduct(NamedTuple):
+@dataclass(frozen=True)
+class ReorderedProduct:
     product: Product
     inputs: torch.Tensor  # An index past the last column stands for zero.
 

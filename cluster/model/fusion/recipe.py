@@ -74,8 +74,8 @@ class Norm(Part):
                     functional_call(module, {"weight": value * ones}, ones[None, None]).any()
                     for value in (0, 1)
                 )
-                weight = weight.float() + 1 if is_offset else weight
-                return cls(module, weight, epsilon, not is_uncentred)
+                gains = weight.float() + 1 if is_offset else weight
+                return cls(module, gains, epsilon, not is_uncentred)
         return None
 
     @classmethod

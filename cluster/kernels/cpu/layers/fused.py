@@ -133,6 +133,7 @@ class Program:
             if isinstance(work, Routine):
                 if work.kv_steps:
                     self._steps_for_kv = len(steps) + work.kv_steps
+                assert work.function.address
                 called = work.function.address, work.record.ctypes.data
                 steps += [[*called, i, source[0], target[0], table] for i in range(work.steps)]
                 continue

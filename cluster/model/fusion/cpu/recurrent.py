@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from cluster.kernels.cpu.dense.matmul import padded
 from cluster.kernels.cpu.layers import convolution, matrix_state, selective_scan
+from cluster.kernels.cpu.layers.norm import NORM
 from cluster.kernels.cpu.layers.part import Routine
 from cluster.messages import runs_of
 from cluster.model.backends.base import ReorderedProduct
@@ -88,7 +89,8 @@ def _matrix_state(part: MatrixState, trial: Trial) -> Kernel | None:
     else:
         each["key"], each["skip"] = heads * values + key_starts, _parameter(part, "D")
         each["query"] = each["key"] + key_columns
-    record["heads"], record["biases"] = map(held.address, (each, _parameter(part, "dt_bias")))
+    record["heads"] = held.address(each)
+    record["biases"] = held.address(_parameter(part, "dt_bias"))
     record["head_count"], record["key_size"], record["value_size"] = part.shape
     record["span"], record["is_delta"] = padded(max(keys, values)), part.is_delta
     record["most_rate"] = 2 if getattr(part.module, "allow_neg_eigval", False) else 1
@@ -121,13 +123,14 @@ def _write_output(record: np.void, part: MatrixState, held: _Held) -> None:
     """The gated norm and the last product."""
     product, total = getattr(part.output, "product", None), part.shape[0] * part.shape[2]
     if isinstance(product, ReorderedProduct) and len(product.inputs) <= record["width"]:
-        product, record["order"] = product.product, held.address(product.inputs.long())
+        record["order"] = held.address(product.inputs.long())
+        product = product.product
     record["output"] = matrix_record(product)
     if norm := part.norm:
         weight = norm.get_parameter("weight")
         size = getattr(norm, "group_size", len(weight) // getattr(norm, "n_groups", 1))
         weights = held.address(weight.repeat(total // len(weight)))
-        record["norm"] = weights, size, epsilon_of(norm), False
+        record["norm"] = np.void((weights, size, epsilon_of(norm), False), NORM)
         record["gates_first"] = not getattr(norm, "norm_before_gate", part.is_delta)
         record["has_sigmoid_gate"] = getattr(norm, "activation", None) == "sigmoid"
 
