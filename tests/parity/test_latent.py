@@ -29,8 +29,8 @@ def test_whole_steps_are_fused_and_the_same_on_any_split(tmp_path, family, optio
         assert np.array_equal(logits, others)
 
 
-@pytest.mark.parametrize("family", ["mistral4", "kimi_linear"])
-def test_queries_that_grow_with_their_position_and_keys_with_no_rope(tmp_path, family):
+@pytest.mark.parametrize("family", ["mistral4", "kimi_linear", "bailing_hybrid", "hy_v4"])
+def test_growing_queries_keys_with_no_rope_and_gates(tmp_path, family):
     model = tiny.save_model(tmp_path, family)
     [stage] = (chain := Chain(model, (0, 4))).stages
     assert all("self_attn" in fused_parts(stage, index) for index in stage._runner.attention)

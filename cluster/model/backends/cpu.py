@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -78,7 +79,7 @@ class CpuBackend:
         return PackedProduct(matrix, bias, self.threads)
 
     def grouped(self, matrices: Iterable[Weight]) -> CpuGrouped:
-        return CpuGrouped([one for one in matrices if isinstance(one, Panels)], self.threads)
+        return CpuGrouped(cast(list[Panels], list(matrices)), self.threads)
 
     def experts(
         self, matrices: Iterable[Weight], count: int, biases: torch.Tensor | None

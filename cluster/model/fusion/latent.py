@@ -42,11 +42,14 @@ class LatentAttention(Part):
         if rank:
             wanted["query_up"] = "q_b_proj", queries, rank
             norm_sizes["query_norm"] = "q_a_layernorm", rank
+        for name in inside.keys() & {"g_proj", "gate_proj"}:  # For each head, or for each value.
+            is_by_head = shape_of(inside[name])[:1] == (shape.heads,)
+            wanted["gate"] = name, shape.heads * (1 if is_by_head else latent.value_size), size
         heads = 0
         if indexer := spec.indexer:
             inside |= weighted(inside.pop("indexer"))
-            heads, norm = indexer.module.weights_proj.out_features, inside.pop("k_norm", None)
-            if not (isinstance(norm, nn.LayerNorm) and norm.bias is not None):
+            heads, key_norm = indexer.module.weights_proj.out_features, inside.pop("k_norm", None)
+            if not (isinstance(key_norm, nn.LayerNorm) and key_norm.bias is not None):
                 return None
             wanted["index_key"] = "wk", indexer.width, size
             wanted["index_weights"] = "weights_proj", heads, size

@@ -61,10 +61,8 @@ def _emit_mix(
     """A line is a key, or a pair of them. A last key that has no partner is taken twice."""
     (is_paired, itemsize), builder, keys = divmod(kind, PAIRED), at.builder, at.at.depth
     at, per = pairs.PairTile(builder, at.rows, 1, at.at) if is_paired else at, 1 + is_paired
-    depth, step = (
-        builder.udiv(builder.add(keys, INT64(is_paired)), INT64(per)),
-        builder.mul(step, INT64(per)),
-    )
+    depth = builder.udiv(builder.add(keys, INT64(is_paired)), INT64(per))
+    step = builder.mul(step, INT64(per))
 
     def load(line: Value, _: int) -> list[Value]:
         if not is_paired:

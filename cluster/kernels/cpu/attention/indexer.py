@@ -8,7 +8,7 @@ import torch
 from numba import types
 from numba.core.ccallback import CFunc
 
-from cluster.kernels.cpu.attention import online_attention, turns
+from cluster.kernels.cpu.attention import online_attention
 from cluster.kernels.cpu.attention.attention_tile import PITCH, ROWS, set_queries, tile_bytes
 from cluster.kernels.cpu.attention.online_attention import (
     CACHE,
@@ -79,13 +79,13 @@ def _score_span(
 @helper()
 def _keep_best(ranks: types.CPointer, slots: types.CPointer, count: int, budget: int) -> int:
     """Move the best to the front, in their order. Returns the last place's rank."""
-    least, above = _LEAST, 0
+    least, above = np.int64(_LEAST), np.int32(0)
     for bit in range(31, -1, -1):
         tried, reach = np.int32(least + (1 << bit)), np.int32(0)
         for i in range(count):
             reach = np.int32(reach + (ranks[i] >= tried))
         if reach >= budget:
-            least = tried
+            least = np.int64(tried)
         else:
             above = reach
     kept, ties = 0, budget - above
@@ -94,7 +94,7 @@ def _keep_best(ranks: types.CPointer, slots: types.CPointer, count: int, budget:
         ranks[kept], slots[kept] = rank, slots[i]
         kept += (rank > least) | ((rank == least) & (ties > 0))
         ties -= rank == least
-    return least
+    return int(least)
 
 
 @helper()
@@ -130,11 +130,8 @@ def _pick(
     table = found + 4 * SPAN + ROWS * PITCH
     queries = table + 8 * PANEL + 4 * panel_floats(size)
     scratch = found, found + 4 * SPAN, table, table + 8 * PANEL, queries
-    all_best, task, passed = (
-        shared_row(cache, shared, starts[words[CHUNKS]]),
-        turns.advance(shared),
-        0,
-    )
+    all_best = shared_row(cache, shared, starts[words[CHUNKS]])
+    task, passed = team.increment(shared), 0
     for chunk in range(words[CHUNKS]):
         entries, tokens = table_of(words, chunk), starts[chunk + 1] - starts[chunk]
         tasks = tokens * -(-((positions[starts[chunk + 1] - 1] + 1) // index.stride) // SPAN)
@@ -154,10 +151,10 @@ def _pick(
             elif count > 0:
                 best = all_best + token * (16 + 4 * index.width)
                 slots = integers_at(index.out + 8 * token * index.width)
-                turns.wait_for(turn, span)
+                team.wait_for(turn, span)
                 _offer(index, entries, first, count, found, best, slots, first + count == keys)
-                turns.advance(turn)
-            task = turns.advance(shared)
+                team.increment(turn)
+            task = team.increment(shared)
         passed += tasks
     simd.keep(memory)
     return 1
@@ -175,11 +172,8 @@ def scratch_floats(heads: int, budget: int) -> int:
 
 def index_record(keys: Pages, heads: int) -> np.ndarray:
     record = np.zeros(1, INDEX)
-    record["routine"], record["stride"], cache = (
-        routine().address,
-        keys.spec.stride,
-        record["cache"],
-    )
+    record["routine"], record["stride"] = routine().address, keys.spec.stride
+    cache = record["cache"]
     cache["store"], cache["heads"] = online_attention.store_routine().address, heads
     cache["kv_heads"], cache["keys"], cache["values"] = 1, pages_record(keys), pages_record(keys)
     return record
@@ -199,11 +193,8 @@ def index_scores(
     record["out"], record["width"] = out.data_ptr(), out.shape[1]
     blocks = tables.blocks[tables.starts[:, None] + torch.arange(blocks_for(tables.longest))]
     layout = BatchLayout(np.arange(len(query) + 1), counts.numpy() * stride - 1, blocks.numpy())
-    rows, words, tasks = (
-        torch.cat([query.flatten(1), weights], 1),
-        layout_words(layout),
-        np.zeros(1),
-    )
+    rows = torch.cat([query.flatten(1), weights], 1)
+    words, tasks = layout_words(layout), np.zeros(1, np.int64)
     terms = rows.data_ptr(), rows.data_ptr() + query[0].nbytes, rows[0].nbytes, tasks.ctypes.data
     team.run(routine(), record, threads, words.ctypes.data, *terms)
     return out

@@ -1,15 +1,15 @@
 """Attention with an online softmax, so that its scores stay in the cache at any context length.
 
 A row is one head of one token. A task is a group of rows over one span of the context, which it
-takes a segment at a time. Spans and segments begin at fixed positions and spans are merged in
-order, so no sum depends on the batch or the threads.
+takes a segment at a time. Threads claim tasks one by one. Spans and segments begin at fixed
+positions and spans are merged in order, so no sum depends on the batch or the threads.
 """
 
 import numpy as np
 from numba.core.ccallback import CFunc
 from numba.types import CPointer
 
-from cluster.kernels.cpu.attention import softmax, turns
+from cluster.kernels.cpu.attention import softmax
 from cluster.kernels.cpu.attention.attention_tile import (
     MOST_KEYS,
     PITCH,
@@ -157,10 +157,10 @@ def _finish_row(
         sink = floats_at(cache.sinks)[head] * np.float32(LOG2_E) if cache.sinks else LOWEST
         so_far[0], so_far[1] = max(sink, LOWEST), sink > LOWEST
     if first <= span <= last:
-        turns.wait_for(shared, span - first)
+        team.wait_for(shared, span - first)
         softmax.merge(state, so_far, floats_at(out), cache.values.used, span == first, span == last)
         if span < last:
-            turns.advance(shared)
+            team.increment(shared)
 
 
 def _attend(
@@ -179,7 +179,7 @@ def _attend(
     sums, bounds = scores + fixed, scores + fixed + most * pitch
     queries, seen = bounds + 16 * most, integers_at(bounds)
     scratch = queries, sums, scores, scores + ROWS * PITCH, sums - 16 * MOST_KEYS, bounds
-    task, passed = turns.advance(shared), 0
+    task, passed = team.increment(shared), 0
     for chunk in range(words[CHUNKS]):
         begin, count = starts[chunk] * group, (starts[chunk + 1] - starts[chunk]) * group
         first_span = _first_seen(positions[starts[chunk]], cache, words) // SPAN
@@ -204,7 +204,7 @@ def _attend(
                 common = shared_row(cache, shared, token) + SHARED_ROW * own
                 target = out + token * stride + 4 * own * width
                 _finish_row(cache, own, span, own_seen, sums + row * pitch, common, target)
-            task = turns.advance(shared)
+            task = team.increment(shared)
         passed += spans * heads * groups
     simd.keep(memory)
     return 1

@@ -35,7 +35,7 @@ def _emit_take(builder: IRBuilder, address: Value, seen: Value) -> Value:
 _read = simd.operation(
     types.int64(types.int64), lambda b, address: b.load_atomic(_count_at(b, address), "acquire", 8)
 )
-_increment = simd.operation(
+increment = simd.operation(  # Returns the count before.
     types.int64(types.int64),
     lambda b, address: b.atomic_rmw("add", _count_at(b, address), INT64(1), "release"),
 )
@@ -92,7 +92,14 @@ def take(counters: int, steps: int, thread: int, parts: int) -> tuple[int, int]:
 @kernel()
 def finish(counters: int, is_done: bool) -> None:
     """A part that is not done, for want of memory, ends the work for all."""
-    _increment(counters + (_DONE if is_done else _FAILED))
+    increment(counters + (_DONE if is_done else _FAILED))
+
+
+@helper()
+def wait_for(counter: int, count: int) -> None:
+    """Within a step, wait only for work that has been claimed, since that is sure to be running."""
+    while _read(counter) < count:
+        _sched_yield()
 
 
 @helper()

@@ -19,19 +19,20 @@ from cluster.kernels.cpu.base.simd import floats_at, floats_of, row_at, rows_at
 from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
+from cluster.kernels.cpu.layers.output_gate import gate_head
 from cluster.kernels.cpu.layers.part import batch_at, fill_share
 from cluster.kernels.cpu.layers.rope import ROPE, TEMPERATURE, growth_at, rotate
 
-# With `unzips`, the first values of all pairs then come before the second.
-ROTATION = np.dtype([("rope", ROPE), ("unzips", np.int64)])
-# Products of the hidden state, and then of the queries' latent. A layer may lack all but `kv`, and
-# its queries then come from `query_down`. Each has a column in `projected`.
-MATRICES = "query_down", "kv", "index_key", "index_weights", "query_up", "index_query"
-_QUERY_DOWN, _KV, _INDEX_KEY, _INDEX_WEIGHTS, _QUERY_UP, _INDEX_QUERY = range(len(MATRICES))
+# It begins at a head's `column`. With `unzips`, all pairs' first values then precede their second.
+ROTATION = np.dtype([("rope", ROPE), ("unzips", np.int64), ("column", np.int64)])
+# Products of the hidden state, and then of the queries' latent. Each has a column in `projected`.
+# The gate and the index may be absent. Without `query_up` the queries come from `query_down`.
+MATRICES = "query_down", "kv", "gate", "index_key", "index_weights", "query_up", "index_query"
+_KV, _GATE, _INDEX_KEY, _INDEX_WEIGHTS, _QUERY_UP, _INDEX_QUERY = range(1, len(MATRICES))
 # `absorbs` and `expands` are the addresses of a matrix for each head, `selection` that of a layout
-# or 0, and `index_bias` that of a LayerNorm's bias. `plain` and `value` are sizes within a head.
+# or 0, and `index_bias` that of a LayerNorm's bias. `plain`, `value` and `gates` are for one head.
 # The cache and the index have `shared` and `index_shared` floats of scratch for each row.
-_NUMBERS = "absorbs expands selection index_bias size plain value shared index_shared"
+_NUMBERS = "absorbs expands selection index_bias size plain value gates shared index_shared"
 LATENT = np.dtype(
     [("matrices", MATRIX, len(MATRICES)), ("columns", np.int64, len(MATRICES) + 1)]
     + [("output", MATRIX), ("cache", CACHE), ("index", INDEX), ("temperature", TEMPERATURE)]
@@ -45,25 +46,20 @@ _HEAD_ROWS = 96  # One head's product is made this many rows at a time, which st
 
 
 @helper()
-def _rotate(x: CPointer, rotation: np.record, batch: np.record, row: int, spare: CPointer) -> None:
+def _copy(source: CPointer, size: int, target: CPointer) -> None:
+    scale(source, size, np.float32(1), target)
+
+
+@helper()
+def _rotate(
+    heads: np.ndarray, row: int, column: int, rotation: np.record, batch: np.record, spare_at: int
+) -> None:
+    x, spare = floats_of(heads, row, column + rotation.column), floats_at(spare_at)
     rotate(x, rotation.rope, batch, row)
     pairs = rotation.rope.pairs * rotation.unzips
     for i in range(pairs):
         spare[i], spare[pairs + i] = x[2 * i], x[2 * i + 1]
-    for i in range(2 * pairs):
-        x[i] = spare[i]
-
-
-@helper()
-def _layer_norm(x: CPointer, norm: np.record, bias: CPointer) -> None:
-    total = 0.0
-    for i in range(norm.size):
-        total += x[i]
-    for i in range(norm.size):
-        x[i] -= np.float32(total / norm.size)
-    normalise_one(x, norm, x)
-    for i in range(norm.size):
-        x[i] += bias[i]
+    _copy(spare, 2 * pairs, x)
 
 
 @helper()
@@ -81,8 +77,7 @@ def _by_head(
             made = rows_at(spare, end - top, PANEL * matrix.panels)[0]
             is_done &= fill_panels(source, matrix, made, np.int64(0), matrix.panels)
             for row in range(top, end):
-                target = floats_of(out, row, head * out_step)
-                scale(floats_of(made, row - top, 0), columns, np.float32(1), target)
+                _copy(floats_of(made, row - top, 0), columns, floats_of(out, row, head * out_step))
     return is_done
 
 
@@ -99,7 +94,8 @@ def _step(
     attended, at = rows_at(at, rows, heads * size)
     values = rows_at(at, rows, heads * layer.value)[0]
     (first, stride), (top, end) = row_at(projected, 0), team.share(rows, part, parts)
-    memory = np.empty(CACHE_LINE + 4 * min(rows, _HEAD_ROWS) * _widest(layer), np.uint8)
+    widest = max(size, layer.value, index.cache.keys.width) + PANEL
+    memory = np.empty(CACHE_LINE + 4 * min(rows, _HEAD_ROWS) * widest, np.uint8)
     spare = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
     if step in (_DOWN, _UP):
         x = rows_at(x_at, rows, layer.size)[0] if step == _DOWN else projected
@@ -112,12 +108,13 @@ def _step(
             if layer.query_norm.weight:
                 normalise_one(queries, layer.query_norm, queries)
             normalise_one(latent, layer.kv_norm, latent)
-            rotated = floats_of(projected, row, columns[_KV] + rank)
-            _rotate(rotated, layer.rotation, batch, row, floats_at(spare))
+            _rotate(projected, row, columns[_KV], layer.rotation, batch, spare)
             if index.routine:
                 key = floats_of(projected, row, columns[_INDEX_KEY])
-                _layer_norm(key, layer.index_norm, floats_at(layer.index_bias))
-                _rotate(key, layer.index_rotation, batch, row, floats_at(spare))
+                normalise_one(key, layer.index_norm, key)
+                for i in range(layer.index_norm.size):
+                    key[i] += floats_at(layer.index_bias)[i]
+                _rotate(projected, row, columns[_INDEX_KEY], layer.index_rotation, batch, spare)
         at = first + 4 * columns[_KV]
         call_routine(cache.store, cache, (part, parts, layout, at, at, stride, shared))
         if index.routine:
@@ -132,51 +129,37 @@ def _step(
         for row in range(rows):
             growth = growth_at(layer.temperature, batch, row)
             for head in range(own[0], own[1]):
-                whole, rotated = (
-                    floats_of(query, row, head * size),
-                    floats_of(query, row, head * size + rank),
-                )
-                scale(
-                    floats_of(x, row, head * x_step + layer.plain),
-                    size - rank,
-                    np.float32(1),
-                    rotated,
-                )
-                _rotate(rotated, layer.rotation, batch, row, floats_at(spare))
+                rotated = floats_of(query, row, head * size + rank)
+                _copy(floats_of(x, row, head * x_step + layer.plain), size - rank, rotated)
+                _rotate(query, row, head * size, layer.rotation, batch, spare)
                 if growth != 1:
+                    whole = floats_of(query, row, head * size)
                     scale(whole, size, growth, whole)
         for row in range(top, end):
             for head in range(index.cache.heads):
-                one = floats_of(
-                    projected, row, columns[_INDEX_QUERY] + head * index.cache.keys.width
-                )
-                _rotate(one, layer.index_rotation, batch, row, floats_at(spare))
+                column = columns[_INDEX_QUERY] + head * index.cache.keys.width
+                _rotate(projected, row, column, layer.index_rotation, batch, spare)
     elif step == _PICK and index.routine:
-        queries_at, weights_at = (
-            first + 4 * columns[_INDEX_QUERY],
-            first + 4 * columns[_INDEX_WEIGHTS],
-        )
-        terms = part, parts, batch.layout, queries_at, weights_at, stride, for_index
+        at, weights = first + 4 * columns[_INDEX_QUERY], first + 4 * columns[_INDEX_WEIGHTS]
+        terms = part, parts, batch.layout, at, weights, stride, for_index
         is_done = call_routine(index.routine, index, terms) != 0
     elif step == _ATTEND:
         at, (to, pitch) = row_at(query, 0)[0], row_at(attended, 0)
         terms = part, parts, layer.selection or layout, at, to, pitch, shared
         is_done = call_routine(cache.attend, cache, terms) != 0
     elif step == _EXPAND:
-        own = team.share(heads, part, parts)
-        is_done = _by_head(
-            layer.expands, own, attended, rank, values, layer.value, layer.value, spare
-        )
+        own, width = team.share(heads, part, parts), layer.value
+        is_done = _by_head(layer.expands, own, attended, rank, values, width, width, spare)
+        for row in range(rows * (layer.gates > 0)):
+            for head in range(own[0], own[1]):
+                at = row_at(values, row)[0] + 4 * head * width
+                gates = first + row * stride + 4 * (columns[_GATE] + head * layer.gates)
+                gate_head(at, width, gates, layer.gates, at)
     elif step == _OUTPUT:
         out = rows_at(out_at, rows, PANEL * layer.output.panels)[0]
         is_done = fill_share(values, layer.output, out, part, parts)
     simd.keep(memory)
     return is_done
-
-
-@helper()
-def _widest(layer: np.record) -> int:
-    return max(layer.cache.keys.width, layer.value, layer.index.cache.keys.width) + PANEL
 
 
 @compiled_once

@@ -18,14 +18,9 @@ from cluster.messages import BatchLayout
 from cluster.model.attention_layer import AttentionLayer
 from cluster.model.backends.cpu_experts import CpuGrouped
 from cluster.model.fusion.cpu.attention import temperature_of
-from cluster.model.fusion.cpu.base import (
-    Fused,
-    linear_record,
-    norm_record,
-    rope_records,
-)
+from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
 from cluster.model.fusion.latent import LatentAttention
-from cluster.model.fusion.recipe import Norm
+from cluster.model.fusion.recipe import Norm, shape_of
 from cluster.model.fusion.trial import Call, Kernel, Trial, on_cpu
 from cluster.model.layers.linear import LayerOutput, first_of
 
@@ -59,8 +54,8 @@ def _latent(part: LatentAttention, trial: Trial) -> Kernel | None:
         return [first_of(output), *(pages.gather([0])[:tokens] for pages in caches)]
 
     rotations = product(
-        _rotations(call, shape.head_size - shape.latent),
-        _rotations(call, indexer.width if indexer else 0),
+        _rotations(call, shape.latent, shape.head_size),
+        _rotations(call, 0, indexer.width if indexer else 0),
     )
     budget = indexer.budget if indexer else 0
     try:
@@ -89,20 +84,27 @@ def _record(part: LatentAttention, call: Call) -> np.void:
         record[name] = norm_record(norm)
     if spec.indexer:
         module = spec.indexer.module.k_norm
-        record["index_norm"] = norm_record(Norm(module, module.weight, module.eps))
+        record["index_norm"] = norm_record(Norm(module, module.weight, module.eps, centres=True))
         record["index_bias"] = module.bias.data_ptr()
         record["index_shared"] = index_kernel.scratch_floats(part.index_heads, spec.indexer.budget)
     record["plain"], record["value"] = spec.latent.plain_size, spec.latent.value_size
     record["size"], record["shared"] = call.hidden.shape[-1], shared_floats(spec.shape.heads)
+    if gate := part.linears.get("gate"):
+        record["gates"] = shape_of(gate)[0] // spec.shape.heads
     record["temperature"] = temperature_of(part.module)
     return record
 
 
-def _rotations(call: Call, size: int) -> Iterator[np.void]:
-    """DeepSeek's come first."""
-    ropes = list(rope_records(call, size))
-    unzipped = [(rope, True) for rope in ropes if rope["are_neighbours"]]
-    return (np.void(one, latent.ROTATION) for one in unzipped + [(rope, False) for rope in ropes])
+def _rotations(call: Call, first: int, end: int) -> Iterator[np.void]:
+    """Those of the start of these columns, and then of their end. DeepSeek's come first."""
+    ropes = list(rope_records(call, end - first))
+    forms = [(one, True) for one in ropes if one["are_neighbours"]] + [
+        (one, False) for one in ropes
+    ]
+    yield from (np.void((*form, first), latent.ROTATION) for form in forms)
+    for rope, unzips in forms:
+        if first < (column := end - 2 * rope["pairs"]) < end:
+            yield np.void((rope, unzips, column), latent.ROTATION)
 
 
 def _select(record: np.ndarray, layer: AttentionLayer, owner: int, layout: BatchLayout) -> object:
@@ -111,11 +113,8 @@ def _select(record: np.ndarray, layer: AttentionLayer, owner: int, layout: Batch
     assert selector
     if layer.spec.indexer:
         slots, index = _slots(owner, len(layout.positions), 2 * selector.budget), record["index"]
-        index["budget"], index["out"], index["width"] = (
-            selector.budget,
-            slots.ctypes.data,
-            slots.shape[1],
-        )
+        index["budget"], index["out"] = selector.budget, slots.ctypes.data
+        index["width"] = slots.shape[1]
         counts = np.minimum(layout.positions + 1, selector.budget)
         selector.selection = Selection(torch.from_numpy(slots), torch.from_numpy(counts))
     assert selector.selection
