@@ -14,7 +14,7 @@ from cluster.codecs import gpu
 from cluster.codecs.floats import E2M1, E4M3, E5M2
 from cluster.codecs.integers import INT4, INT8
 from cluster.kernels.gpu import cuda, quantized
-from cluster.quantization import QuantizedWeight, Scheme
+from cluster.quantization import Blocks, QuantizedWeight, Scheme
 from tests.gpu import ON_GPU, TORCH_DEVICE, needs_gpu
 from tests.gpu.matrices import (
     BF16,
@@ -109,7 +109,7 @@ def test_each_way_through_the_product(scheme, dtype, rows, columns, depth):
 
 
 @pytest.mark.parametrize("rows", [2, 40, 257])
-@pytest.mark.parametrize("name", ["Q4_1", "Q3_K", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q4_1", "Q3_K", "Q4_K", "Q6_K", "IQ2_XS", "TQ2_0"])
 def test_mins_and_nested_scales(name, rows):
     scheme, piece = TYPES[name].scheme, TYPES[name].unpacked(random_blocks(name, 19, 512))
     x = torch.randn(rows, 512).half()
@@ -119,12 +119,16 @@ def test_mins_and_nested_scales(name, rows):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_every_type_of_a_file_is_decoded_exactly(name):
+    torch.manual_seed(0)
     kind, ids = TYPES[name], torch.arange(5, device=TORCH_DEVICE)
-    piece, x = kind.unpacked(random_blocks(name, 5, 512)), torch.randn(2, 512)
-    matrix, weight = matrix_of(piece, kind.scheme, FP32), piece.widened(kind.scheme)
-    assert matrix.codes.nbytes // len(matrix.codes) == kind.scheme.codec.lane_bytes(512)
+    piece, x = Blocks(kind, random_blocks(name, 5, 512)), torch.randn(2, 512)
+    (matrix := backend_for(FP32).quantized_matrix(5, 512, kind.scheme)).write(piece)
+    weight = piece.widened(kind.scheme)
+    assert backend_for(FP32).quantized_matrix(6, 512, kind.scheme).nbytes <= 1.1 * 6 * len(
+        piece.rows[0]
+    )
     torch.testing.assert_close(matrix.lookup(ids).cpu(), weight, rtol=0, atol=1e-6)
-    out = matrix_of(piece, kind.scheme, FP16).multiply(x.to(TORCH_DEVICE))
+    out = matrix_of(piece.unpacked(), kind.scheme, FP16).multiply(x.to(TORCH_DEVICE))
     assert_close(out, x.half().double() @ weight.double().T, FP16)
 
 

@@ -12,7 +12,8 @@ from cluster.codecs.gpu import jitted
 from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.matmul import Joinable
-from cluster.quantization import BLOCK, Coding, Piece, Scheme
+from cluster.kernels.gpu.repack import repacked
+from cluster.quantization import BLOCK, Blocks, Coding, Piece, Scheme
 
 _MIN_SPAN = 16  # The smallest depth of a tensor-core matmul.
 _MIN_SPLIT = 256  # A shorter split of the depth would move more partial sums than weights.
@@ -116,18 +117,25 @@ class DeviceQuantizedMatrix(Joinable):
 
     def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
-        piece = piece.unpacked()
-        codes, codec = piece.codes, self.scheme.codec
+        codec, factors = self.scheme.codec, list[torch.Tensor | None]()
+        if isinstance(piece, Blocks) and (arrays := repacked(piece, self.codes.device)):
+            lanes, *factors = arrays
+            if self._pack > 1:  # Each column's codes are still apart.
+                lanes = self._lanes(lanes)
+        else:
+            piece = piece.unpacked()
+            lanes = self._lanes(piece.codes)
+            factors = [piece.whole_scales(), piece.mins if self.scheme.has_mins else piece.zeros]
+        _place(self.codes, lanes, column // self._pack, codec.lane_bytes(depth))
+        for held, own in zip((self.scales, self.zeros), factors, strict=False):
+            if held is not None:
+                assert own is not None
+                _place(held, own.T, depth // self.scheme.group, column)
+
+    def _lanes(self, codes: torch.Tensor) -> torch.Tensor:
         if padding := -len(codes) % self._pack:
             codes = torch.nn.functional.pad(codes, (0, 0, 0, padding))
-        lanes = codec.pack(*codes.unflatten(0, (-1, self._pack)).unbind(1))
-        _place(self.codes, lanes, column // self._pack, codec.lane_bytes(depth))
-        group = depth // self.scheme.group
-        _place(self.scales, piece.whole_scales().T, group, column)
-        if self.zeros is not None:
-            offsets = piece.mins if self.scheme.has_mins else piece.zeros
-            assert offsets is not None
-            _place(self.zeros, offsets.T, group, column)
+        return self.scheme.codec.pack(*codes.unflatten(0, (-1, self._pack)).unbind(1))
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         return self._widened(ids.contiguous(), 0, ids.numel()).view(*ids.shape, self.depth)

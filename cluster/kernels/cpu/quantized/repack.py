@@ -1,23 +1,18 @@
-"""Write a file's blocks straight into panels, with no byte for each weight in between.
-
-Repacking only moves, flips and XORs bits. So each type's moves are found by giving its reference
-decoder one bit at a time, and one kernel runs them for all types, on a vector of columns at once.
-"""
+"""Write a file's blocks straight into panels, by `bit_moves`, a vector of columns at a time."""
 
 import ctypes
-from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core.ccallback import CFunc
 
 from cluster.codecs.base import WORD
+from cluster.kernels.bit_moves import effects_of, terms_of
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.jit import compiled_once
 from cluster.kernels.cpu.base.routine import compile_routine
@@ -45,48 +40,23 @@ class Moves(NamedTuple):
 @cache
 def moves_of(kind: BlockType, word: int) -> Moves | None:
     """For lanes that are interleaved by `word` bytes. None if the type needs arithmetic."""
-    size, columns = sum(kind.sizes), kind.scheme.codec.columns
-    starts = np.cumsum([0, *kind.sizes[:-1]]).repeat(kind.sizes)  # Of each byte's field.
-    held_in = np.minimum(starts + (np.arange(size) - starts) // WORD * WORD, size - WORD)
-    offsets, words = np.unique(held_in, return_inverse=True)
-    # For each probe: its word, and its bit there. The last stands for the constant term.
-    words = np.append(words.repeat(8), len(offsets))
-    places = np.append(np.arange(8 * size) - 8 * held_in.repeat(8), 0)
-    one_bit = np.packbits(np.eye(8 * size + 1, 8 * size, dtype=np.uint8), 1, bitorder="little")
+    if not (arrays := effects_of(kind)):
+        return None
+    size, fields = sum(kind.sizes), np.cumsum([0, *kind.sizes[:-1]]).repeat(kind.sizes)
+    # Words that begin with their field take the fewest terms.
+    starts = np.minimum(fields + (np.arange(size) - fields) // WORD * WORD, size - WORD)
+    offsets, words = np.unique(starts, return_inverse=True)
     terms, stores = list[tuple[int, ...]](), []
-    random = np.random.default_rng(0).integers(256, size=(2, size), dtype=np.uint8)
-    piece = kind.unpacked(np.concatenate([one_bit, random, random[:1] ^ random[1:]]))
-    blank = torch.zeros_like(piece.codes)
-    lanes = [
-        kind.scheme.codec.pack(*(piece.codes if c == own else blank for c in range(columns)))
-        for own in range(columns)
-    ]
-    factors = [[f.view(torch.uint8)] for f in (piece.scales, piece.mins) if f is not None]
-    for array, results in enumerate([lanes, *factors]):
-        probed = [result.numpy() for result in results]
-        if any(np.bitwise_xor.reduce(own[-4:]).any() for own in probed):
-            return None
-        sizes = item_sizes(kind_of(kind.scheme)) if array else [word]
-        first = 0
-        for item in sizes * (probed[0].shape[1] // sum(sizes)):
-            found = [_terms(own[:-3, first : first + item], words, places) for own in probed]
-            halves = [[(2 * w + half, *rest) for w, *rest in found[-half]] for half in range(2)]
+    for array, effects in enumerate(arrays):
+        sizes, first = item_sizes(kind_of(kind.scheme)) if array else [word], 0
+        for item in sizes * (effects[0].shape[1] // sum(sizes)):
+            found = [terms_of(own[:, first : first + item], words, starts) for own in effects]
+            halves = [[(2 * w + h, *rest) for w, *rest in found[h % len(found)]] for h in (0, 1)]
             for own in [halves[0] + halves[1]] if found[1:] else halves:
                 terms += own
                 stores.append((len(terms), array, item))
             first += item
     return Moves(offsets, np.array(terms, np.uint32), np.array(stores))
-
-
-def _terms(results: np.ndarray, words: np.ndarray, places: np.ndarray) -> list[tuple[int, ...]]:
-    """The word, rotation and mask of each term of one value, from its bytes for each probe."""
-    changes = np.concatenate([results[:-1] ^ results[-1], results[-1:]])
-    probes, bits = np.unpackbits(changes, 1, bitorder="little").nonzero()
-    rotations = np.where(probes == len(results) - 1, 0, (bits - places[probes]) % 32)
-    masks = Counter[tuple[int, int]]()
-    for word, rotation, bit in zip(words[probes], rotations, bits.tolist(), strict=True):
-        masks[word, rotation] += 1 << bit
-    return [(*source, mask) for source, mask in masks.items()]
 
 
 def repack(moves: Moves, rows: np.ndarray, size: int, targets: Sequence[np.ndarray]) -> None:
