@@ -94,7 +94,7 @@ class DeviceExperts:
                 x, weights, self._table, scales, zeros, self._biases, out, routes.order,
                 routes.tiles, pairs // len(x), self._columns, self._depth,
                 0 if scales is None else scales.shape[1], form,
-                num_warps=tile.warps, num_stages=tile.stages,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=form.registers,
             )  # fmt: skip
         return out
 

@@ -9,6 +9,7 @@ import torch
 
 from cluster.codecs.base import Codec
 from cluster.codecs.gpu import jitted
+from cluster.codecs.planes import Planes
 from cluster.kernels.gpu import quantized_kernel
 from cluster.kernels.gpu.interpreter import must_widen
 from cluster.kernels.gpu.matmul import Joinable
@@ -48,6 +49,8 @@ class Form:
         if dtype == torch.float32:  # Without tensor cores, registers run out.
             self.step = 32 if scheme else 16
         self.pack = self.size = self.per = 1
+        # Left to itself, the assembler spills a few registers of these to fit one more program.
+        self.registers = 255 if scheme and isinstance(scheme.codec, Planes) else None
         if not scheme:
             return
         codec, self.group, self.has_mins = scheme.codec, scheme.group, scheme.has_mins
@@ -65,8 +68,9 @@ class Form:
         # A lane has `pack` columns, in `size` bytes for each `per` of the depth.
         self.pack = codec.columns
         self.size, self.per = (codec.columns * codec.bits / 8).as_integer_ratio()
-        if self.has_mins and self.group == _MIN_SPAN:
-            self.step = min(self.step, SOME.step)  # More groups' factors would spill registers.
+        # More groups' factors would spill registers. More planes' words would fill shared memory.
+        if (self.has_mins and self.group == _MIN_SPAN) or isinstance(codec, Planes):
+            self.step = min(self.step, SOME.step)
         self.span = math.gcd(self.step, self.group)  # The depth that is multiplied at once.
         if self.span < _MIN_SPAN:  # Per-weight scales and zero points take shared memory too.
             self.step = self.span = _MIN_SPAN
@@ -162,7 +166,7 @@ class DeviceQuantizedMatrix(Joinable):
             quantized_kernel.multiply[programs, splits](
                 x, self.codes, self.table, self.scales, self.zeros, bias, out, partials,
                 self._arrivals, rows, columns, depth, self.scales.stride(0), steps, form,
-                num_warps=tile.warps, num_stages=tile.stages,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=form.registers,
             )  # fmt: skip
         return out
 
