@@ -76,7 +76,7 @@ class Planes(Codec):
         return tuple(replace(p, start=sum(sizes[: i + 1])) for i, p in enumerate(self._planes()))
 
     @cached_property
-    def span(self) -> int:  # type: ignore[override]
+    def span(self) -> int:
         return max(plane.weights for plane in self._planes())
 
     @cached_property
@@ -94,8 +94,9 @@ class Planes(Codec):
     @cached_property
     def integers(self) -> Integers:  # type: ignore[override]
         largest = max(self.levels) - self.lowest
-        own = (largest, -self.lowest) if largest <= _MOST_UNSIGNED else (None, 0)
-        return Integers(*own, self.unit)
+        if largest > _MOST_UNSIGNED:
+            return Integers(None, 0, self.unit)
+        return Integers(largest, -self.lowest, self.unit)
 
     @property
     def level_bytes(self) -> list[int]:

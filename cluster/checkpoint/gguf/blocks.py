@@ -81,28 +81,25 @@ def _iq4_xs(scale: Bytes, top: Bytes, low: Bytes, codes: Bytes) -> _Decoded:
     return fields_of(codes, 4, 16), np.hstack([scale, inner])
 
 
-def _grid(kind: type[quants.IQ2_S], levels: Sequence[int], unit: float, flagged: int) -> Grid:
+def _grid(name: str, levels: Sequence[int], unit: float, flagged: int) -> Grid:
     """`levels` stand for the grid's values in rising order, and then for those with a flag."""
-    kind.init_grid()
-    assert kind.grid is not None
+    (kind := getattr(quants, name)).init_grid()
     rows = np.searchsorted(kind.grid_map, kind.grid).astype(np.uint8)
     return Grid(tuple(levels), unit, rows.tobytes(), kind.grid_shape[1], flagged)
 
 
-def _signed_grid(kind: type[quants.IQ2_S], unit: float) -> Grid:
-    sizes = np.array(kind.grid_map, int)
+def _signed_grid(name: str, unit: float) -> Grid:
+    sizes = np.array(getattr(quants, name).grid_map, int)
     common = np.gcd.reduce(sizes)  # Smaller integers let more products share a 16-bit sum.
     levels = np.resize(sizes // common, 4 if len(sizes) <= 4 else 8)
-    return _grid(kind, np.append(levels, -levels).tolist(), unit * int(common), 1)
+    return _grid(name, np.append(levels, -levels).tolist(), unit * int(common), 1)
 
 
-# A group's scale is an odd multiple of the block's, over what is in these units.
-_IQ2_XXS, _IQ2_XS, _IQ2_S = (
-    _signed_grid(kind, 1 / 8) for kind in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S)
-)
-_IQ3_XXS, _IQ3_S = _signed_grid(quants.IQ3_XXS, 1 / 4), _signed_grid(quants.IQ3_S, 1)
+# A group's scale is an odd multiple of the block's. The rest of ggml's factor is in the unit.
+_IQ2_XXS, _IQ2_XS, _IQ2_S = (_signed_grid(f"IQ2_{size}", 1 / 8) for size in ("XXS", "XS", "S"))
+_IQ3_XXS, _IQ3_S = _signed_grid("IQ3_XXS", 1 / 4), _signed_grid("IQ3_S", 1)
 # -1, 0 and 1, plus an eighth or, with a flag, minus one.
-_IQ1 = _grid(quants.IQ1_S, (-7, 1, 9, 9, -9, -1, 7, 7), 1 / 8, 8)
+_IQ1 = _grid("IQ1_S", (-7, 1, 9, 9, -9, -1, 7, 7), 1 / 8, 8)
 _IQ4 = Planes(quants.IQ4_NL.kvalues)
 # Five ternary digits in a byte do not fill words, so four take seven bits.
 _FOURS = np.arange(128)[:, None] // 3 ** np.arange(4) % 3
@@ -160,7 +157,7 @@ def _tq1_0(*fields: Bytes) -> _Decoded:
         fractions = (run[:, None] * powers[:count]).reshape(len(run), -1)
         digits.append(fractions.astype(np.uint16) * 3 >> 8)
     fours = np.hstack(digits).reshape(len(run), -1, 4)
-    return _TQ1.codes(sum(fours[..., i] * 3**i for i in range(4))), fields[-1]
+    return _TQ1.codes(fours @ 3 ** np.arange(4, dtype=np.uint16)), fields[-1]
 
 
 def _halves(codec: Codec, group: int = 32, has_mins: bool = False) -> Scheme:

@@ -1,7 +1,7 @@
 """Quantized weights on a GPU, and how their matmul is split among Triton programs."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -121,7 +121,7 @@ class DeviceQuantizedMatrix(Joinable):
 
     def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
-        codec, factors = self.scheme.codec, list[torch.Tensor | None]()
+        factors: Sequence[torch.Tensor | None]
         if isinstance(piece, Blocks) and (arrays := repacked(piece, self.codes.device)):
             lanes, *factors = arrays
             if self._pack > 1:  # Each column's codes are still apart.
@@ -130,7 +130,7 @@ class DeviceQuantizedMatrix(Joinable):
             piece = piece.unpacked()
             lanes = self._lanes(piece.codes)
             factors = [piece.whole_scales(), piece.mins if self.scheme.has_mins else piece.zeros]
-        _place(self.codes, lanes, column // self._pack, codec.lane_bytes(depth))
+        _place(self.codes, lanes, column // self._pack, self.scheme.codec.lane_bytes(depth))
         for held, own in zip((self.scales, self.zeros), factors, strict=False):
             if held is not None:
                 assert own is not None
