@@ -25,6 +25,7 @@ class Coding(enum.IntEnum):
     ODD_NIBBLES = 2  # The same, where `n` stands for `2 * n + 1`.
     E8M0 = 3  # A byte is a float32's exponent.
     UE4M3 = 4  # A byte is an FP8 whose sign is ignored, as ggml reads it.
+    SIX_BITS = 5  # Nested, with a byte for each multiple, which is from -32 to 31.
 
     @property
     def has_nibbles(self) -> bool:

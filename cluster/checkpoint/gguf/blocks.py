@@ -187,7 +187,7 @@ TYPES = {
         lambda scale, added, *bits: (*_five_bits(scale, *bits), _negated(added)),
     ),
     "Q2_K": BlockType(_k(Planes(range(4)), 16, Coding.NIBBLES, True), BLOCK, (16, 64, 2, 2), _q2_k),
-    "Q3_K": BlockType(_k(Planes(range(-4, 4)), 16), BLOCK, (32, 64, 12, 2), _q3_k),
+    "Q3_K": BlockType(_k(Planes(range(-4, 4)), 16, Coding.SIX_BITS), BLOCK, (32, 64, 12, 2), _q3_k),
     "Q4_K": BlockType(_k(INT4, 32, has_mins=True), BLOCK, (2, 2, 12, 128), _q4_k),
     "Q5_K": BlockType(_k(_FIVE, 32, has_mins=True), BLOCK, (2, 2, 12, 32, 128), _q5_k),
     "Q6_K": BlockType(_k(Planes(range(-32, 32)), 16), BLOCK, (128, 64, 16, 2), _q6_k),

@@ -23,9 +23,10 @@ class Nested(NamedTuple):
     coding: Coding
 
     @property
-    def largest(self) -> int:
-        """Of the inner factors' magnitudes."""
-        return {Coding.NIBBLES: 15, Coding.ODD_NIBBLES: 31}.get(self.coding, 128)
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest multiple."""
+        narrow = {Coding.NIBBLES: (0, 15), Coding.ODD_NIBBLES: (1, 31), Coding.SIX_BITS: (-32, 31)}
+        return narrow.get(self.coding, (-128, 127))
 
     @property
     def lines(self) -> int:
@@ -37,7 +38,7 @@ class Nested(NamedTuple):
 FLOAT_KINDS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 BFLOAT16, FLOAT16, FLOAT32 = FLOAT_KINDS.values()
 _BYTE_KINDS = {Coding.E8M0: 3, Coding.UE4M3: 4}
-_INNER_CODINGS = Coding.PLAIN, Coding.NIBBLES, Coding.ODD_NIBBLES
+_INNER_CODINGS = Coding.PLAIN, Coding.NIBBLES, Coding.ODD_NIBBLES, Coding.SIX_BITS
 NESTED = dict(enumerate((Nested(BLOCK // g, c) for c in _INNER_CODINGS for g in (32, 16)), 5))
 
 

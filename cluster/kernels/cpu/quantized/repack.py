@@ -67,7 +67,9 @@ def repack(moves: Moves, rows: np.ndarray, size: int, targets: Sequence[np.ndarr
     record[0] = *(part.ctypes.data for part in moves), len(moves.offsets), len(moves.stores)
     addresses = [target.ctypes.data for target in targets]
     numbers = rows.ctypes.data, *rows.shape, size, *addresses, *[0] * (3 - len(targets))
-    if not _CALL(routine().address or 0)(record.ctypes.data, *numbers):
+    address = routine().address
+    assert address, "the routine is only being compiled ahead"
+    if not _CALL(address)(record.ctypes.data, *numbers):
         raise MemoryError
 
 
