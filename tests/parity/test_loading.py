@@ -3,8 +3,11 @@
 import threading
 
 import pytest
+import torch
 
+from cluster.checkpoint.layouts import gguf
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
+from cluster.messages import Chunk, Sampling
 from cluster.model.loading import cpu_packer
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
@@ -19,6 +22,25 @@ def test_ragged_experts_are_right_in_sections_of_any_size(
     width = "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"
     model = tiny.save_model(tmp_path, family, **{width: 20})
     assert_as_transformers(model, PROMPTS, Chain(model, (0, 4), threads=2).greedy(PROMPTS, 2))
+
+
+@pytest.mark.parametrize("name", ["qwen2moe", "gpt-oss", "deepseek2-v3"])
+def test_experts_that_are_read_together_are_as_those_read_apart(monkeypatch, name):
+    def logits():
+        stage = stage_of(sample(name), [(0, 2)], fuse=False)
+        return stage.forward((0, 2), [Chunk(list(range(20)), 0, [0], Sampling())], {}).logits
+
+    together, joined = [], gguf._Blocks.joined
+
+    def noting(matrix, experts):
+        found = joined(matrix, experts[:3])
+        together.append(found and found.shape[0] // matrix.shape[-2])
+        return found
+
+    monkeypatch.setattr(gguf._Blocks, "joined", noting)
+    found = logits()
+    monkeypatch.setattr(gguf._Blocks, "joined", lambda *_: None)
+    assert 3 in together and torch.equal(found, logits())
 
 
 def test_no_matrix_is_made_for_each_expert(monkeypatch):

@@ -12,8 +12,11 @@ from cluster.checkpoint.gguf.blocks import TYPES
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Matrix, Packed, scheme_of_part
-from cluster.checkpoint.weights import Weights, rows_in_a_piece
+from cluster.checkpoint.weights import ROW_MULTIPLE, Weights, rows_in_a_piece
 from cluster.quantization import Blocks, BlockType, Piece, Scheme
+
+# Blocks are repacked so fast that threads would queue for the GIL between pieces of the usual size.
+_LONGER_PIECES = 4
 
 
 class Gguf(Layout):
@@ -57,24 +60,31 @@ class _Blocks(Matrix):
         return dict.fromkeys(self.tensors)
 
     def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
+        return self._packed(part, range(expert, expert + 1))
+
+    def joined(self, experts: range) -> Packed | None:
+        count, rest = self._step // self.shape[-2], self.shape[-2] % ROW_MULTIPLE
+        return self._packed(None, experts[:count]) if count and not rest else None
+
+    @property
+    def _step(self) -> int:
+        return _LONGER_PIECES * rows_in_a_piece(self.shape[-1])
+
+    def _packed(self, part: Slice | None, experts: range) -> Packed:
+        """Several experts must fit in one piece."""
         (columns, depth), [name] = self._spans(part), self.tensors
-        width, step = depth.stop - depth.start, rows_in_a_piece(self.shape[-1])
-        scheme = scheme_of_part(self.scheme, self.shape[-1], width)
+        scheme = scheme_of_part(self.scheme, self.shape[-1], width := depth.stop - depth.start)
 
         def pieces() -> Iterator[tuple[Piece, int, int]]:
-            tensor, experts = self.weights.tensor(name), [range(expert, expert + 1)]
-            whole_rows = tensor.box(None)[-2:]
-            for first in range(columns.start, columns.stop, step):
-                rows = range(first, min(first + step, columns.stop))
-                data = tensor.read((*experts[: len(self.shape) - 2], rows, *whole_rows))
-                yield (
-                    self._cut(data.reshape(len(rows), -1), depth, scheme),
-                    first - columns.start,
-                    0,
-                )
+            tensor = self.weights.tensor(name)
+            outer, whole_rows = [experts][: len(self.shape) - 2], tensor.box(None)[-2:]
+            for first in range(columns.start, columns.stop, self._step):
+                rows = range(first, min(first + self._step, columns.stop))
+                data = tensor.read((*outer, rows, *whole_rows)).reshape(-1, len(whole_rows[0]))
+                yield self._cut(data, depth, scheme), first - columns.start, 0
 
         inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
-        shape = columns.stop - columns.start, width
+        shape = len(experts) * (columns.stop - columns.start), width
         return Packed(shape, scheme, pieces(), None if inputs is None else inputs.int())
 
     def _cut(self, rows: np.ndarray, depth: slice, scheme: Scheme) -> Piece:

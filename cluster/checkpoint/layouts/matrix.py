@@ -58,6 +58,10 @@ class Matrix(ABC):
     @abstractmethod
     def packed(self, part: Slice | None = None, expert: int = 0) -> Packed: ...
 
+    def joined(self, experts: range) -> Packed | None:
+        """The first few of them, one below another, where that is quicker than each apart."""
+        return None
+
     def widened(self, part: Slice | None = None) -> torch.Tensor:
         """Dequantize to float32 in the model's shape, for a weight that no kernel multiplies."""
         experts = range(math.prod(self.shape[:-2]))

@@ -111,7 +111,7 @@ class _Allocation:
         return memory
 
     def _block(self, indices: range) -> _Block:
-        first, self._spans = next(self._stack.open(indices)), []
+        first, self._spans = next(self._stack.open(indices[:1])), []
         columns = shape_of(first)[0]
         matrix = allocate(self._backend, first, padded(columns) * (len(indices) - 1) + columns)
         with jit.ahead():  # Its routine is compiled while the weights load.
@@ -133,8 +133,10 @@ class _Allocation:
             return True
         for array in arrays if is_cached else ():
             array.fill(0)  # Padding is not written.
-        for at, weight in enumerate(stack.open(indices), first):
-            write(block.matrix, weight, at * panels * PANEL)
+        column = own.start * PANEL
+        for weight in stack.open(indices):
+            write(block.matrix, weight, column)
+            column += padded(shape_of(weight)[0])
         return False
 
 

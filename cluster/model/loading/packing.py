@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,8 @@ class Stack(NamedTuple):
     key: Key
     matrices: int
     values: int  # Of each.
-    open: Callable[[range], Iterator[Floats | Packed]]  # Pieces are read only as they are taken.
+    # Pieces are read only as they are taken. Matrices of whole panels may come one below another.
+    open: Callable[[range], Iterator[Floats | Packed]]
     are_alike: bool = True  # In shape and type.
     is_read_whole: bool = False
     bands: int = 1  # Equal runs of all its columns, each of which kernels divide among threads.
@@ -57,7 +59,9 @@ class Packer:
         """The matrices of each stack. Keys are unique only within a `model`."""
 
         def matrices(stack: Stack) -> Iterator[Weight]:
-            for weight in stack.open(range(stack.matrices)):
+            every = range(stack.matrices)
+            runs = [every] if stack.is_read_whole else (every[at : at + 1] for at in every)
+            for weight in chain.from_iterable(map(stack.open, runs)):
                 matrix = allocate(self._backend, weight, shape_of(weight)[0])
                 write(matrix, weight)
                 advance(stack.values)
@@ -113,9 +117,13 @@ def experts_stack(
         def runs(index: int) -> Iterator[tuple[int, torch.Tensor]]:
             yield 0, next(weight for at, weight in read if at == index)
 
-        for index in experts:
-            floats = Floats(entry.name, tuple(shape), entry.dtype, transposed, runs(index))
-            yield entry.packed(None, index) or _as_held(backend, floats, rounding)
+        while experts:
+            if joined := entry.joined(experts):
+                yield joined
+            else:
+                floats = Floats(entry.name, tuple(shape), entry.dtype, transposed, runs(experts[0]))
+                yield entry.packed(None, experts[0]) or _as_held(backend, floats, rounding)
+            experts = experts[math.prod(joined.shape) // math.prod(shape) if joined else 1 :]
 
     key = entry.name, None, f"experts {rounding}"
     return Stack(key, count, math.prod(shape), open_them, entry.are_alike, entry.is_read_whole)

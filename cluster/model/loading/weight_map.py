@@ -79,6 +79,10 @@ class Entry:
         """The matrix, or one expert's, if it is stored quantized and can stay so."""
         return None
 
+    def joined(self, experts: range) -> Packed | None:
+        """See `Matrix.joined`."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class _Quantized(Entry):
@@ -95,6 +99,9 @@ class _Quantized(Entry):
 
     def packed(self, part: Slice | None, expert: int = 0) -> Packed:
         return self.matrix.packed(part, expert)
+
+    def joined(self, experts: range) -> Packed | None:
+        return self.matrix.joined(experts)
 
 
 @dataclass(frozen=True, eq=False)
