@@ -14,6 +14,7 @@ from cluster.model.hf.trace import LayerTrace
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.linear import Layer, LayerOutput, LayerProxy
 from cluster.model.layers.recurrent import Mixer, States
+from cluster.model.loading.verdicts import Verdicts
 from cluster.model.spec import Layers
 
 Tensors = dict[str, torch.Tensor]
@@ -60,6 +61,7 @@ class Runner:
             traced_model.layers
         )  # What runs for each. Fused kernels go here.
         self.on_allocate: list[Callable[[], None]] = []  # For kernels that hold a pool's address.
+        self.verdicts = Verdicts()
         self.skips = [
             LayerProxy(layer, _skip) if trace.rest is None else LayerProxy(layer, _skip_as, trace)
             for layer, trace in zip(traced_model.layers, traces, strict=True)

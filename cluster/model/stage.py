@@ -94,6 +94,8 @@ class Stage:
             self._encoder = ImageEncoder(folder, vision, model, backend, loader)
         self._runner = runner = Runner(model, backend, ranges, plan.shapes)
         self._runners = [runner]
+        if weight_cache:
+            runner.verdicts = weight_cache.verdicts(spec)
         for head in self._heads.values():
             head.load(loader)
             self._runners += head.runners
@@ -127,6 +129,7 @@ class Stage:
             self._runner.allocate(1, 1, 1)
             for layers, eager in self.compiler.eager.items() if self.spec.fuse else ():
                 self.compiler.fuse(layers, backend.inputs(trial), eager.random_boundary(count))
+        self._runner.verdicts.save()
         for runner in self._runners:
             runner.allocate(1, 1, 1)
         for layers, eager in self.compiler.eager.items():

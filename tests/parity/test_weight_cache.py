@@ -8,15 +8,16 @@ import pytest
 
 from cluster import ModelError
 from cluster.checkpoint.source import ModelSource
-from cluster.kernels.cpu.dense.matmul import PackedMatrix
-from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import Chunk, Sampling
+from cluster.model.fusion import trial
 from cluster.model.loading import cpu_packer, weight_cache
+from cluster.model.loading.verdicts import Verdicts
 from cluster.model.loading.weight_cache import WeightCache
+from cluster.model.steps import cpu
 from tests.parity.gguf.samples import sample
 from tests.support import tiny
 from tests.support.damage import damage, overwrite
-from tests.support.in_process import stage_of
+from tests.support.in_process import stage_of, steps_of
 
 PLENTY = 10**9
 
@@ -57,8 +58,7 @@ def test_a_second_load_packs_nothing_and_is_the_same_to_the_bit(
     load(model, quantize="int8")  # Its files must not be taken for these.
     expected = logits(load(model, 0, quantize=quantize))
     load(model, quantize=quantize)
-    for matrix in PackedMatrix, QuantizedMatrix:
-        monkeypatch.setattr(matrix, "write", None)
+    monkeypatch.setattr(cpu_packer, "write", None)
     for resident_bytes in None, 0:
         assert np.array_equal(
             logits(load(model, PLENTY, resident_bytes, quantize=quantize)), expected
@@ -111,6 +111,39 @@ def test_only_the_damaged_sections_of_a_stack_are_packed_again(tmp_path, folder,
     assert np.array_equal(logits(load(model, threads=2)), expected)
     assert len(packed) == len(written)
     assert {path: path.read_bytes() for path in folder.iterdir()} == written
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_later_start_runs_no_trial_and_chooses_the_same_kernels(
+    tmp_path, folder, monkeypatch, family
+):
+    def choices(**options):
+        compared.clear()
+        stage = load(model, 1, **options)  # No weights fit in the cache.
+        return bool(compared), stage.compiler.fused, steps_of(stage), logits(stage).tolist()
+
+    model, compared, agree = tiny.save_model(tmp_path / "model", family), [], trial.agree
+    for module in trial, cpu:
+        monkeypatch.setattr(module, "agree", lambda *pair: compared.append(1) or agree(*pair))
+    was_tried, *expected = choices()
+    assert was_tried and expected[:2] == [{0, 1, 2, 3}, {"FusedStep"}]
+    assert choices() == (False, *expected)
+    damage(*folder.with_name("trials").iterdir(), 0)
+    assert choices() == (True, *expected)
+    assert choices(kv_dtype="bfloat16")[0]
+
+
+def test_verdicts_are_not_trusted_once_the_trials_differ(tmp_path):
+    def start(*trials):
+        verdicts = Verdicts(tmp_path / "verdicts")
+        found = [verdicts.decide(what, lambda now=now: now) for what, now in trials]
+        verdicts.save()
+        return found
+
+    assert start(("a", 0), ("b", None), ("c", 2)) == [0, None, 2]
+    assert start(("a", 9), ("b", None), ("c", 9)) == [0, None, 2]
+    assert start(("a", 9), ("b", 1), ("c", 3)) == [0, 1, 3]
+    assert start(("x", 4), ("b", 5), ("c", 6)) == [4, 5, 6]
 
 
 def test_stages_that_start_together_do_not_evict_each_other(tiny_model, folder):

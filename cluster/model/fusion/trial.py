@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, singledispatch
+from itertools import islice, tee
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from cluster.model.backends.base import Inputs
 from cluster.model.fusion.recipe import Part, Recipe
 from cluster.model.fusion.wiring import Wiring
 from cluster.model.hf.traced_model import TracedModel
-from cluster.model.layers.linear import LayerOutput, LayerProxy
+from cluster.model.layers.experts import experts_in
+from cluster.model.layers.linear import LayerOutput, LayerProxy, PackedLinear
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 
@@ -135,8 +137,19 @@ class Trial:
         return self._calls
 
     def wiring(self) -> Wiring:
-        """Run the layer once, to see what it does between its parts. This gives `calls` too."""
-        self._run(wiring := Wiring(self.recipe, self._call.hidden))
+        """Run the layer once, to see what it does between its parts. This gives `calls` too.
+
+        Its products are the trace's stand-ins, which read no weights, and run only on a CPU.
+        """
+        with contextlib.ExitStack() as stack:
+            for module in self.recipe.layer.modules():
+                if isinstance(module, PackedLinear):
+                    stack.callback(setattr, module, "product", module.product)
+                    module.set_tracing(True)
+            for experts in experts_in(self.recipe.layer):
+                stack.callback(setattr, experts, "matrices", experts.matrices)
+                experts.matrices = {}
+            self._run(wiring := Wiring(self.recipe, self._call.hidden))
         return wiring
 
     def _run(self, watcher: contextlib.AbstractContextManager[object]) -> None:
@@ -182,17 +195,21 @@ class Trial:
             tensors = [*seen, *outcome(output)]
             return (isinstance(output, tuple) and len(output), len(tensors)), tensors
 
-        with contextlib.ExitStack() as stack:
-            for owner, name in opaque:
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, partial(stand_in, self.calls.get(owner)))
-            with NoThresholds(thresholds):
-                form, expected = run(theirs)
-            for kernel in kernels:
-                own_form, found = run(kernel)
-                if own_form == form and all(map(agree, found, expected)):
-                    return kernel
-        return None
+        def compare() -> int | None:
+            with contextlib.ExitStack() as stack:
+                for owner, name in opaque:
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, partial(stand_in, self.calls.get(owner)))
+                with NoThresholds(thresholds):
+                    form, expected = run(theirs)
+                for index, (own_form, found) in enumerate(map(run, tried)):
+                    if own_form == form and all(map(agree, found, expected)):
+                        return index
+            return None
+
+        tried, again = tee(kernels)
+        index = self.runner.verdicts.decide(f"{type(theirs).__name__} {self.recipe.index}", compare)
+        return None if index is None else next(islice(again, index, None))
 
 
 class NoThresholds(TorchFunctionMode):

@@ -21,6 +21,8 @@ from filelock import FileLock
 from cluster.checkpoint.pinning import identity_of
 from cluster.checkpoint.source import ModelSource
 from cluster.disk import caches, digests
+from cluster.model.loading.verdicts import Verdicts
+from cluster.model.spec import StageSpec
 
 LEAST_BYTES = 1 << 16  # A smaller matrix is packed sooner than its file is opened.
 _FREE_SHARE = 0.1  # Of the disk, which the cache leaves to others.
@@ -100,6 +102,11 @@ class WeightCache:
     def path(self, key: object) -> Path:
         return folder() / digests.of_values(self._identity, key)
 
+    def verdicts(self, spec: StageSpec) -> Verdicts:
+        """They are kept apart, and whatever the size of the weights."""
+        _, *settings = spec
+        return Verdicts(folder().with_name("trials") / self.path(settings).name)
+
     def save(self, goes_on: Callable[[], bool]) -> None:
         """Write what was packed, if it all fits. Files that were used least lately make room."""
         unsaved, self.unsaved = self.unsaved[::-1], []
@@ -144,6 +151,5 @@ def _packing_version() -> str:
     """The layout depends on this code, on Transformers' conversions and on the processor."""
     from cluster.kernels.cpu.base import simd
 
-    folders = "codecs", "checkpoint", "kernels/cpu", "model"
-    code = digests.of_code("quantization.py", *(f"{folder}/**/*.py" for folder in folders))
-    return f"{code} {transformers.__version__} {simd.FEATURES}"
+    libraries = transformers.__version__, torch.__version__
+    return f"{digests.of_code('**/*.py')} {libraries} {simd.FEATURES}"

@@ -47,7 +47,8 @@ class CpuCompiler(Compiler):
         if head or not runner.is_last(layers):
             with contextlib.suppress(Unfit, TypeError, RuntimeError, ValueError):  # It is unusual.
                 step = FusedStep(self.eager[layers], fused, head)
-                if step.passes_trial(inputs, boundary):
+                trial = partial(step.passes_trial, inputs, boundary)
+                if runner.verdicts.decide(f"step {layers}", lambda: trial() or None):
                     self.steps[layers] = step
 
 

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import NamedTuple, TypeVar, TypeVarTuple, cast
 
 import numba
+import numpy as np
 from filelock import FileLock, Timeout
 from numba.core import caching
 from numba.core.ccallback import CFunc
@@ -164,6 +165,7 @@ def ahead() -> AbstractContextManager[None]:
 def prepare() -> None:
     """Numba's own imports, which it leaves until its first kernel."""
     cpu_target.target_context.refresh()
+    numba.typeof(np.empty(0))
 
 
 def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
