@@ -13,7 +13,7 @@ from cluster.errors import ModelError
 from cluster.quantization import Scheme
 
 T = TypeVar("T")
-Role = Literal["linear", "expert", "head", "embedding"]
+Role = Literal["linear", "expert", "head", "embedding", "table"]  # A table is within a layer.
 
 
 class Layout(ABC):
@@ -29,6 +29,8 @@ class Layout(ABC):
         """How the config says that a module is stored. Only planning relies on this."""
 
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
+        if role == "table":
+            return None
         # Checkpoints store experts separately, under varying names, so one stands for all.
         return self.scheme(f"{module}.0.down_proj" if role == "expert" else module, role, depth)
 

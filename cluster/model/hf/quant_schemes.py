@@ -113,6 +113,8 @@ def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
             yield from (_Matrix(module, path, name, "expert") for name in module.forward.names)
         elif isinstance(module, PackedEmbedding) and len(module.weight) == model.config.vocab_size:
             yield _Matrix(module, path, "weight", "embedding")
+        elif isinstance(module, PackedEmbedding) and module in inside:
+            yield _Matrix(module, path, "weight", "table")
         elif module is head and isinstance(module, PackedLinear):
             yield _Matrix(
                 module, path, "weight", "embedding" if f"{path}.weight" in ties else "head"
@@ -124,6 +126,8 @@ def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:
 
 
 def _rounding(quantize: str, matrix: _Matrix) -> Scheme | None:
+    if matrix.role == "table":
+        return None
     if matrix.role in ("embedding", "head") or matrix.path.endswith(".v_proj"):
         return SCHEMES["int8"]  # Per byte saved, int4 costs the most accuracy here.
     columns, depth = matrix.shape[-2:]

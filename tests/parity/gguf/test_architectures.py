@@ -1,5 +1,8 @@
 """An architecture is one record, which has passed the sweep."""
 
+import re
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -16,11 +19,13 @@ from cluster.checkpoint.weights import Weights
 from cluster.config import load_settings
 from cluster.errors import ModelError
 from cluster.model.hf.families import read_family
+from cluster.model.hf.traced_model import TracedModel
 from cluster.runtime.model_info import inspect_model
 from tests.parity.gguf import cases
 from tests.parity.gguf.edited import folder_of, keys_of, rewritten, write
 from tests.parity.gguf.samples import sample
 from tests.support.in_process import PROMPTS, Chain
+from tests.support.tiny_configs import tiny_config
 
 _KEYS = "blk.1.attn_k_b.weight"
 SCALES = {
@@ -142,3 +147,18 @@ def test_a_matrix_made_of_two_types_is_read_as_floats(tmp_path):
 def test_tensors_that_do_not_make_the_model_are_refused(tmp_path, change, words):
     with pytest.raises(ModelError, match=words):
         folder_of(rewritten(sample("deepseek2-v3"), tmp_path / "changed.gguf", {}, change))
+
+
+def test_the_plan_counts_a_table_of_ngrams_at_its_size_in_the_file(tmp_path):
+    config = tiny_config("qwen4_exp_text", heads_per_ngram=1, ple_embed_dim=64)
+    types = {"model.layers.0.ple.ple_embedding.ngram_embedding.weight": "Q8_0"}
+    config.quantization_config = {"quant_method": "gguf", "types": types, "embedding": None}
+    config.save_pretrained(tmp_path)
+    values, nbytes = TracedModel(tmp_path).describe_layer(0).packed
+    assert values > 2000 * 32 and nbytes == values // 32 * 34
+
+
+def test_the_manual_names_every_architecture():
+    page = (Path(__file__).parents[3] / "docs" / "gguf.md").read_text()
+    section = page.partition("| Kind | Architectures |")[2].partition("Each has passed")[0]
+    assert set(re.findall(r"`([\w.-]+)`", section)) == {one.name for one in ARCHITECTURES}
