@@ -8,12 +8,12 @@ from cluster.kernels.cpu.attention.paged import shared_floats
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import MATRIX, call_routine, compile_routine
-from cluster.kernels.cpu.base.simd import LANES, floats_of, row_at, rows_at
+from cluster.kernels.cpu.base.simd import floats_of, row_at, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
+from cluster.kernels.cpu.layers.output_gate import gate_head
 from cluster.kernels.cpu.layers.part import Routine, batch_at, fill_share
 from cluster.kernels.cpu.layers.rope import ROPE, TEMPERATURE, growth_at, rotate
-from cluster.kernels.cpu.layers.vectors import load_at, sigmoid, store_at
 from cluster.messages import AttentionShape
 
 MOST_INPUTS = 4
@@ -61,13 +61,7 @@ def _finish(layer: np.record, projected: int, attended: int) -> None:
     for head in range(layer.cache.heads):
         gates = projected + 4 * (gate.column + head * gate.stride)
         source, target = attended + 4 * head * layer.cache.keys.width, attended + 4 * head * size
-        for i in range(0, size, LANES):
-            values = load_at(source + 4 * i, size - i)
-            if gate.size == size:
-                values = values * sigmoid(load_at(gates + 4 * i, size - i))
-            elif gate.size:
-                values = values * sigmoid(simd.splat(simd.floats_at(gates)[0]))
-            store_at(target + 4 * i, size - i, values)
+        gate_head(source, size, gates, gate.size, target)
 
 
 def _step(
