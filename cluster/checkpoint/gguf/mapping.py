@@ -86,7 +86,7 @@ def parameters(
 def mtp_parameters(
     architecture: Architecture, wanted: Mapping[str, Parameter], tensors: Tensors, layer: int
 ) -> dict[str, Parameter]:
-    """Of the block after the last, for multi-token prediction. None if it is not as usual."""
+    """Of the block after the last, for multi-token prediction. Empty if it is not as usual."""
     attending = tuple({name.partition("self_attn")[0] for name in wanted if "self_attn" in name})
     prefix = f"model.layers.{layer}."
     own = {
@@ -99,8 +99,8 @@ def mtp_parameters(
         f"{prefix}{n}.weight": Parameter((width,)) for n in ("enorm", "hnorm", "shared_head.norm")
     }
     own[joining := f"{prefix}eh_proj.weight"] = Parameter((width, 2 * width))
-    found, _ = _matched(architecture, own, tensors)
     try:
+        found, _ = _matched(architecture, own, tensors)
         _check_sizes(found := dict(_in_halves(architecture, found)))
     except ModelError:
         return {}

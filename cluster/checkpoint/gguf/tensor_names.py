@@ -31,7 +31,7 @@ def stored_names(architecture: Architecture, name: str) -> list[str]:
     if layer := _LAYER.search(stem):
         within, block = stem[layer.end() :], layer[1]
     key = _LAYER.sub(".{bid}.", stem, 1)
-    own, *others = (
+    own, others = (
         [gguf.TENSOR_NAMES[kind].format(bid=block) for kind in kinds]
         for kinds in _kinds(architecture.name, key)
     )
@@ -40,7 +40,7 @@ def stored_names(architecture: Architecture, name: str) -> list[str]:
         within,
         *(one for match, new in patterns if match for one in match.expand(new).split()),
     ]
-    stems = [*own, *(f"blk.{block}.{one}" if layer else one for one in plain), *others[0]]
+    stems = [*own, *(f"blk.{block}.{one}" if layer else one for one in plain), *others]
     return [name, *(one + ending for one in stems for ending in (suffix, ""))]
 
 

@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from cluster.checkpoint.gguf import settings
-from cluster.checkpoint.gguf.architectures.record import Architecture
+from cluster.checkpoint.gguf.architectures.record import Architecture, Rules
 from cluster.checkpoint.gguf.architectures.rules import (
     EXPERTS,
     GRANITE,
@@ -21,6 +21,7 @@ from cluster.checkpoint.gguf.architectures.rules import (
     SOFTMAX,
     SSM_KEYS,
     WINDOWS,
+    shared_experts,
 )
 from cluster.checkpoint.gguf.metadata import Count
 from cluster.checkpoint.gguf.settings import PERIOD, WINDOW, count, has_tensor, number, scale, size
@@ -34,15 +35,13 @@ _ONLY_EXPERTS = _MIXTRAL | {"intermediate_size": size(_EXPERT_WIDTH)}
 _GLM = (
     LLAMA | PARTIAL_ROPE | SCALED_EXPERTS | QUERY_BIAS | {"use_qk_norm": has_tensor("attn_q_norm")}
 )
-_BAILING = _GLM | {
-    "n_shared_experts": lambda file: file.rows("ffn_up_shexp") // file.size(_EXPERT_WIDTH)
-}
+_BAILING = _GLM | {"n_shared_experts": shared_experts}
 _DOTS = LLAMA | SCALED_EXPERTS | {"sliding_window": None}
 _ERNIE = LLAMA | {
     "moe_num_experts": size("expert_count"),
     "moe_k": settings.experts_used,
     "moe_intermediate_size": size(_EXPERT_WIDTH),
-    "moe_num_shared_experts": _BAILING["n_shared_experts"],
+    "moe_num_shared_experts": shared_experts,
     "moe_layer_start_index": count("leading_dense_block_count"),
     "moe_layer_interval": number("interleave_moe_layer_step"),
 }
@@ -51,29 +50,24 @@ _HUNYUAN = LLAMA | {
     "moe_topk": settings.experts_used,
     "intermediate_size": size(_EXPERT_WIDTH),
 }
-_HY = (
-    LLAMA
-    | EXPERTS
-    | {
-        "num_shared_experts": _BAILING["n_shared_experts"],
-        "router_scaling_factor": scale("expert_weights_scale"),
-        "mlp_layer_types": settings.mlp_layer_types,
-    }
-)
+_HY: Rules = {
+    **LLAMA,
+    **EXPERTS,
+    "num_shared_experts": shared_experts,
+    "router_scaling_factor": scale("expert_weights_scale"),
+    "mlp_layer_types": settings.mlp_layer_types,
+}
 _OLMO = LLAMA | {"num_experts": size("expert_count"), "num_experts_per_tok": settings.experts_used}
-_PHI = (
-    _MIXTRAL
-    | QUERY_BIAS
-    | {
-        "rope_parameters": lambda file: (
-            file.rope
-            | dict.fromkeys(("long_mscale", "short_mscale"), file.rope.get("attention_factor"))
-        ),
-        "sliding_window": lambda file: file.stated.get(WINDOW, Count) or None,
-        "lm_head_bias": lambda file: "output.bias" in file.tensors,
-    }
-)
-_SHARED_KEYS = "expert_shared_count", SHARED_WIDTH  # The tensors tell, and some files are wrong.
+_PHI: Rules = {
+    **_MIXTRAL,
+    **QUERY_BIAS,
+    "rope_parameters": lambda file: (
+        file.rope
+        | dict.fromkeys(("long_mscale", "short_mscale"), file.rope.get("attention_factor"))
+    ),
+    "sliding_window": lambda file: file.stated.get(WINDOW, Count) or None,
+    "lm_head_bias": lambda file: "output.bias" in file.tensors,
+}
 _ROTATES = {"rope.scaling.finetuned": True}  # To Granite, whether it has RoPE at all.
 
 
@@ -82,9 +76,9 @@ def _gate_and_up_in_turn(rows: torch.Tensor, _: PreTrainedConfig) -> torch.Tenso
 
 
 MIXTURES = [
-    Architecture("bailingmoe2", "glm4_moe", _BAILING, SIGMOID, _SHARED_KEYS),
+    Architecture("bailingmoe2", "glm4_moe", _BAILING, SIGMOID),
     Architecture("dots1", "dots1", _DOTS, SIGMOID),
-    Architecture("ernie4_5-moe", "ernie4_5_moe", _ERNIE, SOFTMAX, _SHARED_KEYS),
+    Architecture("ernie4_5-moe", "ernie4_5_moe", _ERNIE, SOFTMAX),
     Architecture("glm4moe", "glm4_moe", _GLM, SIGMOID),
     Architecture(
         "gpt-oss", "gpt_oss", _ONLY_EXPERTS | WINDOWS, SOFTMAX,
@@ -100,8 +94,11 @@ MIXTURES = [
         "granitemoe", "granitemoeshared", GRANITE_EXPERTS, SOFTMAX | _ROTATES,
         idle=SSM_KEYS, undo=PERMUTED,
     ),
-    Architecture("hunyuan-moe", "hunyuan_v1_moe", _HUNYUAN, SOFTMAX, _SHARED_KEYS),
-    Architecture("hy_v3", "hy_v3", _HY, SIGMOID | NORMED, _SHARED_KEYS),
+    Architecture(
+        "hunyuan-moe", "hunyuan_v1_moe", _HUNYUAN, SOFTMAX,
+        idle=["expert_shared_count", SHARED_WIDTH],
+    ),
+    Architecture("hy_v3", "hy_v3", _HY, SIGMOID | NORMED),
     Architecture(
         "llama", "mixtral", _MIXTRAL, SOFTMAX,
         when=lambda stated: stated.get("expert_count", Count),

@@ -102,52 +102,46 @@ _SHORT_CONVOLUTIONS: Rules = {
     "block_auto_adjust_ff_dim": False,
     "rope_parameters": lambda file: file.rope,
 }
-_KIMI = (
-    latent.ATTENTION
-    | SCALED_EXPERTS
-    | {
-        "norm_topk_prob": True,
-        "layer_types": layers_without_heads(LINEAR),
-        "linear_conv_kernel_dim": size("ssm.conv_kernel"),
-        "linear_head_dim": size("kda.head_dim"),
-        "linear_num_heads": lambda file: file.heads,
-        "num_local_experts": size("expert_count"),
-    }
-)
+_KIMI: Rules = {
+    **latent.ATTENTION,
+    **SCALED_EXPERTS,
+    "norm_topk_prob": True,
+    "layer_types": layers_without_heads(LINEAR),
+    "linear_conv_kernel_dim": size("ssm.conv_kernel"),
+    "linear_head_dim": size("kda.head_dim"),
+    "linear_num_heads": lambda file: file.heads,
+    "num_local_experts": size("expert_count"),
+}
 _KIMI_NAMES = {r"forget_gate\.": "", "self_attn.conv1d": "ssm_conv1d"}
 _CONVOLUTIONS = {
     "ssm_conv1d": Join(
         ("ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"), lambda qkv, _: torch.stack(qkv)
     )
 }
-_BAILING = (
-    latent.ATTENTION
-    | SCALED_EXPERTS
-    | {
-        "rope_parameters": lambda file: file.rope,
-        "layer_types": layers_without_heads(LINEAR),
-        "num_local_experts": size("expert_count"),
-        "short_conv_kernel_size": size("ssm.conv_kernel"),
-        "head_dim": size("kda.head_dim"),
-        "kda_lower_bound": lambda file: file.stated.need("kda.gate_lower_bound", float),
-        "expert_swiglu_limit_list": amounts("swiglu_clamp_exp"),
-        "share_expert_swiglu_limit_list": amounts("swiglu_clamp_shexp"),
-    }
-)
+_BAILING: Rules = {
+    **latent.ATTENTION,
+    **SCALED_EXPERTS,
+    "rope_parameters": lambda file: file.rope,
+    "layer_types": layers_without_heads(LINEAR),
+    "num_local_experts": size("expert_count"),
+    "short_conv_kernel_size": size("ssm.conv_kernel"),
+    "head_dim": size("kda.head_dim"),
+    "kda_lower_bound": lambda file: file.stated.need("kda.gate_lower_bound", float),
+    "expert_swiglu_limit_list": amounts("swiglu_clamp_exp"),
+    "share_expert_swiglu_limit_list": amounts("swiglu_clamp_shexp"),
+}
 _LFM2_EXPERTS = (
     _SHORT_CONVOLUTIONS | EXPERTS | {"num_dense_layers": count("leading_dense_block_count")}
 )
-_LFM3 = (
-    _SHORT_CONVOLUTIONS
-    | WINDOWS
-    | {
-        "head_dim": lambda file: file.head,
-        "layer_types": _lfm3_layers,
-        "rope_parameters": settings.rope_by_layer_type,
-        "use_sandwich_norm": has_tensor("post_ffw_norm"),
-        "use_attention_gate": has_tensor("attn_gate"),
-    }
-)
+_LFM3: Rules = {
+    **_SHORT_CONVOLUTIONS,
+    **WINDOWS,
+    "head_dim": lambda file: file.head,
+    "layer_types": _lfm3_layers,
+    "rope_parameters": settings.rope_by_layer_type,
+    "use_sandwich_norm": has_tensor("post_ffw_norm"),
+    "use_attention_gate": has_tensor("attn_gate"),
+}
 
 HYBRIDS = [
     Architecture(

@@ -82,32 +82,30 @@ _DENSE: Rules = {
     "leading_dense_block_count": lambda file: file.layers,
     "expert_feed_forward_length": number("feed_forward_length"),
 }
-_DOTS = (
-    _V3
-    | INDEXER
-    | WINDOWS
-    | {
-        "layer_types": lambda file: [
-            kind.replace("full", "indexed") for kind in settings.sliding_layers(file)
-        ],
-        "rope_parameters": lambda file: {
-            kind.replace("full", "indexed"): dict(rope)
-            for kind, rope in settings.rope_by_layer_type(file).items()
-        },
-        "num_attention_heads": heads_in(FULL),
-        "num_key_value_heads": heads_in(FULL),
-        "shared_experts_intermediate_size": lambda file: file.rows("ffn_up_shexp"),
-        "swa_num_attention_heads": heads_in(SLIDING),
-        "swa_num_key_value_heads": heads_in(SLIDING),
-        "swa_q_lora_rank": ATTENTION["q_lora_rank"],
-        "swa_kv_lora_rank": size("attention.kv_lora_rank_swa"),
-        "swa_head_dim": size("attention.key_length_mla_swa"),
-        "swa_qk_nope_head_dim": lambda file: (
-            file.size("attention.key_length_mla_swa") - file.size("rope.dimension_count")
-        ),
-        "swa_v_head_dim": size("attention.value_length_mla_swa"),
-    }
-)
+_DOTS: Rules = {
+    **_V3,
+    **INDEXER,
+    **WINDOWS,
+    "layer_types": lambda file: [
+        kind.replace("full", "indexed") for kind in settings.sliding_layers(file)
+    ],
+    "rope_parameters": lambda file: {
+        kind.replace("full", "indexed"): dict(rope)
+        for kind, rope in settings.rope_by_layer_type(file).items()
+    },
+    "num_attention_heads": heads_in(FULL),
+    "num_key_value_heads": heads_in(FULL),
+    "shared_experts_intermediate_size": lambda file: file.rows("ffn_up_shexp"),
+    "swa_num_attention_heads": heads_in(SLIDING),
+    "swa_num_key_value_heads": heads_in(SLIDING),
+    "swa_q_lora_rank": ATTENTION["q_lora_rank"],
+    "swa_kv_lora_rank": size("attention.kv_lora_rank_swa"),
+    "swa_head_dim": size("attention.key_length_mla_swa"),
+    "swa_qk_nope_head_dim": lambda file: (
+        file.size("attention.key_length_mla_swa") - file.size("rope.dimension_count")
+    ),
+    "swa_v_head_dim": size("attention.value_length_mla_swa"),
+}
 
 LATENT = [
     # Some leave their sigmoid unstated, but only those with one have this bias.

@@ -103,42 +103,34 @@ _HEADS = _MIXER | {
 }
 _EXPANDED: Rules = {"mamba_expand": _inner_per("embedding_length")}
 _BAMBA = LLAMA | PARTIAL_ROPE | _HEADS | _EXPANDED | {"attn_layer_indices": _attending}
-_GRANITE = (
-    GRANITE_EXPERTS
-    | _HEADS
-    | _EXPANDED
-    | {
-        "layer_types": layers_without_heads(LINEAR),
-        "position_embedding_type": "nope",
-        "num_local_experts": count("expert_count"),
-        "num_experts_per_tok": lambda file: (
-            settings.experts_used(file) if file.has("_exps.") else 0
-        ),
-    }
-)
-_FALCON = (
-    LLAMA
-    | _HEADS
-    | QUERY_BIAS
-    | {
-        "mamba_d_ssm": size(_INNER),
-        "mamba_rms_norm": has_tensor("ssm_norm"),
-        "mamba_norm_before_gate": False,
-    }
-)
-_JAMBA = (
-    _MIXER
-    | _EXPANDED
-    | {
-        "num_key_value_heads": size(KV_HEADS),
-        "rms_norm_eps": RMS_EPSILON,
-        "mamba_dt_rank": size(_RANK),
-        "num_experts": size("expert_count"),
-        "num_experts_per_tok": settings.experts_used,
-        **_periodic("attn", _attending),
-        **_periodic("expert", _routing),
-    }
-)
+_GRANITE: Rules = {
+    **GRANITE_EXPERTS,
+    **_HEADS,
+    **_EXPANDED,
+    "layer_types": layers_without_heads(LINEAR),
+    "position_embedding_type": "nope",
+    "num_local_experts": count("expert_count"),
+    "num_experts_per_tok": lambda file: settings.experts_used(file) if file.has("_exps.") else 0,
+}
+_FALCON: Rules = {
+    **LLAMA,
+    **_HEADS,
+    **QUERY_BIAS,
+    "mamba_d_ssm": size(_INNER),
+    "mamba_rms_norm": has_tensor("ssm_norm"),
+    "mamba_norm_before_gate": False,
+}
+_JAMBA: Rules = {
+    **_MIXER,
+    **_EXPANDED,
+    "num_key_value_heads": size(KV_HEADS),
+    "rms_norm_eps": RMS_EPSILON,
+    "mamba_dt_rank": size(_RANK),
+    "num_experts": size("expert_count"),
+    "num_experts_per_tok": settings.experts_used,
+    **_periodic("attn", _attending),
+    **_periodic("expert", _routing),
+}
 _NEMOTRON: Rules = {
     "layers_block_type": _nemotron_layers,
     "num_key_value_heads": size(KV_HEADS),
@@ -150,14 +142,12 @@ _NEMOTRON: Rules = {
     "mamba_head_dim": _inner_per(_RANK),
     "n_groups": size("ssm.group_count"),
 }
-_NEMOTRON_EXPERTS = (
-    _NEMOTRON
-    | SCALED_EXPERTS
-    | {
-        "moe_shared_expert_intermediate_size": size(SHARED_WIDTH),
-        "moe_latent_size": lambda file: file.stated.get("moe_latent_size", Count) or None,
-    }
-)
+_NEMOTRON_EXPERTS: Rules = {
+    **_NEMOTRON,
+    **SCALED_EXPERTS,
+    "moe_shared_expert_intermediate_size": size(SHARED_WIDTH),
+    "moe_latent_size": lambda file: file.stated.get("moe_latent_size", Count) or None,
+}
 _NO_ROPE = ("rope.dimension_count",)
 
 MAMBAS = [

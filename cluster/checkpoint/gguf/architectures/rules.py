@@ -31,6 +31,12 @@ def rope_layers(file: settings.Settings) -> list[int]:
     return list(map(int, file.each("attention.rope_pattern", bool, usual)))
 
 
+def shared_experts(file: settings.Settings) -> int:
+    """The tensors tell, and some files' keys are wrong."""
+    file.stated.ignore("expert_shared_count", SHARED_WIDTH)
+    return file.rows("ffn_up_shexp") // file.size("expert_feed_forward_length")
+
+
 KV_HEADS, WIDTH = "attention.head_count_kv", "feed_forward_length"
 SHARED_WIDTH = "expert_shared_feed_forward_length"
 RMS_EPSILON = amount("attention.layer_norm_rms_epsilon")
@@ -80,16 +86,14 @@ SCALED_EXPERTS: Rules = {
     "topk_group": settings.expert_groups_used,
 }
 QUERY_BIAS: Rules = {"attention_bias": has_tensor("attn_q.bias", "attn_qkv.bias")}
-GRANITE = (
-    LLAMA
-    | QUERY_BIAS
-    | {
-        "embedding_multiplier": scale("embedding_scale"),
-        "residual_multiplier": scale("residual_scale"),
-        "logits_scaling": scale("logit_scale"),
-        "attention_multiplier": lambda f: f.stated.get("attention.scale", Amount) or f.head**-0.5,
-    }
-)
+GRANITE: Rules = {
+    **LLAMA,
+    **QUERY_BIAS,
+    "embedding_multiplier": scale("embedding_scale"),
+    "residual_multiplier": scale("residual_scale"),
+    "logits_scaling": scale("logit_scale"),
+    "attention_multiplier": lambda f: f.stated.get("attention.scale", Amount) or f.head**-0.5,
+}
 GRANITE_EXPERTS = GRANITE | {
     "num_local_experts": size("expert_count"),
     "num_experts_per_tok": settings.experts_used,

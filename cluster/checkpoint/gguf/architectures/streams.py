@@ -76,25 +76,23 @@ _STREAMS: Rules = {
     "swiglu_limit": _limit,
 }
 _STREAM_NAMES = {r"(attn|ffn)_hc\.": r"hc_\1_", r"hc_head\.": "output_"}
-_DEEPSEEK = (
-    LLAMA
-    | SCALED_EXPERTS
-    | latent.INDEXER
-    | _STREAMS
-    | {
-        "intermediate_size": size("expert_feed_forward_length"),
-        "q_lora_rank": size("attention.q_lora_rank"),
-        "o_groups": size("attention.output_group_count"),
-        "o_lora_rank": size("attention.output_lora_rank"),
-        "sliding_window": number(WINDOW),
-        "layer_types": _compressed_layers,
-        "compress_rates": _compress_rates,
-        "rope_parameters": _two_ropes,
-        "partial_rotary_factor": lambda file: settings.partial_rope(file)["partial_rotary_factor"],
-        "num_hash_layers": lambda file: file.stated.need("hash_layer_count", Count),
-        "hc_sinkhorn_iters": number("hyper_connection.sinkhorn_iterations"),
-    }
-)
+_DEEPSEEK: Rules = {
+    **LLAMA,
+    **SCALED_EXPERTS,
+    **latent.INDEXER,
+    **_STREAMS,
+    "intermediate_size": size("expert_feed_forward_length"),
+    "q_lora_rank": size("attention.q_lora_rank"),
+    "o_groups": size("attention.output_group_count"),
+    "o_lora_rank": size("attention.output_lora_rank"),
+    "sliding_window": number(WINDOW),
+    "layer_types": _compressed_layers,
+    "compress_rates": _compress_rates,
+    "rope_parameters": _two_ropes,
+    "partial_rotary_factor": lambda file: settings.partial_rope(file)["partial_rotary_factor"],
+    "num_hash_layers": lambda file: file.stated.need("hash_layer_count", Count),
+    "hc_sinkhorn_iters": number("hyper_connection.sinkhorn_iterations"),
+}
 _DEEPSEEK_NAMES = _STREAM_NAMES | {
     r"self_attn\.compressor\.indexer\.q_b_proj": "indexer.attn_q_b",
     r"self_attn\.compressor\.indexer\.scorer\.weights_proj": "indexer.proj",
@@ -109,17 +107,15 @@ _DEEPSEEK_NAMES = _STREAM_NAMES | {
     r"self_attn\.kv_proj": "attn_kv",
     r"mlp\.gate\.tid2eid": "ffn_gate_tid2eid",
 }
-_HY = (
-    latent.ROTATED
-    | SCALED_EXPERTS
-    | latent.INDEXER
-    | _STREAMS
-    | {
-        "mlp_layer_types": settings.mlp_layer_types,
-        "indexer_types": latent.indexer_types,
-        "hc_magnitude": amount("hyper_connection.magnitude"),
-    }
-)
+_HY: Rules = {
+    **latent.ROTATED,
+    **SCALED_EXPERTS,
+    **latent.INDEXER,
+    **_STREAMS,
+    "mlp_layer_types": settings.mlp_layer_types,
+    "indexer_types": latent.indexer_types,
+    "hc_magnitude": amount("hyper_connection.magnitude"),
+}
 _QWEN = {**hybrid.QWEN35.config, **SHARED_EXPERT} | {
     "hc_count": size("hyper_connection.count"),
     "hc_lowrank": size("hyper_connection.low_rank"),

@@ -21,6 +21,7 @@ from cluster.checkpoint.gguf.architectures.rules import (
     SIGMOID,
     SOFTMAX,
     WINDOWS,
+    shared_experts,
 )
 from cluster.checkpoint.gguf.metadata import Amount, Count, Size
 from cluster.checkpoint.gguf.settings import (
@@ -73,123 +74,98 @@ def _thetas(file: Settings) -> list[object]:
     return [file.rope["rope_theta"] if one else 0 for one in rotates]
 
 
-def _shared_experts(file: Settings) -> int:
-    file.stated.ignore("expert_shared_count", SHARED_WIDTH)
-    return file.rows("ffn_up_shexp") // file.size("expert_feed_forward_length")
-
-
 _BASE = LLAMA | WINDOWS | EXPERTS
 _SPARSE: Rules = {"mlp_layer_types": settings.mlp_layer_types}
 _NORMS: Rules = {"norm_topk_prob": flag("expert_weights_norm")}
-_SHARES: Rules = {"num_shared_experts": _shared_experts}
+_SHARES: Rules = {"num_shared_experts": shared_experts}
 _GROUPED = _NORMS | {
     name: SCALED_EXPERTS[name] for name in ("routed_scaling_factor", "n_group", "topk_group")
 }
 _FIRST_IS_FULL: Rules = {"layer_types": partial(settings.sliding_layers, full=0)}
-_AFMOE = (
-    _BASE
-    | _SHARES
-    | {
-        "num_dense_layers": count("leading_dense_block_count"),
-        "route_scale": scale("expert_weights_scale"),
-        "mup_enabled": True,
-    }
-)
-_BEAM = (
-    _BASE
-    | _SPARSE
-    | _GROUPED
-    | {
-        "rope_parameters": lambda file: {FULL: None, SLIDING: _window_rope(file)},
-        "final_logit_softcapping": soft_cap("final_logit_softcapping"),
-    }
-)
+_AFMOE: Rules = {
+    **_BASE,
+    **_SHARES,
+    "num_dense_layers": count("leading_dense_block_count"),
+    "route_scale": scale("expert_weights_scale"),
+    "mup_enabled": True,
+}
+_BEAM: Rules = {
+    **_BASE,
+    **_SPARSE,
+    **_GROUPED,
+    "rope_parameters": lambda file: {FULL: None, SLIDING: _window_rope(file)},
+    "final_logit_softcapping": soft_cap("final_logit_softcapping"),
+}
 _BEAM_TEMPERATURE = {
     "attention.temperature_scale": float(np.float32(0.1)),
     "attention.temperature_length": 2048,
 }
-_COHERE = (
-    _BASE
-    | _SPARSE
-    | _NORMS
-    | _SHARES
-    | _FIRST_IS_FULL
-    | {
-        "intermediate_size": size("expert_feed_forward_length"),
-        "prefix_dense_intermediate_size": lambda file: file.rows("ffn_up.") or None,
-        "rms_norm_eps": lambda file: file.stated.get("attention.layer_norm_rms_epsilon", Amount),
-        "layer_norm_eps": lambda file: file.stated.get(
-            "attention.layer_norm_epsilon", Amount, 1e-5
-        ),
-        "rope_theta": lambda file: file.rope["rope_theta"],
-        "logit_scale": amount("logit_scale"),
-        "expert_selection_fn": lambda file: (
-            "softmax" if file.stated.get("expert_gating_func", Count) == 1 else "sigmoid"
-        ),
-    }
-)
-_FLINT = (
-    _BASE
-    | SHARED_EXPERT
-    | _NORMS
-    | {
-        "mlp_only_layers": lambda file: [
-            layer for layer, kind in enumerate(settings.mlp_layer_types(file)) if kind == "dense"
-        ],
-        "rope_parameters": _only_windows_rotate,
-    }
-)
-_LAGUNA = (
-    _BASE
-    | SHARED_EXPERT
-    | _SPARSE
-    | _FIRST_IS_FULL
-    | {
-        "num_attention_heads_per_layer": lambda file: file.each("attention.head_count", Size),
-        "sliding_window": _window,
-        "rope_parameters": _partial_ropes,
-        "gating": lambda file: (
-            "per-head" if file.rows("attn_gate") <= file.heads else "per-element"
-        ),
-        "moe_routed_scaling_factor": scale("expert_weights_scale"),
-    }
-)
-_MELLUM = (
-    _BASE
-    | _SPARSE
-    | _NORMS
-    | {
-        "sliding_window": _window,
-        "rope_parameters": lambda file: {FULL: file.rope, SLIDING: _window_rope(file)},
-    }
-)
-_MIMO = (
-    _BASE
-    | _SPARSE
-    | _GROUPED
-    | {
-        "n_routed_experts": size("expert_count"),
-        "num_key_value_heads": heads_in(FULL, KV_HEADS),
-        "v_head_dim": size("attention.value_length"),
-        "rope_parameters": _partial_ropes,
-        "attention_value_scale": scale("attention.value_scale"),
-    }
-)
-_STEP = (
-    _BASE
-    | _SPARSE
-    | {
-        "n_routed_experts": size("expert_count"),
-        "num_attention_heads": heads_in(FULL),
-        "num_sliding_attention_heads": heads_in(SLIDING),
-        "share_expert_dim": size(SHARED_WIDTH),
-        "moe_router_scaling_factor": scale("expert_weights_scale"),
-        "swiglu_limits": amounts("swiglu_clamp_exp"),
-        "swiglu_limits_shared": amounts("swiglu_clamp_shexp"),
-        "rope_parameters": _step_ropes,
-        "pad_token_id": 0,  # It must have one.
-    }
-)
+_COHERE: Rules = {
+    **_BASE,
+    **_SPARSE,
+    **_NORMS,
+    **_SHARES,
+    **_FIRST_IS_FULL,
+    "intermediate_size": size("expert_feed_forward_length"),
+    "prefix_dense_intermediate_size": lambda file: file.rows("ffn_up.") or None,
+    "rms_norm_eps": lambda file: file.stated.get("attention.layer_norm_rms_epsilon", Amount),
+    "layer_norm_eps": lambda file: file.stated.get("attention.layer_norm_epsilon", Amount, 1e-5),
+    "rope_theta": lambda file: file.rope["rope_theta"],
+    "logit_scale": amount("logit_scale"),
+    "expert_selection_fn": lambda file: (
+        "softmax" if file.stated.get("expert_gating_func", Count) == 1 else "sigmoid"
+    ),
+}
+_FLINT: Rules = {
+    **_BASE,
+    **SHARED_EXPERT,
+    **_NORMS,
+    "mlp_only_layers": lambda file: [
+        layer for layer, kind in enumerate(settings.mlp_layer_types(file)) if kind == "dense"
+    ],
+    "rope_parameters": _only_windows_rotate,
+}
+_LAGUNA: Rules = {
+    **_BASE,
+    **SHARED_EXPERT,
+    **_SPARSE,
+    **_FIRST_IS_FULL,
+    "num_attention_heads_per_layer": lambda file: file.each("attention.head_count", Size),
+    "sliding_window": _window,
+    "rope_parameters": _partial_ropes,
+    "gating": lambda file: "per-head" if file.rows("attn_gate") <= file.heads else "per-element",
+    "moe_routed_scaling_factor": scale("expert_weights_scale"),
+}
+_MELLUM: Rules = {
+    **_BASE,
+    **_SPARSE,
+    **_NORMS,
+    "sliding_window": _window,
+    "rope_parameters": lambda file: {FULL: file.rope, SLIDING: _window_rope(file)},
+}
+_MIMO: Rules = {
+    **_BASE,
+    **_SPARSE,
+    **_GROUPED,
+    "n_routed_experts": size("expert_count"),
+    "num_key_value_heads": heads_in(FULL, KV_HEADS),
+    "v_head_dim": size("attention.value_length"),
+    "rope_parameters": _partial_ropes,
+    "attention_value_scale": scale("attention.value_scale"),
+}
+_STEP: Rules = {
+    **_BASE,
+    **_SPARSE,
+    "n_routed_experts": size("expert_count"),
+    "num_attention_heads": heads_in(FULL),
+    "num_sliding_attention_heads": heads_in(SLIDING),
+    "share_expert_dim": size(SHARED_WIDTH),
+    "moe_router_scaling_factor": scale("expert_weights_scale"),
+    "swiglu_limits": amounts("swiglu_clamp_exp"),
+    "swiglu_limits_shared": amounts("swiglu_clamp_shexp"),
+    "rope_parameters": _step_ropes,
+    "pad_token_id": 0,  # It must have one.
+}
 _GRANITE = WINDOWS | {"layer_rope_theta": _thetas}
 _ONE_SHARED = SIGMOID | {"expert_shared_count": 1}
 
