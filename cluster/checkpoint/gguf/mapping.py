@@ -192,7 +192,7 @@ def _check_sizes(found: Mapping[str, Parameter]) -> None:
         if sizes[parameter.tensors] != sum(math.prod(one.shape) for one in parameter.tensors):
             raise _misfit(first, parameter.shape)
         if (first.type == IDS) != parameter.is_integer:
-            raise ModelError(f"{first.name} is {first.type}, which does not suit {name}")
+            raise ModelError(f"{first.name} has type {first.type}, which does not suit {name}")
         for other in others if parameter.is_matrix else ():
             if other.type != first.type:
                 raise ModelError(f"{first.name} and {other.name} are not of one type")
