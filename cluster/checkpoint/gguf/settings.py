@@ -18,7 +18,7 @@ class Settings:
     """Those that every architecture has are read at once."""
 
     def __init__(self, header: Header) -> None:
-        self.tensors, self.stated = header.tensors, header.settings
+        self.tensors, self.stated, self.under = header.tensors, header.settings, header.under
         blocks = self.stated.need("block_count", Size)
         self.layers = blocks - self.stated.get("nextn_predict_layers", Count, 0)
         found = {block[1] for name in header.tensors if (block := re.match(r"blk\.(\d+)", name))}

@@ -1,5 +1,8 @@
 """Transformers with RMS norms, and one MLP in each layer."""
 
+import torch
+from transformers import PreTrainedConfig
+
 from cluster.checkpoint.gguf import settings
 from cluster.checkpoint.gguf.architectures.record import Architecture, Rules
 from cluster.checkpoint.gguf.architectures.rules import (
@@ -45,9 +48,30 @@ def _olmo_rope(file: Settings) -> dict[str, object]:
     return {FULL: file.rope, SLIDING: {"rope_type": "default", "rope_theta": theta}}
 
 
+def _xielu(file: Settings) -> dict[str, list[float]]:
+    """The learned numbers of each layer's activation. The file has them as keys."""
+    stated, found = file.under("xielu"), {}
+    for key in ("alpha_n", "alpha_p", "beta", "eps"):
+        is_list = stated.is_list(key)
+        found[key] = (
+            stated.need(key, list[float]) if is_list else [stated.need(key, float)] * file.layers
+        )
+        if len(found[key]) != file.layers:
+            raise stated.refusal(key, f"but {file.layers} layers")
+    return found
+
+
+def _from_xielu(config: PreTrainedConfig, name: str) -> torch.Tensor:
+    *_, layer, _, _, key = name.split(".")
+    return torch.tensor(config.xielu[key][int(layer)])
+
+
 _GLM = LLAMA | PARTIAL_ROPE | QUERY_BIAS
 
 DENSE = [
+    Architecture(
+        "apertus", "apertus", LLAMA | {"xielu": _xielu}, from_config={".act_fn.": _from_xielu}
+    ),
     Architecture("arcee", "arcee", LLAMA, undo=PERMUTED),
     Architecture("chatglm", "glm", _GLM),
     Architecture("ernie4_5", "ernie4_5", LLAMA | {"use_bias": has_tensor("attn_output.bias")}),

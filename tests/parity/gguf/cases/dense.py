@@ -10,6 +10,7 @@ _EXAONE = AS_WRITTEN | {"architectures": ["ExaoneForCausalLM"], "activation_func
 _FOUR = {"num_hidden_layers": 4, "layer_types": None}
 
 CASES = {
+    "apertus": Case("apertus"),
     "arcee": Case("arcee"),
     "chatglm": Case("glm", _THETA, published={"seq_length": 512, "layernorm_epsilon": 1 / 64}),
     "ernie4_5": Case("ernie4_5", {"head_dim": 32}),
