@@ -18,6 +18,9 @@ from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64, RUN, Load, P
 # registers. Few rows are memory-bound, and several read streams are faster than one.
 MAX_PANELS = (1, 4, *[2] * 5, *[1] * 6) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 ROWS = len(MAX_PANELS) - 1
+# With 16 registers, 7 or 8 rows make two tiles whose few sums would leave the multipliers waiting.
+# So those take three panels in two halves, whose panel counts are given as `WIDE` and `WIDE + 1`.
+WIDE, MOST_WIDE_ROWS = 5, 8 if LANES == 8 else 0
 STRIDE = 4
 HAS_PAIRS = "+avx512bf16" in simd.FEATURES  # Whether it multiplies pairs of bfloat16.
 PAIRS = tile.FLOAT32 + 1  # The kind of weights for that: bfloat16, taken two lines at a time.
@@ -81,7 +84,11 @@ class _PairTile(_GatheredTile):
 def _emit(kind: int, at: Tile, resume: Value, ahead: Value, step: Value) -> None:
     """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
     lines, tile_class = (2, _PairTile) if kind == PAIRS else (1, _GatheredTile)
-    at = tile_class(at.builder, at.rows, at.panels, at.at)
+    left_out = {WIDE: (1, 1), WIDE + 1: (0, 0)}.get(at.panels)
+    at = tile_class(at.builder, at.rows, 2 if left_out else at.panels, at.at)
+    if left_out:  # The lone vector is converted last, when it can take the mask's register.
+        cells = sorted(at.sums, key=lambda cell: cell[1] == left_out[0])
+        at.sums = {cell: at.sums[cell] for cell in cells if cell[1:] != left_out}
     level = tile.BUSY_LEVEL if at.rows > tile.IDLE_ROWS else 2
     size, floats, taken = lines * tile.line_bytes(kind), at.floats(kind), [0] * at.panels
 
@@ -98,4 +105,5 @@ def _emit(kind: int, at: Tile, resume: Value, ahead: Value, step: Value) -> None
     at.sum_runs(resume, load, lambda _: None, STRIDE)
 
 
-float_tile = tile.tiles(_emit, tile.shapes_within(MAX_PANELS))
+_WIDE_SHAPES = [(rows, WIDE + odd) for rows in (3, 4) for odd in range(2) if MOST_WIDE_ROWS]
+float_tile = tile.tiles(_emit, tile.shapes_within(MAX_PANELS) + _WIDE_SHAPES)

@@ -18,7 +18,15 @@ from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import compile_routine
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.base.tile import INT32, PANEL, RUN
-from cluster.kernels.cpu.dense.float_tile import MAX_PANELS, PAIRS, ROWS, STRIDE, float_tile
+from cluster.kernels.cpu.dense.float_tile import (
+    MAX_PANELS,
+    MOST_WIDE_ROWS,
+    PAIRS,
+    ROWS,
+    STRIDE,
+    WIDE,
+    float_tile,
+)
 
 _MOST_ROWS, _MOST_RUNS = 144, 4  # In a block. Larger ones gain nothing.
 _USUAL_CACHE_BYTES = 512 << 10
@@ -105,7 +113,7 @@ def routine(kind: int) -> CFunc:
     """For a kind of `tile`, or `PAIRS`."""
     line, per = tile.line_bytes(kind), 1 + (kind == PAIRS)
     # A block of the inputs stays in the cache while the weights stream past.
-    held_runs = max(ROWS, _own_cache_bytes() * 2 // 5 // (4 * RUN // per))
+    held_runs = max(2 * ROWS, _own_cache_bytes() * 2 // 5 // (4 * RUN // per))
 
     def fill(
         matrix: np.record, rows: int, first: int, last: int, x: int, x_step: int, out: int,
@@ -114,11 +122,14 @@ def routine(kind: int) -> CFunc:
         depth, passes = matrix.depth, simd.integers_at(matrix.passes)[0] if matrix.passes else 0
         all_runs, blocks = -(-depth // RUN), -(-rows // min(_MOST_ROWS, held_runs))
         height = -(-rows // blocks)
-        slices = 1 if rows <= ROWS else -(-all_runs // min(_MOST_RUNS, held_runs // height))
+        is_whole = rows <= max(ROWS, MOST_WIDE_ROWS)  # Tiles of several panels take all lines.
+        slices = 1 if is_whole else -(-all_runs // min(_MOST_RUNS, held_runs // height))
         row_bytes = -(-all_runs // slices) * 4 * RUN // per
         memory, gathered = simd.aligned_bytes(height * row_bytes)
         # A tile's panels are far apart, so each read stream continues into the next tile.
         spread, pieces = -(-(last - first) // MAX_PANELS[min(rows, ROWS)]), blocks * slices
+        wide_end = last - (last - first) % 3 if ROWS < rows <= MOST_WIDE_ROWS else first
+        apart = spread if rows <= ROWS else 1
         for number in range(pieces * max(passes, 1)):
             done, piece = divmod(number, pieces)
             top, bottom = team.share(rows, piece // slices, blocks)
@@ -126,10 +137,15 @@ def routine(kind: int) -> CFunc:
             start, end = RUN * first_run, min(RUN * end_run, depth)
             tiles, turn = -(-(bottom - top) // ROWS), min(done + 1, passes)
             for panel in range(first, first + spread):
+                panels, lead = -(-(last - panel) // spread), 1
+                if panel < wide_end:
+                    panels, lead = WIDE + (panel - first) % 3, 3
+                    if panels > WIDE + 1:
+                        continue
                 lines = matrix.weights + (panel * depth + start) * line
-                following = lines + depth * line
-                if panel == last - 1 and piece < pieces - 1:
-                    following = matrix.weights + (first * depth + end % depth) * line
+                following = lines + lead * depth * line
+                if panel + lead >= last and piece < pieces - 1:
+                    following += ((first - last) * depth + end % depth - start) * line
                 for index in range(tiles):
                     begin, stop = team.share(bottom - top, index, tiles)
                     inputs, row = gathered + begin * row_bytes, top + begin
@@ -137,7 +153,7 @@ def routine(kind: int) -> CFunc:
                         source = x + row * x_step + 4 * start
                         _gather(source, x_step, stop - begin, end - start, inputs, turn, per > 1)
                     operands = (
-                        inputs, 0, lines, per * line, (end - start) // per, spread,
+                        inputs, 0, lines, per * line, (end - start) // per, apart,
                         out + row * out_step + 4 * PANEL * panel, out_step,
                     )  # fmt: skip
                     # Each tile prefetches a share of the next panel, so memory is never idle.
@@ -146,7 +162,7 @@ def routine(kind: int) -> CFunc:
                     if rows <= ROWS:
                         ahead = lines + _PREFETCH_BYTES[rows]
                     extra = start + done, ahead, per * step
-                    float_tile(kind, stop - begin, -(-(last - panel) // spread), operands, extra)
+                    float_tile(kind, stop - begin, panels, operands, extra)
         simd.keep(memory)
         return 1
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cluster.kernels.cpu.base.routine import MATRIX
 from cluster.kernels.cpu.dense.matmul import PackedMatrix, padded
 from cluster.kernels.cpu.layers import moe
 from cluster.model.backends.base import Experts as Stack
@@ -76,7 +77,7 @@ def _stacks(experts: Stack) -> list[np.ndarray]:
     if isinstance(experts, SideBySide):
         return _stacks(experts.gates) + _stacks(experts.ups)
     assert isinstance(experts, CpuExperts)
-    return [np.array(list(map(matrix_record, experts.products)))]
+    return [np.array(list(map(matrix_record, experts.products)), MATRIX)]
 
 
 def _product(router: Router, trial: Trial) -> Product:
