@@ -15,6 +15,7 @@ GEMMA_EXPERTS = {
     "enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 40,
     "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0,
 }  # fmt: skip
+OTHERS = "afmoe", "hunyuan_v1_moe", "minimax_m2", "qwen3_next", "qwen4_moe_text", "hy_v3", "arcee"
 NEMOTRON = {"layers_block_type": ["mlp", "moe", "full_attention", "moe"]}
 
 
@@ -37,10 +38,7 @@ def layer_of(model, index=3, **options):
         ("granitemoeshared", {}, {"block_sparse_moe", "shared_mlp"}),
         ("lfm2_moe", {}, {"feed_forward"}),
         ("falcon_h1", {"mlp_multipliers": [0.5, 3.0]}, {"feed_forward"}),
-        *(
-            (family, {}, {"mlp"})
-            for family in ("afmoe", "hunyuan_v1_moe", "minimax_m2", "qwen3_next", "arcee")
-        ),
+        *((family, {}, {"mlp"}) for family in OTHERS),
     ],
 )
 def test_a_family_is_fused_and_agrees_with_transformers(tmp_path, family, options, parts):
@@ -76,3 +74,10 @@ def test_no_bit_depends_on_the_batch_or_the_threads(tmp_path, family, options, a
         stage._runner.backend.threads = threads  # More than the cores just take turns.
         together = [first_of(block(some)) for some in x[:, : 3 * rows].split(rows, 1)]
         np.testing.assert_array_equal(torch.cat(together, 1), alone[:, : 3 * rows])
+
+
+def test_a_router_that_corrects_its_logits_is_not_fused_however_little_it_corrects(tmp_path):
+    stage, layer = layer_of(tiny.save_model(tmp_path, "kolibri1"), warm=False)
+    layer.mlp.gate.e_score_correction_bias = layer.mlp.gate.e_score_correction_bias * 1e-4
+    stage.warm_up()
+    assert {"mlp", "mlp.shared_experts"} & fused_parts(stage, 3) == {"mlp.shared_experts"}

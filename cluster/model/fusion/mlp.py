@@ -37,11 +37,11 @@ class Mlp(Part):
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        linears, size = weighted(module).values(), recipe.model.trace.layers[recipe.index].shape[-1]
+        linears = weighted(module).values()
         if len(linears) not in (2, 3) or not takes_only_rows(module):
             return None
         for *inputs, down in permutations(linears):
-            width, shapes = (0, *shape_of(down))[-1], list(map(shape_of, inputs))
+            (size, width), shapes = (*shape_of(down), 0, 0)[:2], list(map(shape_of, inputs))
             is_gated = shapes in ([(width, size)] * 2, [(2 * width, size)])
             if shape_of(down) != (size, width) or not (is_gated or shapes == [(width, size)]):
                 continue
@@ -66,7 +66,7 @@ def _between(
         for linear, output in zip((*inputs, down), outputs, strict=True):
             stack.callback(setattr, linear, "forward", linear.forward)
             linear.forward = partial(answer, linear, output)
-        with contextlib.suppress(RuntimeError):  # These are not their roles.
+        with contextlib.suppress(RuntimeError, ValueError, IndexError):  # They have other roles.
             module.forward(hidden)
     return given[0][0] if len(given) == 1 else hidden[0, :0]
 
@@ -78,14 +78,12 @@ def gating_of(
     for form in (HALVES, INTERLEAVED) if is_gated else (UNGATED,):
         rows = _PROBE.view(2, -1).T.reshape(1, -1) if form == INTERLEAVED else _PROBE
         theirs = function(rows.clone())
+        # An error in a curve's tail is multiplied by the up.
+        tolerance = 2e-6 * (1 if form == UNGATED else _PROBE.chunk(2, 1)[1].abs())
         for gating in (one._replace(form=form) for one in _gatings(owner)):
-            ours = gating(rows)
-            # An error in a curve's tail is multiplied by the up.
-            tolerance = 2e-6 * (1 if form == UNGATED else _PROBE.chunk(2, 1)[1].abs())
-            if (
-                ours.shape == theirs.shape
-                and ((ours - theirs).abs() <= tolerance + 1e-5 * ours.abs()).all()
-            ):
+            if (ours := gating(rows)).shape != theirs.shape:
+                break
+            if ((ours - theirs).abs() <= tolerance + 1e-5 * ours.abs()).all():
                 return gating
     return None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from cluster.kernels.gating import Gating
@@ -47,7 +48,7 @@ class Router(Part):
             return None
         # A table of each token's experts is a buffer.
         is_unusual = others or dict(module.named_buffers()).keys() - {*_CORRECTIONS}
-        if is_unusual or len(shape) != 2 or shape[0] != len(experts.down_proj):
+        if is_unusual or len(shape) != 2 or shape[0] != len(experts.get_parameter("down_proj")):
             return None
 
         def setting(*names: str) -> float | None:
@@ -61,8 +62,8 @@ class Router(Part):
         # Routers with no correction rank their groups in another way, which a trial could miss.
         if (not held and chosen_groups < groups) or shape[0] % groups:
             return None
-        scale = setting("routed_scaling_factor", "route_scale") or 1.0
-        gains = getattr(module, "per_expert_scale", None)
+        scale = setting("routed_scaling_factor", "router_scaling_factor", "route_scale") or 1.0
+        gains = dict(module.named_parameters()).get("per_expert_scale")
         plain = Routing(
             packed.chosen, False, True, 1, correction, groups, chosen_groups, gains=gains
         )
@@ -78,13 +79,17 @@ class Router(Part):
 
     @contextlib.contextmanager
     def below_zero(self) -> Iterator[None]:
-        """For trials: some routers score the groups that they pass over as 0, which then shows."""
+        """For trials, corrections that are negative and far apart.
+
+        It then shows if a router scores groups that it passes over as 0, or corrects its logits.
+        """
         with contextlib.ExitStack() as stack:
             held, correction = _correction_in(self.module, self.block), self.routings[0].correction
             if held and correction is not None:
                 stack.callback(correction.copy_, correction.clone())
                 stack.callback(vars(held[0]).pop, held[1])
-                vars(held[0])[held[1]] = correction.sub_(correction.max() + 2)
+                drawn = torch.rand(correction.shape, generator=torch.Generator().manual_seed(0))
+                vars(held[0])[held[1]] = correction.copy_(drawn / 2 - 3)
             yield
 
 

@@ -7,7 +7,6 @@ column `j + LANES` in its high half, so a shift and a mask convert it to float32
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -175,16 +174,6 @@ def prefetch(builder: IRBuilder, address: Value, offset: int = 0, level: int = 2
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
 
 
-def _emit_floats(kind: int, tile: Tile, resume: Value, ahead: Value, step: Value) -> None:
-    """With `resume` the sums are added to `out`. Line `i` prefetches `ahead + i * step`."""
-
-    def prefetch_ahead(index: Value) -> None:
-        for offset in range(0, line_bytes(kind), CACHE_LINE):
-            prefetch(tile.builder, tile.stepped(ahead, step, index), offset)
-
-    tile.sum_runs(resume, tile.floats(kind), prefetch_ahead, max(1, CACHE_LINE // line_bytes(kind)))
-
-
 def tiles(
     emit: Callable[..., None], shapes: Iterable[tuple[int, int]], tile_class: type[Tile] = Tile
 ) -> Callable[..., None]:
@@ -220,6 +209,3 @@ def tiles(
 
 def shapes_within(max_panels: Sequence[int]) -> list[tuple[int, int]]:
     return [(rows, p + 1) for rows in range(1, len(max_panels)) for p in range(max_panels[rows])]
-
-
-panel_tile = tiles(_emit_floats, product(range(1, TILE_ROWS + 1), [1]))

@@ -34,6 +34,7 @@ class Panels:
 
     columns: int
     depth: int
+    nbytes: int
 
     def fields(self) -> dict[str, int | None]:
         raise NotImplementedError

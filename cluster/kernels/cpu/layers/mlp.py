@@ -30,7 +30,7 @@ GATE, DOWN = range(2)
 # Its rows begin at `top`. `cost` is that of one panel, and `first` and `last` are a part's panels.
 _RUN = np.dtype([(name, np.int64) for name in ("expert", "top", "rows", "cost", "first", "last")])
 
-_RUN_ROWS = 128  # More would not stay in the cache, nor share a read of the weights.
+_RUN_ROWS = 128  # Products read their weights again for more than about this many.
 _FREE_ROWS = 6 if LANES == 16 else 3  # This many take no longer than their weights do to arrive.
 # Gates are made and used in pieces that stay in the cache, but are wide enough to repay a call.
 _PIECE_FLOATS, _LEAST_COLUMNS = 1 << 16, 512
@@ -151,21 +151,17 @@ def _step(
     rows, is_down, is_done = batch_at(batch).rows, step == DOWN, True
     choices, places, weights, gated_at = routes_at(at, rows * mlp.chosen)
     order, starts = _sort(choices, mlp.count)  # Each part sorts, which is quicker than to wait.
-    starts[mlp.count] = max(len(order), rows)
+    starts[mlp.count] = max(len(order), rows)  # A dense MLP has no pairs.
     for row in range(len(order) * (part == 0 and not is_down)):
         places[order[row]] = row
     gated_panels = -(-mlp.width // PANEL)
     panels = matrix_at(mlp.downs).panels if is_down else gated_panels
     runs, most = _share(starts, panels, mlp.domains, part, parts), 1
-    firsts, pitch = (
-        mlp.downs if is_down else mlp.gates,
-        4 * (mlp.width if is_down else mlp.x_floats),
-    )
+    firsts, pitch = (mlp.downs, 4 * mlp.width) if is_down else (mlp.gates, 4 * mlp.x_floats)
     for run in runs:  # Experts may differ in type.
         offset, most = run.expert * MATRIX_BYTES, max(most, run.rows)
-        pitch = max(
-            pitch, matrix_at(firsts + offset).row_bytes, matrix_at(mlp.ups + offset).row_bytes
-        )
+        for stack in firsts, firsts if is_down else mlp.ups:
+            pitch = max(pitch, matrix_at(stack + offset).row_bytes)
     pitch += -pitch % CACHE_LINE
     pitch |= CACHE_LINE  # A power of two would crowd one cache set.
     piece = min(gated_panels, max(_LEAST_COLUMNS, _PIECE_FLOATS // most) // PANEL)

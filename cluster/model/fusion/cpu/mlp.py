@@ -28,7 +28,7 @@ def write_mlp(record: np.void, stacks: Sequence[np.ndarray], gating: Gating, tri
     """`stacks` has the `MATRIX` records of each projection. The caller keeps them alive."""
     backend, (*inputs, downs) = trial.runner.backend, stacks
     assert isinstance(backend, CpuBackend)
-    record["routine"], record["domains"] = mlp.routine().address, backend.domains.address
+    record["routine"], record["domains"] = mlp.routine().address or 0, backend.domains.address
     for name, stack in {"gates": inputs[0], "ups": inputs[-1], "downs": downs}.items():
         record[name] = stack.ctypes.data
     record["count"], record["gating"] = len(downs), tuple(gating)

@@ -45,9 +45,8 @@ def _moe(part: Moe, trial: Trial) -> Kernel | None:
 @on_cpu.register
 def _loose_experts(part: LooseExperts, trial: Trial) -> Kernel | None:
     record = np.zeros(1, moe.MOE)
-    record["router_norm"], record["experts_norm"] = map(
-        norm_record, (part.router_norm, part.experts_norm)
-    )
+    record["router_norm"] = norm_record(part.router_norm)
+    record["experts_norm"] = norm_record(part.experts_norm)
     call = Call((torch.empty(_TRIAL_TOKENS, len(part.experts_norm.weight)),), {})
     return trial.first_match(part.run, _kernels(record, part, part.router, part, trial), call)
 
@@ -87,7 +86,6 @@ def _product(router: Router, trial: Trial) -> Product:
     backend, weight = trial.runner.backend, router.linear.get_parameter("weight")
     assert isinstance(backend, CpuBackend)
     narrow = weight.bfloat16() if torch.equal(weight.bfloat16().float(), weight) else weight
-    (matrix := PackedMatrix(len(weight), weight.shape[1], narrow.dtype, backend.arena)).write(
-        narrow
-    )
+    matrix = PackedMatrix(len(weight), weight.shape[1], narrow.dtype, backend.arena)
+    matrix.write(narrow)
     return PackedProduct(matrix, getattr(router.linear, "bias", None), backend.threads)
