@@ -48,7 +48,7 @@ class Grid(Planes):
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
-        halves = super().table.reshape(1 + bool(self.flagged), -1)
+        halves = Planes(self.levels).table.reshape(1 + bool(self.flagged), -1)
         return halves[:, self.rows].reshape(-1, self.width)
 
     def codes(self, rows: np.ndarray, flags: np.ndarray | None = None) -> np.ndarray:

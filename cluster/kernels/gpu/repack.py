@@ -31,7 +31,7 @@ def repacked(piece: Blocks, device: torch.device) -> list[torch.Tensor]:
     (kind, rows), arrays = piece, []
     blocks = torch.tensor(rows).to(device).view(-1, sum(kind.sizes))
     raised = torch.nn.functional.pad(blocks, (0, 1), value=255).int() << 8
-    for sources, shifts, masks in _moves(kind, device):
-        terms = (raised[:, sources] >> shifts & masks).byte().unbind(1)
-        arrays.append(reduce(torch.bitwise_xor, terms).reshape(len(rows), -1))
+    for moves in _moves(kind, device):
+        terms = (raised[:, byte] >> shift & mask for byte, shift, mask in moves.unbind(1))
+        arrays.append(reduce(torch.bitwise_xor, terms).byte().reshape(len(rows), -1))
     return arrays[:1] + [factors.view(kind.scheme.scale_dtype) for factors in arrays[1:]]

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -14,7 +15,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.layouts.matrix import scheme_of_part
+from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.layouts.gguf import Gguf
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.tile import INT64, PANEL
@@ -68,14 +70,16 @@ def test_any_bytes_give_the_weights_that_the_gguf_package_gives(name):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_a_cut_anywhere_keeps_the_weights(name):
-    kind = TYPES[name]
-    whole = kind.unpacked(random_blocks(name, 3, 768))
+    data = random_blocks(name, 3, 768)
+    tensor = SimpleNamespace(box=lambda _: list(map(range, (*data.shape, 1))), read=lambda _: data)
+    weights = SimpleNamespace(form=lambda _: data, tensor=lambda _: tensor, gguf=None)
+    layout = Gguf({"quant_method": "gguf", "types": {"w": name}, "embedding": None}, None)
+    whole = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
     for width in 384, 256, 192, 96, 48, 12:
-        part, cut = scheme_of_part(kind.scheme, 768, width), slice(width, 2 * width)
-        matrix = QuantizedMatrix(3, width, part, Arena())
-        matrix.write(whole.narrowed(kind.scheme, cut, part))
-        assert matrix.lookup(torch.arange(3)).equal(whole.widened(kind.scheme)[:, cut])
-        assert matrix.nbytes == PANEL * part.column_bytes(width)
+        packed = layout.open(weights, ["w"], False).packed(Slice(1, width, 2 * width))
+        (matrix := QuantizedMatrix(3, width, packed.scheme, Arena())).write(*next(packed.pieces))
+        assert np.array_equal(matrix.rows(np.arange(3)), whole[:, width : 2 * width])
+        assert matrix.nbytes == PANEL * packed.scheme.column_bytes(width)
 
 
 def decoded_by_the_processor(matrix, scheme):
