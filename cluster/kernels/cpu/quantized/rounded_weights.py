@@ -29,10 +29,25 @@ _SCALES, _MINS, _OUTER, _LENGTH = (2 * SPAN // WORD + SPAN // 16 * i for i in ra
 _FACTORS_AHEAD = 4 * SPAN  # Lines.
 
 
+def _scaled_zero(form: Form) -> int | None:
+    """The byte for 0, if bytes have room for codes times their inner scales.
+
+    That saves each row a product. Without VNNI, larger bytes would cost as much in shorter runs.
+    """
+    assert form.codec.integers
+    (largest, zero, _), kind = form.codec.integers, form.scale_kind
+    if kind not in NESTED or not largest or byte_products.FORM != "VNNI":
+        return None
+    ends = [code * scale for code in (-zero, largest - zero) for scale in NESTED[kind].bounds]
+    return -min(ends) if max(ends) - min(ends) < 256 else None
+
+
 def rounding_of(form: Form) -> Rounding:
     assert form.codec.integers
     (largest, zero, _), group = form.codec.integers, min(form.group, LINES)
     run = byte_products.run_lines(max(zero, largest - zero) if largest else 128)
+    if (scaled_zero := _scaled_zero(form)) is not None:
+        zero = scaled_zero
     return Rounding(
         block=SPAN if form.scale_kind in NESTED else LINES,
         zero=zero if largest else INT8_OFFSET,
@@ -70,6 +85,7 @@ class Weights:
         self.form, self.group = form, min(form.group, LINES)
         self._builder, self._span, self._kind = builder, span, form.scale_kind
         self._buffer, self._decodes, self._keeps = buffer, decodes, keeps
+        self._zero, self._scaled_zero = form.codec.integers.zero, _scaled_zero(form)
         self._unit = FLOATS(float(form.codec.integers.unit))
 
     def prefetch_factors(self, turn: Value) -> None:
@@ -86,6 +102,11 @@ class Weights:
         words = words_of(builder, form.codec, span.codes, plus(builder, span.first, LINES, turn))
         for word in range(LINES // WORD):
             halves = next(words) if self._decodes else [WORDS(0)] * 2
+            if self._decodes and self._scaled_zero is not None:
+                if not WORD * word % self.group:
+                    group = plus(builder, WORD * word // self.group, LINES // self.group, turn)
+                    scales = self._inner(span.scales, group)
+                halves = list(map(self._scaled, halves, scales))
             own = [byte_products.operand(builder, half, form.is_signed) for half in halves]
             index, (unsigned, signs) = (
                 plus(builder, word, LINES // WORD, turn),
@@ -116,7 +137,11 @@ class Weights:
 
     # Nested factors, whose block is the span.
 
-    def inner_scales(self, group: Value) -> Halves:
+    def inner_scales(self, group: Value) -> Sequence[Value | None]:
+        """None for a half whose operands are scaled already."""
+        if self._scaled_zero is not None:
+            return None, None
+
         def decode() -> Halves:
             halves = self._inner(self._span.scales, group)
             return [byte_products.multiplier(self._builder, half) for half in halves]
@@ -153,6 +178,12 @@ class Weights:
         for half, place in zip(halves * self._keeps, places, strict=False):
             builder.store(builder.bitcast(half, vector), place)
         return halves
+
+    def _scaled(self, codes: Value, scale: Value) -> Value:
+        """All four bytes at once. Each result fits in its own, so no carry is left over."""
+        builder, ones = self._builder, WORDS(0x01010101)
+        centred = builder.sub(codes, builder.mul(WORDS(self._zero), ones))
+        return builder.add(builder.mul(centred, scale), builder.mul(WORDS(self._scaled_zero), ones))
 
     def _scales(self, group: Value) -> Halves:
         return load_factors(self._builder, self._kind, self._span.scales, self._group_at(group))
