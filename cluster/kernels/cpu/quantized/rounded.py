@@ -37,7 +37,7 @@ def supports(scheme: Scheme, depth: int) -> bool:
     return fits and not depth % LINES and scheme.codec.integers is not None
 
 
-def fields(form: Form, depth: int) -> dict[str, int]:
+def fields(form: Form, depth: int) -> dict[str, int | None]:
     """Those of a `MATRIX` that say how it is multiplied."""
     rounding = rounding_of(form)
     return {
@@ -88,20 +88,15 @@ def routine(form: Form) -> CFunc:
                 codes = matrix.weights + panel * line * (depth // per)
                 scales = matrix.scales + panel * groups * scale_line
                 zeros = matrix.zeros + panel * groups * zero_line
-                records, ahead = (
-                    x + done * -(-depth // SPAN) * record_bytes,
-                    codes + _PREFETCH_BYTES,
-                )
+                records = x + done * -(-depth // SPAN) * record_bytes
+                ahead = codes + _PREFETCH_BYTES
                 for begin in range(0, depth, SPAN):
                     row, ahead = top, ahead + span_bytes
                     for index in range(others + 1):
                         height = low + (index <= taller) if index else decoding
-                        own = records + row * x_step
-                        following = (
-                            own + height * x_step
-                            if index < others
-                            else records + record_bytes + top * x_step
-                        )
+                        own, following = records + row * x_step, records + (row + height) * x_step
+                        if index == others:  # The next span's first tile follows.
+                            following = records + record_bytes + top * x_step
                         _tile(name, (
                             height, index == 0, codes, scales, zeros, matrix.group, begin,
                             own, x_step, out + row * out_step + 4 * PANEL * panel, out_step,
