@@ -114,8 +114,9 @@ class _Allocation:
         first, self._spans = next(self._stack.open(indices[:1])), []
         columns = shape_of(first)[0]
         matrix = allocate(self._backend, first, padded(columns) * (len(indices) - 1) + columns)
-        with jit.ahead():  # Its routine is compiled while the weights load.
-            _panels(matrix).fields()
+        if self._stack.is_multiplied:
+            with jit.ahead():  # Its routine is compiled while the weights load.
+                _panels(matrix).fields()
         return _Block(matrix, indices, columns, self._spans)
 
     def _check(self, index: int) -> bool:

@@ -117,7 +117,9 @@ class Loader:
         if isinstance(module, PackedLinear | PackedEmbedding):
             rounding = self._rounding(module, "weight")
             stack = linear_stack(backend, *sources["weight"], transposed, rounding)
-            return {"weight": stack._replace(bands=1 + self._is_gate_and_up(path, module))}
+            is_linear = isinstance(module, PackedLinear)
+            bands = 1 + self._is_gate_and_up(path, module)
+            return {"weight": stack._replace(bands=bands, is_multiplied=is_linear)}
         if not isinstance(experts := module.forward, PackedExperts):
             return {}
         stacks = {}

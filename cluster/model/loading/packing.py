@@ -46,6 +46,7 @@ class Stack(NamedTuple):
     open: Callable[[range], Iterator[Floats | Packed]]
     are_alike: bool = True  # In shape and type.
     is_read_whole: bool = False
+    is_multiplied: bool = True  # An embedding is only looked up, unless it is tied.
     bands: int = 1  # Equal runs of all its columns, each of which kernels divide among threads.
 
 
@@ -136,12 +137,11 @@ def split_stack(
 
     @cache
     def dtype() -> torch.dtype:
-        if not entry.packed(None):
+        if not (packed := entry.packed(None)):
             return entry.dtype
-        weight = entry.read(None)
-        return (
-            entry.dtype if torch.equal(weight.to(entry.dtype).to(weight), weight) else weight.dtype
-        )
+        pieces = (piece.widened(packed.scheme) for piece, _, _ in packed.pieces)
+        is_exact = all(torch.equal(one.to(entry.dtype).float(), one) for one in pieces)
+        return entry.dtype if is_exact else torch.float32
 
     def open_them(groups: range) -> Iterator[Floats]:
         whole = cache(lambda: split(entry.read(None).to(dtype()))[index])
