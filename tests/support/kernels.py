@@ -7,6 +7,7 @@ import pkgutil
 from numba.core.ccallback import CFunc
 
 from cluster.kernels import cpu
+from cluster.kernels.cpu.attention import attention_tile
 
 
 def compile_general_routines():
@@ -16,6 +17,8 @@ def compile_general_routines():
         ):
             if function.__annotations__ == {"return": CFunc}:
                 function()
+    for routine in attention_tile.transposer, attention_tile.scorer, attention_tile.mixer:
+        routine(4)  # For KV in float32.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A worker's kernels are compiled in child processes, once, when they are first asked for."""
 
 import ctypes
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -24,11 +25,6 @@ def adder(term):
         return numba.cfunc("int64(int64)", cache=True)(add)
 
 
-@jit.kernel()
-def double(x):
-    return 2 * x
-
-
 def call(routine, x):
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(routine.address)(x)
 
@@ -41,8 +37,6 @@ def requests(tmp_path, monkeypatch):
         monkeypatch.setattr(jit, name, getattr(jit, name))
     monkeypatch.setattr(precompile, "_IDLE_S", 1)
     jit.cache_folder.cache_clear()
-    with jit.cached():
-        double.enable_caching()
     seen, before = [], set(psutil.Process().children())
     precompile.use_children(1, lambda: seen.append(True))
     yield seen
@@ -57,8 +51,17 @@ def test_a_child_compiles_each_once_and_then_ends(requests):
         with ThreadPoolExecutor(4) as threads:
             found = list(threads.map(adder, ["a", "bb", "a", "bb"]))
         assert [call(routine, 10) for routine in found] == [11, 12, 11, 12]
-        assert double(21) == 42
-    assert len(requests) == 3 and not passes.buffer
+    assert len(requests) == 2 and not passes.buffer
+
+
+def test_a_child_is_told_of_exactly_the_same_codec():
+    # Here, since the other tests' children import this file, and are quicker without torch.
+    from cluster.checkpoint.gguf.blocks import TYPES
+    from cluster.kernels.cpu.quantized.forms import Form
+
+    for form in (Form(kind.scheme.codec, has_mins=True) for kind in TYPES.values()):
+        found = precompile._from_data(json.loads(json.dumps(precompile._as_data(form))))
+        assert found == form and found.register() == form.register()
 
 
 def test_what_a_child_cannot_compile_is_compiled_here(requests, monkeypatch):

@@ -1,7 +1,7 @@
 """Compile kernels once, and keep them on disk.
 
-Nothing lists the kernels that a model needs. Each is compiled when it is first asked for, by one of
-the processes that share the cache, which may hand that work to a child (`precompile.py`).
+Nothing lists the routines that a model needs. Each is compiled when it is first asked for, by one
+of the processes that share the cache, which may hand that work to a child (`precompile.py`).
 """
 
 import io
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar, TypeVarTuple, cast
@@ -35,7 +35,7 @@ _PENDING = cast(CFunc, SimpleNamespace(address=0))
 
 
 class Request(NamedTuple):
-    """A kernel with its signature, or a function that compiles a routine with its arguments."""
+    """A function that compiles a routine, and its arguments."""
 
     module: str
     name: str
@@ -174,15 +174,13 @@ def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
     def decorate(function: Callable) -> Dispatcher:
         jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
         with cached():
-            dispatcher = jit(function)
-        dispatcher.compile = partial(_obtained, function, dispatcher.compile)
-        return dispatcher
+            return jit(function)
 
     return decorate
 
 
 def compiled_once(make: Callable[[*_Args], CFunc]) -> Callable[[*_Args], CFunc]:
-    """For a module's function that compiles a routine. Its arguments must pickle."""
+    """For a module's function that compiles a routine. It takes numbers, tuples or dataclasses."""
     made, begun = dict[tuple[*_Args], CFunc](), set[tuple[*_Args]]()
 
     def build(*arguments: *_Args) -> CFunc:
