@@ -15,8 +15,10 @@ from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS
 from cluster.kernels.cpu.base.tile import CACHE_LINE, INT32, INT64, RUN, Load, Prefetch, Tile
 
 # Indexed by row count. Two accumulators for each row and panel, and the operands, must fit in the
-# registers. Few rows are memory-bound, and several read streams are faster than one.
-MAX_PANELS = (1, 4, *[2] * 5, *[1] * 6) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
+# registers. Few rows are memory-bound, and several read streams are faster than one, except for a
+# single row on AMD cores with AVX-512.
+_ALONE = 1 if tile.BUSY_LEVEL == 2 else 4
+MAX_PANELS = (1, _ALONE, *[2] * 5, *[1] * 6) if LANES == 16 else (1, 4, 2, 1, 1, 1, 1)
 ROWS = len(MAX_PANELS) - 1
 # With 16 registers, 7 or 8 rows make two tiles whose few sums would leave the multipliers waiting.
 # So those take three panels in two halves, whose panel counts are given as `WIDE` and `WIDE + 1`.
