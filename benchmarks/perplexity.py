@@ -7,6 +7,8 @@ Python Software Foundation, and differs a little from one version of Python to t
 import argparse
 import math
 import platform
+from functools import cache
+from itertools import product
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -20,6 +22,11 @@ from serving import LLM
 
 WINDOW = 512
 _TOPICS = "objects", "execmodel", "truth", "calls", "types"  # Those with the most prose.
+_FLAGS = (
+    {"activations": "bfloat16"},
+    *({"kv_dtype": kind} for kind in ("bfloat16", "int8")),
+    *({"quantize": q} | more for q in ("int8", "int4") for more in ({}, {"activations": "int8"})),
+)
 
 
 def windows(model: str, count: int) -> list[list[int]]:
@@ -45,10 +52,6 @@ def change(logprobs: list[float], base: list[float]) -> str:
     return f"{math.expm1(losses.mean()):+.2%} ± {error:.2%}" if losses.any() else ""
 
 
-def cells(logprobs: list[float], at_16_bits: list[float]) -> list[str]:
-    return [f"{math.exp(-np.mean(logprobs)):.3f}", change(logprobs, at_16_bits)]
-
-
 def _flags(settings: dict[str, str]) -> str:
     return " ".join(f"--{key.replace('_', '-')} {value}" for key, value in settings.items())
 
@@ -57,37 +60,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--windows", type=int, default=5, help=f"of {WINDOW} tokens each")
-    quantized = [name for name in KINDS if name]
-    parser.add_argument("--quantize", nargs="*", choices=quantized, default=quantized)
+    parser.add_argument("--gguf", nargs="*", default=["Q4_K_M"], help="llama-quantize's names")
+    parser.add_argument("--only-gguf", action="store_true", help="leave out the rows of flags")
     given = parser.parse_args()
 
-    texts, forms = windows(given.model, given.windows), [None, *given.quantize]
-    with connected("local"):
-        ours = {form: our_logprobs(given.model, texts, quantize=form) for form in forms}
-        others = [{"kv_dtype": kv} for kv in ("bfloat16", "int8")]
-        others += ({"quantize": form, "activations": "int8"} for form in given.quantize)
-        by_flags = [(one, our_logprobs(given.model, texts, **one)) for one in others]
-    with peers(given) as peer:
-        theirs = {form: peer.ask("score", KINDS[form], texts) for form in forms}
-
-    print(f"{len(ours[None]):,} scored tokens of Python {platform.python_version()}'s reference")
-    rows = (
-        [
-            form or "16 bits",
-            *cells(ours[form], ours[None]),
-            KINDS[form],
-            *cells(theirs[form], theirs[None]),
-            change(ours[form], theirs[form]),
-        ]
-        for form in forms
-    )
-    each = "Perplexity", "Against 16 bits"
-    table(["Stagecoach", *each, "llama.cpp", *each, "Stagecoach against llama.cpp"], rows)
-    rows = (
-        [_flags(one), *cells(logprobs, ours[None]), change(logprobs, theirs[one.get("quantize")])]
-        for one, logprobs in by_flags
-    )
-    table(["Flags", *each, "Against llama.cpp"], rows)
+    texts, rows = windows(given.model, given.windows), []
+    with peers(given) as peer, connected("local"):
+        theirs = cache(lambda kind: peer.ask("score", kind, texts))
+        cases = [("16 bits", given.model, {}, KINDS[None])]
+        for flags in () if given.only_gguf else _FLAGS:
+            cases.append((_flags(flags), given.model, flags, KINDS[flags.get("quantize")]))
+        for kind, flags in product(given.gguf, ({}, {"activations": "exact"})):
+            cases.append((f"{kind} {_flags(flags)}".strip(), str(peer.file(kind)), flags, kind))
+        scores = [our_logprobs(model, texts, **flags) for _, model, flags, _ in cases]
+        for (name, *_, kind), ours in zip(cases, scores, strict=True):
+            own, other = (f"{math.exp(-np.mean(one)):.3f}" for one in (ours, theirs(kind)))
+            rows.append(
+                [
+                    name,
+                    own,
+                    change(ours, scores[0]),
+                    f"{other} ({kind})",
+                    change(ours, theirs(kind)),
+                ]
+            )
+    print(f"{len(scores[0]):,} scored tokens of Python {platform.python_version()}'s reference")
+    table(["Stagecoach", "Perplexity", "Against 16 bits", "llama.cpp", "Against llama.cpp"], rows)
 
 
 if __name__ == "__main__":
