@@ -75,7 +75,7 @@ def _from_data(data: object) -> object:
     if not isinstance(data, list):
         return data
     kind, fields = _named(*data[:2]), list(map(_from_data, data[2:]))
-    return kind(fields) if kind in (tuple, bytes) else kind(*fields)
+    return kind(*([fields] if kind in (tuple, bytes) else fields))
 
 
 def _named(module: str, name: str) -> Callable[..., object]:

@@ -141,7 +141,7 @@ class Loader:
         """Only the placing of its pages depends on this."""
         parent = self._model.model.get_submodule(path.rpartition(".")[0])
         linears = [one for one in parent.children() if isinstance(one, PackedLinear)]
-        return linears[:-1] == [module] and module.out_features == 2 * linears[-1].in_features
+        return linears[:-1] == [module] and linears[0].out_features == 2 * linears[-1].in_features
 
     def _fill_module(
         self, path: str, module: nn.Module, sources: dict[str, _Source], stacks: dict[str, Stack]

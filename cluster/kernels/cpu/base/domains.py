@@ -95,7 +95,7 @@ def _move_to(cores: Set[int]) -> None:
 def peers(domains: int, part: int, parts: int) -> tuple[int, int]:
     """The start and end of the parts in `part`'s domain, for a `Domains.address`."""
     if not domains:
-        return np.int64(0), parts
+        return 0, parts
     bounds, index = simd.integers_at(domains), np.int64(2)
     while parts * bounds[index] // bounds[0] <= part:
         index += 1

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple, TypeVar, TypeVarTuple, cast
+from typing import NamedTuple, TypeVarTuple, cast
 
 import numba
 import numpy as np
@@ -29,7 +29,7 @@ from numba.core.registry import cpu_target
 from cluster.disk import caches, digests
 from cluster.scratch import scratch_folder
 
-_Args, _T = TypeVarTuple("_Args"), TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 _ONLY_LOADS, _IS_AHEAD = ContextVar("only_loads", default=False), ContextVar("ahead", default=False)
 _PENDING = cast(CFunc, SimpleNamespace(address=0))
 
@@ -130,7 +130,7 @@ def _setting(flag: ContextVar[bool]) -> Iterator[None]:
         flag.reset(token)
 
 
-def _obtained(function: Callable, build: Callable[[*_Args], _T], *arguments: *_Args) -> _T:
+def _obtained(function: Callable, build: Callable[[*_Args], CFunc], *arguments: *_Args) -> CFunc:
     """What `build` loads from the cache, once that has it."""
     if global_compiler_lock.is_locked():  # It is a part of another, for which the lock is held.
         return build(*arguments)
