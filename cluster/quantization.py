@@ -59,6 +59,12 @@ class Scheme(NamedTuple):
     def is_nested(self) -> bool:
         return self.scale_dtype == torch.int8
 
+    @property
+    def folded(self) -> "Scheme":
+        """As a GPU holds it, with any gains multiplied into the scales."""
+        wide = self._replace(scale_dtype=torch.bfloat16, coding=Coding.PLAIN)
+        return wide if self.has_gains else self
+
     def groups(self, depth: int) -> int:
         return -(-depth // self.group)
 
@@ -103,7 +109,7 @@ class QuantizedWeight(NamedTuple):
         values, groups = values.to(self.codes.device), torch.arange(values.shape[1]) // scheme.group
         if self.zeros is not None:
             values -= self.zeros[:, groups].float()
-        values *= scheme.by_group(self.whole_scales())[:, groups]
+        values *= self.whole_scales(scheme)[:, groups]
         return values if self.mins is None else values - scheme.by_group(self.mins)[:, groups]
 
     def narrowed(self, whole: Scheme, depth: slice, part: Scheme) -> "QuantizedWeight":
@@ -131,8 +137,9 @@ class QuantizedWeight(NamedTuple):
     def unpacked(self) -> "QuantizedWeight":
         return self
 
-    def whole_scales(self) -> torch.Tensor:
-        return self.scales if self.gains is None else self.scales.float() * self.gains[:, None]
+    def whole_scales(self, scheme: Scheme) -> torch.Tensor:
+        scales = scheme.by_group(self.scales)
+        return scales if self.gains is None else scales * self.gains[:, None]
 
 
 class BlockType(NamedTuple):
@@ -158,9 +165,10 @@ class Blocks(NamedTuple):
 
     kind: BlockType
     rows: np.ndarray
+    gains: torch.Tensor | None = None
 
     def unpacked(self) -> QuantizedWeight:
-        return self.kind.unpacked(self.rows)
+        return self.kind.unpacked(self.rows)._replace(gains=self.gains)
 
     def widened(self, scheme: Scheme) -> torch.Tensor:
         return self.unpacked().widened(scheme)

@@ -68,5 +68,5 @@ class JoinedTensor(NamedTuple):
 
 
 def halves_of(name: str) -> list[str]:
-    """What a layer's experts' gates and ups are called where their types keep them apart."""
+    """What a joined weight's gates and ups are called where their types keep them apart."""
     return [f"{name}.gates", f"{name}.ups"]

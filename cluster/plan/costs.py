@@ -1,11 +1,12 @@
 """The memory and the time that a device needs for some layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from cluster.cache_spec import CacheSpec
-from cluster.plan.description import LayerDescription, ModelDescription
+from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.devices import Device
 from cluster.plan.memory import Load, LoadTable, StageLoad
 from cluster.plan.splits.split import LayerRange
@@ -53,6 +54,13 @@ class Costs:
             return 2
         return self.model.bytes_per_parameter
 
+    def _is_as_stored(self, device: Device) -> bool:
+        return self._dtype == "auto" and not device.is_gpu
+
+    def _bytes_of(self, device: Device, packed: Packing, parameters: int) -> int:
+        size = self.bytes_per_parameter(device)
+        return packed.bytes_of(parameters, size, self._is_as_stored(device))
+
     def _load(self, device: Device, starts: np.ndarray, ends: np.ndarray) -> LoadTable:
         """The last axis lists the ranges that one stage holds."""
         model, speed, link = self.model, device.speed, device.node.link
@@ -62,12 +70,12 @@ class Costs:
             totals
         )
         first, last = (starts == 0).any(-1), (ends == len(model.layers)).any(-1)
-        size = self.bytes_per_parameter(device)
+        size, bytes_of = self.bytes_per_parameter(device), partial(self._bytes_of, device)
 
-        head = model.packed_head.bytes_of(model.head_parameters, size)
+        head = bytes_of(model.packed_head, model.head_parameters)
         embeds = first | (last & bool(model.mtp))
-        embedding = embeds * model.packed_embedding.bytes_of(model.embedding_parameters, size)
-        tied = (embeds & last) * model.packed_tied.bytes_of(model.tied_parameters, size)
+        embedding = embeds * bytes_of(model.packed_embedding, model.embedding_parameters)
+        tied = (embeds & last) * bytes_of(model.packed_tied, model.tied_parameters)
         # Reading and arithmetic overlap, so the slower of the two sets the time.
         compute_s = np.maximum(
             (read + last * head) / speed.bytes_per_s,
@@ -92,8 +100,7 @@ class Costs:
         )
         fixed_bytes = held + last * head + embedding - tied + self._state_slots * state_bytes
         if encoder := model.encoder:
-            is_as_stored = self._dtype == "auto" and not device.is_gpu
-            own_size = encoder.bytes_per_parameter if is_as_stored else size
+            own_size = encoder.bytes_per_parameter if self._is_as_stored(device) else size
             fixed_bytes += first * encoder.parameters * own_size
         fixed_bytes += first * (0 if device.is_gpu else model.draft_bytes / device.ranks)
         sizes = fixed_bytes, self._state_slots * state_bytes, kv_bytes, window_bytes
@@ -113,8 +120,8 @@ class Costs:
     def _row(self, device: Device, layer: LayerDescription) -> tuple[float, ...]:
         # A step reads the experts that any of its tokens chose. A token multiplies by its own.
         unchosen, size = 1 - layer.chosen_share, self.bytes_per_parameter(device)
-        held = layer.packed.bytes_of(layer.parameters, size)
-        experts = layer.packed_experts.bytes_of(layer.expert_parameters, size)
+        held = self._bytes_of(device, layer.packed, layer.parameters)
+        experts = self._bytes_of(device, layer.packed_experts, layer.expert_parameters)
         read = held - experts * unchosen**self._tokens
         multiplied = layer.parameters - layer.expert_parameters * unchosen
 

@@ -14,9 +14,13 @@ class Packing(NamedTuple):
 
     parameters: int = 0
     nbytes: int = 0
+    # Of all its parameters, on a CPU that holds each as it is stored. 0 if they have one dtype.
+    as_stored: int = 0
 
-    def bytes_of(self, parameters: int, size: int) -> int:
+    def bytes_of(self, parameters: int, size: int, is_as_stored: bool = False) -> int:
         """The bytes of `parameters` in all, of which each unquantized one takes `size`."""
+        if is_as_stored and self.as_stored:
+            return self.as_stored
         return (parameters - self.parameters) * size + self.nbytes
 
 

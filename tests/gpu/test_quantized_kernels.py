@@ -117,6 +117,16 @@ def test_mins_and_nested_scales(name, rows):
     assert_close(out, x.double() @ piece.widened(scheme).double().T, FP16)
 
 
+def test_a_files_outer_scales_are_folded_into_its_bytes():
+    kind, gains = TYPES["NVFP4"], torch.linspace(1e-4, 3, 5)
+    piece = Blocks(kind, random_blocks("NVFP4", 5, 512), gains)
+    matrix = backend_for(FP32).quantized_matrix(5, 512, kind.scheme._replace(has_gains=True))
+    matrix.write(piece)
+    right = piece._replace(gains=None).widened(kind.scheme) * gains[:, None]
+    found = matrix.lookup(torch.arange(5, device=TORCH_DEVICE)).cpu()
+    torch.testing.assert_close(found, right, rtol=2**-8, atol=0)
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_every_type_of_a_file_is_decoded_exactly(name):
     torch.manual_seed(0)

@@ -29,6 +29,8 @@ class TensorRecord(NamedTuple):
     offset: int
     type: str
     shape: tuple[int, ...]  # In torch's order.
+    # The file, offset and count of the floats that scale it: one, or one for each expert.
+    gains: tuple[str, int, int] | None = None
 
     @property
     def form(self) -> Form:

@@ -58,9 +58,10 @@ def _write_model(
     stored = {
         name: parameter.tensors[0].type for name, parameter in found.items() if parameter.is_matrix
     }
-    if types := {name: kind for name, kind in stored.items() if kind in TYPES}:
-        tables = (stored[name] for name in stored if found[name].known_as == "token_embd.weight")
-        own = {"types": types, "embedding": next(tables, None)}
+    if TYPES.keys() & stored.values():
+        tables = (name for name in stored if found[name].known_as == "token_embd.weight")
+        scaled = [name for name in stored if any(one.gains for one in found[name].tensors)]
+        own = {"types": stored, "embedding": next(tables, None), "scaled": scaled}
         config.quantization_config = {"quant_method": "gguf", **own}
     else:
         config.dtype = next(FLOATS[k] for k in ("BF16", "F16", "F32") if k in stored.values())

@@ -18,6 +18,7 @@ from cluster.checkpoint.joined import halves_of
 from cluster.errors import ModelError
 
 Tensors = Mapping[str, TensorRecord]
+_GATE_UP = re.compile(r"\.ffn_gate_up\w*\.weight$")
 _BLOCK = re.compile(r"(.*blk\.\d+\.)?(.*?)(\.weight|\.bias)?")
 
 
@@ -25,15 +26,17 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]  # The model's.
     is_transposed: bool = False  # The model has it as [depth, columns].
     is_integer: bool = False  # A table of ids.
-    groups: int = 0  # If the model multiplies each of so many inputs by its own run of the rows.
     known_as: str = ""  # What a file would call it, if it were one tensor.
     tensors: tuple[TensorRecord, ...] = ()
 
     @property
+    def types(self) -> set[str]:
+        return {one.type for one in self.tensors}
+
+    @property
     def is_mixed(self) -> bool:
         """A matrix whose rows are of several types, which only floats can hold together."""
-        kinds = {(one.type, len(one.shape)) for one in self.tensors}
-        return len(kinds) > 1 and {len(self.shape), *(rank for _, rank in kinds)} == {2}
+        return len(self.types) > 1 and all(len(one.shape) == 2 for one in (self, *self.tensors))
 
     @property
     def is_matrix(self) -> bool:
@@ -62,9 +65,8 @@ def wanted_by(model: nn.Module) -> dict[str, Parameter]:
             # Llama 4's experts are, and do not say so.
             is_transposed = getattr(module, "is_transposed", hasattr(module, "expert_dim"))
             is_transposed |= isinstance(module, Conv1D)
-            groups = getattr(module, "n_groups", 0) if isinstance(module, nn.Linear) else 0
             is_integer = not tensor.is_floating_point()
-            wanted[name] = Parameter(tuple(tensor.shape), is_transposed, is_integer, groups)
+            wanted[name] = Parameter(tuple(tensor.shape), is_transposed, is_integer)
     return wanted
 
 
@@ -79,7 +81,7 @@ def parameters(
         raise ModelError(f"it has no tensor for {name}")
     for name in (name for name in unused if not re.search(architecture.unused, name)):
         raise ModelError(f"Transformers' model has no place for its tensor {name:.100}")
-    _check_sizes(found := dict(_in_halves(architecture, found)))
+    _check_sizes(found := dict(_in_halves(found)))
     return found | dict(_stacks(found)) | from_config
 
 
@@ -101,7 +103,7 @@ def mtp_parameters(
     own[joining := f"{prefix}eh_proj.weight"] = Parameter((width, 2 * width))
     try:
         found, _ = _matched(architecture, own, tensors)
-        _check_sizes(found := dict(_in_halves(architecture, found)))
+        _check_sizes(found := dict(_in_halves(found)))
     except ModelError:
         return {}
     return found | dict(_stacks(found)) if joining in found else {}
@@ -129,7 +131,7 @@ def _matched(
     """The parameters that were found, and the tensors that are left."""
     names = {name: stored_names(architecture, name) for name in wanted}
     asked = {stored: wanted[name] for name in wanted for stored in names[name]}
-    tensors = {one.name: one for one in _unstacked(architecture, tensors, asked)}
+    tensors = {one.name: one for one in _unstacked(architecture, _scaled(tensors, asked), asked)}
 
     def choices(name: str) -> dict[str, list[str]]:
         whole = {stored: [stored] for stored in names[name] if stored in tensors}
@@ -147,6 +149,21 @@ def _matched(
             taken.add(known)
     used = {tensor.name for parameter in found.values() for tensor in parameter.tensors}
     return {name: found[name] for name in wanted if name in found}, sorted(tensors.keys() - used)
+
+
+def _scaled(tensors: Tensors, asked: Mapping[str, Parameter]) -> Tensors:
+    """NVFP4 has its outer scale in another tensor, and a third for rounding its input to 4 bits."""
+    found = dict(tensors)
+    for name in (name for name, tensor in tensors.items() if tensor.type == "NVFP4"):
+        stem = name.removesuffix(".weight")
+        found.pop(f"{stem}.input_scale", None)
+        if (scale := tensors.get(f"{stem}.scale")) and scale.name not in asked:
+            count = math.prod(tensors[name].shape[:-2])
+            if (scale.type, scale.shape) != ("F32", (count,)):
+                raise ModelError(f"{scale.name:.100} is not F32 {[count]}")
+            found[name] = found[name]._replace(gains=(scale.file, scale.offset, count))
+            del found[scale.name]
+    return found
 
 
 def _unstacked(
@@ -168,18 +185,14 @@ def _unstacked(
             offset += one.form.nbytes
 
 
-def _in_halves(
-    architecture: Architecture, found: Mapping[str, Parameter]
-) -> Iterator[tuple[str, Parameter]]:
-    """Experts' gates and ups of different types stay apart, unless the model mingles them."""
+def _in_halves(found: Mapping[str, Parameter]) -> Iterator[tuple[str, Parameter]]:
+    """Gates and ups of different types stay apart. Only experts are too large to be whole too."""
     for name, parameter in found.items():
-        is_mixed = name.endswith(".gate_up_proj") and len({t.type for t in parameter.tensors}) > 1
-        changes = *architecture.undo, *architecture.joins
-        if is_mixed and not any(part in f".{parameter.known_as}." for part in changes):
-            for half, one in zip(halves_of(name), parameter.tensors, strict=True):
-                yield half, Parameter(one.shape, known_as=one.name, tensors=(one,))
-        else:
+        is_apart = _GATE_UP.search(parameter.known_as) and len(parameter.types) > 1
+        if not is_apart or parameter.is_mixed:
             yield name, parameter
+        if is_apart:
+            yield from zip(halves_of(name), map(_alone, parameter.tensors), strict=True)
 
 
 def _check_sizes(found: Mapping[str, Parameter]) -> None:
@@ -188,14 +201,13 @@ def _check_sizes(found: Mapping[str, Parameter]) -> None:
     for parameter in found.values():
         sizes[parameter.tensors] += math.prod(parameter.shape)
     for name, parameter in found.items():
-        first, *others = parameter.tensors
+        first = parameter.tensors[0]
         if sizes[parameter.tensors] != sum(math.prod(one.shape) for one in parameter.tensors):
             raise _misfit(first, parameter.shape)
         if (first.type == IDS) != parameter.is_integer:
             raise ModelError(f"{first.name} has type {first.type}, which does not suit {name}")
-        for other in others if parameter.is_matrix else ():
-            if other.type != first.type:
-                raise ModelError(f"{first.name} and {other.name} are not of one type")
+        if parameter.is_matrix and len(parameter.types) > 1:
+            raise ModelError(f"the tensors that make up {name} are not of one type")
 
 
 def _misfit(tensor: TensorRecord, shape: tuple[int, ...]) -> ModelError:
@@ -207,11 +219,9 @@ def _misfit(tensor: TensorRecord, shape: tuple[int, ...]) -> ModelError:
 def _stacks(found: Mapping[str, Parameter]) -> Iterator[tuple[str, Parameter]]:
     """Some weights are multiplied as stacks of matrices, which can then stay as they are stored."""
     for name, parameter in found.items():
-        stacks, first = parameter.tensors, parameter.tensors[0]
-        if groups := parameter.groups:
-            rows, depth = parameter.shape
-            stacks = (first._replace(shape=(groups, rows // groups, depth)),) * parameter.is_matrix
-        elif not len(first.shape) == 3 > len(parameter.shape) == len(stacks):
-            continue
-        for index, one in enumerate(stacks):
-            yield f"{name}.stack{index}", Parameter(one.shape, known_as=one.name, tensors=(one,))
+        if len((stacks := parameter.tensors)[0].shape) == 3 > len(parameter.shape) == len(stacks):
+            yield from ((f"{name}.stack{index}", _alone(one)) for index, one in enumerate(stacks))
+
+
+def _alone(tensor: TensorRecord) -> Parameter:
+    return Parameter(tensor.shape, known_as=tensor.name, tensors=(tensor,))

@@ -1,6 +1,7 @@
 """A GGUF file's tensors, under the model's names and in its order. Quantized ones are bytes."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from cluster.checkpoint.gguf.projectors import ENCODERS
 from cluster.checkpoint.tensor_file import Box, Form, Readable
 
 Locate = Callable[[str, Form, int], Readable]  # Takes a file's name and an offset in it.
+_NO_GAIN = np.ones(1, np.float32)
 
 
 class _InMemory(NamedTuple):
@@ -98,15 +100,42 @@ class GgufTensors:
         columns = self._conversions[name].columns(self.parameters[name])
         return None if columns is None else columns.argsort()
 
+    def gains(self, name: str) -> np.ndarray:
+        """The outer scale of each of a matrix's rows, as [experts, rows]."""
+        parameter = self.parameters[name]
+        each = [
+            np.broadcast_to(self._gains(one), (math.prod(one.shape[:-2]), one.shape[-2]))
+            for one in parameter.tensors
+        ]
+        return np.hstack(each)[:, self._conversions[name].rows(parameter)]
+
     def stored(self, name: str) -> list[Readable]:
         records = self.parameters[name].tensors
-        return [self._locate(one.file, one.form, one.offset) for one in records]
+        scales = (_scale_of(*one.gains) for one in records if one.gains)
+        return list(map(self._located, (*records, *scales)))
+
+    def _located(self, record: TensorRecord) -> Readable:
+        return self._locate(record.file, record.form, record.offset)
+
+    def _gains(self, record: TensorRecord) -> np.ndarray:
+        return self._values(_scale_of(*record.gains)).numpy() if record.gains else _NO_GAIN
+
+    def _values(self, record: TensorRecord) -> torch.Tensor:
+        data = self._located(record).read(tuple(map(range, record.form.byte_shape)))
+        rows = np.ascontiguousarray(data).reshape(*record.shape[:-1], -1)
+        if record.type == IDS:
+            return torch.from_numpy(rows).view(torch.int32).long()
+        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[record.type])
+        if record.gains:
+            gains = self._gains(record)
+            values = (values.reshape(len(gains), -1) * gains).reshape(record.shape)
+        return torch.from_numpy(values)
 
     def tensor(self, name: str) -> Readable:
-        parameter, parts, form = self.parameters[name], self.stored(name), self.form(name)
-        conversion = self._conversions[name]
+        parameter, conversion = self.parameters[name], self._conversions[name]
+        parts, form = list(map(self._located, parameter.tensors)), self.form(name)
         if not parameter.is_matrix:
-            values = map(_values, parts, parameter.tensors)
+            values = map(self._values, parameter.tensors)
             return _InMemory(form, cache(lambda: conversion.values(parameter, list(values))))
         columns = conversion.columns(parameter) if form.dtype in FLOATS else None
         is_transposed = form.dtype in FLOATS and parameter.is_transposed
@@ -115,9 +144,5 @@ class GgufTensors:
         return _Rearranged(form, parts, conversion.rows(parameter), columns, is_transposed)
 
 
-def _values(stored: Readable, record: TensorRecord) -> torch.Tensor:
-    data = np.ascontiguousarray(stored.read(tuple(map(range, stored.form.byte_shape))))
-    rows = data.reshape(*record.shape[:-1], -1)
-    if record.type == IDS:
-        return torch.from_numpy(rows).view(torch.int32).long()
-    return torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[record.type]))
+def _scale_of(file: str, offset: int, count: int) -> TensorRecord:
+    return TensorRecord("", file, offset, "F32", (count, 1))

@@ -3,53 +3,64 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig
 
-from cluster.checkpoint.gguf.blocks import TYPES
+from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Matrix, Packed, scheme_of_part
 from cluster.checkpoint.weights import ROW_MULTIPLE, Weights, rows_in_a_piece
-from cluster.quantization import Blocks, BlockType, Piece, Scheme
+from cluster.errors import ModelError
+from cluster.quantization import Blocks, BlockType, Coding, Piece, Scheme
 
 # Blocks are repacked so fast that threads would queue for the GIL between pieces of the usual size.
 _LONGER_PIECES = 4
 
 
 class Gguf(Layout):
-    """Its config is the one that `gguf/folder.py` writes, with each parameter's type."""
+    """Its config is the one that `gguf/folder.py` writes, with each matrix's type."""
 
     def __init__(self, settings: dict[str, Any], config: PreTrainedConfig) -> None:
         super().__init__(settings, config)
         self._types: dict[str, str] = settings["types"]
-        self._own_types = self._types
-        if unknown := set(self._types.values()) - TYPES.keys():
+        if unknown := set(self._types.values()) - {*TYPES, *FLOATS}:
             raise self.refusal(f"type {min(unknown)!r}")
-        self._embedding = settings["embedding"]  # A tied LM head has its type.
+        self._scaled = set(settings.get("scaled", ()))
+        self._stored_names = {name: name for name in self._types}
+        self._embedding = settings["embedding"]  # A tied LM head is this matrix.
 
     def scheme(self, module: str, role: Role, depth: int) -> Scheme | None:
         return self.scheme_of(module, "weight", role, depth)
 
     def scheme_of(self, module: str, parameter: str, role: Role, depth: int) -> Scheme | None:
-        tied = self._embedding if role == "embedding" else None
-        kind = self._own_types.get(f"{module}.{parameter}", tied)
-        return TYPES[kind].scheme if kind in TYPES else None
+        held = self.held_as(f"{module}.{parameter}", role == "embedding")
+        return held if isinstance(held, Scheme) else None
+
+    def held_as(self, name: str, is_tied: bool = False) -> Scheme | torch.dtype | None:
+        """None unless the file has it as a matrix of one type."""
+        stored = self._stored_names.get(name, self._embedding if is_tied else "")
+        if (kind := self._types.get(stored, "")) in TYPES:
+            return TYPES[kind].scheme._replace(has_gains=stored in self._scaled)
+        return getattr(torch, FLOATS[kind]) if kind in FLOATS else None
 
     def renamed(self, own_name: Callable[[str], str | None]) -> "Gguf":
         other = copy.copy(self)
-        other._own_types = {own_name(name) or "": kind for name, kind in self._types.items()}
+        other._stored_names = {own_name(name) or "": name for name in self._types}
         return other
 
     def find(self, weights: Weights) -> dict[str, list[str]]:
-        return {name: [name] for name in self._types}
+        return {name: [name] for name, kind in self._types.items() if kind in TYPES}
 
     def open(self, weights: Weights, tensors: list[str], transposed: bool) -> Matrix:
         kind, (*outer, row_bytes) = TYPES[self._types[tensors[0]]], weights.form(tensors[0]).shape
         shape = *outer, row_bytes // sum(kind.sizes) * kind.weights
-        return _Blocks(weights, tensors, shape, kind.scheme, transposed, kind)
+        scheme = kind.scheme._replace(has_gains=tensors[0] in self._scaled)
+        return _Blocks(weights, tensors, shape, scheme, transposed, kind)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,11 @@ class _Blocks(Matrix):
         count, rest = self._step // self.shape[-2], self.shape[-2] % ROW_MULTIPLE
         return self._packed(None, experts[:count]) if count and not rest else None
 
+    @cached_property
+    def _gains(self) -> torch.Tensor:
+        assert self.weights.gguf
+        return torch.from_numpy(self.weights.gguf.gains(self.tensors[0]))
+
     @property
     def _step(self) -> int:
         return _LONGER_PIECES * rows_in_a_piece(self.shape[-1])
@@ -81,7 +97,13 @@ class _Blocks(Matrix):
             for first in range(columns.start, columns.stop, self._step):
                 rows = range(first, min(first + self._step, columns.stop))
                 data = tensor.read((*outer, rows, *whole_rows)).reshape(-1, len(whole_rows[0]))
-                yield self._cut(data, depth, scheme), first - columns.start, 0
+                if scheme.coding == Coding.E8M0:
+                    data = _without_nan(name, data, sum(self.kind.sizes))
+                piece = self._cut(data, depth, scheme)
+                if scheme.has_gains:
+                    own = self._gains[experts.start : experts.stop, rows.start : rows.stop]
+                    piece = piece._replace(gains=own.flatten())
+                yield piece, first - columns.start, 0
 
         inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
         shape = len(experts) * (columns.stop - columns.start), width
@@ -93,3 +115,14 @@ class _Blocks(Matrix):
             return self.kind.unpacked(rows).narrowed(self.scheme, depth, scheme)
         own = rows[:, depth.start // weights * size : depth.stop // weights * size]
         return Blocks(self.kind, own)
+
+
+def _without_nan(name: str, rows: np.ndarray, size: int) -> np.ndarray:
+    """ggml reads MXFP4's exponent 255 as 2^128, which no float32 holds. Only zeros can have it."""
+    if not (is_nan := rows[:, ::size] == 255).any():
+        return rows
+    blocks = rows.reshape(len(rows), -1, size).copy()
+    if (blocks[is_nan, 1:] & 0x77).any():
+        raise ModelError(f"tensor {name} is damaged: it has weights too large for a float")
+    blocks[is_nan] = 0
+    return blocks.reshape(rows.shape)

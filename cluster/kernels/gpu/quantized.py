@@ -100,6 +100,7 @@ class DeviceQuantizedMatrix(Joinable):
         self, columns: int, depth: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.columns, self.depth, self.dtype = columns, depth, dtype
+        self._stored, scheme = scheme, scheme.folded
         # With one group size, per-channel schemes share kernels whatever their depth.
         self.scheme = scheme._replace(group=1 << 30) if scheme.group >= depth else scheme
         self._pack, self.table = scheme.codec.columns, _table(scheme.codec, device)
@@ -122,14 +123,20 @@ class DeviceQuantizedMatrix(Joinable):
     def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
         factors: Sequence[torch.Tensor | None]
-        if isinstance(piece, Blocks) and (arrays := repacked(piece, self.codes.device)):
+        is_plain = piece.gains is None
+        if (
+            isinstance(piece, Blocks)
+            and is_plain
+            and (arrays := repacked(piece, self.codes.device))
+        ):
             lanes, *factors = arrays
             if self._pack > 1:  # Each column's codes are still apart.
                 lanes = self._lanes(lanes)
         else:
             piece = piece.unpacked()
             lanes = self._lanes(piece.codes)
-            factors = [piece.whole_scales(), piece.mins if self.scheme.has_mins else piece.zeros]
+            scales = piece.scales if is_plain else piece.whole_scales(self._stored)
+            factors = [scales, piece.mins if self.scheme.has_mins else piece.zeros]
         _place(self.codes, lanes, column // self._pack, self.scheme.codec.lane_bytes(depth))
         for held, own in zip((self.scales, self.zeros), factors, strict=False):
             if held is not None:

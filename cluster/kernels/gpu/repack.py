@@ -28,7 +28,7 @@ def repacked(piece: Blocks, device: torch.device) -> list[torch.Tensor]:
 
     Empty if the type needs arithmetic.
     """
-    (kind, rows), arrays = piece, []
+    kind, rows, arrays = piece.kind, piece.rows, []
     blocks = torch.tensor(rows).to(device).view(-1, sum(kind.sizes))
     raised = torch.nn.functional.pad(blocks, (0, 1), value=255).int() << 8
     for moves in _moves(kind, device):

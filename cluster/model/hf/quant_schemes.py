@@ -1,19 +1,23 @@
 """Which of a model's matrices are held quantized, how, and in how many bytes, from its config."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from cluster.checkpoint.joined import Slice, halves_of
+from cluster.checkpoint.layouts.gguf import Gguf
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import SCATTERED_GROUP, scheme_of_part
 from cluster.checkpoint.rounding import SCHEMES
+from cluster.checkpoint.weights import ROW_MULTIPLE
 from cluster.errors import ConfigError
+from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts
-from cluster.model.layers.linear import PackedEmbedding, PackedLinear
+from cluster.model.layers.linear import PackedEmbedding, PackedLinear, first_rows
 from cluster.plan.description import Packing
 from cluster.quantization import Scheme
 
@@ -28,7 +32,7 @@ class _Matrix(NamedTuple):
     path: str
     name: str
     role: Role
-    is_half: bool = False  # It stands for the experts' gates alone, or their ups.
+    is_half: bool = False  # It stands for the gates alone, or the ups.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,7 +60,7 @@ class QuantSchemes:
             raise ConfigError(
                 f"this checkpoint is quantized already ({layout.method}): leave out --quantize"
             )
-        self._layout = layout
+        self._layout, self._model, self._read_directly = layout, model, read_directly
         self._chosen: dict[nn.Module, dict[str, tuple[_Matrix, Scheme]]] = {}
         for matrix in _matrices(model, layers) if layout or quantize else ():
             scheme, own = None, self._chosen.setdefault(matrix.module, {})
@@ -64,7 +68,7 @@ class QuantSchemes:
                 scheme_of = partial(
                     layout.scheme_of, matrix.path, role=matrix.role, depth=matrix.shape[-1]
                 )
-                if not (scheme := scheme_of(matrix.name)) and matrix.role == "expert":
+                if not (scheme := scheme_of(matrix.name)):
                     halves = ((name, scheme_of(name)) for name in halves_of(matrix.name))
                     own |= {n: (matrix._replace(is_half=True), one) for n, one in halves if one}
             elif quantize and (matrix.module, matrix.name) not in read_directly:
@@ -81,7 +85,7 @@ class QuantSchemes:
         self, modules: Iterable[nn.Module], slices: Mapping[str, Slice] | None = None
     ) -> Packing:
         """The size of the modules' quantized matrices, or of one rank's `slices` of them."""
-        parameters = nbytes = 0
+        modules, parameters, nbytes = list(modules), 0, 0
         for module in modules:
             for matrix, scheme in self._chosen.get(module, {}).values():
                 *experts, columns, depth = matrix.shape
@@ -92,8 +96,35 @@ class QuantSchemes:
                     width = part.end - part.start
                 columns *= math.prod(experts)
                 parameters += columns * width
-                nbytes += columns * self._column_bytes(scheme, depth, width)
-        return Packing(parameters, nbytes)
+                nbytes += columns * self._column_bytes(scheme.folded, depth, width)
+        as_stored = 0
+        if isinstance(self._layout, Gguf) and not slices:
+            as_stored = sum(self._as_stored(self._layout, module) for module in modules)
+        return Packing(parameters, nbytes, as_stored)
+
+    @cached_property
+    def _paths(self) -> dict[nn.Module, str]:
+        return {module: path for path, module in self._model.named_modules()}
+
+    def _as_stored(self, layout: Gguf, module: Any) -> int:
+        """On a CPU. It holds in float32 whatever it does not multiply by."""
+        path, total, names = self._paths[module], 0, getattr(module.forward, "names", ())
+        for name, parameter in own_tensors(module).items():
+            full, is_packed = f"{path}.{name}", isinstance(module, PackedLinear | PackedEmbedding)
+            held = layout.held_as(full, full in self._model.all_tied_weights_keys)
+            matrix = _Matrix(module, path, name, "linear")
+            if grouped := getattr(module, "grouped", None):
+                for index, stack in enumerate(grouped.stacks(parameter.shape)):
+                    own = None if isinstance(held, Scheme) and not first_rows(stack) else held
+                    total += _nbytes(layout.held_as(f"{full}.stack{index}") or own, stack.shape)
+            elif name in names or (is_packed and name == "weight"):
+                halves = list(filter(None, map(layout.held_as, halves_of(full))))
+                shape = matrix._replace(is_half=bool(halves)).shape
+                total += sum(_nbytes(one, shape) for one in halves or [held])
+                total += parameter.nbytes * ((module, name) in self._read_directly)
+            else:
+                total += parameter.nbytes
+        return total
 
     def _column_bytes(self, scheme: Scheme, depth: int, width: int) -> int:
         if self._layout and self._layout.reorders and width < depth and scheme.group < depth:
@@ -102,6 +133,15 @@ class QuantSchemes:
         else:
             scheme = scheme_of_part(scheme, depth, width)
         return scheme.column_bytes(width)
+
+
+def _nbytes(held: Scheme | torch.dtype | None, shape: Sequence[int]) -> int:
+    """Of matrices, whose columns are padded to whole panels."""
+    *count, columns, depth = shape
+    columns = math.prod(count) * (columns + -columns % ROW_MULTIPLE)
+    if isinstance(held, Scheme):
+        return columns * held.column_bytes(depth)
+    return columns * depth * (held or torch.float32).itemsize
 
 
 def _matrices(model: Any, layers: list[nn.Module]) -> Iterator[_Matrix]:

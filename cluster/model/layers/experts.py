@@ -47,6 +47,7 @@ class SideBySide(NamedTuple):
 
     gates: Experts
     ups: Experts
+    is_interleaved: bool  # The model takes a gate and an up in turn.
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +57,8 @@ class SideBySide(NamedTuple):
         return self.gates.route(choices)
 
     def multiply(self, x: torch.Tensor, routes: object) -> torch.Tensor:
-        return torch.cat([half.multiply(x, routes) for half in self], 1)
+        halves = [half.multiply(x, routes) for half in (self.gates, self.ups)]
+        return torch.stack(halves, 1 + self.is_interleaved).flatten(1)
 
     def combine(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return self.gates.combine(rows, weights)

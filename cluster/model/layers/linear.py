@@ -4,9 +4,9 @@ Until its weights are loaded, each returns zeros. That lets a stage run the whol
 while holding only its own part.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -39,6 +39,16 @@ class PackedLinear(nn.Module):
         self.product = partial(_fake_output, self.out_features) if on else None
 
 
+class GateAndUp(NamedTuple):
+    """The product of a layer whose two halves are held apart, since their types differ."""
+
+    gate: Product
+    up: Product
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.gate(x), self.up(x)], -1)
+
+
 class PackedEmbedding(nn.Embedding):
     lookup: Product | None = None
 
@@ -60,6 +70,21 @@ class GroupedWeight:
     def __init__(self, split: Callable[[torch.Tensor], list[torch.Tensor]]) -> None:
         self.split = split
         self.products: list[Grouped] = []
+
+    def stacks(self, shape: Sequence[int]) -> list[torch.Tensor]:
+        """Views of a weight of that shape, with no values."""
+        return self.split(torch.empty(shape, device="meta"))
+
+
+def first_rows(stack: torch.Tensor) -> range | None:
+    """Where each of a stack's matrices begins in the weight, if they are runs of its rows."""
+    (count, _, depth), (step, *strides) = stack.shape, stack.stride()
+    first = int(stack.storage_offset()) // depth
+    return (
+        range(first, first + count * step // depth, step // depth)
+        if strides == [depth, 1]
+        else None
+    )
 
 
 def _group_by_blocks(module: Any) -> None:

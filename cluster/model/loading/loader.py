@@ -17,7 +17,7 @@ from cluster.model.hf.traced_model import Modules, TracedModel
 from cluster.model.hf.vision import VisionModel
 from cluster.model.hf.weightless import own_tensors
 from cluster.model.layers.experts import PackedExperts, SideBySide
-from cluster.model.layers.linear import PackedEmbedding, PackedLinear
+from cluster.model.layers.linear import GateAndUp, PackedEmbedding, PackedLinear, first_rows
 from cluster.model.layers.parallel import ColumnParallelLinear, RowParallelLinear
 from cluster.model.loading.packing import (
     Key,
@@ -25,6 +25,7 @@ from cluster.model.loading.packing import (
     Stack,
     experts_stack,
     linear_stack,
+    rows_stack,
     split_stack,
 )
 from cluster.model.loading.tensor_plan import TensorPlan
@@ -108,14 +109,19 @@ class Loader:
         backend, transposed = self._backend, is_transposed(module)
         if grouped := getattr(module, "grouped", None):
             entry, stacks = sources["weight"][0], {}
-            for index, one in enumerate(grouped.split(torch.empty(entry.shape, device="meta"))):
+            for index, one in enumerate(grouped.stacks(entry.shape)):
                 if stored := self._weight_map.stack(f"{path}.weight", index, one.shape):
                     stacks[str(index)] = experts_stack(backend, stored, False, None)
+                elif self._weights.gguf and entry.packed(None) and (firsts := first_rows(one)):
+                    stacks[str(index)] = rows_stack(entry, index, firsts, one.shape[1])
                 else:
                     stacks[str(index)] = split_stack(entry, grouped.split, index, one.shape)
             return stacks
         if isinstance(module, PackedLinear | PackedEmbedding):
             rounding = self._rounding(module, "weight")
+            if apart := self._weight_map.halves(f"{path}.weight"):
+                halves = (linear_stack(backend, entry, None, False, rounding) for entry in apart)
+                return dict(zip(halves_of("weight"), halves, strict=True))
             stack = linear_stack(backend, *sources["weight"], transposed, rounding)
             is_linear = isinstance(module, PackedLinear)
             bands = 1 + self._is_gate_and_up(path, module)
@@ -155,17 +161,29 @@ class Loader:
             plain, grouped.products = {}, list(map(self._grouped, stacks.values()))
         elif isinstance(module, PackedLinear):
             bias = self._read(*sources["bias"]) if "bias" in sources else None
-            self._fill_linear(path, module, self._matrix(stacks["weight"]), bias)
+            if "weight" in stacks:
+                self._fill_linear(path, module, self._matrix(stacks["weight"]), bias)
+            else:
+                halves = zip(map(self._matrix, stacks.values()), _halves(bias, False), strict=True)
+                module.product = GateAndUp(*(product_of(self._backend, *one) for one in halves))
         elif isinstance(module, PackedEmbedding):
             module.lookup = self._matrix(stacks["weight"]).lookup
         elif isinstance(module.forward, PackedExperts):
             for name in module.forward.names:
                 biases = self._read(*plain.pop(f"{name}_bias")) if module.has_bias else None
-                keys = [name] if name in stacks else halves_of(name)
-                held = [self._experts(stacks[key], biases) for key in keys]
-                module.forward.matrices[name] = SideBySide(*held) if held[1:] else held[0]
+                module.forward.matrices[name] = self._experts_of(module, name, stacks, biases)
                 del plain[name]
         self._fill_plain(module, plain)
+
+    def _experts_of(
+        self, module: nn.Module, name: str, stacks: dict[str, Stack], biases: torch.Tensor | None
+    ) -> Experts:
+        if name in stacks:
+            return self._experts(stacks[name], biases)
+        is_interleaved = not getattr(module, "is_concatenated", True)
+        halves = (stacks[key] for key in halves_of(name))
+        gates, ups = map(self._experts, halves, _halves(biases, is_interleaved))
+        return SideBySide(gates, ups, is_interleaved)
 
     def _fill_plain(self, module: nn.Module, sources: dict[str, _Source]) -> None:
         for name, (entry, part) in sources.items():
@@ -230,6 +248,13 @@ def _packer_for(backend: Backend, cache: "WeightCache | None", kept: LoadedWeigh
     from cluster.model.loading.cpu_packer import CpuPacker  # A GPU needs no Numba.
 
     return CpuPacker(backend, cache, sum(weight.nbytes for weight in kept.values()))
+
+
+def _halves(bias: torch.Tensor | None, is_interleaved: bool) -> list[torch.Tensor | None]:
+    if bias is None:
+        return [None, None]
+    halves = (bias[..., ::2], bias[..., 1::2]) if is_interleaved else bias.chunk(2, -1)
+    return [half.contiguous() for half in halves]
 
 
 def _read_like(entry: Entry, part: Slice | None, like: torch.Tensor) -> torch.Tensor:

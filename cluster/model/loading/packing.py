@@ -130,6 +130,17 @@ def experts_stack(
     return Stack(key, count, math.prod(shape), open_them, entry.are_alike, entry.is_read_whole)
 
 
+def rows_stack(entry: Entry, index: int, firsts: range, rows: int) -> Stack:
+    """One of those into which a quantized weight is split, if each matrix is a run of its rows."""
+
+    def open_them(groups: range) -> Iterator[Packed]:
+        parts = (Slice(0, firsts[group], firsts[group] + rows) for group in groups)
+        return filter(None, map(entry.packed, parts))
+
+    key = entry.name, None, f"grouped {index}"
+    return Stack(key, len(firsts), rows * entry.shape[1], open_them)
+
+
 def split_stack(
     entry: Entry, split: Callable[[torch.Tensor], list[torch.Tensor]], index: int, shape: torch.Size
 ) -> Stack:

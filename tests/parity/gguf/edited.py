@@ -10,14 +10,14 @@ from tests.parity.gguf.samples import sample
 
 
 @functools.cache
-def _read(path):
+def read(path):
     reader = gguf.GGUFReader(path)
     fields = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
     return fields, reader.tensors
 
 
 def keys_of(name):
-    return dict(_read(sample(name))[0])
+    return dict(read(sample(name))[0])
 
 
 def write(path, keys, tensors=()):
@@ -48,7 +48,7 @@ def rewritten(source, target, changes, change_tensors=None):
 
     `change_tensors` takes them as floats, by name. New matrices get the embedding's type.
     """
-    keys, tensors = _read(source)
+    keys, tensors = read(source)
     if change_tensors:
         types = {tensor.name: tensor.tensor_type for tensor in tensors}
         floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in tensors}

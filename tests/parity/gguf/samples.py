@@ -7,9 +7,13 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from cluster.checkpoint import causal_lm
 from cluster.checkpoint.gguf.blocks import TYPES
+from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.source import ModelSource
+from cluster.checkpoint.weights import Weights
 from cluster.messages import Chunk, Sampling
+from cluster.model.hf.families import read_family
 from cluster.model.hf.traced_model import TracedModel
 from tests.support.in_process import PROMPTS, Chain
 
@@ -23,11 +27,11 @@ def sample(name):
     return FOLDER / f"{name}.gguf"
 
 
-def two_stages(path):
+def two_stages(path, **options):
     """Cut where it first can be."""
     layers = TracedModel(ModelSource.find(str(path)).folder()).describe("auto").layers
     cuts = [index for index, layer in enumerate(layers) if index and layer.can_begin_range]
-    return Chain(str(path), (0, *cuts[:1], len(layers)))
+    return Chain(str(path), (0, *cuts[:1], len(layers)), **options)
 
 
 def mtp_guess(model):
@@ -54,6 +58,21 @@ def oracle_logits(path, tokens, with_our_config=False):
     return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
 
+def read_into_transformers(path):
+    source = ModelSource.find(str(path))
+    family = read_family(source.folder())
+    weights = ModelWeights(Weights(source, lambda *_: None), family.quantization)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = causal_lm.build(family.config, dtype=torch.float32, **options).eval()
+    for name, tensor in model.state_dict().items():
+        if name not in model.all_tied_weights_keys:
+            matrix = weights.matrix(name, weights.plain.gguf.parameters[name].is_transposed)
+            tensor.copy_(matrix.widened() if matrix else weights.read(name))
+    for name, other in model.all_tied_weights_keys.items():
+        model.get_parameter(name).data = model.get_parameter(other).data
+    return model
+
+
 def oracle_greedy(path, prompt, count):
     tokens = list(prompt)
     for _ in range(count):
@@ -61,14 +80,14 @@ def oracle_greedy(path, prompt, count):
     return tokens[len(prompt) :]
 
 
-def random_blocks(name, rows, depth, seed=0):
+def random_blocks(name, rows, depth, seed=0, largest=0.01):
     """Any bytes, but for those of the floats, which are of a usual size."""
     draw, kind = np.random.default_rng(seed), TYPES[name]
     fields = []
     for size in kind.sizes:
         shape = rows, depth // kind.weights, size
         if size == 2:
-            halves = draw.uniform(-0.01, 0.01, (*shape[:2], 1)).astype(np.float16)
+            halves = draw.uniform(-largest, largest, (*shape[:2], 1)).astype(np.float16)
             fields.append(halves.view(np.uint8))
         else:
             fields.append(draw.integers(*((120, 128) if size == 1 else (256,)), size=shape))

@@ -1,11 +1,12 @@
 """Convert a tiny model of each architecture with llama.cpp's converter, and compare the two.
 
-    python -m tests.parity.gguf.sweep LLAMA_CPP_SOURCE [--quick] [CASE ...]
+    python -m tests.parity.gguf.sweep LLAMA_CPP_SOURCE [--quick | --mixed SEED] [CASE ...]
 
 A CASE may be a pattern, such as 'qwen*'. The matrices have values that Q8_0 holds exactly, so the
 file of floats and the quantized one must both give the original's logits. The first is read into
 Transformers' model, and the second runs on two stages. `--quick` reads both the first way, which
-compiles no kernel, and records nothing.
+compiles no kernel, and records nothing. `--mixed` records nothing either: it widens each model to
+suit every type, and checks it with a random type for each matrix.
 """
 
 import argparse
@@ -24,16 +25,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from cluster.checkpoint import causal_lm
 from cluster.checkpoint.gguf.names import GGUF_INDEX
-from cluster.checkpoint.quantized import ModelWeights
 from cluster.checkpoint.source import ModelSource
-from cluster.checkpoint.weights import Weights
 from cluster.model.hf.families import read_family
-from tests.parity.gguf import cases
+from tests.parity.gguf import cases, mixes
 from tests.parity.gguf.converter import converter, tokenizer
 from tests.parity.gguf.edited import rewritten
-from tests.parity.gguf.samples import FOLDER, mtp_guess, two_stages
+from tests.parity.gguf.samples import FOLDER, mtp_guess, read_into_transformers, two_stages
 from tests.support import tiny
 from tests.support.in_process import PROMPTS
 from tests.support.tiny_configs import settings_for
@@ -52,6 +50,13 @@ _SETTINGS = {
     1 / 64: "rms_norm_eps norm_eps layer_norm_eps layer_norm_epsilon",
 }
 _BY_NAME = {name: value for value, names in _SETTINGS.items() for name in names.split()}
+# How many times larger `--mixed` makes each.
+_WIDER = {
+    4: "hidden_size n_embd d_model head_dim global_head_dim linear_value_head_dim"
+    " mamba_d_head mamba_head_dim mamba_d_ssm",
+    8: f"{_SETTINGS[96]} {_SETTINGS[32]} {_SETTINGS[160]} q_lora_rank moe_latent_size",
+}
+_TIMES = {name: times for times, names in _WIDER.items() for name in names.split()}
 _THETA = 300.0
 _MXFP4 = "gpt_oss", "deepseek_v4"  # The converter stores their experts so.
 
@@ -76,9 +81,16 @@ def _settings(model_type, own):
     return settings
 
 
-def save_original(case, folder):
-    """The original's folder, and a copy of it for the converter."""
-    config = AutoConfig.for_model(case.model_type, **_settings(case.model_type, case.settings))
+def _widened(settings):
+    wide = {k: v * _TIMES[k] for k, v in settings.items() if k in _TIMES and type(v) is int}
+    wide |= {k: v / 4 for k, v in settings.items() if k == "partial_rotary_factor"}
+    return settings | wide | {k: _widened(v) for k, v in settings.items() if k == "text_config"}
+
+
+def save_original(case, folder, change=dict):
+    """The original's folder, and a copy of it for the converter. `change` takes its settings."""
+    settings = change(_settings(case.model_type, case.settings))
+    config = AutoConfig.for_model(case.model_type, **settings)
     original, published = Path(tiny.save_config(folder / "original", config)), folder / "published"
     tokenizer().save_pretrained(original)
     tensors = load_file(original / "model.safetensors")
@@ -95,21 +107,6 @@ def save_original(case, folder):
     stated = {k: v for k, v in stated.items() if v is not None or k not in case.published}
     (published / "config.json").write_text(json.dumps(stated))
     return str(original), published
-
-
-def read_into_transformers(path):
-    source = ModelSource.find(str(path))
-    family = read_family(source.folder())
-    weights = ModelWeights(Weights(source, lambda *_: None), family.quantization)
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = causal_lm.build(family.config, dtype=torch.float32, **options).eval()
-    for name, tensor in model.state_dict().items():
-        if name not in model.all_tied_weights_keys:
-            matrix = weights.matrix(name, weights.plain.gguf.parameters[name].is_transposed)
-            tensor.copy_(matrix.widened() if matrix else weights.read(name))
-    for name, other in model.all_tied_weights_keys.items():
-        model.get_parameter(name).data = model.get_parameter(other).data
-    return model
 
 
 def _differences(ours, theirs):
@@ -161,11 +158,20 @@ def judge(name, case, convert, folder, is_quick):
     return architecture, read_family(described).config.model_type
 
 
+def judge_mixed(case, convert, folder, seed):
+    _, published = save_original(case, folder, _widened)
+    convert(published, "--outtype=f32", f"--outfile={(path := folder / 'f32.gguf')}", *case.flags)
+    if case.keys or case.older:
+        path = rewritten(path, folder / "older.gguf", case.keys, case.older)
+    mixes.check(*mixes.mixed(path, folder, mixes.at_random(seed)), most=1.1)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("source")
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--mixed", metavar="SEED")
     parser.add_argument("--keep", type=Path, help="leave each case's files in this folder")
     given, failures = parser.parse_intermixed_args(), 0
     transformers.logging.set_verbosity_error()
@@ -178,7 +184,10 @@ def main():
                 shutil.rmtree(folder := Path(given.keep or scratch, name), ignore_errors=True)
                 folder.mkdir(parents=True)
                 try:
-                    passed[name] = judge(name, own[name], convert, folder, given.quick)
+                    if given.mixed:
+                        judge_mixed(own[name], convert, folder, given.mixed + name)
+                    else:
+                        passed[name] = judge(name, own[name], convert, folder, given.quick)
                     print(name, "passed", flush=True)
                 except Exception as error:
                     passed.pop(name, None)
@@ -186,7 +195,7 @@ def main():
                     print(name, "FAILED:", repr(error), flush=True)
                     if given.keep:
                         (folder / "error.txt").write_text(traceback.format_exc())
-                if not given.quick:
+                if not (given.quick or given.mixed):
                     rows = (" ".join([n, *passed[n]]) for n in sorted(own.keys() & passed))
                     path.write_text("".join(f"{row}\n" for row in rows))
     return failures > 0

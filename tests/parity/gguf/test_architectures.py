@@ -154,7 +154,7 @@ def test_the_plan_counts_a_table_of_ngrams_at_its_size_in_the_file(tmp_path):
     types = {"model.layers.0.ple.ple_embedding.ngram_embedding.weight": "Q8_0"}
     config.quantization_config = {"quant_method": "gguf", "types": types, "embedding": None}
     config.save_pretrained(tmp_path)
-    values, nbytes = TracedModel(tmp_path).describe_layer(0).packed
+    values, nbytes, _ = TracedModel(tmp_path).describe_layer(0).packed
     assert values > 2000 * 32 and nbytes == values // 32 * 34
 
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from cluster.errors import ModelError
-from tests.parity.gguf.edited import folder_of, keys_of, write
+from tests.parity.gguf.edited import keys_of, write
 from tests.parity.gguf.samples import sample
 from tests.parity.quantized.sizes import assert_planned_bytes
 from tests.support.in_process import PROMPTS, Chain, steps_of
@@ -14,17 +13,17 @@ from tests.support.in_process import PROMPTS, Chain, steps_of
 Type = gguf.GGMLQuantizationType
 
 
-def retyped(path, gate, up, as_floats=False, name="experts"):
+def retyped(path, gate, up, as_floats=False):
     """A sample, in floats but for its gates and ups."""
     tensors = []
-    for tensor in gguf.GGUFReader(sample(name)).tensors:
+    for tensor in gguf.GGUFReader(sample("experts")).tensors:
         kind = {"ffn_gate_exps": gate, "ffn_up_exps": up}.get(tensor.name.split(".")[-2], Type.F16)
         kind = kind if len(tensor.shape) > 1 and tensor.name.endswith("weight") else Type.F32
         data = gguf.quantize(gguf.dequantize(tensor.data, tensor.tensor_type), kind)
         if as_floats:
             data, kind = gguf.dequantize(data, kind), Type.F32
         tensors.append(tensor._replace(data=data, tensor_type=kind))
-    return str(write(path, keys_of(name), tensors))
+    return str(write(path, keys_of("experts"), tensors))
 
 
 @pytest.mark.parametrize(("gate", "up"), [(Type.Q4_0, Type.Q8_0), (Type.F16, Type.Q8_0)])
@@ -45,8 +44,3 @@ def test_they_give_what_the_same_weights_give_as_floats(tmp_path, gate, up):
     x = torch.randn(1, 40, blocks[0].forward.size, generator=torch.Generator().manual_seed(0))
     ours, right = (block(x) for block in blocks)
     assert 1e-4 < ((ours - right).norm(dim=-1) / right.norm(dim=-1)).max() < 0.03
-
-
-def test_they_are_refused_where_the_model_interleaves_them(tmp_path):
-    with pytest.raises(ModelError, match="are not of one type"):
-        folder_of(retyped(tmp_path / "a.gguf", Type.F16, Type.F32, name="gpt-oss"))

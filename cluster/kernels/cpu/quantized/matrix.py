@@ -53,13 +53,16 @@ class QuantizedMatrix(Panels):
 
     def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         if isinstance(piece, Blocks) and (moves := moves_of(piece.kind, self._lines.shape[-1])):
-            (kind, rows), size = piece, sum(piece.kind.sizes)
-            fits = column + len(rows) <= self.columns and not depth and kind.scheme == self._scheme
+            kind, rows, size = piece.kind, piece.rows, sum(piece.kind.sizes)
+            assert kind.scheme._replace(has_gains=piece.gains is not None) == self._scheme
+            fits = column + len(rows) <= self.columns and not depth
             assert fits and rows.shape[1] * kind.weights == self.depth * size
             held = self._lines.numpy(), *(f.memory for f in (self._scales, self._mins) if f)
             repack(moves, rows, size, [array[column // PANEL :] for array in held])
         else:
             self._pack(piece.unpacked(), column, depth)
+        if self._gains is not None and piece.gains is not None:
+            self._gains[column : column + len(piece.gains)] = piece.gains
 
     def _pack(self, piece: QuantizedWeight, column: int, depth: int) -> None:
         codec, (*_, lanes, word) = self._scheme.codec, self._lines.shape
@@ -72,8 +75,6 @@ class QuantizedMatrix(Panels):
         for own, factors in zip(parts, (piece.scales, piece.zeros, piece.mins), strict=True):
             if own and factors is not None:
                 own.write(factors, column, depth // self._scheme.group)
-        if self._gains is not None and piece.gains is not None:
-            self._gains[column : column + len(piece.gains)] = piece.gains
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         lines, scheme = self._lines.numpy(), self._scheme

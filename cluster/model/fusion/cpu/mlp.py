@@ -7,9 +7,10 @@ import numpy as np
 from cluster.kernels.cpu.layers import mlp
 from cluster.kernels.gating import HALVES, Gating
 from cluster.model.backends.cpu import CpuBackend
-from cluster.model.fusion.cpu.base import Fused, linear_record
+from cluster.model.fusion.cpu.base import Fused, matrix_record
 from cluster.model.fusion.mlp import Mlp
 from cluster.model.fusion.trial import Kernel, Trial, on_cpu
+from cluster.model.layers.linear import GateAndUp
 
 
 @on_cpu.register
@@ -21,7 +22,9 @@ def _mlp(part: Mlp, trial: Trial) -> Kernel | None:
 
 
 def stacks_of(part: Mlp) -> list[np.ndarray]:
-    return [np.array([linear_record(linear)]) for linear in part.projections]
+    products = (getattr(linear, "product", None) for linear in part.projections)
+    apart = (one for own in products for one in (own if isinstance(own, GateAndUp) else [own]))
+    return [np.array([matrix_record(one)]) for one in apart]
 
 
 def write_mlp(record: np.void, stacks: Sequence[np.ndarray], gating: Gating, trial: Trial) -> None:
@@ -31,6 +34,7 @@ def write_mlp(record: np.void, stacks: Sequence[np.ndarray], gating: Gating, tri
     record["routine"], record["domains"] = mlp.routine().address or 0, backend.domains.address
     for name, stack in {"gates": inputs[0], "ups": inputs[-1], "downs": downs}.items():
         record[name] = stack.ctypes.data
+    gating = gating._replace(form=HALVES) if inputs[1:] else gating
     record["count"], record["gating"] = len(downs), tuple(gating)
     record["x_floats"], record["width"] = inputs[0][0]["depth"], downs[0]["depth"]
     record["up_column"] = record["width"] * (len(inputs) == 1 and gating.form == HALVES)

@@ -44,7 +44,8 @@ def with_mtp(tensors, layer="model.layers.2.", parts=_MTP_PARTS):
     tensors |= {name.replace("model.layers.1.", layer): one.flip(0) for name, one in last.items()}
     for index, name in enumerate(parts[:3]):
         tensors[f"{name}.weight"] = tensors["model.norm.weight"].roll(index + 1)
-    tensors[f"{parts[3]}.weight"] = tensors["lm_head.weight"][:128].view(64, 128).clone()
+    head = tensors["lm_head.weight"].repeat(2, 1)
+    tensors[f"{parts[3]}.weight"] = head[: 2 * head.shape[1]].view(head.shape[1], -1).clone()
 
 
 def kinds():

@@ -24,8 +24,11 @@ _OF_KIMI = {
 def _with_ssm_in(tensors):
     """The first converter kept q, k, v and z in one matrix, key head by key head."""
     q, k, v = np.split(tensors.pop("blk.0.attn_qkv.weight"), [32, 64])
-    heads = [part.reshape(2, -1, 64) for part in (q, k, v, tensors.pop("blk.0.attn_gate.weight"))]
-    tensors["blk.0.ssm_in.weight"] = np.concatenate(heads, 1).reshape(-1, 64)
+    width = q.shape[1]
+    heads = [
+        part.reshape(2, -1, width) for part in (q, k, v, tensors.pop("blk.0.attn_gate.weight"))
+    ]
+    tensors["blk.0.ssm_in.weight"] = np.concatenate(heads, 1).reshape(-1, width)
 
 
 _BAILING = _KIMI | {"head_dim": 32, "layer_group_size": 2, "kda_lower_bound": -3.0, "n_group": 2}
