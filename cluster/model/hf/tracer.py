@@ -40,7 +40,8 @@ def trace_model(
     max_positions: int,
 ) -> Trace:
     """`run` is the model's `forward` over a given list of layers."""
-    tracer = _Tracer(model, layers, mixers, run, max_positions)
+    with _one_thread():
+        tracer = _Tracer(model, layers, mixers, run, max_positions)
     names, flow = {module: name for name, module in model.named_modules()}, tracer.flow
     attention = read_attention(tracer.calls, names, max_positions)
     for index, layer in enumerate(tracer.layers):
@@ -61,6 +62,17 @@ def trace_model(
         flow.illegal_cuts,
         {(names[module], name) for module, name in flow.read_directly},
     )
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On a busy machine, each of a trace's many small ops would wait for torch's other threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Tracer:
