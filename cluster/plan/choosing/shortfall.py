@@ -60,6 +60,8 @@ def explain_shortfall(
     # If not even the weights fit, making them fit is a start.
     if kinds := _roundings(settings, costs.model, weights, short if tokens > 0 else weights - free):
         remedies.append(f"--quantize {' or '.join(kinds)}")
+    if costs.model.is_quantized and not settings.model.quantize:
+        remedies.append("a checkpoint with fewer bits a weight")
     if costs.model.has_state and settings.scheduler.max_seqs > 1:
         remedies.append("a lower --max-num-seqs")
     if costs.model.encoder:
