@@ -93,6 +93,15 @@ def test_the_trial_accepts_only_the_same_arithmetic(tmp_path, family, changes, p
     assert [fused_parts(stage, index) for index in range(*WHOLE)] == [parts] * 2
 
 
+def test_a_norm_with_a_bias_too_small_for_the_trial_is_not_fused(tmp_path):
+    stage = stage_of(save_two_layers(tmp_path), [(0, 1)], warm=False, device=DEVICE)
+    norm = stage._traced_model.layers[0].input_layernorm
+    norm.bias = torch.nn.Parameter(torch.full_like(norm.weight, 1e-7), requires_grad=False)
+    norm.register_forward_hook(lambda module, args, output: output + module.bias)
+    stage.warm_up()
+    assert fused_parts(stage, 0) == {"self_attn", "mlp", NORMS[1]}
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_trial_finds_a_scaled_residual_that_no_setting_shows(tmp_path, dtype):
     stage = stage_of(save_two_layers(tmp_path), [(0, 1)], warm=False, device=DEVICE, dtype=dtype)

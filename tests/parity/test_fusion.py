@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 from cluster.model.fusion import recipe
 from cluster.model.fusion.trial import on_cpu
@@ -19,7 +20,7 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, sta
     [
         ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
         ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
-        ("stablelm", {}, {"self_attn", "mlp"}),  # Its norms have biases.
+        ("olmo", {"clip_qkv": None}, {"self_attn", "mlp"}),  # Its norms have no weights.
         ("deepseek_v3", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
     ],
 )
@@ -28,6 +29,15 @@ def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, opti
     chain = Chain(model, (0, 4), threads=2)
     assert fused_parts(chain.stages[0], 3) == parts and not chain.stages[0].compiler.fused
     assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 8))
+
+
+def test_attention_that_stores_its_keys_in_another_order_is_not_fused(tiny_model, monkeypatch):
+    """Its output is the kernel's, but a batch with an image, or a move, would misread the KV."""
+    own = modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(
+        modeling_llama, "apply_rotary_pos_emb", lambda *terms: [x.flip(-1) for x in own(*terms)]
+    )
+    assert fused_parts(stage_of(tiny_model, [(3, 4)]), 3) == {"mlp", *NORMS}
 
 
 def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):

@@ -101,10 +101,14 @@ def test_a_mixer_gives_what_its_module_does_and_the_same_bits_however_a_prompt_i
     assert all(map(torch.equal, snapshots, (pool[1] for pool in pools_of(ours))))
 
 
-def test_a_limit_on_mamba_2s_steps_keeps_its_own_module(tmp_path):
-    """No trial would reach this limit."""
-    stage = stage_of(tiny.save_model(tmp_path, "mamba2", time_step_limit=(0.0, 1e3)), [FIRST])
-    assert not is_fused(stage._runner.mixers[0].module)
+def test_a_limit_on_mamba_2s_steps_holds_for_lone_tokens_too(tmp_path):
+    model = tiny.save_model(tmp_path, "mamba2", time_step_limit=(0.0, 1e3))
+    stages = [stage_of(model, [FIRST], warm=False, fuse=fuse) for fuse in (True, False)]
+    for stage in stages:  # A trace refuses limits that it reaches, since its module ignores them.
+        stage._runner.mixers[0].module.time_step_limit = 0.02, 0.05
+        stage.warm_up()
+    whole, alone = (0, TOKENS, None, 0), [(at, at + 1, 0, 0) for at in range(TOKENS)]
+    np.testing.assert_allclose(run(stages[0], *alone), run(stages[1], whole), rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.slow

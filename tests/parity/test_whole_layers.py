@@ -22,6 +22,7 @@ QUICK = {
     "falcon_h1": {"key_multiplier": 0.7, "attention_in_multiplier": 1.3, "lm_head_multiplier": 0.5},
     "phi3": {},  # Joined matrices.
     "cohere": {},  # LayerNorm, parts side by side, RoPE of neighbours.
+    "stablelm": {},  # Norms with biases.
     "olmo2": {},  # Norms only after the parts.
     "mimo_v2_flash": {"v_head_dim": 8},  # Values narrower than keys, and sinks.
     "hunyuan_v1_dense": {},  # Norms after RoPE.
@@ -30,7 +31,8 @@ QUICK = {
 OTHERS = """afmoe bamba deepseek_v3 deepseek_v32 exaone4 falcon_mamba gemma2 gemma3 gemma3_text glm4
 glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granite granitemoe granitemoehybrid jamba kimi_k25
 kimi_linear lfm2 lfm2_moe lfm3 llama mamba mamba2 minicpm5_moe minimax_m2 mistral mistral3 mixtral
-olmo3 olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3"""
+olmo3 olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3
+jais2 nemotron starcoder2 gemma4"""
 SLOW = [
     ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0, "attention_k_eq_v": True}),
     *((family, {}) for family in OTHERS.split()),
@@ -60,6 +62,19 @@ def test_a_hybrid_runs_whole_from_a_gguf_file(name):
     model = ModelSource.find(str(sample(name)))
     layers = len(TracedModel(model.folder()).layers)
     assert steps_of(stage_of(model, [(0, layers)], activations="int8")) == {"FusedStep"}
+
+
+def test_layers_with_inputs_of_their_own_run_whole_and_the_same_on_any_split(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma4_text", num_kv_shared_layers=0)
+    end = tiny.oracle(model).config.num_hidden_layers
+    whole, split = Chain(model, (0, end)), Chain(model, (0, 1, 3, end), threads=2)
+    assert steps_of(*whole.stages, *split.stages) == {"FusedStep"}
+    assert_as_transformers(model, PROMPTS, results := whole.greedy(PROMPTS, 4))
+    for stage in None, *split.stages[:2]:  # Images send a batch through the model's `forward`.
+        if stage:
+            stage.compiler.steps |= stage.compiler.eager
+        for (_, ours), (_, others) in zip(results, split.greedy(PROMPTS, 4, 7), strict=True):
+            assert np.array_equal(ours, others)
 
 
 def logits_with(model, change, layers=4):

@@ -72,6 +72,7 @@ class Attention(Part):
         rotates_first = "query_layernorm" in children
         is_basic = heads == next(iter(layouts.values())) and list(norms) in ([], ["query", "key"])
         is_basic &= spec.is_plain and head == value and not (cuts or trace.carried or rotates_first)
+        is_basic &= all(norm.is_rms for norm in norms.values())
         return cls(module, inputs, output, heads, norms, rotates_first, spec.kv_owner, is_basic)
 
 

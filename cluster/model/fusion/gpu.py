@@ -35,7 +35,7 @@ def _norm(part: Norm, trial: Trial) -> Kernel | None:
         rows = hidden_states.reshape(-1, len(norm.weight))
         return block.add_and_normalise(rows, None, norm)[1].view(hidden_states.shape)
 
-    return trial.first_match(part.module, [normalise])
+    return trial.first_match(part.module, [normalise]) if part.is_rms else None
 
 
 @on_gpu.register
@@ -138,7 +138,11 @@ def _layer(part: Layer, trial: Trial) -> Kernel | None:
     inside, parts = weighted(part.module), trial.recipe.parts
     found = (parts.get(inside.pop(name, part.module)) for name in _LAYER_NORMS)
     match [*found], trial.recipe.find(Attention, part.module), [*inside.values()]:
-        case [Norm(), Norm()] as norms, [Attention(module=attention)], [one, other]:
+        case (
+            [Norm(is_rms=True), Norm(is_rms=True)] as norms,
+            [Attention(module=attention)],
+            [one, other],
+        ):
             mlp = other if one is attention else one
         case _:
             return None

@@ -48,9 +48,8 @@ class LatentAttention(Part):
         heads = 0
         if indexer := spec.indexer:
             inside |= weighted(inside.pop("indexer"))
-            heads, key_norm = indexer.module.weights_proj.out_features, inside.pop("k_norm", None)
-            if not (isinstance(key_norm, nn.LayerNorm) and key_norm.bias is not None):
-                return None
+            heads = indexer.module.weights_proj.out_features
+            norm_sizes["index_norm"] = "k_norm", indexer.width
             wanted["index_key"] = "wk", indexer.width, size
             wanted["index_weights"] = "weights_proj", heads, size
             wanted["index_query"] = "wq_b", heads * indexer.width, rank

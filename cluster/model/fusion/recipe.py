@@ -56,27 +56,32 @@ class Recipe:
 
 @dataclass
 class Norm(Part):
-    """RMSNorm or, if it `centres`, LayerNorm with no bias."""
+    """RMSNorm or, if it `centres`, LayerNorm."""
 
     weight: Tensor
     epsilon: float
     centres: bool = False
+    bias: Tensor | None = None
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe | None = None) -> Self | None:
         if (epsilon := epsilon_of(module)) is None or not takes_only_rows(module):
             return None
-        match list(module.named_parameters()):
-            case [("weight", weight)] if weight.dim() == 1:
-                ones = torch.ones(len(weight))
-                # Some families store the weight less one.
-                is_offset, is_uncentred = (
-                    functional_call(module, {"weight": value * ones}, ones[None, None]).any()
-                    for value in (0, 1)
-                )
-                gains = weight.float() + 1 if is_offset else weight
-                return cls(module, gains, epsilon, not is_uncentred)
-        return None
+        own = dict(module.named_parameters())
+        weight, bias = own.get("weight"), own.get("bias")
+        if weight is None or weight.dim() != 1 or own.keys() - {"weight", "bias"}:
+            return None
+        ones = torch.ones(len(weight))
+        zeros = dict.fromkeys(own, 0 * ones)
+        # Some families store the weight less one.
+        is_offset = functional_call(module, zeros, ones.cumsum(0)[None, None]).any()
+        is_uncentred = functional_call(module, zeros | {"weight": ones}, ones[None, None]).any()
+        gains = weight.float() + 1 if is_offset else weight
+        return cls(module, gains, epsilon, not is_uncentred, bias)
+
+    @property
+    def is_rms(self) -> bool:
+        return not self.centres and self.bias is None
 
     @classmethod
     def sized(cls, module: nn.Module, size: int) -> Self | None:

@@ -50,6 +50,9 @@ class Call(NamedTuple):
             raise Unfit
         return hidden
 
+    def argument(self, key: int | str) -> Tensor:
+        return self.args[key] if isinstance(key, int) else self.options[key]
+
     def on(self, hidden: Tensor) -> "Call":
         if self.args:
             return Call((hidden, *self.args[1:]), self.options)
@@ -149,7 +152,9 @@ class Trial:
             for experts in experts_in(self.recipe.layer):
                 stack.callback(setattr, experts, "matrices", experts.matrices)
                 experts.matrices = {}
-            self._run(wiring := Wiring(self.recipe, self._call.hidden))
+            carried = self.recipe.model.trace.layers[self.recipe.index].carried
+            inputs = list(map(self._call.argument, carried))
+            self._run(wiring := Wiring(self.recipe, self._call.hidden, inputs))
         return wiring
 
     def _run(self, watcher: contextlib.AbstractContextManager[object]) -> None:

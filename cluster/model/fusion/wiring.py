@@ -25,8 +25,10 @@ class Wire(NamedTuple):
 class Wiring(TorchFunctionMode):
     """The layer runs under it. It `is_known` if it only calls parts, adds and scales."""
 
-    def __init__(self, recipe: Recipe, hidden: Tensor) -> None:
+    def __init__(self, recipe: Recipe, hidden: Tensor, inputs: list[Tensor]) -> None:
+        """A part may absorb a product with one of the layer's own `inputs`."""
         super().__init__()
+        self._inputs, self._last_absorbed = inputs, object()
         self.wires, self.is_known = list[Wire](), True
         self._recipe, self._count, self._depth = recipe, hidden.numel(), 0
         # By address, which views share. Each tensor is kept, so that no other takes its address.
@@ -62,6 +64,9 @@ class Wiring(TorchFunctionMode):
             self.is_known = False
         elif name in ("add", "iadd") and len(sources) == 2:
             self._add(Wire(None, sources), result)
+        elif name == "mul" and args[0] is self._last_absorbed:
+            self.is_known &= any(args[1] is one for one in self._inputs)
+            self._values[result.data_ptr()] = sources[0], result
         elif name in ("mul", "imul", "rmul") and len(sources) == 1:
             [factor] = (one for one in args if self._value_of(one) is None)
             if isinstance(factor, Tensor):
@@ -97,6 +102,7 @@ class Wiring(TorchFunctionMode):
             elif module in self._absorbed:  # What it makes stands for what it was given.
                 outputs = output if isinstance(output, tuple) else [output]
                 self._values |= {t.data_ptr(): (known[0], t) for t in outputs if t is not None}
+                self._last_absorbed = outputs[0]
             else:
                 self._add(Wire(module, known), first_of(output))
         self._depth -= 1

@@ -7,6 +7,7 @@ millisecond.
 import contextlib
 import inspect
 from functools import lru_cache, partial
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ from cluster.model.steps.base import Compiler
 from cluster.model.steps.eager import EagerStep
 
 _CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
+_OF_UNUSUAL_MODELS = AttributeError, TypeError, RuntimeError, ValueError
 
 
 class CpuCompiler(Compiler):
@@ -45,7 +47,7 @@ class CpuCompiler(Compiler):
             return
         head = FusedHead.of(model) if runner.is_last(layers) else None
         if head or not runner.is_last(layers):
-            with contextlib.suppress(Unfit, TypeError, RuntimeError, ValueError):  # It is unusual.
+            with contextlib.suppress(Unfit, *_OF_UNUSUAL_MODELS):
                 step = FusedStep(self.eager[layers], fused, head)
                 trial = partial(step.passes_trial, inputs, boundary)
                 if runner.verdicts.decide(f"step {layers}", lambda: trial() or None):
@@ -72,6 +74,12 @@ class FusedStep:
             for i, layer in fused.items()
             for operation in layer.operations
         ]
+        self._fed = [
+            (model.trace.layers[i].carried[key], part)
+            for i, layer in fused.items()
+            for key, part in layer.fed.items()
+        ]
+        self._onward = [name for name in model.boundary(eager.layers[1]) if name != "hidden"]
         self._program = Program(operations, fused[eager.layers[0]].size)
 
     def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
@@ -79,12 +87,14 @@ class FusedStep:
             outputs = self._eager.run(chunks, boundary, wanted)
             if not wanted.logits_of:
                 return outputs
-            hidden = np.asarray(outputs.hidden)
+            hidden, onward = np.asarray(outputs.hidden), {}
         else:
-            hidden = self._run_layers(chunks, boundary, only_kv=not any(wanted))
+            given = self._inputs(chunks, boundary)
+            hidden = self._run_layers(chunks, given, only_kv=not any(wanted))
+            onward = {name: given[name] for name in self._onward}
         logits = self._logits(hidden, sampled_rows(chunks)) if wanted.logits else None
         logits_of = partial(self._logits, hidden) if wanted.logits_of else None
-        return Outputs({"hidden": hidden}, logits, logits_of)
+        return Outputs({"hidden": hidden} | onward, logits, logits_of)
 
     def passes_trial(self, inputs: Inputs, boundary: Tensors) -> bool:
         """Its layers must match bit for bit, since another range may run without a `FusedStep`."""
@@ -97,7 +107,8 @@ class FusedStep:
         with NoThresholds(["tanh"] if self._head and self._head.soft_cap else []):
             expected = self._eager.run(chunks, boundary, wanted)
         ours = self.run(chunks, boundary, wanted)
-        return np.array_equal(ours.hidden, expected.hidden) and (
+        pairs = ((ours.boundary[name], rows) for name, rows in expected.boundary.items())
+        return all(starmap(np.array_equal, pairs)) and (
             not self._head or agree(torch.as_tensor(ours.sampled), expected.sampled)
         )
 
@@ -105,15 +116,26 @@ class FusedStep:
         assert self._head
         return self._head.run(hidden.take(rows, axis=0))
 
-    def _run_layers(self, chunks: list[Chunk], boundary: Boundary, only_kv: bool) -> np.ndarray:
-        if not self._eager.layers[0]:
-            tokens = np.array([token for chunk in chunks for token in chunk.token_ids])
-            hidden = self._embed.forward(torch.from_numpy(tokens)).numpy()
-            hidden *= self._embedding_scale
-        elif isinstance(given := boundary["hidden"], np.ndarray):
-            hidden = np.array(given, np.float32, order="C")
-        else:
-            hidden = self._eager.received(given).numpy()
+    def _inputs(self, chunks: list[Chunk], boundary: Boundary) -> dict[str, np.ndarray]:
+        """Private copies of the hidden state, and of any inputs of these layers and later ones."""
+        if self._eager.layers[0]:
+            return {name: self._received(boundary[name]) for name in self._eager.incoming}
+        tokens = torch.from_numpy(np.array([token for one in chunks for token in one.token_ids]))
+        hidden = self._embed.forward(tokens).numpy()
+        hidden *= self._embedding_scale
+        has_own = self._fed or self._onward
+        return {"hidden": hidden} | (_layer_inputs(self._model, tokens, hidden) if has_own else {})
+
+    def _received(self, rows: Array) -> np.ndarray:
+        if isinstance(rows, np.ndarray):
+            return np.array(rows, np.float32, order="C")
+        return self._eager.received(rows).numpy()
+
+    def _run_layers(
+        self, chunks: list[Chunk], given: dict[str, np.ndarray], only_kv: bool
+    ) -> np.ndarray:
+        for name, part in self._fed:
+            part.feed(given[name])
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         positions = rope_positions(chunks, layout)
         places = [divmod(at, BLOCK_TOKENS) for at in positions.tolist()]
@@ -123,7 +145,20 @@ class FusedStep:
         ]
         window_layout = BatchLayout.of(windowed) if windowed else layout
         batch = Batch(chunks, layout, window_layout, positions, tables or [NO_ROPE])
-        return self._program.run(hidden, batch, self._eager.runner.backend.threads, only_kv)
+        threads = self._eager.runner.backend.threads
+        return self._program.run(given["hidden"], batch, threads, only_kv)
+
+
+@torch.inference_mode()
+def _layer_inputs(
+    model: TracedModel, tokens: torch.Tensor, hidden: np.ndarray
+) -> dict[str, np.ndarray]:
+    """By their names on a boundary."""
+    embedded = torch.from_numpy(hidden)[None]
+    own = model.base.get_per_layer_inputs(tokens[None], embedded)
+    each = model.base.project_per_layer_inputs(embedded, own)[0].numpy().swapaxes(0, 1).copy()
+    pairs = zip(model.trace.layers, each, strict=True)
+    return {name: rows for trace, rows in pairs for name in trace.carried.values()}
 
 
 def _rope_arguments(model: TracedModel, index: int) -> tuple[str, ...]:

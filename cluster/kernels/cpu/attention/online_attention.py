@@ -174,8 +174,7 @@ def _attend(
     most = ROWS * min(_GROUP_TILES, -(-starts[words[CHUNKS]] * group // ROWS))
     fixed = ROWS * PITCH + 4 * panel_floats(size) * (cache.segment // PANEL) + 16 * MOST_KEYS
     for_rows = most * (pitch + 16) + most // ROWS * tile_bytes(cache.keys)
-    memory = np.empty(CACHE_LINE + fixed + for_rows, np.uint8)
-    scores = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
+    memory, scores = simd.aligned_bytes(fixed + for_rows)
     sums, bounds = scores + fixed, scores + fixed + most * pitch
     queries, seen = bounds + 16 * most, integers_at(bounds)
     scratch = queries, sums, scores, scores + ROWS * PITCH, sums - 16 * MOST_KEYS, bounds

@@ -61,7 +61,7 @@ def _finish(layer: np.record, projected: int, attended: int) -> None:
     for head in range(layer.cache.heads):
         gates = projected + 4 * (gate.column + head * gate.stride)
         source, target = attended + 4 * head * layer.cache.keys.width, attended + 4 * head * size
-        gate_head(source, size, gates, gate.size, target)
+        gate_head(source, size, gates, gate.size, target, False)
 
 
 def _step(

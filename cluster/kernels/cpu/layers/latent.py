@@ -16,7 +16,7 @@ from cluster.kernels.cpu.base.routine import (
     matrix_at,
 )
 from cluster.kernels.cpu.base.simd import floats_at, floats_of, row_at, rows_at
-from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
+from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
 from cluster.kernels.cpu.layers.output_gate import gate_head
@@ -30,9 +30,9 @@ ROTATION = np.dtype([("rope", ROPE), ("unzips", np.int64), ("column", np.int64)]
 MATRICES = "query_down", "kv", "gate", "index_key", "index_weights", "query_up", "index_query"
 _KV, _GATE, _INDEX_KEY, _INDEX_WEIGHTS, _QUERY_UP, _INDEX_QUERY = range(1, len(MATRICES))
 # `absorbs` and `expands` are the addresses of a matrix for each head, `selection` that of a layout
-# or 0, and `index_bias` that of a LayerNorm's bias. `plain`, `value` and `gates` are for one head.
+# or 0. `plain`, `value` and `gates` are for one head.
 # The cache and the index have `shared` and `index_shared` floats of scratch for each row.
-_NUMBERS = "absorbs expands selection index_bias size plain value gates shared index_shared"
+_NUMBERS = "absorbs expands selection size plain value gates shared index_shared"
 LATENT = np.dtype(
     [("matrices", MATRIX, len(MATRICES)), ("columns", np.int64, len(MATRICES) + 1)]
     + [("output", MATRIX), ("cache", CACHE), ("index", INDEX), ("temperature", TEMPERATURE)]
@@ -95,8 +95,7 @@ def _step(
     values = rows_at(at, rows, heads * layer.value)[0]
     (first, stride), (top, end) = row_at(projected, 0), team.share(rows, part, parts)
     widest = max(size, layer.value, index.cache.keys.width) + PANEL
-    memory = np.empty(CACHE_LINE + 4 * min(rows, _HEAD_ROWS) * widest, np.uint8)
-    spare = np.int64(memory.ctypes.data) + -np.int64(memory.ctypes.data) % CACHE_LINE
+    memory, spare = simd.aligned_bytes(4 * min(rows, _HEAD_ROWS) * widest)
     if step in (_DOWN, _UP):
         x = rows_at(x_at, rows, layer.size)[0] if step == _DOWN else projected
         for i in range(_QUERY_UP) if step == _DOWN else range(_QUERY_UP, _INDEX_QUERY + 1):
@@ -112,8 +111,6 @@ def _step(
             if index.routine:
                 key = floats_of(projected, row, columns[_INDEX_KEY])
                 normalise_one(key, layer.index_norm, key)
-                for i in range(layer.index_norm.size):
-                    key[i] += floats_at(layer.index_bias)[i]
                 _rotate(projected, row, columns[_INDEX_KEY], layer.index_rotation, batch, spare)
         at = first + 4 * columns[_KV]
         call_routine(cache.store, cache, (part, parts, layout, at, at, stride, shared))
@@ -154,7 +151,7 @@ def _step(
             for head in range(own[0], own[1]):
                 at = row_at(values, row)[0] + 4 * head * width
                 gates = first + row * stride + 4 * (columns[_GATE] + head * layer.gates)
-                gate_head(at, width, gates, layer.gates, at)
+                gate_head(at, width, gates, layer.gates, at, False)
     elif step == _OUTPUT:
         out = rows_at(out_at, rows, PANEL * layer.output.panels)[0]
         is_done = fill_share(values, layer.output, out, part, parts)

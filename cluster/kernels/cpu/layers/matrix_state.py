@@ -10,9 +10,10 @@ from cluster.kernels.cpu.base.simd import LANES, floats_at, integers_at, row_at,
 from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
 from cluster.kernels.cpu.layers.convolution import CONVOLUTION, channel_share, convolve
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale, sum_of_squares
+from cluster.kernels.cpu.layers.output_gate import gate_head
 from cluster.kernels.cpu.layers.part import Routine, batch_at, chunk_of, fill_share
 from cluster.kernels.cpu.layers.scan import DECAY, DECAYED_KEY, KEY, QUERY, RATE, VALUE, scan
-from cluster.kernels.cpu.layers.vectors import copy, load_at, sigmoid, softplus, store_at
+from cluster.kernels.cpu.layers.vectors import copy, load_at, sigmoid, softplus
 
 MOST_INPUTS = 8
 # All products lie side by side. One with a `source` reads that column of them, and not the input.
@@ -30,7 +31,7 @@ _NUMBERS = "size width run_count head_count key_size value_size span decays"
 _FLAGS = "is_delta gates_first has_sigmoid_gate"
 MATRIX_STATE = np.dtype(
     [("inputs", INPUT, MOST_INPUTS), ("output", MATRIX), ("convolution", CONVOLUTION)]
-    + [("norm", NORM), ("most_rate", np.float64)]
+    + [("norm", NORM), ("most_rate", np.float64), ("step_limits", np.float64, 2)]
     + [(name, np.int64) for name in f"{_ADDRESSES} {_NUMBERS} {_FLAGS}".split()]
 )
 _PROJECT, _CONVOLVE, _SCAN, _GATE, _OUTPUT = range(5)
@@ -46,7 +47,9 @@ def _prepare(layer: np.record, index: int, projected: int, mixed: int, token: in
     query, key = floats_at(mixed + 4 * head.query), floats_at(mixed + 4 * head.key)
     query_factor = key_factor = np.float32(1)
     biases, inputs = layer.biases + 4 * index * layer.decays, projected + 4 * head.decay
-    rate = step = softplus(simd.splat(floats_at(inputs)[0] + floats_at(biases)[0]))
+    step = softplus(simd.splat(floats_at(inputs)[0] + floats_at(biases)[0]))
+    least, most = simd.splat(layer.step_limits[0]), simd.splat(layer.step_limits[1])
+    rate = step = simd.minimum(most, simd.maximum(least, step))
     if layer.is_delta:
         query_factor = np.float32(1 / np.sqrt((sum_of_squares(query, size) + _UNIT_EPSILON) * size))
         key_factor = np.float32(1 / np.sqrt(sum_of_squares(key, size) + _UNIT_EPSILON))
@@ -99,10 +102,8 @@ def _gate_row(layer: np.record, projected: int, outputs: int) -> None:
     for is_gating in layer.gates_first != 0, layer.gates_first == 0:
         for index in range(layer.head_count * is_gating):
             gates = projected + 4 * _head_at(layer.heads + index * _HEAD_BYTES).gate
-            for i in range(0, size, LANES):
-                at, gate = outputs + 4 * (index * size + i), load_at(gates + 4 * i, size - i)
-                factor = sigmoid(gate) if layer.has_sigmoid_gate else gate * sigmoid(gate)
-                store_at(at, size - i, load_at(at, size - i) * factor)
+            at = outputs + 4 * index * size
+            gate_head(at, size, gates, size, at, not layer.has_sigmoid_gate)
         for run in range(total // norm.size if norm.weight and not is_gating else 0):
             values = floats_at(outputs + 4 * run * norm.size)
             normalise_one(values, norm, values, run * norm.size)

@@ -24,7 +24,9 @@ from cluster.kernels.gating import HALVES, INTERLEAVED
 # `gates`, `ups` and `downs` are addresses of `count` `MATRIX` records each. `ups` may be `gates`,
 # and its columns begin at `up_column`. `x_floats` is the stride of the input's rows. Experts have
 # `chosen` pairs for each row, and give their output a row for each, sorted by expert.
-_FIELDS = "routine gates ups downs domains count chosen x_floats width up_column weighs_inputs"
+# `given` is 0, or the address of rows in whole panels, which take the place of the ups' product.
+_ADDRESSES = "routine gates ups downs given domains"
+_FIELDS = f"{_ADDRESSES} count chosen x_floats width up_column weighs_inputs"
 MLP = np.dtype([(name, np.int64) for name in _FIELDS.split()] + [("gating", GATING)])
 GATE, DOWN = range(2)
 # Its rows begin at `top`. `cost` is that of one panel, and `first` and `last` are a part's panels.
@@ -130,7 +132,7 @@ def _gate(
     each, ups = 1 + (mlp.gating.form == INTERLEAVED), own[0] + 4 * PANEL * (last - first)
     target, end = (own[0] - 4 * PANEL * each * first, own[1]), min(each * last, gate.panels)
     is_done = fill_prepared(gate, run.rows, each * first, end, inputs[0], target)
-    if mlp.gating.form == HALVES:
+    if mlp.gating.form == HALVES and not mlp.given:
         up = matrix_at(mlp.ups + run.expert * MATRIX_BYTES)
         start, skipped = divmod(mlp.up_column + PANEL * first, PANEL)
         target = ups - 4 * PANEL * start, own[1]
@@ -139,9 +141,9 @@ def _gate(
         ups += 4 * skipped
     count = min(PANEL * last, mlp.width) - PANEL * first
     for row in range(run.rows):
-        made = floats_at(out[0] + (run.top + row) * out[1] + 4 * PANEL * first)
-        gates = floats_at(own[0] + row * own[1])
-        gate_row(mlp.gating, gates, floats_at(ups + row * own[1]), made, count)
+        offset, gates = (run.top + row) * out[1] + 4 * PANEL * first, own[0] + row * own[1]
+        factors = floats_at(mlp.given + offset if mlp.given else ups + row * own[1])
+        gate_row(mlp.gating, floats_at(gates), factors, floats_at(out[0] + offset), count)
     return is_done
 
 

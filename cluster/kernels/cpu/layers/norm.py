@@ -7,9 +7,9 @@ from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper, kernel
 from cluster.kernels.cpu.base.simd import LANES, floats_of
 
-# `weight` is an address, of `size` values. It is 0 where there is no norm.
+# `weight` and `bias` are addresses of `size` values, or 0. With no weight there is no norm.
 NORM = np.dtype(
-    [("weight", np.int64), ("size", np.int64), ("epsilon", np.float64), ("centres", np.int64)]
+    [(name, np.int64) for name in ("weight", "bias", "size", "centres")] + [("epsilon", np.float64)]
 )
 
 
@@ -47,6 +47,8 @@ def normalise_one(source: CPointer, norm: np.record, target: CPointer, first: in
         simd.store(target, i, simd.load(source, i) * simd.splat(factor) * simd.load(weight, i))
     for i in range(whole, size):
         target[i] = source[i] * factor * weight[i]
+    for i in range(size * (norm.bias != 0)):
+        target[i] += simd.floats_at(norm.bias)[first + i]
 
 
 @helper()

@@ -1,4 +1,4 @@
-"""The gate that some families put on attention's output."""
+"""The gate on the output of a recurrent mixer, and of some families' attention."""
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper
@@ -7,12 +7,12 @@ from cluster.kernels.cpu.layers.vectors import load_at, sigmoid, store_at
 
 
 @helper()
-def gate_head(source: int, size: int, gates: int, count: int, target: int) -> None:
-    """Scale a head by the sigmoids of `count` gates: one for each value, one for all, or none."""
+def gate_head(source: int, size: int, gates: int, count: int, target: int, is_silu: bool) -> None:
+    """Scale a head by the sigmoid or SiLU of `count` gates: one for each value, one, or none."""
     for i in range(0, size, LANES):
         values = load_at(source + 4 * i, size - i)
-        if count == size:
-            values = values * sigmoid(load_at(gates + 4 * i, size - i))
-        elif count:
-            values = values * sigmoid(simd.splat(simd.floats_at(gates)[0]))
+        if count:
+            first = simd.splat(simd.floats_at(gates)[0])
+            gate = load_at(gates + 4 * i, size - i) if count == size else first
+            values = values * (gate * sigmoid(gate) if is_silu else sigmoid(gate))
         store_at(target + 4 * i, size - i, values)

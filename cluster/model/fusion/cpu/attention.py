@@ -1,15 +1,18 @@
 """The CPU's kernel for attention that is not latent or sparse."""
 
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers import attention
+from cluster.model.attention_layer import AttentionLayer
 from cluster.model.fusion.attention import Attention
 from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
 from cluster.model.fusion.trial import Kernel, Trial, on_cpu
+from cluster.model.layers.linear import LayerOutput, first_of
 
 _FACTORS = {"key": "key_multiplier", "value": "v_scale"}
 
@@ -43,7 +46,14 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
         routine = attention.routine_of(own, shape)
         return Fused(trial, part.module, routine, part, bind)
 
-    return trial.first_match(part.module, map(rotating, rope_records(call, shape.head_size)))
+    kernels = map(rotating, rope_records(call, shape.head_size))
+    return trial.first_match(part.module, kernels, outcome=partial(with_kv, layer))
+
+
+def with_kv(layer: AttentionLayer, output: LayerOutput) -> list[Tensor]:
+    """The order of a key's values changes no output, but a module may read what a kernel stored."""
+    caches, rows = [*layer.caches[0].pages, *layer.caches[1:]], first_of(output)
+    return [rows, *(pages.gather([0])[: rows.shape[1]] for pages in caches)]
 
 
 def temperature_of(module: nn.Module) -> tuple[float, int, int]:

@@ -117,4 +117,5 @@ def matrix_record(product: Product | None) -> np.void:
 
 
 def norm_record(norm: Norm) -> np.void:
-    return np.void((norm.weight.data_ptr(), len(norm.weight), norm.epsilon, norm.centres), NORM)
+    addresses = norm.weight.data_ptr(), 0 if norm.bias is None else norm.bias.data_ptr()
+    return np.void((*addresses, len(norm.weight), norm.centres, norm.epsilon), NORM)

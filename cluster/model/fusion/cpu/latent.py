@@ -6,7 +6,6 @@ from itertools import accumulate, product
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cluster.kernels.cpu.attention import indexer as index_kernel
 from cluster.kernels.cpu.attention.paged import layout_words, selected_layout, shared_floats
@@ -17,12 +16,11 @@ from cluster.kernels.pages import Selection
 from cluster.messages import BatchLayout
 from cluster.model.attention_layer import AttentionLayer
 from cluster.model.backends.cpu_experts import CpuGrouped
-from cluster.model.fusion.cpu.attention import temperature_of
+from cluster.model.fusion.cpu.attention import temperature_of, with_kv
 from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
 from cluster.model.fusion.latent import LatentAttention
-from cluster.model.fusion.recipe import Norm, shape_of
+from cluster.model.fusion.recipe import shape_of
 from cluster.model.fusion.trial import Call, Kernel, Trial, on_cpu
-from cluster.model.layers.linear import LayerOutput, first_of
 
 _TRIAL_BUDGET = 2  # So that the index has a choice among the trial's few tokens.
 _OF_MASKS = "where", "clamp_min"  # Sparse attention has these for padding and masks.
@@ -48,11 +46,6 @@ def _latent(part: LatentAttention, trial: Trial) -> Kernel | None:
             routine = routine._replace(before=partial(_select, own, layer, id(trial.runner)))
         return Fused(trial, part.module, routine, part, bind)
 
-    def outcome(output: LayerOutput) -> list[Tensor]:
-        """The order of a key's values changes no output, but other stages may read the KV."""
-        caches, tokens = [*layer.caches[0].pages, *layer.caches[1:]], call.hidden.shape[1]
-        return [first_of(output), *(pages.gather([0])[:tokens] for pages in caches)]
-
     rotations = product(
         _rotations(call, shape.latent, shape.head_size),
         _rotations(call, 0, indexer.width if indexer else 0),
@@ -62,7 +55,7 @@ def _latent(part: LatentAttention, trial: Trial) -> Kernel | None:
         if indexer:
             indexer.budget = min(budget, _TRIAL_BUDGET)
         known = _OF_MASKS if part.spec.selector else ()
-        kernels = map(rotating, rotations)
+        kernels, outcome = map(rotating, rotations), partial(with_kv, layer)
         return trial.first_match(part.module, kernels, outcome=outcome, thresholds=known)
     finally:
         if indexer:
@@ -83,9 +76,6 @@ def _record(part: LatentAttention, call: Call) -> np.void:
     for name, norm in part.norms.items():
         record[name] = norm_record(norm)
     if spec.indexer:
-        module = spec.indexer.module.k_norm
-        record["index_norm"] = norm_record(Norm(module, module.weight, module.eps, centres=True))
-        record["index_bias"] = module.bias.data_ptr()
         record["index_shared"] = index_kernel.scratch_floats(part.index_heads, spec.indexer.budget)
     record["plain"], record["value"] = spec.latent.plain_size, spec.latent.value_size
     record["size"], record["shared"] = call.hidden.shape[-1], shared_floats(spec.shape.heads)

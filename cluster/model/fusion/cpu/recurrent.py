@@ -64,9 +64,6 @@ def _selective_scan(part: SelectiveScan, trial: Trial) -> Kernel | None:
 
 @on_cpu.register
 def _matrix_state(part: MatrixState, trial: Trial) -> Kernel | None:
-    # Transformers limits the steps of a prompt, and not those of a lone token.
-    if tuple(getattr(part.module, "time_step_limit", None) or (0, math.inf)) != (0, math.inf):
-        return None
     boxed, held, (heads, keys, values) = np.zeros(1, matrix_state.MATRIX_STATE), _Held(), part.shape
     record = boxed[0]
     convolved, gates, rates, decays = map(_write_inputs(record, part, held).take, part.columns)
@@ -94,8 +91,10 @@ def _matrix_state(part: MatrixState, trial: Trial) -> Kernel | None:
     record["head_count"], record["key_size"], record["value_size"] = part.shape
     record["span"], record["is_delta"] = padded(max(keys, values)), part.is_delta
     record["most_rate"] = 2 if getattr(part.module, "allow_neg_eigval", False) else 1
+    # Transformers limits the steps of a prompt, and not a lone token's. A replay needs one rule.
+    record["step_limits"] = getattr(part.module, "time_step_limit", None) or (0, math.inf)
     _write_output(record, part, held)
-    # Mamba-2 clamps its steps to the limits above, and Kimi writes softplus out.
+    # Mamba-2 clamps its steps to those limits, and Kimi writes softplus out.
     return _try(
         part, trial, matrix_state.routine_of, boxed, held, "where" if part.is_delta else "clamp"
     )
@@ -130,7 +129,7 @@ def _write_output(record: np.void, part: MatrixState, held: _Held) -> None:
         weight = norm.get_parameter("weight")
         size = getattr(norm, "group_size", len(weight) // getattr(norm, "n_groups", 1))
         weights = held.address(weight.repeat(total // len(weight)))
-        record["norm"] = np.void((weights, size, epsilon_of(norm), False), NORM)
+        record["norm"] = np.void((weights, 0, size, False, epsilon_of(norm)), NORM)
         record["gates_first"] = not getattr(norm, "norm_before_gate", part.is_delta)
         record["has_sigmoid_gate"] = getattr(norm, "activation", None) == "sigmoid"
 
