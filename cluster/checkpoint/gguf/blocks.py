@@ -152,12 +152,12 @@ def _iq1_m(low: Bytes, top: Bytes, scales: Bytes) -> _Decoded:
 
 def _tq1_0(*fields: Bytes) -> _Decoded:
     """A byte is a fraction of 256, whose digits in base 3 are the codes."""
-    powers, digits = 3 ** np.arange(5, dtype=np.uint8)[:, None], []
-    for run, count in zip(fields, (5, 5, 4), strict=False):
-        fractions = (run[:, None] * powers[:count]).reshape(len(run), -1)
-        digits.append(fractions.astype(np.uint16) * 3 >> 8)
-    fours = np.hstack(digits).reshape(len(run), -1, 4)
-    return _TQ1.codes(fours @ 3 ** np.arange(4, dtype=np.uint16)), fields[-1]
+    runs = zip(map(np.ascontiguousarray, fields), (5, 5, 4), strict=False)
+    fractions = np.hstack([run * 3**power for run, count in runs for power in range(count)])
+    digits = (fractions > 85).view(np.uint8) + (fractions > 170)
+    # The top byte of this product is the number that four digits make, lowest first.
+    fours = digits.view("<u4") * int.from_bytes([1, 3, 9, 27], "big") >> 24
+    return _TQ1.codes(fours), fields[-1]
 
 
 def _halves(codec: Codec, group: int = 32, has_mins: bool = False) -> Scheme:
