@@ -105,7 +105,8 @@ class Codec(ABC):
     def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
         """Each column's words of four `integers`, for the `step` that begins at `k`.
 
-        `load` gives aligned words. A word's instructions are emitted as it is asked for.
+        `load` gives aligned words. A word's instructions are emitted as it is asked for. A step
+        that is longer than a word may leave work for the next, so a loop takes them in order.
         """
         yield [load(k)]
 

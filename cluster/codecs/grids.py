@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -38,6 +38,11 @@ class Grid(Planes):
         return len(self.rows).bit_length() - 1
 
     @property
+    def index_bits(self) -> int:
+        """An index is all that a row's weights share: the row, and above it any such flag."""
+        return self.row_bits + (self.flagged > 1)
+
+    @property
     def entry_bits(self) -> int:
         """2 or, in a row of four, 3."""
         return len(self.levels).bit_length() - 1 - bool(self.flagged)
@@ -59,15 +64,18 @@ class Grid(Planes):
         return codes
 
     def cpu_integers(self, cpu: Cpu, load: Load, k: Value) -> Iterator[list[Value]]:
-        def index_bytes(lower: int) -> Iterator[Value]:
-            own = [p for p in self.planes if lower <= p.position < min(lower + 8, self.row_bits)]
-            mask = bytes_of((1 << sum(plane.bits for plane in own)) - 1)
-            for word in self._joined(cpu, load, k, own, lower):
-                yield cpu.builder.and_(word, word.type(mask))
+        signs = next(self._fields(cpu, load, k, self.planes[-1], 0)) if self.flagged == 1 else None
+        indices = partial(self._indices, cpu, load)
+        return ([word] for word in cpu.grid_words(self, indices, k, signs))
 
-        indices = zip(*map(index_bytes, range(0, self.row_bits, 8)), strict=True)
-        flags = next(self._fields(cpu, load, k, self.planes[-1], 0)) if self.flagged else None
-        return ([word] for word in cpu.grid_words(self, indices, flags))
+    def _indices(self, cpu: Cpu, load: Load, k: Value) -> Iterator[tuple[Value, ...]]:
+        def index_bytes(lower: int) -> Iterator[Value]:
+            bits = min(8, self.index_bits - lower)
+            own = [plane for plane in self.planes if lower <= plane.position < lower + bits]
+            for word in self._joined(cpu, load, k, own, lower):
+                yield cpu.builder.and_(word, word.type(bytes_of(2**bits - 1))) if bits < 8 else word
+
+        return zip(*map(index_bytes, range(0, self.index_bits, 8)), strict=True)
 
     def gpu_bytes(
         self, lanes: tl.tensor, first: tl.tensor, COUNT: int, depth: tl.tensor, present: tl.tensor,

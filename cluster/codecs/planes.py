@@ -50,7 +50,7 @@ def bytes_of(byte: int) -> int:
 
 
 def shifted(builder: IRBuilder, words: Value, up: int) -> Value:
-    return (builder.shl if up > 0 else builder.lshr)(words, words.type(abs(up)))
+    return (builder.shl if up > 0 else builder.lshr)(words, words.type(abs(up))) if up else words
 
 
 def merged(builder: IRBuilder, mask: int, inside: Value, outside: Value) -> Value:

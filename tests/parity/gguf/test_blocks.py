@@ -17,15 +17,16 @@ from numba.core import cgutils
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
 from cluster.checkpoint.joined import Slice
 from cluster.checkpoint.layouts.gguf import Gguf
+from cluster.codecs.grids import Grid
 from cluster.kernels.cpu.base import simd, tile
 from cluster.kernels.cpu.base.memory import Arena
 from cluster.kernels.cpu.base.tile import INT64, PANEL
 from cluster.kernels.cpu.dense import matmul
-from cluster.kernels.cpu.quantized import factors, integer_tile
+from cluster.kernels.cpu.quantized import factors, integer_tile, lookups
 from cluster.kernels.cpu.quantized.forms import words_of
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.kernels.cpu.quantized.repack import moves_of
-from cluster.quantization import Blocks
+from cluster.quantization import Blocks, Scheme
 from tests.parity.gguf.samples import random_blocks
 from tests.parity.quantized.test_activations import as_rounded
 
@@ -129,6 +130,13 @@ def test_the_processor_decodes_every_code_and_scale(name, monkeypatch):
     assert np.array_equal(scales, scheme.by_group(piece.scales).numpy(), equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", [n for n in TYPES if isinstance(TYPES[n].scheme.codec, Grid)])
+def test_so_it_does_with_a_load_for_each_row_of_a_grid(name, monkeypatch):
+    monkeypatch.setattr(lookups, "_PERMUTES_BYTES", False)
+    test_the_processor_decodes_every_code_and_scale(name, monkeypatch)
+
+
 QUICK = "Q4_K", "Q6_K", "IQ2_XXS"  # Each type compiles a kernel.
 
 
@@ -156,12 +164,28 @@ def test_products(name, way, monkeypatch):
 
 
 @SLOW
+@pytest.mark.parametrize("passes", [None, np.full(1, 3)], ids=["exact", "three passes"])
+def test_products_of_a_cut_that_ends_within_a_block(passes):
+    whole, depth = TYPES["IQ2_S"], 384
+    scheme = Scheme(whole.scheme.codec, whole.scheme.group, torch.float32)
+    piece = whole.unpacked(random_blocks("IQ2_S", 70, 512))
+    piece = piece.narrowed(whole.scheme, slice(0, depth), scheme)
+    (matrix := QuantizedMatrix(70, depth, scheme, Arena(), passes)).write(piece)
+    x, weight = (
+        torch.randn(5, depth, generator=torch.manual_seed(0)),
+        piece.widened(scheme).double(),
+    )
+    error = matmul.linear(x, matrix.record(None), 70, 1) - x.double() @ weight.T
+    assert error.abs().max() <= 4e-6 * depth**0.5 * weight.abs().max()
+
+
+@SLOW
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's features")
 @pytest.mark.parametrize("features", ["+sse2", "+avx,+avx2,+fma,+f16c", "+avx512f,+avx512bw"])
 def test_the_same_on_older_processors(features):
     if not set(features.split(",")) <= set(simd.FEATURES.split(",")):
         pytest.skip("this processor is older")
     older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    tests = "any_bytes or processor_decodes or exact-Q6_K"
+    tests = "any_bytes or processor_decodes or exact-Q6_K or within_a_block"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", tests]
     subprocess.run(command, env=os.environ | older, check=True)

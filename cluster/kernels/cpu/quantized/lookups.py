@@ -1,8 +1,7 @@
 """Look up each byte of a vector in a table, by the best instructions that there are."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -11,7 +10,7 @@ from numba.core import cgutils
 
 from cluster.codecs.base import WORD
 from cluster.codecs.grids import Grid
-from cluster.codecs.planes import bytes_of, merged, shifted
+from cluster.codecs.planes import STEP, bytes_of, merged, shifted
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.simd import LANES, WORDS
 from cluster.kernels.cpu.base.tile import INT32, INT64
@@ -21,6 +20,7 @@ from cluster.kernels.cpu.quantized.byte_products import BYTES
 _PERMUTES_BYTES = "+avx512vbmi" in simd.FEATURES.split(",")
 _HELD_ENTRIES = 128  # The longest table that stays in registers.
 Indices = Sequence[Value]  # Words of the low bytes of four rows' indices, then of any high ones.
+IndicesAt = Callable[[Value], Iterable[Indices]]  # Those of the step that begins at a line.
 
 
 def looked_up(builder: IRBuilder, table: list[int], codes: Value) -> Value:
@@ -33,34 +33,24 @@ def looked_up(builder: IRBuilder, table: list[int], codes: Value) -> Value:
 
 
 def grid_words(
-    builder: IRBuilder, grid: Grid, indices: Iterable[Indices], flags: Value | None
+    builder: IRBuilder, grid: Grid, indices: IndicesAt, k: Value, signs: Value | None
 ) -> Iterator[Value]:
-    """The words of one step's integers.
-
-    Word `i` has its weights' own flags in bit `i` of their bytes. Shared flags are bit 0 of a byte
-    for each row.
-    """
-    emit = _by_permutes if _PERMUTES_BYTES else _by_loads
-    for count, own in enumerate(indices):
-        yield from emit(builder, grid, own, flags, WORD * count)
-
-
-def _flags(builder: IRBuilder, grid: Grid, flags: Value, word: int, bit: int) -> Value:
-    """Those of that word of the step, at `bit` of each byte."""
-    if grid.flagged == 1:
-        return shifted(builder, flags, bit - word)
-    octets = builder.bitcast(shifted(builder, flags, bit), BYTES)
-    order = np.arange(BYTES.count) // WORD * WORD + word * WORD // grid.flagged
-    return builder.bitcast(_shuffled(builder, octets, octets, order.tolist()), WORDS)
+    """The words of one step's integers. Word `i` has its signs in bit `i` of their bytes."""
+    if _PERMUTES_BYTES:
+        for count, own in enumerate(indices(k)):
+            yield from _by_permutes(builder, grid, own, signs, WORD * count)
+    else:
+        for count, place in enumerate(_in_memory(builder, grid, indices, k)):
+            yield from _by_loads(builder, grid, place, signs, WORD * count)
 
 
 def _by_permutes(
-    builder: IRBuilder, grid: Grid, indices: Indices, flags: Value | None, first: int
+    builder: IRBuilder, grid: Grid, indices: Indices, signs: Value | None, first: int
 ) -> Iterator[Value]:
     """A row is squeezed into one or two bytes, since each byte is a look-up of its own."""
     bits = 2 if grid.entry_bits == 2 else 4
     squeezed = (grid.rows.reshape(len(grid.rows), -1, 8 // bits) << np.arange(0, 8, bits)).sum(2)
-    found = [_tree(builder, table.astype(np.uint8), indices) for table in squeezed.T]
+    found = [_entries(builder, table.astype(np.uint8), indices) for table in squeezed.T]
     if bits == 4:  # Bring each row's two bytes together: the even rows', and then the odd ones'.
         low, high = found
         high = simd.emit_call(builder, f"llvm.fshl.v{LANES}i32", WORDS, high, high, WORDS(8))
@@ -71,10 +61,31 @@ def _by_permutes(
         shifts = BYTES((lane % 2 * 32 + (8 * row + bits * entry) % 32).tolist())
         codes = _permuted(builder, "pmultishift.qb", shifts, found[word % len(found)])
         codes = builder.bitcast(codes, WORDS)
-        if flags is not None:
-            own = _flags(builder, grid, flags, first + word, grid.entry_bits)
+        if grid.flagged:
+            if signs is not None:
+                own = shifted(builder, signs, grid.entry_bits - first - word)
+            else:  # The top of the row's index.
+                own = shifted(builder, indices[-1], grid.entry_bits - grid.row_bits % 8)
+                own = builder.bitcast(_shuffled(builder, own, own, WORD * lane + row), WORDS)
             codes = merged(builder, bytes_of((1 << grid.entry_bits) - 1), codes, own)
         yield looked_up(builder, grid.level_bytes, codes)
+
+
+def _entries(builder: IRBuilder, table: np.ndarray, indices: Indices) -> Value:
+    """Grids are sorted, so a long table may be a few runs. Then an index finds its run first."""
+    is_first = np.append(False, table[1:] != table[:-1])
+    if len(table) < 8 * _HELD_ENTRIES or is_first.sum() >= _HELD_ENTRIES:
+        return _tree(builder, table, indices)
+    low, high = indices
+    eighth = [merged(builder, bytes_of(31), shifted(builder, low, -3), shifted(builder, high, 5))]
+    # For each eight entries: the runs that begin before them, and a bit for each that they begin.
+    earlier = (is_first.cumsum() - is_first)[::8].astype(np.uint8)
+    begun = _tree(builder, np.packbits(is_first, bitorder="little"), eighth)
+    begun = builder.and_(begun, looked_up(builder, [(2 << bit) - 1 for bit in range(8)], low))
+    name = f"llvm.ctpop.v{BYTES.count}i8"
+    count = simd.emit_call(builder, name, BYTES, builder.bitcast(begun, BYTES))
+    run = builder.add(_tree(builder, earlier, eighth), builder.bitcast(count, WORDS))
+    return _tree(builder, np.resize(np.append(table[0], table[is_first]), _HELD_ENTRIES), [run])
 
 
 def _tree(builder: IRBuilder, table: np.ndarray, indices: Indices) -> Value:
@@ -92,20 +103,48 @@ def _tree(builder: IRBuilder, table: np.ndarray, indices: Indices) -> Value:
     return builder.bitcast(found[0], WORDS)
 
 
+def _in_memory(builder: IRBuilder, grid: Grid, indices: IndicesAt, k: Value) -> list[Value]:
+    """Pointers to a step's indices, which are quicker to load than to take out of a register."""
+    if grid.index_bits == grid.row_bits == 8:  # They are plain loads, so read them where they lie.
+        byte_pointer = BYTES.element.as_pointer()
+        return [builder.bitcast(load.operands[0], byte_pointer) for (load,) in indices(k)]
+    # A pack's first step stores them all, since a load right after its store would wait long.
+    size, count = -(-grid.index_bits // 8), STEP // grid.width // WORD
+    vector = ir.VectorType(ir.IntType(8 * size), BYTES.count)
+    buffer = cgutils.alloca_once(builder, vector, count * grid.span // STEP)
+    order = np.arange(size * BYTES.count).reshape(size, -1).T.ravel()
+
+    def places(line: Value) -> list[Value]:
+        first = builder.mul(builder.udiv(line, INT64(STEP)), INT64(count))
+        return [builder.gep(buffer, [builder.add(first, INT64(i))]) for i in range(count)]
+
+    inside = builder.urem(k, INT64(grid.span))
+    with (
+        builder.if_then(builder.icmp_signed("==", inside, INT64(0))),
+        cgutils.for_range_slice(builder, INT64(0), INT64(grid.span), INT64(STEP)) as (line, _),
+    ):
+        for own, place in zip(indices(builder.add(k, line)), places(line), strict=True):
+            numbers = _shuffled(builder, own[0], own[-1], order)
+            builder.store(builder.bitcast(numbers, vector), place)
+    return [builder.bitcast(place, vector.element.as_pointer()) for place in places(inside)]
+
+
 def _by_loads(
-    builder: IRBuilder, grid: Grid, indices: Indices, flags: Value | None, first: int
+    builder: IRBuilder, grid: Grid, indices: Value, signs: Value | None, first: int
 ) -> Iterator[Value]:
     """A row is one word. From bit 0, a byte has an entry, a flag at bit 3 and, in a row of eight,
-    a second flag and a second entry. Bits 2 and 7 are then clear, so `pshufb` needs no mask.
+    a second sign and a second entry. Bits 2 and 7 are then clear, so `pshufb` needs no mask.
     """
     fours, places = grid.rows.reshape(len(grid.rows), -1, WORD), np.arange(16)
     count, levels = fours.shape[1], np.resize(grid.level_bytes, (2, 1 << grid.entry_bits))
     tables = [levels[places >> 3, places % levels.shape[1]]]
     tables.append(levels[places >> (grid.flagged == 1) & 1, places >> 2])
     squeezed = np.bitwise_or.reduce(fours << np.array([[0], [5]], np.uint8)[:count], 1)
-    for row, codes in enumerate(_gathered(builder, _constant(builder, squeezed, INT32), indices)):
-        if flags is not None:
-            own = _flags(builder, grid, flags, first + count * row, 3)
+    rows = _constant(builder, np.vstack([squeezed, squeezed | 8])[: 1 << grid.index_bits], INT32)
+    for row in range(WORD):
+        codes = _gathered(builder, rows, builder.gep(indices, [INT64(row)]))
+        if signs is not None:
+            own = shifted(builder, signs, 3 - first - count * row)
             codes = builder.or_(codes, builder.and_(own, WORDS(bytes_of((1 << count) - 1 << 3))))
         for half in range(count):
             own = shifted(builder, codes, -3 * half)
@@ -114,24 +153,14 @@ def _by_loads(
             yield byte_products.looked_up(builder, tables[half].tolist(), own)
 
 
-def _gathered(builder: IRBuilder, table: Value, indices: Indices) -> Iterator[Value]:
+def _gathered(builder: IRBuilder, table: Value, indices: Value) -> Value:
     """A load for each lane. AMD's gather instructions are no faster, nor are many of Intel's."""
-    size, (low, high) = len(indices), (builder.bitcast(indices[i], BYTES) for i in (0, -1))
-    places = product(range(WORD), range(0, BYTES.count, WORD), range(size))
-    numbers = _shuffled(builder, low, high, [row + at + BYTES.count * i for row, at, i in places])
-    builder.store(numbers, place := cgutils.alloca_once(builder, numbers.type))
-    # Reading indices back, a word at a time, is quicker than taking them out of a register.
-    stored = _hidden(builder, builder.bitcast(place, INT32.as_pointer()))
-    for row in range(WORD):
-        words = WORDS(ir.Undefined)
-        for lane in range(LANES):
-            word, byte = divmod((row * LANES + lane) * size, WORD)
-            if not byte:
-                several = builder.load(builder.gep(stored, [INT64(word)]))
-            index = builder.and_(builder.lshr(several, INT32(8 * byte)), INT32(256**size - 1))
-            entries = builder.load(builder.gep(table, [builder.zext(index, INT64)]))
-            words = builder.insert_element(words, entries, INT32(lane))
-        yield words
+    words = WORDS(ir.Undefined)
+    for lane in range(LANES):
+        index = builder.zext(builder.load(builder.gep(indices, [INT64(WORD * lane)])), INT64)
+        entries = builder.load(builder.gep(table, [index]))
+        words = builder.insert_element(words, entries, INT32(lane))
+    return byte_products.in_order(builder, words)
 
 
 def _hidden(builder: IRBuilder, pointer: Value) -> Value:
@@ -140,8 +169,9 @@ def _hidden(builder: IRBuilder, pointer: Value) -> Value:
     return builder.asm(signature, "", "=r,0,~{memory}", [pointer], side_effect=True)
 
 
-def _shuffled(builder: IRBuilder, first: Value, second: Value, order: list[int]) -> Value:
-    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(order))(order))
+def _shuffled(builder: IRBuilder, first: Value, second: Value, order: np.ndarray) -> Value:
+    octets = (builder.bitcast(words, BYTES) for words in (first, second))
+    return builder.shuffle_vector(*octets, ir.VectorType(INT32, len(order))(order.tolist()))
 
 
 def _permuted(builder: IRBuilder, name: str, *operands: Value) -> Value:

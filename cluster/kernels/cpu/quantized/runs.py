@@ -128,7 +128,7 @@ class Runs:
             with cgutils.for_range_slice(builder, begin, end, INT64(RUN)) as (first, _):
                 last = at.minimum(builder.add(first, INT64(RUN)), end)
                 if self._is_buffered:
-                    self._decode(first, last)
+                    self._decode(first)
                 yield first, last
 
     def _factors(self, base: Value, kind: int, panel: int) -> list[Value]:
@@ -136,15 +136,15 @@ class Runs:
         step = self._builder.mul(self._groups, self._at.at.spread)
         return load_factors(self._builder, kind, base, self._at.stepped(self._index, step, panel))
 
-    def _decode(self, first: Value, last: Value) -> None:
-        """Buffer the steps that begin in those lines. No group crosses a multiple of `RUN`."""
-        builder, step = self._builder, self.form.codec.step
-        begin = builder.and_(builder.add(first, INT64(step - 1)), INT64(-step))
-        before = builder.mul(builder.and_(first, INT64(-RUN)), INT64(PANEL))
+    def _decode(self, first: Value) -> None:
+        """Buffer a `RUN` of lines, if one begins there. No group crosses a multiple of that."""
+        builder, begin = self._builder, self._builder.and_(first, INT64(-RUN))
+        last = self._at.minimum(builder.add(begin, INT64(RUN)), self._at.at.depth)
+        before = builder.mul(begin, INT64(PANEL))
         decoder, self._sources = _decoder(builder.module, self.form, self._as_bytes), []
         for lines in self._panels:
             buffer = builder.ptrtoint(cgutils.alloca_once(builder, WORDS, 2 * RUN // WORD), INT64)
-            with builder.if_then(builder.icmp_signed("<", begin, last)):
+            with builder.if_then(builder.icmp_signed("==", begin, first)):
                 builder.call(decoder, [lines, begin, last, buffer])
             self._sources.append(builder.sub(buffer, before))
 
