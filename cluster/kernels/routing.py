@@ -14,4 +14,5 @@ class Routing(NamedTuple):
     groups: int = 1
     chosen_groups: int = 1  # Those whose two best experts score most.
     is_root_softplus: bool = False  # The scores are that instead. Only a CPU has this,
-    gains: torch.Tensor | None = None  # and a factor of each expert's weight.
+    gains: torch.Tensor | None = None  # a factor of each expert's weight,
+    least_sum: float = 0.0  # and a bound on what the weights are normalised by.

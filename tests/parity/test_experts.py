@@ -36,6 +36,7 @@ def layer_of(model, index=3, **options):
         ("nemotron_h", NEMOTRON, {"mixer"}),
         ("deepseek_v4", {"swiglu_limit": 1.0}, {"mlp"}),
         ("granitemoeshared", {}, {"block_sparse_moe", "shared_mlp"}),
+        ("ernie4_5_moe", {"moe_norm_min": 0.8}, {"layer"}),
         ("lfm2_moe", {}, {"feed_forward"}),
         ("falcon_h1", {"mlp_multipliers": [0.5, 3.0]}, {"feed_forward"}),
         *((family, {}, {"mlp"}) for family in OTHERS),

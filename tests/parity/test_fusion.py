@@ -41,7 +41,8 @@ def test_attention_that_stores_its_keys_in_another_order_is_not_fused(tiny_model
 
 
 def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):
-    model = tiny.save_model(tmp_path, "ernie4_5_moe")  # No kernel has its router.
+    options = fusion.GROUPS_BY_BEST | {"first_k_dense_replace": 1}  # No kernel has that router.
+    model = tiny.save_model(tmp_path, "deepseek_v2", **options)
     chains = Chain(model, (0, 4)), Chain(model, (0, 1, 4), threads=2)
     assert [chain.stages[0].compiler.fused for chain in chains] == [{0}, {0}]
     assert np.array_equal(*(chain.greedy(PROMPTS[3:], 4)[0][1] for chain in chains))

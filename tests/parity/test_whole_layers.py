@@ -26,13 +26,14 @@ QUICK = {
     "olmo2": {},  # Norms only after the parts.
     "mimo_v2_flash": {"v_head_dim": 8},  # Values narrower than keys, and sinks.
     "hunyuan_v1_dense": {},  # Norms after RoPE.
+    "laguna": {},  # A softplus of its gate.
     "step3p7": {},  # A gate for each head.
 }
 OTHERS = """afmoe bamba deepseek_v3 deepseek_v32 exaone4 falcon_mamba gemma2 gemma3 gemma3_text glm4
 glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granite granitemoe granitemoehybrid jamba kimi_k25
 kimi_linear lfm2 lfm2_moe lfm3 llama mamba mamba2 minicpm5_moe minimax_m2 mistral mistral3 mixtral
 olmo3 olmo_hybrid qwen2 qwen3 qwen3_5 qwen3_moe qwen3_next qwen3_vl_moe seed_oss smollm3
-jais2 nemotron starcoder2 gemma4"""
+ernie4_5_moe jais2 nemotron starcoder2 gemma4"""
 SLOW = [
     ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 0, "attention_k_eq_v": True}),
     *((family, {}) for family in OTHERS.split()),

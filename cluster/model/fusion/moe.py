@@ -42,7 +42,8 @@ class Router(Part):
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        block, (linear, *others) = recipe.parents.get(module), weighted(module).values() or [module]
+        inside = [one for one in weighted(module).values() if not _correction_in(one)]
+        block, (linear, *others) = recipe.parents.get(module), inside or [module]
         experts, shape = getattr(block, "experts", module), shape_of(linear)
         if not (block and isinstance(packed := experts.forward, PackedExperts)):
             return None
@@ -55,7 +56,7 @@ class Router(Part):
             values = (getattr(one, name, None) for name in names for one in (module, block))
             return next((value for value in values if value is not None), None)
 
-        held = _correction_in(module, block)
+        held = _correction_in(*module.modules(), block)
         correction = held and getattr(*held).float().clone()
         groups = int(setting("num_group", "n_group") or 1)
         chosen_groups = int(setting("topk_group") or groups)
@@ -64,9 +65,8 @@ class Router(Part):
             return None
         scale = setting("routed_scaling_factor", "router_scaling_factor", "route_scale") or 1.0
         gains = dict(module.named_parameters()).get("per_expert_scale")
-        plain = Routing(
-            packed.chosen, False, True, 1, correction, groups, chosen_groups, gains=gains
-        )
+        plain = Routing(packed.chosen, False, True, 1, correction, groups, chosen_groups)
+        plain = plain._replace(gains=gains, least_sum=setting("norm_min") or 0.0)
         scores = [plain._replace(is_sigmoid=bool(held)), plain._replace(is_sigmoid=not held)]
         scores += [plain._replace(is_root_softplus=True)] * hasattr(module, "score_fn")
         routings = [
@@ -84,7 +84,8 @@ class Router(Part):
         It then shows if a router scores groups that it passes over as 0, or corrects its logits.
         """
         with contextlib.ExitStack() as stack:
-            held, correction = _correction_in(self.module, self.block), self.routings[0].correction
+            held = _correction_in(*self.module.modules(), self.block)
+            correction = self.routings[0].correction
             if held and correction is not None:
                 stack.callback(correction.copy_, correction.clone())
                 stack.callback(vars(held[0]).pop, held[1])

@@ -28,7 +28,10 @@ ATTENTION = np.dtype(
     [("inputs", MATRIX, MOST_INPUTS), ("output", MATRIX), ("cache", CACHE), ("rope", ROPE)]
     + [(name, HEADS) for name in ("query", "key", "value", "gate")]
     + [("temperature", TEMPERATURE)]
-    + [(name, np.int64) for name in ("size", "width", "shared", "rotates_first", "finishes")]
+    + [
+        (name, np.int64)
+        for name in ("size", "width", "shared", "rotates_first", "curve", "finishes")
+    ]
 )
 _PROJECT, _STORE, _ATTEND, _FINISH = range(4)  # The output's product comes last.
 
@@ -61,7 +64,7 @@ def _finish(layer: np.record, projected: int, attended: int) -> None:
     for head in range(layer.cache.heads):
         gates = projected + 4 * (gate.column + head * gate.stride)
         source, target = attended + 4 * head * layer.cache.keys.width, attended + 4 * head * size
-        gate_head(source, size, gates, gate.size, target, False)
+        gate_head(source, size, gates, gate.size, target, layer.curve)
 
 
 def _step(

@@ -19,7 +19,7 @@ from cluster.kernels.cpu.base.simd import floats_at, floats_of, row_at, rows_at
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense.matmul import fill_panels
 from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
-from cluster.kernels.cpu.layers.output_gate import gate_head
+from cluster.kernels.cpu.layers.output_gate import SIGMOID, gate_head
 from cluster.kernels.cpu.layers.part import batch_at, fill_share
 from cluster.kernels.cpu.layers.rope import ROPE, TEMPERATURE, growth_at, rotate
 
@@ -151,7 +151,7 @@ def _step(
             for head in range(own[0], own[1]):
                 at = row_at(values, row)[0] + 4 * head * width
                 gates = first + row * stride + 4 * (columns[_GATE] + head * layer.gates)
-                gate_head(at, width, gates, layer.gates, at, False)
+                gate_head(at, width, gates, layer.gates, at, SIGMOID)
     elif step == _OUTPUT:
         out = rows_at(out_at, rows, PANEL * layer.output.panels)[0]
         is_done = fill_share(values, layer.output, out, part, parts)

@@ -27,8 +27,8 @@ HEAD = np.dtype(
 # `runs` has the column, first channel and last channel of each of the convolution's runs of inputs.
 # `order` is 0, or the column of the heads' outputs for each input of the last product.
 _ADDRESSES = "runs heads biases states order"
-_NUMBERS = "size width run_count head_count key_size value_size span decays"
-_FLAGS = "is_delta gates_first has_sigmoid_gate"
+_NUMBERS = "size width run_count head_count key_size value_size span decays curve"
+_FLAGS = "is_delta gates_first"
 MATRIX_STATE = np.dtype(
     [("inputs", INPUT, MOST_INPUTS), ("output", MATRIX), ("convolution", CONVOLUTION)]
     + [("norm", NORM), ("most_rate", np.float64), ("step_limits", np.float64, 2)]
@@ -103,7 +103,7 @@ def _gate_row(layer: np.record, projected: int, outputs: int) -> None:
         for index in range(layer.head_count * is_gating):
             gates = projected + 4 * _head_at(layer.heads + index * _HEAD_BYTES).gate
             at = outputs + 4 * index * size
-            gate_head(at, size, gates, size, at, not layer.has_sigmoid_gate)
+            gate_head(at, size, gates, size, at, layer.curve)
         for run in range(total // norm.size if norm.weight and not is_gating else 0):
             values = floats_at(outputs + 4 * run * norm.size)
             normalise_one(values, norm, values, run * norm.size)

@@ -9,7 +9,8 @@ from cluster.kernels.cpu.base.simd import LANES, floats_at, load, splat, store
 from cluster.kernels.routing import Routing
 
 # `correction` and `gains` are addresses of a float for each expert, or 0.
-ROUTING = np.dtype([(name, float if name == "scale" else np.int64) for name in Routing._fields])
+_FLOATS = "scale", "least_sum"
+ROUTING = np.dtype([(name, float if name in _FLOATS else np.int64) for name in Routing._fields])
 _LINEAR_SOFTPLUS = 20  # Past this, torch takes the softplus of x to be x.
 
 
@@ -86,6 +87,7 @@ def choose(
     for place in range(chosen):
         weights[place] = logits[choices[place]] / divisor
         total += weights[place]
+    total = max(total + np.float32(1e-20), np.float32(how.least_sum))
     for place in range(chosen):
         gain = floats_at(how.gains)[choices[place]] if how.gains else np.float32(1)
-        weights[place] *= gain * how.scale / (total + np.float32(1e-20) if how.normalises else 1)
+        weights[place] *= gain * how.scale / (total if how.normalises else 1)

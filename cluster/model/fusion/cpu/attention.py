@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.layers import attention
+from cluster.kernels.cpu.layers.output_gate import SIGMOID, SOFTPLUS
 from cluster.model.attention_layer import AttentionLayer
 from cluster.model.fusion.attention import Attention
 from cluster.model.fusion.cpu.base import Fused, linear_record, norm_record, rope_records
@@ -37,16 +38,17 @@ def _attention(part: Attention, trial: Trial) -> Kernel | None:
     for name, norm in part.norms.items():
         record[name]["norm"] = norm_record(norm)
 
-    def rotating(rope: np.void) -> Fused:
+    def kernel(rope: np.void, curve: int) -> Fused:
         def bind() -> None:
             own["cache"] = layer.caches[0].record
 
         own = np.array([record])
-        own["rope"] = rope
+        own["rope"], own["curve"] = rope, curve
         routine = attention.routine_of(own, shape)
         return Fused(trial, part.module, routine, part, bind)
 
-    kernels = map(rotating, rope_records(call, shape.head_size))
+    curves = [SIGMOID, SOFTPLUS] if "gate" in part.heads else [SIGMOID]
+    kernels = (kernel(rope, one) for rope in rope_records(call, shape.head_size) for one in curves)
     return trial.first_match(part.module, kernels, outcome=partial(with_kv, layer))
 
 

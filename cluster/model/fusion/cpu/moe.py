@@ -26,6 +26,7 @@ _TRIAL_TOKENS = 8
 @on_cpu.register
 def _moe(part: Moe, trial: Trial) -> Kernel | None:
     record, stacks, thresholds = np.zeros(1, moe.MOE), [], part.experts.gating.thresholds
+    thresholds += ["clamp"] * bool(part.router.routings[0].least_sum)
     if part.shared:
         write_mlp(record[0]["shared"], stacks := stacks_of(part.shared), part.shared.gating, trial)
         thresholds += part.shared.gating.thresholds

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from cluster.kernels.cpu.dense.matmul import padded
 from cluster.kernels.cpu.layers import convolution, matrix_state, selective_scan
 from cluster.kernels.cpu.layers.norm import NORM
+from cluster.kernels.cpu.layers.output_gate import SIGMOID, SILU
 from cluster.kernels.cpu.layers.part import Routine
 from cluster.messages import runs_of
 from cluster.model.backends.base import ReorderedProduct
@@ -131,7 +132,7 @@ def _write_output(record: np.void, part: MatrixState, held: _Held) -> None:
         weights = held.address(weight.repeat(total // len(weight)))
         record["norm"] = np.void((weights, 0, size, False, epsilon_of(norm)), NORM)
         record["gates_first"] = not getattr(norm, "norm_before_gate", part.is_delta)
-        record["has_sigmoid_gate"] = getattr(norm, "activation", None) == "sigmoid"
+    record["curve"] = SIGMOID if getattr(norm, "activation", None) == "sigmoid" else SILU
 
 
 def _parameter(part: Recurrent, name: str) -> Tensor:
