@@ -36,7 +36,8 @@ class Parameter(NamedTuple):
     @property
     def is_mixed(self) -> bool:
         """A matrix whose rows are of several types, which only floats can hold together."""
-        return len(self.types) > 1 and all(len(one.shape) == 2 for one in (self, *self.tensors))
+        ranks = {len(self.shape), *(len(one.shape) for one in self.tensors)}
+        return len(self.types) > 1 and ranks == {2}
 
     @property
     def is_matrix(self) -> bool:

@@ -120,7 +120,7 @@ class QuantSchemes:
             elif name in names or (is_packed and name == "weight"):
                 halves = list(filter(None, map(layout.held_as, halves_of(full))))
                 shape = matrix._replace(is_half=bool(halves)).shape
-                total += sum(_nbytes(one, shape) for one in halves or [held])
+                total += sum(_nbytes(one, shape) for one in halves) or _nbytes(held, shape)
                 total += parameter.nbytes * ((module, name) in self._read_directly)
             else:
                 total += parameter.nbytes

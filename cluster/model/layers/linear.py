@@ -5,8 +5,9 @@ while holding only its own part.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -39,7 +40,8 @@ class PackedLinear(nn.Module):
         self.product = partial(_fake_output, self.out_features) if on else None
 
 
-class GateAndUp(NamedTuple):
+@dataclass(frozen=True)
+class GateAndUp:
     """The product of a layer whose two halves are held apart, since their types differ."""
 
     gate: Product

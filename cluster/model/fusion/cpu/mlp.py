@@ -22,9 +22,9 @@ def _mlp(part: Mlp, trial: Trial) -> Kernel | None:
 
 
 def stacks_of(part: Mlp) -> list[np.ndarray]:
-    products = (getattr(linear, "product", None) for linear in part.projections)
-    apart = (one for own in products for one in (own if isinstance(own, GateAndUp) else [own]))
-    return [np.array([matrix_record(one)]) for one in apart]
+    first, *others = (getattr(linear, "product", None) for linear in part.projections)
+    inputs = [first.gate, first.up] if isinstance(first, GateAndUp) else [first]
+    return [np.array([matrix_record(one)]) for one in inputs + others]
 
 
 def write_mlp(record: np.void, stacks: Sequence[np.ndarray], gating: Gating, trial: Trial) -> None:
