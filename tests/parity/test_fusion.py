@@ -40,6 +40,19 @@ def test_attention_that_stores_its_keys_in_another_order_is_not_fused(tiny_model
     assert fused_parts(stage_of(tiny_model, [(3, 4)]), 3) == {"mlp", *NORMS}
 
 
+@pytest.mark.parametrize(("streams", "rounds"), [(4, 20), (3, 1)])
+def test_hyper_connections_are_fused_and_the_same_in_any_batch(tmp_path, streams, rounds):
+    options = {"hc_mult": streams, "hc_sinkhorn_iters": rounds, "hc_eps": 0.01, "hidden_size": 44}
+    model = tiny.save_model(tmp_path, "deepseek_v4", **options)
+    [stage] = (chain := Chain(model, (0, 4), threads=2)).stages
+    assert all({"attn_hc", "ffn_hc"} <= fused_parts(stage, index) for index in range(4))
+    assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 3))
+    module = stage._traced_model.layers[0].attn_hc
+    rows = torch.randn(1, 9, streams, 44, generator=torch.Generator().manual_seed(0))
+    for together, alone in zip(module(rows), module(rows[:, 7:8]), strict=True):
+        assert torch.equal(together[:, 7:8], alone)
+
+
 def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):
     options = fusion.GROUPS_BY_BEST | {"first_k_dense_replace": 1}  # No kernel has that router.
     model = tiny.save_model(tmp_path, "deepseek_v2", **options)
