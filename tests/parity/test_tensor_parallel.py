@@ -157,7 +157,9 @@ def footprint(group, model):
 
     with mock.patch.multiple(Weights, pieces=counted_pieces, read=counted_read):
         [stage] = Chain(model, (1, 3), group=group).stages
-    held = sum(cache._keys.nbytes + cache._values.nbytes for cache in stage._runner.caches.values())
+    held = sum(
+        pages.rows.nbytes for cache in stage._runner.caches.values() for pages in cache.pages
+    )
     assert held == 32 * stage.kv_bytes_per_token  # A new stage has one block.
     return sum(sizes), stage.kv_bytes_per_token
 
@@ -167,7 +169,7 @@ def test_a_rank_reads_only_its_slices_and_holds_only_its_kv(on_ranks, tmp_path, 
     kv_heads = 1  # Of the model's two.
     split, key_and_value, norms = 2 * 48 * 48 + 3 * 48 * 72, 2 * kv_heads * 12 * 48, 2 * 48
     read_bytes = 2 * 4 * (split // degree + key_and_value + norms)
-    kv_bytes = 2 * 4 * kv_heads * (12 + 32)
+    kv_bytes = 2 * 4 * kv_heads * (12 + 12)
     assert set(on_ranks(degree, footprint, tiny.save_model(tmp_path))) == {(read_bytes, kv_bytes)}
 
 

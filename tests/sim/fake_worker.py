@@ -11,7 +11,7 @@ from functools import partial
 from cluster.checkpoint.source import ModelSource
 from cluster.errors import PipelineError
 from cluster.messages import BatchResult, Sample, Span
-from cluster.runtime.transport.calls import AskHeartbeat, OpenSession
+from cluster.runtime.transport.calls import AskHeartbeat
 from cluster.runtime.transport.messages import (
     CANCELLED,
     FormedLink,
@@ -25,14 +25,12 @@ from cluster.runtime.worker.session_table import SessionTable
 from tests.sim.network import Connection, Gate
 from tests.sim.toy_model import empty_memory
 
-DRAFT = "draft"  # The draft model's `source`.
+DRAFT = "draft"
+DRAFT_SOURCE = ModelSource(DRAFT, None)
 _LOAD_MODEL_S, _TIMING_S, _PIECE_S = 1.2, 1.6, 0.2
 
 
 def check_that_it_can_travel(call):
-    if isinstance(call, OpenSession):  # Here a model's source is only a name.
-        own = call.spec.stage_spec._replace(source=ModelSource("toy", None))
-        call = OpenSession(call.spec._replace(stage_spec=own), call.keep, call.beside)
     if not isinstance(call, AskHeartbeat):
         decode_call(*encode_call(call))
 
@@ -348,7 +346,7 @@ class FakeSession:
         for ready in self._inboxes[position].admit(message[0], message):
             worker, (start, end) = self.worker, self.spec.ranges[position]
             seconds = self._machine.step_s(self._world.model.layer_s * (end - start))
-            seconds /= 20 if self.spec.stage_spec.source == DRAFT else 1
+            seconds /= 20 if self.spec.stage_spec.source == DRAFT_SOURCE else 1
             now = self._world.clock.monotonic()
             worker.busy_until = max(worker.busy_until, now) + seconds
             worker.after(worker.busy_until - now, self._step, position, ready, seconds)
@@ -387,7 +385,7 @@ class FakeSession:
     def _samples(self, batch, hidden):
         rows = zip(batch.chunks, hidden, strict=True)
         tokens = [self._world.model.sample(row, c.sampling.seed) for c, row in rows if c.sampling]
-        if self.spec.stage_spec.source == DRAFT:  # It is wrong about a quarter of the time.
+        if self.spec.stage_spec.source == DRAFT_SOURCE:  # It is wrong about a quarter of the time.
             tokens = [token + (token % 4 == 0) for token in tokens]
         return [Sample(token, -0.1) for token in tokens]
 

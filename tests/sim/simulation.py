@@ -15,7 +15,7 @@ from cluster.runtime.draft_info import DraftInfo
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.pipeline import Pipeline
 from tests.sim.clients import Clients
-from tests.sim.fake_worker import DRAFT
+from tests.sim.fake_worker import DRAFT, DRAFT_SOURCE
 from tests.sim.faults import Faults
 from tests.sim.toy_model import CONTEXT, SOURCE, ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
@@ -86,7 +86,9 @@ class Simulation:
         ).pipeline
         self.world = World(draw, model, self.settings.cluster.stage_timeout)
         self.world.has_small_pools = not self.settings.cache.kv_cache_tokens
-        draft_info = DraftInfo(DRAFT, model.description, None, CONTEXT) if draft == DRAFT else None
+        draft_info = (
+            DraftInfo(DRAFT_SOURCE, model.description, None, CONTEXT) if draft == DRAFT else None
+        )
         info = ModelInfo(SOURCE, model.description, None, draft_info)
         self._add_machines()
         self.pipeline, self.counts = Pipeline(info, self.settings, self.world), Counter()
