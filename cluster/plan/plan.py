@@ -48,6 +48,7 @@ class Plan:
     max_seqs: int = SEQS_PER_STEP  # `max_num_seqs`, or the default that suits these stages.
     pools: PoolSpec = _MAIN_POOL_ONLY
     has_encoder: bool = False  # For images, on the stage with the embedding.
+    chosen_share: float = 1.0  # Of a layer's experts, by one token.
     why_no_mirror: str = ""
     degraded: str = ""  # Why it is slower than the split that it stands in for, if it is.
 

@@ -20,6 +20,7 @@ from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.devices import candidates
 from cluster.plan.nodes import GB, Link, Node, Speed, nodes_of_replica
 from cluster.plan.splits.split import LayerRange
+from cluster.runtime.executor.chain_config import token_budget
 
 SHAPE = AttentionShape(8, 2, 64, 0.125)
 
@@ -283,3 +284,14 @@ def test_an_option_is_named_only_if_it_is_much_better():
         return list(advice.better_options(model, rounded, chosen, nodes, settings))
 
     assert named(24) == ["--quantize int4"] and named(80) == []
+
+
+@pytest.mark.parametrize(
+    ("chosen", "cores", "tokens"), [(1, 2, 96), (1 / 8, 2, 256), (1 / 8, 8, 384), (1 / 32, 1, 512)]
+)
+def test_a_step_has_enough_tokens_for_each_expert_that_it_reads(chosen, cores, tokens):
+    model, settings = model_of([10**8]), load_settings("m", stages=1).pipeline
+    sparse = replace(model.layers[0], expert_parameters=10**7, chosen_share=chosen)
+    model = replace(model, layers=(*model.layers, sparse), split_layers={})
+    plan = plan_pipeline(model, [node("a", cores=cores)], settings)
+    assert token_budget(plan, settings.scheduler) == tokens

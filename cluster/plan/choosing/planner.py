@@ -144,6 +144,7 @@ class _Planner:
             self._max_seqs(devices),
             pools,
             bool(self._model.encoder),
+            min(layer.chosen_share for layer in self._model.layers),
         )
 
     def _pools_on(self, devices: Sequence[Device]) -> PoolSpec:

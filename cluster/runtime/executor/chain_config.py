@@ -17,6 +17,7 @@ NodePair = tuple[str, str]  # The ids of a hop's sender and receiver.
 
 _CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_PER_THREAD, _MAX_CPU_TOKENS, _GPU_TOKENS = 48, 512, 2048
+_TOKENS_PER_EXPERT = 32  # With fewer, a step takes longer to read an expert than to multiply by it.
 
 
 def link_between(sender: Device, receiver: Device, setting: str, has_nccl: bool = True) -> LinkKind:
@@ -44,10 +45,13 @@ def links_of(plan: Plan, setting: str, without_nccl: Collection[NodePair] = ()) 
 
 def token_budget(plan: Plan, settings: SchedulerSettings) -> int:
     """Small steps fill the pipeline sooner, and large ones use a fast device better."""
-    return settings.max_num_batched_tokens or min(
-        _GPU_TOKENS if d.is_gpu else min(_MAX_CPU_TOKENS, _TOKENS_PER_THREAD * d.threads * d.ranks)
-        for d in (stage.device for stage in plan.stages)
-    )
+    least = round(_TOKENS_PER_EXPERT / plan.chosen_share)
+
+    def on(device: Device) -> int:
+        tokens = max(least, _TOKENS_PER_THREAD * device.threads * device.ranks)
+        return _GPU_TOKENS if device.is_gpu else min(_MAX_CPU_TOKENS, tokens)
+
+    return settings.max_num_batched_tokens or min(on(stage.device) for stage in plan.stages)
 
 
 def cached_blocks(plan: Plan, settings: CacheSettings) -> int:
