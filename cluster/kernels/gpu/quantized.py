@@ -50,7 +50,8 @@ class Form:
             self.step = 32 if scheme else 16
         self.pack = self.size = self.per = 1
         # Left to itself, the assembler spills a few registers of these to fit one more program.
-        self.registers = 255 if scheme and isinstance(scheme.codec, Planes) else None
+        is_busy = scheme and (isinstance(scheme.codec, Planes) or scheme.scale_dtype == torch.uint8)
+        self.registers = 255 if is_busy else None
         if not scheme:
             return
         codec, self.group, self.has_mins = scheme.codec, scheme.group, scheme.has_mins
