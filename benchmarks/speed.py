@@ -42,7 +42,7 @@ class Comparison:
         launched = time.monotonic()
         with served(model, *server.flags, *FLAGS) as port:
             self._start_s = time.monotonic() - launched
-            run(port, WORKLOADS["long"] if server.stages > 1 else WARM_UP)
+            run(port, WORKLOADS["long"])  # The mirror starts meanwhile.
             for name in names:
                 self.figures["rows"][name] = self._row(port, *ROWS[name])
                 self._save()
