@@ -51,6 +51,7 @@ class Form:
         self.pack = self.size = self.per = 1
         # Left to itself, the assembler spills a few registers of these to fit one more program.
         is_busy = scheme and (isinstance(scheme.codec, Planes) or scheme.scale_dtype == torch.uint8)
+        is_busy = is_busy or (scheme and scheme.is_nested and tile.rows > FEW.rows)
         self.registers = 255 if is_busy else None
         if not scheme:
             return
