@@ -10,8 +10,13 @@ import numpy as np
 
 from cluster.messages import BLOCK_TOKENS, AttentionShape, blocks_for
 
-SCALE_BYTES = 4  # An int8 row has a float32 scale.
+_SCALE_BYTES = 4  # A row of integers has a float32 scale.
 Size = TypeVar("Size", int, np.ndarray)  # The planner sizes many ranges of layers at once.
+
+
+def kv_dtype_on_cpu(asked: str, activations: str) -> str:
+    """Where products round their inputs, attention is done in 16-bit integers."""
+    return "int16" if asked == "auto" and activations != "exact" else asked
 
 
 class CacheSpec(NamedTuple):
@@ -45,8 +50,8 @@ class CacheSpec(NamedTuple):
 
     def bytes_per_token(self, kv_dtype: str, activation_bytes: int) -> int:
         dtype, rows = self.dtype(kv_dtype), 2 if self.kind == "kv" else 1
-        size = {"auto": activation_bytes, "bfloat16": 2, "int8": 1}[dtype]
-        nbytes = rows * (self.width * size + SCALE_BYTES * (dtype == "int8"))
+        size = {"auto": activation_bytes, "bfloat16": 2, "int16": 2, "int8": 1}[dtype]
+        nbytes = rows * (self.width * size + _SCALE_BYTES * dtype.startswith("int"))
         return -(-self.heads * nbytes * self.rows_per_block // BLOCK_TOKENS)
 
 

@@ -4,9 +4,12 @@ from typing import NamedTuple, Self
 
 import torch
 
-from cluster.cache_spec import SCALE_BYTES, CacheSpec
+from cluster.cache_spec import CacheSpec
 from cluster.messages import BLOCK_TOKENS, AttentionShape
 
+# An int16 row is scaled to this length, not to this peak, so that its products fit in 32 bits.
+SHORT_PEAK = 2**15 - 1
+LEAST_SIZE = 1e-30  # Of a peak or a sum that is divided by.
 _SLACK = 64  # A CPU's kernels read whole vectors, which may pass the last row's end.
 
 
@@ -31,7 +34,7 @@ class Selection(NamedTuple):
 
 
 class Pages:
-    """`rows` is [slots, heads, width]. In int8, each row of each head has one of `scales`."""
+    """`rows` is [slots, heads, width]. In integers, each row of each head has one of `scales`."""
 
     def __init__(
         self, rows: torch.Tensor, scales: torch.Tensor | None, spec: CacheSpec, first: int = 0
@@ -42,7 +45,7 @@ class Pages:
     @classmethod
     def empty(cls, spec: CacheSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> Self:
         size = blocks * spec.rows_per_block, spec.heads
-        scales = torch.empty(size, device=device) if dtype == torch.int8 else None
+        scales = None if dtype.is_floating_point else torch.empty(size, device=device)
         memory = cls._memory(size[0] * size[1] * spec.width + _SLACK, dtype, device)
         return cls(memory[:-_SLACK].view(*size, spec.width), scales, spec)
 
@@ -58,9 +61,8 @@ class Pages:
 
     def store(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
         if self.scales is not None:
-            scales = rows.abs().amax(-1).float().clamp_min(1e-30) / 127
-            rows = (rows / scales[..., None]).round()
-            self._put(self.scales[..., None], slots, scales[..., None])
+            rows, scales = self._rounded(rows)
+            self._put(self.scales[..., None], slots, scales)
         self._put(self.rows, slots, rows.to(self.rows.dtype))
 
     def gather(self, blocks: list[int]) -> torch.Tensor:
@@ -76,14 +78,32 @@ class Pages:
         return torch.cat(parts, -1).cpu().nan_to_num()[None]  # Unwritten slots may hold NaN.
 
     def write(self, blocks: list[int], heads: slice, contents: torch.Tensor) -> None:
-        parts = contents[0].split([self.spec.width, SCALE_BYTES * (self.scales is not None)], -1)
+        """`contents` may be in another precision, since a CPU's and a GPU's differ."""
+        parts = contents[0].tensor_split([self.spec.width], -1)
+        if contents.dtype != self.rows.dtype:
+            rows, scales = parts
+            if not rows.is_floating_point():
+                aligned = scales.clone(memory_format=torch.contiguous_format)
+                rows = rows * aligned.view(torch.float32)
+            parts = (rows,)
+            if self.scales is not None:
+                rows, scales = self._rounded(rows)
+                parts = rows, scales.view(self.rows.dtype)
         for pages, part in zip(self._by_block(), parts, strict=False):
             pages[blocks, heads] = part.to(pages)
+
+    def _rounded(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whole numbers, and their scales."""
+        if self.rows.dtype == torch.int8:
+            scales = rows.abs().amax(-1).float().clamp_min(LEAST_SIZE) / 127
+        else:
+            scales = (rows.float().square().sum(-1) + LEAST_SIZE).sqrt() / SHORT_PEAK
+        return (rows / scales[..., None]).round(), scales[..., None]
 
     def _by_block(self) -> list[torch.Tensor]:
         tensors = [self.rows]
         if self.scales is not None:
-            tensors.append(self.scales[..., None].view(torch.int8))
+            tensors.append(self.scales[..., None].view(self.rows.dtype))
         return list(map(self._blocks_of, tensors))
 
     def _blocks_of(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from cluster.cache_spec import CacheSpec
+from cluster.cache_spec import CacheSpec, kv_dtype_on_cpu
 from cluster.plan.description import LayerDescription, ModelDescription, Packing
 from cluster.plan.devices import Device
 from cluster.plan.memory import Load, LoadTable, StageLoad
@@ -126,7 +126,10 @@ class Costs:
         multiplied = layer.parameters - layer.expert_parameters * unchosen
 
         def token_bytes(cache: CacheSpec) -> int:
-            return cache.bytes_per_token(self.model.kv_dtype, size if device.is_gpu else 4)
+            asked = self.model.kv_dtype
+            if device.is_gpu:
+                return cache.bytes_per_token(asked, size)
+            return cache.bytes_per_token(kv_dtype_on_cpu(asked, self.model.activations), 4)
 
         def seen(limit: int) -> float:
             return self._requests * min(self._context, limit or self._context)

@@ -74,6 +74,7 @@ class ModelDescription:
     draft_bytes: int = 0  # All that a draft model takes, in the host memory of the first stage.
     mtp: LayerDescription | None = None  # With it, the last stage holds the embedding too.
     kv_dtype: str = "auto"
+    activations: str = "exact"
     encoder: EncoderDescription | None = None  # None unless images are served.
 
     @property

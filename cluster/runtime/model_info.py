@@ -121,7 +121,8 @@ def inspect_model(
         source = pinned(source, report)
         draft = draft and draft._replace(source=pinned(draft.source, report))
     draft_bytes = draft.memory_bytes if draft else 0
-    as_served = partial(replace, draft_bytes=draft_bytes)
+    activations = activations_for(source, chosen.activations)
+    as_served = partial(replace, draft_bytes=draft_bytes, activations=activations)
     return ModelInfo(
         source,
         as_served(found.description),

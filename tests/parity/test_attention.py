@@ -5,6 +5,7 @@ import platform
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,6 @@ from cluster.kernels.cpu.attention import indexer
 from cluster.kernels.cpu.attention.online_attention import SPAN
 from cluster.kernels.cpu.attention.paged import PagedCache, layout_words
 from cluster.kernels.cpu.base import jit, simd, team
-from cluster.kernels.cpu.dense.float_tile import HAS_PAIRS
 from cluster.kernels.pages import Pages, Selection
 from cluster.messages import AttentionShape, BatchLayout, Chunk, blocks_for
 from tests.support import caches
@@ -124,10 +124,11 @@ def test_selected_rows(seed):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
 @pytest.mark.parametrize(("heads", "stride"), [(3, 1), (40, 4), (2, 64)])
-def test_index_scores(heads, stride):
+def test_index_scores(heads, stride, dtype):
     caches.assert_scores_index(
-        lambda *args: indexer.index_scores(*args, jit.use_threads(2)), heads, stride
+        lambda *args: indexer.index_scores(*args, jit.use_threads(2)), heads, stride, dtype=dtype
     )
 
 
@@ -162,26 +163,56 @@ def test_spans_are_merged_to_the_same_bits_by_any_threads(seed):
     assert window or torch.equal(cache.attend_selected(query[-1:], selected), outputs[0][-1:])
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_products_in_bfloat16_are_near_and_the_same_in_any_chunks(seed):
+@pytest.mark.parametrize("seed", range(16))
+def test_products_in_integers_are_near_and_the_same_in_any_chunks(seed):
     torch.manual_seed(seed)
-    shape, dtype, outputs = caches.random_shape(random.Random(seed)), DTYPES[seed % 2], []
+    shape, dtype = caches.random_shape(random.Random(seed)), (torch.int16, torch.int8)[seed % 2]
+    shape, outputs = replace(shape, head_size=shape.head_size + (seed % 3 == 0)), []
     tensors = [torch.randn(299, n, shape.head_size) for n in (shape.heads, *[shape.kv_heads] * 2)]
-    for step, threads in (299, 1), (7, 2):
+    tensors[2] *= torch.randn(299, 1, 1).exp()
+    for step, threads in (299, 1), (7, 2), (1, 1):
         cache, pieces = PagedCache(shape, 10, dtype, None, jit.use_threads(threads), True), []
-        for pages in cache.pages:
-            pages.rows.fill_(torch.nan)
+        for pages in cache.pages:  # As a failed request might leave them.
+            pages.rows.fill_(-127), pages.scales.fill_(torch.nan)
         for start in range(0, 299, step):
             own = [tensor[start : start + step] for tensor in tensors]
             layout = BatchLayout.of([Chunk([0] * len(own[0]), start, [*range(9, -1, -1)], None)])
             pieces.append(cache.attend(*own, layout))
         outputs.append(torch.cat(pieces))
-    assert torch.equal(*outputs)
-    right = caches.expected_of(
-        shape, None, tensors[0], *(caches.as_stored(t, dtype) for t in tensors[1:])
-    )
-    error = (outputs[0] - right).norm() / right.norm()
-    assert 1e-4 < error < 2**-7 if HAS_PAIRS else error < 1e-5
+    assert torch.equal(outputs[0], outputs[1]) and torch.equal(outputs[0], outputs[2])
+    stored = (caches.as_stored(t, dtype) if seed % 2 else t for t in tensors[1:])
+    right = caches.expected_of(shape, None, tensors[0], *stored)
+    assert (outputs[0] - right).norm() / right.norm() < 1e-3
+    keys = torch.arange(299)
+    selected = Selection(((9 - keys // 32) * 32 + keys % 32)[None], torch.tensor([299]))
+    assert shape.window or torch.equal(cache.attend_selected(own[0], selected), outputs[0][-1:])
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, -1, 1e12, torch.nan, torch.inf])
+@pytest.mark.parametrize("columns", [1, 576])
+def test_no_sum_of_integers_overflows(size, columns):
+    """Every query and key is parallel, and every weight equal, so the sums are the greatest."""
+    rows, blocks = torch.zeros(SPAN + 300, 1, 576), list(range(blocks_for(SPAN + 300)))
+    rows[..., :columns] = size
+    cache = PagedCache(AttentionShape(1, 1, 576, 1.0), len(blocks), torch.int16)
+    cache.store(torch.arange(SPAN), rows[:SPAN], rows[:SPAN])
+    layout, new = BatchLayout.of([Chunk([0] * 300, SPAN, blocks, None)]), rows[SPAN:]
+    out = cache.attend(new / (1 + 1e3 * size * size), new, new, layout)
+    torch.testing.assert_close(out.isfinite().all(2), new.isfinite().all(2))
+    assert not np.isfinite(size) or torch.allclose(out, new, rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.int16, torch.bfloat16), (torch.float32, torch.int16), (torch.int16,) * 2]
+)
+def test_blocks_move_between_precisions(dtypes):
+    torch.manual_seed(0)
+    spec, rows = CacheSpec("kv", 2, 7), torch.randn(64, 2, 7)
+    giver, taker = (Pages.empty(spec, 2, dtype, torch.device("cpu")) for dtype in dtypes)
+    giver.store(torch.arange(64), rows)
+    taker.write([1, 0], slice(None), giver.read([0, 1], slice(None)))
+    torch.testing.assert_close(taker.gather([1, 0]).float(), rows, atol=2e-4, rtol=2**-8)
+    assert dtypes[0] != dtypes[1] or torch.equal(taker.gather([1, 0]), giver.gather([0, 1]))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

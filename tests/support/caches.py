@@ -74,13 +74,11 @@ def assert_attends_selected(cache, tokens):
         torch.testing.assert_close(out[token].cpu(), right, atol=3e-5, rtol=1e-5)
 
 
-def assert_scores_index(index_scores, heads, stride, device="cpu"):
+def assert_scores_index(index_scores, heads, stride, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
     lengths, table = torch.tensor([300, 3, 129]), torch.randperm(10)
     tables = Tables(table.to(device), torch.zeros(3, dtype=torch.int64, device=device), 300)
-    pages = Pages.empty(
-        CacheSpec("index", 1, 20, stride=stride), 10, torch.float32, torch.device(device)
-    )
+    pages = Pages.empty(CacheSpec("index", 1, 20, stride=stride), 10, dtype, torch.device(device))
     keys, lasts = (
         torch.randn(300 // stride, 20),
         torch.arange(stride - 1, 300, stride, device=device),
@@ -90,4 +88,5 @@ def assert_scores_index(index_scores, heads, stride, device="cpu"):
     right = ((query @ keys.T).relu() * weights[..., None]).sum(1)
     right[torch.arange(len(keys)) >= counts[:, None]] = -torch.inf
     found = index_scores(query.to(device), weights.to(device), pages, tables, counts.to(device))
-    torch.testing.assert_close(found.cpu(), right, atol=1e-4, rtol=1e-5)
+    bound = 1e-4 if dtype.is_floating_point else 1e-2
+    torch.testing.assert_close(found.cpu(), right, atol=bound, rtol=1e-5)

@@ -170,9 +170,11 @@ def test_a_cpu_is_not_added_for_the_last_part_of_a_context(gpu_gb, uses_cpu):
     assert ("cpu" in chosen.node_ids) == uses_cpu == (used.model.max_model_len is None)
 
 
-@pytest.mark.parametrize("kv_dtype", ["auto", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "given", [{}, {"kv_dtype": "bfloat16"}, {"kv_dtype": "int8"}, {"activations": "bfloat16"}]
+)
 @pytest.mark.parametrize("family", ["gemma2", "deepseek_v4", "glm_moe_dsa"])
-def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, kv_dtype):
+def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, given):
     def held(blocks):
         stage.allocate(blocks)
         caches = [cache for layer in stage._runner.attention.values() for cache in layer.caches]
@@ -181,8 +183,8 @@ def test_the_plan_counts_the_bytes_that_the_caches_have(tmp_path, family, kv_dty
         return sum(a.nbytes for a in {id(a): a for a in arrays if a.shape}.values())
 
     folder = tiny.save_model(tmp_path, family)
-    stage = stage_of(folder, [(0, 4)], kv_dtype=kv_dtype, warm=False)
-    settings = load_settings(folder, stages=1, kv_dtype=kv_dtype)
+    stage = stage_of(folder, [(0, 4)], warm=False, **given)
+    settings = load_settings(folder, stages=1, **given)
     nodes = [Node("n", "10.0.0.1", cores=2, memory_bytes=8 * GB)]
     [planned] = plan_pipeline(inspect_model(settings).description, nodes, settings).stages
     assert (held(96) - held(64)) / 1024 == pytest.approx(sum(planned.load.token_bytes), rel=0.005)

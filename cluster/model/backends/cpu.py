@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from cluster.cache_spec import CacheSpec
+from cluster.cache_spec import CacheSpec, kv_dtype_on_cpu
 from cluster.kernels.cpu.attention import indexer
 from cluster.kernels.cpu.attention.paged import PagedCache, tables_of
 from cluster.kernels.cpu.base import jit
@@ -51,12 +51,15 @@ class CpuBackend:
     def __init__(
         self, dtype: str, threads: int, kv_dtype: str = "auto", activations: str = "exact"
     ) -> None:
-        self.threads, self.kv_dtype = jit.use_threads(threads), kv_dtype
+        self.threads, self.kv_dtype = (
+            jit.use_threads(threads),
+            kv_dtype_on_cpu(kv_dtype, activations),
+        )
         self._weight_dtype: torch.dtype | None = None if dtype == "auto" else getattr(torch, dtype)
         self.arena, self.domains = Arena(), Domains(self.threads)
         self._passes = _PASSES if activations == "int8" else None
         self._float_passes = _PASSES if activations == "bfloat16" else None
-        self._attends_in_bfloat16 = activations == "bfloat16"
+        self._rounds = activations != "exact"
         self.index_scores = partial(indexer.index_scores, threads=self.threads)
 
     def expect(self, shapes: Iterable[AttentionShape]) -> None:
@@ -95,7 +98,7 @@ class CpuBackend:
         self, shape: AttentionShape, blocks: int, sinks: torch.Tensor | None = None
     ) -> KVCache:
         dtype = cache_dtype(self, CacheSpec.of(shape))
-        return PagedCache(shape, blocks, dtype, sinks, self.threads, self._attends_in_bfloat16)
+        return PagedCache(shape, blocks, dtype, sinks, self.threads, self._rounds)
 
     def bytes_per_token(self, spec: CacheSpec) -> int:
         return spec.bytes_per_token(self.kv_dtype, self.dtype.itemsize)
@@ -116,12 +119,12 @@ class CpuBackend:
         """Trials run under it, and round no input or KV, since that magnifies every difference."""
         jit.use_threads(self.threads)
         self.domains.pin()
-        before = self.kv_dtype, self._attends_in_bfloat16
-        _PASSES[0], self.kv_dtype, self._attends_in_bfloat16 = rounded.EXACT_PASSES, "auto", False
+        before = self.kv_dtype
+        _PASSES[0], self.kv_dtype = rounded.EXACT_PASSES, "auto"
         try:
             yield
         finally:
-            _PASSES[0], self.kv_dtype, self._attends_in_bfloat16 = 1, *before
+            _PASSES[0], self.kv_dtype = 1, before
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)

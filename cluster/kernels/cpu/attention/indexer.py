@@ -50,7 +50,7 @@ def _score_span(
 ) -> None:  # fmt: skip
     found, products, table, panel, queries = scratch
     keys, heads, zero = index.cache.keys, index.cache.heads, simd.splat(0)
-    size, tiles, rows = keys.width, -(-heads // ROWS), integers_at(table)
+    size, tiles, rows = keys.lines, -(-heads // ROWS), integers_at(table)
     step = -(-PANEL * keys.row_bytes // (tiles * size))
     for start in range(first, first + count, PANEL):
         if index.stride == 1:

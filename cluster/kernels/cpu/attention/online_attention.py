@@ -6,14 +6,16 @@ positions and spans are merged in order, so no sum depends on the batch or the t
 """
 
 import numpy as np
+from numba import types
 from numba.core.ccallback import CFunc
 from numba.types import CPointer
 
 from cluster.kernels.cpu.attention import softmax
 from cluster.kernels.cpu.attention.attention_tile import (
-    MOST_KEYS,
     PITCH,
     ROWS,
+    SCALES,
+    TABLE_BYTES,
     UPCOMING,
     set_queries,
     sums_pitch,
@@ -24,8 +26,8 @@ from cluster.kernels.cpu.attention.softmax import LOG2_E, LOWEST
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import compiled_once, helper
 from cluster.kernels.cpu.base.routine import call_routine, compile_routine
-from cluster.kernels.cpu.base.simd import floats_at, integers_at
-from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL
+from cluster.kernels.cpu.base.simd import LANES, floats_at, integers_at
+from cluster.kernels.cpu.base.tile import CACHE_LINE, PANEL, prefetch
 from cluster.messages import BLOCK_TOKENS
 
 # A layer's KV cache, as passed to a kernel. The first three are addresses. A `segment` is in keys,
@@ -44,6 +46,7 @@ SHARED_START, SHARED_ROW = CACHE_LINE, 16
 # The addresses of the queries, the sums, the scores, the panels of keys, a table, and each row's
 # first key and end.
 _Scratch = tuple[int, ...]
+_prefetch = simd.operation(types.void(types.int64), prefetch)
 
 
 @helper()
@@ -123,7 +126,7 @@ def _attend_span(
     next_head: int, scratch: _Scratch,
 ) -> None:  # fmt: skip
     """Each segment prefetches the next, and the last prefetches the first of `next_head`."""
-    seen, heads = integers_at(scratch[5]), cache.kv_heads
+    seen, heads, values = integers_at(scratch[5]), cache.kv_heads, cache.values
     low, high = max(seen[0], span * SPAN), min(seen[2 * rows - 1], (span + 1) * SPAN)
     reach = 0 if is_selected else PANEL * cache.keys.row_bytes
     reach //= 1 + (cache.keys.rows == cache.values.rows)
@@ -131,10 +134,13 @@ def _attend_span(
     for start in range(first, high, cache.segment):
         for panel in range(-(-min(cache.segment, high - start) // PANEL)):
             key, own = start + panel * PANEL, integers_at(scratch[4] + 8 * PANEL * panel)
+            scales = floats_at(scratch[4] + 8 * (PANEL * panel + SCALES))
             if is_selected:
                 own[UPCOMING] = 0
                 for i in range(PANEL):
                     own[i] = _row_of(entries[min(key + i, high - 1)], head, heads)
+                for i in range(PANEL * values.is_paired):
+                    scales[i] = floats_at(values.scales)[own[i]]
                 continue
             row = _row_of(_slot(entries, key), head, heads)
             for i in range(PANEL):
@@ -144,6 +150,11 @@ def _attend_span(
                 later, whose = key - start + first, next_head
             own[UPCOMING] = _row_of(_slot(entries, later), whose, heads)
             own[PANEL] = integers_at(scratch[4])[UPCOMING]  # In case this panel is the last.
+            for i in range(0, PANEL * values.is_paired, LANES):
+                stored = simd.load_first(floats_at(values.scales), row + i, high - key - i)
+                simd.store(scales, i, stored)  # Later rows' may be stale.
+                _prefetch(cache.keys.scales + 4 * (own[UPCOMING] + i))
+                _prefetch(values.scales + 4 * (own[UPCOMING] + i))
         _attend_segment(cache, rows, start, reach, scratch)
 
 
@@ -172,12 +183,12 @@ def _attend(
     starts, positions = integers_at(words[STARTS]), integers_at(words[POSITIONS])
     heads, group, pitch = cache.kv_heads, cache.heads // cache.kv_heads, sums_pitch(width)
     most = ROWS * min(_GROUP_TILES, -(-starts[words[CHUNKS]] * group // ROWS))
-    fixed = ROWS * PITCH + 4 * panel_floats(size) * (cache.segment // PANEL) + 16 * MOST_KEYS
+    fixed = ROWS * PITCH + 4 * panel_floats(size) * (cache.segment // PANEL) + TABLE_BYTES
     for_rows = most * (pitch + 16) + most // ROWS * tile_bytes(cache.keys)
     memory, scores = simd.aligned_bytes(fixed + for_rows)
     sums, bounds = scores + fixed, scores + fixed + most * pitch
     queries, seen = bounds + 16 * most, integers_at(bounds)
-    scratch = queries, sums, scores, scores + ROWS * PITCH, sums - 16 * MOST_KEYS, bounds
+    scratch = queries, sums, scores, scores + ROWS * PITCH, sums - TABLE_BYTES, bounds
     task, passed = team.increment(shared), 0
     for chunk in range(words[CHUNKS]):
         begin, count = starts[chunk] * group, (starts[chunk + 1] - starts[chunk]) * group

@@ -11,7 +11,6 @@ from cluster.kernels.cpu.attention.rows import PAGES
 from cluster.kernels.cpu.attention.softmax import LOG2_E
 from cluster.kernels.cpu.base import team
 from cluster.kernels.cpu.base.memory import lazy_zeros
-from cluster.kernels.cpu.dense.float_tile import HAS_PAIRS
 from cluster.kernels.pages import Pages, RowCache, Selection, Tables
 from cluster.messages import BLOCK_TOKENS, AttentionShape, BatchLayout
 
@@ -45,18 +44,17 @@ class PagedCache(RowCache):
         dtype: torch.dtype = torch.float32,
         sinks: torch.Tensor | None = None,
         threads: int = 1,
-        in_bfloat16: bool = False,
+        rounds: bool = False,
     ) -> None:
-        """`in_bfloat16` rounds both factors of each product, if that is faster here."""
+        """int16 rows are multiplied as integers. With `rounds`, so are int8 rows."""
         super().__init__(shape, blocks, dtype, torch.device("cpu"), sinks)
+        keys = pages_record(self.pages[0], 0, rounds)
         self._threads, fitting = threads, _SEGMENT_VALUES >> (shape.head_size - 1).bit_length()
-        is_paired = in_bfloat16 and HAS_PAIRS and dtype != torch.int8 and not shape.head_size % 2
         fields = (
             online_attention.store_routine().address, online_attention.routine().address,
             0 if sinks is None else sinks.data_ptr(), shape.heads, shape.kv_heads, shape.window,
-            shape.is_chunked, min(MOST_KEYS, max(_FEWEST_KEYS, fitting)),
-            pages_record(self.pages[0], 0, is_paired),
-            pages_record(self.pages[-1], shape.value_size, is_paired),
+            shape.is_chunked, min(MOST_KEYS, max(_FEWEST_KEYS, fitting) << keys["is_paired"]),
+            keys, pages_record(self.pages[-1], shape.value_size, rounds),
             shape.scale * LOG2_E, shape.soft_cap * LOG2_E,
         )  # fmt: skip
         self.record = np.array([fields], CACHE)
@@ -86,14 +84,15 @@ class PagedCache(RowCache):
         return values.unflatten(1, (shape.heads, -1))
 
 
-def pages_record(pages: Pages, used: int = 0, is_paired: bool = False) -> np.void:
+def pages_record(pages: Pages, used: int = 0, rounds: bool = False) -> np.void:
     """Only values have `used` columns."""
     itemsize, width = pages.rows.itemsize, pages.spec.width
+    is_paired = pages.scales is not None and (rounds or itemsize == 2)
     kind = itemsize + PAIRED * is_paired
     fields = (
         transposer(kind).address, scorer(kind).address, used and mixer(kind).address,
         pages.rows.data_ptr(), 0 if pages.scales is None else pages.scales.data_ptr(),
-        width, width >> is_paired, used, width * itemsize,
+        width, width + is_paired >> is_paired, used, width * itemsize, is_paired,
     )  # fmt: skip
     return np.void(fields, PAGES)
 

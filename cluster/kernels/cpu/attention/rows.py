@@ -1,4 +1,4 @@
-"""The rows of a cache, in float32, bfloat16 or int8: how one is stored, and how they are widened.
+"""The rows of a cache, in floats or integers: how one is stored, and how they are widened.
 
 A table is an array of rows' numbers. Reads may pass a row's end, and what they find is never used.
 """
@@ -19,12 +19,13 @@ from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper
 from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS, floats_at
 from cluster.kernels.cpu.base.tile import CACHE_LINE, INT64, PANEL, pointer, prefetch
+from cluster.kernels.pages import LEAST_SIZE
 
-# Pages, as passed to a kernel. The first five are addresses, and only int8 rows have `scales`.
+# Pages, as passed to a kernel. The first five are addresses, and only integers have `scales`.
 # As a key, a row is transposed to `lines` words. As a value, it has only its first `used` columns.
-_FIELDS = "transpose score mix rows scales width lines used row_bytes"
+_FIELDS = "transpose score mix rows scales width lines used row_bytes is_paired"
 PAGES = np.dtype([(name, np.int64) for name in _FIELDS.split()])
-_LEAST_PEAK = int(np.float32(1e-30).view(np.uint32))
+_LEAST_PEAK = int(np.float32(LEAST_SIZE).view(np.uint32))
 
 
 def pointer_to(element: types.Integer) -> Callable[[int], types.CPointer]:
@@ -32,14 +33,18 @@ def pointer_to(element: types.Integer) -> Callable[[int], types.CPointer]:
     return simd.operation(types.CPointer(element)(types.int64), lambda b, at: b.inttoptr(at, kind))
 
 
-_words_at, _halves_at, _bytes_at = map(pointer_to, (types.uint32, types.uint16, types.int8))
+_words_at, _halves_at, _bytes_at = map(pointer_to, (types.uint32, types.int16, types.int8))
 
 
 @helper()
 def store_row(pages: np.record, row: int, source: int) -> None:
     """Rounds as `Pages.store` does."""
     values, width, at = floats_at(source), pages.width, pages.rows + row * pages.row_bytes
-    if pages.scales:
+    if pages.scales and pages.row_bytes == 2 * width:
+        scale = floats_at(pages.scales)[row] = pairs.unit_of(values, width)
+        for i in range(width):
+            _halves_at(at)[i] = np.rint(values[i] / scale)
+    elif pages.scales:
         peak, scales = np.uint32(_LEAST_PEAK), floats_at(pages.scales)
         for i in range(width):  # As integers, it is vectorized and NaN is the greatest.
             peak = max(peak, np.uint32(_words_at(source)[i] & 0x7FFFFFFF))
@@ -118,7 +123,7 @@ def _emit_transpose(
     start, all_scales, row_bytes, ahead = cgutils.unpack_tuple(builder, pages)
     numbers = [emit_entry(builder, table, INT64(i)) for i in range(LANES)]
     rows, scales = [builder.add(start, builder.mul(n, row_bytes)) for n in numbers], FLOATS(0.0)
-    for lane, number in enumerate(numbers if itemsize == 1 else ()):
+    for lane, number in enumerate(numbers if itemsize == 1 or is_paired else ()):
         scale = _emit_scale(builder, all_scales, number)
         scales = builder.insert_element(scales, scale, INT64(lane))
     with cgutils.for_range_slice(builder, INT64(0), row_bytes, INT64(word * LANES)) as (offset, _i):
@@ -131,13 +136,17 @@ def _emit_transpose(
         target = builder.add(to, builder.mul(offset, INT64(4 * PANEL // line)))
         for index, vector in enumerate(lines):
             builder.store(vector, pointer(builder, target, FLOATS, 4 * PANEL * index), align=4)
+    if is_paired:
+        count = builder.udiv(builder.add(row_bytes, INT64(word - 1)), INT64(word))
+        target = builder.add(to, builder.mul(count, INT64(4 * PANEL)))
+        builder.store(scales, pointer(builder, target, FLOATS), align=4)
 
 
 @intrinsic(prefer_literal=True)
 def transpose(
     context: Context, kind: types.Literal, pages: types.Type, table: types.Type, to: types.Type
 ) -> simd.Typed:
-    """Write `LANES` rows as half of each line of a panel.
+    """Write `LANES` rows as half of each line of a panel. Paired rows' scales follow as one more.
 
     `pages` is the rows' address, their scales', a row's bytes and where to prefetch.
     """
@@ -148,4 +157,4 @@ def transpose(
 @helper()
 def panel_floats(width: int) -> int:
     """The size of a panel of transposed rows. A vector of int8 words fills `4 * LANES` lines."""
-    return PANEL * (width + -width % (4 * LANES))
+    return PANEL * (width + -width % (4 * LANES) + 1)

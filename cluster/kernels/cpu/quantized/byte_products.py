@@ -104,6 +104,12 @@ def short_products(builder: IRBuilder, a: Value, b: Value) -> Value:
     return simd.emit_call(builder, name, WORDS, a, b)
 
 
+def add_short_products(builder: IRBuilder, total: Value, a: Value, b: Value) -> Value:
+    if FORM == "VNNI":
+        return simd.emit_call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * LANES}", WORDS, total, a, b)
+    return builder.add(total, short_products(builder, a, b))
+
+
 def _dot(builder: IRBuilder, a: Value, b: Value) -> Value:
     wide, total = ir.VectorType(ir.IntType(32), a.type.count), WORDS(0)
     products, step = builder.mul(builder.sext(a, wide), builder.sext(b, wide)), wide.count // LANES
