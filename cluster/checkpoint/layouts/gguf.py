@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from cluster.checkpoint.gguf.blocks import FLOATS, TYPES
-from cluster.checkpoint.joined import Slice
+from cluster.checkpoint.joined import JoinedTensor, Slice
 from cluster.checkpoint.layouts.layout import Layout, Role
 from cluster.checkpoint.layouts.matrix import Matrix, Packed, scheme_of_part
 from cluster.checkpoint.weights import ROW_MULTIPLE, Weights, rows_in_a_piece
@@ -20,6 +20,7 @@ from cluster.quantization import Blocks, BlockType, Coding, Piece, Scheme
 
 # Blocks are repacked so fast that threads would queue for the GIL between pieces of the usual size.
 _LONGER_PIECES = 4
+_READ_BYTES = 4 << 20  # For the same reason, several pieces of a low-bit type are read at once.
 
 
 class Gguf(Layout):
@@ -74,7 +75,7 @@ class _Blocks(Matrix):
         return self._packed(part, range(expert, expert + 1))
 
     def joined(self, experts: range) -> Packed | None:
-        count, rest = self._step // self.shape[-2], self.shape[-2] % ROW_MULTIPLE
+        count, rest = self._run // self.shape[-2], self.shape[-2] % ROW_MULTIPLE
         return self._packed(None, experts[:count]) if count and not rest else None
 
     @cached_property
@@ -82,32 +83,52 @@ class _Blocks(Matrix):
         assert self.weights.gguf
         return torch.from_numpy(self.weights.gguf.gains(self.tensors[0]))
 
+    @cached_property
+    def _tensor(self) -> JoinedTensor:
+        return self.weights.tensor(self.tensors[0])
+
+    @cached_property
+    def _inputs(self) -> torch.Tensor | None:
+        inputs = self.weights.gguf.inputs(self.tensors[0]) if self.weights.gguf else None
+        return None if inputs is None else inputs.int()
+
     @property
     def _step(self) -> int:
+        """The rows of a piece."""
         return _LONGER_PIECES * rows_in_a_piece(self.shape[-1])
 
+    @property
+    def _run(self) -> int:
+        """The rows that are read at once."""
+        row_bytes = self.shape[-1] // self.kind.weights * sum(self.kind.sizes)
+        return self._step * max(1, _READ_BYTES // (self._step * row_bytes))
+
     def _packed(self, part: Slice | None, experts: range) -> Packed:
-        """Several experts must fit in one piece."""
-        (columns, depth), [name] = self._spans(part), self.tensors
+        """Several experts must fit in one run."""
+        columns, depth = self._spans(part)
         scheme = scheme_of_part(self.scheme, self.shape[-1], width := depth.stop - depth.start)
 
         def pieces() -> Iterator[tuple[Piece, int, int]]:
-            tensor = self.weights.tensor(name)
-            outer, whole_rows = [experts][: len(self.shape) - 2], tensor.box(None)[-2:]
-            for first in range(columns.start, columns.stop, self._step):
-                rows = range(first, min(first + self._step, columns.stop))
-                data = tensor.read((*outer, rows, *whole_rows)).reshape(-1, len(whole_rows[0]))
-                if scheme.coding == Coding.E8M0:
-                    data = _without_nan(name, data, sum(self.kind.sizes))
-                piece = self._cut(data, depth, scheme)
-                if scheme.has_gains:
-                    own = self._gains[experts.start : experts.stop, rows.start : rows.stop]
-                    piece = piece._replace(gains=own.flatten())
-                yield piece, first - columns.start, 0
+            for first in range(columns.start, columns.stop, self._run):
+                rows = range(first, min(first + self._run, columns.stop))
+                data, gains = self._read(experts, rows)
+                for at in range(0, len(data), self._step):
+                    piece = self._cut(data[(own := slice(at, at + self._step))], depth, scheme)
+                    piece = piece if gains is None else piece._replace(gains=gains[own])
+                    yield piece, first - columns.start + at, 0
 
-        inputs = self.weights.gguf.inputs(name) if self.weights.gguf else None
         shape = len(experts) * (columns.stop - columns.start), width
-        return Packed(shape, scheme, pieces(), None if inputs is None else inputs.int())
+        return Packed(shape, scheme, pieces(), self._inputs)
+
+    def _read(self, experts: range, rows: range) -> tuple[np.ndarray, torch.Tensor | None]:
+        """Those rows of each expert, and any gain of each row."""
+        outer, whole_rows = [experts][: len(self.shape) - 2], self._tensor.box(None)[-2:]
+        data = self._tensor.read((*outer, rows, *whole_rows)).reshape(-1, len(whole_rows[0]))
+        if self.scheme.coding == Coding.E8M0:
+            data = _without_nan(self.tensors[0], data, sum(self.kind.sizes))
+        if not self.scheme.has_gains:
+            return data, None
+        return data, self._gains[experts.start : experts.stop, rows.start : rows.stop].flatten()
 
     def _cut(self, rows: np.ndarray, depth: slice, scheme: Scheme) -> Piece:
         weights, size = self.kind.weights, sum(self.kind.sizes)

@@ -10,6 +10,7 @@ from tests.parity.gguf.cases import latent
 from tests.parity.gguf.edited import folder_of, keys_of, read, rewritten, write
 from tests.parity.gguf.samples import sample, two_stages
 from tests.parity.gguf.test_architectures import weights_of
+from tests.support.in_process import PROMPTS
 
 # Each has a kernel to compile.
 _TYPES = "Q8_0", "Q4_0", "NVFP4", "F16", "BF16", "F32"
@@ -35,6 +36,21 @@ def test_random_types_give_what_their_weights_give_as_floats(tmp_path, name):
 )
 def test_joined_and_scaled_matrices_stay_packed(tmp_path, name, types):
     mixes.check(*mixes.mixed(sample(name), tmp_path, by_name(**types)), _MOST)
+
+
+@pytest.mark.parametrize("read_bytes", [1, 3000, 8000])
+def test_a_matrix_is_the_same_however_it_is_read_and_cut(tmp_path, monkeypatch, read_bytes):
+    types = dict.fromkeys(["attn_q", "ffn_gate_exps", "ffn_up_exps"], "NVFP4")
+    path, _ = mixes.mixed(sample("mixtral"), tmp_path, by_name(**types))
+
+    def logits():
+        return [row for _, rows in two_stages(path).greedy(PROMPTS, 1) for row in rows]
+
+    right = logits()
+    monkeypatch.setattr("cluster.checkpoint.weights._PIECE_VALUES", 1)
+    monkeypatch.setattr("cluster.checkpoint.layouts.gguf._LONGER_PIECES", 1)
+    monkeypatch.setattr("cluster.checkpoint.layouts.gguf._READ_BYTES", read_bytes)
+    assert np.array_equal(logits(), right)
 
 
 def test_an_older_files_values_stay_packed(tmp_path):
