@@ -41,12 +41,14 @@ class Peer:
                 feeds = [[(f[-1][0] + 1, token)] for f, token in zip(feeds, chosen, strict=True)]
         return work.rate(prompt_tokens, time.perf_counter() - start)
 
+    def logits(self, tokens: list[int]) -> list[np.ndarray]:
+        """After each token but the last. The next call overwrites them."""
+        self._forget()
+        return self._logits([(0, *pair) for pair in enumerate(tokens)], range(len(tokens) - 1))
+
     def logprobs(self, tokens: list[int]) -> list[float]:
         """Of each token but the first."""
-        self._forget()
-        rows = [(0, *pair) for pair in enumerate(tokens)]
-        logits = self._logits(rows, range(len(tokens) - 1))
-        pairs = zip(logits, tokens[1:], strict=True)
+        pairs = zip(self.logits(tokens), tokens[1:], strict=True)
         return [float(row[token] - np.logaddexp.reduce(row, dtype=float)) for row, token in pairs]
 
     def _forget(self) -> None:
@@ -81,6 +83,13 @@ def score(path: str, windows: list[list[int]]) -> list[float]:
     return [logprob for window in windows for logprob in peer.logprobs(window)]
 
 
+def save_logits(path: str, windows: dict[str, list[int]]) -> None:
+    """Each window's, in the file that is its key."""
+    peer = Peer(path)
+    for target, window in windows.items():
+        np.save(target, peer.logits(window))
+
+
 def quantize(path: str, order: list[str]) -> None:
     """As `llama-quantize` does by default, which keeps the head at more than four bits."""
     (kind, target), options = order, llama_cpp.llama_model_quantize_default_params()
@@ -91,5 +100,5 @@ def quantize(path: str, order: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    job = {"time": time_workload, "score": score, "quantize": quantize}[sys.argv[1]]
-    print(json.dumps(job(sys.argv[2], json.load(sys.stdin))))
+    jobs = {"time": time_workload, "score": score, "logits": save_logits, "quantize": quantize}
+    print(json.dumps(jobs[sys.argv[1]](sys.argv[2], json.load(sys.stdin))))

@@ -45,21 +45,22 @@ class Peers(NamedTuple):
 
     def ask(self, job: str, kind: str, question: Any) -> Any:
         """One of llama.cpp's jobs."""
-        return self._run("llama_peer", job, self.file(kind), question)
+        return run_peer(self.python, "llama_peer", job, self.file(kind), question)
 
     def tokens_per_second(self, peer: str, kind: str, work: Workload, prompt_tokens: int) -> float:
         """0 if that peer cannot run it."""
         if peer != IK_LLAMA_CPP:
-            return self._run(*_TIMERS[peer], self.file(kind), work)
+            return run_peer(self.python, *_TIMERS[peer], self.file(kind), work)
         terms = self.file(kind), work, prompt_tokens
         return ik_peer.tokens_per_second(self.ik_program, *terms) if self.ik_program else 0
 
-    def _run(self, module: str, job: str, path: Path, question: Any) -> Any:
-        """In a process that has ended by the time this returns."""
-        command = [self.python, "-m", f"benchmarks.{module}", job, str(path)]
-        return json.loads(
-            subprocess.check_output(command, input=json.dumps(question).encode()).splitlines()[-1]
-        )
+
+def run_peer(python: str, module: str, job: str, path: Path, question: Any) -> Any:
+    """In a process that has ended by the time this returns."""
+    command = [python, "-m", f"benchmarks.{module}", job, str(path)]
+    return json.loads(
+        subprocess.check_output(command, input=json.dumps(question).encode()).splitlines()[-1]
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
