@@ -285,8 +285,8 @@ class ModelSource:
 
     @property
     def _described(self) -> Path:
-        reader = metadata.version("transformers"), digests.of_code("checkpoint/gguf/**/*.py")
-        return own_folders.path_for(self.commit, self.gguf, self.candidates, self.found_as, reader)
+        files = self.commit, self.gguf, self.candidates, self.found_as
+        return own_folders.path_for(*files, gguf_reader())
 
     def _describe_gguf(self, folder: Path) -> None:
         from cluster.checkpoint.gguf.folder import write_folder
@@ -307,6 +307,12 @@ class ModelSource:
         write_folder(opened(*self.gguf), folder, candidates)
         if not self.commit and self.version() != before:
             raise ModelError(f"{paths[self.gguf[0]]} was changed while it was being read")
+
+
+def gguf_reader() -> str:
+    """It changes with the code that makes a GGUF file's small files."""
+    code = digests.of_code("checkpoint/gguf/**/*.py")
+    return digests.of_values(metadata.version("transformers"), code)
 
 
 def _begins_as_gguf(path: Path) -> bool:

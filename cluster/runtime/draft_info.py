@@ -27,7 +27,10 @@ class DraftInfo(NamedTuple):
 
 
 def inspect_draft(
-    target: ModelSource, model: ModelDescription, settings: PipelineSettings
+    target: ModelSource,
+    model: ModelDescription,
+    settings: PipelineSettings,
+    pinned: ModelSource | None,
 ) -> DraftInfo | None:
     """None if the settings name no draft model."""
     if settings.model.draft is None or settings.model.draft in DRAFTERS:
@@ -36,11 +39,12 @@ def inspect_draft(
     from cluster.model.hf.traced_model import TracedModel
 
     try:
-        source = ModelSource.find(settings.model.draft, images=False)
+        source = pinned or ModelSource.find(settings.model.draft, images=False)
         # Its time goes on reading weights, and a rounding error only costs a draft token.
         quantize = None if read_family(source.folder()).quantization else "int8"
         description = TracedModel(source.folder(), quantize).describe("auto")
-        source.check_access()
+        if not pinned:  # Otherwise its weights may be on any node.
+            source.check_access()
     except ModelError as error:
         named = ", ".join(map(repr, DRAFTERS))
         raise ModelError(f"the draft is not {named} or a usable model: {error}") from error

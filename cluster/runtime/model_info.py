@@ -98,6 +98,18 @@ def inspect_model(
     chat_template = read_template(settings.model.chat_template)
     source = ModelSource.of(settings.model)
     source = source if with_rounded else with_sound_parts(source, report)
+    return describe_model(source, None, chat_template, settings, report, with_rounded)
+
+
+def describe_model(
+    source: ModelSource,
+    pinned_draft: ModelSource | None,
+    chat_template: str | None,
+    settings: PipelineSettings,
+    report: Report = lambda *_: None,
+    with_rounded: bool = False,
+) -> ModelInfo:
+    """Of sources that are pinned already, it reads only the small files."""
     report(f"reading the config of {settings.model.model}", 0, 0)
     chosen, folder = settings.model, source.folder()
     asked = _Asked(
@@ -116,7 +128,7 @@ def inspect_model(
         logger.info("Images are read with %s", mmproj)
     shards = read_topology(folder)
     check_settings(found.description, settings)
-    draft = inspect_draft(source, found.description, settings)
+    draft = inspect_draft(source, found.description, settings, pinned_draft)
     if not with_rounded:
         source = pinned(source, report)
         draft = draft and draft._replace(source=pinned(draft.source, report))
