@@ -10,6 +10,8 @@ GGUF_INDEX = "gguf_index.json"  # It marks a folder that was made from a GGUF fi
 # In that folder: the same for its mmproj file, and a note of which that is, or of why it has none.
 MMPROJ_FOLDER, MMPROJ_NOTE = "mmproj", "mmproj.json"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# Vision projectors, importance matrices and drafts are GGUF files too.
+_NO_MODEL = re.compile(r"(mmproj|imatrix)[^/]*$|(^|/)(mtp|dflash|dspark|eagle3)-[^/]*$")
 _MOST_LISTED = 30
 
 
@@ -26,8 +28,8 @@ def parts_of(name: str) -> tuple[str, ...]:
 
 
 def models_among(names: Collection[str]) -> list[str]:
-    """Each model's first file. Vision projectors and importance matrices are GGUF files too."""
-    models = (name for name in names if is_gguf(name) and not re.search("mmproj|imatrix", name))
+    """Each model's first file."""
+    models = (name for name in names if is_gguf(name) and not _NO_MODEL.search(name))
     return sorted({parts_of(name)[0] for name in models})
 
 
@@ -37,9 +39,10 @@ def quantization_of(name: str) -> str:
 
 def chosen(repository: str, names: Collection[str], wanted: str) -> tuple[str, ...]:
     """`wanted` is how the file's name ends, such as Q4_K_M, or the whole name."""
+    if is_gguf(wanted) and parts_of(wanted)[0] in names:
+        return parts_of(wanted)
     models, ending = models_among(names), rf"(^|[-_.]){re.escape(wanted)}$"
-    found = [name for name in models if name == parts_of(wanted)[0]]
-    found = found or [name for name in models if re.search(ending, stem_of(name), re.IGNORECASE)]
+    found = [name for name in models if re.search(ending, stem_of(name), re.IGNORECASE)]
     if not models:
         raise ModelError(f"{repository} has no GGUF files: leave out ':{wanted:.100}'")
     if not found:

@@ -103,12 +103,16 @@ def test_a_changed_file_is_read_anew_and_is_another_model_to_a_batch(tmp_path):
         ("Q4_K_M", ["m-Q4_K_M.gguf"]),
         ("q4_k", ["m.q4_k.gguf"]),
         ("F16", ["m-f16.gguf"]),
+        ("IQ2_M", ["imatrix/m-mtp-IQ2_M.gguf"]),
+        ("m-Q2_K-imatrix.gguf", ["m-Q2_K-imatrix.gguf"]),
         ("Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
     ],
 )
 def test_a_name_on_the_hub_picks_its_files(wanted, found):
     listed = ["m-Q4_K_M.gguf", "m.q4_k.gguf", "m-f16.gguf", "m-bf16.gguf", "mmproj-F16.gguf"]
     listed += [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    listed += ["mtp-m-Q8_0.gguf", "MTP/mtp-m-F16.gguf", "dflash-m-Q4_K_M.gguf"]
+    listed += ["imatrix/m-mtp-IQ2_M.gguf", "m-Q2_K-imatrix.gguf"]
     assert list(names.chosen("a/b", listed, wanted)) == found
 
 

@@ -84,6 +84,7 @@ def test_rounded_activations_give_one_answer_in_any_chunks():
         ("model", "mmproj-B-f16", False, "mmproj-B-f16:likely"),
         ("Q2_K/A-Q2_K-00001-of-00002", "mmproj-B x/mmproj-A", True, "mmproj-B:published"),
         ("A-Q4_0", "B-Q4_0 mmproj-F16", True, "mmproj-F16:none"),
+        ("A-Q4_0", "mtp-A-Q8_0 mmproj-F16", True, "mmproj-F16:published"),
     ],
 )  # fmt: skip
 def test_the_names_in_a_folder_rank_its_mmproj_files(model, others, is_on_hub, expected):
