@@ -59,12 +59,6 @@ class Scheme(NamedTuple):
     def is_nested(self) -> bool:
         return self.scale_dtype == torch.int8
 
-    @property
-    def folded(self) -> "Scheme":
-        """As a GPU holds it, with any gains multiplied into the scales."""
-        wide = self._replace(scale_dtype=torch.bfloat16, coding=Coding.PLAIN)
-        return wide if self.has_gains else self
-
     def groups(self, depth: int) -> int:
         return -(-depth // self.group)
 
@@ -109,7 +103,8 @@ class QuantizedWeight(NamedTuple):
         values, groups = values.to(self.codes.device), torch.arange(values.shape[1]) // scheme.group
         if self.zeros is not None:
             values -= self.zeros[:, groups].float()
-        values *= self.whole_scales(scheme)[:, groups]
+        scales = scheme.by_group(self.scales)
+        values *= (scales if self.gains is None else scales * self.gains[:, None])[:, groups]
         return values if self.mins is None else values - scheme.by_group(self.mins)[:, groups]
 
     def narrowed(self, whole: Scheme, depth: slice, part: Scheme) -> "QuantizedWeight":
@@ -136,10 +131,6 @@ class QuantizedWeight(NamedTuple):
 
     def unpacked(self) -> "QuantizedWeight":
         return self
-
-    def whole_scales(self, scheme: Scheme) -> torch.Tensor:
-        scales = scheme.by_group(self.scales)
-        return scales if self.gains is None else scales * self.gains[:, None]
 
 
 class BlockType(NamedTuple):

@@ -115,6 +115,8 @@ _OTHER_SCHEMES = {
     "FP8 e5m2": (Scheme(E5M2, 64, FP16), FP16),
     "MXFP4": (Scheme(E2M1, 32, BF16), BF16),
     **{name: (TYPES[name].scheme, BF16) for name in _GGUF_TYPES},
+    "NVFP4 with a scale": (TYPES["NVFP4"].scheme._replace(has_gains=True), BF16),
+    "NVFP4 of safetensors": (Scheme(E2M1, 16, BF16, has_gains=True), BF16),
 }
 # What Llama 3.1 8B and Qwen3-30B-A3B launch, in bfloat16 and int4.
 USUAL: dict[str, Callable[[], None]] = {

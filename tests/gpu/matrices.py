@@ -23,7 +23,8 @@ def random_piece(columns, depth, scheme, seed=0):
         codes &= 0xBF  # Finite, and not so far apart that a few weights hide the rest.
     size = columns, scheme.groups(depth)
     zeros = (15 * torch.rand(size)).half() if scheme.has_zeros else None
-    return QuantizedWeight(codes, (torch.randn(size) / 16).to(scheme.scale_dtype), zeros)
+    scales = (torch.randn(size) / 16).to(scheme.scale_dtype)
+    return QuantizedWeight(codes, scales, zeros, torch.randn(columns) if scheme.has_gains else None)
 
 
 def matrix_of(piece, scheme, dtype):

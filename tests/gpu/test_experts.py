@@ -61,6 +61,7 @@ def assert_multiplies(scheme, dtype, tokens, count=3, columns=35, depth=150, inp
         (Scheme(E4M3, 128, FP32), BF16),
         (Scheme(E5M2, 64, FP16), FP16),
         (Scheme(E2M1, 32, BF16), BF16),
+        (Scheme(E2M1, 16, BF16, has_gains=True), BF16),
     ],
     ids=str,
 )

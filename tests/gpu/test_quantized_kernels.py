@@ -117,14 +117,19 @@ def test_mins_and_nested_scales(name, rows):
     assert_close(out, x.double() @ piece.widened(scheme).double().T, FP16)
 
 
-def test_a_files_outer_scales_are_folded_into_its_bytes():
-    kind, gains = TYPES["NVFP4"], torch.linspace(1e-4, 3, 5)
-    piece = Blocks(kind, random_blocks("NVFP4", 5, 512), gains)
-    matrix = backend_for(FP32).quantized_matrix(5, 512, kind.scheme._replace(has_gains=True))
-    matrix.write(piece)
-    right = piece._replace(gains=None).widened(kind.scheme) * gains[:, None]
-    found = matrix.lookup(torch.arange(5, device=TORCH_DEVICE)).cpu()
-    torch.testing.assert_close(found, right, rtol=2**-8, atol=0)
+@pytest.mark.parametrize("rows", [2, 40, 257])
+def test_a_files_outer_scales_are_applied_exactly_and_take_little_room(rows):
+    kind, scheme = TYPES["NVFP4"], TYPES["NVFP4"].scheme._replace(has_gains=True)
+    piece = Blocks(kind, random_blocks("NVFP4", 6, 512), torch.linspace(1e-4, 3, 6))
+    matrix, right = backend_for(FP32).quantized_matrix(6, 512, scheme), piece.widened(scheme)
+    for own in slice(0, 4), slice(4, 6):
+        matrix.write(Blocks(kind, piece.rows[own], piece.gains[own]), own.start)
+    assert matrix.nbytes == 6 * scheme.column_bytes(512) < 1.02 * piece.rows.nbytes
+    found = matrix.lookup(torch.arange(6, device=TORCH_DEVICE)).cpu()
+    torch.testing.assert_close(found, right, rtol=1e-6, atol=0)
+    x, bias = torch.randn(rows, 512), torch.randn(6)
+    out = matrix.multiply(x.to(TORCH_DEVICE), bias.to(TORCH_DEVICE))
+    assert_close(out, x.double() @ right.double().T + bias, FP32)
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -29,7 +29,7 @@ class DeviceExperts:
 
     def __init__(self, count: int, biases: torch.Tensor | None) -> None:
         self._count, self._biases = count, None if biases is None else biases.contiguous()
-        self._tensors: list[torch.Tensor | None] = []  # Weights or codes, scales, zero points.
+        self._tensors: list[torch.Tensor | None] = []  # Weights, or a quantized matrix's `tensors`.
         self._inputs: torch.Tensor | None = None
 
     @property
@@ -42,10 +42,9 @@ class DeviceExperts:
         """Copy in one expert. `inputs` permutes its input first, and may pad it with a zero."""
         tensors: list[torch.Tensor | None]
         if isinstance(matrix, DeviceMatrix):
-            tensors, scheme, table = [matrix.weight, None, None], None, None
+            tensors, scheme, table = [matrix.weight, None, None, None], None, None
         else:
-            tensors = [matrix.codes, matrix.scales, matrix.zeros]
-            scheme, table = matrix.scheme, matrix.table
+            tensors, scheme, table = matrix.tensors, matrix.scheme, matrix.table
         form = scheme, matrix.columns, matrix.depth
         if not self._tensors:
             self._form, self._dtype, self._table = form, matrix.dtype, table
@@ -88,10 +87,10 @@ class DeviceExperts:
         x = x.to(self._dtype).contiguous()
         out = x.new_empty(pairs, self._columns)
         grid = -(-self._columns // (tile.lanes * form.pack)), len(routes.tiles)
-        weights, scales, zeros = self._tensors
+        weights, scales, zeros, gains = self._tensors
         with torch.cuda.device_of(out):
             experts_kernel.multiply[grid](
-                x, weights, self._table, scales, zeros, self._biases, out, routes.order,
+                x, weights, self._table, scales, zeros, gains, self._biases, out, routes.order,
                 routes.tiles, pairs // len(x), self._columns, self._depth,
                 0 if scales is None else scales.shape[1], form,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=form.registers,

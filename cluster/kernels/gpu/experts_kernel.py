@@ -68,6 +68,7 @@ def multiply(
     table,  # The codec's, or None.
     scales,  # [experts, scale count, columns], or None for floats.
     zeros,  # As `scales`, or None.
+    gains,  # float32 [experts, columns], or None
     biases,  # [experts, columns], or None
     out,  # [pairs, columns]
     order,
@@ -100,6 +101,8 @@ def multiply(
             x[None, :], in_tile[None, :], weights, table, scales, zeros, first_lane,
             first_lane * 0, (depth + FORM.step - 1) // FORM.step, columns, depth, columns, FORM,
         )  # fmt: skip
+    if gains is not None:
+        sums *= tl.load(gains + expert * columns + column, column < columns, 0.0)
     if biases is not None:
         sums += tl.load(biases + expert * columns + column, column < columns, 0.0).to(tl.float32)
     at = pair.to(tl.int64)[:, None] * columns + column

@@ -96,13 +96,12 @@ def _table(codec: Codec, device: torch.device) -> torch.Tensor:
 class DeviceQuantizedMatrix(Joinable):
     """The weight of a linear layer or an embedding, `[columns, depth]`, which stays packed."""
 
-    _AXES = ("codes", 0), ("scales", 1), ("zeros", 1)
+    _AXES = ("codes", 0), ("scales", 1), ("zeros", 1), ("gains", 0)
 
     def __init__(
         self, columns: int, depth: int, scheme: Scheme, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.columns, self.depth, self.dtype = columns, depth, dtype
-        self._stored, scheme = scheme, scheme.folded
         # With one group size, per-channel schemes share kernels whatever their depth.
         self.scheme = scheme._replace(group=1 << 30) if scheme.group >= depth else scheme
         self._pack, self.table = scheme.codec.columns, _table(scheme.codec, device)
@@ -114,8 +113,15 @@ class DeviceQuantizedMatrix(Joinable):
         self.zeros = torch.empty_like(self.scales) if scheme.has_mins else None
         if scheme.has_zeros:
             self.zeros = torch.empty_like(self.scales, dtype=torch.float16)
-        self.nbytes = sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
+        self.gains = None
+        if scheme.has_gains:
+            self.gains = torch.empty(columns, dtype=torch.float32, device=device)
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
         self._arrivals = self.codes.new_zeros(max(FEW.programs, SOME.programs), dtype=torch.int32)
+
+    @property
+    def tensors(self) -> list[torch.Tensor | None]:
+        return [self.codes, self.scales, self.zeros, self.gains]
 
     @property
     def form(self) -> Hashable:
@@ -125,25 +131,21 @@ class DeviceQuantizedMatrix(Joinable):
     def write(self, piece: Piece, column: int = 0, depth: int = 0) -> None:
         """Copy `piece` to `weight[column:, depth:]`."""
         factors: Sequence[torch.Tensor | None]
-        is_plain = piece.gains is None
-        if (
-            isinstance(piece, Blocks)
-            and is_plain
-            and (arrays := repacked(piece, self.codes.device))
-        ):
+        if isinstance(piece, Blocks) and (arrays := repacked(piece, self.codes.device)):
             lanes, *factors = arrays
             if self._pack > 1:  # Each column's codes are still apart.
                 lanes = self._lanes(lanes)
         else:
             piece = piece.unpacked()
             lanes = self._lanes(piece.codes)
-            scales = piece.scales if is_plain else piece.whole_scales(self._stored)
-            factors = [scales, piece.mins if self.scheme.has_mins else piece.zeros]
+            factors = [piece.scales, piece.mins if self.scheme.has_mins else piece.zeros]
         _place(self.codes, lanes, column // self._pack, self.scheme.codec.lane_bytes(depth))
         for held, own in zip((self.scales, self.zeros), factors, strict=False):
             if held is not None:
                 assert own is not None
                 _place(held, own.T, depth // self.scheme.group, column)
+        if self.gains is not None and piece.gains is not None:
+            self.gains[column : column + len(piece.gains)] = piece.gains
 
     def _lanes(self, codes: torch.Tensor) -> torch.Tensor:
         if padding := -len(codes) % self._pack:
@@ -173,8 +175,8 @@ class DeviceQuantizedMatrix(Joinable):
         partials = x.new_empty(splits * rows * columns if splits > 1 else 1, dtype=torch.float32)
         with torch.cuda.device_of(out):  # Triton launches on the current device.
             quantized_kernel.multiply[programs, splits](
-                x, self.codes, self.table, self.scales, self.zeros, bias, out, partials,
-                self._arrivals, rows, columns, depth, self.scales.stride(0), steps, form,
+                x, self.codes, self.table, self.scales, self.zeros, self.gains, bias, out,
+                partials, self._arrivals, rows, columns, depth, self.scales.stride(0), steps, form,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=form.registers,
             )  # fmt: skip
         return out
@@ -197,8 +199,8 @@ class DeviceQuantizedMatrix(Joinable):
         grid = _tiles(count, _WIDEN_TILE[0]), _tiles(self.depth, _WIDEN_TILE[1])
         with torch.cuda.device_of(out):
             quantized_kernel.widen_columns[grid](
-                ids, self.codes, self.table, self.scales, self.zeros, out, first, count,
-                self.columns, self.depth, self.scales.stride(0),
+                ids, self.codes, self.table, self.scales, self.zeros, self.gains, out, first,
+                count, self.columns, self.depth, self.scales.stride(0),
                 form_of(self.scheme, self.dtype, FEW), *_WIDEN_TILE,
             )  # fmt: skip
         return out

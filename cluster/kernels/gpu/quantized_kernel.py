@@ -133,6 +133,7 @@ def multiply(
     table,
     scales,
     zeros,
+    gains,  # float32 [columns], or None
     bias,  # [columns], or None
     out,  # [rows, columns]
     partials,  # float32 [splits, rows, columns], if the depth is split.
@@ -157,6 +158,8 @@ def multiply(
     )  # fmt: skip
 
     column = (first_lane * FORM.pack + tl.arange(0, FORM.lanes * FORM.pack))[None, :]
+    if gains is not None:
+        sums *= tl.load(gains + column, column < columns, 0.0)
     if bias is not None:
         sums += tl.load(bias + column, (column < columns) & (split == 0), 0.0).to(tl.float32)
     at, inside = row[:, None] * columns + column, (row < rows)[:, None] & (column < columns)
@@ -182,6 +185,7 @@ def widen_columns(
     table,
     scales,
     zeros,
+    gains,
     out,  # [count, depth]
     first,
     count,
@@ -210,4 +214,6 @@ def widen_columns(
     weights = _dequantized(
         FORM.values(FORM.codec, packed, 0, tl.float16), scale, zero, FORM.has_mins
     )
+    if gains is not None:
+        weights *= tl.load(gains + column, exists, 1.0)
     tl.store(out + index * depth + k, weights, (index < count) & (k < depth))

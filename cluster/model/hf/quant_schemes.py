@@ -96,7 +96,7 @@ class QuantSchemes:
                     width = part.end - part.start
                 columns *= math.prod(experts)
                 parameters += columns * width
-                nbytes += columns * self._column_bytes(scheme.folded, depth, width)
+                nbytes += columns * self._column_bytes(scheme, depth, width)
         as_stored = 0
         if isinstance(self._layout, Gguf) and not slices:
             as_stored = sum(self._as_stored(self._layout, module) for module in modules)
