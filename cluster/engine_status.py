@@ -1,6 +1,6 @@
 """What an engine tells of itself, as plain data."""
 
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from cluster.messages import Span
 from cluster.plan.splits.split import LayerRange
@@ -54,6 +54,45 @@ class MirrorDescription(TypedDict):
     processes: list[dict[str, str | int | None]]
 
 
+class NodeDescription(TypedDict):
+    """One of Ray's nodes, as the engine knows it."""
+
+    node_id: str
+    address: str
+    hostname: str
+    cores: int
+    gpus: int
+    gpu_name: str
+    # What was free before the pipeline took any. None until the node has been surveyed.
+    memory_bytes: int | None
+    gpu_memory_bytes: int | None  # Of its fullest GPU.
+    # None until it has been timed, which a node that is alone is not.
+    bytes_per_s: float | None  # Reading weights.
+    flops: float | None
+    layers: int  # How many it holds.
+    state: Literal["serving", "idle", "drained", "silent", "upgraded"]
+    reason: str  # Why it holds those layers, or none, as a sentence without its full stop.
+
+
+class LossDescription(TypedDict):
+    """What would happen if one machine were lost now."""
+
+    node_id: str
+    address: str
+    hostname: str
+    served: Literal["fully", "degraded", "no"]  # By the machines that are left.
+    missing_bytes: int  # Of the model and its draft, which no other machine has.
+    detail: str  # What is missing or short. Empty if it would be served fully.
+
+
+class CoverDescription(TypedDict):
+    is_on: bool
+    detail: str  # Why it is off, what is being copied, or what stops that.
+    copied_bytes: int  # In the background, since all was last covered.
+    pending_bytes: int
+    losses: list[LossDescription]  # Empty while it is off, or not yet known.
+
+
 class Description(TypedDict):
     """The answer to `GET /v1/pipeline`."""
 
@@ -63,6 +102,7 @@ class Description(TypedDict):
     replica: int
     replicas: int
     stages: list[dict[str, Any]]
+    nodes: list[NodeDescription]  # By address.
     spares: list[dict[str, str | int | None]]
     idle_nodes: list[dict[str, str | int]]
     resident_bytes: int
@@ -71,6 +111,7 @@ class Description(TypedDict):
     kv_cache_tokens: int
     kv_used_tokens: int
     kv_mirror: MirrorDescription
+    cover: CoverDescription
     degraded: str | None
     requests_running: int
     requests_waiting: int

@@ -18,9 +18,9 @@ class Host:
         self.pipeline: EngineClient = self._own
         self.generator = Generator(self._own, settings.model)
 
-    async def start(self, events: Sequence[Event] = ()) -> None:
-        """`events` are those of a lost replica, whose place this one takes."""
-        await self._own.start(partial(load_text, self.generator, self._own), events)
+    async def start(self, events: Sequence[Event] = (), resumes: bool = False) -> None:
+        """As `Pipeline.start` does."""
+        await self._own.start(partial(load_text, self.generator, self._own), events, resumes)
 
 
 def load_text(generator: Generator, pipeline: Pipeline) -> None:

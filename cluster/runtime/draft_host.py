@@ -1,6 +1,7 @@
 """Run a draft model in a worker of its own, beside the first stage. Streams never depend on it."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 from cluster.engine.speculation.model import ModelDrafter
@@ -79,6 +80,9 @@ class DraftHost:
     async def replace_forever(self) -> None:
         """Start a new worker whenever this one is lost, or the first stage moves away."""
         status, backoff_s = self._supervisor.status, _FIRST_BACKOFF_S
+        if not self._worker:  # Streams that resume did not wait for it.
+            with contextlib.suppress(PipelineError):
+                await self.start(self._supervisor.serving)
         while worker := self._worker:
             began = self._clock.monotonic()
             await self._until_lost(worker)

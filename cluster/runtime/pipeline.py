@@ -24,6 +24,8 @@ from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
 from cluster.plan.choosing.context_fit import lowering
 from cluster.plan.choosing.planner import context_length
+from cluster.plan.nodes import Node
+from cluster.runtime.control import resumption
 from cluster.runtime.control.ratings import Ratings
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever
@@ -57,6 +59,7 @@ class Pipeline:
         self._engine_loop = EngineLoop(self.scheduler, self._clock, self._tasks.spawn)
         self.timeline = self._engine_loop.stats.timeline
         self._supervisor: Supervisor | None = None
+        self._rebalancer: Rebalancer | None = None  # Once it has served.
         self._draft: DraftHost | None = None
         self._stopping: str | None = None
         self._kv_scope = b""
@@ -76,46 +79,27 @@ class Pipeline:
         return (self._supervisor.chain or self._supervisor.next) if self._supervisor else None
 
     async def start(
-        self, also: Callable[[], None] = lambda: None, events: Sequence[Event] = ()
+        self,
+        also: Callable[[], None] = lambda: None,
+        events: Sequence[Event] = (),
+        resumes: bool = False,
     ) -> None:
         """`also` is other slow work to finish before being ready. It runs while stages load.
 
-        It carries on the `events` of a lost replica, if it takes the place of one.
+        If it `resumes` a model that was being served, it starts as a recovery does, and tries
+        until it is closed. It carries on the `events` of a lost replica.
         """
         self._status.events.extend(events)
-        executor, model = self._executor, self.model
         try:
-            plan, nodes, settings = await executor.cluster.first_plan(
-                model, self.settings, self.replica, self._report
-            )
-            # Stages are pinned to their shards only at the start. Later plans look afresh.
-            settings = settings.updated(nodes=self.settings.split.nodes, max_num_seqs=plan.max_seqs)
-            self.scheduler.max_running, self.scheduler.pools = plan.max_seqs, plan.pools
-            self.max_model_len = context_length(model.description, settings)
-            self._kv_scope = model.kv_scope(settings)  # The survey has completed its identity.
-            if lowered := lowering(model.description, self.settings, settings):
-                self._status.record("context_lowered", lowered)
-            supervisor = Supervisor(
-                executor, model, settings, nodes, self._engine_loop, self._status, self._tasks.spawn
-            )
-            ratings = Ratings(supervisor, self.replica)
-            self._supervisor, self._rebalancer = supervisor, Rebalancer(supervisor, ratings)
-            if model.draft:
-                self._draft = DraftHost(model.draft, supervisor, self._tasks)
-                self.scheduler.speculator = self._draft.speculator
-            elif settings.model.draft:
-                self.scheduler.speculator = Speculator(DRAFTERS[settings.model.draft]())
-            starting = supervisor.start(plan, self._report, self._start_draft)
-            await asyncio.gather(starting, executor.run_blocking(also))
-            self._report("")
+            supervisor = await (self._resume(also) if resumes else self._start_as_asked(also))
         except Exception as error:
             self._end("failed", one_line(error))
             if isinstance(error, StagecoachError):
                 raise
             raise PipelineError(self.detail) from error
-        self._status.set("ready")
-        if events:
-            self._status.record("recovered", "a new replica has taken the lost one's place")
+        ratings = Ratings(supervisor, self.replica)
+        self._rebalancer = Rebalancer(supervisor, ratings)
+        supervisor.set_ready()
         self._tasks.spawn(recover_forever(supervisor))
         self._tasks.spawn(self._rebalancer.watch_nodes())
         self._tasks.spawn(self._fail_with_the_cluster())
@@ -123,6 +107,53 @@ class Pipeline:
             self._tasks.spawn(self._draft.replace_forever())
         if self.settings.cluster.rebalance == "auto":
             self._tasks.spawn(SpeedMoves(supervisor, ratings).run_forever())
+
+    async def _start_as_asked(self, also: Callable[[], None]) -> Supervisor:
+        plan, nodes, settings = await self._executor.cluster.first_plan(
+            self.model, self.settings, self.replica, self._report
+        )
+        # Stages are pinned to their shards only at the start. Later plans look afresh.
+        settings = settings.updated(nodes=self.settings.split.nodes)
+        supervisor = self._supervise(settings, nodes)
+        supervisor.size_for(plan, settings)
+        self._adopt(supervisor)
+        starting = supervisor.start(plan, self._report, self._start_draft)
+        await asyncio.gather(starting, self._executor.run_blocking(also))
+        self._report("")
+        return supervisor
+
+    async def _resume(self, also: Callable[[], None]) -> Supervisor:
+        self._status.set("recovering", resumption.CAUSE)
+        supervisor = self._supervise(self.model.with_stored_split(self.settings), ())
+        has_folder = asyncio.Event()
+
+        async def once_it_has_the_folder() -> None:
+            await has_folder.wait()
+            await self._executor.run_blocking(also)
+
+        recovery = resumption.Resumption(supervisor, self.replica, has_folder.set)
+        both = recovery.run(), once_it_has_the_folder()
+        await asyncio.gather(*map(self._tasks.run_shielded, both))
+        self._adopt(supervisor)
+        return supervisor
+
+    def _supervise(self, settings: PipelineSettings, nodes: Sequence[Node]) -> Supervisor:
+        parts = self._engine_loop, self._status, self._tasks.spawn
+        self._supervisor = Supervisor(self._executor, self.model, settings, nodes, *parts)
+        return self._supervisor
+
+    def _adopt(self, supervisor: Supervisor) -> None:
+        """What follows from the first plan."""
+        model, settings = self.model, supervisor.settings
+        self.max_model_len = context_length(model.description, settings)
+        self._kv_scope = model.kv_scope(settings)  # The survey has completed its identity.
+        if lowered := lowering(model.description, self.settings, settings):
+            self._status.record("context_lowered", lowered)
+        if model.draft:
+            self._draft = DraftHost(model.draft, supervisor, self._tasks)
+            self.scheduler.speculator = self._draft.speculator
+        elif settings.model.draft:
+            self.scheduler.speculator = Speculator(DRAFTERS[settings.model.draft]())
 
     def _check_ready(self) -> None:
         if self.state != "ready":
@@ -146,7 +177,7 @@ class Pipeline:
 
     def submit(self, request: Request, listener: OnOutput) -> None:
         """Call `available` first. A recovery or a shutdown that began since does not refuse it."""
-        if self._status.state not in ("ready", *_TRANSIENT):
+        if not (self._rebalancer and self._status.state in ("ready", *_TRANSIENT)):
             self._check_ready()
         self._engine_loop.submit(request, listener)
 
@@ -176,11 +207,14 @@ class Pipeline:
 
     async def repartition(self, split: Mapping[str, object]) -> None:
         self._check_ready()
+        assert self._rebalancer
         await self._tasks.run_shielded(self._rebalancer.repartition(split))
 
     async def drain(self, node: str, undo: bool = False) -> None:
-        if not undo or self.state not in _TRANSIENT:  # A recovery may be waiting for this node.
+        # A recovery may be waiting for this node.
+        if not (undo and self._rebalancer and self.state in _TRANSIENT):
             self._check_ready()
+        assert self._rebalancer
         await self._tasks.run_shielded(self._rebalancer.drain(node, undo))
 
     def stop_admitting(self, why: str) -> None:
@@ -214,6 +248,7 @@ class Pipeline:
             "replica": self.replica,
             "replicas": self.settings.cluster.replicas,
             "stages": self._describe_stages(chain) if chain else [],
+            "nodes": [],
             "spares": [_describe_process(worker) for worker in workers if not worker.layers],
             "idle_nodes": [
                 {"node_id": n.id, "address": n.address, "cpus": n.cores, "gpus": n.gpus}
@@ -226,6 +261,13 @@ class Pipeline:
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (scheduler.kv.main.total - scheduler.kv.main.free) * BLOCK_TOKENS,
             "kv_mirror": self._describe_mirror(),
+            "cover": {
+                "is_on": False,
+                "detail": "",
+                "copied_bytes": 0,
+                "pending_bytes": 0,
+                "losses": [],
+            },
             "degraded": chain.plan.degraded or None if chain else None,
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting),

@@ -22,7 +22,7 @@ from cluster.runtime.model_info import ModelInfo, inspect_model
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import ON_HEAD
 from serving.app import http_app
-from serving.deploy.owner import LOG_TIME, LogLines, take_all
+from serving.deploy.owner import LOG_TIME, LogLines, Predecessor, take_all
 from serving.deploy.serve_instance import ServeApp, check_address
 from serving.deploy.shutdown import Shutdown
 from serving.host import Host
@@ -33,10 +33,14 @@ _GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a la
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, model: ModelInfo, settings: Settings, serve_app: ServeApp | None
+        self, model: ModelInfo, settings: Settings, serve_app: ServeApp | None, resumes: bool
     ) -> None:
         rank, replicas = serve.get_replica_context().rank.rank, settings.cluster.replicas
-        self._host = Host(model, settings.pipeline, rank)
+        lost = await serve_app.owner.join.remote(rank, os.getpid()) if serve_app else Predecessor()
+        own = settings.pipeline
+        if lost.max_model_len:
+            own, resumes = own.updated(max_model_len=lost.max_model_len), True
+        self._host = Host(model, own, rank)
         self._server, self._shutdown = settings.server, Shutdown(self._host.pipeline)
         self._has_owner = serve_app is not None
         self._is_alone = self._has_owner and replicas == 1
@@ -48,10 +52,9 @@ class Replica:
         await _fix_proxies(controller)
         self._tasks = [asyncio.create_task(_keep_proxies_fixed(controller))]
         if serve_app is None:  # Serve's own status is then the user's only view of start-up.
-            await self._start()
+            await self._start((), resumes)
             return
-        events = await serve_app.owner.join.remote(rank, os.getpid())
-        starting = asyncio.create_task(self._start(events))
+        starting = asyncio.create_task(self._start(lost.events, resumes))
         self._tasks += starting, asyncio.create_task(self._follow(serve_app, log))
         if not self._is_alone:  # Serve sends requests to any replica that has been built.
             await starting
@@ -73,10 +76,10 @@ class Replica:
     async def __del__(self) -> None:
         self._host.pipeline.close()
 
-    async def _start(self, events: Sequence[Event] = ()) -> None:
+    async def _start(self, events: Sequence[Event], resumes: bool) -> None:
         gc.disable()  # Scanning all that gets imported would slow the start, and stall streams.
         try:
-            await self._host.start(events)
+            await self._host.start(events, resumes)
         except StagecoachError:
             if not self._has_owner:  # An owner reads it from the pipeline's state.
                 raise
@@ -123,7 +126,7 @@ def _log_to(handler: logging.Handler, replica: int | None) -> None:
 
 
 def application(
-    model: ModelInfo, settings: Settings, serve_app: ServeApp | None = None
+    model: ModelInfo, settings: Settings, serve_app: ServeApp | None = None, resumes: bool = False
 ) -> serve.Application:
     deployment = serve.deployment(
         serve.ingress()(Replica),
@@ -140,7 +143,7 @@ def application(
         health_check_timeout_s=120,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(model, settings, serve_app)
+    return deployment.bind(model, settings, serve_app, resumes)
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

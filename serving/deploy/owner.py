@@ -5,6 +5,8 @@ import contextlib
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 import ray
@@ -16,6 +18,13 @@ from serving.deploy.urls import urls_of
 
 class Report(Description):
     has_stopped: bool
+
+
+class Predecessor(NamedTuple):
+    """What a replica takes over from the lost one whose place it has."""
+
+    events: Sequence[Event] = ()
+    max_model_len: int | None = None  # None unless that one had begun to serve.
 
 
 States = dict[int, Report]  # By replica.
@@ -33,7 +42,7 @@ class Owner:
     def __init__(self) -> None:
         self._states: States = {}
         self._processes: dict[int, psutil.Process] = {}
-        self._histories: dict[int, list[Event]] = {}  # Of lost replicas, for their successors.
+        self._lost: dict[int, Predecessor] = {}
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
         self._stop_within_s: float | None = None
         self._stopping = asyncio.Event()
@@ -42,12 +51,11 @@ class Owner:
         """The command may run on another machine than the one that listens."""
         return urls_of(host, port, route_prefix, ray.util.get_node_ip_address())
 
-    async def join(self, replica: int, pid: int) -> list[Event]:
-        """Returns the events of the replica whose place this one takes, if any."""
+    async def join(self, replica: int, pid: int) -> Predecessor:
         if replica in self._processes:
             self._lose(replica)
         self._processes[replica] = psutil.Process(pid)
-        return self._histories.pop(replica, [])
+        return self._lost.get(replica, Predecessor())
 
     async def report(
         self, pid: int, state: Report, lines: list[str], wait_s: float
@@ -74,7 +82,10 @@ class Owner:
         pid, state = self._processes.pop(replica).pid, self._states.pop(replica, None)
         detail = f"replica {replica} (pid {pid}) ended with its streams; Serve is starting another"
         event: Event = {"time": time.time(), "kind": "lost", "detail": detail}
-        self._histories[replica] = [*(state["events"] if state else ()), event]
+        events, length = self._lost.get(replica, Predecessor())
+        if state and state["state"] in ("ready", "recovering", "moving"):
+            length = state["max_model_len"]
+        self._lost[replica] = Predecessor([*(state["events"] if state else events), event], length)
         self._lines.append(f"{time.strftime(LOG_TIME)} lost: {detail}")
 
 

@@ -90,9 +90,12 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    model: ModelInfo, settings: Settings, report: Callable[[str], None]
+    model: ModelInfo, settings: Settings, report: Callable[[str], None], resumes: bool = False
 ) -> Iterator[Server]:
-    """The application is still starting when this yields. A private Ray must be `preparing`."""
+    """The application is still starting when this yields. A private Ray must be `preparing`.
+
+    If it `resumes` a model that was being served, give the `max_model_len` that that had.
+    """
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     private = will_be_private(settings.cluster.address)
     report("starting Ray" if private else "joining Ray")
@@ -102,7 +105,7 @@ def serving(
         serve_app = serve_instance.claim_route(settings, private, owner)
         try:
             target = serve.RunTarget(
-                application(model, settings, serve_app),
+                application(model, settings, serve_app, resumes),
                 serve_app.name,
                 settings.server.route_prefix,
             )

@@ -168,6 +168,12 @@ class World:
         nodes = list(map(self._timed, await self.free_nodes(True)))
         return StartupPlan(plan_pipeline(model.description, nodes, settings), nodes, settings)
 
+    async def fetch_folder(self, model, settings):
+        await self._listed()
+
+    def is_private(self, nodes):
+        return False
+
     async def check_weights(self, model, settings):
         if not self.has_weights:
             raise ModelError("no node can load the model")

@@ -14,17 +14,22 @@ from cluster.plan.devices import devices_of
 from cluster.plan.memory import Account
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan, PlannedStage
-from cluster.plan.running.replan import replan
+from cluster.plan.running.replan import as_asked, replan
 
 _PAGE_CACHE_SHARE = 0.25  # Of a paging stage's memory. Paged weights pass through it.
 _GROWTH, _MOST_GROWTHS = 1.2, 32
 
 
 def best_effort(
-    model: ModelDescription, current: Plan, nodes: Sequence[Node], settings: PipelineSettings
+    model: ModelDescription, current: Plan | None, nodes: Sequence[Node], settings: PipelineSettings
 ) -> Plan:
-    """`replan`, or failing that a plan with no mirror, then with any CPU, then with paging."""
+    """`replan`, or failing that a plan with no mirror, then with any CPU, then with paging.
+
+    With no `current` plan to stay close to, it begins with what the settings ask for.
+    """
     try:
+        if not current:
+            return as_asked(model, nodes, settings)
         return replan(model, current, nodes, settings)
     except CapacityError as error:
         shortfall = error
@@ -51,14 +56,14 @@ def layers_on_cpus(plan: Plan) -> int:
     return sum(p.end - p.start for p in plan.ranges if not plan.stages[p.stage].device.is_gpu)
 
 
-def labelled(plan: Plan, usual: Plan) -> Plan:
-    """With the reason that it is degraded beside the `usual` plan, if it is."""
+def labelled(plan: Plan, usual: Plan | None) -> Plan:
+    """With the reason that it is degraded beside the `usual` plan, or else one all on GPUs."""
     reasons = [
         f"{plan.stage_name(index)} pages {size(stage.paged_bytes)} of weights from disk"
         for index, stage in enumerate(plan.stages)
         if stage.paged_bytes
     ]
-    if (more := layers_on_cpus(plan) - layers_on_cpus(usual)) > 0:
+    if (more := layers_on_cpus(plan) - (layers_on_cpus(usual) if usual else 0)) > 0:
         reasons.append(f"CPUs run {more} layer{'s' * (more > 1)} for lack of a GPU")
     return replace(plan, degraded=", and ".join(reasons))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections import Counter
 
 from cluster.errors import PipelineError, StagecoachError, one_line
@@ -25,16 +26,15 @@ async def recover_forever(supervisor: Supervisor) -> None:
         await asyncio.wait([chain.fault])
         async with supervisor.changing:
             if chain is supervisor.chain:  # Otherwise a move replaced it.
-                await _Recovery(supervisor, chain).run()
+                await _AfterFault(supervisor).run()
 
 
-class _Recovery:
-    def __init__(self, supervisor: Supervisor, old: Chain) -> None:
-        self._supervisor, self._old, self._status = supervisor, old, supervisor.status
+class Recovery(ABC):
+    def __init__(self, supervisor: Supervisor, cause: str) -> None:
+        self._supervisor, self._status, self._cause = supervisor, supervisor.status, cause
         if supervisor.down_since is None:  # A move that reloads has set it already.
             supervisor.down_since = supervisor.clock.monotonic()
-        self._began = supervisor.down_since
-        self._cause = one_line(old.fault.result())
+        self._began, self._old = supervisor.down_since, supervisor.chain
         self._deaths, self._starts = Counter[str](), 0
         self._failed_handovers = 0
         self._tried: list[Plan] = []
@@ -43,13 +43,13 @@ class _Recovery:
     def _elapsed_s(self) -> float:
         return self._supervisor.clock.monotonic() - self._began
 
+    @abstractmethod
+    async def _plans(self) -> list[Plan]:
+        """The best first. It raises if there is none."""
+
     async def run(self) -> None:
+        """Returns once a new chain is serving."""
         supervisor, status, obstacle = self._supervisor, self._status, ""
-        is_crash = isinstance(self._old.fault.result(), StageError)
-        supervisor.engine_loop.detach(self._cause if is_crash else None)
-        status.set("recovering", self._cause)
-        self._cause = "; ".join(map(one_line, await self._find_losses(self._old))) or self._cause
-        status.record("lost", self._cause)
         while supervisor.chain is self._old:
             starts = self._starts
             try:
@@ -66,14 +66,12 @@ class _Recovery:
         scheduler = supervisor.engine_loop.scheduler
         count = len(scheduler.running) + len(scheduler.waiting)
         requests = f"{count} open request{'s' * (count != 1)}"
-        blocks = f"{len(kept[Pool.MAIN].old)} blocks of KV"
-        took = f"in {self._elapsed_s:.1f} s, with {requests} and {blocks}"
-        status.record("recovered", f"{plan.summary()} {took}")
-        supervisor.set_ready()
+        held = f", with {requests} and {len(kept[Pool.MAIN].old)} blocks of KV" if self._old else ""
+        status.record("recovered", f"{plan.summary()} in {self._elapsed_s:.1f} s{held}")
 
     async def _next_plan(self) -> Plan:
         """Takes the plans in turn, since the node that was blamed may not be the one at fault."""
-        plans = await self._supervisor.fallback_plans(self._old.plan)
+        plans = await self._plans()
         if not (untried := [plan for plan in plans if not any(map(plan.is_like, self._tried))]):
             untried, self._tried = plans, []
         self._tried.append(untried[0])
@@ -119,5 +117,23 @@ class _Recovery:
             registry.suspect(error.node_id)
         unavailable = []
         with contextlib.suppress(PipelineError):
-            unavailable = await registry.unavailable_in(self._old.plan)
+            unavailable = await registry.unavailable_in(self._old.plan) if self._old else []
         return ", and ".join([*unavailable, one_line(losses[0] if losses else error)])
+
+
+class _AfterFault(Recovery):
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__(supervisor, one_line(supervisor.serving.fault.result()))
+
+    async def run(self) -> None:
+        supervisor, old = self._supervisor, self._supervisor.serving
+        is_crash = isinstance(old.fault.result(), StageError)
+        supervisor.engine_loop.detach(self._cause if is_crash else None)
+        self._status.set("recovering", self._cause)
+        self._cause = "; ".join(map(one_line, await self._find_losses(old))) or self._cause
+        self._status.record("lost", self._cause)
+        await super().run()
+        supervisor.set_ready()
+
+    async def _plans(self) -> list[Plan]:
+        return await self._supervisor.fallback_plans(self._supervisor.serving.plan)

@@ -26,7 +26,8 @@ from cluster.runtime.nodes.registry import NodeRegistry
 from cluster.runtime.nodes.shard_map import ShardMap
 from cluster.runtime.transport.calls import EndSessions
 
-_SETTLE_S = 1  # A new spare takes a core for seconds, so streams that have paused go first.
+# A new spare takes a core for seconds, so streams that have paused, and their replays, go first.
+_SETTLE_S, _REPLAY_S = 1, 10
 
 
 class HandoverError(PipelineError):
@@ -65,6 +66,12 @@ class Supervisor:
         assert self.chain
         return self.chain
 
+    def size_for(self, plan: Plan, settings: PipelineSettings) -> None:
+        """The first plan sets how many requests may run, and the pools. Later ones keep both."""
+        self.settings = settings.updated(max_num_seqs=plan.max_seqs)
+        scheduler = self.engine_loop.scheduler
+        scheduler.max_running, scheduler.pools = plan.max_seqs, plan.pools
+
     async def start(
         self, plan: Plan, report: Callable[[str], None], also: Callable[[Chain], Awaitable[None]]
     ) -> None:
@@ -74,13 +81,11 @@ class Supervisor:
         self.pool.retain(plan, chain.workers)  # So that spares start while the stages do.
         self.copies.start_hosts(plan)
         report("loading the stages")
-
-        async def load() -> None:
-            await chain.open_sessions()
-            await chain.load()
-
-        await asyncio.gather(load(), also(chain))
+        await asyncio.gather(_load(chain), also(chain))
         report("warming up")
+        await self._open_first(chain)
+
+    async def _open_first(self, chain: Chain) -> None:
         await chain.size_pool()
         await chain.open()
         self.chosen = chain.plan
@@ -88,7 +93,11 @@ class Supervisor:
 
     async def rebuild(self, plan: Plan, keeps_kv: bool = True) -> KVManifest:
         """Start a chain while none is serving. Returns the KV that it has taken over."""
-        old, new = self.serving, await self.new_chain(plan, exclusive=True)
+        new = await self.new_chain(plan, exclusive=True)
+        if not (old := self.chain):
+            await _load(new)
+            await self._open_first(new)
+            return NO_KV
         handover = self.handover(new)
         if not keeps_kv:
             old.kv_holders.clear()
@@ -121,10 +130,12 @@ class Supervisor:
         return self.next
 
     def activate(self, chain: Chain, moved: KVManifest = NO_KV) -> None:
+        is_resuming = not self.chain and self.down_since is not None
         self.chain, self.next, self.down_since = chain, None, None
         self._active_since = self.clock.monotonic()
         self.engine_loop.attach(chain, moved)
-        self.copies.follow(chain)
+        if not is_resuming:  # There the stores would all be new, so they wait with the spares.
+            self.copies.follow(chain)
         self.usual = self.usual if chain.plan.degraded else chain.plan
         for pair, detail in chain.fallbacks.items():
             self._without_nccl.add(pair)
@@ -150,13 +161,16 @@ class Supervisor:
             worker.client.tell(EndSessions(self._epoch, keep=self.serving.epoch))
 
     def replace_spares_and_stores(self) -> None:
-        has_settled = self.clock.monotonic() - self._active_since >= _SETTLE_S
+        is_replaying = any(request.unsent > 1 for request in self.engine_loop.scheduler.running)
+        wait_s = _REPLAY_S if is_replaying else _SETTLE_S
+        has_settled = self.clock.monotonic() - self._active_since >= wait_s
         if has_settled and not self.changing.locked() and not self.serving.fault.done():
             self.pool.retain(self.serving.plan, self.serving.workers)
             self.copies.follow(self.serving)
 
     def labelled(self, plan: Plan) -> Plan:
-        return labelled(plan, self.usual or plan)
+        needs_gpus = self.settings.cluster.device == "cuda"
+        return labelled(plan, self.usual or (None if needs_gpus else plan))
 
     async def usable_nodes(self, settings: PipelineSettings | None = None) -> list[Node]:
         nodes = allowed(await self.registry.usable(self.pool.node_ids), settings or self.settings)
@@ -172,22 +186,26 @@ class Supervisor:
         return ShardMap.unless_complete(self.model, ranks)
 
     async def fallback_plans(self, plan: Plan, may_degrade: bool = True) -> list[Plan]:
-        """`plan` itself, or the smallest changes to it that avoid the unavailable nodes.
-
-        Plans that avoid suspect nodes too come first, unless they are degraded. If there is no plan
-        at all, it raises.
-        """
+        """`plan` itself, or the smallest changes to it that avoid the unavailable nodes."""
         suspects = self.registry.suspects
         if not (plan.node_ids & set(suspects) or await self.registry.unavailable(plan.node_ids)):
             return [plan]
-        nodes = await self.usable_nodes()
-        shard_map = await self.shard_map(nodes)
         planner = best_effort if may_degrade else replan
         propose = partial(planner, self.model.description, plan, settings=self.settings)
+        return await self.plans_on(await self.usable_nodes(), propose, self.settings)
+
+    async def plans_on(
+        self,
+        nodes: Sequence[Node],
+        propose: Callable[[Sequence[Node]], Plan],
+        settings: PipelineSettings,
+    ) -> list[Plan]:
+        """Those that avoid suspect nodes come first, unless degraded. With none, it raises."""
+        suspects, shard_map = self.registry.suspects, await self.shard_map(nodes)
 
         def without(avoided: Sequence[str]) -> Plan:
             rest = [node for node in nodes if node.id not in avoided]
-            found = shard_map.plan(propose, rest, self.settings) if shard_map else propose(rest)
+            found = shard_map.plan(propose, rest, settings) if shard_map else propose(rest)
             return self.labelled(found)
 
         plans = [await self.executor.run_blocking(without, ())]
@@ -202,3 +220,8 @@ class Supervisor:
         self.pool.close()
         self.copies.end_hosts("the pipeline was closed")
         self.registry.close()
+
+
+async def _load(chain: Chain) -> None:
+    await chain.open_sessions()
+    await chain.load()

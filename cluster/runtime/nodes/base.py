@@ -1,6 +1,6 @@
 """What the control plane may ask about a cluster's nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from cluster.checkpoint.source import ModelSource
@@ -9,6 +9,8 @@ from cluster.config.parts import ClusterSettings
 from cluster.plan.nodes import Node
 from cluster.plan.plan import Plan
 from cluster.runtime.model_info import ModelInfo
+
+Knock = Callable[[], Awaitable[bool]]  # Whether a node's kernel has answered. It may never return.
 
 
 class StartupPlan(NamedTuple):
@@ -29,6 +31,12 @@ class Cluster(Protocol):
     ) -> StartupPlan:
         """Waits up to `node_wait` for enough nodes, and `report`s what it is doing."""
 
+    async def fetch_folder(self, model: ModelInfo, settings: ClusterSettings) -> None:
+        """Get the model's config and tokenizer to this machine. `first_plan` does that too."""
+
+    def is_private(self, nodes: Sequence[Node]) -> bool:
+        """Whether they are a Ray of our own, which no machine can join."""
+
     async def check_weights(self, model: ModelInfo, settings: ClusterSettings) -> None:
         """Raises `ModelError` if no node can get them."""
 
@@ -48,7 +56,10 @@ class Cluster(Protocol):
         """Tell whoever is draining these nodes that the pipeline cannot do without them."""
 
     async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
-        """`node` with its real free memory and, if `timed`, its speed."""
+        """`node` with its real free memory and its speed: if not `timed`, any that it last had."""
+
+    async def door(self, node_id: str) -> Knock | None:
+        """None for the machine on which the engine runs."""
 
     async def ping(self, node_id: str) -> None:
         """Returns once the node has run a trivial task, which may be never."""

@@ -7,14 +7,17 @@ import statistics
 import time
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import psutil
 import ray
 from ray.actor import ActorHandle
 
 from cluster import __version__
 from cluster.checkpoint.source import ModelSource
+from cluster.disk import caches
 from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
 from cluster.runtime.nodes import cgroups, memory
@@ -36,9 +39,20 @@ def cpu_resources() -> Resources:
     return Resources(int(min(cores or 1, cgroups.cores())), memory.free_bytes())
 
 
+def glance(cores: int, gpus: int) -> tuple[Resources, Speed | None]:
+    """What is free, and the speed that so many cores or GPUs had when they were last timed."""
+    stored = caches.read(_speed_file(cores, gpus))
+    return Probe(gpus).resources(), msgspec.json.decode(stored, type=Speed) if stored else None
+
+
+def _speed_file(cores: int, gpus: int) -> Path:
+    """Machines may share a home folder."""
+    return caches.folder("speeds") / f"{socket.gethostname()}-{0 if gpus else cores}-{gpus}.json"
+
+
 class Probe:
     def __init__(self, gpus: int) -> None:
-        self._gpus = range(gpus)
+        self._gpus, self._threads = range(gpus), 0
         self._trial: Callable[[], Speed] | None = None
         self._listener: socket.socket | None = None
 
@@ -56,14 +70,16 @@ class Probe:
     def prepare(self, threads: int) -> None:
         from cluster.model.backends import microbench
 
+        self._threads = threads
         self._trial = None if self._gpus else microbench.cpu_trial(threads)
 
     def speed(self) -> Speed:
         from cluster.model.backends import microbench
 
-        if self._trial:
-            return self._trial()
-        return min(map(microbench.gpu_trial, self._gpus), key=lambda result: result.bytes_per_s)
+        speeds = [self._trial()] if self._trial else map(microbench.gpu_trial, self._gpus)
+        slowest = min(speeds, key=lambda result: result.bytes_per_s)
+        caches.write(_speed_file(self._threads, len(self._gpus)), msgspec.json.encode(slowest))
+        return slowest
 
     def receive(self, payload: bytes) -> None:
         """The far end of `link`."""

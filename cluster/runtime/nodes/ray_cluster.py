@@ -13,8 +13,8 @@ from cluster.config.parts import ClusterSettings
 from cluster.errors import PipelineError
 from cluster.plan.nodes import Node
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.nodes import survey
-from cluster.runtime.nodes.base import StartupPlan
+from cluster.runtime.nodes import knocking, survey
+from cluster.runtime.nodes.base import Knock, StartupPlan
 from cluster.runtime.nodes.startup_plan import find_plan
 from cluster.runtime.peer_files import PeerFiles
 from cluster.runtime.ray_env import compat, departures, liveness
@@ -34,12 +34,18 @@ class RayCluster:
         replica: int,
         report: Callable[[str], None],
     ) -> StartupPlan:
-        if not liveness.is_watching():
-            liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
-        await _ask(_ensure_folder, model.source, settings.cluster.stage_timeout)
+        await self.fetch_folder(model, settings.cluster)
         found = await _ask(find_plan, model, settings, replica, report)
         await self.check_weights(model, settings.cluster)
         return found
+
+    async def fetch_folder(self, model: ModelInfo, settings: ClusterSettings) -> None:
+        if not liveness.is_watching():
+            liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
+        await _ask(_ensure_folder, model.source, settings.stage_timeout)
+
+    def is_private(self, nodes: Sequence[Node]) -> bool:
+        return survey.is_private(nodes)
 
     async def check_weights(self, model: ModelInfo, settings: ClusterSettings) -> None:
         if not model.has_local_shards:  # A plan puts those where their folders are.
@@ -66,7 +72,12 @@ class RayCluster:
         await _ask(departures.object_to, node_ids, why)
 
     async def survey(self, node: Node, settings: ClusterSettings, timed: bool) -> Node:
+        if not timed:
+            return await _ask(survey.glanced, node, settings)
         return (await _ask(survey.surveyed, [node], settings, timed))[0]
+
+    async def door(self, node_id: str) -> Knock | None:
+        return await _ask(knocking.door_of, node_id)
 
     async def ping(self, node_id: str) -> None:
         call = ray.remote(_nothing).options(num_cpus=0, max_retries=-1, **on_node(node_id)).remote()

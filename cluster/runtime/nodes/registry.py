@@ -91,14 +91,30 @@ class NodeRegistry:
         reasons = await self.unavailable(addresses)
         return [f"node {addresses[node_id]} {reason}" for node_id, reason in reasons.items()]
 
-    async def usable(self, held: Collection[str]) -> list[Node]:
-        """The nodes that we hold, and those with something free. New ones are surveyed."""
+    async def usable(
+        self, held: Collection[str], share: Sequence[Node] | None = None
+    ) -> list[Node]:
+        """The nodes that we hold, and those with something free. New ones are surveyed.
+
+        A `share` is the most that may be taken.
+        """
         free = await self._cluster.free_nodes(self._use_gpus)
+        if share is not None:
+            free = [
+                replace(own, cores=min(own.cores, node.cores), gpus=min(own.gpus, node.gpus))
+                for node in free
+                for own in share
+                if own.id == node.id
+            ]
         unavailable = await self.unavailable([node.id for node in free])
         free = [n for n in free if n.id not in unavailable and (n.slots or n.id in held)]
         stale = [node for node in free if node.id not in held and self._is_stale(node)]
         await asyncio.gather(*(self._survey(node, timed=False) for node in stale))
         return [self._known[node.id] for node in free if node.id in self._known]
+
+    def forget_all_but(self, node_ids: Collection[str]) -> None:
+        """The others are surveyed again."""
+        self._known = {i: node for i, node in self._known.items() if i in node_ids}
 
     async def survey_again(self, idle: Node) -> None:
         """Its free memory and its speed."""

@@ -18,7 +18,7 @@ from cluster.config.parts import ClusterSettings
 from cluster.disk.memo import Content
 from cluster.errors import ModelError, PipelineError
 from cluster.plan.nodes import Link, Node, Speed
-from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources
+from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources, glance
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import failure, on_node
 from cluster.runtime.ray_env.local import PRIVATE_LABEL
@@ -99,6 +99,14 @@ def surveyed(nodes: Sequence[Node], settings: ClusterSettings, timed: bool) -> l
             if timed:
                 found = _timed(found, actors, settings.stage_timeout)
     return found + [node for node in nodes if not node.slots]
+
+
+def glanced(node: Node, settings: ClusterSettings) -> Node:
+    """With its free memory and its last speed. A task leaves its process for a worker to use."""
+    task = ray.remote(glance).options(num_cpus=0, num_gpus=node.gpus, **on_node(node.id))
+    timeout_s = settings.node_wait + settings.stage_timeout
+    [(real, speed)] = _ask([node], [task.remote(node.cores, node.gpus)], timeout_s)
+    return replace(_limited(node, real, settings), speed=speed)
 
 
 def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSettings) -> None:
