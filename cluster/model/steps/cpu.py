@@ -33,6 +33,7 @@ from cluster.model.steps.base import Compiler
 from cluster.model.steps.eager import EagerStep
 
 _CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
+_CACHED_TOKENS = 512  # Tokens whose embeddings are, since a few make up most of any text.
 _OF_UNUSUAL_MODELS = AttributeError, TypeError, RuntimeError, ValueError
 
 
@@ -62,8 +63,9 @@ class FusedStep:
     ) -> None:
         self._eager, self._fused, self._head = eager, fused, head
         self._model = model = eager.runner.traced_model
-        self._embed = model.model.get_input_embeddings()
-        self._embedding_scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
+        scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
+        self._embed = partial(_embed, model.model.get_input_embeddings(), scale)
+        self._embed_one = lru_cache(_CACHED_TOKENS)(self._embed)
         ropes = {i: _rope_arguments(model, i) for i, layer in fused.items() if layer.uses_rope}
         kinds = list(dict.fromkeys(ropes.values()))
         self._ropes = [
@@ -120,9 +122,8 @@ class FusedStep:
         """Private copies of the hidden state, and of any inputs of these layers and later ones."""
         if self._eager.layers[0]:
             return {name: self._received(boundary[name]) for name in self._eager.incoming}
-        tokens = torch.from_numpy(np.array([token for one in chunks for token in one.token_ids]))
-        hidden = self._embed.forward(tokens).numpy()
-        hidden *= self._embedding_scale
+        tokens = tuple(token for one in chunks for token in one.token_ids)
+        hidden = self._embed_one(tokens).copy() if len(tokens) == 1 else self._embed(tokens)
         has_own = self._fed or self._onward
         return {"hidden": hidden} | (_layer_inputs(self._model, tokens, hidden) if has_own else {})
 
@@ -149,13 +150,19 @@ class FusedStep:
         return self._program.run(given["hidden"], batch, threads, only_kv)
 
 
+def _embed(module: torch.nn.Module, scale: np.float32, tokens: tuple[int, ...]) -> np.ndarray:
+    hidden: np.ndarray = module.forward(torch.from_numpy(np.array(tokens))).numpy()
+    hidden *= scale
+    return hidden
+
+
 @torch.inference_mode()
 def _layer_inputs(
-    model: TracedModel, tokens: torch.Tensor, hidden: np.ndarray
+    model: TracedModel, tokens: tuple[int, ...], hidden: np.ndarray
 ) -> dict[str, np.ndarray]:
     """By their names on a boundary."""
     embedded = torch.from_numpy(hidden)[None]
-    own = model.base.get_per_layer_inputs(tokens[None], embedded)
+    own = model.base.get_per_layer_inputs(torch.tensor([tokens]), embedded)
     each = model.base.project_per_layer_inputs(embedded, own)[0].numpy().swapaxes(0, 1).copy()
     pairs = zip(model.trace.layers, each, strict=True)
     return {name: rows for trace, rows in pairs for name in trace.carried.values()}
