@@ -67,10 +67,14 @@ def test_no_domain_is_crowded_and_each_part_knows_its_peers(monkeypatch):
 def test_each_thread_is_pinned_to_its_domain(monkeypatch):
     monkeypatch.setattr(domains, "topology", lambda: [{CORES[1]}, {CORES[0]}])
     seen = {}
-    note = as_routine(lambda _, thread, *__: seen.update({thread: os.sched_getaffinity(0)}) or 1)
 
     def pinned(threads):
+        def meet(_, thread, *__):
+            seen[thread] = os.sched_getaffinity(0)
+            return meeting.wait() + 1  # So that no thread takes another's part.
+
         seen.clear()
+        meeting, note = threading.Barrier(threads, timeout=60), as_routine(meet)
         domains.Domains(jit.use_threads(threads)).pin()
         team.run(note, np.zeros(1), threads, 0, 0, 0, 0, 0)
         return dict(seen)

@@ -1,9 +1,15 @@
 """How the CPU kernels' threads share work, and what happens when one of them cannot do its part."""
 
+import ctypes
+import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numba
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -15,24 +21,20 @@ from cluster.kernels.cpu.dense import matmul
 from cluster.kernels.cpu.quantized.matrix import QuantizedMatrix
 from cluster.messages import AttentionShape, BatchLayout, Chunk
 from cluster.quantization import Scheme
+from tests.support.live import wait_until
 
 TOO_MANY = 1 << 50  # No address space holds this many floats.
+ROUTINE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)
 
 
-def work_through(steps, parts, threads, do):
-    counters = np.zeros(team.counter_bytes(parts), np.uint8)
-
-    def work(thread):
-        while (taken := team.take(counters.ctypes.data, steps, thread, parts))[0] < steps:
-            team.finish(counters.ctypes.data, do(*taken))
-
-    with ThreadPoolExecutor(threads) as pool:
-        for future in [pool.submit(work, thread) for thread in range(threads)]:
-            future.result()
+def work_through(steps, threads, do):
+    kept = ROUTINE(lambda _, part, parts, step, *__: do(step, part))
+    routine = SimpleNamespace(address=ctypes.cast(kept, ctypes.c_void_p).value)
+    team.run(routine, np.zeros(1), threads, 0, 0, 0, 0, 0, steps=steps)
 
 
-@pytest.mark.parametrize(("parts", "threads"), [(1, 1), (3, 1), (2, 2), (5, 3), (1, 4)])
-def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
+@pytest.mark.parametrize("parts", [1, 2, 3, 5])
+def test_each_part_is_done_once_and_after_the_step_before(parts):
     log = []
 
     def do(step, part):
@@ -41,18 +43,47 @@ def test_each_part_is_done_once_and_after_the_step_before(parts, threads):
         log.append((step, part))
         return True
 
-    work_through(20, parts, threads, do)
+    work_through(20, parts, do)
     assert sorted(log) == sorted(2 * [(step, part) for step in range(20) for part in range(parts)])
     assert log == sorted(log, key=lambda entry: entry[0])
 
 
-def test_a_thread_takes_its_own_part_and_then_the_nearest():
-    counters = np.zeros(team.counter_bytes(5), np.uint8)
-    for step in range(2):
-        taken = [team.take(counters.ctypes.data, 2, 2, 5) for _ in range(5)]
-        assert taken == [(step, part) for part in (2, 1, 3, 0, 4)]
-        for _ in taken:
-            team.finish(counters.ctypes.data, True)
+def test_runs_of_any_shape_follow_each_other_on_more_threads_than_cores():
+    @numba.cfunc(numba.int64(*[numba.int64] * 8))
+    def count(counter, part, parts, step, b, c, d, e):
+        return team.increment(counter) // parts == step
+
+    def lead(seed):
+        draw, counter = random.Random(seed), np.zeros(1, np.int64)
+        for _ in range(1000):
+            counter[0], steps, threads = 0, draw.randint(1, 4), draw.choice([2, 3, 7])
+            team.run(count, counter, threads, *[0] * 5, steps=steps)
+            assert counter[0] == steps * threads
+
+    with ThreadPoolExecutor(2) as leaders:
+        list(leaders.map(lead, range(2)))
+
+
+def test_a_thread_takes_its_own_part_and_then_the_nearest_of_those_that_never_come(monkeypatch):
+    monkeypatch.setattr(team, "_teams", team._Teams())
+    monkeypatch.setattr(threading.Thread, "start", lambda _: None)
+    done = []
+    work_through(2, 5, lambda step, part: done.append((step, part)) or True)
+    assert done == [(step, part) for step in range(2) for part in (0, 4, 1, 3, 2)]
+
+
+def test_threads_sleep_between_runs_wake_for_the_next_and_end_with_their_leader():
+    def lead():
+        helpers, meeting = team._teams.of(3).helpers, threading.Barrier(3, timeout=60)
+        for _ in range(2):
+            for helper in helpers:
+                wait_until(lambda one=helper: psutil.Process(one.native_id).status() == "sleeping")
+            work_through(2, 3, lambda *_: meeting.wait() + 1)
+        return helpers
+
+    with ThreadPoolExecutor(1) as leader:
+        helpers = leader.submit(lead).result()
+    wait_until(lambda: not any(helper.is_alive() for helper in helpers))
 
 
 def test_a_failed_part_ends_the_work_for_all():
@@ -62,8 +93,10 @@ def test_a_failed_part_ends_the_work_for_all():
         begun.add(step)
         return (step, part) != (2, 1)
 
-    work_through(20, 3, 3, do)
+    with pytest.raises(MemoryError, match="no memory"):
+        work_through(20, 3, do)
     assert begun == {0, 1, 2}
+    work_through(2, 3, do)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

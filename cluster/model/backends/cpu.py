@@ -117,7 +117,6 @@ class CpuBackend:
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Trials run under it, and round no input or KV, since that magnifies every difference."""
-        jit.use_threads(self.threads)
         self.domains.pin()
         before = self.kv_dtype
         _PASSES[0], self.kv_dtype = rounded.EXACT_PASSES, "auto"

@@ -5,23 +5,18 @@ privilege in a container, yields to a cpuset or to `numactl`, and spills from a 
 """
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Sequence, Set
 from functools import cache
 from itertools import accumulate, pairwise, product
 from pathlib import Path
-from types import SimpleNamespace
-from typing import cast
 
 import numpy as np
-from numba.core.ccallback import CFunc
 
 from cluster.kernels.cpu.base import simd, team
 from cluster.kernels.cpu.base.jit import helper
 
 _NODES = Path("/sys/devices/system/node")
-_ROUTINE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)
 
 
 @cache
@@ -59,15 +54,10 @@ class Domains:
 
     def pin(self) -> None:
         """Keep each thread of the calling thread's team in its domain."""
-
-        def enter(_: int, thread: int, *__: int) -> bool:
-            _move_to(self.by_thread[thread])
-            return True
-
         if len(topology()) > 1:  # Even if they are to run anywhere, since they outlast a stage.
-            routine = _ROUTINE(enter)
-            boxed = SimpleNamespace(address=ctypes.cast(routine, ctypes.c_void_p).value)
-            team.run(cast(CFunc, boxed), self._bounds, len(self.by_thread), 0, 0, 0, 0, 0)
+            ids = team.thread_ids(len(self.by_thread))
+            for cores, thread in zip(self.by_thread, ids, strict=True):
+                _move_to(cores, thread)
 
     def place(self, arrays: Sequence[np.ndarray], panels: range, band: int) -> None:
         """Give pages to untouched arrays of `panels`. Threads divide each `band` of panels."""
@@ -86,9 +76,9 @@ def _touch(memory: np.ndarray) -> None:
     memory.fill(0)
 
 
-def _move_to(cores: Set[int]) -> None:
+def _move_to(cores: Set[int], thread: int = 0) -> None:
     with contextlib.suppress(OSError):  # The cpuset has changed since.
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(thread, cores)
 
 
 @helper()

@@ -168,11 +168,11 @@ def prepare() -> None:
     numba.typeof(np.empty(0))
 
 
-def kernel(parallel: bool = False) -> Callable[[Callable], Dispatcher]:
+def kernel() -> Callable[[Callable], Dispatcher]:
     """`numba.njit` with the disk cache. Releases the GIL, so a busy stage still answers calls."""
 
     def decorate(function: Callable) -> Dispatcher:
-        jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
+        jit = numba.njit(cache=True, nogil=True, error_model="numpy")
         with cached():
             return jit(function)
 
@@ -208,8 +208,5 @@ def helper() -> Callable[[Callable], Dispatcher]:
 
 
 def use_threads(threads: int) -> int:
-    """Size the calling thread's pool, and return how many threads it really has."""
-    threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-    if numba.get_num_threads() != threads:
-        numba.set_num_threads(threads)
-    return threads
+    """How many of so many threads this process has cores for."""
+    return min(threads, numba.config.NUMBA_NUM_THREADS)

@@ -19,7 +19,7 @@ from cluster.kernels.cpu.layers.norm import NORM, normalise_one, scale
 from cluster.kernels.cpu.layers.part import BATCH, Routine
 from cluster.messages import BatchLayout, Chunk
 
-# Buffer 0 is the program's input. The others follow the team's counters in the scratch memory.
+# Buffer 0 is the program's input. The others begin the scratch memory.
 _BUFFER = np.dtype([("index", np.int64), ("width", np.int64)])
 # target = norm(source), or source + other, or else source * factor.
 _ROW_WORK = np.dtype(
@@ -58,30 +58,24 @@ def _work_on_row(work: np.record, row: int, size: int, memory: tuple[int, int, i
 
 
 def _work(
-    job: np.record, thread: int, parts: int, steps: int, rows: int, hidden: int, batches: int,
+    job: np.record, part: int, parts: int, number: int, rows: int, hidden: int, batches: int,
     scratch: int,
 ) -> int:  # fmt: skip
-    """`batches` has a `BATCH` for each table of RoPE. `scratch` begins with the team's counters."""
-    memory = hidden, scratch + team.counter_bytes(parts), 4 * rows * job.width
-    for_parts, none = memory[1] + job.buffers * memory[2], np.int64(0)
-    while True:
-        number, part = team.take(scratch, steps, thread, parts)
-        if number == steps:
-            return 1
-        step, is_done = _step_at(job.program + number * _STEP_BYTES), True
-        if step.routine:
-            x, out = _address(step.source, none, memory), _address(step.target, none, memory)
-            terms = part, parts, step.number, batches + step.table * _BATCH_BYTES, x, out, for_parts
-            is_done = call_routine(step.routine, step.record, terms) != 0
-        else:
-            top, end = team.share(rows, part, parts)
-            for row in range(top, end):
-                for index in range(step.number):
-                    work = _row_work_at(step.record + index * _ROW_WORK_BYTES)
-                    _work_on_row(work, row, job.size, memory)
-        team.finish(scratch, is_done)
-        if not is_done:
-            return 0
+    """One part of a step. `batches` has a `BATCH` for each table of RoPE."""
+    memory, step = (
+        (hidden, scratch, 4 * rows * job.width),
+        _step_at(job.program + number * _STEP_BYTES),
+    )
+    if step.routine:
+        for_parts, none = scratch + job.buffers * memory[2], np.int64(0)
+        x, out = _address(step.source, none, memory), _address(step.target, none, memory)
+        terms = part, parts, step.number, batches + step.table * _BATCH_BYTES, x, out, for_parts
+        return call_routine(step.routine, step.record, terms)
+    top, end = team.share(rows, part, parts)
+    for row in range(top, end):
+        for index in range(step.number):
+            _work_on_row(_row_work_at(step.record + index * _ROW_WORK_BYTES), row, job.size, memory)
+    return 1
 
 
 @compiled_once
@@ -169,17 +163,15 @@ class Program:
         shared = [rows, len(batch.chunks), *(one.ctypes.data for one in arrays)]
         tables = ((one.ctypes.data, one.nbytes // 2, one.shape[2]) for one in batch.tables)
         batches = np.array([[*shared, cos, cos + half, angles] for cos, half, angles in tables])
-        counters = team.counter_bytes(threads) // 4
-        scratch = _scratch.floats(counters + self._fixed_floats + rows * self._row_floats)
-        scratch[:counters] = 0
+        scratch = _scratch.floats(self._fixed_floats + rows * self._row_floats)
         steps = self._steps_for_kv if only_kv else len(self._steps)
         addresses = hidden.ctypes.data, batches.ctypes.data, scratch.ctypes.data
         _held = [before(batch.layout) for before in self._befores]
-        team.run(routine(), self._job, threads, steps, rows, *addresses)
+        team.run(routine(), self._job, threads, 0, rows, *addresses, steps=steps)
         index, width = self._result
         if not index or only_kv:
             return hidden
-        result = scratch[counters + (index - 1) * rows * padded(self._size) :]
+        result = scratch[(index - 1) * rows * padded(self._size) :]
         return result[: rows * width].reshape(rows, width)[:, : self._size].copy()
 
 
