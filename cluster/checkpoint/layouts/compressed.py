@@ -159,9 +159,11 @@ def _packed(
         )
         if not quant_args.is_symmetric:
             zero_points = layout.fields(weights.read(zeros).T, bits).T[:columns]
+        return Factors(weights.read(scales), zero_points)
+
+    def stated_groups() -> torch.Tensor | None:
         inputs = weights.read(order) if order in tensors else None
-        is_set = inputs is not None and (inputs != -1).any()
-        return Factors(weights.read(scales), zero_points, inputs if is_set else None)
+        return inputs if inputs is not None and (inputs != -1).any() else None
 
     return StoredMatrix(
         weights,
@@ -173,4 +175,5 @@ def _packed(
         per_word=(1, per_word),
         unpack=partial(layout.signed_fields, bits=bits),
         factors=factors,
+        groups=stated_groups,
     )

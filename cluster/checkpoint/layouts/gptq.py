@@ -84,7 +84,7 @@ class Gptq(Layout):
             if quant_args.bits == 8 and (zero_points != 128).any():
                 raise ModelError(f"the config says sym, but tensor {zeros} is not symmetric")
             kept = zero_points if quant_args.bits == 4 else None
-            return Factors(weights.read(scales).T, kept, *map(weights.read, order))
+            return Factors(weights.read(scales).T, kept)
 
         return StoredMatrix(
             weights,
@@ -96,6 +96,7 @@ class Gptq(Layout):
             per_word=(1, per_word),
             unpack=partial(layout.signed_fields, bits=quant_args.bits),
             factors=factors,
+            groups=lambda: next(map(weights.read, order), None),
         )
 
     def _read_quant_args(self, settings: dict[str, Any]) -> _QuantArgs:

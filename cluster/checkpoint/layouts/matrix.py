@@ -18,11 +18,10 @@ SCATTERED_GROUP = 32  # Groups of unequal sizes are padded to multiples of this.
 
 
 class Factors(NamedTuple):
-    """The scales, zero points and group indices that dequantize a whole matrix."""
+    """The scales and zero points that dequantize a whole matrix."""
 
     scales: torch.Tensor  # [columns, groups]
     zeros: torch.Tensor | None = None
-    groups: torch.Tensor | None = None  # Each input's group. None if groups are consecutive.
     gain: torch.Tensor | None = None  # One more scale, for the whole matrix.
 
 
@@ -94,6 +93,8 @@ class StoredMatrix(Matrix):
     per_word: tuple[int, int]  # The columns and the depth that one value of that tensor spans.
     unpack: Callable[[torch.Tensor], torch.Tensor]  # Maps those values, columns first, to codes.
     factors: Callable[[int], Factors]  # Takes an expert's index. A plain matrix is expert 0.
+    # Each input's group. None if groups are consecutive.
+    groups: Callable[[], torch.Tensor | None] = lambda: None
 
     def stored(self, part: Slice | None) -> dict[str, Slice | None]:
         """Scales are small, and stay whole."""
@@ -101,10 +102,11 @@ class StoredMatrix(Matrix):
 
     def packed(self, part: Slice | None = None, expert: int = 0) -> Packed:
         columns, depth = self._spans(part)
-        scales, zeros, groups, gain = self.factors(expert)
-        scheme, inputs, owners = self._regroup(groups, depth, scales.shape[1])
+        scheme, inputs, owners = self._regroup(self.groups(), depth)
 
         def pieces() -> Iterator[tuple[QuantizedWeight, int, int]]:
+            # No sooner, since one thread opens every matrix to allocate it, even if it is cached.
+            scales, zeros, gain = self.factors(expert)
             step = rows_in_a_piece(self.shape[-1])
             for first, codes in self._codes(part, expert, columns, depth, step):
                 own = slice(columns.start + first, columns.start + first + len(codes))
@@ -145,14 +147,14 @@ class StoredMatrix(Matrix):
             yield first - columns.start, codes[first % size :][:count, depth]
 
     def _regroup(
-        self, groups: torch.Tensor | None, depth: slice, count: int
+        self, groups: torch.Tensor | None, depth: slice
     ) -> tuple[Scheme, torch.Tensor | None, torch.Tensor]:
         """Equal-sized groups for `depth`: their scheme, input order and stored group indices."""
         in_order = torch.arange(self.shape[-1]) // self.scheme.group
         if groups is None or torch.equal(groups.long(), in_order):
             scheme = scheme_of_part(self.scheme, self.shape[-1], depth.stop - depth.start)
             return scheme, None, in_order[depth][:: scheme.group]
-        if groups.min() < 0 or groups.max() >= count:
+        if groups.min() < 0 or groups.max() > in_order[-1]:
             raise ModelError(f"tensor {self.tensors[-1]} names a group that has no scale")
         groups, order = groups[depth].long().sort(stable=True)
         present, sizes = groups.unique_consecutive(return_counts=True)

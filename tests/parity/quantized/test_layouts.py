@@ -61,6 +61,16 @@ def test_a_ranks_part_is_that_part_of_the_whole(sample, tmp_path, monkeypatch):
         assert torch.equal(wide @ inputs.T, right)
 
 
+@pytest.mark.parametrize("sample", MAKERS)
+def test_a_matrix_is_allocated_without_reading_its_scales(sample, tmp_path, monkeypatch):
+    matrix, names = open_sample(sample, tmp_path).matrix("64x96.weight"), []
+    read = matrix.weights.read
+    monkeypatch.setattr(matrix.weights, "read", lambda *a: names.append(a[0]) or read(*a))
+    packed = matrix.packed()
+    assert all(name.endswith("g_idx") for name in names)
+    assert list(packed.pieces) and any("scale" in name for name in names)
+
+
 _QUICK = {"awq": "llama", "gptq-reordered": "mixtral", "gptq-sym": "gpt2"}
 _MODELS = [(sample, "llama") for sample in MAKERS] + [
     *list(_QUICK.items())[1:],
