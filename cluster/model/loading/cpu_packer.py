@@ -24,6 +24,7 @@ from cluster.model.loading.packing import Advance, Packer, Stack, allocate, shap
 from cluster.model.loading.weight_cache import CacheFile, Span, WeightCache
 
 _SECTION_BYTES = 16 << 20
+_LEAST_THREADS = 4  # With fewer, the disk and the cores each wait for the other.
 
 
 class _Block(NamedTuple):
@@ -54,6 +55,7 @@ class _Section(NamedTuple):
 class _Work(NamedTuple):
     values: int
     run: Callable[[], bool]  # Returns whether the cache had the section.
+    is_read_whole: bool
 
 
 class _Expert(Panels):
@@ -96,7 +98,8 @@ class _Allocation:
     def works(self, is_cached: bool) -> list[_Work]:
         fill = partial(self._fill, is_cached) if self._mapped is None else self._check
         sizes = (len(section.indices) * self._stack.values for section in self._sections)
-        return [_Work(values, partial(fill, index)) for index, values in enumerate(sizes)]
+        is_whole = self._stack.is_read_whole
+        return [_Work(values, partial(fill, at), is_whole) for at, values in enumerate(sizes)]
 
     def matrices(self) -> Iterator[Weight]:
         for block in self._blocks:
@@ -194,9 +197,12 @@ class CpuPacker(Packer):
 
     def _run(self, works: list[_Work], advance: Advance = lambda _: None) -> set[_Work]:
         """Returns those that the cache lacked."""
-        # The largest go first, and so do their copies, while most of the memory is untouched.
-        works, missed = sorted(works, key=lambda work: -work.values), set()
-        threads = ThreadPoolExecutor(self._backend.threads, "packing")
+        # Those with the largest copies go first, while most of the memory is untouched.
+        works, missed = (
+            sorted(works, key=lambda work: (not work.is_read_whole, -work.values)),
+            set(),
+        )
+        threads = ThreadPoolExecutor(max(self._backend.threads, _LEAST_THREADS), "packing")
         try:
             for work, was_cached in zip(works, threads.map(lambda w: w.run(), works), strict=True):
                 missed |= set() if was_cached else {work}
