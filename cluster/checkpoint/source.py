@@ -28,7 +28,7 @@ from cluster.checkpoint.retries import Say, log_wait
 from cluster.checkpoint.tensor_file import read_header
 from cluster.disk import digests, memo
 from cluster.disk.digests import OnProgress
-from cluster.disk.memo import Version
+from cluster.disk.memo import Content, Version
 from cluster.errors import ModelError, one_line, os_errors_as
 
 if TYPE_CHECKING:
@@ -158,6 +158,14 @@ class ModelSource:
             if (own / "config.json").is_file():
                 return own
         return None
+
+    def described_again(self) -> dict[str, Content]:
+        """The small files that this code makes of a GGUF model. They may not be the pinned ones."""
+        if not (self.commit or all(map(self.local, self._gguf_files))):
+            raise self._absent()
+        if not own_folders.is_whole(self._described):
+            own_folders.make(self._described, self._describe_gguf)
+        return contents(own_folders.files_in(self._described))
 
     def changed_in(self, folder: Path) -> list[str]:
         """The small files that are not as they were pinned: altered, missing or new."""

@@ -142,6 +142,10 @@ class ClusterSettings(Strict):
     weight_cache_gb: Amount = Field(
         50, description="disk that each CPU node may fill with packed weights, to load them sooner"
     )
+    cover: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="copy weights that only one machine has to another (auto: after up and join)",
+    )
     rebalance: Literal["auto", "never"] = Field(
         "auto", description="whether layers move by themselves when a node joins or turns slow"
     )

@@ -11,6 +11,7 @@ from cluster.errors import CapacityError, ConfigError
 from cluster.plan.memory import Memory
 from cluster.validation import Amount, Count, Natural, Positive, Strict, read_yaml, validated
 
+MEMBER_LABEL = "stagecoach/stagecoach"  # A node of `up` or `join` has it. It holds the version.
 GB = 10**9
 USABLE_MEMORY = 0.9
 HOST_SHARE = 0.5  # Of a GPU node's own memory. The rest is for its workers, and for moves.

@@ -1,39 +1,32 @@
-"""Give another node parts of a model's files, by Ray calls. No port is opened for it."""
+"""Give another node parts of a model, from this node's own files or from what it has copied."""
 
 import contextlib
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import cached_property
+import sys
+import threading
+from functools import lru_cache
 from typing import NamedTuple
 
-import ray
+import psutil
 
-from cluster.checkpoint import copies
-from cluster.checkpoint.copies import PeerError, Wanted
+from cluster.checkpoint import copies, pinning, small_files
+from cluster.checkpoint.copies import Copies, Header, Span, Wanted
 from cluster.checkpoint.files import Files
-from cluster.checkpoint.pinning import Report
 from cluster.checkpoint.source import ModelSource
-from cluster.checkpoint.tensor_file import Form, read_header
-from cluster.disk.memo import Version
+from cluster.disk.memo import Content, Version
 from cluster.errors import ModelError
-from cluster.runtime.ray_env.actors import Actor, RayPeer, answer_of
-from cluster.runtime.ray_env.calls import failure, on_node
-from cluster.runtime.transport.peer import Answer, Call, WorkerError, decoder, encoder
+from cluster.runtime.ray_env.actors import Actor
+from cluster.runtime.transport.connection import Connection
+from cluster.runtime.transport.peer import Call, decoder, encoder
 
-_IN_FLIGHT, _POLL_S, _SILENT_S = 4, 0.5, 2.0
-_LEAST_TIMEOUT_S = 60  # Several stages' chunks may share a slow link.
-
-# Each tensor's form and offset.
-Header = dict[str, tuple[Form, int]]
+_LOWEST_PRIORITY = 19
 
 
 class Holdings(NamedTuple):
-    """The names of the model's files on one node. Its weights have yet to be checked."""
+    """What one node has of a model. Its weights have yet to be checked."""
 
-    small: list[str]
-    weights: list[str]
+    has_small_files: bool
+    weights: list[str]  # Whole files.
+    copies: set[str]  # Of tensors and of headers, by their names in its cache.
 
 
 class PrepareFile(Call[str | None]):
@@ -42,36 +35,58 @@ class PrepareFile(Call[str | None]):
     filename: str
 
 
+class DescribeGguf(Call[dict[str, Content]]):
+    """Make the small files again, from the weights."""
+
+
 class AskProgress(Call[tuple[str, int, int]]):
     pass
 
 
-class ReadHeader(Call[Header]):
+class ReadSmallFiles(Call[dict[str, bytes]]):
+    pass
+
+
+class ReadHeader(Call[Header | None]):
     filename: str
 
 
-class ReadChunk(Call[tuple[int, bytes | None]]):
-    wanted: Wanted
+class ReadChunks(Call[None]):
+    """Opens a connection, on which the caller sends a tensor's span with each chunk that it wants.
+
+    The answer is a CRC-32, and the number of bytes that follow. It is None if this node has
+    neither the whole file nor a sound copy.
+    """
+
+    is_background: bool
 
 
 def holdings(encoded_source: bytes) -> bytes:
     source = decoder(ModelSource).decode(encoded_source)
-    return encoder.encode(Holdings(list(source.small_files()), list(source.weight_files())))
+    copied = Copies.of(pinning.identity_of(source)).names() | copies.header_names()
+    has_small_files = bool(source.local_folder())
+    return encoder.encode(Holdings(has_small_files, list(source.weight_files()), copied))
 
 
-def header_of(file: Version) -> Header:
-    return {name: (tensor.form, tensor.offset) for name, tensor in read_header(file).items()}
+def yield_to_steps() -> None:
+    """This thread, and any that it starts, gets the processor and the disk last."""
+    if sys.platform == "linux":  # Elsewhere a thread has no priority of its own.
+        with contextlib.suppress(psutil.Error, OSError):
+            thread = psutil.Process(threading.get_native_id())
+            thread.nice(_LOWEST_PRIORITY)
+            thread.ionice(psutil.IOPRIO_CLASS_IDLE)
 
 
 class FileServer(Actor):
-    """On the node that has the files. It ends with the load that asked for it."""
+    """On a node that has some of the model. It ends with the copying that asked for it."""
 
     def __init__(self, encoded_source: bytes) -> None:
         super().__init__()
         source = decoder(ModelSource).decode(encoded_source)
         self._source, self._progress = source, ("checking the files", 0, 0)
+        self._identity = pinning.identity_of(source)
         self._files = Files(source, lambda *progress: setattr(self, "_progress", progress))
-        self._offered = {name: Version(path) for name, path in source.small_files().items()}
+        self._offered: dict[str, Version] = {}
 
     def on_prepare_file(self, call: PrepareFile) -> str | None:
         filename = call.filename
@@ -84,76 +99,29 @@ class FileServer(Actor):
         self._offered[filename] = found
         return None
 
+    def on_describe_gguf(self, call: DescribeGguf) -> dict[str, Content]:
+        return self._source.described_again()
+
     def on_ask_progress(self, call: AskProgress) -> tuple[str, int, int]:
         return self._progress
 
-    def on_read_header(self, call: ReadHeader) -> Header:
-        return header_of(self._file(call.filename))
+    def on_read_small_files(self, call: ReadSmallFiles) -> dict[str, bytes]:
+        return small_files.read(self._source)
 
-    def on_read_chunk(self, call: ReadChunk) -> tuple[int, bytes | None]:
-        chunk, theirs = call.wanted
-        return copies.answer(self._file(chunk.filename), chunk, theirs)
+    def on_read_header(self, call: ReadHeader) -> Header | None:
+        if file := self._offered.get(call.filename):
+            return copies.header_of(file)
+        return copies.kept_header(self._identity, call.filename)
 
-    def _file(self, filename: str) -> Version:
-        if filename not in self._offered:
-            raise ModelError(f"{filename!r:.200} is not a file of the model")
-        return self._offered[filename]
-
-
-class FilePeer:
-    """Another node, as a source of files. Its calls raise `PeerError`."""
-
-    def __init__(self, source: ModelSource, node_id: str, address: str, timeout_s: float) -> None:
-        self._source, self._place, self.address = encoder.encode(source), on_node(node_id), address
-        self._timeout_s = max(timeout_s, _LEAST_TIMEOUT_S)
-        task = ray.remote(holdings).options(num_cpus=0, **self._place).remote(self._source)
-        self.survey = answer_of(task, decoder(Holdings))
-        self.holdings: Holdings | None = None
-        self._has_answered = False
-
-    def take_survey(self) -> None:
-        self.holdings = self._get(self.survey)
-
-    def header(self, filename: str) -> Header:
-        return self._get(self._server.ask(ReadHeader(filename)))
-
-    def fetch(self, chunks: Iterable[Wanted]) -> Iterator[tuple[int, bytes | None]]:
-        asked = deque[Future[tuple[int, bytes | None]]]()
-        for wanted in chunks:
-            asked.append(self._server.ask(ReadChunk(wanted)))
-            if len(asked) == _IN_FLIGHT:
-                yield self._get(asked.popleft())
-        while asked:
-            yield self._get(asked.popleft())
-
-    def prepare(self, filename: str, report: Report) -> str | None:
-        """It must come before the first use of a file of weights."""
-        answer = self._server.ask(PrepareFile(filename))
-        while not wait([answer], _POLL_S).done:
-            what, done, total = self._get(self._server.ask(AskProgress()))
-            report(f"{what} on {self.address}", done, total)
-        return self._get(answer)
-
-    def close(self) -> None:
-        if server := vars(self).get("_server"):
-            with contextlib.suppress(ray.exceptions.RayError):
-                server.kill()
-
-    @cached_property
-    def _server(self) -> RayPeer:
-        threads = _IN_FLIGHT + 1  # One answers pings.
-        return RayPeer.start(FileServer, threads, self._source, **self._place)
-
-    def _get(self, answer: Future[Answer]) -> Answer:
-        """It gives up early on a server that has started, and now answers no ping either."""
-        deadline = time.monotonic() + self._timeout_s
-        while not wait([answer], _POLL_S).done and time.monotonic() < deadline:
-            if self._has_answered:
-                either: list[Future] = [answer, self._server.ask(AskProgress())]
-                if not wait(either, _SILENT_S, FIRST_COMPLETED).done:
-                    break
-        self._has_answered = answer is not self.survey
-        try:
-            return answer.result(0)
-        except (WorkerError, TimeoutError) as error:
-            raise PeerError(failure(error)) from error
+    def on_read_chunks(self, call: ReadChunks, connection: Connection) -> None:
+        if call.is_background:
+            yield_to_steps()
+        copy_of = lru_cache(1)(Copies.of(self._identity).get)  # It reads all of the copy.
+        for span, (chunk, theirs) in connection.messages(decoder(tuple[Span, Wanted])):
+            if not (file := self._offered.get(span.filename)):
+                file, chunk = copy_of(span), chunk._replace(offset=chunk.offset - span.offset)
+            if not file:
+                connection.send(None)
+                continue
+            crc32, data = copies.answer(file, chunk, theirs)
+            connection.send((crc32, len(data or b"")), [memoryview(data)] if data else ())

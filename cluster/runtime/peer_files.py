@@ -1,37 +1,32 @@
-"""Get a model's files from a node that has them, and of the weights only the tensors needed.
+"""Get a model's files from the nodes that have them, and of the weights only the tensors needed.
 
-This node's own files come first, then other nodes', then the Hub, and last another node's download.
-A file counts only if it holds what was pinned, so a chain never mixes two models.
+This node's own files come first, then other nodes' files and copies, then the Hub, and last another
+node's download. A file counts only if it holds what was pinned, so a chain never mixes two models.
 """
 
 import contextlib
-import shutil
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 
-import msgspec
 import numpy as np
-import ray
 
-from cluster.checkpoint import copies, own_folders, pinning
-from cluster.checkpoint.copies import Copies, PeerError, Span
+from cluster.checkpoint import copies, pinning, small_files
+from cluster.checkpoint.copies import Copies, Header, Span
 from cluster.checkpoint.files import Files
 from cluster.checkpoint.pinning import Report
 from cluster.checkpoint.source import ModelSource
 from cluster.checkpoint.tensor_file import Box, Form, Readable, StoredTensor
-from cluster.disk import caches, digests
-from cluster.disk.memo import Version
+from cluster.disk import caches
+from cluster.disk.memo import Content, Version
 from cluster.errors import ModelError
-from cluster.runtime.file_server import FilePeer, Header, Holdings, header_of
-from cluster.runtime.ray_env.compat import HEAD_RESOURCE
+from cluster.runtime.file_peers import FilePeer, FilePeers, Manner, NoCopyError
+from cluster.runtime.file_server import Holdings
 
-_BEFORE_THE_HUB_S = 10  # A node that has died may not be known to have.
-_KEPT_HEADERS = 2048
+_BACKGROUND_CHUNK_BYTES = 256 << 10  # A step's activations wait behind no more than this.
 _REMEDY = "Put the files back, or restart to serve the new ones"
 
 
@@ -50,9 +45,11 @@ class _Lazy:
 
 
 @contextlib.contextmanager
-def loading(source: ModelSource, report: Report, timeout_s: float) -> Iterator["PeerFiles"]:
+def loading(
+    source: ModelSource, report: Report, timeout_s: float, link: str = "auto"
+) -> Iterator["PeerFiles"]:
     """The files for one load. Within it, the source's `folder` works on this node."""
-    with contextlib.closing(PeerFiles(source, report, timeout_s)) as files:
+    with contextlib.closing(PeerFiles(source, report, Manner(timeout_s, link))) as files:
         folder = files.ensure_folder()
         yield files
     if changed := source.changed_in(folder):
@@ -60,59 +57,75 @@ def loading(source: ModelSource, report: Report, timeout_s: float) -> Iterator["
 
 
 class PeerFiles(Files):
-    def __init__(self, source: ModelSource, report: Report, timeout_s: float) -> None:
+    def __init__(self, source: ModelSource, report: Report, manner: Manner) -> None:
         super().__init__(pinning.pinned(source, report), report)
-        self._identity, self._timeout_s = pinning.identity_of(self.source), timeout_s
-        self._copies = Copies(caches.folder("copies") / self._identity.weights_digest)
-        self._origins: dict[str, Version | FilePeer | None] = {}
+        self._identity, self._is_background = pinning.identity_of(self.source), manner.is_background
+        self.copies, self._peers = Copies.of(self._identity), FilePeers(self.source, manner)
+        self._chunk_bytes = _BACKGROUND_CHUNK_BYTES if manner.is_background else copies.CHUNK_BYTES
         self._located: dict[Span, tuple[Version, int]] = {}
-        self._failures: dict[FilePeer, str] = {}
-        self._refusals: dict[tuple[FilePeer, str], str] = {}  # Of single files.
+        # Why a peer does not give a whole file. None if it does.
+        self._prepared: dict[tuple[FilePeer, str], str | None] = {}
+        self._wrong: dict[str, ModelError] = {}  # This node's own files.
         self._hub_failure: ModelError | None = None
         self.lock = threading.Lock()  # Many threads read, and one at a time looks for a tensor.
 
     def close(self) -> None:
-        for peer in vars(self).get("_peers", ()):
-            peer.close()
+        self._peers.close()
 
     def ensure_folder(self) -> Path:
         """It also keeps a copy, so that an edit of the config cannot stop a recovery."""
-        source, kept = self.source, self.source.kept_folder
+        source = self.source
         while not (folder := source.local_folder()):
-            if not (peer := self._having(lambda peer, held: bool(held.small), is_last=True)):
+            if not (peer := self._peers.having(lambda _, held: held.has_small_files)):
                 try:
                     folder = source.folder()
+                    break
                 except ModelError as error:
-                    raise self._failure(error, "config.json") from None
-                break
+                    peer, described = self._described_by_a_peer()
+                    if not peer or described != self._identity.small:
+                        raise self._failure(error, "config.json") from None
             self._report(f"copying the config from {peer.address}", 0, 0)
-            with self._noting_failure(peer):
-                own_folders.make(kept, partial(self._write_small_files, peer))
-        if source.changed_in(kept):
-            with contextlib.suppress(ModelError, PeerError):  # The disk may be full.
-                own_folders.make(kept, partial(self._write_small_files, folder))
-        caches.mark_used(kept)
+            with self._peers.noting_failure(peer):
+                small_files.store(source, peer.small_files())
+        if source.changed_in(source.kept_folder):
+            with contextlib.suppress(ModelError):  # The disk may be full.
+                small_files.store(source, small_files.read(source))
+        caches.mark_used(source.kept_folder)
         return folder
+
+    def described_again(self) -> dict[str, Content] | None:
+        """The small files that this code makes of a GGUF model, if some node has its files."""
+        with contextlib.suppress(ModelError):
+            return self.source.described_again()
+        return self._described_by_a_peer()[1]
 
     def whole(self, filename: str) -> Version | None:
         if not (content := self._identity.weights.get(filename)):
             raise ModelError(f"{self.source.name} has no {filename}")
         self._copy_all([span := Span(filename, 0, content.size)])
-        if not self._copies.path(span).exists() and not self._origin(filename):
+        if not self.copies.path(span).exists() and not self._origin(filename, span.name):
             return None
         return self.located(span)[0]
 
+    def sound(self, filename: str) -> Version | None:
+        """This node's own file, if that holds what was pinned."""
+        try:
+            return None if filename in self._wrong else self.own(filename)
+        except ModelError as error:
+            self._wrong[filename] = error
+            return None
+
     def header(self, filename: str) -> dict[str, Readable] | None:
-        """It is kept, so that a stage that has its weights in memory or in copies needs no file."""
-        name = digests.of_values(self._identity.weights_digest, filename)
-        if stored := caches.read(entry := caches.folder("headers") / name):
-            header = msgspec.msgpack.decode(stored, type=Header)
-        elif (found := self._read_header(filename)) is not None:
-            caches.write(entry, msgspec.msgpack.encode(header := found))
-            caches.keep_latest(entry.parent.glob("*"), _KEPT_HEADERS)
-        else:
+        if (header := self.stored_header(filename)) is None:
             return None
         return {name: self.tensor(filename, *at) for name, at in header.items()}
+
+    def stored_header(self, filename: str) -> Header | None:
+        """It is kept, so that a stage that has its weights in memory or in copies needs no file."""
+        header = copies.kept_header(self._identity, filename)
+        if header is None and (header := self._read_header(filename)) is not None:
+            copies.keep_header(self._identity, filename, header)
+        return header
 
     def tensor(self, filename: str, form: Form, offset: int) -> Readable:
         return _Lazy(form, Span(filename, offset, form.nbytes), self)
@@ -120,45 +133,55 @@ class PeerFiles(Files):
     def prefetch(self, tensors: Iterable[Readable]) -> None:
         self._copy_all(sorted({tensor.span for tensor in tensors if isinstance(tensor, _Lazy)}))
 
+    def is_on_a_node(self, span: Span) -> bool:
+        return self.copies.path(span).exists() or bool(self._on_a_node(span.filename, span.name))
+
     def located(
         self, span: Span, on_progress: Callable[[FilePeer, int], None] = lambda *_: None
     ) -> tuple[Version, int]:
         """A file on this node that has those bytes, and their offset in it."""
-        if span not in self._located and (copy := self._copies.get(span)):
+        if span not in self._located and (copy := self.copies.get(span)):
             self._located[span] = copy, 0
         while span not in self._located:
-            if not (origin := self._origin(span.filename)):
+            if not (origin := self._origin(span.filename, span.name)):
                 raise ModelError(f"no node has {span.filename} of {self.source.name}")
             if isinstance(origin, Version):
                 self._located[span] = origin, span.offset
                 continue
-            with self._noting_failure(origin):
-                copy = self._copies.copy(span, origin.fetch, partial(on_progress, origin))
-                self._located[span] = copy, 0
+            fetch, progress = partial(origin.fetch, span), partial(on_progress, origin)
+            with self._taking(origin, span.name):
+                self._located[span] = self.copies.copy(span, fetch, progress, self._chunk_bytes), 0
         return self._located[span]
 
-    def _write_small_files(self, origin: FilePeer | Path, folder: Path) -> None:
-        for name, content in self._identity.small.items():
-            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(origin, Path):
-                shutil.copyfile(origin / name, path)
-            else:
-                copies.receive(Span(name, 0, content.size), path, origin.fetch, lambda _: None)
-        if changed := self.source.changed_in(folder):
-            raise PeerError(f"its {changed[0]} was changed while it was being read")
+    def copy(self, span: Span, on_progress: Callable[[int], None]) -> None:
+        """Even if this node has the file, since that may be on another machine's disk."""
+        if own := self.sound(span.filename):
+            fetch = partial(starmap, partial(copies.answer, own))
+            self.copies.copy(span, fetch, on_progress, self._chunk_bytes)
+        else:
+            self.located(span, lambda _, nbytes: on_progress(nbytes))
+
+    def _described_by_a_peer(self) -> tuple[FilePeer, dict[str, Content]] | tuple[None, None]:
+        names = set(self.source.gguf)
+        while names and (peer := self._peers.having(lambda _, held: names <= set(held.weights))):
+            with self._peers.noting_failure(peer):
+                return peer, peer.describe_gguf(self._report)
+        return None, None
 
     def _read_header(self, filename: str) -> Header | None:
-        while isinstance(origin := self._origin(filename), FilePeer):
-            with self._noting_failure(origin):
+        name = copies.header_name(self._identity, filename)
+        while isinstance(origin := self._origin(filename, name), FilePeer):
+            with self._taking(origin, name):
                 return origin.header(filename)
-        return header_of(origin) if origin else None
+        return copies.header_of(origin) if origin else None
 
     def _copy_all(self, spans: list[Span]) -> None:
-        missing = [span for span in spans if not self._copies.path(span).exists()]
+        missing = [span for span in spans if not self.copies.path(span).exists()]
         self.check_together(span.filename for span in missing)
-        if not (missing := [s for s in missing if isinstance(self._origin(s.filename), FilePeer)]):
+        missing = [s for s in missing if isinstance(self._origin(s.filename, s.name), FilePeer)]
+        if not missing:
             return
-        self._copies.make_room(missing)
+        self.copies.make_room({*spans, *self._located}, missing, self._is_whole_elsewhere)
         done, total = 0, sum(span.nbytes for span in missing)
 
         def report(peer: FilePeer, more: int) -> None:
@@ -168,94 +191,75 @@ class PeerFiles(Files):
             self.located(span, report)
             done += span.nbytes
 
-    def _origin(self, filename: str) -> Version | FilePeer | None:
-        """None if the model has no such file."""
-        if filename not in self._origins or self._origins[filename] in self._failures:
-            self._origins[filename] = self._find(filename)
-        return self._origins[filename]
+    def _is_whole_elsewhere(self) -> bool:
+        names = self._identity.weights or self.source.weight_names()
+        return all(self._on_a_node(name, copy_name="") for name in names)
 
-    def _find(self, filename: str) -> Version | FilePeer | None:
-        def has_it(peer: FilePeer, held: Holdings) -> bool:
-            return filename in held.weights and (peer, filename) not in self._refusals
-
-        wrong = None
-        try:
-            if own := self.own(filename):
-                return own
-        except ModelError as error:
-            wrong = error
-        is_last = not self.source.commit or bool(self._hub_failure)
-        while peer := self._having(has_it, is_last):
-            if self._gives(peer, filename):
-                return peer
+    def _origin(self, filename: str, copy_name: str) -> Version | FilePeer | None:
+        """Of that file, or of that copy of a part of it. None if the model has no such file."""
+        is_last = not self.source.commit or bool(self._hub_failure) or self._is_background
+        if found := self._on_a_node(filename, copy_name, is_last):
+            return found
         if not is_last:
             try:
-                return super().whole(filename)
+                if found := super().whole(filename):
+                    self._wrong.pop(filename, None)
+                return found
             except ModelError as error:
                 self._hub_failure = error
-                return self._find(filename)
-        for peer in self._usable() if self.source.commit else ():
-            if (peer, filename) not in self._refusals and self._gives(peer, filename):
+                return self._origin(filename, copy_name)
+        for peer in self._peers.usable if self._hub_failure else ():
+            if self._gives(peer, filename):
                 return peer
-        if (reason := wrong or self._hub_failure) or self._others_failures(filename):
+        reason = self._wrong.get(filename) or self._hub_failure
+        if reason or self._others_failures(filename):
             absent = f"this node has no {filename} of {self.source.name}"
             raise self._failure(reason or absent, filename)
         return None
 
+    def _on_a_node(
+        self, filename: str, copy_name: str, is_last: bool = True
+    ) -> Version | FilePeer | None:
+        def may_have(peer: FilePeer, held: Holdings) -> bool:
+            is_whole = filename in held.weights and not self._prepared.get((peer, filename))
+            return is_whole or copy_name in held.copies
+
+        if own := self.sound(filename):
+            return own
+        while peer := self._peers.having(may_have, is_last):
+            if (peer.holdings and copy_name in peer.holdings.copies) or self._gives(peer, filename):
+                return peer
+        return None
+
     def _gives(self, peer: FilePeer, filename: str) -> bool:
-        with self._noting_failure(peer):
-            if not (why_not := peer.prepare(filename, self._report)):
-                return True
-            self._refusals[peer, filename] = f"node {peer.address}: {why_not}"
-        return False
+        if (peer, filename) not in self._prepared:
+            with self._peers.noting_failure(peer):
+                self._prepared[peer, filename] = peer.prepare(filename, self._report)
+        return peer not in self._peers.failures and not self._prepared[peer, filename]
+
+    @contextlib.contextmanager
+    def _taking(self, peer: FilePeer, copy_name: str) -> Iterator[None]:
+        """A peer with one damaged copy may be the only one that has the next."""
+        with self._peers.noting_failure(peer):
+            try:
+                yield
+            except NoCopyError:
+                if not (peer.holdings and copy_name in peer.holdings.copies):
+                    raise
+                peer.holdings.copies.remove(copy_name)
 
     def _failure(self, own: object, filename: str) -> ModelError:
         """This node's own reason, with the others' if any of them failed."""
         if others := self._others_failures(filename):
             own = f"{own}, and no other could give it: {'; '.join(others[:3])}"
-        is_silent = any(not peer.holdings for peer in self._peers)
+        is_silent = any(not peer.holdings for peer in self._peers.all)
         return ModelError(str(own) if self.source.commit or is_silent else f"{own}. {_REMEDY}")
 
     def _others_failures(self, filename: str) -> list[str]:
-        refused = [why for (_, name), why in self._refusals.items() if name == filename]
-        silent = [f"node {p.address} does not answer" for p in self._usable() if not p.holdings]
-        return [*refused, *self._failures.values(), *silent]
-
-    @cached_property
-    def _peers(self) -> list[FilePeer]:
-        """The head comes first, since it cannot be lost."""
-        here = ray.get_runtime_context().get_node_id()
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-        nodes.sort(key=lambda node: HEAD_RESOURCE not in node["Resources"])
-        return [
-            FilePeer(self.source, node["NodeID"], node["NodeManagerAddress"], self._timeout_s)
-            for node in nodes
+        refused = [
+            f"node {peer.address}: {why}"
+            for (peer, name), why in self._prepared.items()
+            if why and name == filename
         ]
-
-    def _usable(self) -> list[FilePeer]:
-        return [peer for peer in self._peers if peer not in self._failures]
-
-    def _having(self, test: Callable[[FilePeer, Holdings], bool], is_last: bool) -> FilePeer | None:
-        """The first node to say that it has something. `is_last` if nothing else could give it."""
-        waited_s = self._timeout_s if is_last else _BEFORE_THE_HUB_S
-        while True:
-            peers = self._usable()
-            if found := next((p for p in peers if p.holdings and test(p, p.holdings)), None):
-                return found
-            pending = {peer.survey: peer for peer in peers if not peer.holdings}
-            left_s = max(0, self._asked_at + waited_s - time.monotonic())
-            if not pending or not (done := wait(pending, left_s, FIRST_COMPLETED).done):
-                return None
-            with self._noting_failure(peer := next(pending[one] for one in pending if one in done)):
-                peer.take_survey()
-
-    @cached_property
-    def _asked_at(self) -> float:
-        return time.monotonic()
-
-    @contextlib.contextmanager
-    def _noting_failure(self, peer: FilePeer) -> Iterator[None]:
-        try:
-            yield
-        except PeerError as error:
-            self._failures[peer] = f"node {peer.address}: {error}"
+        silent = [f"node {p.address} does not answer" for p in self._peers.usable if not p.holdings]
+        return [*refused, *self._peers.failures.values(), *silent]

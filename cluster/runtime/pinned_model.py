@@ -16,6 +16,7 @@ from cluster.config import PipelineSettings
 from cluster.disk import digests
 from cluster.disk.memo import Content
 from cluster.errors import ModelError, one_line
+from cluster.runtime.file_peers import Manner
 from cluster.runtime.model_info import ModelInfo, describe_model
 from cluster.runtime.peer_files import PeerFiles
 from cluster.runtime.transport.peer import decoder, encoder
@@ -53,9 +54,11 @@ class _Format(msgspec.Struct):
 
 
 def pack(model: ModelInfo) -> bytes:
-    sources = _stored(model.source), model.draft and _stored(model.draft.source)
-    cached = gguf_reader(), _code(), encoder.encode(model)
-    return zlib.compress(encoder.encode(_Packed(_FORMAT, *sources, model.chat_template, *cached)))
+    sources = _stored(model.source), _stored(model.draft.source) if model.draft else None
+    packed = _Packed(
+        _FORMAT, *sources, model.chat_template, gguf_reader(), _code(), encoder.encode(model)
+    )
+    return zlib.compress(encoder.encode(packed))
 
 
 def unpack(data: bytes, settings: PipelineSettings) -> ModelInfo:
@@ -74,15 +77,22 @@ def unpack(data: bytes, settings: PipelineSettings) -> ModelInfo:
         return decoder(ModelInfo).decode(packed.info)
 
     def at_hand(stored: _Source) -> ModelSource:
-        source = _restored(stored)
-        with contextlib.closing(
-            PeerFiles(source, lambda *_: None, settings.cluster.stage_timeout)
-        ) as files:
+        if stored.gguf and packed.gguf_reader != gguf_reader():
+            with _files_of(stored, settings) as files:
+                stored.small = files.described_again() or stored.small
+        with _files_of(stored, settings) as files:
             files.ensure_folder()
-        return source
+            return files.source
 
-    draft = packed.draft and at_hand(packed.draft)
+    draft = at_hand(packed.draft) if packed.draft else None
     return describe_model(at_hand(packed.model), draft, packed.chat_template, settings)
+
+
+def _files_of(
+    stored: _Source, settings: PipelineSettings
+) -> contextlib.AbstractContextManager[PeerFiles]:
+    manner = Manner(settings.cluster.stage_timeout, settings.cluster.link)
+    return contextlib.closing(PeerFiles(_restored(stored), lambda *_: None, manner))
 
 
 def _code() -> str:

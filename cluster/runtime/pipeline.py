@@ -26,6 +26,7 @@ from cluster.plan.choosing.context_fit import lowering
 from cluster.plan.choosing.planner import context_length
 from cluster.plan.nodes import Node
 from cluster.runtime.control import resumption
+from cluster.runtime.control.cover import Cover, not_covered
 from cluster.runtime.control.ratings import Ratings
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever
@@ -61,6 +62,7 @@ class Pipeline:
         self._supervisor: Supervisor | None = None
         self._rebalancer: Rebalancer | None = None  # Once it has served.
         self._draft: DraftHost | None = None
+        self._cover: Cover | None = None
         self._stopping: str | None = None
         self._kv_scope = b""
         self._open: dict[int, Request] = {}  # By id.
@@ -103,6 +105,8 @@ class Pipeline:
         self._tasks.spawn(recover_forever(supervisor))
         self._tasks.spawn(self._rebalancer.watch_nodes())
         self._tasks.spawn(self._fail_with_the_cluster())
+        self._cover = Cover(supervisor, self._tasks.spawn, self.replica)
+        self._tasks.spawn(self._cover.run_forever())
         if self._draft:
             self._tasks.spawn(self._draft.replace_forever())
         if self.settings.cluster.rebalance == "auto":
@@ -261,13 +265,7 @@ class Pipeline:
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (scheduler.kv.main.total - scheduler.kv.main.free) * BLOCK_TOKENS,
             "kv_mirror": self._describe_mirror(),
-            "cover": {
-                "is_on": False,
-                "detail": "",
-                "copied_bytes": 0,
-                "pending_bytes": 0,
-                "losses": [],
-            },
+            "cover": self._cover.description if self._cover else not_covered(),
             "degraded": chain.plan.degraded or None if chain else None,
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting),
@@ -353,6 +351,8 @@ class Pipeline:
             self._engine_loop.fail_all(detail)
         if self._draft:
             self._draft.close()
+        if self._cover:
+            self._cover.close()
         if self._supervisor:
             self._supervisor.close()
 

@@ -79,7 +79,7 @@ def test_a_move_that_would_mix_weights_fails_and_the_old_chain_serves_on(
         assert llm.describe()["state"] == "ready" and answers_as_before()
         pipeline = llm._local.pipeline  # An automatic move asks this first.
         with pytest.raises(ModelError, match=f"no node can load the model: .*{CAUSE}"):
-            survey.check_access(pipeline.model.source, [], pipeline.settings.cluster)
+            survey.check_access(pipeline.model.source, 4, [], pipeline.settings.cluster)
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from cluster.checkpoint.pinning import pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.errors import ModelError, PipelineError
-from cluster.runtime.file_server import FilePeer
+from cluster.runtime.file_peers import FilePeer, Manner
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.nodes import doctor, survey
 from cluster.runtime.nodes.probe import Probe
@@ -56,7 +56,7 @@ def test_a_question_for_a_node_that_is_gone_ends_with_no_need_to_cancel_it(tiny_
     gone = ray.NodeID.from_random().hex()
     asyncio.run(asyncio.wait_for(RayCluster().ping(gone), 60))
     with pytest.raises(PeerError, match=r"doesn't exist|infeasible|dead"):
-        FilePeer(ModelSource.find(tiny_model), gone, "10.0.0.9", 60).take_survey()
+        FilePeer(ModelSource.find(tiny_model), gone, "10.0.0.9", Manner(60)).take_survey()
 
 
 def test_doctor_tells_a_slow_node_from_a_broken_one(tiny_model, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_slow_file_server_is_awaited_and_a_frozen_one_is_not(tiny_model):
         return os.getpid()
 
     source, node_id = pinned(ModelSource.find(tiny_model)), ray.get_runtime_context().get_node_id()
-    with contextlib.closing(FilePeer(source, node_id, "here", 3600)) as peer:
+    with contextlib.closing(FilePeer(source, node_id, "here", Manner(3600))) as peer:
         peer.take_survey()
         [name] = peer.holdings.weights
         assert peer.prepare(name, lambda *_: None) is None

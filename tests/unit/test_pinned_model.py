@@ -10,9 +10,11 @@ import msgspec
 import pytest
 
 from cluster.checkpoint import small_files
+from cluster.checkpoint.gguf import folder as gguf_folder
 from cluster.checkpoint.pinning import pinned
 from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
+from cluster.disk import digests
 from cluster.errors import ModelError
 from cluster.runtime import pinned_model
 from cluster.runtime.model_info import inspect_model
@@ -47,6 +49,20 @@ def test_it_opens_without_the_models_files_and_after_an_upgrade(
         assert found == model and found.source.identity == model.source.identity
         assert found.kv_scope(settings) == model.kv_scope(settings)
         assert kind == "gguf" or found.draft.source.identity == model.draft.source.identity
+
+
+def test_a_new_reader_of_gguf_makes_the_small_files_again(monkeypatch):
+    def another_reader(parts, folder, candidates):
+        write_folder(parts, folder, candidates)
+        (folder / "note.json").write_text("{}")
+
+    settings = load_settings(sample("qwen3")).pipeline
+    data, write_folder = pack(model := inspect_model(settings)), gguf_folder.write_folder
+    monkeypatch.setattr(gguf_folder, "write_folder", another_reader)
+    monkeypatch.setattr(digests, "of_code", lambda *_: "another")
+    found = unpack(data, settings)
+    assert (found.source.folder() / "note.json").exists()
+    assert found.source.identity.digest == model.source.identity.digest
 
 
 def test_the_same_code_opens_it_without_torch(tiny_model):

@@ -6,6 +6,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from cluster.checkpoint.source import ModelSource
+from cluster.config.parts import ClusterSettings
 from cluster.errors import PipelineError
 from cluster.messages import Batch, BatchResult
 from cluster.plan.devices import Device
@@ -67,6 +69,11 @@ class Executor(Protocol):
 
     def start_store(self, node: Node, kind: type[CopyStore]) -> Peer:
         """A process that keeps copies of KV, in a store for each rank."""
+
+    def start_keeper(
+        self, node: Node, sources: list[ModelSource], settings: ClusterSettings
+    ) -> Peer:
+        """A process that copies their weights to its node's disk. It answers `Keep`."""
 
     def channel(self) -> Channel: ...
 

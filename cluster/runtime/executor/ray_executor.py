@@ -10,6 +10,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from cluster.checkpoint.source import ModelSource
+from cluster.config.parts import ClusterSettings
 from cluster.plan.devices import Device
 from cluster.plan.nodes import Node
 from cluster.runtime.executor.base import StageError
@@ -20,7 +22,9 @@ from cluster.runtime.ray_env.actors import RayPeer
 from cluster.runtime.ray_env.calls import on_node, without_api_key
 from cluster.runtime.ray_env.liveness import ray_is_usable
 from cluster.runtime.threads import in_thread
+from cluster.runtime.transport.peer import encoder
 from cluster.runtime.worker.actor import StageWorker
+from cluster.runtime.worker.keeper import Keeper
 from cluster.runtime.worker.shard_table import CopyStore
 from cluster.runtime.worker.store_actor import StoreWorker
 
@@ -47,6 +51,12 @@ class RayExecutor:
 
     def start_store(self, node: Node, kind: type[CopyStore]) -> RayPeer:
         return RayPeer.start(StoreWorker, _STORE_THREADS, kind, **on_node(node.id))
+
+    def start_keeper(
+        self, node: Node, sources: list[ModelSource], settings: ClusterSettings
+    ) -> RayPeer:
+        terms = encoder.encode(sources), settings.stage_timeout, settings.link
+        return RayPeer.start(Keeper, 1, *terms, **on_node(node.id))
 
     def channel(self) -> EngineChannel:
         return EngineChannel()

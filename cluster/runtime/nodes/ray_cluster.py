@@ -12,6 +12,7 @@ from cluster.config import PipelineSettings
 from cluster.config.parts import ClusterSettings
 from cluster.errors import PipelineError
 from cluster.plan.nodes import Node
+from cluster.runtime.file_peers import Manner
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.nodes import knocking, survey
 from cluster.runtime.nodes.base import Knock, StartupPlan
@@ -42,7 +43,7 @@ class RayCluster:
     async def fetch_folder(self, model: ModelInfo, settings: ClusterSettings) -> None:
         if not liveness.is_watching():
             liveness.watch(survey.starter(await self.nodes(use_gpus=False)))
-        await _ask(_ensure_folder, model.source, settings.stage_timeout)
+        await _ask(_ensure_folder, model.source, settings)
 
     def is_private(self, nodes: Sequence[Node]) -> bool:
         return survey.is_private(nodes)
@@ -50,7 +51,8 @@ class RayCluster:
     async def check_weights(self, model: ModelInfo, settings: ClusterSettings) -> None:
         if not model.has_local_shards:  # A plan puts those where their folders are.
             nodes = await self.nodes(use_gpus=False)
-            await _ask(survey.check_access, model.source, nodes, settings)
+            layers = len(model.description.layers)
+            await _ask(survey.check_access, model.source, layers, nodes, settings)
 
     async def loss(self) -> str:
         if not liveness.is_watching():
@@ -95,9 +97,10 @@ async def _ask(question: Callable[[*_Args], _T], *args: *_Args) -> _T:
         return await in_thread(question, *args)
 
 
-def _ensure_folder(source: ModelSource, timeout_s: float) -> None:
+def _ensure_folder(source: ModelSource, settings: ClusterSettings) -> None:
     """The command may have run on another node than the replica, which needs the tokenizer."""
-    with contextlib.closing(PeerFiles(source, lambda *_: None, timeout_s)) as files:
+    manner = Manner(settings.stage_timeout, settings.link)
+    with contextlib.closing(PeerFiles(source, lambda *_: None, manner)) as files:
         files.ensure_folder()
 
 

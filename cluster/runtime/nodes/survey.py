@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 import ray
@@ -12,13 +13,17 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.checkpoint import pinning
+from cluster.checkpoint.copies import Copies
 from cluster.checkpoint.meta import present_ranks, read_topology
+from cluster.checkpoint.pieces import pieces_of, span_of_rank
 from cluster.checkpoint.source import ModelSource
 from cluster.config.parts import ClusterSettings
 from cluster.disk.memo import Content
 from cluster.errors import ModelError, PipelineError
 from cluster.plan.nodes import Link, Node, Speed
+from cluster.runtime.file_peers import Manner
 from cluster.runtime.nodes.probe import Probe, Resources, cpu_resources, glance
+from cluster.runtime.peer_files import PeerFiles
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.calls import failure, on_node
 from cluster.runtime.ray_env.local import PRIVATE_LABEL
@@ -105,24 +110,46 @@ def glanced(node: Node, settings: ClusterSettings) -> Node:
     """With its free memory and its last speed. A task leaves its process for a worker to use."""
     task = ray.remote(glance).options(num_cpus=0, num_gpus=node.gpus, **on_node(node.id))
     timeout_s = settings.node_wait + settings.stage_timeout
-    [(real, speed)] = _ask([node], [task.remote(node.cores, node.gpus)], timeout_s)
+    call: ObjectRef[tuple[Resources, Speed | None]] = task.remote(node.cores, node.gpus)
+    [(real, speed)] = _ask([node], [call], timeout_s)
     return replace(_limited(node, real, settings), speed=speed)
 
 
-def check_access(source: ModelSource, nodes: Sequence[Node], settings: ClusterSettings) -> None:
+def check_access(
+    source: ModelSource, layers: int, nodes: Sequence[Node], settings: ClusterSettings
+) -> None:
     """Raises if no node can get the weights. If one is slow to say, the stages will find out.
 
     It also completes the source's identity, with the files that the command's node lacks.
     """
     if source.identity and source.identity.missing:
         pinning.complete(source.identity, _weights_on(nodes, source))
-    if not (why := _why_no_access(source)):
+    # Copies come first where there are some, since a Hub that is out of reach is slow to say so.
+    is_copied = cache(partial(_is_on_the_nodes, source, layers, settings))
+    has_copies = source.identity and Copies.of(source.identity).names()
+    if (has_copies and not source.weight_files() and is_copied()) or not (
+        why := _why_no_access(source)
+    ):
         return
     here = ray.get_runtime_context().get_node_id()
     calls = _on_each([node for node in nodes if node.id != here], _why_no_access, source)
     with contextlib.suppress(RayError):
-        if all(ray.get(calls, timeout=settings.stage_timeout)):
+        if all(ray.get(calls, timeout=settings.stage_timeout)) and not is_copied():
             raise ModelError(f"no node can load the model: {why}")
+
+
+def _is_on_the_nodes(source: ModelSource, layers: int, settings: ClusterSettings) -> bool:
+    """In files or in copies. It asks for each layer's largest tensor, which no stage leaves out."""
+    manner = Manner(settings.stage_timeout, settings.link, is_background=True)
+    with (
+        contextlib.suppress(ModelError),
+        contextlib.closing(PeerFiles(source, lambda *_: None, manner)) as files,
+    ):
+        pieces = pieces_of(files.source, files.stored_header)
+        needed = [own for (_, layer), own in pieces.items() if layer in range(layers)]
+        largest = [max(own, key=lambda span: span.nbytes) for own in needed or pieces.values()]
+        return bool(largest) and all(map(files.is_on_a_node, largest))
+    return False
 
 
 def _weights_on(nodes: Sequence[Node], source: ModelSource) -> dict[str, dict[str, Content]]:
@@ -160,18 +187,26 @@ def rank_folders(
 ) -> dict[str, set[int]]:
     """The rank folders that each node has, by its id. A node that does not answer has none.
 
-    If they are all here, where the pipeline runs, any node can copy any of them.
+    If they are all here, where the pipeline runs, any node can copy any of them. Any node can
+    also copy one that another has copied.
     """
-    own, shards = _own_rank_folders(source), read_topology(source.folder())
+    own, shards = set.union(*_own_rank_folders(source)), read_topology(source.folder())
     if shards and len(own) == sum(shards.degrees):
         return dict.fromkeys((node.id for node in nodes), own)
     calls = _on_each(nodes, _own_rank_folders, source)
-    found = zip(nodes, answers(calls, timeout_s), strict=True)
-    return {node.id: ranks if isinstance(ranks, set) else set() for node, ranks in found}
+    none = set[int](), set[int]()
+    found = [none if isinstance(one, Exception) else one for one in answers(calls, timeout_s)]
+    copied = {rank for _, ranks in found for rank in ranks}
+    return {node.id: ranks | copied for node, (ranks, _) in zip(nodes, found, strict=True)}
 
 
-def _own_rank_folders(source: ModelSource) -> set[int]:
-    return set(present_ranks(source.root) if pinning.has_same_shards(source) else ())
+def _own_rank_folders(source: ModelSource) -> tuple[set[int], set[int]]:
+    """Those in its folder, and those of which it has copies."""
+    own = set(present_ranks(source.root) if pinning.has_same_shards(source) else ())
+    if not source.identity:
+        return own, set()
+    names, ranks = Copies.of(source.identity).names(), range(len(source.identity.weights))
+    return own, {rank for rank in ranks if span_of_rank(source, rank).name in names}
 
 
 def _limited(node: Node, real: Resources, settings: ClusterSettings) -> Node:

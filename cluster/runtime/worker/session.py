@@ -219,7 +219,7 @@ class Session:
     def _build(self, group: ProcessGroup | None) -> Stage:
         spec, report = self.spec.stage_spec, self._on_progress
         most, resident = self.spec.weight_cache_bytes, self.spec.resident_bytes
-        with loading(spec.source, report, self.spec.timeout_s) as files:
+        with loading(spec.source, report, self.spec.timeout_s, self.spec.link) as files:
             report("building the model", 0, 0)
             weights = Weights(spec.source, report, files)
             if spec.device == "cpu" and (most or resident is not None):
