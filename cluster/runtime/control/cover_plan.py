@@ -96,12 +96,14 @@ def plan_cover(
 
 
 def _short(disks: Disks, lost: str, plan: Plan | None) -> dict[str, int]:
-    """A stage loads from its own disk, so that must take all its layers."""
+    """A stage loads from its own disk, so that must take all its layers, and any that it pages."""
     others = {i: stock for i, stock in disks.stocks.items() if i != lost and stock.shares}
     in_files = {p for stock in others.values() for p, s in stock.shares.items() if s.is_in_file}
     heirs, short = {piece: _heir(plan, piece) for piece in disks.totals}, {}
     for node_id, stock in others.items():
         needed = sum(disks.share(node_id, p).lacking_bytes for p in heirs if heirs[p] == node_id)
+        stages = plan.stages if plan else ()
+        needed += sum(stage.paged_bytes for stage in stages if stage.device.node.id == node_id)
         free = stock.room.free_bytes - SPARE_BYTES
         if in_files == disks.totals.keys():  # It may then drop its other copies.
             copies = (
