@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self, get_type_hints
+from typing import Any, Self, get_type_hints
 
 from cluster.config.parts import (
     KEY_VARIABLE,
@@ -78,6 +78,18 @@ def load_settings(model: str | os.PathLike[str], **overrides: object) -> Setting
             beside = Path(model).parent / name
             stored[key] = str(beside) if os.path.isfile(beside) else name
     return _grouped(stored | given, origin=model)
+
+
+def as_stored(settings: Settings) -> dict[str, Any]:
+    """The keys that were given, as JSON's types. The API key is among them."""
+    parts = (getattr(settings, name) for name in _PARTS)
+    values = {k: v for p in parts for k, v in p.model_dump(mode="json", exclude_unset=True).items()}
+    key = settings.server.api_key
+    return values | ({"api_key": key.get_secret_value()} if key else {})
+
+
+def from_stored(values: Mapping[str, object]) -> Settings:
+    return _grouped({key: value for key, value in values.items() if key not in RETIRED_KEYS})
 
 
 def _is_model(path: Path) -> bool:

@@ -14,6 +14,7 @@ from cluster.config import Settings, load_settings
 from cluster.config.parts import KEY_VARIABLE, TOKEN_VARIABLE, ServerSettings
 from cluster.config.settings import FIELDS
 from cluster.config.split import SPLIT_FLAGS
+from cluster.runtime.membership.view import ADDRESS_KEYS
 from cluster.validation import Secret
 from serving.api.guards.loopback import is_loopback
 from serving.cli.display.terminal import note, wrapped
@@ -74,6 +75,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     serve = command("serve", "serve a model over HTTP")
     serve.add_argument("model", metavar="MODEL", type=path_or_example, help=_MODEL)
     serve.add_argument("--default-stages", type=int, help=argparse.SUPPRESS)  # For `make serve`.
+    serve.add_argument(
+        "--detach",
+        action="store_true",
+        help="return once it answers, and go on serving until `stagecoach stop`",
+    )
     _add_settings(serve)
 
     generate = command("generate", "continue one prompt and exit")
@@ -158,16 +164,40 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         help="for `ray job submit`, on loopback (default 8265)",
     )
     join = command("join", "add this machine to a cluster")
-    join.add_argument("head", metavar="HOST:PORT", help="as `stagecoach up` printed it")
+    join.add_argument(
+        "head",
+        metavar="HOST:PORT",
+        nargs="?",
+        help="as `stagecoach up` printed it (default: the cluster that this machine was in)",
+    )
     token = os.environ.get(TOKEN_VARIABLE) or None
     join.add_argument(
-        "--token", type=_key, default=token, required=not token, help=f"default: ${TOKEN_VARIABLE}"
+        "--token", type=_key, default=token, help=f"default: ${TOKEN_VARIABLE}, or else a prompt"
     )
     for node in (up, join):
         node.add_argument("--host", help="this machine's address or interface, if it has several")
         node.add_argument(
             "--cpus", type=_between(0, 4096), metavar="N", help="cores for stages (default: all)"
         )
+        for key in ADDRESS_KEYS:
+            node.add_argument(
+                f"--{'api-' * (key in ('host', 'port'))}{key.replace('_', '-')}",
+                dest=f"api_{key}",
+                metavar=key.split("_")[-1].upper(),
+                help=f"as `serve --{key.replace('_', '-')}`, for this machine's own API",
+            )
+    remove = command("remove", "take a machine out of the cluster for good, and change the secrets")
+    remove.add_argument("machine", metavar="MACHINE", help="its name or address, as in `status`")
+    stop = command("stop", "stop a model that the cluster serves")
+    stop.add_argument("name", metavar="NAME", nargs="?", help="or its route, if there are several")
+    stop.add_argument("--force", action="store_true", help="end open requests at once")
+    logs = command("logs", "show the log of the cluster's servers, and of this machine")
+    logs.add_argument("-f", "--follow", action="store_true", help="and then each new line")
+    logs.add_argument(
+        "-n", "--lines", type=_between(0, 1_000_000), default=100, metavar="N", help="default 100"
+    )
+    service = command("service", "have systemd return this machine to its cluster at each boot")
+    service.add_argument("action", choices=["install", "uninstall", "show"])
     down = command("down", "move this machine's layers away, and end what `up` or `join` started")
     down.add_argument("--force", action="store_true", help="end at once, as if the machine died")
     down.add_argument(
@@ -217,6 +247,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
             f"set {KEY_VARIABLE} or --api-key",
             stacklevel=1,
         )
-    if arguments.command != "shard" and not vars(arguments).get("cluster"):
-        use_own_cluster(settings.cluster.address)
-    return settings
+    if arguments.command in ("shard", "serve") or vars(arguments).get("cluster"):
+        return settings
+    address = use_own_cluster(settings.cluster.address)
+    return settings.updated(address=address) if address else settings

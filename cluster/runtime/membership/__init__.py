@@ -1,1 +1,1 @@
-"""This machine as a node of a Ray cluster that `stagecoach up`, `join` and `down` manage."""
+"""This machine as a member of a cluster that `stagecoach up`, `join` and `down` manage."""

@@ -1,13 +1,16 @@
 """The head's address, and the one at which other machines reach this one."""
 
+import contextlib
 import ipaddress
 import socket
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import psutil
 
 from cluster.errors import ConfigError, PipelineError
 
+ALONE = "127.0.0.1"  # The address of a cluster that no other machine can join.
 _CONNECT_S = 4
 # Bridges to this machine's own containers and virtual machines.
 _INTERNAL = "docker", "br-", "virbr", "veth", "cni", "flannel", "lxcbr", "lxdbr", "podman", "vmnet"
@@ -37,6 +40,8 @@ def outward_addresses() -> list[str]:
 
 def own_address(asked: str | None) -> str:
     """`asked` is an address or an interface. Without it, there must be only one to choose."""
+    if asked == ALONE:
+        return asked
     found = _addresses()
     if asked:
         chosen = [address for address, name in found.items() if asked in (address, name)]
@@ -54,12 +59,27 @@ def own_address(asked: str | None) -> str:
     )
 
 
-def both_ends(head: str) -> tuple[str, str]:
-    """The address from which this machine reaches the head, and the head's in numbers."""
-    host, port = host_and_port(head)
+def address_now(asked: str | None, last: str, others: Sequence[str]) -> str:
+    """After a reboot or a new lease. With no address at all, the last stays until one comes."""
+    found = _addresses()
+    if last != ALONE and (last not in found or asked not in (None, last, found[last])):
+        for other in [] if asked else others:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(_family(other), socket.SOCK_DGRAM) as s,
+            ):
+                s.connect((other, 9))  # It sends nothing, but chooses a route.
+                if (address := s.getsockname()[0]) in found:
+                    return address
+        with contextlib.suppress(ConfigError):
+            return own_address(asked)
+    return last
+
+
+def connection_to(address: str) -> socket.socket:
+    host, port = host_and_port(address)
     try:
-        with socket.create_connection((host, port), _CONNECT_S) as connection:
-            return connection.getsockname()[0], head_address(connection.getpeername()[0], port)
+        return socket.create_connection((host, port), _CONNECT_S)
     except socket.gaierror as error:
         why, advice = error.strerror, "use the address that `stagecoach up` printed"
     except ConnectionRefusedError:
@@ -67,7 +87,11 @@ def both_ends(head: str) -> tuple[str, str]:
     except OSError as error:
         why = error.strerror or f"no answer in {_CONNECT_S} s"
         advice = f"check that {host} is on this network, and that no firewall drops port {port}"
-    raise PipelineError(f"cannot reach {head} ({why}): {advice}")
+    raise PipelineError(f"cannot reach {address} ({why}): {advice}")
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _addresses() -> dict[str, str]:

@@ -1,80 +1,204 @@
-"""Keep this machine's Ray running. A node that slept, or whose head restarted, joins again.
+"""The process that `up` and `join` leave running. It outlives Ray, and does not import it.
 
-It writes one line to stdout: empty once Ray has first started, or else why it has not.
+It writes one line to stdout: empty once it listens, or else why it does not.
 """
 
+import asyncio
+import contextlib
 import logging
+import logging.handlers
 import os
-import subprocess
+import signal
+import socket
+import ssl
 import sys
 import time
-from pathlib import Path
 
-from cluster.errors import StagecoachError, one_line
-from cluster.runtime.membership import addresses, processes, record
-from cluster.runtime.ray_env.liveness import is_running
-from cluster.runtime.ray_env.run_folder import run_folder
+import msgspec
+import psutil
 
-_WATCH_S = 1
-_UNREACHABLE_S, _REFUSED_S = 5, 30  # Between tries.
+from cluster.errors import ConfigError, PipelineError, StagecoachError, one_line
+from cluster.runtime.clock import Clock
+from cluster.runtime.membership import addresses, credentials, joining, processes, record, wire
+from cluster.runtime.membership.desk import Desk
+from cluster.runtime.membership.duties import Duties
+from cluster.runtime.membership.node import Node
+from cluster.runtime.membership.presence import AskNews, News
+from cluster.runtime.membership.roster import Member, Roster
+from cluster.runtime.nodes import cgroups, versions
+from cluster.runtime.transport.net import free_port
+from cluster.runtime.transport.peer import Call, LinkError, decode_call
+
+_LOOK_S, _LOOKS_PER_VERSIONS = 3, 5
+_STRANGER_S, _LOG_BYTES = 30, 8 << 20
 
 _log = logging.getLogger("stagecoach")
 
 
-def _start(folder: Path) -> str:
-    """Why Ray did not start, if it did not."""
-    failure, module = folder / "failure", f"{__package__}.start_ray"
-    with (folder / "start.log").open("w") as log:
-        command = [sys.executable, "-m", module, str(folder), str(failure)]
-        if not subprocess.run(command, stdout=log, stderr=log).returncode:
-            return ""
-    return failure.read_text() if failure.exists() else f"Ray did not start: see {log.name}"
+class Network:
+    """The real `World` of a `Node`."""
 
+    clock: Clock = time
+    store, new_secrets = staticmethod(record.store), staticmethod(credentials.new_secrets)
+    free_port = staticmethod(free_port)
 
-def _wait_for_loss(member: record.Membership) -> None:
-    vital = processes.named("raylet", "gcs_server")
-    while len(vital) > member.is_head and all(map(is_running, vital)):
-        time.sleep(_WATCH_S)
+    def __init__(self) -> None:
+        self._own = wire.context(False, record.machine_file("pem"))
+        self._lines: dict[str, wire.Line] = {}
 
-
-def _wait_for_head(member: record.Membership) -> None:
-    while not member.is_head:
+    async def ask(self, member: Member, call: AskNews) -> News | None:
+        line = self._lines.pop(member.id, None)
+        line = line or await wire.Line.open(member.host, member.port, self._own, member.id)
         try:
-            addresses.both_ends(member.head)
-            return
-        except StagecoachError:
-            time.sleep(_UNREACHABLE_S)
+            news = await line.ask(call)
+        except BaseException:
+            line.close()
+            raise
+        self._lines[member.id] = line
+        return news
 
 
-def _run(member: record.Membership) -> None:
-    is_first, said = True, ""
-    while True:
-        with run_folder() as folder:
-            why = _start(folder)
-            if is_first:
-                os.write(sys.stdout.fileno(), f"{why}\n".encode())
-            if not why:
-                _log.info("Ray is running, with its logs in %s", folder)
-                _wait_for_loss(member)
-                _log.info("Ray has ended, and will be started again")
-            elif why != said:
-                _log.info("%s", why)
-            processes.end_all()
-        if why and is_first:
-            return
-        is_first, said = False, why
-        time.sleep(_REFUSED_S if why else _WATCH_S)
-        _wait_for_head(member)
+class Daemon:
+    def __init__(self, machine: record.Machine, roster: Roster) -> None:
+        self._machine, self._ended = machine, asyncio.Event()
+        self._node = node = Node(machine.id, roster, Network())
+        self._desk = Desk(node, machine.flags.address, self._ended.set)
+        self._context = wire.context(True, record.machine_file("pem"))
+        self._context.sni_callback = self._show_certificate
+        self._trusted: set[str] = set()
+        self._joining: dict[str, ssl.SSLContext] = {}  # By pin.
+
+    async def run(self) -> None:
+        node, machine = self._node, self._machine
+        _log_to(self._desk)
+        own = {"name": socket.gethostname(), "port": machine.port, "versions": versions.installed()}
+        node.update(node.roster.with_changed(node.me, absence="", host=self._address(), **own))
+        cores = cgroups.usable_cores() if machine.flags.cpus is None else machine.flags.cpus
+        node.tell(cores=cores, memory_bytes=psutil.virtual_memory().total)
+        self._trust_members()
+        await asyncio.start_server(
+            self._attend,
+            sock=self._listener(),
+            ssl=self._context,
+            ssl_handshake_timeout=_STRANGER_S,
+        )
+        record.machine_file("pid").write_text(f"{os.getpid()}\n")  # For systemd.
+        os.write(sys.stdout.fileno(), b"\n")
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._ended.set)
+        duties = Duties(node, machine.flags)
+        work = node.run(), duties.keep_front(), duties.keep_ray(), self._look(), self._keep_trust()
+        tasks = [asyncio.create_task(one) for one in (*work, self._ended.wait())]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        if node.is_removed:
+            _log.info("this machine was removed from the cluster")
+            record.forget()
+        for task in done:
+            task.result()
+
+    def _listener(self) -> socket.socket:
+        """On every address, since the machine's own may change or go."""
+        host, port = self._node.roster.members[self._node.me].host, self._machine.port
+        if host == addresses.ALONE:
+            return socket.create_server((host, port))
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", port))
+
+    def _address(self) -> str:
+        node = self._node
+        others = [member.host for member in node.roster.in_order if member.id != node.me]
+        last = node.roster.members[node.me].host
+        return addresses.address_now(self._machine.flags.host, last, others)
+
+    async def _look(self) -> None:
+        """For a new lease, or code that was changed under the daemon."""
+        node = self._node
+        while True:
+            for _ in range(_LOOKS_PER_VERSIONS):
+                await asyncio.sleep(_LOOK_S)
+                node.update(node.roster.with_changed(node.me, host=self._address()))
+            with contextlib.suppress(OSError, ImportError):  # An upgrade is under way.
+                now = await asyncio.to_thread(versions.installed)
+                node.tell(is_upgraded=now != node.roster.members[node.me].versions)
+
+    async def _keep_trust(self) -> None:
+        while True:
+            self._trust_members()
+            await self._node.changed()
+
+    def _trust_members(self) -> None:
+        """Removed ones too, who are then told so and nothing else."""
+        members = self._node.roster.members
+        for id_ in members.keys() - self._trusted:
+            self._context.load_verify_locations(cadata=members[id_].certificate)
+            self._trusted.add(id_)
+
+    def _show_certificate(self, connection: ssl.SSLObject, name: str | None, _: object) -> None:
+        if name == wire.JOINING:
+            secrets = self._node.roster.secrets
+            if secrets.pin not in self._joining:
+                self._joining = {secrets.pin: wire.context(True, record.write_authority(secrets))}
+            connection.context = self._joining[secrets.pin]
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        caller = wire.certificate_id(writer.get_extra_info("ssl_object"))
+        most_bytes = wire.MOST_BYTES if caller else wire.MOST_BYTES_OF_STRANGERS
+        left = OSError, EOFError, LinkError, KeyError, msgspec.DecodeError, asyncio.CancelledError
+        with contextlib.suppress(*left), contextlib.closing(writer), contextlib.ExitStack() as undo:
+            if caller != self._node.me:  # A command that is stopped may leave its answers unread.
+                wire.notice_silence(writer.get_extra_info("socket"))
+            async with asyncio.timeout(None if caller else _STRANGER_S):
+                while True:
+                    call = decode_call(await wire.read_frame(reader, most_bytes))
+                    try:
+                        writer.write(wire.framed_answer(await self._answer(call, caller, undo)))
+                    except StagecoachError as error:
+                        writer.write(wire.framed(one_line(error).encode(), is_error=True))
+                    await writer.drain()
+
+    async def _answer(self, call: Call, caller: str | None, undo: contextlib.ExitStack) -> object:
+        if isinstance(call, joining.Admit):
+            return joining.admit(self._node, call)
+        if isinstance(call, AskNews) and call.caller.id == caller:
+            return await self._node.answer(call)
+        if caller == self._node.me and (handler := getattr(self._desk, call.handler, None)):
+            return await handler(call, undo)
+        raise PipelineError("that call is not for this caller")
+
+
+class _Format(logging.Formatter):
+    """Lines from other processes have their own time."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        is_whole = getattr(record, "is_whole", False)
+        return record.getMessage() if is_whole else super().format(record)
+
+
+def _log_to(desk: Desk) -> None:
+    path = record.machine_file("log")
+    file = logging.handlers.RotatingFileHandler(path, "a", _LOG_BYTES, 1, "utf-8")
+    for handler in file, desk:
+        handler.setFormatter(_Format("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+
+
+async def _main() -> None:
+    machine, roster = record.recorded(), record.stored_roster()
+    if not (machine and roster):
+        raise ConfigError("this machine is in no cluster")
+    await Daemon(machine, roster).run()
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    membership = record.recorded()
-    assert membership
     with record.daemon_lock():
         try:
-            _run(membership)
-        except StagecoachError as error:
-            print(one_line(error), flush=True)
-        except BrokenPipeError:  # The command was killed before Ray had started.
+            asyncio.run(_main())
+        except (StagecoachError, OSError) as error:
+            with contextlib.suppress(BrokenPipeError):  # The command has ended, or was killed.
+                print(one_line(error), flush=True)
+            raise
+        finally:
             processes.end_all()

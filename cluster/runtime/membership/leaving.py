@@ -1,30 +1,79 @@
-"""Let the cluster's pipelines finish with this node before it ends."""
+"""`down`: let the cluster finish with this machine, and end what `up` or `join` started."""
 
+import contextlib
+import os
 import time
 from collections.abc import Callable
 
-import ray
-
 from cluster.errors import PipelineError
-from cluster.runtime.membership.record import Membership, mark_unfinished
-from cluster.runtime.ray_env import compat, departures
-from cluster.runtime.ray_env.connect import connected
+from cluster.runtime.membership import client, lifecycle, processes, record
+from cluster.runtime.membership.view import BeginLeaving, Depart, View
+from cluster.runtime.transport.peer import LinkError
 
 _POLL_S = 0.5
-_ENDING = "waiting for servers and jobs to end, which `--force` does not"
+_ENDING = "waiting for jobs to end, which `--force` does not"
 _FORCE = "The node stays: `stagecoach down --force` ends it anyway"
+_LEFT = "it ran `stagecoach down`"
+_FLUSH_S = 5
 
 
-def leave(member: Membership, timeout_s: float, report: Callable[[str], None]) -> None:
-    """Layers move off a node. The head runs the servers, so they finish their requests and end."""
-    with connected(member.head):
-        here = ray.get_runtime_context().get_node_id()
-        who = departures.EVERYONE if member.is_head else here
+def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View | bool:
+    """The cluster as this machine last saw it, or else whether anything was running."""
+    with record.changing():
+        result: View | bool = bool(processes.members())
+        if lifecycle.is_running() and record.recorded():
+            with contextlib.suppress(LinkError), client.daemon() as line:
+                result = view = next(client.views(line))
+                if not force:
+                    _let_pipelines_go(view, timeout_s, report)
+                    line.ask(BeginLeaving())
+                    report("finishing open requests")
+                    wait_s = max((one.shutdown_wait for one in view.listings), default=0)
+                    with contextlib.suppress(PipelineError):
+                        client.view_when(line, _is_quiet, wait_s + _FLUSH_S, "")
+                record.mark_unfinished()  # From here on, the next command would end the rest.
+                line.ask(Depart(_LEFT))
+        lifecycle.end()
+        if (machine := record.recorded()) and (roster := record.stored_roster()):
+            if not roster.members[machine.id].absence:
+                record.store(roster.with_changed(machine.id, absence=_LEFT))
+        else:
+            record.forget()
+        return result
+
+
+def _is_quiet(view: View) -> bool:
+    return not (view.front and view.front.listings)
+
+
+def _let_pipelines_go(view: View, timeout_s: float, report: Callable[[str], None]) -> None:
+    """Layers move off a member. A head's listings pass to the next, but its jobs cannot."""
+    roster, head = record.stored_roster(), view.head
+    if not (view.ray_address and roster and head and head.state == "ready"):
+        return
+    os.environ.update(record.ray_variables(roster.secrets))
+    import ray  # It is slow to import, and reads those variables.
+
+    from cluster.runtime.ray_env import compat, departures
+    from cluster.runtime.ray_env.connect import connected
+
+    def is_needed() -> bool:
+        listed = {note.job for note in view.servers.values()} | compat.ended_jobs()
+        return any(
+            actor["State"] != "DEAD"
+            and actor["ActorClassName"] in ("StageWorker", "Owner")
+            and (actor["JobID"] not in listed if is_head else actor["Address"]["NodeID"] == who)
+            for actor in compat.actor_table()
+        )
+
+    with connected(view.ray_address):
+        is_head = head.id == view.me
+        who = departures.EVERYONE if is_head else ray.get_runtime_context().get_node_id()
         deadline = time.monotonic() + timeout_s
         departures.announce(who)
         try:
-            while _is_needed(None if member.is_head else here):
-                report(_ENDING if member.is_head else "moving layers away")
+            while is_needed():
+                report(_ENDING if is_head else "moving layers away")
                 if why := departures.objection(who):
                     raise PipelineError(f"{why}. {_FORCE}")
                 if time.monotonic() > deadline:
@@ -33,14 +82,5 @@ def leave(member: Membership, timeout_s: float, report: Callable[[str], None]) -
         except BaseException:
             departures.withdraw(who)
             raise
-        mark_unfinished()  # From here on, the next command would end the node.
+        record.mark_unfinished()
         departures.confirm(who)
-
-
-def _is_needed(node_id: str | None) -> bool:
-    return any(
-        actor["State"] != "DEAD"
-        and actor["ActorClassName"] in ("StageWorker", "Owner")
-        and node_id in (None, actor["Address"]["NodeID"])
-        for actor in compat.actor_table()
-    )

@@ -7,6 +7,7 @@ if it is in the session of one that has it. Unlike a saved process id, this hold
 import contextlib
 import os
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -41,9 +42,9 @@ def named(*names: str) -> list[psutil.Process]:
     return found
 
 
-def end_all() -> None:
+def end_all(spared: Callable[[psutil.Process], bool] = lambda _: False) -> None:
     """The daemon goes first, or it would start Ray again."""
-    doomed = members()
+    doomed = [process for process in members() if not spared(process)]
     for process in doomed:
         with contextlib.suppress(psutil.Error, OSError):
             if os.getsid(process.pid) == process.pid:
@@ -56,4 +57,4 @@ def end_all() -> None:
     deadline = time.monotonic() + _END_S
     while doomed and time.monotonic() < deadline:
         kill(doomed, wait_s=0.2)
-        doomed = list({*filter(is_running, doomed), *members()})
+        doomed = [one for one in {*filter(is_running, doomed), *members()} if not spared(one)]

@@ -1,39 +1,51 @@
-"""What `up` and `join` leave on disk, so that later commands find the cluster."""
+"""The state folder: this machine's flags and key, its roster, and the files that TLS reads."""
 
 import contextlib
-import json
 import os
-import secrets
 import socket
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
+import msgspec
 import platformdirs
 from filelock import FileLock, Timeout
 
 from cluster.errors import ConfigError, os_errors_as
+from cluster.runtime.membership import credentials
+from cluster.runtime.membership.roster import Roster, Secrets
 
 _PROBE_S = 5  # Another command holds the daemon's lock for a moment, to see if it is free.
+_NODE_FILES = "ca.crt", "node.crt", "node.key"
+_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Membership:
-    head: str  # HOST:PORT
-    token: str = field(repr=False)
+class Flags(msgspec.Struct, frozen=True):
+    """Those of `up` or `join`, as they were given."""
+
+    host: str | None = None  # An address or an interface.
+    cpus: int | None = None
+    port: int | None = None
+    dashboard_port: int | None = None
+    address: dict[str, Any] = {}  # Where the API listens, as settings.
+
+
+class Machine(msgspec.Struct, frozen=True):
+    id: str
+    flags: Flags
+    port: int  # Where its daemon listens.
+    is_founder: bool  # Its cluster began with its `up`.
+    version: int = 2
+
+
+class FirstRecord(msgspec.Struct, frozen=True):
+    """The first version of a machine's record. It had no roster, and its token is never used."""
+
+    head: str
     is_head: bool
-    host: str | None  # This node's address. None is the one from which it reaches the head.
+    host: str | None
     cpus: int | None = None
     dashboard_port: int | None = None
-
-    @property
-    def command(self) -> str:
-        return "stagecoach up" if self.is_head else "stagecoach join"
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """With these, Ray's own calls are let in."""
-        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
 
 
 def state_folder() -> Path:
@@ -45,24 +57,69 @@ def machine_file(ending: str) -> Path:
     return state_folder() / f"{socket.gethostname()}.{ending}"
 
 
-def recorded() -> Membership | None:
-    try:
-        return Membership(**json.loads(machine_file("json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return None
+def recorded() -> Machine | None:
+    return _read("machine", Machine)
 
 
-def record(membership: Membership) -> None:
-    _write(machine_file("json"), json.dumps(asdict(membership)))
+def first_record() -> FirstRecord | None:
+    return _read("json", FirstRecord)
 
 
-def forget() -> None:
+def stored_roster() -> Roster | None:
+    return _read("roster", Roster)
+
+
+def record(machine: Machine) -> None:
+    _write(machine_file("machine"), msgspec.json.encode(machine))
     machine_file("json").unlink(missing_ok=True)
 
 
+def store(roster: Roster) -> None:
+    _write(machine_file("roster"), msgspec.json.encode(roster))
+
+
+def forget() -> None:
+    """The machine is in no cluster, and would join one as a stranger."""
+    for ending in "machine", "json", "roster", "pem", "cluster.pem", *_NODE_FILES:
+        machine_file(ending).unlink(missing_ok=True)
+
+
+def own_certificate() -> str:
+    """It is made at the first call. The file has its key too."""
+    if not (path := machine_file("pem")).exists():
+        _write(path, "".join(credentials.new_machine()).encode())
+    with _naming_failures():
+        return path.read_text().partition("-----BEGIN PRIVATE")[0]
+
+
+def write_authority(secrets: Secrets) -> Path:
+    """This and the next write files, which is how `ssl` and Ray take keys."""
+    _write(path := machine_file("cluster.pem"), (secrets.certificate + secrets.key).encode())
+    return path
+
+
+def write_secrets(secrets: Secrets, host: str) -> None:
+    texts = secrets.certificate, *credentials.new_node(secrets, host)
+    for ending, text in zip(_NODE_FILES, texts, strict=True):
+        _write(machine_file(ending), text.encode())
+    _write(state_folder() / "token", secrets.token.encode())
+
+
+def ray_variables(secrets: Secrets) -> dict[str, str]:
+    """With these, Ray's calls and our own links are encrypted, and are let in."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token,
+        "RAY_USE_TLS": "1",
+        "RAY_TLS_CA_CERT": str(machine_file("ca.crt")),
+        "RAY_TLS_SERVER_CERT": str(machine_file("node.crt")),
+        "RAY_TLS_SERVER_KEY": str(machine_file("node.key")),
+    }
+
+
 def mark_unfinished() -> None:
-    """Ray is being started or ended. If this command is killed, the next ends what is left."""
-    _write(machine_file("unfinished"), "")
+    """The daemon is being started or ended. If this command is killed, the next ends the rest."""
+    _write(machine_file("unfinished"), b"")
 
 
 def mark_finished() -> None:
@@ -73,22 +130,15 @@ def is_unfinished() -> bool:
     return machine_file("unfinished").exists()
 
 
-def own_token() -> str:
-    """It is kept, so that the others can join again after the head restarts."""
-    path = state_folder() / "token"
-    with _naming_failures():
-        if not path.exists() or not path.read_text().strip():
-            _write(path, secrets.token_hex(16))
-        return path.read_text().strip()
-
-
 def daemon_lock() -> FileLock:
     """The daemon holds it for as long as it lives. A kill or a reboot releases it."""
     return FileLock(machine_file("lock"), timeout=_PROBE_S)
 
 
 def is_running() -> bool:
-    with contextlib.suppress(Timeout), daemon_lock().acquire(timeout=0.2):
+    if not machine_file("lock").exists():
+        return False
+    with contextlib.suppress(Timeout), daemon_lock().acquire(timeout=0.1):
         return False
     return True
 
@@ -108,14 +158,33 @@ def changing() -> Iterator[None]:
         yield
 
 
-def _write(path: Path, text: str) -> None:
+def _read(ending: str, kind: type[_T]) -> _T | None:
+    path = machine_file(ending)
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise ConfigError(
+            f"cannot read {path} ({error}): delete it, and run `stagecoach up` or `join` again"
+        ) from None
+
+
+def _write(path: Path, data: bytes) -> None:
     """Whole or not at all, even if the power fails."""
-    draft, flags = machine_file("new"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    draft, flags = machine_file(f"{os.getpid()}.new"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     with _naming_failures():
-        with open(os.open(draft, flags, 0o600), "w") as file:
-            print(text, end="", file=file, flush=True)
-            os.fsync(file.fileno())
-        draft.replace(path)
+        try:
+            with open(os.open(draft, flags, 0o600), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
 
 
 def _naming_failures() -> contextlib.AbstractContextManager[None]:

@@ -1,21 +1,20 @@
-"""Run `ray start` for the recorded membership. The daemon runs this as a process of its own.
+"""Run `ray start`, in a process of its own. It takes a `Role`, and the folder for Ray's files.
 
-Its arguments are the folder for Ray's files, and a file to which it writes why it failed.
+If it fails, the file `failure` in that folder says why.
 """
 
 import os
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import psutil
 from ray.scripts.scripts import start
 
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.runtime.membership import addresses, handshake
-from cluster.runtime.membership.record import Membership, recorded
-from cluster.runtime.nodes.probe import cpu_resources
+from cluster.runtime.membership.ray_node import Role
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.local import agent_ports, quiet_environment
 from cluster.runtime.ray_env.run_folder import LOG_ROTATION
@@ -26,18 +25,16 @@ _OBJECT_STORE_SHARE = 0.01
 _AGENTS_S = 300
 
 
-def start_node(member: Membership, folder: Path) -> None:
-    if not member.is_head:
-        own, head = addresses.both_ends(member.head)
-        member = replace(member, host=member.host or own, head=head)
-        handshake.check_head(member)
+def start_node(role: Role, folder: Path) -> None:
+    if not role.is_head:
+        handshake.wait_for_head(role.head)
     os.environ.update(_variables(folder))
     with agent_ports() as ports, compat.agents_on(ports, folder):
-        start.main(_flags(member, folder), standalone_mode=False)
-        if not member.is_head:
-            handshake.check_way_back(member)
+        start.main(_flags(role, folder), standalone_mode=False)
+        if not role.is_head:
+            handshake.check_way_back(role.head)
         deadline = time.monotonic() + _AGENTS_S
-        while any(why_not_connect(str(member.host), port, 1) for port in ports.values()):
+        while any(why_not_connect(role.host, port, 1) for port in ports.values()):
             if time.monotonic() > deadline:
                 raise PipelineError(f"Ray's agents did not start: see the logs in {folder}")
             time.sleep(0.2)
@@ -59,30 +56,28 @@ def _variables(folder: Path) -> dict[str, str]:
     }
 
 
-def _flags(member: Membership, folder: Path) -> list[str]:
+def _flags(role: Role, folder: Path) -> list[str]:
     memory, (least, most) = psutil.virtual_memory().total, _OBJECT_STORE_BYTES
     flags: dict[str, object] = {
-        "node-ip-address": member.host,
-        "num-cpus": cpu_resources().cores if member.cpus is None else member.cpus,
+        "node-ip-address": role.host,
+        "num-cpus": role.cpus,
         "memory": memory,  # Only a ceiling: a plan goes by what is free when it is made.
         "object-store-memory": int(min(max(least, _OBJECT_STORE_SHARE * memory), most)),
         "labels": ",".join(map("=".join, handshake.labels().items())),
         "temp-dir": folder,
     }
-    if member.is_head:
-        flags["port"] = addresses.host_and_port(member.head)[1]
-        flags |= {"dashboard-host": "127.0.0.1", "dashboard-port": member.dashboard_port}
-    role = ["--head", "--no-monitor"] if member.is_head else [f"--address={member.head}"]
-    return role + [f"--{name}={value}" for name, value in flags.items()]
+    if role.is_head:
+        flags["port"] = addresses.host_and_port(role.head)[1]
+        flags |= {"dashboard-host": "127.0.0.1", "dashboard-port": role.dashboard_port}
+    kind = ["--head", "--no-monitor"] if role.is_head else [f"--address={role.head}"]
+    return kind + [f"--{name}={value}" for name, value in flags.items()]
 
 
 if __name__ == "__main__":
-    run_folder, failure = map(Path, sys.argv[1:])
+    run_folder = Path(sys.argv[2])
     try:
-        membership = recorded()
-        assert membership
-        start_node(membership, run_folder)
+        start_node(msgspec.json.decode(sys.argv[1], type=Role), run_folder)
     except Exception as error:  # Ray raises no narrower kind.
-        is_ours = isinstance(error, StagecoachError)
-        failure.write_text(f"{'' if is_ours else 'Ray did not start: '}{one_line(error):.500}")
+        prefix = "" if isinstance(error, StagecoachError) else "Ray did not start: "
+        (run_folder / "failure").write_text(f"{prefix}{one_line(error):.500}")
         raise

@@ -1,6 +1,7 @@
 """The limits that Linux's control groups set on this process. Ray reads only the root group's."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -35,6 +36,11 @@ def root_memory() -> Memory | None:
     """Under the root group's limit, which is a container's."""
     groups = _ROOT, _ROOT / "memory"
     return next((memory for group in groups for memory in _memory(group, _MEMORY_FILES)), None)
+
+
+def usable_cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(count or 1, cores()))
 
 
 def cores() -> float:

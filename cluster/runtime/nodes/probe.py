@@ -35,8 +35,7 @@ class Resources(NamedTuple):
 
 
 def cpu_resources() -> Resources:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Resources(int(min(cores or 1, cgroups.cores())), memory.free_bytes())
+    return Resources(cgroups.usable_cores(), memory.free_bytes())
 
 
 def glance(cores: int, gpus: int) -> tuple[Resources, Speed | None]:

@@ -3,7 +3,6 @@
 import contextlib
 
 import psutil
-import ray
 
 _VITAL = {"gcs_server": "control store (GCS)", "raylet": "node manager (raylet)"}
 _watched: dict[str, psutil.Process] = {}
@@ -33,6 +32,8 @@ def ray_loss() -> str | None:
 
 
 def ray_is_usable() -> bool:
+    import ray  # A daemon uses the rest of this file, and loads no Ray.
+
     return ray.is_initialized() and not ray_loss()
 
 

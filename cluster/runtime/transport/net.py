@@ -49,6 +49,11 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
+def free_port() -> int:
+    with reserved_port() as port:
+        return port
+
+
 def why_not_listen(host: str, port: int) -> str | None:
     try:
         family, *_ = socket.getaddrinfo(host, port)[0]

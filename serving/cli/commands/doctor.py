@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
     if arguments.model:
         settings = load_settings(arguments.model, address=address)
         source, address = ModelSource.of(settings.model), settings.cluster.address
-    use_own_cluster(address)
+    address = use_own_cluster(address)
     from cluster.runtime.nodes.doctor import examine
     from cluster.runtime.ray_env.connect import connected, preparing
 

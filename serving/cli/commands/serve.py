@@ -1,21 +1,30 @@
 """`stagecoach serve`"""
 
 import itertools
+import os
 import signal
+import stat
+import sys
 import time
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from cluster.config import Settings
-from cluster.errors import PipelineError
-from serving.cli import stop_on_signals
+from cluster.errors import ConfigError, PipelineError
+from cluster.runtime.membership import client, lifecycle
+from serving.cli import listed, stop_on_signals
 from serving.cli.arguments import settings_of
 from serving.cli.display import drawing
 from serving.cli.display.progress import Progress
 from serving.cli.display.terminal import note, say
+from serving.cli.own_cluster import is_own_cluster, note_cluster
 
 if TYPE_CHECKING:
+    from cluster.runtime.model_info import ModelInfo
     from serving.deploy.owner import States
 
 _TICK_S, _TICKS_PER_POLL = 0.25, 6
@@ -24,6 +33,75 @@ _TICKS_PER_SERVE_STATUS = 18  # Serve's status is slow to compute, and takes CPU
 
 def run(arguments: Namespace) -> None:
     settings = settings_of(arguments)
+    address = settings.cluster.address or os.environ.get("RAY_ADDRESS")
+    if arguments.detach and not address and not client.is_member():
+        with Progress() as progress:
+            lifecycle.start_alone(progress.step)
+    if is_own_cluster(address):
+        _serve_as_member(settings, arguments)
+    elif arguments.detach:
+        raise ConfigError(
+            "--detach is for the cluster of `stagecoach up`, and takes no other address: on a Ray "
+            "of your own, use `ray job submit --no-wait` or `serve deploy`"
+        )
+    else:
+        _serve_on_ray(settings, arguments)
+
+
+def _inspected(
+    settings: Settings, arguments: Namespace, progress: Progress
+) -> tuple["ModelInfo", Settings]:
+    from cluster.runtime.model_info import inspect_model
+
+    model = inspect_model(settings, progress.step)
+    if not (settings.split.stage_count or settings.split.nodes or model.shards):
+        settings = settings.updated(stages=arguments.default_stages)
+    return model, settings
+
+
+def _serve_as_member(settings: Settings, arguments: Namespace) -> None:
+    with client.daemon() as line:
+        note_cluster(view := next(client.views(line)))
+        listed.listing_for(settings, view, arguments.detach)
+        from cluster.runtime.pinned_model import pack
+
+        with Progress() as progress:
+            model, settings = _inspected(settings, arguments, progress)
+            listing = replace(
+                listed.listing_for(settings, view, arguments.detach), model=pack(model)
+            )
+            view = listed.start(line, listing, progress)
+        assert view.front
+        urls = [url + listing.route.rstrip("/") for url in view.front.urls]
+        asked_to_stop = _gentle_stops()
+        try:
+            _announce(settings, view.servers[listing.id].descriptions, urls)
+            if arguments.detach:
+                say("`stagecoach logs` shows its log, and `stagecoach stop` ends it.")
+            else:
+                listed.follow(listing, lambda: asked_to_stop)
+        except KeyboardInterrupt:
+            if not arguments.detach:
+                listed.stop(line, listing.id, 0)
+
+
+def _gentle_stops() -> list[int]:
+    """The signals that have come, of those that let open requests finish."""
+    numbers: list[int] = []
+
+    def take(number: int, _: object) -> None:
+        numbers.append(number)
+        for stream in (sys.stdout, sys.stderr) if number == signal.SIGHUP else ():
+            if stat.S_ISCHR(os.fstat(stream.fileno()).st_mode):  # Its terminal has gone.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, take)
+    return numbers
+
+
+def _serve_on_ray(settings: Settings, arguments: Namespace) -> None:
     from cluster.runtime.ray_env import compat
     from cluster.runtime.ray_env.connect import WORKERS, preparing, will_be_private
 
@@ -32,7 +110,6 @@ def run(arguments: Namespace) -> None:
     variables = compat.private_serve_variables(settings.server.port if is_alone else None)
     with ExitStack() as stack:
         stack.enter_context(preparing(address, variables, [*WORKERS, "serving.deploy.preload"]))
-        from cluster.runtime.model_info import inspect_model
         from serving.deploy.serve_instance import check_port_is_free
         from serving.deploy.server import serving
 
@@ -44,17 +121,16 @@ def run(arguments: Namespace) -> None:
                 for state in states.values():
                     progress.follow(state)
 
-            model = inspect_model(settings, progress.step)
-            if not (settings.split.stage_count or settings.split.nodes or model.shards):
-                settings = settings.updated(stages=arguments.default_stages)
+            model, settings = _inspected(settings, arguments, progress)
             server = stack.enter_context(serving(model, settings, progress.step))
             stop_on_signals()  # Ray has put in a handler of its own.
             states = server.wait_until_ready(follow)
-        asked_to_stop: list[int] = []
-        signal.signal(signal.SIGTERM, lambda number, _: asked_to_stop.append(number))
+        asked_to_stop = _gentle_stops()
         server.on_log = note
         try:
-            _announce(settings, states, server.url, server.other_urls)
+            _announce(
+                settings, [states[n] for n in sorted(states)], [server.url, *server.other_urls]
+            )
             for tick in itertools.count(1):
                 time.sleep(_TICK_S)
                 server.check_ray()
@@ -78,8 +154,9 @@ def _check(states: "States") -> None:
             raise PipelineError(state["detail"])
 
 
-def _announce(settings: Settings, states: "States", url: str, others: list[str]) -> None:
-    for replica, state in sorted(states.items()):
+def _announce(settings: Settings, states: Sequence[Mapping[str, Any]], urls: list[str]) -> None:
+    url, *others = urls
+    for replica, state in enumerate(states):
         if len(states) > 1:
             say(f"Replica {replica}")
         drawing.show_split(state["stages"])

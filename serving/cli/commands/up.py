@@ -4,10 +4,11 @@ from argparse import Namespace
 
 from cluster.runtime.membership.lifecycle import up
 from serving.cli.display.progress import Progress
+from serving.cli.own_cluster import flags_of, note_listings
 
 
 def run(arguments: Namespace) -> None:
     with Progress() as progress:
-        ports = arguments.port, arguments.dashboard_port
-        member = up(arguments.host, *ports, arguments.cpus, progress.step)
-    print(f"stagecoach join {member.head} --token {member.token}")  # One line at any width.
+        line = up(flags_of(arguments), progress.step)
+    note_listings()
+    print(line)  # One line at any width.

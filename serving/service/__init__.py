@@ -1,0 +1,1 @@
+"""The processes that a member's daemon runs: its front, and on the head each listing's runner."""
