@@ -40,7 +40,7 @@ class Pages:
         self, rows: torch.Tensor, scales: torch.Tensor | None, spec: CacheSpec, first: int = 0
     ) -> None:
         """Block 0 begins at slot `first`."""
-        self.rows, self.scales, self.spec, self._first = rows, scales, spec, first
+        self.rows, self.scales, self.spec, self.first = rows, scales, spec, first
 
     @classmethod
     def empty(cls, spec: CacheSpec, blocks: int, dtype: torch.dtype, device: torch.device) -> Self:
@@ -57,7 +57,7 @@ class Pages:
         """`positions` has a row for each token. A pooled row is where its last token would be."""
         blocks = tables.blocks[tables.starts[:, None] + positions // BLOCK_TOKENS]
         within = positions % BLOCK_TOKENS // self.spec.stride
-        return self._first + blocks * self.spec.rows_per_block + within
+        return self.first + blocks * self.spec.rows_per_block + within
 
     def store(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
         if self.scales is not None:
@@ -109,8 +109,8 @@ class Pages:
     def _blocks_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of the rows or the scales as [blocks, heads, rows, width]."""
         count = self.spec.rows_per_block
-        end = self._first + (len(tensor) - self._first) // count * count
-        return tensor[self._first : end].unflatten(0, (-1, count)).transpose(1, 2)
+        end = self.first + (len(tensor) - self.first) // count * count
+        return tensor[self.first : end].unflatten(0, (-1, count)).transpose(1, 2)
 
     def _put(self, tensor: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
         tensor.index_copy_(0, slots, rows)

@@ -69,6 +69,7 @@ class AttentionLayer:
                 inputs.images.attend_again(cache, self.shape, query_key_value[0], out)
             return out
         query, key, value = query_key_value
+        inputs = inputs._replace(positions=torch.as_tensor(layout.positions))  # They were RoPE's.
         tables = self._backend.tables(layout)
         cache.store(cache.pages[0].slots_at(tables, inputs.positions[:, None])[:, 0], key, value)
         if not spec.selector:

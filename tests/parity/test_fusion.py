@@ -8,7 +8,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from cluster.model.fusion import recipe
-from cluster.model.fusion.trial import on_cpu
+from cluster.model.fusion.trial import agree, on_cpu
 from cluster.model.layers.recurrent import Mixer
 from tests.support import fusion, tiny
 from tests.support.fusion import NORMS, fused_parts
@@ -18,16 +18,17 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, sta
 @pytest.mark.parametrize(
     ("family", "options", "parts"),
     [
-        ("llama", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
-        ("olmo", {"clip_qkv": 1e3}, {"mlp"}),  # No trial reaches that clamp.
-        ("olmo", {"clip_qkv": None}, {"self_attn", "mlp"}),  # Its norms have no weights.
+        ("llama", {"hidden_act": "mish"}, {"self_attn", *NORMS}),
+        ("llama", {"hidden_act": "gelu"}, {"layer", "self_attn", *NORMS}),
+        ("olmo", {"clip_qkv": 1e3}, {"layer", "mlp"}),  # No trial reaches that clamp.
+        ("olmo", {"clip_qkv": None}, {"layer", "self_attn", "mlp"}),  # Its norms have no weights.
         ("deepseek_v3", {"hidden_act": "gelu"}, {"self_attn", *NORMS}),
     ],
 )
 def test_an_unusual_part_costs_a_layer_none_of_its_others(tmp_path, family, options, parts):
     model = tiny.save_model(tmp_path, family, **options)
     chain = Chain(model, (0, 4), threads=2)
-    assert fused_parts(chain.stages[0], 3) == parts and not chain.stages[0].compiler.fused
+    assert fused_parts(chain.stages[0], 3) == parts
     assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 8))
 
 
@@ -40,22 +41,8 @@ def test_attention_that_stores_its_keys_in_another_order_is_not_fused(tiny_model
     assert fused_parts(stage_of(tiny_model, [(3, 4)]), 3) == {"mlp", *NORMS}
 
 
-@pytest.mark.parametrize(("streams", "rounds"), [(4, 20), (3, 1)])
-def test_hyper_connections_are_fused_and_the_same_in_any_batch(tmp_path, streams, rounds):
-    options = {"hc_mult": streams, "hc_sinkhorn_iters": rounds, "hc_eps": 0.01, "hidden_size": 44}
-    model = tiny.save_model(tmp_path, "deepseek_v4", **options)
-    [stage] = (chain := Chain(model, (0, 4), threads=2)).stages
-    assert all({"attn_hc", "ffn_hc"} <= fused_parts(stage, index) for index in range(4))
-    assert_as_transformers(model, PROMPTS, chain.greedy(PROMPTS, 3))
-    module = stage._traced_model.layers[0].attn_hc
-    rows = torch.randn(1, 9, streams, 44, generator=torch.Generator().manual_seed(0))
-    for together, alone in zip(module(rows), module(rows[:, 7:8]), strict=True):
-        assert torch.equal(together[:, 7:8], alone)
-
-
 def test_a_layer_is_fused_whatever_else_its_range_holds(tmp_path):
-    options = fusion.GROUPS_BY_BEST | {"first_k_dense_replace": 1}  # No kernel has that router.
-    model = tiny.save_model(tmp_path, "deepseek_v2", **options)
+    model = tiny.save_model(tmp_path, "deepseek_v3", hidden_act="gelu")  # No experts have that.
     chains = Chain(model, (0, 4)), Chain(model, (0, 1, 4), threads=2)
     assert [chain.stages[0].compiler.fused for chain in chains] == [{0}, {0}]
     assert np.array_equal(*(chain.greedy(PROMPTS[3:], 4)[0][1] for chain in chains))
@@ -82,19 +69,35 @@ def test_what_a_model_does_between_its_layers_is_still_done(tmp_path):
     np.testing.assert_allclose(*logits, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "options", "change"),
-    [
-        ("deepseek_v2", fusion.GROUPS_BY_BEST, fusion.hide_ranking_of_groups),
-        ("deepseek_v3", {}, fusion.score_other_groups_as_zero),
-    ],
-)
-def test_routers_that_choose_groups_in_another_way_are_not_fused(tmp_path, family, options, change):
-    model = tiny.save_model(tmp_path, family, **options)
-    stage = stage_of(model, [(3, 4)], warm=False)
-    change(stage._traced_model.layers[3].mlp.gate)
+def test_a_router_that_scores_other_groups_as_zero_is_not_fused(tmp_path):
+    stage = stage_of(tiny.save_model(tmp_path, "deepseek_v3"), [(3, 4)], warm=False)
+    fusion.score_other_groups_as_zero(stage._traced_model.layers[3].mlp.gate)
     stage.warm_up()
     assert {"mlp", "mlp.shared_experts"} & fused_parts(stage, 3) == {"mlp.shared_experts"}
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("deepseek_v2", "group_limited_greedy"), ("deepseek_v2", "greedy"), ("mistral4", None)],
+)
+def test_groups_are_ranked_as_their_router_does_where_no_trial_shows_how(tmp_path, family, method):
+    model = tiny.save_model(tmp_path, family, **fusion.GROUPS_BY_BEST | {"topk_method": method})
+    stage = stage_of(model, [(3, 4)], warm=False)
+    block = stage._traced_model.layers[3].mlp
+    token = fusion.hide_ranking_of_groups(block.gate)[None]
+    stage.warm_up()
+    assert "mlp" in fused_parts(stage, 3)
+    with torch.inference_mode():
+        assert agree(block(token), type(block).forward(block, token))
+
+
+@pytest.mark.parametrize("expert", [-1, 8])
+def test_a_table_of_experts_that_the_layer_lacks_reaches_no_kernel(tmp_path, expert):
+    stage = stage_of(tiny.save_model(tmp_path, "deepseek_v4"), [(0, 1)], warm=False)
+    router = stage._traced_model.layers[0].mlp.gate
+    assert router in recipe.Recipe(stage._traced_model, 0).parts
+    router.tid2eid[-1, 0] = expert
+    assert router not in recipe.Recipe(stage._traced_model, 0).parts
 
 
 @dataclass

@@ -14,7 +14,11 @@ from tests.support.in_process import PROMPTS, Chain, assert_as_transformers, ste
 
 LONG = SPAN + 100
 QUICK = [("gemma4_text", {"sliding_window": 70}, 150), ("qwen3_5_moe_text", {}, 150)]
+QUICK += [("deepseek_v4", {"sliding_window": 40}, 150)]
+TAPED = "deepseek_v4", "qwen4_moe_text"
 SLOW = [
+    ("deepseek_v4", {"index_topk": 300}, LONG),
+    ("qwen4_moe_text", {"indexer_budget": SPAN + 32}, LONG),
     ("gemma4_text", {"sliding_window": 300}, LONG),
     ("llama4_text", {"floor_scale": 64, "attention_chunk_size": 700}, LONG),
     ("glm_moe_dsa", {"index_topk": 300, "index_n_heads": 32}, LONG),
@@ -44,7 +48,7 @@ class Stale(Chain):
             for pages in *cache.pages, *others:
                 pages.rows.fill_(torch.nan)
         for pool in (pool for mixer in runner.mixers for pool in mixer.slots.values()):
-            pool.fill_(torch.nan)
+            pool.fill_(torch.nan if pool.is_floating_point() else -1)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +61,8 @@ def test_no_bit_depends_on_unused_memory_or_the_threads(
     monkeypatch.setattr(fused, "_scratch", Fenced())
     model = tiny.save_model(tmp_path, family, max_position_embeddings=2 * SPAN, **options)
     chain = Stale(model, (0, tiny.oracle(model).config.num_hidden_layers))
-    assert steps_of(*chain.stages) == {"FusedStep"}
+    assert steps_of(*chain.stages) == {"EagerStep" if family in TAPED else "FusedStep"}
+    assert len(chain.stages[0].compiler.fused) == chain.ranges[0][1]
     prompts = [random.Random(0).choices(range(tiny.VOCAB), k=length), *PROMPTS]
     assert_as_transformers(model, prompts, results := chain.greedy(prompts, 3, 2 * SPAN, 128))
     for threads, budget in (3, 101), (8, 777):  # Fewer cores take the parts in turn.

@@ -119,7 +119,7 @@ def _router(part: Router, trial: Trial) -> Kernel | None:
         logits = nn.functional.linear(*(one.to(dtype) for one in (rows, *operands)))
         return logits, *choose_experts(logits, routing, weights_dtype)
 
-    kernels = (partial(route, routing) for routing in part.routings)
+    kernels = (partial(route, routing) for routing in part.routings if not routing.may_hide)
     with part.below_zero():
         return trial.first_match(part.module, kernels, call, outcome=_choices)
 

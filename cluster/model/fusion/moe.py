@@ -4,10 +4,11 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from cluster.kernels.gating import Gating
 from cluster.kernels.routing import Routing
@@ -47,8 +48,15 @@ class Router(Part):
         experts, shape = getattr(block, "experts", module), shape_of(linear)
         if not (block and isinstance(packed := experts.forward, PackedExperts)):
             return None
-        # A table of each token's experts is a buffer.
-        is_unusual = others or dict(module.named_buffers()).keys() - {*_CORRECTIONS}
+        buffers = dict(module.named_buffers())
+        if (table := buffers.pop("tid2eid", None)) is not None:  # Each token id's experts.
+            table, wanted = (
+                table.long().contiguous(),
+                (recipe.model.config.vocab_size, packed.chosen),
+            )
+            if table.shape != wanted or table.min() < 0 or table.max() >= shape[0]:
+                return None
+        is_unusual = others or buffers.keys() - {*_CORRECTIONS}
         if is_unusual or len(shape) != 2 or shape[0] != len(experts.get_parameter("down_proj")):
             return None
 
@@ -60,13 +68,18 @@ class Router(Part):
         correction = held and getattr(*held).float().clone()
         groups = int(setting("num_group", "n_group") or 1)
         chosen_groups = int(setting("topk_group") or groups)
-        # Routers with no correction rank their groups in another way, which a trial could miss.
-        if (not held and chosen_groups < groups) or shape[0] % groups:
+        if shape[0] % groups:
             return None
+        # With a correction, a group ranks by its two best. Others vary, and a trial could miss it.
+        ranking = "topk" if held or chosen_groups == groups else _Ranking(groups).of(module, linear)
+        if ranking not in (None, "topk", "max"):
+            return None
+        chosen_groups = chosen_groups if ranking else groups
         scale = setting("routed_scaling_factor", "router_scaling_factor", "route_scale") or 1.0
         gains = dict(module.named_parameters()).get("per_expert_scale")
         plain = Routing(packed.chosen, False, True, 1, correction, groups, chosen_groups)
         plain = plain._replace(gains=gains, least_sum=setting("norm_min") or 0.0)
+        plain = plain._replace(ranks_by_best=ranking == "max", table=table)
         scores = [plain._replace(is_sigmoid=bool(held)), plain._replace(is_sigmoid=not held)]
         scores += [plain._replace(is_root_softplus=True)] * hasattr(module, "score_fn")
         routings = [
@@ -75,6 +88,8 @@ class Router(Part):
             for one in scores
             for normalises in (True, False)
         ]
+        if jitter := getattr(module, "router_jitter_noise", None):
+            routings.append(plain._replace(normalises=False, margin=2 * jitter))
         return cls(module, linear, routings, block)
 
     @contextlib.contextmanager
@@ -94,6 +109,26 @@ class Router(Part):
             yield
 
 
+class _Ranking(TorchFunctionMode):
+    """Sees the first thing that a router does with scores that it has put in groups."""
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self._groups, self._names = groups, list[str]()
+
+    def of(self, router: nn.Module, linear: nn.Module) -> str | None:
+        weight = linear.get_parameter("weight")
+        with self:
+            router(weight.new_zeros(1, weight.shape[1]))
+        return next(iter(self._names), None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Tensor) and args[0].shape[:-1] == (1, self._groups):
+            is_other = func.__name__ == "topk" and args[1:2] != (2,)
+            self._names.append("" if is_other else func.__name__)
+        return func(*args, **kwargs or {})
+
+
 def _correction_in(*owners: nn.Module) -> tuple[nn.Module, str] | None:
     places = ((owner, name) for owner in owners for name in _CORRECTIONS)
     return next((place for place in places if getattr(*place, None) is not None), None)
@@ -111,7 +146,7 @@ class Moe(Part):
 
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
-        # Token ids matter only to a router with a table, which is not a `Router`.
+        # Token ids matter only to a router with a table.
         taken = inspect.signature(module.forward).parameters.keys() - {"input_ids"}
         if not hasattr(module, "experts") or len(taken) != 1:
             return None

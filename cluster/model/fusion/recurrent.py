@@ -17,6 +17,7 @@ _DELTA_INPUTS = (
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
     ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "a_proj"),
     ("q_proj", "k_proj", "v_proj", "g_b_proj", "b_proj", "forget_gate.f_b_proj"),
+    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "forget_gate.f_proj"),
 )
 
 
@@ -28,7 +29,7 @@ class Recurrent(Part):
     @classmethod
     def of(cls, module: nn.Module, recipe: Recipe) -> Self | None:
         for mixer in recipe.model.mixers[recipe.index]:
-            if mixer.module is module and not recipe.model.trace.layers[recipe.index].carried:
+            if mixer.module is module:
                 shapes = {key: shape for key, shape, _ in mixer.trace.states}
                 convolution = next(one for one in module.children() if isinstance(one, nn.Conv1d))
                 channels, depth, length = convolution.weight.shape

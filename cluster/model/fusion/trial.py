@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from cluster.model.backends.base import Inputs
 from cluster.model.fusion.recipe import Part, Recipe
-from cluster.model.fusion.wiring import Wiring
 from cluster.model.hf.traced_model import TracedModel
 from cluster.model.layers.experts import experts_in
 from cluster.model.layers.linear import LayerOutput, LayerProxy, PackedLinear
+from cluster.model.layers.recurrent import Mixer
 from cluster.model.runner import Runner, Tensors
 from cluster.model.spec import Layers
 
@@ -23,7 +23,7 @@ CosSin = tuple[Tensor, Tensor]
 Kernel = Callable[..., LayerOutput]  # It is called as the module that it replaces is.
 Builder = Callable[[Part, "Trial"], Kernel | None]
 
-_THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
+THRESHOLD_OPS = {"clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum", "where", "tanh"}
 
 
 class Unfit(Exception):
@@ -136,14 +136,11 @@ class Trial:
     def calls(self) -> dict[object, Call]:
         """Run the layer once, to see how it calls each of its modules."""
         if not self._calls:  # `cached_property` would hold one lock across ranks' all-reduces.
-            self._run(contextlib.nullcontext())
+            self._run()
         return self._calls
 
-    def wiring(self) -> Wiring:
-        """Run the layer once, to see what it does between its parts. This gives `calls` too.
-
-        Its products are the trace's stand-ins, which read no weights, and run only on a CPU.
-        """
+    def rehearse(self) -> None:
+        """Find `calls` with the trace's stand-ins, which read no weights, and run only on a CPU."""
         with contextlib.ExitStack() as stack:
             for module in self.recipe.layer.modules():
                 if isinstance(module, PackedLinear):
@@ -152,16 +149,17 @@ class Trial:
             for experts in experts_in(self.recipe.layer):
                 stack.callback(setattr, experts, "matrices", experts.matrices)
                 experts.matrices = {}
-            carried = self.recipe.model.trace.layers[self.recipe.index].carried
-            inputs = list(map(self._call.argument, carried))
-            self._run(wiring := Wiring(self.recipe, self._call.hidden, inputs))
-        return wiring
+            for mixer in self.recipe.model.mixers[self.recipe.index]:
+                if mixer.module in self.recipe.parts:  # Its scan in torch is slow.
+                    stack.callback(vars(mixer).pop, "run")
+                    vars(mixer)["run"] = partial(_unmixed, mixer)
+            self._run()
 
-    def _run(self, watcher: contextlib.AbstractContextManager[object]) -> None:
+    def _run(self) -> None:
         def note(module: nn.Module, *call: Any) -> None:
             self._calls[module] = Call(*call)
 
-        with watcher, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             for module in self.recipe.layer.modules():
                 stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self.recipe.layer(*self._call.args, **self._call.options)
@@ -222,12 +220,16 @@ class NoThresholds(TorchFunctionMode):
 
     def __init__(self, known: Collection[str] = ()) -> None:
         super().__init__()
-        self._unknown = _THRESHOLD_OPS.difference(known)
+        self._unknown = THRESHOLD_OPS.difference(known)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "").strip("_") in self._unknown:
             raise Unfit
         return func(*args, **kwargs or {})
+
+
+def _unmixed(mixer: Mixer, chunks: object, rows: Tensor) -> LayerOutput:
+    return mixer.as_output(rows.clone())
 
 
 def _random_like(like: Any, seed: int) -> Any:

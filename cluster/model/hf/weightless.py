@@ -1,6 +1,7 @@
 """Build a model with real buffers, whose parameters are each one scalar expanded to shape."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,11 @@ from cluster.model.layers.linear import swap_modules
 
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn}
 _LARGEST_BUFFER = 1 << 26  # Values.
+# These advise packages for recurrent layers and activations, which our own kernels run.
+for _name in "integrations.hub_kernels", "activations":
+    logging.getLogger(f"transformers.{_name}").addFilter(
+        lambda record: "falling back to" not in record.getMessage()
+    )
 
 
 class _LargeOnMeta(TorchFunctionMode):

@@ -4,14 +4,16 @@ Until its weights are loaded, each returns zeros. That lets a stage run the whol
 while holding only its own part.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import torch
 from torch import nn
+from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from cluster.model.backends.base import Grouped, Product
@@ -123,10 +125,22 @@ def _fake_output(width: int, x: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.sin(rows.take(columns % x.shape[-1], -1) + np.float32(columns % 61)))
 
 
+def _is_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether it is a subclass that only spells the same product in another way."""
+    if not isinstance(module, nn.Linear) or type(module).__init__ is not nn.Linear.__init__:
+        return False
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    x = 16 * torch.arange(-2, 2, dtype=torch.bfloat16).view(1, 2, 2)  # No sum is rounded.
+    own = {"weight": x[0]} | ({} if module.bias is None else {"bias": 16 * x[0, 0]})
+    found = functional_call(module, own, x)
+    return found.dtype == x.dtype and torch.equal(found, nn.functional.linear(x, *own.values()))
+
+
 def swap_modules(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) in (nn.Linear, Conv1D):
+            if type(child) in (nn.Linear, Conv1D) or _is_linear(child):
                 setattr(parent, name, PackedLinear(child))
             elif isinstance(child, nn.Linear) and hasattr(child, "n_groups") and child.bias is None:
                 _group_by_blocks(child)

@@ -162,7 +162,7 @@ class GatedPooling(Pooling):
         values, gates = rows.chunk(2, -1)
         gates = gates + module.position_bias.repeat(self.span // stride, 1)
         if self.span > stride:  # A row's first half is for the next group.
-            earlier = gates[:, :stride].masked_fill(firsts[:, None, None] == 0, -torch.inf)
+            earlier = gates[:, :stride].masked_fill(firsts[:, None, None] < 1, -torch.inf)
             values = torch.cat(
                 [values[:, :stride, : self.width], values[:, stride:, self.width :]], 1
             )

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from cluster.kernels.cpu.layers.fused import Batch, Program
+from cluster.kernels.cpu.layers.graph import joined
 from cluster.messages import (
     BLOCK_TOKENS,
     BatchLayout,
@@ -23,7 +24,7 @@ from cluster.messages import (
 )
 from cluster.model.backends.base import Array, Boundary, Inputs, Outputs, Wanted, sampled_rows
 from cluster.model.fusion.cpu.base import NO_ROPE, table_of
-from cluster.model.fusion.cpu.head import FusedHead
+from cluster.model.fusion.cpu.head import FusedHead, fuse_after
 from cluster.model.fusion.cpu.layer import FusedLayer, fuse_range
 from cluster.model.fusion.trial import NoThresholds, Unfit, agree, at_far_positions
 from cluster.model.hf.traced_model import TracedModel
@@ -44,10 +45,11 @@ class CpuCompiler(Compiler):
         runner, model = self.runner, self.runner.traced_model
         fused = fuse_range(runner, layers, inputs, boundary)
         self.fused.update(fused)
-        if len(fused) < layers[1] - layers[0]:
-            return
-        head = FusedHead.of(model) if runner.is_last(layers) else None
-        if head or not runner.is_last(layers):
+        is_whole, is_last = len(fused) == layers[1] - layers[0], runner.is_last(layers)
+        head = FusedHead.of(model) if is_whole and is_last else None
+        if is_last:
+            fuse_after(runner)  # Only now, since the head probes the norm's own `forward`.
+        if is_whole and (head or not is_last):
             with contextlib.suppress(Unfit, *_OF_UNUSUAL_MODELS):
                 step = FusedStep(self.eager[layers], fused, head)
                 trial = partial(step.passes_trial, inputs, boundary)
@@ -66,23 +68,18 @@ class FusedStep:
         scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
         self._embed = partial(_embed, model.model.get_input_embeddings(), scale)
         self._embed_one = lru_cache(_CACHED_TOKENS)(self._embed)
-        ropes = {i: _rope_arguments(model, i) for i, layer in fused.items() if layer.uses_rope}
+        ropes = {i: _rope_arguments(model, i) for i, layer in fused.items() if layer.table}
         kinds = list(dict.fromkeys(ropes.values()))
         self._ropes = [
             lru_cache(_CACHED_BLOCKS)(partial(_table_of_block, model, kind)) for kind in kinds
         ]
-        operations = [
-            operation._replace(table=kinds.index(ropes[i]) if i in ropes else 0)
-            for i, layer in fused.items()
-            for operation in layer.operations
-        ]
-        self._fed = [
-            (model.trace.layers[i].carried[key], part)
-            for i, layer in fused.items()
-            for key, part in layer.fed.items()
-        ]
+        tables = [kinds.index(ropes[i]) if i in ropes else 0 for i in fused]
+        graph = joined([layer.graph for layer in fused.values()], tables)
+        if graph.inputs.keys() - {"hidden", *model.trace.carried_shapes}:
+            raise Unfit  # Only the model's `forward` makes its layers' other arguments.
+        self._is_fed = len(graph.inputs) > 1
         self._onward = [name for name in model.boundary(eager.layers[1]) if name != "hidden"]
-        self._program = Program(operations, fused[eager.layers[0]].size)
+        self._program = Program(graph)
 
     def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
         if self._eager.vision and any(chunk.images for chunk in chunks):
@@ -124,7 +121,7 @@ class FusedStep:
             return {name: self._received(boundary[name]) for name in self._eager.incoming}
         tokens = tuple(token for one in chunks for token in one.token_ids)
         hidden = self._embed_one(tokens).copy() if len(tokens) == 1 else self._embed(tokens)
-        has_own = self._fed or self._onward
+        has_own = self._is_fed or self._onward
         return {"hidden": hidden} | (_layer_inputs(self._model, tokens, hidden) if has_own else {})
 
     def _received(self, rows: Array) -> np.ndarray:
@@ -135,8 +132,6 @@ class FusedStep:
     def _run_layers(
         self, chunks: list[Chunk], given: dict[str, np.ndarray], only_kv: bool
     ) -> np.ndarray:
-        for name, part in self._fed:
-            part.feed(given[name])
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         positions = rope_positions(chunks, layout)
         places = [divmod(at, BLOCK_TOKENS) for at in positions.tolist()]
@@ -147,7 +142,7 @@ class FusedStep:
         window_layout = BatchLayout.of(windowed) if windowed else layout
         batch = Batch(chunks, layout, window_layout, positions, tables or [NO_ROPE])
         threads = self._eager.runner.backend.threads
-        return self._program.run(given["hidden"], batch, threads, only_kv)
+        return self._program.run(given, batch, threads, only_kv)
 
 
 def _embed(module: torch.nn.Module, scale: np.float32, tokens: tuple[int, ...]) -> np.ndarray:

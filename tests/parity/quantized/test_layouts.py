@@ -85,7 +85,7 @@ _MODELS = [(sample, "llama") for sample in MAKERS] + [
 )
 def test_a_model_gives_what_transformers_does_with_its_weights(sample, family, tmp_path):
     chain = assert_serves_as(*from_sample(sample, tmp_path, family))
-    is_common = family in ("llama", "mixtral") and "reordered" not in sample
+    is_common = "reordered" not in sample
     assert all(bool(stage.compiler.fused) == is_common for stage in chain.stages)
 
 

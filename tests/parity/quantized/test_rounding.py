@@ -82,7 +82,7 @@ def test_a_model_on_any_split(tmp_path, monkeypatch, family, quantize, options):
     assert np.array_equal(whole[0][1], split[0][1])
     for chain in chains:
         assert_planned_bytes(model, chain, quantize=quantize)
-        assert all(bool(stage.compiler.fused) == (family != "gpt2") for stage in chain.stages)
+        assert all(stage.compiler.fused for stage in chain.stages)
 
     [stage] = chains[0].stages
     monkeypatch.setattr(Weights, "pieces", None)  # A move may read and round nothing again.

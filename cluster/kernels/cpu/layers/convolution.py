@@ -12,8 +12,8 @@ from cluster.kernels.cpu.layers.part import Routine, batch_at, chunk_of, fill_sh
 from cluster.kernels.cpu.layers.vectors import copy, load_at, multiply_add, sigmoid, store_at
 
 # `weights` has a row of `channels` for each tap, then the bias and a row of zeros. A slot of
-# `states` has a row for each of the last `length` inputs.
-_FIELDS = "weights states channels length has_silu"
+# `states` has a row for each of the last `kept` inputs. Taps are `dilation` tokens apart.
+_FIELDS = "weights states channels length dilation kept has_silu"
 CONVOLUTION = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 # out(c * convolution(b * x)), where b, c and x are the thirds of the first product.
 SHORT_CONVOLUTION = np.dtype([("input", MATRIX), ("output", MATRIX), ("convolution", CONVOLUTION)])
@@ -37,16 +37,16 @@ def convolve(
     layer: np.record, batch: np.record, x: tuple[int, int], first: int, last: int, out: np.ndarray
 ) -> None:
     """For these channels. `x` is the first one's address and the stride of its rows."""
-    pitch, count, length = 4 * layer.channels, last - first, layer.length
+    pitch, count, length, kept = 4 * layer.channels, last - first, layer.length, layer.kept
     weights, states = layer.weights + 4 * first, layer.states + 4 * first
     zeros, inputs = weights + (length + 1) * pitch, np.empty(length, np.int64)
     for index in range(batch.chunks * (count > 0)):
         top, end, read, write = chunk_of(batch, index)
         own = x[0] + top * x[1], x[1]
-        state = (states + (read + 1) * length * pitch, pitch) if read >= 0 else (zeros, 0)
+        state = (states + (read + 1) * kept * pitch, pitch) if read >= 0 else (zeros, 0)
         for row in range(end - top):
             for tap in range(length):
-                inputs[tap] = _input_at(row + 1 - length + tap, own, state)
+                inputs[tap] = _input_at(row + (1 - length + tap) * layer.dilation, own, state)
             target = row_at(out, top + row)[0] + 4 * first
             for i in range(0, count, LANES):
                 at, left = weights + 4 * i, count - i
@@ -55,9 +55,9 @@ def convolve(
                     weight = load_at(at + tap * pitch, left)
                     y = multiply_add(weight, load_at(inputs[tap] + 4 * i, left), y)
                 store_at(target + 4 * i, left, y * sigmoid(y) if layer.has_silu else y)
-        for tap in range(length):
-            source = _input_at(end - top - length + tap, own, state)
-            copy(source, count, states + (write * length + tap) * pitch)
+        for i in range(kept):
+            source = _input_at(end - top - kept + i, own, state)
+            copy(source, count, states + (write * kept + i) * pitch)
 
 
 @helper()
@@ -95,3 +95,21 @@ def routine() -> CFunc:
 def routine_of(record: np.ndarray) -> Routine:
     floats = int(PANEL * record[0]["input"]["panels"] + record[0]["convolution"]["channels"])
     return Routine(routine(), record, _OUTPUT + 1, floats, _CONVOLVE + 1, has_state=True)
+
+
+def _lone_step(
+    layer: np.record, part: int, parts: int, _: int, batch_address: int, x: int, out: int, __: int
+) -> int:
+    batch, size = batch_at(batch_address), layer.channels
+    (first, last), made = channel_share(size, part, parts), rows_at(out, batch.rows, size)[0]
+    convolve(layer, batch, (x + 4 * first, 4 * size), first, last, made)
+    return 1
+
+
+@compiled_once
+def lone_routine() -> CFunc:
+    return compile_routine(_lone_step, "convolution", CONVOLUTION)
+
+
+def lone_routine_of(record: np.ndarray) -> Routine:
+    return Routine(lone_routine(), record, 1, 0, 1, has_state=True)

@@ -20,6 +20,7 @@ MOST_INPUTS = 8
 INPUT = np.dtype([("matrix", MATRIX), ("column", np.int64), ("source", np.int64)])
 # The first three are columns of the products, and the next three of the convolution's output.
 # decay = exp(`slope` * softplus(its column + its bias)), for the head or for each of its keys.
+# If the layer has a `bound`, a key's is exp(`bound` * sigmoid(-`slope` * that sum)).
 HEAD = np.dtype(
     [(name, np.int64) for name in ("gate", "rate", "decay", "query", "key", "value")]
     + [("slope", np.float32), ("skip", np.float32)]
@@ -31,7 +32,8 @@ _NUMBERS = "size width run_count head_count key_size value_size span decays curv
 _FLAGS = "is_delta gates_first"
 MATRIX_STATE = np.dtype(
     [("inputs", INPUT, MOST_INPUTS), ("output", MATRIX), ("convolution", CONVOLUTION)]
-    + [("norm", NORM), ("most_rate", np.float64), ("step_limits", np.float64, 2)]
+    + [("norm", NORM), ("step_limits", np.float64, 2)]
+    + [(name, np.float64) for name in ("most_rate", "bound")]
     + [(name, np.int64) for name in f"{_ADDRESSES} {_NUMBERS} {_FLAGS}".split()]
 )
 _PROJECT, _CONVOLVE, _SCAN, _GATE, _OUTPUT = range(5)
@@ -59,8 +61,11 @@ def _prepare(layer: np.record, index: int, projected: int, mixed: int, token: in
     decay = simd.exp(simd.splat(head.slope) * step)
     for i in range(0, size, LANES):
         if layer.decays > 1:
-            step = softplus(load_at(inputs + 4 * i, size - i) + load_at(biases + 4 * i, size - i))
-            decay = simd.exp(simd.splat(head.slope) * step)
+            x = load_at(inputs + 4 * i, size - i) + load_at(biases + 4 * i, size - i)
+            if layer.bound:
+                decay = simd.exp(simd.splat(layer.bound) * sigmoid(simd.splat(-head.slope) * x))
+            else:
+                decay = simd.exp(simd.splat(head.slope) * softplus(x))
         simd.store(floats_at(token + DECAY * span), i, decay)
         decayed = decay * simd.load(floats_at(token + KEY * span), i)
         simd.store(floats_at(token + DECAYED_KEY * span), i, decayed)

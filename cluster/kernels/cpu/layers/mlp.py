@@ -24,8 +24,7 @@ from cluster.kernels.gating import HALVES, INTERLEAVED
 # `gates`, `ups` and `downs` are addresses of `count` `MATRIX` records each. `ups` may be `gates`,
 # and its columns begin at `up_column`. `x_floats` is the stride of the input's rows. Experts have
 # `chosen` pairs for each row, and give their output a row for each, sorted by expert.
-# `given` is 0, or the address of rows in whole panels, which take the place of the ups' product.
-_ADDRESSES = "routine gates ups downs given domains"
+_ADDRESSES = "routine gates ups downs domains"
 _FIELDS = f"{_ADDRESSES} count chosen x_floats width up_column weighs_inputs"
 MLP = np.dtype([(name, np.int64) for name in _FIELDS.split()] + [("gating", GATING)])
 GATE, DOWN = range(2)
@@ -132,7 +131,7 @@ def _gate(
     each, ups = 1 + (mlp.gating.form == INTERLEAVED), own[0] + 4 * PANEL * (last - first)
     target, end = (own[0] - 4 * PANEL * each * first, own[1]), min(each * last, gate.panels)
     is_done = fill_prepared(gate, run.rows, each * first, end, inputs[0], target)
-    if mlp.gating.form == HALVES and not mlp.given:
+    if mlp.gating.form == HALVES:
         up = matrix_at(mlp.ups + run.expert * MATRIX_BYTES)
         start, skipped = divmod(mlp.up_column + PANEL * first, PANEL)
         target = ups - 4 * PANEL * start, own[1]
@@ -142,7 +141,7 @@ def _gate(
     count = min(PANEL * last, mlp.width) - PANEL * first
     for row in range(run.rows):
         offset, gates = (run.top + row) * out[1] + 4 * PANEL * first, own[0] + row * own[1]
-        factors = floats_at(mlp.given + offset if mlp.given else ups + row * own[1])
+        factors = floats_at(ups + row * own[1])
         gate_row(mlp.gating, floats_at(gates), factors, floats_at(out[0] + offset), count)
     return is_done
 

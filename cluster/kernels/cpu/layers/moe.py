@@ -88,7 +88,8 @@ def _step(
         spare = np.empty(2 * experts.count, np.float32)
         for row in range(top, end):
             scores, own = floats_of(logits, row, 0), slice(row * chosen, (row + 1) * chosen)
-            choose(moe.routing, experts.count, scores, spare, choices[own], weights[own])
+            chosen_by = experts.count, scores, spare, choices[own], weights[own]
+            choose(moe.routing, batch_at(batch), row, *chosen_by)
     elif step in (_GATE, _DOWN):
         inputs = row_at(inner, 0)[0] if has_own_inputs else x_at
         numbers = part, parts, step - _GATE, batch, inputs, row_at(terms, 0)[0], for_experts

@@ -22,7 +22,7 @@ from cluster.messages import BatchLayout
 
 # All but `rows`, `chunks` and `angles` are addresses. The layouts are `paged.layout_words`.
 # `positions` are RoPE's. `cos` and `sin` have `angles` floats for each row.
-_FIELDS = "rows chunks layout window_layout positions slots cos sin angles"
+_FIELDS = "rows chunks layout window_layout positions tokens slots cos sin angles"
 BATCH = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 batch_at = record_reader(BATCH)
 _BAND_ROWS = 128  # A product reads its weights again for about so many rows anyway.
@@ -36,6 +36,7 @@ class Routine(NamedTuple):
     kv_steps: int = 0  # How many steps store all that later tokens need.
     fixed_floats: int = 0  # Of further scratch memory.
     has_state: bool = False  # It calls `chunk_of`.
+    reads_tokens: bool = False  # Otherwise the batch may have no `tokens`.
     # Called before each run, in the parts' order. What it returns is held until the run ends.
     before: Callable[[BatchLayout], object] | None = None
 

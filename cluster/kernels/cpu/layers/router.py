@@ -5,11 +5,11 @@ from numba.types import CPointer
 
 from cluster.kernels.cpu.base import simd
 from cluster.kernels.cpu.base.jit import helper
-from cluster.kernels.cpu.base.simd import LANES, floats_at, load, splat, store
+from cluster.kernels.cpu.base.simd import LANES, floats_at, integers_at, load, splat, store
 from cluster.kernels.routing import Routing
 
-# `correction` and `gains` are addresses of a float for each expert, or 0.
-_FLOATS = "scale", "least_sum"
+# `correction` and `gains` are addresses of a float for each expert, and `table` of integers. Or 0.
+_FLOATS = "scale", "least_sum", "margin"
 ROUTING = np.dtype([(name, float if name in _FLOATS else np.int64) for name in Routing._fields])
 _LINEAR_SOFTPLUS = 20  # Past this, torch takes the softplus of x to be x.
 
@@ -41,13 +41,13 @@ def _score(how: np.record, count: int, logits: CPointer) -> np.float32:
 
 @helper()
 def _pass_over_groups(how: np.record, count: int, ranks: np.ndarray, merits: np.ndarray) -> None:
-    """A group's merit is the sum of its two best."""
+    """A group's merit is its best, or the sum of its two best."""
     size = count // how.groups
     for group in range(how.groups):
         best = second = np.float32(-np.inf)
         for i in range(group * size, (group + 1) * size):
             best, second = max(best, ranks[i]), max(second, min(best, ranks[i]))
-        merits[group] = best + second
+        merits[group] = best if how.ranks_by_best else best + second
     for group in range(how.groups):
         better = 0
         for other in range(how.groups):
@@ -58,8 +58,21 @@ def _pass_over_groups(how: np.record, count: int, ranks: np.ndarray, merits: np.
 
 
 @helper()
+def _share_of_best(how: np.record, count: int, logits: np.ndarray, best: int) -> np.float32:
+    """It takes the best out of `logits`."""
+    peak, total = logits[best], np.float32(0)
+    for i in range(count):
+        if not (peak - logits[i]) / max(abs(logits[i]), peak) > how.margin:
+            total += np.exp(logits[i] - peak)
+    logits[best] = -np.inf
+    return np.float32(1) / total
+
+
+@helper()
 def choose(
     how: np.record,
+    batch: np.record,
+    row: int,
     count: int,
     logits: CPointer,
     spare: np.ndarray,
@@ -71,9 +84,12 @@ def choose(
     for i in range(count):  # Logits rank as their scores do, and tie less often.
         ranks[i] = logits[i]
     divisor = _score(how, count, logits)
-    for i in range(count * (how.correction != 0)):
-        ranks[i] = logits[i] / divisor + floats_at(how.correction)[i]
-    if how.chosen_groups < how.groups:
+    has_groups = how.chosen_groups < how.groups
+    for i in range(count * (how.correction != 0 or has_groups)):
+        ranks[i] = logits[i] / divisor
+        if how.correction:
+            ranks[i] += floats_at(how.correction)[i]
+    if has_groups:
         _pass_over_groups(how, count, ranks, spare[count:])
     for expert in range(count):  # `weights` holds the ranks of the best so far, in order.
         place = min(expert, chosen)
@@ -85,7 +101,11 @@ def choose(
             choices[place], weights[place] = expert, ranks[expert]
     total = np.float32(0)
     for place in range(chosen):
+        if how.table:
+            choices[place] = integers_at(how.table)[integers_at(batch.tokens)[row] * chosen + place]
         weights[place] = logits[choices[place]] / divisor
+        if how.margin:
+            weights[place] = _share_of_best(how, count, ranks, choices[place])
         total += weights[place]
     total = max(total + np.float32(1e-20), np.float32(how.least_sum))
     for place in range(chosen):

@@ -17,9 +17,14 @@ from cluster.kernels.cpu.base.simd import FLOATS, LANES, WORDS, VectorType
 _VECTOR = VectorType()
 
 
-def _emit_store_first(builder: IRBuilder, address: Value, vector: Value, count: Value) -> None:
+def emit_first(builder: IRBuilder, count: Value) -> Value:
+    """A mask of the first `count` lanes."""
     limit = simd.emit_splat(builder, builder.trunc(count, WORDS.element))
-    wanted = builder.icmp_signed("<", ir.Constant(WORDS, list(range(LANES))), limit)
+    return builder.icmp_signed("<", ir.Constant(WORDS, list(range(LANES))), limit)
+
+
+def _emit_store_first(builder: IRBuilder, address: Value, vector: Value, count: Value) -> None:
+    wanted = emit_first(builder, count)
     terms = vector, builder.inttoptr(address, FLOATS.as_pointer()), WORDS.element(4), wanted
     simd.emit_call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *terms)
 

@@ -1,20 +1,23 @@
 """A program of CPU kernels in a module's place, and the records that kernels read."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cluster.kernels.cpu.layers.fused import Batch, Operation, Program
-from cluster.kernels.cpu.layers.norm import NORM
+from cluster.kernels.cpu.dense.matmul import PackedMatrix, padded
+from cluster.kernels.cpu.layers.fused import Batch, Program
+from cluster.kernels.cpu.layers.graph import HIDDEN, Graph, Operation, Value, View
+from cluster.kernels.cpu.layers.norm import NORM, normalise
 from cluster.kernels.cpu.layers.part import Routine
 from cluster.kernels.cpu.layers.rope import ROPE
 from cluster.messages import BatchLayout
-from cluster.model.backends.base import Product
+from cluster.model.backends.base import Backend, Product
+from cluster.model.backends.cpu import CpuBackend
 from cluster.model.backends.cpu_experts import PackedProduct
 from cluster.model.fusion.recipe import Norm
-from cluster.model.fusion.trial import Call, Trial, Unfit
+from cluster.model.fusion.trial import Call, Kernel, Trial, Unfit
 from cluster.model.layers.linear import LayerOutput
 from cluster.model.runner import Runner
 
@@ -22,34 +25,29 @@ NO_ROPE = np.empty((2, 0, 0), np.float32)
 
 
 class Caller:
-    """Runs `operations` when it is called as a module was in its trial."""
+    """Runs a graph on the runner's batch."""
 
-    def __init__(
-        self, runner: Runner, call: Call, operations: Sequence[Operation], held: object
-    ) -> None:
-        """`held` is what the operations' records have addresses of."""
-        self.runner, self.call, self.operations, self._held = runner, call, operations, held
-        self.size = call.hidden.shape[-1]
-        self._program = Program(operations, self.size)
+    def __init__(self, runner: Runner, graph: Graph) -> None:
+        self._runner, self._graph = runner, graph
+        self._program: Program | None = None  # Most only ever run as part of a larger one.
 
-    def __call__(
+    def run(
         self,
-        hidden_states: Tensor,
-        *_: object,
-        position_embeddings: object = None,
-        position_ids: Tensor | None = None,
-        **__: object,
-    ) -> LayerOutput:
-        inputs, rows = self.runner.inputs, hidden_states.numpy().reshape(-1, self.size).copy()
+        given: Mapping[str, Tensor],
+        ropes: Iterable[object] = (None,),
+        positions: object = None,
+    ) -> Tensor:
+        """`given` has a row for each token. The others are as the model passes them to a layer."""
+        inputs = self._runner.inputs
         layout, window_layout = inputs.layout, inputs.window_layout or inputs.layout
         assert isinstance(layout, BatchLayout) and isinstance(window_layout, BatchLayout)
-        if position_ids is None or position_ids.shape != (1, len(rows)):
-            position_ids = inputs.positions
-        positions, table = position_ids.long().contiguous().numpy(), table_of(position_embeddings)
-        batch = Batch(inputs.chunks, layout, window_layout, positions, [table])
-        rows = self._program.run(rows, batch, self.runner.backend.threads, only_kv=False)
-        output, traced = torch.from_numpy(rows).view(hidden_states.shape), self.call.output
-        return (output, *traced[1:]) if isinstance(traced, tuple) else output
+        if not isinstance(positions, Tensor) or positions.shape != (1, len(given[HIDDEN])):
+            positions = inputs.positions
+        places = positions.long().contiguous().numpy()
+        batch = Batch(inputs.chunks, layout, window_layout, places, list(map(table_of, ropes)))
+        self._program = self._program or Program(self._graph)
+        arrays = {name: rows.numpy() for name, rows in given.items()}
+        return torch.from_numpy(self._program.run(arrays, batch, self._runner.backend.threads))
 
 
 class Fused(Caller):
@@ -63,12 +61,38 @@ class Fused(Caller):
         held: object,
         bind: Callable[[], None] | None = None,
     ) -> None:
-        """`bind` writes the addresses of pools into the record, now and whenever they change."""
-        super().__init__(trial.runner, trial.call_of(module), [Operation(routine)], held)
-        self.routine = routine
+        """`held` is what the record has addresses of. `bind` writes those of pools into it."""
+        self.routine, self.call = routine, trial.call_of(module)
+        self.size = size = self.call.hidden.shape[-1]
+        x, out = Value(size), Value(padded(size))
+        operation = Operation(routine, [View(out), View(x)])
+        super().__init__(trial.runner, Graph([operation], {HIDDEN: x}, out, size, held))
         if bind:
-            bind()
-            trial.runner.on_allocate.append(bind)
+            keep_bound(trial.runner, bind)
+
+    def __call__(self, hidden_states: Tensor, *_: object, **options: object) -> LayerOutput:
+        rope, positions = options.get("position_embeddings"), options.get("position_ids")
+        rows = self.run({HIDDEN: hidden_states.reshape(-1, self.size)}, [rope], positions)
+        return self.as_output(rows.view(hidden_states.shape))
+
+    def as_output(self, rows: Tensor) -> LayerOutput:
+        traced = self.call.output
+        return (rows, *traced[1:]) if isinstance(traced, tuple) else rows
+
+
+def keep_bound(runner: Runner, bind: Callable[[], None]) -> None:
+    """Call it now, and whenever the pools change."""
+    bind()
+    runner.on_allocate.append(bind)
+
+
+def packed(backend: Backend, weight: Tensor, bias: Tensor | None) -> PackedProduct:
+    """For a weight that is no linear layer's, in as few bits as change nothing."""
+    assert isinstance(backend, CpuBackend)
+    narrow = weight.bfloat16() if torch.equal(weight.bfloat16().float(), weight) else weight
+    matrix = PackedMatrix(len(weight), weight.shape[1], narrow.dtype, backend.arena)
+    matrix.write(narrow)
+    return PackedProduct(matrix, bias, backend.threads)
 
 
 def table_of(embeddings: object) -> np.ndarray:
@@ -119,3 +143,13 @@ def matrix_record(product: Product | None) -> np.void:
 def norm_record(norm: Norm) -> np.void:
     addresses = norm.weight.data_ptr(), 0 if norm.bias is None else norm.bias.data_ptr()
     return np.void((*addresses, len(norm.weight), norm.centres, norm.epsilon), NORM)
+
+
+def norm_kernel(norm: Norm) -> Kernel:
+    def kernel(hidden_states: Tensor) -> Tensor:
+        rows = hidden_states.float().reshape(-1, len(norm.weight)).contiguous().numpy()
+        normalise(rows, record, rows.shape[1], out := np.empty_like(rows))
+        return torch.from_numpy(out).view(hidden_states.shape)
+
+    record = norm_record(norm)
+    return kernel

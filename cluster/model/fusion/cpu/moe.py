@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from cluster.kernels.cpu.base.routine import MATRIX
-from cluster.kernels.cpu.dense.matmul import PackedMatrix, padded
+from cluster.kernels.cpu.dense.matmul import padded
 from cluster.kernels.cpu.layers import moe
 from cluster.model.backends.base import Experts as Stack
 from cluster.model.backends.base import Product
-from cluster.model.backends.cpu import CpuBackend
-from cluster.model.backends.cpu_experts import CpuExperts, PackedProduct
-from cluster.model.fusion.cpu.base import Fused, matrix_record, norm_record, write_linears
+from cluster.model.backends.cpu_experts import CpuExperts
+from cluster.model.fusion.cpu.base import Fused, matrix_record, norm_record, packed, write_linears
 from cluster.model.fusion.cpu.mlp import stacks_of, write_mlp
 from cluster.model.fusion.moe import Experts, LooseExperts, Moe, Router
 from cluster.model.fusion.trial import Call, Kernel, Trial, Unfit, on_cpu
@@ -26,7 +25,7 @@ _TRIAL_TOKENS = 8
 @on_cpu.register
 def _moe(part: Moe, trial: Trial) -> Kernel | None:
     record, stacks, thresholds = np.zeros(1, moe.MOE), [], part.experts.gating.thresholds
-    thresholds += ["clamp"] * bool(part.router.routings[0].least_sum)
+    thresholds += ["clamp"] * any(one.least_sum or one.margin for one in part.router.routings)
     if part.shared:
         write_mlp(record[0]["shared"], stacks := stacks_of(part.shared), part.shared.gating, trial)
         thresholds += part.shared.gating.thresholds
@@ -37,6 +36,10 @@ def _moe(part: Moe, trial: Trial) -> Kernel | None:
     size = trial.call_of(part.module).hidden.shape[-1]
     kernels = _kernels(record, part, part.router, part.experts, trial, stacks)
     call = Call((torch.empty(1, _TRIAL_TOKENS, size),), {})
+    if part.router.routings[0].table is not None:  # The kernel reads the batch's own token ids.
+        if trial.recipe.model.family.is_multimodal:  # Its layers are given others for an image.
+            return None
+        call = trial.call_of(part.module)
     with part.router.below_zero():  # Some blocks return their router's scores too, for training.
         return trial.first_match(
             part.module, kernels, call, (), lambda out: [first_of(out).view(-1, size)], thresholds
@@ -57,11 +60,11 @@ def _kernels(
     *held: object,
 ) -> Iterator[Fused]:  # fmt: skip
     """One for each way in which the router may choose."""
-    block, packed, product = record[0], experts.packed, _product(router, trial)
-    stacks = [one for name in packed.names for one in _stacks(packed.matrices[name])]
+    block, routed, product = record[0], experts.packed, _product(router, trial)
+    stacks = [one for name in routed.names for one in _stacks(routed.matrices[name])]
     write_mlp(own := block["experts"], stacks, experts.gating, trial)
     block["router"] = matrix_record(product)
-    block["size"], own["chosen"] = block["router"]["depth"], packed.chosen
+    block["size"], own["chosen"] = block["router"]["depth"], routed.chosen
     own["weighs_inputs"] = getattr(experts.module, "weighs_inputs", False)
     if own["x_floats"] > block["size"]:
         raise Unfit
@@ -69,7 +72,7 @@ def _kernels(
         own["x_floats"] = padded(own["x_floats"])
     for routing in router.routings:
         block["routing"] = tuple(x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in routing)
-        routine = moe.routine_of(record.copy())
+        routine = moe.routine_of(record.copy())._replace(reads_tokens=routing.table is not None)
         yield Fused(trial, part.module, routine, (part, stacks, product, held))
 
 
@@ -81,12 +84,7 @@ def _stacks(experts: Stack) -> list[np.ndarray]:
 
 
 def _product(router: Router, trial: Trial) -> Product:
-    """A router that is no linear layer is packed here, in as few bits as change nothing."""
     if product := getattr(router.linear, "product", None):
         return product
-    backend, weight = trial.runner.backend, router.linear.get_parameter("weight")
-    assert isinstance(backend, CpuBackend)
-    narrow = weight.bfloat16() if torch.equal(weight.bfloat16().float(), weight) else weight
-    matrix = PackedMatrix(len(weight), weight.shape[1], narrow.dtype, backend.arena)
-    matrix.write(narrow)
-    return PackedProduct(matrix, getattr(router.linear, "bias", None), backend.threads)
+    weight, bias = router.linear.get_parameter("weight"), getattr(router.linear, "bias", None)
+    return packed(trial.runner.backend, weight, bias)

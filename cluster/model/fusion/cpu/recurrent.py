@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cluster.kernels.cpu.dense.matmul import padded
@@ -94,6 +94,8 @@ def _matrix_state(part: MatrixState, trial: Trial) -> Kernel | None:
     record["most_rate"] = 2 if getattr(part.module, "allow_neg_eigval", False) else 1
     # Transformers limits the steps of a prompt, and not a lone token's. A replay needs one rule.
     record["step_limits"] = getattr(part.module, "time_step_limit", None) or (0, math.inf)
+    if getattr(gate := getattr(part.module, "forget_gate", None), "safe_gate", False):
+        record["bound"] = getattr(gate, "lower_bound", 0)
     _write_output(record, part, held)
     # Mamba-2 clamps its steps to those limits, and Kimi writes softplus out.
     return _try(
@@ -142,6 +144,20 @@ def _parameter(part: Recurrent, name: str) -> Tensor:
     return found[0]
 
 
+def write_convolution(record: np.void, module: nn.Conv1d, kept: int, has_silu: bool) -> np.ndarray:
+    """All but its states. Returns its weights, which the caller keeps alive."""
+    (channels, depth, length), (dilation,) = module.weight.shape, module.dilation
+    if depth != 1 or kept < (length - 1) * dilation:
+        raise Unfit
+    rows = pad(module.weight[:, 0].T, (0, 0, 0, 2))
+    if module.bias is not None:
+        rows[length] = module.bias
+    weights = np.ascontiguousarray(rows)
+    record["weights"], record["channels"], record["length"] = weights.ctypes.data, channels, length
+    record["dilation"], record["kept"], record["has_silu"] = dilation, kept, has_silu
+    return weights
+
+
 def _try(
     part: Recurrent,
     trial: Trial,
@@ -151,12 +167,8 @@ def _try(
     *thresholds: str,
 ) -> Kernel | None:
     """Adds the convolution. The trial compares the state too, since other devices may read it."""
-    own, (channels, _, length) = record[0]["convolution"], part.convolution.weight.shape
-    rows = pad(part.convolution.weight[:, 0].T, (0, 0, 0, 2))
-    if part.convolution.bias is not None:
-        rows[length] = part.convolution.bias
-    own["weights"], own["channels"], own["length"] = held.address(rows), channels, length
-    own["has_silu"] = not isinstance(part, ShortConvolution)
+    own, has_silu = record[0]["convolution"], not isinstance(part, ShortConvolution)
+    held.append(write_convolution(own, part.convolution, part.convolution.kernel_size[0], has_silu))
 
     def bind() -> None:
         own["states"] = part.mixer.slots[CONVOLUTION].data_ptr()

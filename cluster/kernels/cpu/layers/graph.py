@@ -1,0 +1,125 @@
+"""Operations on values that have a row for each token, and where those values lie in memory."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, repeat, starmap
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster.kernels.cpu.dense.matmul import padded
+from cluster.kernels.cpu.layers.norm import NORM
+from cluster.kernels.cpu.layers.part import Routine
+from cluster.kernels.cpu.layers.row_work import NORMALISE, OPERANDS, ROW_WORK
+
+HIDDEN = "hidden"
+_NO_NORM = np.zeros(1, NORM)[0]
+
+
+@dataclass(eq=False)
+class Value:
+    width: int  # In floats.
+
+
+class View(NamedTuple):
+    """As a `row_work.OPERAND`. A constant has no value."""
+
+    value: Value | None
+    at: int = 0
+    steps: tuple[int, ...] = (0, 0, 4)
+
+
+class Operation(NamedTuple):
+    work: Routine | np.void | int  # A part, a `NORM`, or a code of `row_work`.
+    views: Sequence[View]  # The target, and then the sources. A part's are whole values.
+    counts: tuple[int, ...] = (1, 1, 1)
+    table: int = 0  # Which RoPE table a part is given.
+
+
+class Graph(NamedTuple):
+    operations: Sequence[Operation]
+    inputs: Mapping[str, Value]
+    output: Value
+    size: int  # The columns of the output that are not padding.
+    held: object = None  # What the operations have addresses of.
+
+
+def joined(graphs: Sequence[Graph], tables: Sequence[int] = ()) -> Graph:
+    """Each one's output is the next one's `HIDDEN`. Other inputs of one name are the same."""
+    inputs, operations, output = dict[str, Value](), list[Operation](), graphs[0].inputs[HIDDEN]
+    for graph, table in zip(graphs, tables or repeat(0), strict=False):
+        same: dict[Value | None, Value] = {
+            value: inputs.setdefault(name, value) for name, value in graph.inputs.items()
+        }
+        same[graph.inputs[HIDDEN]] = output
+        for work, views, counts, _ in graph.operations:
+            views = [View(same.get(value, value), at, steps) for value, at, steps in views]
+            operations.append(Operation(work, views, counts, table))
+        output = same.get(graph.output, graph.output)
+    return Graph(operations, inputs, output, graphs[-1].size, graphs)
+
+
+class Buffers:
+    """Where the values lie that one step leaves for another. Memory is used again once it is dead.
+
+    A value that lives within one step of row work has no buffer. A thread keeps its one row.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.steps = list[list[Operation]]()  # One part, or all the row work between two.
+        for is_part, run in groupby(graph.operations, lambda one: isinstance(one.work, Routine)):
+            operations = list(run)
+            self.steps += [[one] for one in operations] if is_part else [operations]
+        uses = ([view.value for one in step for view in one.views] for step in self.steps)
+        lives = _lives([graph.inputs.values(), *uses, [graph.output]])
+        by_rows = {
+            i for i, step in enumerate(self.steps, 1) if not isinstance(step[0].work, Routine)
+        }
+        self.starts, self.row_floats = _first_fit(
+            {
+                value: life
+                for value, life in lives.items()
+                if len(life) > 1 or life[0] not in by_rows
+            }
+        )
+
+    def row_work(self, step: Sequence[Operation]) -> np.ndarray:
+        lives = _lives([view.value for view in one.views] for one in step)
+        own, floats = _first_fit({v: life for v, life in lives.items() if v not in self.starts})
+
+        def operand(value: Value | None, at: int, steps: tuple[int, ...]) -> tuple[object, ...]:
+            if value and value in self.starts:
+                return False, self.starts[value], value.width, at, steps
+            return value in own, 0, 0, 4 * own.get(value, 0) + at, steps
+
+        records = []
+        for work, views, counts, _ in step:
+            unused = [views[1]._replace(steps=(0, 0, 0))] * (OPERANDS - len(views))
+            code, norm = (NORMALISE, work) if isinstance(work, np.void) else (work, _NO_NORM)
+            records.append((code, floats, counts, [*starmap(operand, (*views, *unused))], norm))
+        return np.array(records, ROW_WORK)
+
+
+def _lives(uses: Iterable[Iterable[Value | None]]) -> dict[Value, range]:
+    """From each one's first use to its last, in the order of the first."""
+    lives = dict[Value, range]()
+    for turn, values in enumerate(uses):
+        for value in filter(None, values):
+            lives[value] = range(lives[value].start if value in lives else turn, turn + 1)
+    return lives
+
+
+def _first_fit(lives: Mapping[Value, range]) -> tuple[dict[Value | None, int], int]:
+    """Each one's start, and the floats that all need."""
+    starts, taken, total = dict[Value | None, int](), list[tuple[int, int, int]](), 0
+    for value, life in lives.items():
+        taken, start, size = (
+            sorted(one for one in taken if life.start < one[2]),
+            0,
+            padded(value.width),
+        )
+        for first, end, _ in taken:
+            start = start if start + size <= first else end
+        taken.append((start, start + size, life.stop))
+        starts[value], total = start, max(total, start + size)
+    return starts, total
