@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import itertools
 import pickle
 import queue
 import random
 import socket
+import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
 
-from cluster.errors import PipelineError
+from cluster.errors import ConfigError, PipelineError
 from cluster.kv_messages import NO_KV
-from cluster.runtime.transport import relay, tcp
+from cluster.runtime.transport import relay, tcp, tls
 from cluster.runtime.transport.calls import ImportKV
 from cluster.runtime.transport.links import Connector, Service
 from cluster.runtime.transport.messages import KVSource
@@ -28,6 +31,7 @@ from cluster.runtime.transport.peer import (
     encode_call,
 )
 from cluster.runtime.transport.tcp import TcpLink
+from tests.support import certificates
 from tests.support.live import wait_until
 from tests.support.peers import HOST, LocalPeer
 
@@ -66,10 +70,20 @@ def peer():
     service.done.set()
 
 
-@pytest.fixture(params=["socket", "ray"])
+@pytest.fixture
+def with_tls(tmp_path, monkeypatch):
+    for name, value in (files := certificates.issue(tmp_path, HOST)).variables().items():
+        monkeypatch.setenv(name, value)
+    return files
+
+
+@pytest.fixture(params=["socket", "socket with TLS", "ray"])
 def ends(request, peer):
-    near = Connector(request.param.replace("socket", "auto"), 30).open(peer, Hold())
-    assert near.link == request.param
+    link, *has_tls = request.param.split()
+    if has_tls:
+        request.getfixturevalue("with_tls")
+    near = Connector(link.replace("socket", "auto"), 30).open(peer, Hold())
+    assert near.link == link and isinstance(near._stream, tcp.TlsStream) == bool(has_tls)
     with contextlib.closing(near):
         yield near, peer.service.held.get(timeout=30)
 
@@ -176,10 +190,35 @@ def test_ray_may_reorder_and_repeat_what_it_delivers(peer, monkeypatch):
     assert held[0].key not in relay._served
 
 
-def test_under_rays_tls_no_port_is_opened(peer, monkeypatch):
-    monkeypatch.setenv("RAY_USE_TLS", "1")
-    monkeypatch.setattr(tcp.net, "listen", None)
-    assert Connector("auto", 30).open(peer, Hold()).link == "ray"
+def test_both_ends_may_write_and_read_at_once(ends):
+    def echo():
+        for _ in messages:
+            far.post(far.receive(BYTES))
+
+    (near, far), messages = ends, some_messages()
+    with ThreadPoolExecutor(2) as threads:
+        echoed = threads.submit(echo)
+        answers = threads.submit(lambda: [near.receive(BYTES) for _ in messages])
+        for message in messages:
+            near.post(message)
+        assert answers.result() == messages
+        echoed.result()
+
+
+def test_raw_bytes_arrive_however_they_are_cut(ends):
+    (near, far), draw = ends, random.Random(1)
+    data, arrived = memoryview(draw.randbytes(12_000_000)), memoryview(bytearray(12_000_000))
+
+    def parts(whole):
+        cuts = sorted(int(len(whole) * draw.random() ** 6) for _ in range(60))
+        return [whole[a:b] for a, b in itertools.pairwise([0, *cuts, len(whole)])]
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(far.send, b"header", parts(data))
+        assert near.receive(BYTES) == b"header"
+        for part in parts(arrived):
+            near.read_into(part)
+    assert arrived == data
 
 
 @pytest.mark.parametrize("obstacle", ["take", "offer"])
@@ -235,3 +274,33 @@ def test_a_caller_that_gave_up_on_a_slow_listener_is_not_let_in(monkeypatch):
         gave_up.set()
         assert greeted.wait(30)
     assert taken(endpoint) == callers.get(timeout=30) and callers.empty()
+
+
+@pytest.mark.parametrize("caller", ["plain", "no certificate", "another authority's"])
+def test_under_tls_the_key_alone_lets_nobody_in(with_tls, tmp_path, monkeypatch, caller):
+    endpoint, callers = offered()
+    context = ssl.create_default_context(cafile=with_tls.authority)
+    if caller == "another authority's":
+        context.load_cert_chain(*certificates.issue(tmp_path / "other", HOST)[1:])
+    with monkeypatch.context() as patch:
+        patch.setattr(tls.Files, "client_context", lambda _: None if caller == "plain" else context)
+        assert not taken(endpoint)
+    assert taken(endpoint) == callers.get(timeout=30) and callers.empty()
+
+
+@pytest.mark.parametrize(("authority", "address"), [("other", HOST), ("", "127.0.0.2")])
+def test_the_key_is_not_sent_to_a_listener_that_has_not_proved_itself(
+    with_tls, tmp_path, monkeypatch, authority, address
+):
+    with monkeypatch.context() as patch:
+        if authority:
+            patch.setattr(tls, "of_ray", lambda: certificates.issue(tmp_path / authority, HOST))
+        endpoint = TcpLink().offer(address, 1, print)
+    with pytest.raises(ssl.SSLCertVerificationError):
+        TcpLink().take(None, endpoint, 30)
+
+
+def test_tls_without_its_files_is_an_error_and_not_plain_text(monkeypatch):
+    monkeypatch.setenv("RAY_USE_TLS", "true")
+    with pytest.raises(ConfigError, match="RAY_TLS_CA_CERT"):
+        offered()

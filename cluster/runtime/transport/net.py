@@ -33,6 +33,13 @@ def use_interface_of(address: str) -> str | None:
     return os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
+def use_only_interface_of(address: str) -> None:
+    """The same, whatever the user has chosen."""
+    for name in "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME":
+        os.environ.pop(name, None)
+    use_interface_of(address)
+
+
 def listen(host: str) -> socket.socket:
     """On that address alone, and a port that the system picks."""
     return socket.create_server(

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from cluster.errors import PipelineError, one_line
-from cluster.runtime.transport import nccl, net
+from cluster.runtime.transport import nccl, net, tls
 
 # A rank may wait hours for another's download. Heartbeats detect a lost rank, not this timeout.
 _OPERATION_TIMEOUT = timedelta(days=7)
@@ -26,6 +26,8 @@ class Rendezvous:
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._timeout_s, self._timeout = timeout_s, timedelta(seconds=timeout_s)
+        if host == "127.0.0.1" and tls.of_ray():  # Its groups must open no port to other machines.
+            net.use_only_interface_of(host)
         descriptor = None
         if not port:  # Given no socket, torch would listen on every interface.
             listener = net.listen(host)
