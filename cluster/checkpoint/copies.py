@@ -144,8 +144,11 @@ class Copies:
                 )
 
     def room(self) -> Room:
-        """It also marks the model as served."""
-        free, reserve = self._disk()
+        """It is 0 on a disk that cannot be written. It also marks the model as served."""
+        try:
+            free, reserve = self._disk()
+        except ModelError:
+            return Room(0, 0)
         return Room(free + sum(map(caches.size_of, self._unused())), reserve)
 
     def make_spare_room(self, span: Span) -> None:

@@ -56,9 +56,8 @@ def is_covered(head):
     return losses and not any(loss["missing_bytes"] for loss in losses) and losses
 
 
-@pytest.mark.parametrize(
-    "kind", ["gguf", *(pytest.param(k, marks=pytest.mark.slow) for k in ("draft", "shards", "hub"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gguf", "draft", "shards", "hub"])
 def test_a_recovery_and_a_start_need_only_another_nodes_copies(head, worker, tiny_model, kind):
     def tokens():
         body = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "return_token_ids": True}

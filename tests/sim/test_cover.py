@@ -73,7 +73,7 @@ async def test_the_heads_weights_go_where_they_would_be_needed_and_follow_losses
     world = Members()
     _, second, third = world.join(layers=range(LAYERS)), world.join(), world.join()
     await world.serve(stages=2)
-    await asyncio.sleep(4)
+    await asyncio.sleep(9)
     cover = world.pipeline.describe()["cover"]
     assert cover["copied_bytes"] and cover["copied_bytes"] + cover["pending_bytes"] == LAYERS * GB
     assert cover["losses"][0]["served"] == "no" and "copying to" in cover["detail"]
@@ -123,7 +123,7 @@ async def test_nothing_is_copied_while_layers_load():
     world = Members()
     world.join(layers=range(LAYERS)), world.join()
     await world.serve()
-    await asyncio.sleep(3)
+    await asyncio.sleep(8)
     async with world.pipeline._supervisor.changing:
         await asyncio.sleep(2)
         world.orders.clear()

@@ -132,6 +132,11 @@ def test_a_spare_copy_leaves_the_reserve_and_every_served_model(tmp_path, monkey
     assert (old.exists(), served.exists(), own.exists()) == (False, True, True)
 
 
+def test_a_cache_that_cannot_be_written_has_no_room(tmp_path):
+    (tmp_path / "file").touch()
+    assert Copies(tmp_path / "file" / "model").room() == (0, 0)
+
+
 def peer_of(source, **manner):
     peer = FilePeer(source, "id", "there", Manner(5, **manner))
     peer._server, peer.survey = without_ray(FileServer, encoder.encode(source)), None

@@ -20,6 +20,7 @@ from cluster.runtime.transport.peer import Peer, WorkerError
 from cluster.runtime.transport.stock import Keep, Piece, Stock
 
 _TICK_S = 1
+_SETTLE_S = 5  # A new keeper takes a core for a moment, so streams that have paused go first.
 _RESTART_S = 10
 _REPLAN_S = 600  # Free memory changes even while the nodes do not.
 _KEEPER_TIMEOUTS = 4  # Of `stage_timeout`. Its work yields to everything else on its node.
@@ -93,6 +94,10 @@ class Cover:
                 if why := _why_off(supervisor.settings.cluster.cover, nodes):
                     self.description = not_covered(why)
                     return
+                if not self.description["is_on"]:
+                    self._say("starting", {})
+                    await asyncio.sleep(_SETTLE_S)
+                    continue
                 await self._follow(nodes)
             await asyncio.sleep(_TICK_S)
 

@@ -124,17 +124,16 @@ def check_access(
     """
     if source.identity and source.identity.missing:
         pinning.complete(source.identity, _weights_on(nodes, source))
-    # Copies come first where there are some, since a Hub that is out of reach is slow to say so.
-    is_copied = cache(partial(_is_on_the_nodes, source, layers, settings))
-    has_copies = source.identity and Copies.of(source.identity).names()
-    if (has_copies and not source.weight_files() and is_copied()) or not (
-        why := _why_no_access(source)
-    ):
+    is_on_the_nodes = cache(partial(_is_on_the_nodes, source, layers, settings))
+    # The nodes are asked before the Hub, which is slow to say that it is out of reach.
+    if not source.weight_files() and is_on_the_nodes():
+        return
+    if not (why := _why_no_access(source)):
         return
     here = ray.get_runtime_context().get_node_id()
     calls = _on_each([node for node in nodes if node.id != here], _why_no_access, source)
     with contextlib.suppress(RayError):
-        if all(ray.get(calls, timeout=settings.stage_timeout)) and not is_copied():
+        if all(ray.get(calls, timeout=settings.stage_timeout)) and not is_on_the_nodes():
             raise ModelError(f"no node can load the model: {why}")
 
 

@@ -105,6 +105,8 @@ class Keeper(Actor):
         """Returns why a piece could not be copied, if one could not."""
         tried, trouble = set[Piece](), ""
         while piece := next((one for one in self._order.pieces if one not in tried), None):
+            if self._ordered.is_set():  # A node may have been lost, so the others are asked afresh.
+                break
             tried.add(piece)
             self._copying = piece
             try:
@@ -112,7 +114,7 @@ class Keeper(Actor):
             except ModelError as error:
                 trouble = str(error)
             except _WithdrawnError:
-                break
+                pass
             finally:
                 self._copying = None
         return trouble
