@@ -64,5 +64,6 @@ class BlockPool:
         self.trim()
 
     def trim(self) -> None:
-        while len(self.prefixes.idle) > self.prefixes.most_idle:
+        idle = self.prefixes.idle
+        while len(idle) > self.prefixes.most_idle or next(iter(idle), -1) in self.prefixes.spent:
             self._unused.append(self.prefixes.evict())

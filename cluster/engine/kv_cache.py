@@ -24,6 +24,9 @@ from cluster.messages import BLOCK_TOKENS, blocks_for
 # Tokens before a prompt's end. It may come again whole, without its generation prompt in the next
 # turn, or with another question.
 _CHECKPOINT_DISTANCES = 1, 16, 256
+# The next turn needs only an answer's last snapshot, unless it has rewritten the answer. So others
+# are kept this many tokens apart, and the rest give their memory to the next.
+_ANSWER_STRIDE = 256
 
 Has = Callable[[Pool, bytes], bool]
 
@@ -175,9 +178,9 @@ class KVCacheManager:
         allocation.offered, position = count, count * BLOCK_TOKENS
         if position in allocation.states and allocation.has_snapshot_at(position):
             self._add(Pool.STATES, block_hashes[-1], allocation.states[position])
-            # Of an answer's snapshots, only the last is of use to the next turn.
-            if count > 1 and position - BLOCK_TOKENS >= (allocation.prompt_end or 0):
-                self.states.prefixes.demote(block_hashes[-2])
+            if count > 1 and (before := position - BLOCK_TOKENS) >= (allocation.prompt_end or 0):
+                self.states.prefixes.demote(block_hashes[-2], before % _ANSWER_STRIDE != 0)
+                self.states.trim()
         self._pin_restore_point(allocation, block_hashes)
 
     def restore_point(self, block_hashes: Sequence[bytes], count: int) -> list[Key]:

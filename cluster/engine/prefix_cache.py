@@ -1,6 +1,7 @@
 """The prefix cache: which blocks hold the KV of which leading tokens."""
 
 import hashlib
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -44,11 +45,17 @@ class PrefixCache:
         self.idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.pins = Counter[bytes]()
         self.pinned_idle: dict[int, bool] = {}  # With whether each is promising.
+        self.spent = set[int]()  # Not worth their memory once they are idle, unless claimed first.
         self.on_evict: Callable[[bytes], None] = lambda block_hash: None
         self._hashes: dict[int, bytes] = {}
 
     def __contains__(self, block: int) -> bool:
         return block in self._hashes
+
+    def keep_all(self) -> None:
+        """For the next chain, which may need any of them."""
+        self.most_idle = math.inf
+        self.spent.clear()
 
     def add(self, block_hash: bytes, block: int) -> None:
         self.entries[block_hash], self._hashes[block] = block, block_hash
@@ -67,6 +74,7 @@ class PrefixCache:
     def claim(self, block_hash: bytes) -> int:
         self.idle.pop(block := self.entries[block_hash], None)
         self.pinned_idle.pop(block, None)
+        self.spent.discard(block)
         return block
 
     def make_idle(self, block: int, is_promising: bool) -> None:
@@ -77,9 +85,11 @@ class PrefixCache:
             self.idle[block] = None
             self.idle.move_to_end(block, last=is_promising)
 
-    def demote(self, block_hash: bytes) -> None:
+    def demote(self, block_hash: bytes, is_spent: bool) -> None:
         if self.has(block_hash) and not self.is_held(block_hash):
-            self.make_idle(self.claim(block_hash), False)
+            self.make_idle(block := self.claim(block_hash), False)
+            if is_spent:
+                self.spent.add(block)
 
     def pin(self, block_hash: bytes) -> None:
         self.pins[block_hash] += 1

@@ -4,7 +4,6 @@ There is no prefill or decode phase. The tokens sent for each request catch up w
 it has, under one budget: decodes first, and then prompts in the order of `turns.py`.
 """
 
-import math
 from collections.abc import Container
 
 from cluster.cache_spec import PoolSpec
@@ -139,7 +138,7 @@ class Scheduler:
         """
         in_flight, self._in_flight, self._stale = self._in_flight, {}, set()
         for pool in self.kv.pools:
-            pool.prefixes.most_idle = math.inf
+            pool.prefixes.keep_all()
         for entry in (entry for entries in in_flight.values() for entry in entries):
             self.kv.batch_returned(entry.allocation)
         flying = dict.fromkeys(entry.request for entries in in_flight.values() for entry in entries)
@@ -166,7 +165,7 @@ class Scheduler:
         """
         old, entries = self.kv, kv_manifest.kept_entries(self.kv, moved)
         for pool in old.pools:
-            pool.prefixes.most_idle = math.inf  # No entry that is kept may be evicted from here on.
+            pool.prefixes.keep_all()  # No entry that is kept may be evicted from here on.
         copied = kv_manifest.renumber([request.allocation for request in self.running], moved)
         for request, is_whole in reversed(list(zip(self.running, copied, strict=True))):
             if not is_whole:

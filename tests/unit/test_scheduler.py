@@ -354,6 +354,17 @@ def test_an_agents_next_turn_resumes_near_the_end_of_its_last(pools):
     assert cached_tokens(scheduler, history[:5000] + [8] * 300) == 4992
 
 
+def test_a_long_answer_reuses_the_slots_of_its_snapshots_but_for_a_few():
+    scheduler = Scheduler(99, 1, 256, 2, PoolSpec(state_slots=80))
+    scheduler.switch(99, 1, 256, cached=99)
+    scheduler.add(first := Request([5] * 10, 1000, Sampling()))
+    while batch := scheduler.next_batch():
+        scheduler.complete(BatchResult(batch.id, [Sample(1)]))
+    assert scheduler.kv.states.filled == 4 and scheduler.kv.states.touched <= 6
+    assert cached_tokens(scheduler, [*first.tokens, 7]) == 992
+    assert cached_tokens(scheduler, first.tokens[:700] + [7] * 9) == 512  # It was rewritten.
+
+
 @pytest.mark.parametrize(("is_chunked", "held"), [(False, 9), (True, 3)])
 def test_a_request_holds_only_its_window(is_chunked, held):
     scheduler = Scheduler(999, 1, 64, 1, PoolSpec(256, is_chunked, 0, 512, 512))
