@@ -174,6 +174,11 @@ def prefetch(builder: IRBuilder, address: Value, offset: int = 0, level: int = 2
     simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, *hints)
 
 
+def keep_order(builder: IRBuilder) -> None:
+    """LLVM moves no load or prefetch across this. It is no instruction."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def tiles(
     emit: Callable[..., None], shapes: Iterable[tuple[int, int]], tile_class: type[Tile] = Tile
 ) -> Callable[..., None]:

@@ -60,7 +60,7 @@ class RoundedTile:
         add_group = self._add_nested_group if is_nested else self._add_plain_group
         with cgutils.for_range(builder, INT64(SPAN // LINES) if is_nested else at.turns) as loop:
             self._prefetch(turn := loop.index)
-            operands, groups = self._weights.operands(turn), LINES // self._weights.group
+            operands, groups = self._operands(turn), LINES // self._weights.group
             for part in range(groups):
                 group = self._plus(part, groups, turn)
                 add_group(group, self._runs(group, operands), totals)
@@ -77,14 +77,28 @@ class RoundedTile:
             builder.store(builder.bitcast(total, WORDS), target, align=4)
 
     def _prefetch(self, turn: Value) -> None:
-        at, (size, lines) = self._at, self._weights.form.line_bytes
+        at = self._at
         self._weights.prefetch_factors(turn)
-        for offset in range(0, LINES * size // lines, CACHE_LINE):
-            tile.prefetch(self._builder, self._plus(at.ahead, at.step, turn), offset, 1)
         share = self._rounding.record_bytes * LINES // SPAN
         for row in range(self._rows):
             record = self._plus(at.next_x, at.x_step, row)
             tile.prefetch(self._builder, self._plus(record, share, turn), 0, 1)
+
+    def _operands(self, turn: Value) -> Iterator[list[Operand]]:
+        """Memory is read fastest at an even pace, so each word prefetches its share of codes."""
+        at, (size, lines), words = self._at, self._weights.form.line_bytes, LINES // WORD
+        offsets, operands = (
+            range(0, LINES * size // lines, CACHE_LINE),
+            self._weights.operands(turn),
+        )
+        for word in range(words):
+            for offset in offsets[
+                len(offsets) * word // words : len(offsets) * (word + 1) // words
+            ]:
+                tile.prefetch(self._builder, self._plus(at.ahead, at.step, turn), offset, 1)
+            if self._rows == 1:
+                tile.keep_order(self._builder)
+            yield next(operands)
 
     def _runs(self, group: Value, operands: Iterator[list[Operand]]) -> Iterator[Cells]:
         """The counts of each run of a group."""
