@@ -1,77 +1,136 @@
-"""The time to notice a cut-off, frozen or slow node: `python -m benchmarks.lost_node`.
+"""What a silent, frozen, slow or busy node does to a stream: `python -m benchmarks.lost_node`.
 
-It needs root, since the nodes are in network namespaces.
+It needs root, since the nodes are in network namespaces, and `tc`. Timeouts are the defaults.
 """
 
 import argparse
 import contextlib
+import os
+import socket
+import subprocess
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import Process
 
 from benchmarks import processes
-from benchmarks.chaos import MODEL
+from benchmarks.chaos import MODEL, Stream
 from benchmarks.unequal import PORT, halve, served
-from benchmarks.workloads import Workload, get, tokens_per_second, until
-from tests.support.hosts import Host, two_hosts
+from benchmarks.workloads import get, post, until
+from tests.support.hosts import HEAD, WORKER, Host, two_hosts
 
-LOAD = Workload(clients=4, waves=1, sentences=1, new_tokens=64)
-
-
-def cut_off(host: Host) -> contextlib.AbstractContextManager[None]:
-    return host.unplugged()
+Fault = contextlib.AbstractContextManager[object]
+_BURNERS_PER_CORE, _HICCUP_S, _FULL_S = 4, 1.2, 20
+_SLOW_WIRE = "tc qdisc add dev wire root tbf rate 5mbit burst 16kb latency 5s"
 
 
-def frozen(host: Host) -> contextlib.AbstractContextManager[None]:
-    return processes.frozen(host.processes())
+def state() -> dict:
+    return get(PORT, "/v1/pipeline")
 
 
-def seconds_to_unload(head: Host, worker: Host, state: Callable[[], dict]) -> float:
-    """From when the worker drops to half speed under load, until layers have moved off it."""
-    moves, throttle = state()["moves"], Process(target=halve, args=(worker, 0))
-    head.call(tokens_per_second, PORT, LOAD)
-    throttle.start()
-    struck = time.time()
+@contextlib.contextmanager
+def slowed(worker: Host) -> Iterator[None]:
+    (throttle := Process(target=halve, args=(worker, 0))).start()
     try:
-        while state()["moves"] == moves and time.time() - struck < 120:
-            head.call(tokens_per_second, PORT, LOAD)
+        yield
     finally:
         throttle.kill()
-    return state()["events"][-1]["time"] - struck if state()["moves"] > moves else float("nan")
+        with processes.frozen(worker.processes("ray::StageWorker")):  # It may have been left so.
+            pass
+
+
+@contextlib.contextmanager
+def oversubscribed() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(_BURNERS_PER_CORE * len(os.sched_getaffinity(0))):
+            burner = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            stack.callback(burner.kill)
+        yield
+
+
+@contextlib.contextmanager
+def flooded(head: Host, worker: Host) -> Iterator[None]:
+    """As by copies of weights, on a slow link whose queue holds seconds of them."""
+
+    def pump(move: Callable[[], object]) -> None:
+        with contextlib.suppress(OSError):
+            while move():
+                pass
+
+    head.shell(_SLOW_WIRE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(head.shell, "tc qdisc del dev wire root")
+        listener = stack.enter_context(worker.call(socket.create_server, (worker.address, 0)))
+        pairs = [
+            (socket.create_connection(listener.getsockname()), listener.accept()[0])
+            for _ in range(8)
+        ]
+        for sender, receiver in pairs:
+            stack.enter_context(sender), stack.enter_context(receiver)
+            for move in lambda s=sender: s.send(bytes(1 << 16)), lambda r=receiver: r.recv(1 << 16):
+                threading.Thread(target=pump, args=[move], daemon=True).start()
+        yield
+
+
+def measure(stream: Stream, name: str, fault: Fault, end: float | str) -> None:
+    """The fault lasts for so many seconds, or until that count has grown and a token has come."""
+    until(lambda: state()["state"] == "ready")
+    until(lambda: len({stage["address"] for stage in state()["stages"]}) == 2 or _split_again())
+    until(lambda: len([spare for spare in state()["spares"] if spare["pid"]]) == 2)
+    before = state()
+    with fault:
+        struck, struck_at = time.monotonic(), time.time()
+        if isinstance(end, str):
+            until(lambda: state()[end] > before[end])
+            _until_a_token(stream)
+        else:
+            time.sleep(end)
+    _until_a_token(stream)
+    events = [event for event in state()["events"] if event["time"] > struck_at]
+    kinds = ", ".join(f"{e['kind']} at {e['time'] - struck_at:.1f} s" for e in events)
+    print(f"| {name} | {stream.longest_gap(struck):.1f} s | {kinds or 'none'} |", flush=True)
+
+
+def _split_again() -> None:
+    post(PORT, "/v1/pipeline/repartition", {"stages": 2, "nodes": [HEAD, WORKER]}).read()
+    time.sleep(1)
+
+
+def _until_a_token(stream: Stream) -> None:
+    count = len(stream.arrivals)
+    until(lambda: len(stream.arrivals) > count + 1)
 
 
 def main() -> None:
+    faults: dict[str, Callable[[], tuple[Fault, float | str]]] = {
+        "hiccup": lambda: (worker.unplugged(), _HICCUP_S),
+        "full-link": lambda: (flooded(head, worker), _FULL_S),
+        "dead-link": lambda: (worker.unplugged(), "recoveries"),
+        "frozen": lambda: (processes.frozen(worker.processes()), "recoveries"),
+        "half-speed": lambda: (slowed(worker), "moves"),
+        "busy": lambda: (oversubscribed(), 60 * given.busy_minutes),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stage-timeout", default="5")
-    timeout = parser.parse_args().stage_timeout
-    flags = ["--stages=2", f"--stage-timeout={timeout}", "--rebalance-after=5"]
-    print("| Node | `stage_timeout` | Noticed after | Serving again after |\n" + "|---" * 4 + "|")
+    parser.add_argument("--faults", nargs="+", choices=faults, default=list(faults))
+    parser.add_argument("--busy-minutes", type=float, default=20)
+    given = parser.parse_args()
+
+    def run() -> None:
+        (stream := Stream(PORT, seed=1)).start()
+        until(lambda: stream.answers)
+        print("| Fault | Longest pause | Events |\n|---|---|---|")
+        for name in given.faults:
+            measure(stream, name, *faults[name]())
+        stream.stopping = True
+        stream.join()
+        same = sum(bool(answer) and answer == stream.answers[0] for answer in stream.answers)
+        print(f"\n{same} of {len(stream.answers)} answers were whole and unchanged.")
+
     with two_hosts() as (head, worker):
-
-        def state() -> dict:
-            return head.call(get, PORT, "/v1/pipeline")
-
-        def is_whole() -> bool:
-            spares = [spare for spare in state()["spares"] if spare["pid"]]
-            return len(state()["stages"]) == len(spares) == 2 and not state()["detail"]
-
         head.start_ray("--include-dashboard=false")
         worker.start_ray()
-        with served(head, MODEL, flags):
-            for fault in (cut_off, frozen):
-                until(is_whole)
-                with fault(worker):
-                    struck = time.monotonic()
-                    until(lambda: state()["state"] == "recovering")
-                    noticed_s = time.monotonic() - struck
-                    until(lambda: state()["state"] == "ready")
-                    back_s = time.monotonic() - struck
-                name = fault.__name__.replace("_", " ")
-                print(f"| {name} | {timeout} s | {noticed_s:.1f} s | {back_s:.1f} s |", flush=True)
-            until(is_whole)
-            seconds = seconds_to_unload(head, worker, state)
-            print(f"\nAt half speed, it was relieved after {seconds:.0f} s")
-            print(*(event["detail"] for event in state()["events"][-2:]), sep="\n")
+        with served(head, MODEL, ["--stages=2"]):
+            head.call(run)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,9 @@ class MirrorDescription(TypedDict):
     processes: list[dict[str, str | int | None]]
 
 
+NodeState = Literal["serving", "idle", "drained", "silent", "upgraded"]
+
+
 class NodeDescription(TypedDict):
     """One of Ray's nodes, as the engine knows it."""
 
@@ -70,7 +73,7 @@ class NodeDescription(TypedDict):
     bytes_per_s: float | None  # Reading weights.
     flops: float | None
     layers: int  # How many it holds.
-    state: Literal["serving", "idle", "drained", "silent", "upgraded"]
+    state: NodeState
     reason: str  # Why it holds those layers, or none, as a sentence without its full stop.
 
 

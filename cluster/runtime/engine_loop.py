@@ -36,8 +36,14 @@ class EngineLoop:
         self._collecting: asyncio.Task[None] | None = None
         # By id, with when each was sent and how many were then in flight.
         self._sent: dict[int, tuple[Batch, float, int]] = {}
+        self._dropped: list[Batch] = []  # They were in flight when the last chain was halted.
         self._disturbed_s = float("-inf")  # Steps sent before this had to share their cores.
         self._is_paused, self._batch_returned = True, asyncio.Event()
+
+    @property
+    def unfinished(self) -> list[Batch]:
+        """The batches that a worker may be running."""
+        return [*self._dropped, *(batch for batch, *_ in self._sent.values())]
 
     def submit(self, request: Request, listener: OnOutput) -> None:
         self.scheduler.add(request)
@@ -69,6 +75,7 @@ class EngineLoop:
 
     def detach(self, crash: str | None) -> None:
         """The chain's batches in flight are lost. See `Scheduler.interrupt`."""
+        self._dropped = self.unfinished
         self._stop_collecting()
         self._deliver(self.scheduler.interrupt(crash))
 
@@ -78,7 +85,7 @@ class EngineLoop:
         plan = chain.plan
         if not self._chain or self._chain.plan.ranges != plan.ranges:
             self.stats.split_changed()
-        self._chain, self.window = chain, StepWindow()
+        self._chain, self.window, self._dropped = chain, StepWindow(), []
         shape = plan.kv_blocks, len(plan.stages), chain.token_budget
         self.scheduler.switch(*shape, moved, chain.cached_blocks)
         self._collecting = self._spawn(self._collect(chain))

@@ -25,8 +25,9 @@ from cluster.messages import BLOCK_TOKENS
 from cluster.plan.choosing.context_fit import lowering
 from cluster.plan.choosing.planner import context_length
 from cluster.plan.nodes import Node
-from cluster.runtime.control import resumption
+from cluster.runtime.control import resumption, stuck_steps
 from cluster.runtime.control.cover import Cover, not_covered
+from cluster.runtime.control.node_report import describe_nodes
 from cluster.runtime.control.ratings import Ratings
 from cluster.runtime.control.rebalancer import Rebalancer
 from cluster.runtime.control.recovery import recover_forever
@@ -113,12 +114,13 @@ class Pipeline:
             self._tasks.spawn(SpeedMoves(supervisor, ratings).run_forever())
 
     async def _start_as_asked(self, also: Callable[[], None]) -> Supervisor:
-        plan, nodes, settings = await self._executor.cluster.first_plan(
+        plan, nodes, settings, upgraded = await self._executor.cluster.first_plan(
             self.model, self.settings, self.replica, self._report
         )
         # Stages are pinned to their shards only at the start. Later plans look afresh.
         settings = settings.updated(nodes=self.settings.split.nodes)
         supervisor = self._supervise(settings, nodes)
+        supervisor.registry.upgraded.update(upgraded)
         supervisor.size_for(plan, settings)
         self._adopt(supervisor)
         starting = supervisor.start(plan, self._report, self._start_draft)
@@ -144,6 +146,8 @@ class Pipeline:
     def _supervise(self, settings: PipelineSettings, nodes: Sequence[Node]) -> Supervisor:
         parts = self._engine_loop, self._status, self._tasks.spawn
         self._supervisor = Supervisor(self._executor, self.model, settings, nodes, *parts)
+        self._tasks.spawn(self._supervisor.watch_machines())
+        self._tasks.spawn(stuck_steps.watch_forever(self._supervisor))
         return self._supervisor
 
     def _adopt(self, supervisor: Supervisor) -> None:
@@ -252,7 +256,7 @@ class Pipeline:
             "replica": self.replica,
             "replicas": self.settings.cluster.replicas,
             "stages": self._describe_stages(chain) if chain else [],
-            "nodes": [],
+            "nodes": describe_nodes(supervisor, self.replica) if supervisor else [],
             "spares": [_describe_process(worker) for worker in workers if not worker.layers],
             "idle_nodes": [
                 {"node_id": n.id, "address": n.address, "cpus": n.cores, "gpus": n.gpus}

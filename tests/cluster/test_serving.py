@@ -119,6 +119,16 @@ def test_with_no_node_left_requests_get_503_until_one_is_back(head, worker, traf
 
 
 @pytest.mark.slow
+def test_a_silent_node_that_returns_in_time_keeps_its_worker(head, worker, traffic):
+    traffic.survives_move(lambda: stagecoach(head, "drain", HEAD))
+    pids = traffic.pids()
+    with traffic.expecting("recovered") as new_events, worker.unplugged():
+        wait_until(lambda: traffic.describe()["state"] == "recovering")
+        assert [node["state"] for node in traffic.describe()["nodes"]] == ["drained", "silent"]
+    assert "its machine does not answer" in new_events[0]["detail"] and traffic.pids() == pids
+
+
+@pytest.mark.slow
 def test_a_node_that_ray_drains_is_left(head, worker, server, traffic, request):
     stagecoach(head, "drain", HEAD)
     request.addfinalizer(worker.lose_power)  # Ray cannot take a drain back.

@@ -70,7 +70,8 @@ def loaded(specs):
     def context():
         return WorkerContext(
             HOST,
-            ThreadPoolExecutor(1),
+            compute := ThreadPoolExecutor(1),
+            compute,
             ThreadPoolExecutor(1),
             mock.Mock(),
             mock.Mock(),

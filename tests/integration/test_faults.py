@@ -15,7 +15,7 @@ import pytest
 import ray
 
 from cluster import ConfigError, GenerationError, PipelineError
-from cluster.runtime.control import migration
+from cluster.runtime.control import migration, stuck_steps
 from cluster.runtime.executor.chain import Chain
 from cluster.runtime.ray_env import compat
 from cluster.runtime.transport import tcp
@@ -127,6 +127,20 @@ def test_a_step_of_15_seconds_is_slow_and_not_dead(llm, expected):
     with altered(llm, [0], slow):
         assert tokens(llm.generate(PROMPTS[0], **OPTIONS)) == expected[:1]
     assert llm.describe()["events"] == events
+
+
+@pytest.mark.slow
+def test_a_step_that_never_returns_is_noticed(llm, expected, monkeypatch):
+    def deadlocked(real, chunks):
+        import threading
+
+        threading.Event().wait()
+
+    monkeypatch.setattr(stuck_steps, "_LEAST_S", 0)
+    with altered(llm, [1], deadlocked):
+        assert tokens(llm.generate(PROMPTS[0], **OPTIONS)) == expected[:1]
+    lost, _ = llm.describe()["events"][-2:]
+    assert re.search("stage 1 .* has made no progress", lost["detail"])
 
 
 @pytest.mark.parametrize("stage", [0, 2])

@@ -42,6 +42,7 @@ class FakeProcess:
         self.sessions = SessionTable()
         self.gate, self.is_alive = Gate(), True  # The gate is closed while it is frozen.
         self.busy_until, self.kv_moved = 0.0, 0
+        self.hangs, self.hung_at = False, None  # If it hangs, its next step never returns.
         self._network, self._unanswered, self._heartbeats = world.network, {}, []
 
     def die(self, why="its process died"):
@@ -79,7 +80,9 @@ class FakeProcess:
         self._network.send(None, self.machine, self.run, handler, call, may_repeat=may_repeat)
 
     async def on_prepare(self, call):
-        return await self._call(lambda: WorkerInfo(self.pid, "eth0"), 1.5)
+        return await self._call(
+            lambda: self.machine.check_code() or WorkerInfo(self.pid, "eth0"), 1.5
+        )
 
     async def on_ask_heartbeat(self, call):
         def hold():
@@ -126,7 +129,8 @@ class FakeProcess:
         if answer in self._heartbeats:
             self._heartbeats.remove(answer)
             problems = {epoch: s.problem for epoch, s in self.sessions.items() if s.problem}
-            self._reply(answer, Heartbeat(Progress(), problems, 0, self.kv_moved))
+            stalled_s = self.world.clock.monotonic() - self.hung_at if self.hung_at else 0
+            self._reply(answer, Heartbeat(Progress(), problems, 0, self.kv_moved, stalled_s))
 
 
 class FakeWorker(FakeProcess):
@@ -134,14 +138,15 @@ class FakeWorker(FakeProcess):
         spec, keep, beside = call.spec, call.keep, call.beside
 
         def make(others):
-            usable = (s.layers for s in others if s.is_loaded and s.spec.rank == spec.rank)
+            same_rank = (s for s in others if s.spec.rank == spec.rank)
+            usable = (s.layers if s.is_loaded else s.layers & s.reused for s in same_rank)
             return FakeSession(self, spec, set().union(*usable))
 
         def open_it():
             self._end(self.sessions.open(spec.epoch, keep, make))
             if not beside and (kept := self.sessions.get(keep)):
                 kept.halt()
-                kept.is_loaded = False
+                kept.is_loaded, kept.reused = False, set()
 
         await self._call(open_it)
 
@@ -353,6 +358,9 @@ class FakeSession:
 
     def _step(self, position, message, seconds):
         if self.is_halted or not all(follower.is_alive for follower in self._followers):
+            return
+        if self.worker.hangs:
+            self.worker.hung_at = self.worker.hung_at or self._world.clock.monotonic()
             return
         if frozen := [follower for follower in self._followers if not follower.gate.is_open]:
             self.worker.gate.close()  # It is stuck in an all-reduce.

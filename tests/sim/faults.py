@@ -16,7 +16,7 @@ KINDS = {
     "split_network": 2, "delay_and_repeat_messages": 3, "slow_node": 2, "fail_loads": 2,
     "run_out_of_memory": 1, "fail_head_calls": 1, "step_wall_clock": 1, "join_node": 3,
     "preempt_node": 1, "drain_node": 2, "repartition": 5, "kill_mirror": 2, "slow_mirror": 2,
-    "slow_steps_only": 1,
+    "slow_steps_only": 1, "hang_step": 0.3,
 }  # fmt: skip
 _MOST_MACHINES = 5
 
@@ -66,6 +66,14 @@ class Faults:
         elif worker:
             self._close_for_a_while(worker.gate)
         return worker and f"pid {worker.pid} on {worker.machine}"
+
+    def hang_step(self):
+        """One at a time, since each takes minutes to notice."""
+        if any(worker.hangs for worker in self._world.workers):
+            return None
+        worker = self._random.choice(self._pipeline.chain.ranks).client
+        worker.hangs = True
+        return f"pid {worker.pid} on {worker.machine}"
 
     def lose_node(self):
         if machine := self._machine():

@@ -26,7 +26,7 @@ class Seer(Drafter):
 async def test_a_registered_drafter_speeds_streams_and_changes_no_token(monkeypatch):
     monkeypatch.setitem(DRAFTERS, "seer", Seer)
     world, pipeline = await started(draft="seer", stages=2)
-    assert inspect_draft("toy", world.model.description, pipeline.settings) is None
+    assert inspect_draft("toy", world.model.description, pipeline.settings, None) is None
     clients = Clients(world, pipeline)
     for _ in range(3):
         assert await clients.ask()

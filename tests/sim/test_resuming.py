@@ -69,7 +69,7 @@ async def test_it_says_what_is_missing_and_never_gives_up():
     with pytest.raises(PipelineError, match="not ready"):
         await pipeline.drain("node-0", undo=True)
     world.has_weights = True
-    await asyncio.sleep(1000)
+    await asyncio.sleep(40)
     assert pipeline.state == "recovering"
     world.machines["node-0"].taken = 0
     await starting

@@ -4,12 +4,14 @@ import asyncio
 import itertools
 from collections import Counter
 from dataclasses import astuple, replace
+from functools import partial
 
 from cluster.errors import ModelError, PipelineError
 from cluster.plan.choosing.planner import plan_pipeline
 from cluster.plan.nodes import GB, Node, Speed
 from cluster.runtime.executor.base import StageError
 from cluster.runtime.nodes.base import StartupPlan
+from cluster.runtime.nodes.versions import UPGRADED
 from tests.sim.fake_store import FakeStoreProcess
 from tests.sim.fake_worker import FakeChannel, FakeWorker
 from tests.sim.network import Gate, Network
@@ -36,6 +38,7 @@ class Machine:
         self.fixed_s = fixed_s  # For each step, however few its layers.
         self.hidden_slowdown = 1.0  # Of steps, and not of timings.
         self.taken = 0  # Bytes of its memory, by other programs.
+        self.is_upgraded = False
         self.delay_s = 0.0  # Of each message to or from it.
 
     def step_s(self, work_s):
@@ -45,6 +48,10 @@ class Machine:
     def timed(self):
         speed, slowdown = self.node.speed, self.slowdown
         return Speed(*(rate / slowdown / self._noise() for rate in astuple(speed)))
+
+    def check_code(self):
+        if self.is_upgraded:
+            raise PipelineError(f"its node {UPGRADED}")
 
     def _noise(self):
         return 1 + (self.noise and self._random.uniform(0, self.noise))
@@ -200,11 +207,24 @@ class World:
 
     async def survey(self, node, settings, timed):
         await asyncio.sleep(0.5)
+        self.machines[node.id].check_code()
         if self.machines[node.id].gate.is_open:
             node = replace(node, memory_bytes=node.memory_bytes - self.machines[node.id].taken)
             return self._timed(node) if timed else replace(node, speed=None)
         await asyncio.sleep(self.timeout_s)
         raise PipelineError(f"node {node.id} could not be surveyed")
+
+    async def door(self, node_id):
+        await self._listed()
+        return partial(self._knock, self.machines[node_id])
+
+    def _knock(self, machine):
+        """It is lost on the way, where other messages are held. Only a full link delays it."""
+        answer = self.network.loop.create_future()
+        if self.network.reaches(None, machine):
+            trip_s = 2 * machine.delay_s
+            self.network.loop.call_later(trip_s, lambda: answer.done() or answer.set_result(True))
+        return answer
 
     async def ping(self, node_id):
         answered = asyncio.Event()

@@ -11,7 +11,7 @@ from cluster.runtime.clock import Clock
 logger = logging.getLogger("stagecoach")
 
 State = Literal["starting", "ready", "recovering", "moving", "failed", "closed"]
-_Notice = Literal["recovered", "moving", "moved", "stopping", "draft_replaced"]
+_Notice = Literal["recovered", "returned", "moving", "moved", "stopping", "draft_replaced"]
 _Warning = Literal[
     "lost", "waiting", "move_failed", "draft_lost", "link_fallback", "context_lowered", "degraded"
 ]

@@ -15,6 +15,7 @@ from cluster.plan.running.replan import replan
 from cluster.runtime.control import helpers, node_memory
 from cluster.runtime.control.copies import Copies
 from cluster.runtime.control.handover import Handover
+from cluster.runtime.control.silence import Silence
 from cluster.runtime.control.status import Status
 from cluster.runtime.engine_loop import EngineLoop, Spawn
 from cluster.runtime.executor.base import Executor, StageError
@@ -49,8 +50,9 @@ class Supervisor:
         self.settings = settings  # A repartition changes their split.
         self.engine_loop, self.status = engine_loop, status
         self.registry = NodeRegistry(executor.cluster, self.clock, settings.cluster, nodes)
-        self.pool = WorkerPool(executor, settings.cluster, model.trace)
+        self.pool = WorkerPool(executor, settings.cluster, model.trace, self.registry.upgraded)
         self.copies = Copies(executor, settings.cluster, engine_loop.scheduler, spawn)
+        self.silence = Silence(executor.cluster, self.registry)
         self.usual: Plan | None = None  # The latest plan that served and was not degraded.
         self.chosen: Plan  # The latest that no loss or drain forced on it.
         self._active_since = 0.0
@@ -65,6 +67,16 @@ class Supervisor:
     def serving(self) -> Chain:
         assert self.chain
         return self.chain
+
+    async def watch_machines(self) -> None:
+        """Those for which streams wait. A first start or a move can sit out a longer silence."""
+
+        def needed() -> set[str]:
+            if self.down_since is not None:
+                return self.pool.node_ids | self.registry.offered
+            return self.chain.plan.node_ids if self.chain else set()
+
+        await self.silence.watch(needed, lambda: [*self.pool.workers, *self.copies.hosts()])
 
     def size_for(self, plan: Plan, settings: PipelineSettings) -> None:
         """The first plan sets how many requests may run, and the pools. Later ones keep both."""
@@ -130,6 +142,7 @@ class Supervisor:
         return self.next
 
     def activate(self, chain: Chain, moved: KVManifest = NO_KV) -> None:
+        self.silence.give_up()
         is_resuming = not self.chain and self.down_since is not None
         self.chain, self.next, self.down_since = chain, None, None
         self._active_since = self.clock.monotonic()
@@ -218,6 +231,7 @@ class Supervisor:
         for chain in filter(None, (self.chain, self.next)):
             chain.halt(PipelineError("the pipeline was closed"))
         self.pool.close()
+        self.silence.give_up()
         self.copies.end_hosts("the pipeline was closed")
         self.registry.close()
 

@@ -17,7 +17,7 @@ from cluster.runtime.executor import chain_config
 from cluster.runtime.executor.base import Executor, StageError
 from cluster.runtime.executor.chain_config import NodePair
 from cluster.runtime.executor.worker_handle import WorkerHandle
-from cluster.runtime.transport import calls
+from cluster.runtime.transport import calls, tls
 from cluster.runtime.transport.messages import FormedLink, Hop, KVSource, SessionSpec
 from cluster.runtime.transport.peer import Call, Peer, WorkerError
 
@@ -54,6 +54,10 @@ class Chain:
         self.epoch, self.plan, self.workers, self._settings = epoch, plan, workers, settings
         self.fault: asyncio.Future[PipelineError] = asyncio.get_running_loop().create_future()
         self.token_budget = chain_config.token_budget(plan, settings.scheduler)
+        # Gloo and NCCL cannot be encrypted, so under TLS they stay within a machine unless named.
+        self._are_groups_local = settings.cluster.link != "collective" and bool(tls.of_ray())
+        if self._are_groups_local:
+            without_nccl = {*without_nccl, *itertools.permutations(plan.node_ids, 2)}
         self._kinds = chain_config.links_of(plan, settings.cluster.link, without_nccl)
         self.links = list[str](self._kinds)  # As they were formed.
         self.fallbacks: dict[NodePair, str] = {}  # Where NCCL failed its trial, and what was done.
@@ -91,8 +95,7 @@ class Chain:
     async def load(self) -> None:
         """The slow part of starting."""
         if len(self.ranks) > len(self.plan.stages) or {"gloo", "nccl"} & set(self.links):
-            [store] = await self._call(calls.Meet(self.epoch), [self.first])
-            await self._call(calls.Meet(self.epoch, store))
+            await self._meet()
         await self._call(calls.Load(self.epoch))
         await self._connect()
 
@@ -189,7 +192,7 @@ class Chain:
         self._channel.close()
         for worker in self.workers.values():
             worker.listeners.remove(self._on_heartbeat)
-            if not worker.loss:
+            if not worker.is_gone:
                 worker.client.tell(calls.Halt(self.epoch))
 
     async def check_workers(self) -> None:
@@ -210,6 +213,16 @@ class Chain:
         finally:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Otherwise asyncio logs it as never retrieved.
+
+    async def _meet(self) -> None:
+        groups: dict[str, list[Rank]] = {}
+        for rank in self.ranks:
+            node_id = rank.worker.node_id if self._are_groups_local else ""
+            groups.setdefault(node_id, []).append(rank)
+        to_host = calls.Meet(self.epoch, ("127.0.0.1", 0) if self._are_groups_local else None)
+        for ranks in groups.values():
+            [store] = await self._call(to_host, ranks[:1])
+            await self._call(calls.Meet(self.epoch, store), ranks)
 
     async def _connect(self) -> None:
         leaders = [rank for rank in self.ranks if not rank.spec.rank]  # Only they have links.

@@ -23,10 +23,26 @@ class ProcessHandle:
         self.client, self.node, self._settings = client, node, settings
         self.info: WorkerInfo | None = None  # None until it is prepared.
         self.heartbeat = Heartbeat(Progress(), {})
-        self.loss: str | None = None  # Why it is gone, if it is.
+        self.was_heard = False  # Each heartbeat sets it.
+        self._end: str | None = None  # Why it is gone for good, if it is.
+        self._is_cut_off = self._is_unheard = False  # Its machine now, and itself since then.
         self.listeners: list[Callable[[], None]] = []  # Called at each heartbeat, and at its loss.
+        self._next_loss: asyncio.Future[Heartbeat | None] = asyncio.Future()
         self.prepared = asyncio.create_task(self._prepare(prepare or Prepare()))
         self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def loss(self) -> str | None:
+        """Why it cannot be used, if it cannot. Only one that `is_away` ever comes back."""
+        return self._end or ("its machine does not answer" if self._is_unheard else None)
+
+    @property
+    def is_away(self) -> bool:
+        return self._is_unheard and not self._end
+
+    @property
+    def is_gone(self) -> bool:
+        return bool(self._end)
 
     @property
     def node_id(self) -> str:
@@ -51,7 +67,7 @@ class ProcessHandle:
         try:
             while not (self.loss or any(call.done() for call in calls)):
                 calls.append(asyncio.create_task(self._ask(0)))
-                wait_s, waited = _ASK_AGAIN_S * 2 ** len(calls), [*calls, self._watching]
+                wait_s, waited = _ASK_AGAIN_S * 2 ** len(calls), [*calls, self._next_loss]
                 await asyncio.wait(waited, timeout=wait_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for call in calls:
@@ -59,12 +75,24 @@ class ProcessHandle:
 
     def lose(self, why: str) -> None:
         """Kills it too, so that a frozen worker cannot wake up later."""
-        if self.loss:
+        if self._end:
             return
-        self.loss = why
+        self._end = why
         self.prepared.cancel()
         self._watching.cancel()
         self.client.kill()
+        self._on_loss()
+
+    def set_cut_off(self, is_cut_off: bool) -> None:
+        """It is then away until its next heartbeat, and its timeout does not run meanwhile."""
+        self._is_cut_off = is_cut_off
+        if is_cut_off and not self.loss:
+            self._is_unheard = True
+            self._on_loss()
+
+    def _on_loss(self) -> None:
+        self._next_loss.set_result(None)
+        self._next_loss = asyncio.Future()
         self._notify()
 
     async def _prepare(self, call: Prepare) -> None:
@@ -82,7 +110,8 @@ class ProcessHandle:
 
     async def _watch(self) -> None:
         while heartbeat := await self._next_heartbeat():
-            self.heartbeat = heartbeat
+            self.heartbeat, self.was_heard = heartbeat, True
+            self._is_unheard = False
             self._notify()
 
     async def _next_heartbeat(self) -> Heartbeat | None:
@@ -96,6 +125,7 @@ class ProcessHandle:
                 await asyncio.wait([call], timeout=_TICK_S)
                 # If it has just started, this heartbeat has only now begun its wait.
                 late_s = -_HEARTBEAT_S if is_starting and self.info else late_s + _TICK_S
+                late_s *= not self._is_cut_off
             if call.done():
                 return call.result()
             self.lose(f"it has not answered for {self._timeout_s:g} s")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from cluster.config.parts import ClusterSettings
 from cluster.errors import PipelineError
@@ -9,6 +10,7 @@ from cluster.plan.devices import Device
 from cluster.plan.plan import Place, Plan
 from cluster.runtime.executor.base import Executor, Reservation
 from cluster.runtime.executor.worker_handle import WorkerHandle
+from cluster.runtime.nodes.versions import UPGRADED
 from cluster.runtime.transport.messages import SavedTrace
 
 _NOT_NEEDED = "it was no longer needed"
@@ -16,8 +18,14 @@ _NOT_NEEDED = "it was no longer needed"
 
 class WorkerPool:
     def __init__(
-        self, executor: Executor, settings: ClusterSettings, trace: SavedTrace | None
+        self,
+        executor: Executor,
+        settings: ClusterSettings,
+        trace: SavedTrace | None,
+        upgraded: set[str],
     ) -> None:
+        """A node is added to `upgraded` when a worker there refuses to start for that."""
+        self._upgraded = upgraded
         self._executor, self._settings, self._trace = executor, settings, trace
         self._workers: list[WorkerHandle] = []
         self._reservations: dict[Reservation, Device] = {}
@@ -79,7 +87,9 @@ class WorkerPool:
         """
         for (stage, rank), worker in serving.items():
             worker.layers, worker.rank, worker.place = plan.layer_set(stage), rank, (stage, rank)
-        spares = Counter(dict.fromkeys(sorted(plan.spare_nodes), self._settings.spares))
+        spares = Counter(
+            dict.fromkeys(sorted(plan.spare_nodes - self._upgraded), self._settings.spares)
+        )
         for worker in self.workers:
             if worker not in serving.values():
                 worker.layers, worker.place = set(), None
@@ -92,14 +102,14 @@ class WorkerPool:
             self._start(beside.device, beside.reservation)
 
     def leave(self, node_id: str, why: str) -> None:
-        for worker in self.workers:
+        for worker in self._workers:
             if worker.node_id == node_id:
                 worker.lose(why)
         self._release_unused(self.node_ids - {node_id})
 
     def close(self) -> None:
         self._is_closed = True
-        for worker in self.workers:
+        for worker in self._workers:
             worker.lose("the pipeline was closed")
         self._release_unused(())
 
@@ -107,10 +117,14 @@ class WorkerPool:
         if self._is_closed:  # It closed while a start or a move waited for the reservation.
             self._release(reservation)
             raise PipelineError("the pipeline was closed")
-        self._workers.append(
-            WorkerHandle(self._executor, device, reservation, self._settings, self._trace)
-        )
-        return self._workers[-1]
+        worker = WorkerHandle(self._executor, device, reservation, self._settings, self._trace)
+        worker.listeners.append(partial(self._note_upgrade, worker))
+        self._workers.append(worker)
+        return worker
+
+    def _note_upgrade(self, worker: WorkerHandle) -> None:
+        if UPGRADED in (worker.loss or ""):
+            self._upgraded.add(worker.node_id)
 
     async def _reserve(self, device: Device) -> Reservation:
         taken = {worker.reservation for worker in self.workers if worker.device.is_gpu}
@@ -127,7 +141,7 @@ class WorkerPool:
 
     def _release_unused(self, needed_nodes: Collection[str]) -> None:
         """Release the reservations that have no worker, but for the cores of `needed_nodes`."""
-        self._workers = self.workers
+        self._workers = [worker for worker in self._workers if not worker.is_gone]
         for reservation, device in list(self._reservations.items()):
             is_unused = not any(worker.reservation is reservation for worker in self._workers)
             if is_unused and (device.is_gpu or device.node.id not in needed_nodes):

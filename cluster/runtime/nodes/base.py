@@ -1,6 +1,6 @@
 """What the control plane may ask about a cluster's nodes."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from cluster.checkpoint.source import ModelSource
@@ -17,6 +17,7 @@ class StartupPlan(NamedTuple):
     plan: Plan
     nodes: list[Node]  # As surveyed.
     settings: PipelineSettings  # With the split that a shard folder implies.
+    upgraded: Collection[str] = ()  # The ids of nodes that were left out for that.
 
 
 class Cluster(Protocol):

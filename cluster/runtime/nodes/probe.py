@@ -20,7 +20,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.disk import caches
 from cluster.kernels.gpu import toolchain
 from cluster.plan.nodes import Link, Speed
-from cluster.runtime.nodes import cgroups, memory
+from cluster.runtime.nodes import cgroups, memory, versions
 from cluster.runtime.transport import net
 
 _PACKAGES = ("ray", "torch", "transformers", "numba", "numpy")
@@ -40,6 +40,7 @@ def cpu_resources() -> Resources:
 
 def glance(cores: int, gpus: int) -> tuple[Resources, Speed | None]:
     """What is free, and the speed that so many cores or GPUs had when they were last timed."""
+    versions.check_unchanged()
     stored = caches.read(_speed_file(cores, gpus))
     return Probe(gpus).resources(), msgspec.json.decode(stored, type=Speed) if stored else None
 

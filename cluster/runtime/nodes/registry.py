@@ -11,8 +11,10 @@ from cluster.plan.nodes import Node, Speed
 from cluster.plan.plan import Plan
 from cluster.runtime.clock import Clock
 from cluster.runtime.nodes.base import Cluster
+from cluster.runtime.nodes.versions import UPGRADED
 
 DEAD, SILENT = "has died", "does not answer"
+DRAINED, DRAINING = "is drained", "is draining"
 
 _SUSPECT_S = 300
 _PING_WAIT_S, _PING_POLL_S = 5, 0.2
@@ -29,6 +31,11 @@ class NodeRegistry:
         self._known = {node.id: node for node in nodes if node.slots}
         self.drained: dict[str, str] = {}  # The user's `drain`s: addresses, by id.
         self.idle: list[Node] = []  # Those that had something free at the last `find_idle`.
+        self.listed = list(nodes)  # Those that were `alive` when that was last asked.
+        self.offered = set[str]()  # Those that were last `usable`, or are being surveyed for that.
+        self.cut_off = set[str]()  # `Silence` keeps this.
+        self.upgraded = set[str]()  # Joining again gives a machine a new id.
+        self._draining = set[str]()
         self._pings: dict[str, asyncio.Task[None]] = {}
         self._suspect_until: dict[str, float] = {}
 
@@ -42,16 +49,22 @@ class NodeRegistry:
     def timed(self) -> set[str]:
         return {node.id for node in self._known.values() if node.speed}
 
+    def surveyed(self, node_id: str) -> Node | None:
+        return self._known.get(node_id)
+
     def suspect(self, node_id: str) -> None:
         self._suspect_until[node_id] = self._clock.monotonic() + _SUSPECT_S
 
     async def alive(self) -> list[Node]:
-        return await self._cluster.nodes(self._use_gpus)
+        self.listed = await self._cluster.nodes(self._use_gpus)
+        return self.listed
 
     async def find_idle(self) -> None:
         with contextlib.suppress(PipelineError):
+            await self.alive()
             free = await self._cluster.free_nodes(self._use_gpus)
-            self.idle = [node for node in free if node.slots and node.id not in self._pings]
+            silent = self.cut_off | self._pings.keys()
+            self.idle = [node for node in free if node.slots and node.id not in silent]
 
     async def find(self, selector: str) -> list[Node]:
         nodes = await self.alive()
@@ -65,7 +78,7 @@ class NodeRegistry:
         if not (ping := self._pings.get(node_id)) or ping.done():
             ping = self._pings[node_id] = asyncio.create_task(self._cluster.ping(node_id))
         deadline = self._clock.monotonic() + _PING_WAIT_S
-        while self._clock.monotonic() <= deadline:
+        while self._clock.monotonic() <= deadline and node_id not in self.cut_off:
             if (await self.unavailable([node_id])).get(node_id) != SILENT:
                 return
             await asyncio.wait([ping], timeout=_PING_POLL_S)
@@ -73,15 +86,20 @@ class NodeRegistry:
     async def unavailable(self, node_ids: Collection[str]) -> dict[str, str]:
         """Those of these nodes that may not be used, each with the reason."""
         alive = {node.id for node in await self.alive()}
-        draining = await self._cluster.draining()
+        self._draining = await self._cluster.draining()
         for node_id, ping in list(self._pings.items()):
             if node_id not in alive or ping.done():
                 self._pings.pop(node_id).cancel()
+        return self.reasons(node_ids) | dict.fromkeys(sorted(set(node_ids) - alive), DEAD)
+
+    def reasons(self, node_ids: Collection[str]) -> dict[str, str]:
+        """The same for nodes that are alive, from what was last heard."""
+        unanswered = {node_id for node_id, ping in self._pings.items() if not ping.done()}
         reasons = {  # A later reason replaces an earlier one.
-            "is drained": self.drained.keys(),
-            "is draining": draining,
-            SILENT: self._pings.keys(),
-            DEAD: set(node_ids) - alive,
+            DRAINED: self.drained.keys(),
+            DRAINING: self._draining,
+            UPGRADED: self.upgraded,
+            SILENT: self.cut_off | unanswered,
         }
         return {i: reason for reason, ids in reasons.items() for i in sorted(node_ids) if i in ids}
 
@@ -108,6 +126,7 @@ class NodeRegistry:
             ]
         unavailable = await self.unavailable([node.id for node in free])
         free = [n for n in free if n.id not in unavailable and (n.slots or n.id in held)]
+        self.offered = {node.id for node in free}
         stale = [node for node in free if node.id not in held and self._is_stale(node)]
         await asyncio.gather(*(self._survey(node, timed=False) for node in stale))
         return [self._known[node.id] for node in free if node.id in self._known]
@@ -139,8 +158,10 @@ class NodeRegistry:
     async def _survey(self, node: Node, timed: bool) -> None:
         try:
             found = await self._cluster.survey(node, self._settings, timed)
-        except PipelineError:
+        except PipelineError as error:
             self._known.pop(node.id, None)
+            if UPGRADED in str(error):
+                return self.upgraded.add(node.id)
             return await self.ping(node.id)
         before = self._known.get(node.id)
         if before and before.speed and not timed:

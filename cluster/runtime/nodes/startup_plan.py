@@ -11,9 +11,10 @@ from cluster.plan.devices import candidates
 from cluster.plan.nodes import Node, nodes_of_replica
 from cluster.plan.splits.split import given_ranges
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.nodes import survey
+from cluster.runtime.nodes import survey, upgrades
 from cluster.runtime.nodes.base import StartupPlan
 from cluster.runtime.nodes.shard_map import ShardMap
+from cluster.runtime.nodes.versions import UPGRADED
 
 
 def find_plan(
@@ -33,6 +34,9 @@ def find_plan(
         last_try = left_s <= 0 or survey.is_private(everything)  # Nobody can join a private Ray.
         if last_try or nodes != tried:
             tried = nodes
+            upgraded = upgrades.upgraded(nodes, settings.cluster.stage_timeout)
+            notes = "".join(f". Node {n.address} {UPGRADED}" for n in nodes if n.id in upgraded)
+            nodes = [node for node in nodes if node.id not in upgraded]
             try:
                 nodes, pinned = _pinned_to_shards(nodes, model, settings)
                 offer = candidates(nodes, pinned, oversubscribe=last_try)
@@ -41,11 +45,11 @@ def find_plan(
                 plan, pinned = plan_with_longest_context(
                     model.description, found, pinned, may_wait=not last_try
                 )
-                return StartupPlan(plan, found, pinned)
+                return StartupPlan(plan, found, pinned, upgraded)
             except CapacityError as error:
+                problem = f"{error}{notes}"
                 if last_try:
-                    raise
-                problem = error
+                    raise CapacityError(problem) from error
         report(f"waiting up to {settings.cluster.node_wait:g} s for nodes: {problem}")
         time.sleep(0.5)
 

@@ -91,6 +91,7 @@ class Heartbeat(NamedTuple):
     problems: dict[int, str]  # By epoch: why a session cannot go on.
     resident_bytes: int = 0
     kv_moved_bytes: int = 0  # Given or taken in handovers.
+    stalled_s: float = 0.0  # Of the step that it is running. See `StepWatch`.
 
 
 class TensorMessage(msgspec.Struct, array_like=True, gc=False):

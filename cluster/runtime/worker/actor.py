@@ -16,7 +16,7 @@ from cluster.errors import PipelineError
 from cluster.kv_messages import KVData, KVQuery
 from cluster.plan.nodes import Speed
 from cluster.runtime import saved_trace
-from cluster.runtime.nodes import memory
+from cluster.runtime.nodes import memory, versions
 from cluster.runtime.ray_env.actors import Actor
 from cluster.runtime.transport import calls, kv_stream, net
 from cluster.runtime.transport.connection import Connection
@@ -24,6 +24,7 @@ from cluster.runtime.transport.links import Connector
 from cluster.runtime.transport.messages import Heartbeat, KVSource, Progress, SavedTrace, WorkerInfo
 from cluster.runtime.transport.peer import Answer, Call
 from cluster.runtime.worker.session_table import SessionTable
+from cluster.runtime.worker.step_watch import StepWatch
 
 if TYPE_CHECKING:  # Torch takes seconds to import, during which the actor must answer.
     from cluster.model.hf.traced_model import TracedModel
@@ -44,6 +45,7 @@ class StageWorker(Actor):
         super().__init__()
         self._process, self._kv_moved_bytes = psutil.Process(), 0
         self._compute, self._loading = (ThreadPoolExecutor(1, n) for n in ("compute", "loading"))
+        self._steps = StepWatch(self._compute)
         self._progress, self._has_problem = Progress(), threading.Event()
         self._sessions: SessionTable[Session] = SessionTable()
         self._watch: DeviceWatch | None = None
@@ -57,6 +59,7 @@ class StageWorker(Actor):
         return super().handler_of(call)
 
     def on_prepare(self, call: calls.Prepare) -> WorkerInfo:
+        versions.check_unchanged()
         interface, self._trace = net.use_interface_of(self.host), call.trace
         self._compute.submit(self._import, call.is_gpu).result()
         return WorkerInfo(os.getpid(), interface)
@@ -67,8 +70,8 @@ class StageWorker(Actor):
         if fault := self._fault or (self._watch and self._watch.fault()):
             raise PipelineError(fault)
         problems = {epoch: s.problem for epoch, s in self._sessions.items() if s.problem}
-        resident_bytes = self._process.memory_info().rss
-        return Heartbeat(self._progress, problems, resident_bytes, self._kv_moved_bytes)
+        sizes = self._process.memory_info().rss, self._kv_moved_bytes
+        return Heartbeat(self._progress, problems, *sizes, self._steps.stalled_s())
 
     def on_open_session(self, call: calls.OpenSession) -> None:
         from cluster.runtime.worker.device_watch import DeviceWatch
@@ -83,7 +86,7 @@ class StageWorker(Actor):
             self._watch = DeviceWatch(spec.stage_spec.device, spec.timeout_s)
 
         def make(others: list[Session]) -> Session:
-            shared = self.host, self._compute, self._loading
+            shared = self.host, self._compute, self._steps, self._loading
             context = WorkerContext(*shared, self._on_progress, self._has_problem.set, self._model)
             reused = {k: v for other in others for k, v in other.weights_for(spec).items()}
             return Session(spec, context, reused)

@@ -61,6 +61,7 @@ class WorkerContext(NamedTuple):
 
     host: str
     compute: Executor
+    steps: Executor  # The same thread, watched for a step that never returns.
     loading: Executor
     on_progress: OnProgress
     on_problem: Callable[[], None]
@@ -109,7 +110,7 @@ class Session:
             group = self._rendezvous.join(name, spec.rank, spec.ranks, device, kind)
         stage = self._context.loading.submit(self._build, group).result()
         self.step_loop = StepLoop(
-            spec, stage, group, self._context.compute, self._halted, self._on_error
+            spec, stage, group, self._context.steps, self._halted, self._on_error
         )
         self._reused = {}
         # Warming up runs collectives. With the old chain still serving, ranks could deadlock.
