@@ -66,7 +66,26 @@ class TokenOutput(NamedTuple):
     prompt_samples: Sequence[Sample]  # With the first token, if they were asked for.
 
 
-class EngineClient(Protocol):
+class Inspected(Protocol):
+    """One replica, for the routes that show or change it."""
+
+    def describe(self) -> Description: ...
+
+    def trace(self) -> list[BatchTrace]: ...
+
+    async def repartition(self, split: Mapping[str, object]) -> None:
+        """`split` has settings such as `layers`, which the engine checks."""
+
+    async def drain(self, node: str, undo: bool = False) -> None: ...
+
+
+class Look(Protocol):
+    """Gives the replicas that a front can speak for, with what they tell brought up to date."""
+
+    async def __call__(self, with_trace: bool = False) -> Sequence[Inspected]: ...
+
+
+class EngineClient(Inspected, Protocol):
     """A call raises `PipelineError` if the engine cannot serve."""
 
     async def available(self) -> None:
@@ -81,15 +100,6 @@ class EngineClient(Protocol):
         """Harmless for a submission that has finished."""
 
     def status(self) -> EngineStatus: ...
-
-    def describe(self) -> Description: ...
-
-    def trace(self) -> list[BatchTrace]: ...
-
-    async def repartition(self, split: Mapping[str, object]) -> None:
-        """`split` has settings such as `layers`, which the engine checks."""
-
-    async def drain(self, node: str, undo: bool = False) -> None: ...
 
     def stop_admitting(self, why: str) -> None:
         """Open requests go on, through a recovery if need be."""

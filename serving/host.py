@@ -23,10 +23,13 @@ class Host:
         await self._own.start(partial(load_text, self.generator, self._own), events, resumes)
 
 
+def why_no_images(model: ModelInfo) -> str | None:
+    return None if model.description.encoder else model.why_no_images
+
+
 def load_text(generator: Generator, pipeline: Pipeline) -> None:
     """Both sides compile each grammar, so in one process they share a compiler and its cache."""
     model = pipeline.model
-    why_no_images = None if model.description.encoder else model.why_no_images
     size = model.description.vocab_size
-    generator.load(model.source.folder(), model.chat_template, size, why_no_images)
+    generator.load(model.source.folder(), model.chat_template, size, why_no_images(model))
     pipeline.constraint_for = generator.grammars.constraint_for

@@ -3,6 +3,7 @@
 Each field is a YAML key and a keyword argument. Those with a description are flags too.
 """
 
+import os
 import re
 from typing import Annotated, Literal
 
@@ -30,6 +31,14 @@ def _host_name(text: str) -> str:
     return found[1]
 
 
+def _absolute(path: str) -> str:
+    """The process that listens has another working directory, and another home."""
+    if not path or "\0" in path:
+        raise ValueError("should be the path of a file")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+OwnFile = Annotated[str, AfterValidator(_absolute)]
 Origin = Annotated[str, AfterValidator(_origin)]
 HostName = Annotated[str, AfterValidator(_host_name)]
 
@@ -159,6 +168,12 @@ class ServerSettings(Strict):
 
     host: str = Field("127.0.0.1", min_length=1, description="address to listen on")
     port: Annotated[Count, Field(le=65535)] = Field(8000, description="port to listen on")
+    ssl_certfile: OwnFile | None = Field(
+        None, description="serve HTTPS with this certificate, and any chain after it, in PEM format"
+    )
+    ssl_keyfile: OwnFile | None = Field(
+        None, description="the certificate's private key (default: in the certificate's file)"
+    )
     route_prefix: str = Field(
         "/", pattern=r"^/([\w.-]+(/[\w.-]+)*)?$", description="path under which to serve"
     )

@@ -10,6 +10,7 @@ from cluster.runtime.membership.addresses import head_address
 from cluster.runtime.membership.view import ADDRESS_KEYS, View
 from cluster.validation import validated
 from serving.cli.display.terminal import note
+from serving.deploy.certificate import check_certificate
 
 _RAY_S = 300
 _given_to_ray: list[str] = []
@@ -69,6 +70,7 @@ def others_in(view: View) -> str:
 
 def flags_of(arguments: Namespace) -> record.Flags:
     given = {key: value for key in ADDRESS_KEYS if (value := vars(arguments).get(f"api_{key}"))}
-    address = validated(ServerSettings, given).model_dump(mode="json", exclude_unset=True)
+    check_certificate(checked := validated(ServerSettings, given))
+    address = checked.model_dump(mode="json", exclude_unset=True)
     ports = vars(arguments).get("port"), vars(arguments).get("dashboard_port")
     return record.Flags(arguments.host, arguments.cpus, *ports, address)

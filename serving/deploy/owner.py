@@ -11,13 +11,17 @@ from typing import NamedTuple
 import psutil
 import ray
 
+from cluster.config.parts import ServerSettings
 from cluster.engine_status import Description, Event
 from cluster.runtime.ray_env.liveness import is_running
+from serving.deploy.port import claim_port
 from serving.deploy.urls import urls_of
+from serving.monitoring.logs import LOG_TIME
 
 
 class Report(Description):
     has_stopped: bool
+    engine_port: int  # 0 if its front is in the same process.
 
 
 class Predecessor(NamedTuple):
@@ -29,7 +33,6 @@ class Predecessor(NamedTuple):
 
 States = dict[int, Report]  # By replica.
 
-LOG_TIME = "%Y-%m-%d %H:%M:%S"
 _MOST_LINES = 10_000
 
 
@@ -47,9 +50,12 @@ class Owner:
         self._stop_within_s: float | None = None
         self._stopping = asyncio.Event()
 
-    async def urls(self, host: str, port: int, route_prefix: str) -> list[str]:
+    async def urls(self, settings: ServerSettings) -> list[str]:
         """The command may run on another machine than the one that listens."""
-        return urls_of(host, port, route_prefix, ray.util.get_node_ip_address())
+        return urls_of(settings, ray.util.get_node_ip_address())
+
+    async def claim_port(self, settings: ServerSettings) -> None:
+        claim_port(settings)
 
     async def join(self, replica: int, pid: int) -> Predecessor:
         if replica in self._processes:
@@ -80,7 +86,7 @@ class Owner:
 
     def _lose(self, replica: int) -> None:
         pid, state = self._processes.pop(replica).pid, self._states.pop(replica, None)
-        detail = f"replica {replica} (pid {pid}) ended with its streams; Serve is starting another"
+        detail = f"replica {replica} (pid {pid}) has ended, and another is starting"
         event: Event = {"time": time.time(), "kind": "lost", "detail": detail}
         events, length = self._lost.get(replica, Predecessor())
         if state and state["state"] in ("ready", "recovering", "moving"):

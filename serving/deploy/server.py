@@ -1,12 +1,11 @@
 """Serve for as long as this process lives."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Iterator
 
 import ray
-from ray import serve
+from ray.actor import ActorHandle
 
 from cluster.config import Settings
 from cluster.errors import PipelineError
@@ -15,23 +14,17 @@ from cluster.runtime.ray_env import departures
 from cluster.runtime.ray_env.calls import ON_HEAD, failure, ray_errors_as
 from cluster.runtime.ray_env.connect import connected, will_be_private
 from cluster.runtime.ray_env.liveness import is_watching, ray_loss
-from serving.deploy import serve_instance
-from serving.deploy.deployment import application
+from serving.deploy.engine_actor import engine_actors
 from serving.deploy.owner import Owner, States
 
 _LAST_REPORT_S, _FLUSH_S = 10, 1
 
 
 class Server:
-    def __init__(self, settings: Settings, app: serve_instance.ServeApp) -> None:
+    def __init__(self, settings: Settings, owner: ActorHandle, status: Callable[[], str]) -> None:
         self.on_log: Callable[[str], None] = lambda _: None  # Called with the replicas' log lines.
-        self._settings, self._name, self._owner = settings, app.name, app.owner
-        server = settings.server
-        with ray_errors_as(PipelineError):
-            urls: list[str] = ray.get(
-                app.owner.urls.remote(server.host, server.port, server.route_prefix)
-            )
-        self.url, *self.other_urls = urls
+        self._settings, self._owner, self._status = settings, owner, status
+        self.url, self.other_urls = "", list[str]()  # Unless its fronts are other processes.
 
     def check_ray(self) -> None:
         if why := ray_loss():
@@ -64,16 +57,9 @@ class Server:
             time.sleep(0.1)
 
     def status(self) -> str:
-        """Serve's view of the application."""
+        """In Serve's words. It raises if the replicas cannot be started."""
         self.check_ray()
-        overview = serve.status().applications.get(self._name)
-        if overview is None:
-            raise PipelineError(f"the Serve application '{self._name}' was deleted")
-        if overview.status == "DEPLOY_FAILED":
-            messages = [part.message for part in overview.deployments.values()]
-            lines = "\n".join([overview.message, *messages]).strip().splitlines()
-            raise PipelineError(f"Serve could not start the pipeline: {lines[-1]}")
-        return overview.status
+        return self._status()
 
     def wait_until_ready(self, on_states: Callable[[States], None]) -> States:
         while True:
@@ -90,28 +76,32 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    model: ModelInfo, settings: Settings, report: Callable[[str], None], resumes: bool = False
+    model: ModelInfo,
+    settings: Settings,
+    report: Callable[[str], None],
+    resumes: bool = False,
+    behind_fronts: bool = False,
 ) -> Iterator[Server]:
-    """The application is still starting when this yields. A private Ray must be `preparing`.
+    """The replicas are still starting when this yields. A private Ray must be `preparing`.
 
     If it `resumes` a model that was being served, give the `max_model_len` that that had.
+    Replicas `behind_fronts` serve no HTTP, and each reports its `engine_port`.
     """
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     private = will_be_private(settings.cluster.address)
     report("starting Ray" if private else "joining Ray")
-    with connected(settings.cluster.address):
-        report("starting Ray Serve")
+    with connected(settings.cluster.address), contextlib.ExitStack() as stack:
+        report("starting the engine" if behind_fronts else "starting Ray Serve")
         owner = ray.remote(Owner).options(num_cpus=0, resources=ON_HEAD).remote()
-        serve_app = serve_instance.claim_route(settings, private, owner)
-        try:
-            target = serve.RunTarget(
-                application(model, settings, serve_app, resumes),
-                serve_app.name,
-                settings.server.route_prefix,
-            )
-            serve.run_many([target], wait_for_applications_running=False)
-            yield Server(settings, serve_app)
-        finally:
-            if not private:  # A private Ray is about to end, and everything on it.
-                serve_app.leave()
-                ray.kill(owner)
+        if not private:
+            stack.callback(ray.kill, owner)
+        if behind_fronts:
+            status = stack.enter_context(engine_actors(model, settings, owner, resumes))
+            yield Server(settings, owner, status)
+            return
+        from serving.deploy.deployment import deployed  # Serve is slow to import.
+
+        status = stack.enter_context(deployed(model, settings, owner, resumes, private))
+        server = Server(settings, owner, status)
+        with ray_errors_as(PipelineError):
+            server.url, *server.other_urls = ray.get(owner.urls.remote(settings.server))
+        yield server

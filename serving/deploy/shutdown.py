@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -17,6 +18,7 @@ class Shutdown:
 
     def __init__(self, pipeline: EngineClient) -> None:
         self._pipeline, self._open = pipeline, 0
+        self.is_in_use: Callable[[], bool] = lambda: False  # By fronts in other processes.
         self._wait_s = math.inf
         self._task: asyncio.Task[None] | None = None
 
@@ -53,5 +55,5 @@ class Shutdown:
 
     async def _until_idle(self, most_s: float) -> None:
         deadline = time.monotonic() + most_s
-        while self._open and time.monotonic() < deadline:
+        while (self._open or self.is_in_use()) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)

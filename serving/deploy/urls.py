@@ -3,19 +3,21 @@
 import ipaddress
 import socket
 
+from cluster.config.parts import ServerSettings
 from cluster.runtime.membership.addresses import head_address, outward_addresses
 
 
-def urls_of(host: str, port: int, route_prefix: str, cluster_address: str) -> list[str]:
+def urls_of(settings: ServerSettings, cluster_address: str) -> list[str]:
     """Call it on the machine that listens. Others are known to reach `cluster_address`."""
-    hosts = [host]
+    hosts = [host := settings.host]
     bound = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
     if bound.is_unspecified:
         takes_ipv4 = bound.version == 4 or _is_dual_stack()
         hosts = [a for a in outward_addresses() if (bound.version == 6 if ":" in a else takes_ipv4)]
         hosts.sort(key=lambda address: (address != cluster_address, ":" in address))
     hosts = hosts or ["127.0.0.1" if bound.version == 4 else "::1"]
-    return [f"http://{head_address(one, port)}{route_prefix.rstrip('/')}" for one in hosts]
+    scheme, route = "https" if settings.ssl_certfile else "http", settings.route_prefix.rstrip("/")
+    return [f"{scheme}://{head_address(one, settings.port)}{route}" for one in hosts]
 
 
 def _is_dual_stack() -> bool:

@@ -1,7 +1,7 @@
 """`/metrics`, under vLLM's names where it has one. Nothing is computed until a scrape."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,19 +10,20 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse
 
+from cluster.engine_client import Look
 from cluster.engine_status import Description
-from serving.core.generation import Generator
 from serving.monitoring.traffic import BOUNDS_S, Durations, Traffic
 
 _STATES = "starting", "ready", "recovering", "moving", "stopping", "failed", "closed"
 
 
-def router(generator: Generator, traffic: Traffic) -> APIRouter:
-    routes, registry = APIRouter(), CollectorRegistry()
-    registry.register(_Collector(generator, traffic))
+def router(look: Look, traffic: Traffic) -> APIRouter:
+    routes = APIRouter()
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics(request: Request) -> Response:
+        registry = CollectorRegistry()
+        registry.register(_Collector([engine.describe() for engine in await look()], traffic))
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), media_type=media_type)
 
@@ -30,16 +31,19 @@ def router(generator: Generator, traffic: Traffic) -> APIRouter:
 
 
 class _Collector(Collector):
-    def __init__(self, generator: Generator, traffic: Traffic) -> None:
-        self._generator, self._traffic = generator, traffic
+    def __init__(self, states: list[Description], traffic: Traffic) -> None:
+        self._states, self._traffic = states, traffic
 
     def collect(self) -> Iterator[Metric]:
-        state = self._generator.engine.describe()
-        # A scrape reaches any one replica. Unlabelled, their counts would look like resets.
-        make = _Families({"model_name": state["model"], "replica": str(state["replica"])})
-        yield from _of_engine(make, state)
-        yield from _of_pipeline(make, state)
-        yield from _of_traffic(make, self._traffic)
+        families: dict[str, Metric] = {}
+        for state in self._states:
+            # Under Serve a scrape reaches any one replica. Unlabelled, counts would seem to reset.
+            make = _Families({"model_name": state["model"], "replica": str(state["replica"])})
+            own = _of_traffic(make, self._traffic) if state is self._states[0] else ()
+            for metric in chain(_of_engine(make, state), _of_pipeline(make, state), own):
+                if (family := families.setdefault(metric.name, metric)) is not metric:
+                    family.samples += metric.samples
+        yield from families.values()
 
 
 class _Families:

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from time import monotonic
 from urllib.parse import quote
 
-from ray import serve
-from ray.serve.exceptions import RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serving.api.guards.refusal import path_of
@@ -20,7 +18,7 @@ logger = logging.getLogger("stagecoach")
 
 _HEADER = b"x-request-id"
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-_POLLED = {"/health", "/metrics", "/v1/pipeline"}
+_POLLED = {"/health", "/metrics", "/v1/pipeline", "/v1/cluster"}
 _CLIENT_LEFT = 499  # The status that nginx and Serve use for a disconnect.
 
 
@@ -50,8 +48,8 @@ current_exchange = ContextVar[Exchange | None]("exchange", default=None)
 class RequestLog:
     """Plain ASGI, since Starlette's `BaseHTTPMiddleware` would hide client disconnects."""
 
-    def __init__(self, app: ASGIApp, statuses: Counter[str]) -> None:
-        self._app, self._statuses, self._in_serve = app, statuses, _in_serve()
+    def __init__(self, app: ASGIApp, statuses: Counter[str], in_serve: bool) -> None:
+        self._app, self._statuses, self._in_serve = app, statuses, in_serve
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -87,11 +85,3 @@ class RequestLog:
         self._statuses[str(status)] += 1
         path = quote(path[:200], errors="replace")  # So that a path cannot forge a log line.
         logger.info("%s %s %d id=%s %s", method, path, status, request_id, str(exchange))
-
-
-def _in_serve() -> bool:
-    try:
-        serve.get_replica_context()
-    except RayServeException:
-        return False
-    return True

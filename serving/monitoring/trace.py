@@ -1,26 +1,27 @@
 """The latest batches in Chrome's trace format, which Perfetto opens."""
 
 import asyncio
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Response
 
+from cluster.engine_client import Look
 from cluster.engine_status import BatchTrace
 from serving.api.encoding import JsonResponse
-from serving.core.generation import Generator
 
 Event = dict[str, Any]
 _ENGINE = 1  # Viewers group tracks by process id. Stages take the ids after this one.
 
 
-def router(generator: Generator) -> APIRouter:
+def router(look: Look) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/v1/pipeline/trace")
     async def trace() -> Response:
-        trips = generator.engine.trace()
+        trips = random.choice(await look(with_trace=True)).trace()
         return await asyncio.to_thread(lambda: JsonResponse(chrome_trace(trips)))
 
     return routes

@@ -13,8 +13,10 @@ from tests.support.needs import unavailable
 
 URLS = """
 import json, sys
+from cluster.config.parts import ServerSettings
 from serving.deploy.urls import urls_of
-print(json.dumps({host: urls_of(host, 81, "/llm", "10.77.0.1") for host in sys.argv[1:]}))
+at = lambda host: ServerSettings(host=host, port=81, route_prefix="/llm")
+print(json.dumps({host: urls_of(at(host), "10.77.0.1") for host in sys.argv[1:]}))
 """
 
 

@@ -22,6 +22,7 @@ from serving.cli.display import drawing
 from serving.cli.display.progress import Progress
 from serving.cli.display.terminal import note, say
 from serving.cli.own_cluster import is_own_cluster, note_cluster
+from serving.deploy.certificate import check_certificate
 
 if TYPE_CHECKING:
     from cluster.runtime.model_info import ModelInfo
@@ -60,6 +61,7 @@ def _inspected(
 
 
 def _serve_as_member(settings: Settings, arguments: Namespace) -> None:
+    check_certificate(settings.server)
     with client.daemon() as line:
         note_cluster(view := next(client.views(line)))
         listed.listing_for(settings, view, arguments.detach)
@@ -110,11 +112,11 @@ def _serve_on_ray(settings: Settings, arguments: Namespace) -> None:
     variables = compat.private_serve_variables(settings.server.port if is_alone else None)
     with ExitStack() as stack:
         stack.enter_context(preparing(address, variables, [*WORKERS, "serving.deploy.preload"]))
-        from serving.deploy.serve_instance import check_port_is_free
+        from serving.deploy.port import claim_port
         from serving.deploy.server import serving
 
         if will_be_private(address):
-            check_port_is_free(settings.server)
+            claim_port(settings.server)
         with Progress() as progress:
 
             def follow(states: "States") -> None:

@@ -1,0 +1,1 @@
+"""An engine behind a port, and the client by which a front on any machine reaches it."""
