@@ -17,6 +17,7 @@ gc.set_threshold(100_000)  # Imports go a fifth quicker.
 LONG_GROUPS = [
     "cluster",
     "test_membership",
+    "test_heads",
     "test_splits",
     "test_faults",
     "clients",

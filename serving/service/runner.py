@@ -11,6 +11,7 @@ from collections.abc import Callable
 import ray
 
 from cluster.config.settings import from_stored
+from cluster.engine_status import CoverDescription, Description
 from cluster.errors import PipelineError, StagecoachError
 from cluster.runtime.membership import client
 from cluster.runtime.membership.presence import ServerNote
@@ -101,6 +102,8 @@ class Runner:
             self._note.descriptions if is_same else [dict(states[one]) for one in sorted(states)],
             min((state["max_model_len"] for state in ready), default=0),
             self._steps > before,
+            max((_uncovered_bytes(state, self._view.head_host) for state in ready), default=0),
+            any(_is_covering(state["cover"]) for state in ready),
             self._job,
         )
 
@@ -119,6 +122,14 @@ class Runner:
             if (left_s := deadline - time.monotonic()) <= 0:
                 return
             self._view = self._line.ask(AskView(self._view.revision, min(left_s, _FAILED_S)))
+
+
+def _uncovered_bytes(state: Description, host: str | None) -> int:
+    return sum(one["missing_bytes"] for one in state["cover"]["losses"] if one["address"] == host)
+
+
+def _is_covering(cover: CoverDescription) -> bool:
+    return cover["is_on"] and bool(cover["pending_bytes"] or not cover["losses"])
 
 
 def _say(text: str) -> None:

@@ -23,6 +23,7 @@ from tests.support.faults import Traffic
 from tests.support.hosts import DISK
 from tests.support.live import wait_until
 from tests.support.needs import unavailable
+from tests.support.site import STATE, view_of
 
 COPIES = ".cache/stagecoach/copies"
 # It keeps `down` waiting, as a pipeline does, and writes how many nodes are leaving to a file.
@@ -87,11 +88,12 @@ def serving(head, *flags):
 
 def test_four_commands_to_a_first_token_and_then_a_host_dies(site, tiny_model):
     head, (second, third) = site.head, site.others
-    assert re.fullmatch(r"stagecoach join 10\.77\.0\.1:6379 --token \w{32}", " ".join(site.join))
-    joins = [host.start(*site.join) for host in site.others]
+    assert re.fullmatch(r"stagecoach join 10\.77\.0\.1:6379 --token \w+", " ".join(site.join))
+    typed = f"echo {site.join[-1]} | {' '.join(site.join[:3])}"
+    joins = [second.start(*site.join), third.start("bash", "-c", typed)]
     assert [join.wait(300) for join in joins] == [0, 0], [join.communicate() for join in joins]
-    with serving(head, "--stages=3", "--spares=0", "--stage-timeout=10") as (_, log):
-        assert "using the cluster at 10.77.0.1:6379, from `stagecoach up`" in log.read_text()
+    with serving(head, "--stages=3", "--spares=0", "--cover=off") as (_, log):
+        assert "using the cluster of host1, host" in log.read_text()
         assert_serves(head, "", tiny_model)
         assert homes(head) == [head.address, second.address, third.address]
 
@@ -107,10 +109,11 @@ def test_four_commands_to_a_first_token_and_then_a_host_dies(site, tiny_model):
             copied = sum(path.stat().st_size for path in folder.iterdir() if not path.suffix)
             assert copied == sum(n for k, n in sizes.items() if any(o in k for o in own))
 
-        with Traffic.over(functools.partial(ask, head)).expecting("recovered") as new_events:
+        with Traffic.over(functools.partial(ask, second)).expecting("recovered") as new_events:
             third.lose_power()
         assert f"on node {third.address} is lost" in new_events[0]["detail"]
         assert third.address not in homes(head)
+    assert not view_of(second).listings
     assert hosts.packets_for_outside(site.switch) == 0
     third.shell("echo > /dev/udp/10.99.0.1/9")  # The count does see such a packet.
     wait_until(lambda: hosts.packets_for_outside(site.switch) == 1, 10)
@@ -125,7 +128,10 @@ def outsider(site):
 
 
 def test_a_wrong_token_or_port_gets_one_line(site, outsider):
-    assert "refused the token" in refusal(outsider, *site.join[1:-1], "wrong")
+    token = site.join[-1]
+    assert "token is incomplete" in refusal(outsider, *site.join[1:-1], token[:-1])
+    assert "refused the token" in refusal(outsider, *site.join[1:-1], token[:-32] + "0" * 32)
+    assert "was not sent" in refusal(outsider, *site.join[1:-1], "sc1" + "0" * 32 + token[-32:])
     assert "port 6380 is closed" in refusal(outsider, "join", "10.77.0.1:6380", "--token=a")
 
 
@@ -143,7 +149,12 @@ def test_another_version_gets_one_line(site, outsider, name, path, text):
     found.write_text(text)
     paths = f"PYTHONPATH={DISK}/{name}:{Path(cluster.__file__).parents[1]}"
     line = refusal(outsider, *site.join[1:], before=["env", paths])
-    assert re.search(f"this machine has {name} 0.0.1.* and 10.77.0.1:6379 has .*: install", line)
+    assert re.search(f"host3 has {name} 0.0.1.* and host1 has .*: install", line)
+    assert re.search(
+        f"host3.*refused.*{name} 0.0.1",
+        site.head.start("stagecoach", "status").communicate()[0],
+        re.S,
+    )
 
 
 @pytest.mark.slow
@@ -167,10 +178,10 @@ def test_several_interfaces_get_one_line(outsider, request):
 
 def test_up_again_prints_the_same_line_and_a_head_joins_no_other_cluster(site):
     assert site.head.run("stagecoach", "up").stdout.split() == site.join
-    assert "run `stagecoach down` first" in refusal(site.head, *site.join[1:])
-    private = [*(site.head.disk / ".local/state/stagecoach").glob("*.json")]
-    private.append(private[0].with_name("token"))
-    assert [path.stat().st_mode & 0o077 for path in private] == [0, 0]
+    assert "run `stagecoach down` first" in refusal(site.head, *site.join[1:-1], "sc1" + "0" * 64)
+    files = [path for path in (site.head.disk / STATE).iterdir() if path.is_file()]
+    private = [path for path in files if re.search(f"PRIVATE|{site.join[-1]}", path.read_text())]
+    assert len(private) > 3 and not any(path.stat().st_mode & 0o077 for path in private)
 
 
 @pytest.mark.slow
@@ -248,7 +259,7 @@ def test_the_next_command_starts_afresh_after_a_kill_while_ray_starts_or_ends(si
 
 
 @pytest.mark.slow
-def test_nodes_leave_sleep_and_return_under_a_server_until_the_head_ends_it(site, request):
+def test_nodes_leave_sleep_and_return_under_a_server_until_it_is_stopped(site, request):
     head, (second, third) = site.head, site.others
     for host in third, second, head:
         host.run("stagecoach", "down", "--force")
@@ -279,10 +290,12 @@ def test_nodes_leave_sleep_and_return_under_a_server_until_the_head_ends_it(site
         wait_until(lambda: homes(head) == [head.address, third.address], 300, every_s=0.5)
         assert not raylet.is_running()
 
-        assert "has ended" in head.run("stagecoach", "down").stdout
-        assert server.wait(60) == 0 and "ending the cluster" in log.read_text()
-        assert left_running(head) == []
+        assert "has stopped" in third.run("stagecoach", "stop").stdout
+        assert server.wait(60) == 0 and "has stopped" in log.read_text()
+    assert "goes on with host3" in head.run("stagecoach", "down").stdout
+    assert left_running(head) == []
     assert "Nothing" in head.run("stagecoach", "down").stdout
     assert head.run("stagecoach", "up").stdout.split() == site.join
     doctor = "stagecoach", "doctor", "--json", "--timeout=60"
     wait_until(lambda: third.address in head.start(*doctor).communicate()[0], 300)
+    third.run("stagecoach", "down")

@@ -17,6 +17,11 @@ _ASK_AGAIN = "run `stagecoach up` there to see the right one"
 _CONNECT_S = 3
 
 
+class RemovedError(PipelineError):
+    def __init__(self) -> None:
+        super().__init__("this machine was removed from the cluster: `join` it with the new token")
+
+
 class Admit(Call[tuple[Roster, str]]):
     """The answer has the id of the member that gave it."""
 
@@ -46,7 +51,7 @@ def ask_to_join(address: str, token: str, member: Member) -> Roster:
     finally:
         line.close()
     if not roster.is_member(member.id):
-        raise PipelineError(f"{address} refused this machine, which was removed from its cluster")
+        raise RemovedError
     other, asked = roster.members[answerer], addresses.host_and_port(address)[0]
     if why := why_not_connect(other.host, other.port, _CONNECT_S):
         raise PipelineError(

@@ -3,18 +3,24 @@
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import Callable
 
+import psutil
+
 from cluster.errors import PipelineError
+from cluster.plan.choosing.shortfall import size
 from cluster.runtime.membership import client, lifecycle, processes, record
 from cluster.runtime.membership.view import BeginLeaving, Depart, View
+from cluster.runtime.membership.wire import BlockingLine
+from cluster.runtime.ray_env.liveness import is_running
 from cluster.runtime.transport.peer import LinkError
 
 _POLL_S = 0.5
 _ENDING = "waiting for jobs to end, which `--force` does not"
 _FORCE = "The node stays: `stagecoach down --force` ends it anyway"
 _LEFT = "it ran `stagecoach down`"
-_FLUSH_S = 5
+_FLUSH_S, _END_S = 5, 20
 
 
 def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View | bool:
@@ -25,6 +31,7 @@ def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View |
             with contextlib.suppress(LinkError), client.daemon() as line:
                 result = view = next(client.views(line))
                 if not force:
+                    _pass_on_weights(line, timeout_s, report)
                     _let_pipelines_go(view, timeout_s, report)
                     line.ask(BeginLeaving())
                     report("finishing open requests")
@@ -32,7 +39,11 @@ def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View |
                     with contextlib.suppress(PipelineError):
                         client.view_when(line, _is_quiet, wait_s + _FLUSH_S, "")
                 record.mark_unfinished()  # From here on, the next command would end the rest.
+                daemon = psutil.Process(int(record.machine_file("pid").read_text()))
                 line.ask(Depart(_LEFT))
+                deadline = time.monotonic() + _END_S  # If it is killed, systemd starts another.
+                while is_running(daemon) and time.monotonic() < deadline:
+                    time.sleep(0.05)
         lifecycle.end()
         if (machine := record.recorded()) and (roster := record.stored_roster()):
             if not roster.members[machine.id].absence:
@@ -44,6 +55,24 @@ def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View |
 
 def _is_quiet(view: View) -> bool:
     return not (view.front and view.front.listings)
+
+
+def _pass_on_weights(line: BlockingLine, timeout_s: float, report: Callable[[str], None]) -> None:
+    """A head waits while what only it has is copied to those that will take over."""
+    deadline = time.monotonic() + timeout_s
+    for view in client.views(line, 1):
+        notes = view.servers.values()
+        if not view.own.is_head or sum(one.state == "ready" for one in view.members) < 2:
+            return
+        missing = sum(note.uncovered_bytes for note in notes)
+        if time.monotonic() > deadline or not any(note.is_covering for note in notes):
+            break
+        report("copying weights to the others, which `--force` does not wait for")
+    if missing:
+        warnings.warn(
+            f"only this machine has {size(missing)} of the model, so the others need it or the Hub",
+            stacklevel=1,
+        )
 
 
 def _let_pipelines_go(view: View, timeout_s: float, report: Callable[[str], None]) -> None:

@@ -114,13 +114,11 @@ def _is_running_with(flags: Flags, is_bare: bool = False, is_ours: bool = True) 
 
 def _join(address: str, token: str, flags: Flags, report: Report) -> None:
     machine, roster = _stored()
-    is_ours = False
-    with contextlib.suppress(ConfigError):  # A malformed token is named once the address answers.
-        is_ours = bool(roster and credentials.pin_of(token) in roster.pins)
-    is_running = _is_running_with(flags, is_ours=is_ours)
+    is_known = bool(roster and token in roster.tokens)
+    is_running = _is_running_with(flags, is_ours=is_known)
     report(f"joining {address}")
     host = addresses.own_address(flags.host) if flags.host else ""
-    if machine and roster and is_ours:
+    if machine and roster and is_known:
         # The same line must work after a reboot, though that machine is off or the token has
         # changed. If it does answer, it may be the only one whose address is still known.
         with contextlib.suppress(StagecoachError):
@@ -129,22 +127,25 @@ def _join(address: str, token: str, flags: Flags, report: Report) -> None:
         if is_running:
             with client.daemon() as line:
                 line.ask(MergeRoster(roster))
-            return
-        if roster.is_member(machine.id):
-            with contextlib.suppress(_RemovedError):
-                _resume(replace(machine, is_founder=False), roster, flags, report)
-                return
+        else:
+            _resume(replace(machine, is_founder=False), roster, flags, report)
+        return
+    port = _free_or_any(DEFAULT_PORT)
+    try:
+        theirs = joining.ask_to_join(address, token, own := _own_member(host, port))
+    except joining.RemovedError:  # It has the new token, and so may return as a stranger.
         record.forget()
-    own = _own_member(host, _free_or_any(DEFAULT_PORT))
-    roster = joining.ask_to_join(address, token, own)
-    _launch(Machine(own.id, flags, own.port, is_founder=False), roster)
+        theirs = joining.ask_to_join(address, token, own := _own_member(host, port))
+    if roster and roster.tokens & theirs.tokens:
+        theirs = theirs.merged(roster)
+    _launch(Machine(own.id, flags, port, is_founder=False), theirs)
 
 
 def _found(flags: Flags, earlier: Roster | None, report: Report) -> None:
     """A machine that has left another's cluster brings its own models along."""
     host = addresses.own_address(flags.host)
     own, secrets = _own_member(host, _checked_ports(host, flags)), credentials.new_secrets()
-    roster = Roster(secrets, {own.id: own}, frozenset([secrets.pin]))
+    roster = Roster(secrets, {own.id: own}, frozenset([secrets.token]))
     if earlier:
         kept = {id_: one for id_, one in earlier.listings.items() if one.is_detached}
         roster = replace(roster, listings=kept, served=earlier.served)
@@ -187,10 +188,6 @@ def _checked_ports(host: str, flags: Flags) -> int:
     return port
 
 
-class _RemovedError(PipelineError):
-    pass
-
-
 def _launch(machine: Machine, roster: Roster) -> None:
     record.mark_unfinished()
     record.store(roster)
@@ -215,9 +212,7 @@ def _launch(machine: Machine, roster: Roster) -> None:
     except BaseException as error:
         end()
         if isinstance(error, StagecoachError) and not record.recorded():
-            raise _RemovedError(
-                "this machine was removed from the cluster: `join` it with the new token"
-            ) from None
+            raise joining.RemovedError from None
         raise
     record.mark_finished()
 

@@ -29,6 +29,8 @@ class ServerNote(Struct, frozen=True):
     descriptions: list[dict[str, Any]] = []  # Of each replica, as its state last changed.
     max_model_len: int = 0
     is_busy: bool = False
+    uncovered_bytes: int = 0  # Of the model, that only the head has.
+    is_covering: bool = False  # They are being copied, or counted.
     job: str = ""  # The runner's, in Ray.
 
 

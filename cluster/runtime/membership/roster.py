@@ -72,13 +72,16 @@ class Listing(Struct, frozen=True):
 class Roster(Struct, frozen=True):
     secrets: Secrets
     members: dict[str, Member]
-    pins: frozenset[str]  # Of every token that the cluster has had.
+    tokens: frozenset[str]  # Every one that the cluster has had. Only the latest admits a machine.
     # For each removed machine, the members that were known when it was removed.
     removals: dict[str, frozenset[str]] = {}
     listings: dict[str, Listing] = {}
     # Listings that have been ready, and so are never given up, with the context that they had.
     served: dict[str, int] = {}
     stopped: dict[str, float] = {}  # Listings, and the seconds that their open requests may have.
+
+    def __repr__(self) -> str:
+        return f"Roster({self.secrets}, {list(self.members)}, {list(self.listings)})"
 
     def is_member(self, machine: str) -> bool:
         """Not if it came in elsewhere with a token that a removal had made void."""
@@ -107,7 +110,7 @@ class Roster(Struct, frozen=True):
             self,
             secrets=max(self.secrets, other.secrets, key=lambda s: (len(s.excluded), s.pin)),
             members=_joined(self.members, other.members, _later),
-            pins=self.pins | other.pins,
+            tokens=self.tokens | other.tokens,
             removals=_joined(self.removals, other.removals, frozenset.intersection),
             listings={id_: listings[id_] for id_ in latest.values()},
             served=_joined(self.served, other.served, max),
@@ -136,7 +139,7 @@ class Roster(Struct, frozen=True):
         return replace(self, removals=self.removals | {machine: known})
 
     def with_secrets(self, secrets: Secrets) -> Self:
-        return replace(self, secrets=secrets, pins=self.pins | {secrets.pin})
+        return replace(self, secrets=secrets, tokens=self.tokens | {secrets.token})
 
     def with_listing(self, listing: Listing) -> Self:
         numbered = replace(listing, number=1 + len(self.listings) + len(self.stopped))

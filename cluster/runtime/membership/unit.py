@@ -34,7 +34,7 @@ def text() -> str:
         f"PIDFile={str(record.machine_file('pid')).replace('%', '%%')}",
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
         f"ExecStart={command} join",
-        f"ExecStop={command} down --timeout {_LEAVE_S}",
+        f"ExecStop=-{command} down --timeout {_LEAVE_S}",
         "TimeoutStartSec=600",
         f"TimeoutStopSec={2 * _LEAVE_S}",
         "OOMPolicy=continue",
