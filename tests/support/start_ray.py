@@ -7,8 +7,9 @@ import time
 import psutil
 from ray.scripts.scripts import start
 
-from cluster.runtime.ray_env.compat import AGENT_WAIT, agents_on
+from cluster.runtime.ray_env.compat import agents_on
 from cluster.runtime.ray_env.local import agent_ports
+from cluster.runtime.ray_env.variables import AGENT_WAIT
 
 
 def listening():

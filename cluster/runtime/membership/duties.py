@@ -16,10 +16,12 @@ from cluster.runtime.membership.node import Node
 from cluster.runtime.membership.presence import Term
 from cluster.runtime.membership.ray_node import RayNode, Role
 from cluster.runtime.membership.view import mismatch
+from cluster.runtime.ray_env.fork_server import python_m
 from cluster.runtime.transport.net import free_port, why_not_listen
 
 DEFAULT_DASHBOARD_PORT = 8265
 _FRONT, _RUNNER = "serving.service.front", "serving.service.runner"
+_PRELOAD = "cluster.runtime.worker.preload", "serving.deploy.preload", _RUNNER
 _AGAIN_S, _FAILED_S = 1, 10
 _LONGEST_LINE = 1 << 16
 
@@ -29,7 +31,7 @@ _log = logging.getLogger("stagecoach")
 class Duties:
     def __init__(self, node: Node, flags: record.Flags) -> None:
         self._node, self._flags = node, flags
-        self._ray, self._front = RayNode(self._is_of_the_front), 0
+        self._ray, self._front = RayNode(_PRELOAD, self._is_of_the_front), 0
 
     async def keep_front(self) -> None:
         def started(pid: int) -> None:
@@ -39,7 +41,7 @@ class Duties:
             _log.info("%s", line, extra={"is_whole": True})
 
         while True:
-            await _run([_FRONT], {}, log, started)
+            await _run([sys.executable, "-m", _FRONT], {}, log, started)
             await asyncio.sleep(_AGAIN_S)
 
     async def keep_ray(self) -> None:
@@ -83,18 +85,19 @@ class Duties:
     async def _live(self, term: Term) -> str:
         """Why Ray did not start, if it did not."""
         node, flags = self._node, self._flags
-        host, secrets = node.roster.members[node.me].host, node.roster.secrets
+        own, secrets = node.roster.members[node.me], node.roster.secrets
         dashboard_port = flags.dashboard_port or DEFAULT_DASHBOARD_PORT
         if node.is_head and why_not_listen("127.0.0.1", dashboard_port):
             _log.info("port %d is taken, so Ray's dashboard takes another", dashboard_port)
             dashboard_port = free_port()
         address = head_address(term.host, term.port)
-        role = Role(address, node.is_head, host, node.presence.cores, dashboard_port)
-        variables = record.ray_variables(secrets)
-        runners = asyncio.create_task(self._keep_runners(variables)) if role.is_head else None
+        cores, runners = node.presence.cores, None
+        role = Role(address, node.is_head, own.host, cores, dashboard_port, own.versions)
         try:
-            record.write_secrets(secrets, host)
-            await self._ray.run(role, variables, lambda: self._started(term))
+            record.write_secrets(secrets, own.host)
+            variables = self._ray.prepare(record.ray_variables(secrets), own.host)
+            runners = asyncio.create_task(self._keep_runners(variables)) if role.is_head else None
+            await self._ray.run(role, lambda: self._started(term), lambda: node.term != term)
         except (StagecoachError, OSError) as error:
             return one_line(error)
         finally:
@@ -107,12 +110,11 @@ class Duties:
             self._node.tell(has_ray=True, problem="")
 
     async def _keep_runners(self, variables: Mapping[str, str]) -> None:
-        """They begin before Ray is up, since their imports take as long."""
         node, begun = self._node, set[str]()
 
         async def keep(listing: str) -> None:
             while node.is_head and listing in node.roster.listings:
-                await _run([_RUNNER, listing], variables, node.share)
+                await _run([*python_m(_RUNNER), listing], variables, node.share)
                 await asyncio.sleep(_AGAIN_S)
 
         async with asyncio.TaskGroup() as group:
@@ -129,13 +131,13 @@ class Duties:
 
 
 async def _run(
-    module: Sequence[str],
+    command: Sequence[str],
     variables: Mapping[str, str],
     on_line: Callable[[str], None],
     on_start: Callable[[int], None] = lambda _: None,
 ) -> None:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", *module),
+        *command,
         env={**os.environ, **variables},
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,

@@ -8,7 +8,6 @@ import ray
 
 from cluster.errors import PipelineError
 from cluster.runtime.membership.addresses import host_and_port
-from cluster.runtime.nodes import versions
 from cluster.runtime.ray_env.calls import ON_HEAD, failure
 from cluster.runtime.ray_env.connect import connected
 from cluster.runtime.transport.net import why_not_connect
@@ -17,8 +16,8 @@ _CONNECT_S, _WORKER_S, _HEAD_S = 3, 60, 300
 _OPEN_PORTS = "Ray picks its ports at random, so let the machines reach each other on all TCP ports"
 
 
-def labels() -> dict[str, str]:
-    found = versions.installed().items()
+def labels(versions: dict[str, str]) -> dict[str, str]:
+    found = versions.items()
     return {f"stagecoach/{name.lower()}": version.replace("+", "-") for name, version in found}
 
 

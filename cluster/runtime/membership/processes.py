@@ -12,10 +12,10 @@ from collections.abc import Callable
 import psutil
 
 from cluster.runtime.membership.record import state_folder
-from cluster.runtime.ray_env.liveness import is_running, kill
+from cluster.runtime.ray_env.liveness import is_running
 
 VARIABLE = "STAGECOACH_NODE"
-_GOODBYE_S, _END_S = 5, 30
+_GOODBYE_S, _KILL_S, _END_S, _POLL_S = 5, 0.2, 30, 0.02
 
 
 def mark() -> dict[str, str]:
@@ -34,27 +34,33 @@ def members() -> list[psutil.Process]:
     return [process for process in found if process.pid != os.getpid() and is_running(process)]
 
 
-def named(*names: str) -> list[psutil.Process]:
-    found = []
-    for process in members():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * (process.name() in names)
-    return found
-
-
-def end_all(spared: Callable[[psutil.Process], bool] = lambda _: False) -> None:
+def end_all(
+    spared: Callable[[psutil.Process], bool] = lambda _: False, says_goodbye: bool = True
+) -> None:
     """The daemon goes first, or it would start Ray again."""
     doomed = [process for process in members() if not spared(process)]
+    raylets = []
     for process in doomed:
         with contextlib.suppress(psutil.Error, OSError):
             if os.getsid(process.pid) == process.pid:
                 process.kill()
-    raylets = named("raylet")
+            elif says_goodbye and process.name() == "raylet":
+                raylets.append(process)
     for raylet in raylets:  # It then tells the head, which need not wait to find it dead.
         with contextlib.suppress(psutil.Error):
             raylet.terminate()
-    psutil.wait_procs(raylets, timeout=_GOODBYE_S)
+    _wait(raylets, _GOODBYE_S)
     deadline = time.monotonic() + _END_S
     while doomed and time.monotonic() < deadline:
-        kill(doomed, wait_s=0.2)
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        _wait(doomed, _KILL_S)
         doomed = [one for one in {*filter(is_running, doomed), *members()} if not spared(one)]
+
+
+def _wait(processes: list[psutil.Process], most_s: float) -> None:
+    """psutil's own would reap the daemon's children, which asyncio must do."""
+    deadline = time.monotonic() + most_s
+    while any(map(is_running, processes)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)

@@ -1,59 +1,52 @@
-"""Run `ray start`, in a process of its own. It takes a `Role`, and the folder for Ray's files.
+"""Run `ray start`, and stay for as long as that node lives. It takes a `Role` and Ray's folder.
 
-If it fails, the file `failure` in that folder says why.
+Its input is a socket to the daemon. It writes one line there: empty once Ray has started, or else
+why it has not. If the daemon dies, it ends Ray.
 """
 
+import contextlib
 import os
+import socket
 import sys
+import threading
 import time
+import traceback
 from pathlib import Path
 
 import msgspec
 import psutil
 from ray.scripts.scripts import start
 
-from cluster.errors import PipelineError, StagecoachError, one_line
-from cluster.runtime.membership import addresses, handshake
+from cluster.errors import StagecoachError, one_line
+from cluster.runtime.membership import addresses, handshake, processes
 from cluster.runtime.membership.ray_node import Role
-from cluster.runtime.ray_env import compat
+from cluster.runtime.ray_env import compat, fork_server
 from cluster.runtime.ray_env.local import agent_ports, quiet_environment
-from cluster.runtime.ray_env.run_folder import LOG_ROTATION
-from cluster.runtime.transport.net import why_not_connect
+from cluster.runtime.transport.net import reserved_port
 
 _OBJECT_STORE_BYTES = 256 << 20, 2 << 30  # It holds only activations, KV and weights in flight.
 _OBJECT_STORE_SHARE = 0.01
-_AGENTS_S = 300
+_WATCH_S = 1
 
 
-def start_node(role: Role, folder: Path) -> None:
+def keep_node(role: Role, folder: Path, has_run: bool, daemon: socket.socket) -> None:
     if not role.is_head:
         handshake.wait_for_head(role.head)
-    os.environ.update(_variables(folder))
-    with agent_ports() as ports, compat.agents_on(ports, folder):
-        start.main(_flags(role, folder), standalone_mode=False)
-        if not role.is_head:
+    os.environ.update(quiet_environment(folder))
+    os.environ[f"RAY_{compat.MEMORY_THRESHOLD}"] = str(compat.own_memory_threshold())
+    os.environ[fork_server.USUAL] = compat.SETUP_WORKER
+    with agent_ports() as ports, reserved_port() as closed_port:
+        node = compat.DormantNode(role.host, ports, role.dashboard_port)
+        # The head would send the token in clear to a member's agent, so it is told a closed port.
+        told_port = None if role.is_head else closed_port
+        with node.starting(), compat.agents_on(ports, folder, fork_server.__file__, told_port):
+            start.main(_flags(role, folder), standalone_mode=False)
+        if not (role.is_head or has_run):
             handshake.check_way_back(role.head)
-        deadline = time.monotonic() + _AGENTS_S
-        while any(why_not_connect(role.host, port, 1) for port in ports.values()):
-            if time.monotonic() > deadline:
-                raise PipelineError(f"Ray's agents did not start: see the logs in {folder}")
-            time.sleep(0.2)
-
-
-def _variables(folder: Path) -> dict[str, str]:
-    return {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-        "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
-        "PATH": os.pathsep.join(
-            [str(Path(sys.executable).parent), *os.get_exec_path()]
-        ),  # For jobs.
-        compat.NICENESS_VARIABLE: os.environ.get(compat.NICENESS_VARIABLE, "0"),
-        f"RAY_{compat.MEMORY_THRESHOLD}": str(compat.own_memory_threshold()),
-        **compat.AGENT_WAIT,
-        **compat.PATIENT_SERVE,
-        **LOG_ROTATION,
-        **quiet_environment(folder),
-    }
+        daemon.sendall(b"\n")
+        while node.is_running():
+            node.wake_if_watched()
+            time.sleep(_WATCH_S)
 
 
 def _flags(role: Role, folder: Path) -> list[str]:
@@ -63,7 +56,7 @@ def _flags(role: Role, folder: Path) -> list[str]:
         "num-cpus": role.cpus,
         "memory": memory,  # Only a ceiling: a plan goes by what is free when it is made.
         "object-store-memory": int(min(max(least, _OBJECT_STORE_SHARE * memory), most)),
-        "labels": ",".join(map("=".join, handshake.labels().items())),
+        "labels": ",".join(map("=".join, handshake.labels(role.versions).items())),
         "temp-dir": folder,
     }
     if role.is_head:
@@ -73,11 +66,33 @@ def _flags(role: Role, folder: Path) -> list[str]:
     return kind + [f"--{name}={value}" for name, value in flags.items()]
 
 
+def _end_ray_after(daemon: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        daemon.recv(1)
+    processes.end_all(_is_spared)
+    os._exit(1)
+
+
+def _is_spared(process: psutil.Process) -> bool:
+    """A new daemon has a new session. A stand-in ends with its fork, and would end this one."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return os.getsid(process.pid) != os.getsid(0) or fork_server.STAND_IN in process.cmdline()
+    return True
+
+
 if __name__ == "__main__":
-    run_folder = Path(sys.argv[2])
+    to_daemon = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Ray's processes would hold it open.
+    ending = threading.Thread(target=_end_ray_after, args=[to_daemon], daemon=True)
+    ending.start()
     try:
-        start_node(msgspec.json.decode(sys.argv[1], type=Role), run_folder)
+        own_role = msgspec.json.decode(sys.argv[1], type=Role)
+        keep_node(own_role, Path(sys.argv[2]), "--again" in sys.argv, to_daemon)
     except Exception as error:  # Ray raises no narrower kind.
+        traceback.print_exc()
         prefix = "" if isinstance(error, StagecoachError) else "Ray did not start: "
-        (run_folder / "failure").write_text(f"{prefix}{one_line(error):.500}")
-        raise
+        with contextlib.suppress(OSError):
+            to_daemon.sendall(f"{prefix}{one_line(error):.500}\n".encode())
+    with contextlib.suppress(OSError):
+        to_daemon.shutdown(socket.SHUT_WR)
+    ending.join()

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from itertools import chain, permutations
 from typing import TypedDict
@@ -15,7 +15,7 @@ from cluster.plan.nodes import Node
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.probe import Probe
 from cluster.runtime.ray_env.calls import failure
-from cluster.runtime.ray_env.compat import NICENESS_VARIABLE
+from cluster.runtime.ray_env.variables import NICENESS_VARIABLE
 
 UNCHECKED, FROM_A_PEER = "not checked in time", "from a peer"
 _CONNECT_S = 3
@@ -48,9 +48,9 @@ class Report(TypedDict):
     warnings: list[str]
 
 
-def examine(source: ModelSource | None, timeout_s: float) -> Report:
-    """It takes four times `timeout_s` at most."""
-    nodes = survey.all_nodes(use_gpus=True)
+def examine(source: ModelSource | None, timeout_s: float, gone: Collection[str] = ()) -> Report:
+    """It takes four times `timeout_s` at most. Ray may still list the addresses that are `gone`."""
+    nodes = [node for node in survey.all_nodes(use_gpus=True) if node.address not in gone]
     report = Report(nodes=[], links=[], problems=[], warnings=[])
     with survey.probes(survey.free_part(nodes)) as actors:
         _check_nodes(report, nodes, actors, source, timeout_s)

@@ -1,6 +1,8 @@
 """Every private name of Ray's that we use. Check each when Ray's minor version changes."""
 
 import contextlib
+import ctypes
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -11,8 +13,10 @@ import ray
 from ray._private import accelerators, node, parameter, ray_constants, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.actor import ActorHandle
-from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from ray.experimental import internal_kv
+
+from cluster.runtime.ray_env import dormant
+from cluster.runtime.ray_env.variables import PATIENT_SERVE
 
 # The head's key-value store.
 kv_get, kv_put = internal_kv._internal_kv_get, internal_kv._internal_kv_put
@@ -25,10 +29,8 @@ _AGENT_HTTP_PORT = "dashboard_agent_listen_port"
 AGENT_PORTS = (
     _AGENT_HTTP_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port",
 )  # fmt: skip
-# How long a raylet waits for its agents to register. Ray's default is 30 s.
-AGENT_WAIT = {"RAY_agent_register_timeout_ms": "300000"}
-# Ray's default is 15, at which any other busy process starves the stages.
-NICENESS_VARIABLE = "RAY_worker_niceness"
+_PYTHON_COMMAND = "_build_python_executable_command_memory_profileable"
+_DASHBOARD_RUNS, _KV_S = b"DashboardMetricsAddress", 2
 # Ray kills workers when this share of the memory is in use, by whatever program. Its default of
 # 0.95 would cost a large machine gigabytes that a model needs.
 MEMORY_THRESHOLD, _OWN_MEMORY_THRESHOLD = "memory_usage_threshold", 0.99
@@ -51,10 +53,6 @@ def private_init_options(folder: Path) -> dict[str, object]:
 def own_memory_threshold() -> float:
     """For a Ray that we start."""
     return setting(MEMORY_THRESHOLD, _OWN_MEMORY_THRESHOLD)
-
-
-# Serve kills a proxy that misses three such checks. A busy machine needs more than the default 5 s.
-PATIENT_SERVE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
 
 
 def private_serve_variables(direct_port: int | None) -> dict[str, str]:
@@ -87,20 +85,6 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def head_node(address: str, token: str, timeout_s: float) -> GcsNodeInfo | None:
-    """The head's `GcsNodeInfo`, if it has one. Ray's own client retries, and hides the cause."""
-    import grpc
-    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
-
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        reply = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
-            gcs_service_pb2.GetAllNodeInfoRequest(),
-            metadata=[("authorization", f"Bearer {token}")],
-            timeout=timeout_s,
-        )
-    return next((n for n in reply.node_info_list if n.is_head_node and n.state == n.ALIVE), None)
-
-
 def free_resources_by_node() -> dict[str, dict[str, float]]:
     return state.available_resources_per_node()
 
@@ -129,6 +113,12 @@ def serve_address() -> tuple[str, int] | None:
     """Where the cluster's Serve listens, or None if it is not running."""
     client = _serve_client()
     return (client.http_config.host, client.http_config.port) if client else None
+
+
+def serve_certificate() -> str | None:
+    """The file with which the cluster's Serve serves HTTPS."""
+    client = _serve_client()
+    return client.http_config.ssl_certfile if client else None
 
 
 def serve_routes() -> dict[str, str | None]:
@@ -203,16 +193,32 @@ def without_worker_notices() -> contextlib.AbstractContextManager[None]:
     return _replaced(ray._private.worker, _worker_logs_enabled=False)
 
 
+def on_loopback() -> contextlib.AbstractContextManager[None]:
+    """Ray otherwise takes 127.0.0.1 to mean the machine's outward address."""
+    return _replaced(ray_constants, ENABLE_RAY_CLUSTER=False)
+
+
 @contextlib.contextmanager
 def loopback_with_new_token() -> Iterator[None]:
     """Ray caches its token, and reads at import whether to use loopback. Override both."""
-    multi_node, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     AuthenticationTokenLoader.instance().reset_cache()
     try:
-        yield
+        with on_loopback():
+            yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = multi_node
         AuthenticationTokenLoader.instance().reset_cache()
+
+
+@functools.cache
+def skip_grpc_at_exit() -> None:
+    """Under TLS, a handler of C's `exit` waits in vain for Ray to end its gRPC, and complains.
+
+    Handlers run last first, and after Python has finished. So these two, which flush C's streams
+    and exit with the same status, keep it from running.
+    """
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def without_monitors() -> contextlib.AbstractContextManager[None]:
@@ -223,12 +229,16 @@ def without_monitors() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def agents_on(
-    ports: dict[str, int], sockets: Path | None = None, setup_worker: str | None = None
+    ports: dict[str, int],
+    sockets: Path | None = None,
+    setup_worker: str | None = None,
+    told_port: int | None = None,
 ) -> Iterator[None]:
     """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given.
 
     Its sockets go in the folder `sockets`, since Ray's own paths can be too long for one.
     `setup_worker` takes the place of `SETUP_WORKER`. A head opens no port for Ray Client.
+    Others are given `told_port` in place of the port on which its agent speaks HTTP.
     """
     names = {"raylet_socket_name": "raylet", "plasma_store_socket_name": "plasma"}
     paths = {key: str(sockets / name) for key, name in names.items()} if sockets else {}
@@ -240,8 +250,59 @@ def agents_on(
 
     def start(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:
-            command = [*command, f"--{_AGENT_HTTP_PORT}={ports[_AGENT_HTTP_PORT]}"]
+            command = [*command, f"--{_AGENT_HTTP_PORT}={told_port or ports[_AGENT_HTTP_PORT]}"]
         return usual_start(command, kind, *more, **options)
 
     with _replaced(parameter, RayParams=parameters), _replaced(services, start_ray_process=start):
         yield
+
+
+class DormantNode:
+    """A node whose dashboard, agents and log monitor start when they are first needed."""
+
+    def __init__(self, host: str, ports: dict[str, int], dashboard_port: int) -> None:
+        self._agent, self._dashboard = (
+            (host, ports[_AGENT_HTTP_PORT]),
+            ("127.0.0.1", dashboard_port),
+        )
+        self._commands = {
+            ray_constants.PROCESS_TYPE_DASHBOARD: dormant.command(self._dashboard, self._agent),
+            ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: dormant.command(self._agent),
+            ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: dormant.command(
+                (host, ports["runtime_env_agent_port"])
+            ),
+        }
+        self._is_awake = False
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        usual_start = node.Node.start_api_server
+
+        def start_api_server(head: Any, **options: Any) -> None:
+            address = "{}:{}".format(*self._dashboard).encode()  # Ray waits until this is there.
+            key, space = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
+            head.get_gcs_client().internal_kv_put(key.encode(), address, True, space)
+            usual_start(head, **options)
+
+        def keep(started: Any) -> None:
+            self._node = started
+
+        commands = {_PYTHON_COMMAND: lambda kind, *_, **__: self._commands[kind]}
+        with (
+            _replaced(node.Node, start_api_server=start_api_server, start_log_monitor=keep),
+            _replaced(services, **commands),
+        ):
+            yield
+
+    def is_running(self) -> bool:
+        kinds = ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET
+        return not any(kind in kinds for kind, _ in self._node.dead_processes())
+
+    def wake_if_watched(self) -> None:
+        """Once the head's dashboard runs, it shows this node, and jobs get its workers' output."""
+        with contextlib.suppress(ray.exceptions.RayError):  # The head is silent.
+            store = self._node.get_gcs_client()
+            if not self._is_awake and store.internal_kv_get(_DASHBOARD_RUNS, None, _KV_S):
+                self._is_awake = True
+                dormant.wake(self._agent)
+                self._node.start_log_monitor()

@@ -11,6 +11,7 @@ import ray
 from cluster.errors import ConfigError, PipelineError, one_line
 from cluster.runtime.ray_env import compat
 from cluster.runtime.ray_env.local import Prepared, prepared, private_ray
+from cluster.runtime.transport import tls
 from cluster.runtime.transport.net import why_not_connect
 
 _CONNECT_TIMEOUT_S = 5
@@ -51,7 +52,13 @@ def connected(address: str | None) -> Iterator[None]:
             _stack.close()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(compat.without_worker_notices())
+                if tls.of_ray():
+                    stack.callback(compat.skip_grpc_at_exit)
                 if _address := _chosen(address):
+                    if tls.of_ray() and _address.startswith(
+                        "127.0.0.1:"
+                    ):  # A machine that is alone.
+                        stack.enter_context(compat.on_loopback())
                     stack.enter_context(_joined(_address))
                 else:
                     ready = _prepared or stack.enter_context(prepared({}, WORKERS))

@@ -18,7 +18,8 @@ import ray
 from cluster.config.parts import KEY_VARIABLE
 from cluster.errors import PipelineError, one_line
 from cluster.runtime.ray_env import compat, fork_server, liveness
-from cluster.runtime.ray_env.run_folder import LOG_ROTATION, run_folder
+from cluster.runtime.ray_env.run_folder import run_folder
+from cluster.runtime.ray_env.variables import for_any_ray
 from cluster.runtime.transport.net import reserved_port
 
 PRIVATE_LABEL = "stagecoach/private"  # Its value is the id of the process that started this Ray.
@@ -44,6 +45,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     caches = {
         "XDG_CACHE_HOME": cache,
         "XDG_DATA_HOME": str(Path.home() / ".local/share"),  # A job's batch output goes there.
+        "XDG_STATE_HOME": str(platformdirs.user_state_path()),  # A job's server asks the daemon.
         "HF_HOME": str(Path(cache, "huggingface")),
         "NUMBA_CACHE_DIR": platformdirs.user_cache_dir("stagecoach"),
         "TRITON_HOME": str(Path.home()),
@@ -76,9 +78,7 @@ def prepared(more_variables: Mapping[str, str], preload: Sequence[str]) -> Itera
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use the loopback address.
         KEY_VARIABLE: "",  # Workers would inherit it.
-        compat.NICENESS_VARIABLE: os.environ.get(compat.NICENESS_VARIABLE, "0"),
-        **compat.AGENT_WAIT,
-        **LOG_ROTATION,
+        **for_any_ray(),
         **more_variables,
     }
     # An import may start CUDA, and a fork of that process could not use a GPU.
@@ -88,8 +88,8 @@ def prepared(more_variables: Mapping[str, str], preload: Sequence[str]) -> Itera
             variables |= quiet_environment(home := held.enter_context(run_folder()))
             if forks:
                 environment = os.environ | variables
-                server, own = fork_server.start(home, preload, environment, compat.SETUP_WORKER)
-                variables |= own
+                server, own = fork_server.start(home, preload, environment)
+                variables |= own | {fork_server.USUAL: compat.SETUP_WORKER}
                 held.enter_context(server)
                 held.callback(server.kill)
                 parent = psutil.Process(server.pid)  # Its forks end first, so that it reaps them.
@@ -110,7 +110,7 @@ def private_ray(ready: Prepared) -> Iterator[None]:
                 compat.agents_on(held.enter_context(agent_ports()), home, setup_worker),
                 compat.without_monitors(),  # They are slow to start, and poll all the time.
                 _environment(variables),
-                _sigterm_blocked(),
+                _stops_blocked(),
             ):
                 ray.init(
                     address="local",
@@ -156,9 +156,9 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Ray's processes inherit this, so that open streams outlive a SIGTERM to the whole group."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+def _stops_blocked() -> Iterator[None]:
+    """Ray's processes inherit this, so that open streams outlive a signal to the whole group."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
     try:
         yield
     finally:

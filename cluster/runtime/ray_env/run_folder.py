@@ -12,7 +12,6 @@ from cluster.disk import caches
 from cluster.scratch import scratch_folder
 
 KEPT_RUNS = 3
-LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(8 << 20), "RAY_ROTATION_BACKUP_COUNT": "1"}
 
 
 @contextlib.contextmanager

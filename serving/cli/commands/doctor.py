@@ -1,19 +1,25 @@
 """`stagecoach doctor`"""
 
 import json
+import time
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from cluster.config import load_settings
 from cluster.errors import ConfigError
 from cluster.plan.choosing.shortfall import size
+from cluster.runtime.membership import client
+from cluster.runtime.membership.view import View
 from serving.cli.display.progress import Progress
 from serving.cli.display.tables import show_table
 from serving.cli.display.terminal import say
-from serving.cli.own_cluster import use_own_cluster
+from serving.cli.own_cluster import is_own_cluster, use_own_cluster
 
 if TYPE_CHECKING:
+    from cluster.checkpoint.source import ModelSource
     from cluster.runtime.nodes.doctor import Report
+
+_AWAY = "gone", "left", "refused", "apart"
 
 
 def run(arguments: Namespace) -> int:
@@ -25,18 +31,42 @@ def run(arguments: Namespace) -> int:
     if arguments.model:
         settings = load_settings(arguments.model, address=address)
         source, address = ModelSource.of(settings.model), settings.cluster.address
-    address = use_own_cluster(address)
-    from cluster.runtime.nodes.doctor import examine
-    from cluster.runtime.ray_env.connect import connected, preparing
-
-    with Progress() as progress, preparing(address, {}, preload=()), connected(address):
-        progress.step("checking nodes and links")
-        report = examine(source, arguments.timeout)
+    view = _view(arguments.timeout) if is_own_cluster(address) else None
+    members = view.members if view else []
+    report: Report = {"nodes": [], "links": [], "problems": [], "warnings": []}
+    if not view or view.ray_address:
+        gone = {one.address for one in members if one.state in _AWAY}
+        gone -= {one.address for one in members if one.state not in _AWAY}
+        report = _examined(source, use_own_cluster(address), arguments.timeout, gone)
+    for one in members:
+        is_expected = one.state == "starting" and view and view.ray_address
+        if one.state != "left" and (one.state != "ready" or one.detail):
+            kind = report["warnings" if is_expected or one.state == "ready" else "problems"]
+            kind.append(f"{one.name} ({one.address}) is {one.state}: {one.detail}")
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
         _draw(report)
     return 1 if report["problems"] else 0
+
+
+def _view(timeout_s: float) -> View:
+    """Once this machine's Ray has started, or has failed to."""
+    deadline = time.monotonic() + timeout_s
+    with client.daemon() as line:
+        views = client.views(line, 1)
+        return next(v for v in views if v.own.state != "starting" or time.monotonic() > deadline)
+
+
+def _examined(
+    source: "ModelSource | None", address: str | None, timeout_s: float, gone: set[str]
+) -> "Report":
+    from cluster.runtime.nodes.doctor import examine
+    from cluster.runtime.ray_env.connect import connected, preparing
+
+    with Progress() as progress, preparing(address, {}, preload=()), connected(address):
+        progress.step("checking nodes and links")
+        return examine(source, timeout_s, gone)
 
 
 def _draw(report: "Report") -> None:
@@ -56,8 +86,9 @@ def _draw(report: "Report") -> None:
             ", ".join(map(" ".join, node["versions"].items())) or "?",
         ]
         nodes.append(row)
-    show_table(nodes)
-    say()
+    if report["nodes"]:
+        show_table(nodes)
+        say()
     if report["links"]:
         links = [["from", "to", "latency", "bandwidth"]]
         for link in report["links"]:
