@@ -287,11 +287,15 @@ def test_an_option_is_named_only_if_it_is_much_better():
 
 
 @pytest.mark.parametrize(
-    ("chosen", "cores", "tokens"), [(1, 2, 96), (1 / 8, 2, 256), (1 / 8, 8, 384), (1 / 32, 1, 512)]
-)
-def test_a_step_has_enough_tokens_for_each_expert_that_it_reads(chosen, cores, tokens):
-    model, settings = model_of([10**8]), load_settings("m", stages=1).pipeline
+    ("chosen", "cores", "stages", "tokens"),
+    [
+        (1, 1, 1, 48), (1, 2, 1, 96), (1 / 4, 2, 1, 384), (1 / 8, 2, 1, 512), (1 / 8, 2, 2, 256),
+        (1 / 8, 8, 2, 384), (1 / 32, 1, 2, 512),
+    ],
+)  # fmt: skip
+def test_a_step_has_enough_tokens_for_each_expert_that_it_reads(chosen, cores, stages, tokens):
+    model, settings = model_of([10**8]), load_settings("m", stages=stages).pipeline
     sparse = replace(model.layers[0], expert_parameters=10**7, chosen_share=chosen)
     model = replace(model, layers=(*model.layers, sparse), split_layers={})
-    plan = plan_pipeline(model, [node("a", cores=cores)], settings)
+    plan = plan_pipeline(model, [node(name, cores=cores) for name in "ab"[:stages]], settings)
     assert token_budget(plan, settings.scheduler) == tokens

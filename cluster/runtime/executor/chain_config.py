@@ -18,6 +18,7 @@ NodePair = tuple[str, str]  # The ids of a hop's sender and receiver.
 _CACHED_REQUESTS = 2  # Of full length.
 _TOKENS_PER_THREAD, _MAX_CPU_TOKENS, _GPU_TOKENS = 48, 512, 2048
 _TOKENS_PER_EXPERT = 32  # With fewer, a step takes longer to read an expert than to multiply by it.
+_UNPIPELINED_TOKENS_PER_EXPERT = 96  # A lone stage has no other to keep busy.
 
 
 def link_between(sender: Device, receiver: Device, setting: str, has_nccl: bool = True) -> LinkKind:
@@ -45,7 +46,8 @@ def links_of(plan: Plan, setting: str, without_nccl: Collection[NodePair] = ()) 
 
 def token_budget(plan: Plan, settings: SchedulerSettings) -> int:
     """Small steps fill the pipeline sooner, and large ones use a fast device better."""
-    least = round(_TOKENS_PER_EXPERT / plan.chosen_share)
+    for_expert = _TOKENS_PER_EXPERT if len(plan.stages) > 1 else _UNPIPELINED_TOKENS_PER_EXPERT
+    least = round(for_expert / plan.chosen_share) if plan.chosen_share < 1 else 0
 
     def on(device: Device) -> int:
         tokens = max(least, _TOKENS_PER_THREAD * device.threads * device.ranks)
