@@ -84,7 +84,7 @@ class Pages:
             rows, scales = parts
             if not rows.is_floating_point():
                 aligned = scales.clone(memory_format=torch.contiguous_format)
-                rows = rows * aligned.view(torch.float32)
+                rows = (rows * aligned.view(torch.float32)).nan_to_num()
             parts = (rows,)
             if self.scales is not None:
                 rows, scales = self._rounded(rows)

@@ -52,7 +52,13 @@ def mirrored(pools, manifest, link):
 
 @pytest.mark.parametrize(
     ("family", "kv_dtype"),
-    [("gemma2", "auto"), ("gemma2", "int8"), ("qwen4_text", "auto"), ("deepseek_v4", "int8")],
+    [
+        ("gemma2", "auto"),
+        ("gemma2", "int8"),
+        ("qwen4_text", "auto"),
+        ("deepseek_v4", "int8"),
+        ("deepseek_v4", "int16"),
+    ],
 )
 def test_the_next_token_is_the_same_to_the_bit_after_a_handover(
     tmp_path, monkeypatch, family, kv_dtype

@@ -59,7 +59,7 @@ def test_an_index_that_works_in_another_way_is_not_fused(tmp_path, name):
     assert "self_attn" not in fused_parts(stage, 3)
 
 
-@pytest.mark.parametrize("kv_dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("kv_dtype", ["bfloat16", "int16", "int8"])
 @pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
 def test_rounded_kv_is_fused_and_holds_what_the_modules_store(tmp_path, family, kv_dtype):
     model, found = tiny.save_model(tmp_path, family), []
