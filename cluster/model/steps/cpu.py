@@ -14,6 +14,7 @@ import torch
 
 from cluster.kernels.cpu.layers.fused import Batch, Program
 from cluster.kernels.cpu.layers.graph import joined
+from cluster.kernels.cpu.layers.part import Routine
 from cluster.messages import (
     BLOCK_TOKENS,
     BatchLayout,
@@ -35,6 +36,7 @@ from cluster.model.steps.eager import EagerStep
 
 _CACHED_BLOCKS = 512  # Blocks of positions whose RoPE cos and sin are cached.
 _CACHED_TOKENS = 512  # Tokens whose embeddings are, since a few make up most of any text.
+_FEWEST_SKIPPED = 16  # Rows. Fewer cost less than to read the last layer's first weights again.
 _OF_UNUSUAL_MODELS = AttributeError, TypeError, RuntimeError, ValueError
 
 
@@ -65,6 +67,7 @@ class FusedStep:
     ) -> None:
         self._eager, self._fused, self._head = eager, fused, head
         self._model = model = eager.runner.traced_model
+        self._threads = eager.runner.backend.threads
         scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
         self._embed = partial(_embed, model.model.get_input_embeddings(), scale)
         self._embed_one = lru_cache(_CACHED_TOKENS)(self._embed)
@@ -74,12 +77,17 @@ class FusedStep:
             lru_cache(_CACHED_BLOCKS)(partial(_table_of_block, model, kind)) for kind in kinds
         ]
         tables = [kinds.index(ropes[i]) if i in ropes else 0 for i in fused]
-        graph = joined([layer.graph for layer in fused.values()], tables)
+        graph = joined(graphs := [layer.graph for layer in fused.values()], tables)
         if graph.inputs.keys() - {"hidden", *model.trace.carried_shapes}:
             raise Unfit  # Only the model's `forward` makes its layers' other arguments.
         self._is_fed = len(graph.inputs) > 1
         self._onward = [name for name in model.boundary(eager.layers[1]) if name != "hidden"]
-        self._program = Program(graph)
+        self._program, self._before_last_and_last = Program(graph), list[Program]()
+        parts = (one.work for one in graphs[-1].operations if isinstance(one.work, Routine))
+        can_repeat = not self._is_fed and not any(part.has_state or part.before for part in parts)
+        if head and can_repeat and len(graphs) > 1:
+            cut = slice(-1), slice(-1, None)
+            self._before_last_and_last = [Program(joined(graphs[i], tables[i])) for i in cut]
 
     def run(self, chunks: list[Chunk], boundary: Boundary, wanted: Wanted) -> Outputs[Array]:
         if self._eager.vision and any(chunk.images for chunk in chunks):
@@ -89,7 +97,9 @@ class FusedStep:
             hidden, onward = np.asarray(outputs.hidden), {}
         else:
             given = self._inputs(chunks, boundary)
-            hidden = self._run_layers(chunks, given, only_kv=not any(wanted))
+            if self._skips_rows(chunks, wanted, len(given["hidden"])):
+                return Outputs({}, self._sampled_logits(chunks, given))
+            hidden = self._program.run(given, self._batch(chunks), self._threads, not any(wanted))
             onward = {name: given[name] for name in self._onward}
         logits = self._logits(hidden, sampled_rows(chunks)) if wanted.logits else None
         logits_of = partial(self._logits, hidden) if wanted.logits_of else None
@@ -111,6 +121,22 @@ class FusedStep:
             not self._head or agree(torch.as_tensor(ours.sampled), expected.sampled)
         )
 
+    def _skips_rows(self, chunks: list[Chunk], wanted: Wanted, rows: int) -> bool:
+        is_worth = rows - len(chunks) >= _FEWEST_SKIPPED
+        return is_worth and bool(self._before_last_and_last) and wanted == Wanted(logits=True)
+
+    def _sampled_logits(self, chunks: list[Chunk], given: dict[str, np.ndarray]) -> np.ndarray:
+        """The last layer stores every row's KV, and then runs again for the sampled rows alone."""
+        assert self._head
+        (before, last), batch = self._before_last_and_last, self._batch(chunks)
+        hidden = before.run(given, batch, self._threads)
+        last.run({"hidden": hidden}, batch, self._threads, only_kv=True)
+        ends = [
+            c._replace(token_ids=c.token_ids[-1:], start=c.end - 1) for c in chunks if c.sampling
+        ]
+        sampled = {"hidden": hidden.take(sampled_rows(chunks), axis=0)}
+        return self._head.run(last.run(sampled, self._batch(ends), self._threads))
+
     def _logits(self, hidden: np.ndarray, rows: list[int]) -> np.ndarray:
         assert self._head
         return self._head.run(hidden.take(rows, axis=0))
@@ -129,9 +155,7 @@ class FusedStep:
             return np.array(rows, np.float32, order="C")
         return self._eager.received(rows).numpy()
 
-    def _run_layers(
-        self, chunks: list[Chunk], given: dict[str, np.ndarray], only_kv: bool
-    ) -> np.ndarray:
+    def _batch(self, chunks: list[Chunk]) -> Batch:
         layout, windowed = BatchLayout.of(chunks), in_window_pool(chunks)
         positions = rope_positions(chunks, layout)
         places = [divmod(at, BLOCK_TOKENS) for at in positions.tolist()]
@@ -140,9 +164,7 @@ class FusedStep:
             for rope in self._ropes
         ]
         window_layout = BatchLayout.of(windowed) if windowed else layout
-        batch = Batch(chunks, layout, window_layout, positions, tables or [NO_ROPE])
-        threads = self._eager.runner.backend.threads
-        return self._program.run(given, batch, threads, only_kv)
+        return Batch(chunks, layout, window_layout, positions, tables or [NO_ROPE])
 
 
 def _embed(module: torch.nn.Module, scale: np.float32, tokens: tuple[int, ...]) -> np.ndarray:
