@@ -5,6 +5,7 @@ It writes one line to stdout: empty once it listens, or else why it does not.
 
 import asyncio
 import contextlib
+import json
 import logging
 import logging.handlers
 import os
@@ -72,6 +73,7 @@ class Daemon:
         node, machine = self._node, self._machine
         _log_to(self._desk)
         own = {"name": socket.gethostname(), "port": machine.port, "versions": versions.installed()}
+        os.environ[versions.VARIABLE] = json.dumps(own["versions"])
         node.update(node.roster.with_changed(node.me, absence="", host=self._address(), **own))
         cores = cgroups.usable_cores() if machine.flags.cpus is None else machine.flags.cpus
         node.tell(cores=cores, memory_bytes=psutil.virtual_memory().total)
@@ -120,8 +122,7 @@ class Daemon:
                 await asyncio.sleep(_LOOK_S)
                 node.update(node.roster.with_changed(node.me, host=self._address()))
             with contextlib.suppress(OSError, ImportError):  # An upgrade is under way.
-                now = await asyncio.to_thread(versions.installed)
-                node.tell(is_upgraded=now != node.roster.members[node.me].versions)
+                node.tell(is_upgraded=await asyncio.to_thread(versions.have_changed))
 
     async def _keep_trust(self) -> None:
         while True:
