@@ -1,7 +1,10 @@
 """Turn an image's file into features, on the stage that has the embedding."""
 
+import contextlib
 import inspect
+import os
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +70,23 @@ class ImageEncoder:
             value = value[:, tile : tile + 1] if self._spec.is_tiled else value
             dtype = backend.dtype if value.is_floating_point() else None
             given[name] = value.to(backend.device, dtype)
-        torch.set_num_threads(backend.threads)  # Its attention and convolutions are torch's own.
-        try:
+        with torch_threads(backend.threads):  # Its attention and convolutions are torch's own.
             output = self._features(**given, return_dict=True)
-        finally:
-            torch.set_num_threads(1)
         levels = [
             output.pooler_output,
             *(output.deepstack_features if self._spec.deepstack else ()),
         ]
         return torch.stack([torch.cat([*level]).flatten(0, -2) for level in levels], 1)
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """They inherit the cores of the calling thread, so that leaves its NUMA domain meanwhile."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux pins, and it may refuse.
+            own = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()))
+            stack.callback(os.sched_setaffinity, 0, own)
+        stack.callback(torch.set_num_threads, 1)
+        torch.set_num_threads(count)
+        yield

@@ -18,6 +18,7 @@ from cluster.kernels.cpu.base.routine import MATRIX
 from cluster.kernels.cpu.base.tile import PANEL
 from cluster.kernels.cpu.dense import matmul
 from cluster.messages import Chunk, Sampling
+from cluster.model.image_encoder import torch_threads
 from cluster.model.loading import cpu_packer, weight_cache
 from tests.support import tiny
 from tests.support.in_process import stage_of
@@ -81,6 +82,17 @@ def test_each_thread_is_pinned_to_its_domain(monkeypatch):
 
     two, one = in_a_new_thread(lambda: (pinned(2), pinned(1)))
     assert two == {0: {CORES[1]}, 1: {CORES[0]}} and one == {0: set(CORES[:2])}
+
+
+@two_cores
+def test_an_images_threads_are_not_crowded_into_the_first_domain():
+    def cores():
+        os.sched_setaffinity(0, CORES[:1])
+        with torch_threads(2):
+            inherited = in_a_new_thread(lambda: os.sched_getaffinity(0))
+        return inherited, os.sched_getaffinity(0)
+
+    assert in_a_new_thread(cores) == (set(CORES), {CORES[0]})
 
 
 @two_cores

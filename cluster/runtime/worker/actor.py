@@ -177,15 +177,21 @@ class StageWorker(Actor):
     def _import(self, is_gpu: bool) -> None:
         gc.disable()  # Imports make a million objects that stay. Scanning them would stall steps.
         self._on_progress("importing torch")
-        import cluster.runtime.worker.session
-
-        saved_trace.prepare(self._trace)
-        if not is_gpu:
-            import cluster.model.steps.cpu  # noqa: F401
-            from cluster.kernels.cpu.base import jit
-
-            jit.prepare()
+        import_libraries(self._trace, is_gpu)
         gc.freeze()  # Before any model is made, since what is frozen is never freed.
         self._ready_model = saved_trace.load(self._trace)
         gc.enable()
         sys.setswitchinterval(_GIL_SWITCH_S)
+
+
+def import_libraries(trace: SavedTrace | None, is_gpu: bool) -> None:
+    # Torch's threads take turns with the kernels' on an image, and would spin for milliseconds.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    import cluster.runtime.worker.session
+
+    saved_trace.prepare(trace)
+    if not is_gpu:
+        import cluster.model.steps.cpu  # noqa: F401
+        from cluster.kernels.cpu.base import jit
+
+        jit.prepare()
