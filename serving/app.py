@@ -1,4 +1,7 @@
-"""The HTTP application of one pipeline."""
+"""The HTTP application of one model, and that of a member with none."""
+
+import random
+from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -21,12 +24,17 @@ from serving.api.responses import routes as responses
 from serving.api.tgi import routes as tgi
 from serving.core.generation import Generator
 from serving.monitoring import dashboard, metrics, trace
+from serving.monitoring.members import Members, with_nodes
 from serving.monitoring.request_log import RequestLog
 from serving.monitoring.traffic import Traffic
 
 
 def http_app(
-    generator: Generator, settings: ServerSettings, look: Look | None = None, in_serve: bool = False
+    generator: Generator,
+    settings: ServerSettings,
+    look: Look | None = None,
+    members: Members = tuple,
+    in_serve: bool = False,
 ) -> FastAPI:
     """`look` is needed if the engines are in other processes."""
 
@@ -45,6 +53,11 @@ def http_app(
         state, detail, *_ = generator.engine.status()
         return JsonResponse({"state": state, "detail": detail}, 200 if state == "ready" else 503)
 
+    @app.get("/v1/pipeline")
+    async def describe() -> Response:
+        state = random.choice(await look()).describe()  # As Serve would pick a replica.
+        return JsonResponse({**state, "members": list(map(asdict, with_nodes(members(), state)))})
+
     # A request passes through these from the last to the first.
     app.add_middleware(StallLimit, settings.client_timeout)
     app.add_middleware(BodyLimit, settings.max_body_bytes, settings.client_timeout)
@@ -54,13 +67,18 @@ def http_app(
     return app
 
 
-def app_without_model(settings: ServerSettings, why: str, status: int) -> FastAPI:
-    """It has the page and `/health`, and answers the rest with `status`."""
+def app_without_model(settings: ServerSettings, members: Members, why: str, status: int) -> FastAPI:
+    """It has the page, and answers all else with `status`."""
     app = _with_page()
+    state = {"state": "idle", "detail": why}
 
     @app.get("/health")
     async def health() -> Response:
-        return JsonResponse({"state": "idle", "detail": why}, status)
+        return JsonResponse(state, status)
+
+    @app.get("/v1/pipeline")
+    async def describe() -> Response:
+        return JsonResponse({**state, "members": list(map(asdict, members()))}, status)
 
     async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
         raise PipelineError(why) if status == 503 else HTTPException(status, why)

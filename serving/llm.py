@@ -6,15 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import ray
+
 from cluster.config import load_settings
 from cluster.engine_status import Description
 from cluster.errors import RequestError
 from cluster.messages import Sample
 from cluster.plan.splits.schedule import PipelineSchedule
 from cluster.runtime.model_info import inspect_model
+from cluster.runtime.ray_env import compat
 from serving.core.generation import Chat, Prompt
 from serving.core.options import Options
 from serving.local import LocalPipeline
+from serving.member import is_own_cluster, own_ray
+
+_replaced: dict[str, str | None] = {}  # Ray's variables, as they were before the cluster's.
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -42,7 +48,12 @@ class LLM:
         if isinstance(schedule := settings.get("schedule"), PipelineSchedule):
             settings["schedule"] = schedule.assignments
         chosen = load_settings(model, **settings)
-        self._local = LocalPipeline(inspect_model(chosen), chosen, lambda _: None)
+        info = inspect_model(chosen)
+        try:
+            chosen = chosen.updated(address=_ray_address(chosen.cluster.address))
+            self._local = LocalPipeline(info, chosen, lambda _: None)
+        finally:
+            _forget_unused_cluster()
         atexit.register(self.close)
 
     def generate(
@@ -75,6 +86,7 @@ class LLM:
         """End the stages, and Ray too if it was started for them."""
         atexit.unregister(self.close)
         self._local.close()
+        _forget_unused_cluster()
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +110,28 @@ class LLM:
             )
             for piece in self._local.run(generation.whole())
         ]
+
+
+def _ray_address(address: str | None) -> str | None:
+    """A member uses its cluster, as the commands do, unless the script has started Ray itself."""
+    if (ray.is_initialized() and not _replaced) or not is_own_cluster(address):
+        return address
+    if not ray.is_initialized():
+        _, variables = own_ray()
+        _replaced.update({name: os.environ.get(name) for name in variables})
+        os.environ.update(variables)
+        compat.read_variables_again()
+    return os.environ["RAY_ADDRESS"]
+
+
+def _forget_unused_cluster() -> None:
+    """The next `LLM` may use another Ray, or the same cluster under another head."""
+    if _replaced and not ray.is_initialized():
+        while _replaced:
+            name, value = _replaced.popitem()
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
+        compat.read_variables_again()
 
 
 def _logprobs(

@@ -1,6 +1,5 @@
-"""The routes that show and change the pipeline. A change answers once its move is over."""
+"""The routes that change the pipeline. Each answers once its move is over."""
 
-import random
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
@@ -51,10 +50,6 @@ def router(look: Look) -> APIRouter:
         except StagecoachError as error:
             raise HTTPException(409, f"no layers were moved: {one_line(error)}") from error
         return JsonResponse(meant[-1].describe())
-
-    @routes.get("")
-    async def describe() -> Response:
-        return JsonResponse(random.choice(await look()).describe())  # As Serve would pick one.
 
     @routes.post("/repartition")
     async def repartition(body: Repartition) -> Response:

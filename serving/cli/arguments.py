@@ -21,10 +21,10 @@ from serving.cli.display.terminal import note, wrapped
 from serving.cli.examples import path_or_example
 from serving.cli.own_cluster import use_own_cluster
 
+URL = "http://127.0.0.1:8000"
 _MODEL = "a Hub id, a folder, FILE.gguf, OWNER/REPO:Q4_K_M, or a YAML file of settings"
 _HTTP_ONLY = set(ServerSettings.model_fields)
 _API_ONLY = _HTTP_ONLY | {"served_model_name", "tool_call_parser"}  # Batch files use these too.
-_URL = "http://127.0.0.1:8000"
 _WIDEST_CHOICES = 32  # A longer list goes into the help's text, which can wrap.
 
 
@@ -133,7 +133,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_settings(repartition, FIELDS.keys() - set(SPLIT_FLAGS))
     repartition.add_argument("--replica", type=int, help="only this one (default: each in turn)")
     for client in (status, drain, repartition):
-        client.add_argument("--url", default=_URL, help=f"default {_URL}")
+        client.add_argument("--url", default=URL, help=f"default: this member's own, or {URL}")
         client.add_argument(
             "--api-key",
             type=_key,

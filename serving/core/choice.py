@@ -50,17 +50,16 @@ class Choice:
         self, index: int, asked: Submission, detokenizer: Detokenizer, reader: Reader | None
     ) -> None:
         self.index, self.asked, self._detokenizer, self._reader = index, asked, detokenizer, reader
-        self.token_ids: list[int] = []
-        self.cached_tokens = 0
+        self.cached_tokens, self._has_begun = 0, False
 
     def take(self, output: TokenOutput, piece: Piece) -> None:
         _, sample, finish, cached_tokens, prompt_samples = output
-        if not self.token_ids:
+        if not self._has_begun:
+            self._has_begun = True
             self.cached_tokens, piece.prompt_samples = cached_tokens, list(prompt_samples)
             if self.asked.max_length == len(self.asked.prompt):  # One is sampled all the same.
                 piece.finish_reason = "length"
                 return
-        self.token_ids.append(sample.token_id)
         detokenizer = self._detokenizer
         text = "" if finish == "stop" else detokenizer.add(sample.token_id)
         if finish or detokenizer.stopped:

@@ -13,7 +13,6 @@ from cluster.engine_status import EngineStatus
 from cluster.errors import (
     ContextLengthError,
     GenerationError,
-    PipelineError,
     RequestError,
     StagecoachError,
 )
@@ -75,7 +74,8 @@ class Generation:
         for observer in observers:
             observer.began(self)
         try:
-            async with aclosing(self._outputs()) as stream:
+            asked = [choice.asked for choice in self._choices]
+            async with aclosing(self._engine.generate(asked)) as stream:
                 while self._open:
                     pieces: dict[int, Piece] = {}
                     error = self._take(await anext(stream), pieces)
@@ -100,20 +100,6 @@ class Generation:
                     totals[piece.index].extend(piece)
         return totals
 
-    async def _outputs(self) -> AsyncGenerator[list[TokenOutput], None]:
-        """If the engine is lost and another has its place, the open choices go on there."""
-        while True:
-            rest = [c.asked._replace(answered=tuple(c.token_ids)) for c in self._open.values()]
-            try:
-                async with aclosing(self._engine.generate(rest)) as stream:
-                    async for outputs in stream:
-                        yield outputs
-            except PipelineError:
-                if self._engine is self._generator.engine:
-                    raise
-            self._engine = self._generator.engine
-            await self._engine.available()
-
     def _take(self, outputs: list[TokenOutput], pieces: dict[int, Piece]) -> Exception | None:
         for output in outputs:
             if not (choice := self._open.get(output.id)):
@@ -130,7 +116,7 @@ class Generation:
 
 
 class Generator:
-    """The front of one model. `engine` may be replaced by another of the same model."""
+    """The front of one model."""
 
     def __init__(self, engine: EngineClient, settings: ModelSettings) -> None:
         self.engine, self.settings = engine, settings

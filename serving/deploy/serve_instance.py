@@ -49,7 +49,7 @@ class ServeApp(NamedTuple):
 def check_address(settings: ServerSettings, only_if_given: bool = False) -> None:
     """A running Serve would ignore another host, port or certificate, with only a warning."""
     change = "set http_options in the Serve config" if only_if_given else "shut Serve down"
-    own = getattr(getattr(compat._serve_client(), "http_config", None), "ssl_certfile", None)
+    own = compat.serve_certificate()
     if settings.ssl_certfile != own and (settings.ssl_certfile or not only_if_given):
         has = f"serves HTTPS with {own}" if own else "serves plain HTTP"
         raise ConfigError(f"this cluster's Serve {has}: make --ssl-certfile agree, or {change}")

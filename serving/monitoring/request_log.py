@@ -18,7 +18,7 @@ logger = logging.getLogger("stagecoach")
 
 _HEADER = b"x-request-id"
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-_POLLED = {"/health", "/metrics", "/v1/pipeline", "/v1/cluster"}
+_POLLED = {"/health", "/metrics", "/v1/pipeline"}
 _CLIENT_LEFT = 499  # The status that nginx and Serve use for a disconnect.
 
 

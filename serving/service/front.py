@@ -23,6 +23,8 @@ from cluster.runtime.membership.view import TellFront, View
 from serving.api.guards.loopback import is_loopback
 from serving.app import app_without_model
 from serving.monitoring.logs import log_to
+from serving.monitoring.members import Member
+from serving.service import speed
 from serving.service.listener import Listener
 from serving.service.served import Served
 
@@ -30,7 +32,7 @@ logger = logging.getLogger("stagecoach")
 
 _BUSY_S, _QUIET_S = 0.1, 1  # Between looks, while a listing starts or stops, and otherwise.
 _GIL_SWITCH_S = 0.001  # Streams must not wait long while a thread prepares a large request.
-_FLUSH_S = 1
+_FLUSH_S, _SPEED_S = 1, 30
 _NO_MODEL = "no model is being served: run `stagecoach serve MODEL` on any member"
 _LEAVING = "this machine is leaving the cluster"
 
@@ -43,6 +45,8 @@ class Front:
         self._address = ServerSettings()
         self._fallback: tuple[object, ASGIApp] | None = None
         self._warned: set[object] = set()
+        self._bytes_per_s: float | None = None
+        self._timing = asyncio.create_task(self._keep_speed())
 
     def follow(self, view: View) -> None:
         self._view = view
@@ -79,7 +83,9 @@ class Front:
         return await served.app({**scope, "root_path": _root(served)}, receive, send)
 
     def _mount(self, view: View) -> None:
-        self._served = [served for served in self._served if not served.shutdown.is_done]
+        for served in [one for one in self._served if one.shutdown.is_done]:
+            served.close()
+            self._served.remove(served)
         wanted = {} if view.is_leaving else {listing.id: listing for listing in view.listings}
         for served in self._served:
             if served.listing not in wanted or served.is_stopping:
@@ -90,7 +96,7 @@ class Front:
         for id_ in wanted.keys() - {one.listing for one in self._served if not one.is_stopping}:
             # The address that it was given is that of another machine.
             settings = from_stored(wanted[id_].settings).updated(host=self._address.host)
-            self._served.append(served := Served(id_, settings))
+            self._served.append(served := Served(id_, settings, self._members))
             served.follow(view)
         for served in self._served:
             exposed = served.listing, self._address.host
@@ -111,7 +117,8 @@ class Front:
         if routes := ", ".join(sorted(map(_root, self._served))):
             why, status = f"nothing is served at this path: try {routes}", 404
         if not self._fallback or self._fallback[0] != (settings, why):
-            self._fallback = (settings, why), app_without_model(settings, why, status)
+            app = app_without_model(settings, self._members, why, status)
+            self._fallback = (settings, why), app
         return self._fallback[1]
 
     def _note(self) -> FrontNote:
@@ -121,7 +128,31 @@ class Front:
             self._listener.problem,
             frozenset(served.listing for served in self._served),
             frozenset(ready),
+            self._bytes_per_s,
         )
+
+    def _members(self) -> list[Member]:
+        return [
+            Member(
+                *(one.name, one.address, one.state, one.detail, one.is_head, one.versions),
+                cores=one.cores,
+                memory_bytes=one.memory_bytes or None,
+                bytes_per_s=one.bytes_per_s,
+                urls=one.urls,
+            )
+            for one in self._view.members
+        ]
+
+    async def _keep_speed(self) -> None:
+        """It measures for itself only what has never been timed, and only beside no stage."""
+        while True:
+            self._bytes_per_s = await asyncio.to_thread(speed.last_timed) or self._bytes_per_s
+            if not (self._bytes_per_s or self._view.listings):
+                with contextlib.suppress(MemoryError):
+                    cores = self._view.own.cores
+                    self._bytes_per_s = await asyncio.to_thread(speed.memory_speed, cores)
+            self._changed.set()
+            await asyncio.sleep(_SPEED_S)
 
 
 def _root(served: Served) -> str:

@@ -14,6 +14,7 @@ from serving.core.generation import Generator
 from serving.deploy.shutdown import Shutdown
 from serving.engines import tcp
 from serving.engines.client import Engines, Whereabouts
+from serving.monitoring.members import Members
 
 logger = logging.getLogger("stagecoach")
 
@@ -22,14 +23,14 @@ _RETRY_S = 2
 
 
 class Served:
-    def __init__(self, listing: str, settings: Settings) -> None:
+    def __init__(self, listing: str, settings: Settings, members: Members) -> None:
         self.listing, self.settings = listing, settings.server
         self.engines = Engines(settings, settings.server.route_prefix, tcp.connect)
         self._generator, self.shutdown = (
             Generator(self.engines, settings.model),
             Shutdown(self.engines),
         )
-        self.app = http_app(self._generator, settings.server, self.engines.look)
+        self.app = http_app(self._generator, settings.server, self.engines.look, members)
         self.app.add_middleware(self.shutdown.middleware)
         self.is_stopping = False
         self.engines.hold(_LOADING)
@@ -44,8 +45,10 @@ class Served:
     def stop(self, wait_s: float) -> None:
         """Calling it again changes nothing, unless `wait_s` is shorter."""
         self.is_stopping = True
-        self._loading.cancel()
         self.shutdown.begin(wait_s)
+
+    def close(self) -> None:
+        self._loading.cancel()
 
     async def _load(self) -> None:
         """Now and not at the first request, which may come during a failover."""
@@ -53,7 +56,9 @@ class Served:
         while True:
             try:
                 await self._load_text()
-                break
+                gc.freeze()  # Scanning all that was imported would stall streams.
+                self.engines.hold("")
+                return
             except PipelineError:  # The engine was lost, or has no files yet.
                 pass
             except Exception as error:
@@ -62,8 +67,6 @@ class Served:
                 if why != said:
                     logger.warning("%s", said := why)
             await asyncio.sleep(_RETRY_S)
-        gc.freeze()  # Scanning all that was imported would stall streams.
-        self.engines.hold("")
 
     async def _load_text(self) -> None:
         await asyncio.to_thread(import_module, "cluster.checkpoint.tokenizer")

@@ -3,27 +3,31 @@
 import asyncio
 import inspect
 import typing
-from contextlib import aclosing
+from functools import partial
 
 import msgspec
 import pytest
 
-from cluster.engine_client import EngineClient, Submission, TokenOutput
+from cluster.engine_client import EngineClient
 from cluster.errors import PipelineError, RequestError
 from serving.core.choice import Piece
 from serving.core.generation import Chat
 from serving.core.options import Options
+from serving.engines.client import Engines, Whereabouts
+from serving.engines.messages import Generate
 from tests.parity.test_images import PARTS, asking
 from tests.sim.clients import Clients
 from tests.sim.test_scenarios import in_virtual_time, started
 from tests.support import multimodal
 from tests.support.inline import InlinePipeline
+from tests.support.wires import Site, Sites
 
 SAMPLED = {"temperature": 1.0, "n": 3, "logprobs": 2, "prompt_logprobs": 1, "max_tokens": 30}
 STEERED = {
     "repetition_penalty": 1.3, "frequency_penalty": 0.7, "presence_penalty": 0.4, "min_tokens": 20,
     "logit_bias": {100: 2.0}, "min_p": 0.01, "cache_salt": "é", "priority": -(2**63),
 }  # fmt: skip
+WHY = "the server stopped"
 PATTERN = "[a-f]{6}-[é世]{3}-[g-z]{8}"  # Some characters take several tokens.
 
 
@@ -32,29 +36,15 @@ def carried(message, kind):
 
 
 class Distant:
-    """An engine as another process would see it. It is lost after so many `tokens`."""
+    """An engine with a compiler of its own, and a front that may use any engine."""
 
     def __init__(self, model):
-        self.pipeline, self.tokens, self.on_loss, self.heard = (
-            InlinePipeline(model),
-            10**9,
-            None,
-            [],
-        )
-        self.front = self.pipeline.generator()  # With this, the engine has a compiler of its own.
-        self.available, self.cancel = self.pipeline.available, self.pipeline.cancel
-        self.status = self.pipeline.status
+        self.pipeline = InlinePipeline(model)
+        self.front = self.pipeline.generator()
 
-    async def generate(self, submissions):
-        self.heard += submissions
-        decoded = [carried(one, Submission) for one in submissions]
-        async with aclosing(self.pipeline.generate(decoded)) as stream:
-            async for outputs in stream:
-                yield carried(outputs[: self.tokens], list[TokenOutput])
-                self.tokens -= len(outputs)
-                if self.tokens <= 0:
-                    self.on_loss()
-                    raise PipelineError("the head has died")
+    @property
+    def heard(self):
+        return [asked for message in self.site.of_kind(Generate) for asked in message.whole()]
 
 
 @pytest.fixture
@@ -62,19 +52,31 @@ def engines(tiny_model):
     return Distant(tiny_model), Distant(tiny_model)
 
 
-def answers(front, engine, prompts, **options):
-    async def ask():
-        return await (await front.prepare(prompts, Options.checked(**options))).whole()
-
+async def ask(front, engine, prompts, options):
     front.engine = engine
-    return asyncio.run(ask())
+    return await (await front.prepare(prompts, Options.checked(**options))).whole()
+
+
+def answers(front, engine, prompts, **options):
+    return asyncio.run(ask(front, engine, prompts, options))
 
 
 def cut_off(first, second, tokens, prompts, **options):
-    """The front shares nothing with the second engine."""
-    first.tokens, first.on_loss = tokens, lambda: setattr(first.front, "engine", second)
-    second.heard.clear()
-    return answers(first.front, first, prompts, **options)
+    """The first head falls silent after so many `tokens`. With no `second`, the front is closed."""
+
+    async def run():
+        sites = Sites()
+        for host, engine in zip("ab", filter(None, (first, second)), strict=False):
+            engine.site = sites[host, 1] = Site(engine.pipeline)
+        if second:  # It has its own copy of the model.
+            second.site.port._hello.source = first.pipeline.model.source
+        client = Engines(first.pipeline.settings, "/", sites.connect)
+        client.follow(where := Whereabouts("a", "", {0: 1}, True))
+        moved, closed = partial(client.follow, where._replace(host="b")), partial(client.close, WHY)
+        first.site.tokens, first.site.on_silence = tokens, moved if second else closed
+        return await ask(first.front, client, prompts, options)
+
+    return asyncio.run(run())
 
 
 def texts(pieces: list[Piece]):
@@ -104,9 +106,8 @@ def test_a_stream_without_a_seed_keeps_the_one_that_it_was_given(engines):
 
 def test_a_stream_with_no_other_engine_ends_with_the_reason(engines):
     first, _ = engines
-    first.tokens, first.on_loss = 2, lambda: None
-    with pytest.raises(PipelineError, match="the head has died"):
-        answers(first.front, first, ["Once"], max_tokens=9, ignore_eos=True)
+    with pytest.raises(PipelineError, match=WHY):
+        cut_off(first, None, 2, ["Once"], max_tokens=9, ignore_eos=True)
 
 
 def test_an_engines_refusal_is_the_requests_fault(engines, monkeypatch):
@@ -114,7 +115,7 @@ def test_an_engines_refusal_is_the_requests_fault(engines, monkeypatch):
     monkeypatch.setattr("serving.core.grammar.matcher.Matcher.mask", lambda *_: b"")
     monkeypatch.setattr("serving.core.grammar.matcher.Matcher.problem", "a dead end")
     with pytest.raises(RequestError, match="a dead end"):
-        answers(first.front, first, ["Once"], regex="a+")
+        cut_off(first, None, 99, ["Once"], regex="a+")
 
 
 def test_images_go_on_with_their_stream(tmp_path):
@@ -139,7 +140,7 @@ def test_a_long_prompt_is_hashed_before_it_is_scheduled_and_streams_have_turns(
         "submit",
         lambda one, to: hashed.append(len(one.block_hashes._chain) - 1) or submit(one, to),
     )
-    answers(first.front, first, [[7] * 140], max_tokens=1)
+    answers(first.front, first.pipeline, [[7] * 140], max_tokens=1)
     assert hashed == [4] and len(turns) == 5
 
 

@@ -41,6 +41,7 @@ class FrontNote(Struct, frozen=True):
     problem: str = ""  # Why it does not listen where it should.
     listings: frozenset[str] = frozenset()  # Those that it answers for, or is still finishing.
     ready: frozenset[str] = frozenset()  # Of those, the ones whose `/health` is 200.
+    bytes_per_s: float | None = None  # How fast the machine reads weights.
 
 
 class Presence(Struct, frozen=True):

@@ -25,9 +25,10 @@ class MemberView(Struct, frozen=True):
     state: State  # "apart" answers, but follows another head or none.
     detail: str
     versions: dict[str, str]
-    cores: int  # These three are 0 or empty while it does not answer.
+    cores: int  # These are 0 or empty while it does not answer.
     memory_bytes: int
     urls: list[str]
+    bytes_per_s: float | None = None
 
 
 class View(Struct, frozen=True):
@@ -150,6 +151,7 @@ def member_view(node: Node, member: Member) -> MemberView:
         known.cores,
         known.memory_bytes,
         known.front.urls if known.front else [],
+        known.front.bytes_per_s if known.front else None,
     )
 
 

@@ -3,9 +3,13 @@
 from argparse import Namespace
 
 from cluster.config.split import SPLIT_FLAGS
-from serving.cli.remote import Remote, show
+from cluster.errors import ConfigError
+from serving.cli.remote import remotes, show
 
 
 def run(arguments: Namespace) -> None:
     split = {key: getattr(arguments, key) for key in SPLIT_FLAGS}
-    show(Remote(arguments).change("repartition", split, arguments.replica), arguments.json)
+    remote, *others = remotes(arguments)
+    if others:
+        raise ConfigError("the cluster serves several models: give --url the address of one")
+    show(remote.change("repartition", split, arguments.replica), arguments.json)

@@ -40,7 +40,7 @@ export async function call(path, signal, body) {
   const response = await fetch(path, options);
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  throw new Refusal(response.status, answer?.error ?? undefined);
+  throw Object.assign(new Refusal(response.status, answer?.error ?? undefined), { answer });
 }
 
 // Browsers report a network failure as a TypeError, each in its own words.
@@ -66,13 +66,13 @@ export async function* events(response) {
   throw new Error("the answer was cut off");
 }
 
-// The replica that answered a scrape, and each count that has only one series.
+// The replicas in a scrape, and each count that has only one series. A member's front gives all.
 export function parseCounters(text) {
   const values = {};
-  let replica = 0;
+  const replicas = new Set();
   for (const [, name, label, value] of text.matchAll(/^([\w:]+)\{.*replica="(\d+)"\} (\S+)$/gm)) {
     if (/_(total|sum|count)$/.test(name)) values[name] = Number(value);
-    replica = Number(label);
+    replicas.add(Number(label));
   }
-  return { replica, values };
+  return { replicas, values };
 }

@@ -6,6 +6,7 @@ import { startChat } from "./chat.js";
 import { byId, element, fill, setText } from "./dom.js";
 import { count, number } from "./format.js";
 import { History } from "./history.js";
+import { drawMembers } from "./members.js";
 import { drawStages } from "./stages.js";
 
 const POLL_MS = 1000;
@@ -22,6 +23,7 @@ const toneOf = (word) => (GOOD.includes(word) ? "good" : BAD.includes(word) ? "b
 const main = document.querySelector("main");
 
 let problem = ""; // Why the last poll failed, if it did.
+let idle = null; // The last answer, if it was that no model is being served.
 let wantsFocus = false;
 
 // `read` records one answer, and returns the replica that gave it.
@@ -44,12 +46,16 @@ async function poll() {
       return state.replica;
     });
     await untilChosenAnswers("metrics", async (response) => {
-      const { replica, values } = parseCounters(await response.text());
-      historyOf(replica).metrics.add(values);
-      return replica;
+      const { replicas, values } = parseCounters(await response.text());
+      replicas.forEach((replica) => historyOf(replica).metrics.add(values));
+      return replicas.size === 1 ? [...replicas][0] : chosenHistory().state.replica;
     });
     problem = "";
+    idle = null;
   } catch (error) {
+    idle = error.answer?.state === "idle" ? error.answer : null;
+    if (idle && isKeyOnTrial()) keepKey();
+    if (idle) histories.length = 0;
     if (error.status === 401) return askForKey(hasKey() ? "The server refused that key." : NEEDS_KEY);
     if (isKeyOnTrial()) return askForKey(`That key could not be checked: ${explain(error)}.`);
     problem = `No news: ${explain(error)}.`;
@@ -102,7 +108,12 @@ function showHealth({ state, pipeline }) {
 
 function draw() {
   if (!byId("unlock").hidden || isKeyOnTrial()) return;
-  if (!histories.some((history) => history.state)) return problem && showState("unreachable", problem);
+  main.classList.toggle("idle", Boolean(idle));
+  if (idle) return drawIdle();
+  if (!histories.some((history) => history.state)) {
+    main.hidden = true;
+    return problem && showState("unreachable", problem);
+  }
   const history = chosenHistory();
   const { state } = history;
   const isCurrent = !problem && !history.pipeline.silence;
@@ -117,9 +128,19 @@ function draw() {
   byId("no-events").hidden = !isCurrent || state.events.length > 0;
   fill(byId("events"), state.events, (events) => events.map(eventRow).reverse());
   drawStages(history, isCurrent);
+  drawMembers(isCurrent ? state : {});
   drawCharts(history, isCurrent);
   if (wantsFocus) focusInView();
   wantsFocus = false;
+}
+
+function drawIdle() {
+  main.hidden = false;
+  byId("replica").hidden = true;
+  document.title = "Stagecoach";
+  setText(byId("model"), "");
+  showState(idle.state, idle.detail);
+  drawMembers(idle);
 }
 
 function eventRow({ time, kind, detail }) {
