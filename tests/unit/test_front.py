@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import datetime
 import json
 import socket
 import ssl
@@ -14,9 +13,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec.structs import replace
 
 from cluster.config.parts import ServerSettings
@@ -28,6 +24,7 @@ from cluster.runtime.transport.net import free_port, why_not_listen
 from serving.cli import remote
 from serving.deploy.certificate import check_certificate
 from serving.service.front import Front
+from tests.support.certificates import certificate
 from tests.support.inline import inline_pipeline
 from tests.support.live import wait_until
 from tests.support.wires import Site, Sites
@@ -97,18 +94,6 @@ def running_member(model, monkeypatch):
 def member(tiny_model, monkeypatch):
     with running_member(tiny_model, monkeypatch) as running:
         yield running
-
-
-def certificate(folder, name="own", password=None):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    subject, day = x509.Name.from_rfc4514_string("CN=llm.example"), datetime.timedelta(1)
-    builder = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    lock = serialization.BestAvailableEncryption(password) if password else None
-    paths = folder / f"{name}.crt", folder / f"{name}.key"
-    paths[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    paths[1].write_bytes(key.private_bytes(pem, form, lock or serialization.NoEncryption()))
-    return {"ssl_certfile": str(paths[0]), "ssl_keyfile": str(paths[1])}
 
 
 def test_with_no_model_it_is_small():
