@@ -22,7 +22,6 @@ from cluster.runtime.membership import addresses, handshake, processes
 from cluster.runtime.membership.ray_node import Role
 from cluster.runtime.ray_env import compat, fork_server
 from cluster.runtime.ray_env.local import agent_ports, quiet_environment
-from cluster.runtime.transport.net import reserved_port
 
 _OBJECT_STORE_BYTES = 256 << 20, 2 << 30  # It holds only activations, KV and weights in flight.
 _OBJECT_STORE_SHARE = 0.01
@@ -35,11 +34,11 @@ def keep_node(role: Role, folder: Path, has_run: bool, daemon: socket.socket) ->
     os.environ.update(quiet_environment(folder))
     os.environ[f"RAY_{compat.MEMORY_THRESHOLD}"] = str(compat.own_memory_threshold())
     os.environ[fork_server.USUAL] = compat.SETUP_WORKER
-    with agent_ports() as ports, reserved_port() as closed_port:
+    with agent_ports() as ports:
         node = compat.DormantNode(role.host, ports, role.dashboard_port)
-        # The head would send the token in clear to a member's agent, so it is told a closed port.
-        told_port = None if role.is_head else closed_port
-        with node.starting(), compat.agents_on(ports, folder, fork_server.__file__, told_port):
+        # The head would send the token in clear to a member's agent, if it knew the port.
+        untold = [compat.METRICS_PORT] + [compat.AGENT_HTTP_PORT] * (not role.is_head)
+        with node.starting(), compat.agents_on(ports, folder, fork_server.__file__, untold):
             start.main(_flags(role, folder), standalone_mode=False)
         if not (role.is_head or has_run):
             handshake.check_way_back(role.head)

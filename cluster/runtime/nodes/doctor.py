@@ -14,6 +14,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.plan.nodes import Node
 from cluster.runtime.nodes import survey
 from cluster.runtime.nodes.probe import Probe
+from cluster.runtime.nodes.versions import UPGRADED
 from cluster.runtime.ray_env.calls import failure
 from cluster.runtime.ray_env.variables import NICENESS_VARIABLE
 
@@ -21,7 +22,10 @@ UNCHECKED, FROM_A_PEER = "not checked in time", "from a peer"
 _CONNECT_S = 3
 _ALL_PAIRS_UP_TO = 8  # Nodes. In a larger cluster each is checked with the head and its neighbour.
 _RAY_PORTS = {"Ray node manager": "NodeManagerPort", "Ray object manager": "ObjectManagerPort"}
-_ASKED = "versions", "resources", "interface", "ports", "niceness", "triton_needs", "instructions"
+_ASKED = (
+    "versions", "resources", "interface", "ports", "niceness", "triton_needs", "instructions",
+    "is_upgraded",
+)  # fmt: skip
 Hop = TypedDict("Hop", {"from": str, "to": str, "latency_s": float, "bytes_per_s": float})
 
 
@@ -102,6 +106,8 @@ def _check_nodes(
                 for name, reason in failed.items()
                 if name not in late
             )
+        if found["is_upgraded"]:
+            problems.append(f"node {node.address} ({node.hostname}) {UPGRADED}")
         if node.gpus and (needs := " and ".join(found["triton_needs"] or ())):
             problems.append(f"node {node.address} cannot run GPU kernels without {needs}")
         if (found["niceness"] or 0) > 0:

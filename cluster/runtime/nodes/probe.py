@@ -106,6 +106,9 @@ class Probe:
                 found[package] = "none"
         return found
 
+    def is_upgraded(self) -> bool:
+        return versions.have_changed()
+
     def instructions(self) -> str:
         from cluster.kernels.cpu.base import simd
         from cluster.kernels.cpu.quantized import byte_products
@@ -128,8 +131,8 @@ class Probe:
         me = psutil.Process()
         listening = [c.laddr.port for c in me.net_connections() if c.status == psutil.CONN_LISTEN]
         address = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server(("", 0), family=family)
+        # Behind NAT, the node's address cannot be bound.
+        self._listener = net.listen("0.0.0.0" if net.why_not_listen(address, 0) else address)
         return {"Ray worker": listening[0], "collective link": self._listener.getsockname()[1]}
 
     def why_not_connect(self, host: str, port: int, timeout_s: float) -> str | None:

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,8 @@ kv_list, kv_delete = internal_kv._internal_kv_list, internal_kv._internal_kv_del
 HEAD_RESOURCE = "node:__internal_head__"  # Only the head node has it.
 # The script by which a raylet starts each worker.
 SETUP_WORKER = str(Path(services.__file__).parent / "workers" / ray_constants.SETUP_WORKER_FILENAME)
-_AGENT_HTTP_PORT = "dashboard_agent_listen_port"
-AGENT_PORTS = (
-    _AGENT_HTTP_PORT, "metrics_agent_port", "metrics_export_port", "runtime_env_agent_port",
-)  # fmt: skip
+AGENT_HTTP_PORT, METRICS_PORT = "dashboard_agent_listen_port", "metrics_agent_port"
+AGENT_PORTS = AGENT_HTTP_PORT, METRICS_PORT, "metrics_export_port", "runtime_env_agent_port"
 _PYTHON_COMMAND = "_build_python_executable_command_memory_profileable"
 _DASHBOARD_RUNS, _KV_S = b"DashboardMetricsAddress", 2
 # Ray kills workers when this share of the memory is in use, by whatever program. Its default of
@@ -209,6 +207,12 @@ def loopback_with_new_token() -> Iterator[None]:
         AuthenticationTokenLoader.instance().reset_cache()
 
 
+def read_variables_again() -> None:
+    """Ray reads its token and its settings for TLS when it is imported."""
+    ray._config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 @functools.cache
 def skip_grpc_at_exit() -> None:
     """Under TLS, a handler of C's `exit` waits in vain for Ray to end its gRPC, and complains.
@@ -232,13 +236,13 @@ def agents_on(
     ports: dict[str, int],
     sockets: Path | None = None,
     setup_worker: str | None = None,
-    told_port: int | None = None,
+    untold: Collection[str] = (),
 ) -> Iterator[None]:
     """A node started inside this uses these `AGENT_PORTS`, which `ray.init` cannot be given.
 
     Its sockets go in the folder `sockets`, since Ray's own paths can be too long for one.
     `setup_worker` takes the place of `SETUP_WORKER`. A head opens no port for Ray Client.
-    Others are given `told_port` in place of the port on which its agent speaks HTTP.
+    The rest of Ray is told that the node has none of the ports in `untold`.
     """
     names = {"raylet_socket_name": "raylet", "plasma_store_socket_name": "plasma"}
     paths = {key: str(sockets / name) for key, name in names.items()} if sockets else {}
@@ -250,7 +254,8 @@ def agents_on(
 
     def start(command: list[str], kind: str, *more: Any, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_RAYLET:
-            command = [*command, f"--{_AGENT_HTTP_PORT}={told_port or ports[_AGENT_HTTP_PORT]}"]
+            told = {AGENT_HTTP_PORT: ports[AGENT_HTTP_PORT]} | dict.fromkeys(untold, -1)
+            command = [*command, *(f"--{name}={port}" for name, port in told.items())]
         return usual_start(command, kind, *more, **options)
 
     with _replaced(parameter, RayParams=parameters), _replaced(services, start_ray_process=start):
@@ -262,7 +267,7 @@ class DormantNode:
 
     def __init__(self, host: str, ports: dict[str, int], dashboard_port: int) -> None:
         self._agent, self._dashboard = (
-            (host, ports[_AGENT_HTTP_PORT]),
+            (host, ports[AGENT_HTTP_PORT]),
             ("127.0.0.1", dashboard_port),
         )
         self._commands = {

@@ -36,7 +36,6 @@ def start(
     path = str(folder / "fork")
     # Ray gives its workers this too. Threads that an import started would not be in a fork.
     own = {"OMP_NUM_THREADS": "1", **environment, "PYTHONPATH": os.pathsep.join(sys.path)}
-    own["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise, to look for a GPU starts CUDA.
     with socket.socket(socket.AF_UNIX) as listener, (folder / "fork.log").open("wb") as log:
         listener.bind(path)
         listener.listen()

@@ -18,8 +18,6 @@ _MEMBERS_DEFAULTS = {
     # A worker is forked in less time than a driver takes to ask for it.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # Their port is closed to other machines, and their agent dormant.
-    "RAY_enable_metrics_collection": "0",
 }
 
 
@@ -36,6 +34,7 @@ def for_members(is_alone: bool) -> dict[str, str]:
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if is_alone else "1",
         "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
+        "RAY_enable_metrics_collection": "0",  # Its agent is dormant, and has no TLS.
         # For jobs.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         **{name: os.environ.get(name, value) for name, value in _MEMBERS_DEFAULTS.items()},

@@ -38,11 +38,8 @@ def run(arguments: Namespace) -> int:
         gone = {one.address for one in members if one.state in _AWAY}
         gone -= {one.address for one in members if one.state not in _AWAY}
         report = _examined(source, use_own_cluster(address), arguments.timeout, gone)
-    for one in members:
-        is_expected = one.state == "starting" and view and view.ray_address
-        if one.state != "left" and (one.state != "ready" or one.detail):
-            kind = report["warnings" if is_expected or one.state == "ready" else "problems"]
-            kind.append(f"{one.name} ({one.address}) is {one.state}: {one.detail}")
+    if view:
+        _add_members(report, view)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -67,6 +64,16 @@ def _examined(
     with Progress() as progress, preparing(address, {}, preload=()), connected(address):
         progress.step("checking nodes and links")
         return examine(source, timeout_s, gone)
+
+
+def _add_members(report: "Report", view: View) -> None:
+    checked = {node["address"] for node in report["nodes"] if node["answers"]}
+    for one in view.members:
+        is_reported = one.state == "upgraded" and one.address in checked
+        if one.detail and one.state != "left" and not is_reported:
+            is_mild = one.state == "ready" or (one.state == "starting" and one.id != view.me)
+            said = f"{one.name} ({one.address}) is {one.state}: {one.detail}"
+            report["warnings" if is_mild else "problems"].append(said)
 
 
 def _draw(report: "Report") -> None:
