@@ -163,7 +163,7 @@ class KVCacheManager:
         if self.spec.state_slots and self._may_overwrite(allocation, start, is_draft):
             fields["slot"] = states[end] = states.pop(start)
         elif self.spec.state_slots:
-            fields["slot"] = states[end] = self.states.take()
+            fields["slot"] = states[end] = self._take_slot()
             fields["from_slot"] = states.get(start)
         return fields
 
@@ -244,6 +244,15 @@ class KVCacheManager:
         allocation.released = True
         self.returning += 1
         self._reclaim(allocation)
+
+    def _take_slot(self) -> int:
+        """A snapshot is of no use without its block, so its slot goes before any new memory."""
+        snapshots = self.states.prefixes
+        hashes = map(snapshots.hash_of, snapshots.idle)
+        if orphan := next((one for one in hashes if not self.main.prefixes.has(one)), None):
+            snapshots.demote(orphan, is_spent=True)
+            self.states.trim()
+        return self.states.take()
 
     def _passed_at(self, position: int) -> int:
         """Enough is kept to resume from the last block boundary."""

@@ -365,6 +365,15 @@ def test_a_long_answer_reuses_the_slots_of_its_snapshots_but_for_a_few():
     assert cached_tokens(scheduler, first.tokens[:700] + [7] * 9) == 512  # It was rewritten.
 
 
+def test_snapshots_take_no_more_memory_than_the_prefix_cache_can_use():
+    scheduler = Scheduler(99, 1, 256, 2, PoolSpec(state_slots=80))
+    scheduler.switch(99, 1, 256, cached=6)
+    for token in range(30):
+        cached_tokens(scheduler, [token] * 70)
+    assert scheduler.kv.states.touched <= 9
+    assert cached_tokens(scheduler, [28] * 70) == 64
+
+
 @pytest.mark.parametrize(("is_chunked", "held"), [(False, 9), (True, 3)])
 def test_a_request_holds_only_its_window(is_chunked, held):
     scheduler = Scheduler(999, 1, 64, 1, PoolSpec(256, is_chunked, 0, 512, 512))
