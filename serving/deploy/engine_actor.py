@@ -44,7 +44,9 @@ class EngineActor:
         following = replica.follow(partial(os._exit, 0), self._server.sockets[0].getsockname()[1])
         self._tasks = asyncio.create_task(replica.start()), asyncio.create_task(following)
 
-    async def has_given_up(self) -> bool:
+    async def has_given_up(self, after_s: float) -> bool:
+        """A call that is pending tells of this process's death at once."""
+        await asyncio.sleep(after_s)
         return self._replica.host.pipeline.status().has_given_up
 
 
@@ -67,9 +69,8 @@ class _Keeper:
             actor, failed_starts = self._start(), failed_starts + 1
             try:
                 # The only replica stays, to say why it is down and to recover when it can.
-                while not self._answer(actor.has_given_up.remote()) or self._is_alone:
+                while not self._answer(actor.has_given_up.remote(_CHECK_S)) or self._is_alone:
                     failed_starts = 0
-                    self._ended.wait(_CHECK_S / 2)
             except (ray.exceptions.RayError, TimeoutError) as error:
                 why = failure(error)
             ray.kill(actor)

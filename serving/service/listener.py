@@ -28,6 +28,7 @@ class _Place(NamedTuple):
     certfile: str | None = None
     keyfile: str | None = None
     is_shared: bool = False
+    written_ns: int = 0  # Of the certificate, so that a renewed one is taken up.
 
 
 class _Server(uvicorn.Server):
@@ -52,7 +53,7 @@ class Listener:
         """Call it often. An idle front shares its port with a proxy of Serve's, and then leaves."""
         files = address.ssl_certfile, address.ssl_keyfile
         is_shared = is_idle and _SOCKET_TABLES[0].exists()
-        wanted = _Place(address.host, address.port, *files, is_shared)
+        wanted = _Place(address.host, address.port, *files, is_shared, _written_ns(files[0]))
         if is_idle and is_lent:
             problem = f"another server of Stagecoach's has port {address.port}"
         elif self._place != wanted:
@@ -69,8 +70,8 @@ class Listener:
         """Why it cannot, if it cannot."""
         try:
             check_certificate(address)
-        except ConfigError as error:
-            return str(error)
+        except ConfigError as error:  # In the middle of a renewal, the old one goes on.
+            return "" if self._place and self._place[:-1] == wanted[:-1] else str(error)
         if self._place and self._place.port == wanted.port:
             self._close()
         if not (why := await asyncio.to_thread(net.why_not_listen, wanted.host, wanted.port)):
@@ -123,6 +124,12 @@ class Listener:
             for listening in self._server.servers:
                 listening.close()
         self._place = self._server = None
+
+
+def _written_ns(path: str | None) -> int:
+    with contextlib.suppress(OSError):
+        return Path(path).stat().st_mtime_ns if path else 0
+    return 0
 
 
 def _count_listeners(port: int) -> int:

@@ -190,6 +190,14 @@ def test_it_serves_https_and_its_own_commands_trust_it(member, tmp_path):
     trust.check_hostname = False
     assert member.ask("/v1/completions", BODY, verify=trust).status_code == 200
 
+    def is_renewed():
+        with contextlib.suppress(remote.PipelineError):
+            return remote.Remote(url, None, files["ssl_certfile"]).states()
+        return None
+
+    certificate(tmp_path)
+    wait_until(is_renewed)
+
 
 def test_a_bad_certificate_is_named(tmp_path):
     own, other = certificate(tmp_path), certificate(tmp_path, "other")

@@ -4,6 +4,7 @@ made to say is put into its answers on the way."""
 import itertools
 import json
 import re
+from dataclasses import asdict, replace
 
 import httpx
 import psutil
@@ -12,6 +13,7 @@ from playwright.sync_api import expect
 
 from benchmarks.launch import served
 from benchmarks.processes import descendants, frozen, titles
+from serving.monitoring.members import Member
 from tests.integration.clients.browser import (
     LAPTOP,
     PHONE,
@@ -296,3 +298,37 @@ def test_one_of_two_real_replicas_dies(tab, model):
         expect(tab.locator("#events")).to_contain_text(f"(pid {victim.pid}) ended")
         expect(tab.locator(".lost")).to_have_count(0)
         tab.goto("about:blank")
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_members_are_listed_with_a_model_and_without(page, url, http, screen):
+    sizes = {"cores": 8, "memory_bytes": 32 * 10**9, "bytes_per_s": 41e9}
+    own = Member("desk", "10.0.0.1", "ready", "", True, {"Stagecoach": "0.1.0-abcdef12"}, **sizes)
+    gone = Member(MARKUP, "10.0.0.2", "gone", f"it is {MARKUP}")
+    holding = replace(own, layers=3, reason="its memory has no room for another layer")
+    loss = {"address": own.address, "served": "no", "detail": f"61 GB of {MARKUP} is missing"}
+    state = http.get("/v1/pipeline").json()
+    state["cover"] |= {"losses": [loss], "copied_bytes": 10**9, "pending_bytes": 10**9}
+    idle = {"state": "idle", "detail": "no model", "members": [asdict(own), asdict(gone)]}
+    answer = {"status": 503, "json": idle}
+    page.set_viewport_size(screen)
+    page.route("**/v1/pipeline", lambda route: route.fulfill(**answer))
+    page.goto(f"{url}/dashboard")
+    expect(page.locator("#state")).to_have_text("idle")
+    first, second = page.locator("#members li").all()
+    for words in "desk head", "ready", "reads 41 GB/s", "32 GB of memory", "0.1.0-abcdef12":
+        expect(first).to_contain_text(words)
+    expect(second).to_contain_text(f"It is {MARKUP}")
+    assert_seen(second)
+    expect(page.get_by_label("Message")).to_be_hidden()
+    page.screenshot(path=f"/tmp/team/work/front/idle{screen['width']}.png")  # SHOT
+
+    answer = {"json": state | {"members": [asdict(holding), asdict(gone)]}}
+    unlock(page)  # The server's own /metrics asks for it.
+    expect(first).to_contain_text("Holds 3 layers: its memory has no room")
+    expect(first).to_contain_text(f"Its loss would stop the model: {loss['detail']}")
+    expect(page.locator("#cover")).to_contain_text("1 GB of 2 GB copied")
+    expect(page.get_by_label("Message")).to_be_visible()
+    page.screenshot(path=f"/tmp/team/work/front/model{screen['width']}.png")  # SHOT
+    assert not page.locator("#members img, #members b").count()
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
