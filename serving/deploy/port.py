@@ -17,7 +17,10 @@ def claim_port(settings: ServerSettings) -> None:
     check_certificate(settings)
     with contextlib.suppress(ConfigError, PipelineError), contextlib.ExitStack() as stack:
         line = stack.enter_context(client.daemon())
-        if line.ask(AskView()).address.get("port", ServerSettings().port) == settings.port:
+        if (
+            line.ask(AskView()).address.get("port", ServerSettings.model_construct().port)
+            == settings.port
+        ):
             line.ask(LendPort())
             _loans.push(stack.pop_all())
     if reason := net.why_not_listen(settings.host, settings.port):

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import struct
 from types import UnionType
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -57,7 +57,7 @@ async def connect(host: str, port: int) -> Connection[ToEngine, ToFront]:
     try:
         async with asyncio.timeout(_CONNECT_S):
             ends = await asyncio.open_connection(host, port, ssl=_files().client_context())
-        return _Stream(*ends, cast(UnionType, ToFront))
+        return _Stream(*ends, ToFront)
     except OSError as error:
         why = error.strerror or "no answer"
         raise PipelineError(
@@ -69,7 +69,7 @@ async def offer(port: EnginePort, host: str) -> asyncio.Server:
     """On a port that the system picks."""
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await port.serve(_Stream(reader, writer, cast(UnionType, ToEngine)))
+        await port.serve(_Stream(reader, writer, ToEngine))
 
     if not (files := tls.of_ray()):
         raise ConfigError("fronts reach an engine only over TLS, which `stagecoach up` sets up")

@@ -42,7 +42,7 @@ class Front:
         self._view, self._tell, self._changed = view, tell, asyncio.Event()
         self._served: list[Served] = []  # Oldest first, with those that are still finishing.
         self._listener = Listener(self.answer)
-        self._address = ServerSettings()
+        self._address = ServerSettings.model_construct()
         self._fallback: tuple[object, ASGIApp] | None = None
         self._warned: set[object] = set()
         self._bytes_per_s: float | None = None

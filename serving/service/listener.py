@@ -43,7 +43,7 @@ class Listener:
         self._app, self.problem = app, ""
         self._place: _Place | None = None
         self._server: _Server | None = None
-        self._bound, self._listeners = ServerSettings(), 0
+        self._bound, self._listeners = ServerSettings.model_construct(), 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     def urls(self, cluster_address: str) -> list[str]:

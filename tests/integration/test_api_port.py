@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
@@ -102,7 +102,7 @@ def test_a_private_server_borrows_it(member, tiny_model):
     server = member.start("stagecoach", "serve", MODEL, "--address=local", "--spares=0", *HTTPS)
     assert_answers(member, "https", tiny_model)
     assert any("at https://127.0.0.1:8000/v1" in line for line in server.stdout)
-    member.processes("--address=local")[0].send_signal(signal.SIGTERM)
+    psutil.Process(server.pid).children()[0].terminate()
     assert server.wait(60) == 0
 
 
