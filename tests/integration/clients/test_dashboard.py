@@ -321,7 +321,6 @@ def test_members_are_listed_with_a_model_and_without(page, url, http, screen):
     expect(second).to_contain_text(f"It is {MARKUP}")
     assert_seen(second)
     expect(page.get_by_label("Message")).to_be_hidden()
-    page.screenshot(path=f"/tmp/team/work/front/idle{screen['width']}.png")  # SHOT
 
     answer = {"json": state | {"members": [asdict(holding), asdict(gone)]}}
     unlock(page)  # The server's own /metrics asks for it.
@@ -329,6 +328,5 @@ def test_members_are_listed_with_a_model_and_without(page, url, http, screen):
     expect(first).to_contain_text(f"Its loss would stop the model: {loss['detail']}")
     expect(page.locator("#cover")).to_contain_text("1 GB of 2 GB copied")
     expect(page.get_by_label("Message")).to_be_visible()
-    page.screenshot(path=f"/tmp/team/work/front/model{screen['width']}.png")  # SHOT
     assert not page.locator("#members img, #members b").count()
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
