@@ -112,6 +112,18 @@ def test_modules_and_kernels_take_turns_on_one_request(tmp_path, family, kv_dtyp
         np.testing.assert_allclose(found[0], tiny.oracle_logits(model, prompt)[-1], atol=1e-3)
 
 
+@pytest.mark.slow
+def test_deepseek_v4_runs_whole_from_a_gguf_file_with_rounded_activations():
+    model = sample("deepseek4")
+    layers = len(TracedModel(ModelSource.find(str(model)).folder()).layers)
+    chains = [Chain(str(model), cuts, activations="int8") for cuts in ((0, layers), (0, 1, layers))]
+    assert len(chains[0].stages[0].compiler.fused) == layers
+    [(_, whole)], [(_, split)] = (
+        chain.greedy(PROMPTS[2:3], 4, budget) for chain, budget in zip(chains, (64, 5), strict=True)
+    )
+    assert np.array_equal(whole, split)
+
+
 def test_a_hybrid_loads_with_no_advice_from_transformers(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     logging.Logger.warning_once.cache_clear()

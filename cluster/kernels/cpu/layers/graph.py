@@ -1,6 +1,6 @@
 """Operations on values that have a row for each token, and where those values lie in memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat, starmap
 from typing import NamedTuple
@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cluster.kernels.cpu.dense.matmul import padded
+from cluster.kernels.cpu.layers import row_work
 from cluster.kernels.cpu.layers.norm import NORM
 from cluster.kernels.cpu.layers.part import Routine
-from cluster.kernels.cpu.layers.row_work import NORMALISE, OPERANDS, ROW_WORK
+from cluster.kernels.cpu.layers.row_work import MULTIPLY_ADD, NORMALISE, OPERANDS, ROW_WORK
 
 HIDDEN = "hidden"
 _NO_NORM = np.zeros(1, NORM)[0]
@@ -27,6 +28,16 @@ class View(NamedTuple):
     value: Value | None
     at: int = 0
     steps: tuple[int, ...] = (0, 0, 4)
+
+
+_UNITS = np.array([1, -1, -0.0], np.float32)
+_ONE, _MINUS_ONE, _ZERO = (View(None, _UNITS.ctypes.data + 4 * i, (0, 0, 0)) for i in range(3))
+_AS_MULTIPLY_ADD: dict[int, Callable[..., tuple[View, View, View]]] = {
+    row_work.COPY: lambda a: (a, _ONE, _ZERO),
+    row_work.ADD: lambda a, b: (a, _ONE, b),
+    row_work.SUBTRACT: lambda a, b: (b, _MINUS_ONE, a),
+    row_work.MULTIPLY: lambda a, b: (a, b, _ZERO),
+}
 
 
 class Operation(NamedTuple):
@@ -94,8 +105,10 @@ class Buffers:
 
         records = []
         for work, views, counts, _ in step:
-            unused = [views[1]._replace(steps=(0, 0, 0))] * (OPERANDS - len(views))
             code, norm = (NORMALISE, work) if isinstance(work, np.void) else (work, _NO_NORM)
+            if isinstance(work, int) and work in _AS_MULTIPLY_ADD:
+                code, views = MULTIPLY_ADD, (views[0], *_AS_MULTIPLY_ADD[work](*views[1:]))
+            unused = [_ZERO] * (OPERANDS - len(views))
             records.append((code, floats, counts, [*starmap(operand, (*views, *unused))], norm))
         return np.array(records, ROW_WORK)
 

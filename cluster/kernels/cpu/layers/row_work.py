@@ -22,8 +22,8 @@ from cluster.kernels.cpu.layers.part import batch_at
 from cluster.kernels.cpu.layers.vectors import emit_first, load_at, multiply_add, store_at
 
 # Of the sources a, b and c. `MULTIPLY_ADD` is a * b + c, and `ABOVE` is c where a > b, or else 0.
-COPY, EXP, ROOT, COS, SIN, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, ABOVE = range(12)
-MULTIPLY_ADD, WHERE, NORMALISE = range(12, 15)
+MULTIPLY_ADD, DIVIDE, MAXIMUM, MINIMUM, ABOVE, WHERE, EXP, ROOT, COS, SIN, NORMALISE = range(11)
+COPY, ADD, SUBTRACT, MULTIPLY = range(11, 15)  # Each is run as a `MULTIPLY_ADD` with the same bits.
 AXES, OPERANDS = 3, 4
 # A row has `width` floats in the buffer that `start` floats of each row precede. `at` and `steps`
 # are bytes within it. With no width, `at` is in the thread's own memory, or a constant's address.
@@ -86,12 +86,6 @@ def _load(line: _Line, first: int, count: int) -> VectorType:
 
 @helper()
 def _result(code: int, a: VectorType, b: VectorType, c: VectorType) -> VectorType:
-    if code == ADD:
-        return a + b
-    if code == SUBTRACT:
-        return a - b
-    if code == MULTIPLY:
-        return a * b
     if code == DIVIDE:
         return a / b
     if code == MULTIPLY_ADD:
@@ -110,7 +104,7 @@ def _result(code: int, a: VectorType, b: VectorType, c: VectorType) -> VectorTyp
         return _root(a)
     if code == COS:
         return _cos(a)
-    return _sin(a) if code == SIN else a
+    return _sin(a)
 
 
 @helper()
@@ -123,14 +117,28 @@ def _line(
 
 
 @helper()
+def _vector(line: _Line, first: int) -> VectorType:
+    """As `_load`, for a whole one of a line that skips nothing."""
+    floats = floats_at(line[0])
+    return simd.load(floats, first) if line[1] else simd.splat(floats[0])
+
+
+@helper()
 def _along(code: int, count: int, target: _Line, a: _Line, b: _Line, c: _Line) -> None:
+    is_simple = code == MULTIPLY_ADD and max(target[1], a[1], b[1], c[1]) <= 4
+    whole = (count - count % LANES) * is_simple
     if count > 1 and not target[1]:
         total = simd.splat(0)
-        for i in range(0, count, LANES):  # `a` is no constant, so its last lanes are zeros.
+        for i in range(0, whole, LANES):
+            total = multiply_add(_vector(a, i), _vector(b, i), total)
+        for i in range(whole, count, LANES):  # `a` is no constant, so its last lanes are zeros.
             total = multiply_add(_load(a, i, count), _load(b, i, count), total)
         floats_at(target[0])[0] += simd.lane_sum(total)
         return
-    for i in range(0, count, LANES):
+    for i in range(0, whole, LANES):
+        result = multiply_add(_vector(a, i), _vector(b, i), _vector(c, i))
+        simd.store(floats_at(target[0]), i, result)
+    for i in range(whole, count, LANES):
         result = _result(code, _load(a, i, count), _load(b, i, count), _load(c, i, count))
         if target[1] > 4:
             _scatter((target[0] + i * target[1], target[1]), count - i, result)
