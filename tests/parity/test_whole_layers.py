@@ -126,6 +126,7 @@ def test_deepseek_v4_runs_whole_from_a_gguf_file_with_rounded_activations():
 
 def test_a_hybrid_loads_with_no_advice_from_transformers(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
     logging.Logger.warning_once.cache_clear()
     for family in "qwen3_5_text", "apertus":
         TracedModel(Path(tiny.save_model(tmp_path / family, family)))

@@ -78,21 +78,14 @@ class Buffers:
 
     def __init__(self, graph: Graph) -> None:
         self.steps = list[list[Operation]]()  # One part, or all the row work between two.
-        for is_part, run in groupby(graph.operations, lambda one: isinstance(one.work, Routine)):
+        for are_parts, run in groupby(graph.operations, lambda one: isinstance(one.work, Routine)):
             operations = list(run)
-            self.steps += [[one] for one in operations] if is_part else [operations]
+            self.steps += [[one] for one in operations] if are_parts else [operations]
         uses = ([view.value for one in step for view in one.views] for step in self.steps)
         lives = _lives([graph.inputs.values(), *uses, [graph.output]])
-        by_rows = {
-            i for i, step in enumerate(self.steps, 1) if not isinstance(step[0].work, Routine)
-        }
-        self.starts, self.row_floats = _first_fit(
-            {
-                value: life
-                for value, life in lives.items()
-                if len(life) > 1 or life[0] not in by_rows
-            }
-        )
+        by_rows = [False, *(not isinstance(step[0].work, Routine) for step in self.steps), False]
+        kept = {one: life for one, life in lives.items() if len(life) > 1 or not by_rows[life[0]]}
+        self.starts, self.row_floats = _first_fit(kept)
 
     def row_work(self, step: Sequence[Operation]) -> np.ndarray:
         lives = _lives([view.value for view in one.views] for one in step)
@@ -126,11 +119,8 @@ def _first_fit(lives: Mapping[Value, range]) -> tuple[dict[Value | None, int], i
     """Each one's start, and the floats that all need."""
     starts, taken, total = dict[Value | None, int](), list[tuple[int, int, int]](), 0
     for value, life in lives.items():
-        taken, start, size = (
-            sorted(one for one in taken if life.start < one[2]),
-            0,
-            padded(value.width),
-        )
+        taken = sorted(one for one in taken if life.start < one[2])
+        start, size = 0, padded(value.width)
         for first, end, _ in taken:
             start = start if start + size <= first else end
         taken.append((start, start + size, life.stop))

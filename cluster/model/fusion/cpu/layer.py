@@ -19,14 +19,7 @@ from cluster.model.fusion.cpu.attend import attend_on
 from cluster.model.fusion.cpu.base import Caller, keep_bound, norm_kernel
 from cluster.model.fusion.cpu.wiring import Feed, Wiring
 from cluster.model.fusion.recipe import Layer, Norm
-from cluster.model.fusion.trial import (
-    THRESHOLD_OPS,
-    Call,
-    Kernel,
-    Trial,
-    fuse,
-    on_cpu,
-)
+from cluster.model.fusion.trial import THRESHOLD_OPS, Call, Kernel, Trial, fuse, on_cpu
 from cluster.model.hf.trace import LayerTrace
 from cluster.model.layers.linear import LayerOutput, LayerProxy, first_of
 from cluster.model.runner import Runner, Tensors
@@ -123,9 +116,11 @@ def _layer(part: Layer, trial: Trial) -> Kernel | None:
     if others or (table and table not in arguments) or len(wiring.values_in(output)) != 1:
         return None
     graph = wiring.graph(wiring.run(partial(trace.rows_of, output)))
+    feeds = {name: feed for name, feed in wiring.feeds.items() if name in graph.inputs}
+    if index in model.trace.illegal_cuts - {0} and feeds.keys() - trace.carried.values():
+        return None  # An earlier layer may have made it, and a run's layers make nothing in turn.
     for bind in wiring.binds:
         keep_bound(trial.runner, bind)
-    feeds = {name: feed for name, feed in wiring.feeds.items() if name in graph.inputs}
     terms = feeds, arguments.get(table), table, call.hidden.numpy().tobytes()
     layer = FusedLayer(trial.runner, trace, graph, *terms)
     own = [one.work for one in graph.operations if not isinstance(one.work, np.void)]
