@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import logging
 import sys
 import time
@@ -10,11 +11,13 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tests.sim.simulation import FAULTS_PER_SEED, SimulationError, log_in_virtual_time, simulate
 
+KINDS = "engine", "site"
 
-def outcome(seed: int) -> Counter[str] | str:
+
+def outcome(seed: int, kind: str) -> Counter[str] | str:
     logging.disable()
     try:
-        return simulate(seed)
+        return simulate(seed, kind == "site")
     except SimulationError as error:
         return str(error)
 
@@ -25,16 +28,19 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int, help="default: one for each core")
     parser.add_argument("--seed", type=int, help="replay this seed alone, and print its log")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=KINDS, default=KINDS, help="seeds take these in turn"
+    )
     given = parser.parse_args()
     if given.seed is not None:
         log_in_virtual_time()
-        print(dict(sorted(simulate(given.seed).items())))
+        print(dict(sorted(simulate(given.seed, given.kinds[0] == "site").items())))
         return
     gc.freeze()  # Collections then skip all that was imported.
     seeds = range(given.first_seed, given.first_seed - (-given.faults // FAULTS_PER_SEED))
     totals, failures, began = Counter[str](), 0, time.monotonic()
     with ProcessPoolExecutor(given.processes) as pool:
-        for result in pool.map(outcome, seeds, chunksize=4):
+        for result in pool.map(outcome, seeds, itertools.cycle(given.kinds), chunksize=4):
             if isinstance(result, str):
                 failures += 1
                 print(result, file=sys.stderr, flush=True)

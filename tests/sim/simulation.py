@@ -17,6 +17,7 @@ from cluster.runtime.pipeline import Pipeline
 from tests.sim.clients import Clients
 from tests.sim.fake_worker import DRAFT, DRAFT_SOURCE
 from tests.sim.faults import Faults
+from tests.sim.site.simulation import Site
 from tests.sim.toy_model import CONTEXT, SOURCE, ToyModel
 from tests.sim.virtual_time import VirtualTimeLoop
 from tests.sim.world import World
@@ -33,14 +34,21 @@ class SimulationError(AssertionError):
     pass
 
 
-def simulate(seed):
-    """Returns counts of what happened. The same seed always does the same."""
+def simulate(seed, is_site=False):
+    """Returns counts of what happened. The same seed always does the same.
+
+    A site has daemons and fronts too, and its head may fail. Otherwise it is one engine.
+    """
+
+    def run():
+        return Site(seed).run(FAULTS_PER_SEED) if is_site else Simulation(seed).run()
+
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
         try:
-            return runner.run(strictly(lambda: Simulation(seed).run()))
+            return runner.run(strictly(run))
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-            replay = f"python -m benchmarks.simulate --seed {seed}"
+            replay = f"python -m benchmarks.simulate --seed {seed}" + " --kinds site" * is_site
             raise SimulationError(f"seed {seed}: {cause!r}. Replay it with `{replay}`") from error
 
 

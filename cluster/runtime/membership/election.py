@@ -12,7 +12,7 @@ from cluster.runtime.membership.presence import News, Presence, Term
 from cluster.runtime.membership.roster import Roster
 
 # How long a head must stay lost. A new one costs every stream a replay, and a hiccup nothing.
-GRACE_S = 2.0
+GRACE_S = 5.0
 # A member that has lost several others at once is probably the one that is cut off. While it keeps
 # its Ray, the others can take it back with its weights and KV.
 ALONE_GRACE_S = 20.0

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from cluster.errors import PipelineError
+from cluster.errors import PipelineError, StagecoachError
 from cluster.runtime.clock import Clock
 from cluster.runtime.membership import election
 from cluster.runtime.membership.presence import AskNews, News, Presence, ServerNote, Term
@@ -94,7 +94,10 @@ class Node:
         try:
             while not self.is_removed:
                 self._watch_all()
+                before = self.presence
                 self._decide()
+                if self.presence != before:  # The choice rested on what has now changed.
+                    continue
                 if not self._is_losing_head():
                     await self.changed()
                 # Ticks are counted, not seconds, so that a stall here is not blamed on the head.
@@ -127,16 +130,13 @@ class Node:
         servers = {id_: old for id_, old in self.presence.servers.items() if id_ != listing}
         self.tell(servers=servers | ({listing: note} if note else {}))
         if note and note.state == "ready":
-            self.update(self.roster.with_served(listing, note.max_model_len))
+            self._merge(self.roster.with_served(listing, note.max_model_len))
 
     def update(self, roster: Roster) -> None:
         """It is on disk before anyone hears of it."""
         if (merged := self.roster.merged(roster)) != self.roster:
             self._world.store(merged)
-            self.roster = merged
-            self._roster_revision += 1
-            self.is_removed = not merged.is_member(self.me)
-            self._publish()
+            self._adopt(merged)
 
     def share(self, line: str) -> None:
         """Every member logs it, so that it outlives this one."""
@@ -152,7 +152,7 @@ class Node:
     async def answer(self, call: AskNews) -> News | None:
         """The connection must have proved that it is `call.caller`'s."""
         if self.roster.is_member(call.caller.id):
-            self.update(self.roster.with_member(call.caller))
+            self._merge(self.roster.with_member(call.caller))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(NEWS_WAIT_S):
                 while self._told == call.revision:
@@ -161,6 +161,20 @@ class Node:
             return None
         roster = None if call.roster_revision == self._roster_revision else self.roster
         return replace(self._own_news(), roster=roster, lines=self._lines.after(call.line_count))
+
+    def _merge(self, roster: Roster) -> None:
+        """Where no command waits to be told of a failure. A full disk must not end its part."""
+        try:
+            self.update(roster)
+        except StagecoachError as error:
+            _log.warning("%s. A reboot would lose the latest changes to the cluster", error)
+            self._adopt(self.roster.merged(roster))
+
+    def _adopt(self, roster: Roster) -> None:
+        self.roster = roster
+        self._roster_revision += 1
+        self.is_removed = not roster.is_member(self.me)
+        self._publish()
 
     def _own_news(self) -> News:
         self._note_use()
@@ -184,11 +198,14 @@ class Node:
         """Those that have left too, or two that each missed the other's return would never meet."""
         members = {member.id: member for member in self.roster.in_order if member.id != self.me}
         for id_, (watched, task) in list(self._watchers.items()):
+            if task.done():  # A bug. Its last news would be believed for ever.
+                task.result()
             if id_ not in members or (members[id_] != watched and id_ not in self.news):
                 task.cancel()
                 del self._watchers[id_]
-        for id_ in members.keys() - self._watchers.keys():
-            self._watchers[id_] = members[id_], asyncio.create_task(self._watch(id_))
+        for id_ in sorted(members.keys() - self._watchers.keys()):
+            self._watchers[id_] = members[id_], (task := asyncio.create_task(self._watch(id_)))
+            task.add_done_callback(lambda _: self.notify())
         for known in self.news, self.losses, self._lost_s:
             for id_ in known.keys() - members.keys():
                 del known[id_]
@@ -217,7 +234,7 @@ class Node:
             _log.info("%s answers", member.name)
         self._lost_s.pop(member.id, None)
         if news.roster:
-            self.update(news.roster)
+            self._merge(news.roster)
         for line in news.lines:
             _log.info("%s", line, extra={"is_whole": True})
         if not last or last.presence != news.presence:
@@ -253,7 +270,7 @@ class Node:
     def _new_term(self) -> Term:
         if self.roster.are_secrets_stale:
             secrets = self._world.new_secrets(frozenset(self.roster.removals))
-            self.update(self.roster.with_secrets(secrets))
+            self._merge(self.roster.with_secrets(secrets))
         self._highest_term += 1
         host, port = self.roster.members[self.me].host, self._world.free_port()
         return Term(self._highest_term, self.me, host, port, self.roster.secrets.pin)
