@@ -8,6 +8,7 @@ import shutil
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -16,13 +17,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import cluster
 from cluster.runtime.ray_env.local import quiet_environment
 from tests.support import hosts
 from tests.support.capture import capturing
 from tests.support.hosts import DISK
 from tests.support.live import wait_until
 from tests.support.needs import unavailable
-from tests.support.site import STATE
+from tests.support.site import STATE, pipeline_of, view_of
 
 KEY, PROMPT = "key-" + "5ec2e7" * 6, "The combination of the safe is 31 41 59. " * 4
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -155,3 +157,38 @@ def test_the_same_search_finds_them_all_on_a_ray_without_tls(site, tiny_model):
             host.start_ray()
         use(head, head, token, "--address=auto")
     assert found_in(capture, token, tiny_model) == {"token", "key", "text", "ids", "weights", "KV"}
+
+
+@pytest.mark.slow
+def test_serve_deploy_with_gloo_by_name_and_then_doctor_names_what_befalls_a_member(site):
+    _, head, member = site
+    root = Path(cluster.__file__).parents[1]
+    for package in "cluster", "serving":
+        shutil.copytree(root / package, member.disk / "code" / package)
+    member.environment["PYTHONPATH"] = f"{DISK}/code"
+    member.run(*head.run("stagecoach", "up", "--cpus=1").stdout.split(), "--cpus=1")
+    config = (root / "configs/ray/serve.yaml").read_text() + "      link: collective\n"
+    (head.disk / "serve.yaml").write_text(re.sub("model: .*", f"model: {DISK}/model", config))
+    token = "env", "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN_PATH={DISK}/{STATE}/token"
+    head.run(*token, "serve", "deploy", "serve.yaml")
+
+    def links():
+        with contextlib.suppress(ValueError):  # Serve answers in plain text until it has the route.
+            state = pipeline_of(head) or {}
+            return state.get("state") == "ready" and [stage["link"] for stage in state["stages"]]
+        return None
+
+    assert wait_until(links, 300, every_s=0.5)[1] == "gloo"
+    head.run(*token, "serve", "shutdown", "--yes")
+
+    def problems():
+        said = head.run("stagecoach", "doctor", "--json", "--timeout=100", code=1).stdout
+        return json.loads(said)["problems"]
+
+    (member.disk / "code/serving/added.py").write_text("# An upgrade.")
+    [problem] = problems()
+    assert "10.77.0.2 (host2) has had its code changed" in problem
+    with member.unplugged():
+        wait_until(lambda: view_of(head).members[1].state == "gone")
+        [problem] = problems()
+    assert problem.startswith("host2 (10.77.0.2) is gone: it is silent")

@@ -266,10 +266,8 @@ class DormantNode:
     """A node whose dashboard, agents and log monitor start when they are first needed."""
 
     def __init__(self, host: str, ports: dict[str, int], dashboard_port: int) -> None:
-        self._agent, self._dashboard = (
-            (host, ports[AGENT_HTTP_PORT]),
-            ("127.0.0.1", dashboard_port),
-        )
+        self._agent = host, ports[AGENT_HTTP_PORT]
+        self._dashboard = "127.0.0.1", dashboard_port
         self._commands = {
             ray_constants.PROCESS_TYPE_DASHBOARD: dormant.command(self._dashboard, self._agent),
             ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: dormant.command(self._agent),

@@ -161,7 +161,7 @@ class TlsStream(SocketStream):
 
     async def read(self) -> bytes:
         while not (count := self._decrypt(self._received)):
-            self._incoming.write(await super().read())
+            self._feed(await super().read())
         return bytes(self._received[:count])
 
     def _shake_hands(self) -> bool:
@@ -180,9 +180,11 @@ class TlsStream(SocketStream):
         self._unsent = memoryview(self._outgoing.read())
 
     def _receive(self, wait_s: float | None) -> int:
-        count = super().read_into(self._received, wait_s)
+        return self._feed(self._received[: super().read_into(self._received, wait_s)])
+
+    def _feed(self, records: bytes | memoryview) -> int:
         with self._lock:
-            return self._incoming.write(self._received[:count])
+            return self._incoming.write(records)
 
     def _decrypt(self, buffer: memoryview) -> int:
         count, size = 0, len(buffer)
