@@ -67,7 +67,6 @@ class FusedStep:
     ) -> None:
         self._eager, self._fused, self._head = eager, fused, head
         self._model = model = eager.runner.traced_model
-        self._threads = eager.runner.backend.threads
         scale = np.float32(getattr(model.base, "embedding_multiplier", 1))
         self._embed = partial(_embed, model.model.get_input_embeddings(), scale)
         self._embed_one = lru_cache(_CACHED_TOKENS)(self._embed)
@@ -120,6 +119,10 @@ class FusedStep:
         return all(starmap(np.array_equal, pairs)) and (
             not self._head or agree(torch.as_tensor(ours.sampled), expected.sampled)
         )
+
+    @property
+    def _threads(self) -> int:
+        return self._eager.runner.backend.threads
 
     def _skips_rows(self, chunks: list[Chunk], wanted: Wanted, rows: int) -> bool:
         is_worth = rows - len(chunks) >= _FEWEST_SKIPPED

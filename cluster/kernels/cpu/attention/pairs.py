@@ -40,8 +40,8 @@ def _picked(builder: IRBuilder, first: Value, second: Value, lanes: list[int]) -
 def _emit_packed(builder: IRBuilder, first: Value, second: Value) -> Value:
     """Two vectors, rounded to integers, as a word for each two neighbours."""
     rounder = FLOATS(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.
-    halves = (builder.bitcast(builder.fadd(one, rounder), SHORTS) for one in (first, second))
-    return builder.bitcast(_picked(builder, *halves, list(range(0, 2 * PANEL, 2))), FLOATS)
+    low, high = (builder.bitcast(builder.fadd(one, rounder), SHORTS) for one in (first, second))
+    return builder.bitcast(_picked(builder, low, high, list(range(0, 2 * PANEL, 2))), FLOATS)
 
 
 packed = simd.operation(_VECTOR(_VECTOR, _VECTOR), _emit_packed)
