@@ -97,13 +97,13 @@ class RayNode:
                 self._server.kill()
 
     async def _start(self, role: Role, folder: Path, reports: socket.socket) -> None:
-        command = *fork_server.python_m(_START_RAY), msgspec.json.encode(role), folder
+        arguments = [msgspec.json.encode(role).decode(), str(folder)] + ["--again"] * self._has_run
         with (folder / "start.log").open("w") as log:
             await asyncio.create_subprocess_exec(
-                *command,
-                *["--again"] * self._has_run,
+                *fork_server.python_m(_START_RAY),
+                *arguments,
                 env=os.environ | self._variables,
-                stdin=reports,
+                stdin=reports.fileno(),
                 stdout=log,
                 stderr=log,
             )
