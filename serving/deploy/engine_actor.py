@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,6 +16,7 @@ import ray
 from ray.actor import ActorHandle
 
 from cluster.config import Settings
+from cluster.config.parts import ClusterSettings
 from cluster.errors import PipelineError
 from cluster.runtime.model_info import ModelInfo
 from cluster.runtime.ray_env.calls import ON_HEAD, failure
@@ -26,8 +26,8 @@ from serving.engines.messages import Hello
 from serving.engines.port import EnginePort
 from serving.host import why_no_images
 
-_CHECK_S = 2
-_FROZEN_S = 120  # A busy machine can keep a process waiting for long.
+_CHECK_S, _WAIT_S = 2, 0.5
+_FROZEN_S = 60  # At least, since a busy machine can keep a process waiting for long.
 _MOST_FAILED_STARTS = 3
 
 
@@ -53,8 +53,9 @@ class EngineActor:
 class _Keeper:
     """It keeps one replica running, as Serve would."""
 
-    def __init__(self, start: Callable[[], ActorHandle], is_alone: bool) -> None:
-        self._start, self._is_alone = start, is_alone
+    def __init__(self, start: Callable[[], ActorHandle], settings: ClusterSettings) -> None:
+        self._start, self._is_alone = start, settings.replicas == 1
+        self._frozen_s = max(_FROZEN_S, settings.stage_timeout)
         self._ended, self.problem = threading.Event(), ""
         self._thread = threading.Thread(target=self._keep, daemon=True)
         self._thread.start()
@@ -77,9 +78,11 @@ class _Keeper:
         self.problem = why
 
     def _answer(self, call: ray.ObjectRef) -> bool:
-        deadline = time.monotonic() + _FROZEN_S
-        while not self._ended.is_set() and time.monotonic() < deadline:
-            if ray.wait([call], timeout=_CHECK_S / 4)[0]:
+        """It counts its waits, since this process may have been frozen too."""
+        for _ in range(int(self._frozen_s / _WAIT_S)):
+            if self._ended.is_set():
+                break
+            if ray.wait([call], timeout=_WAIT_S)[0]:
                 return ray.get(call)
         raise TimeoutError
 
@@ -101,8 +104,8 @@ def engine_actors(
             raise PipelineError(f"could not start the pipeline: {problem}")
         return "RUNNING"
 
-    count = settings.cluster.replicas
-    keepers = [_Keeper(partial(start, rank), count == 1) for rank in range(count)]
+    ranks = range(settings.cluster.replicas)
+    keepers = [_Keeper(partial(start, rank), settings.cluster) for rank in ranks]
     with contextlib.ExitStack() as stack:
         for keeper in keepers:
             stack.callback(keeper.end)

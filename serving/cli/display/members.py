@@ -37,7 +37,7 @@ def show_cover(cover: Mapping[str, Any]) -> None:
             _say(f"The loss of {name} {_LOSS[loss['served']]}: {loss['detail']}")
     if pending := cover["pending_bytes"]:
         copied = f"{size(cover['copied_bytes'])} of {size(cover['copied_bytes'] + pending)} copied"
-        _say(f"Cover: {copied}. {cover['detail']}".strip())
+        _say("; ".join(filter(None, [f"Cover: {copied}", cover["detail"]])))
     elif cover["detail"] or not losses:
         _say(f"Cover: {'' if cover['is_on'] else 'off: '}{cover['detail'] or 'not yet known'}")
 

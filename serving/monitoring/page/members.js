@@ -20,7 +20,7 @@ export function drawMembers({ members = [], cover }) {
 }
 
 function coverage({ is_on, detail, copied_bytes, pending_bytes }) {
-  if (pending_bytes) return `Cover: ${bytes(copied_bytes)} of ${bytes(copied_bytes + pending_bytes)} copied. ${detail}`;
+  if (pending_bytes) return `Cover: ${bytes(copied_bytes)} of ${bytes(copied_bytes + pending_bytes)} copied${detail && `; ${detail}`}`;
   return detail && `Cover: ${is_on ? "" : "off: "}${detail}`;
 }
 
