@@ -62,7 +62,7 @@ class _Keeper:
 
     def end(self) -> None:
         self._ended.set()
-        self._thread.join(_CHECK_S)
+        self._thread.join(self._frozen_s)  # A call after Ray has been left would start another.
 
     def _keep(self) -> None:
         failed_starts, why = 0, ""
