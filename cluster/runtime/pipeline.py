@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from typing import Any
 
 from cluster.config import PipelineSettings
 from cluster.engine.intake import request_for, token_output
@@ -18,7 +17,6 @@ from cluster.engine_status import (
     DraftDescription,
     EngineStatus,
     Event,
-    MirrorDescription,
 )
 from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.messages import BLOCK_TOKENS
@@ -26,6 +24,7 @@ from cluster.plan.choosing.context_fit import lowering
 from cluster.plan.choosing.planner import context_length
 from cluster.plan.nodes import Node
 from cluster.runtime.control import resumption, stuck_steps
+from cluster.runtime.control.chain_report import describe_mirror, describe_process, describe_stages
 from cluster.runtime.control.cover import Cover, not_covered
 from cluster.runtime.control.node_report import describe_nodes
 from cluster.runtime.control.ratings import Ratings
@@ -39,9 +38,7 @@ from cluster.runtime.draft_host import DraftHost
 from cluster.runtime.engine_loop import EngineLoop, OnOutput
 from cluster.runtime.executor.base import Executor
 from cluster.runtime.executor.chain import Chain
-from cluster.runtime.executor.worker_handle import ProcessHandle
 from cluster.runtime.model_info import ModelInfo
-from cluster.runtime.worker.mirror_store import MirrorStore
 
 _TRANSIENT = "recovering", "moving"  # The states in which requests wait.
 _HASHED_AT_ONCE = 4096  # Tokens of a prompt. Streams have a turn between these.
@@ -249,15 +246,16 @@ class Pipeline:
     def describe(self) -> Description:
         scheduler, chain, supervisor = self.scheduler, self.chain, self._supervisor
         workers = supervisor.pool.workers if supervisor and supervisor.chain else []
+        stats, copies = self._engine_loop.stats, supervisor.copies if supervisor else None
         return {
             "state": self.state,
             "detail": self.detail,
             "model": self.settings.model.name,
             "replica": self.replica,
             "replicas": self.settings.cluster.replicas,
-            "stages": self._describe_stages(chain) if chain else [],
+            "stages": describe_stages(chain, stats, self.state == "starting") if chain else [],
             "nodes": describe_nodes(supervisor, self.replica) if supervisor else [],
-            "spares": [_describe_process(worker) for worker in workers if not worker.layers],
+            "spares": [describe_process(worker) for worker in workers if not worker.layers],
             "idle_nodes": [
                 {"node_id": n.id, "address": n.address, "cpus": n.cores, "gpus": n.gpus}
                 for n in (supervisor.registry.idle if supervisor else ())
@@ -268,7 +266,7 @@ class Pipeline:
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": chain.plan.kv_tokens if chain else 0,
             "kv_used_tokens": (scheduler.kv.main.total - scheduler.kv.main.free) * BLOCK_TOKENS,
-            "kv_mirror": self._describe_mirror(),
+            "kv_mirror": describe_mirror(chain, copies, scheduler),
             "cover": self._cover.description if self._cover else not_covered(),
             "degraded": chain.plan.degraded or None if chain else None,
             "requests_running": len(scheduler.running),
@@ -277,39 +275,10 @@ class Pipeline:
             "prefix_cache_queries": scheduler.prefix_queries,
             "prefix_cache_hits": scheduler.prefix_hits,
             "draft": self._describe_draft(),
-            "steps": self._engine_loop.stats.steps,
+            "steps": stats.steps,
             "recoveries": self._status.counts["recovered"],
             "moves": self._status.counts["moved"],
             "events": list(self._status.events),
-        }
-
-    def _describe_stages(self, chain: Chain) -> list[dict[str, Any]]:
-        stages, stats = chain.plan.describe(), self._engine_loop.stats
-        for position, entry in enumerate(stages):
-            workers = [rank.worker for rank in chain.ranks_of(chain.plan.ranges[position].stage)]
-            entry["pids"] = [worker.pid for worker in workers if worker.pid]
-            entry["is_lost"] = any(worker.loss for worker in workers)
-            entry["interface"] = workers[0].info and workers[0].info.interface
-            entry["link"] = chain.links[position - 1] if position else None
-            entry["link_bytes"] = stats.link_bytes[position]
-            entry["busy_s"] = round(stats.busy_s.get(position, 0.0), 6)
-            if self.state == "starting":
-                entry["progress"] = workers[0].heartbeat.progress._asdict()
-        return stages
-
-    def _describe_mirror(self) -> MirrorDescription:
-        chain, copies = self.chain, self._supervisor.copies if self._supervisor else None
-        covered, pending = copies.progress(MirrorStore) if copies else (0, 0)
-        return {
-            "is_on": bool(chain and not chain.plan.why_no_mirror),
-            "detail": chain.plan.why_no_mirror if chain else "",
-            "running_tokens": sum(request.sent for request in self.scheduler.running),
-            "covered_tokens": covered,
-            "pending_tokens": pending,
-            "processes": [
-                _describe_process(host) | {"resident_bytes": host.heartbeat.resident_bytes}
-                for host in (copies.hosts(MirrorStore) if copies else ())
-            ],
         }
 
     def _describe_draft(self) -> DraftDescription | None:
@@ -359,7 +328,3 @@ class Pipeline:
             self._cover.close()
         if self._supervisor:
             self._supervisor.close()
-
-
-def _describe_process(process: ProcessHandle) -> dict[str, str | int | None]:
-    return {"node_id": process.node_id, "address": process.node.address, "pid": process.pid}

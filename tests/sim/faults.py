@@ -21,6 +21,15 @@ KINDS = {
 _MOST_MACHINES = 5
 
 
+def inject_one(faults, odds, random):
+    """Returns the kind of fault."""
+    while True:
+        [kind] = random.choices(list(odds), list(odds.values()))
+        if target := getattr(faults, kind)():
+            logger.info("FAULT %s: %s", kind, target)
+            return kind
+
+
 class Faults:
     """A method returns what it hit, or None if there was nothing to hit."""
 
@@ -30,12 +39,7 @@ class Faults:
         self._repairs, self._commands = [], []
 
     def inject(self):
-        """Returns the kind of fault."""
-        while True:
-            [kind] = self._random.choices(list(KINDS), list(KINDS.values()))
-            if target := getattr(self, kind)():
-                logger.info("FAULT %s: %s", kind, target)
-                return kind
+        return inject_one(self, KINDS, self._random)
 
     async def stop(self):
         """Repair whatever can be, and give the cluster enough room again."""

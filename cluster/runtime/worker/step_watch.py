@@ -11,7 +11,8 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 
-_T, _P = TypeVar("_T"), ParamSpec("_P")
+_T = TypeVar("_T")
+_P = ParamSpec("_P")
 _MOST_GAP_S = 3  # Between two readings. In a longer one, the whole process stood still.
 
 

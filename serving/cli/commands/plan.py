@@ -49,7 +49,8 @@ def run(arguments: Namespace) -> None:
         with Progress() as progress:
             model = inspect_model(settings, progress.step, with_rounded=True)
             with connected(settings.cluster.address):
-                found = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
+                live = [find_plan(model, settings, i, progress.step, timed=True) for i in replicas]
+        found = [(one.plan, one.nodes, one.settings) for one in live]
     reports = [_report(model.description, model.rounded, *placement) for placement in found]
     for report, (*_, used) in zip(reports, found, strict=True):
         report["notes"] = list(filter(None, [lowering(model.description, settings, used)]))

@@ -2,13 +2,11 @@
 
 import asyncio
 import itertools
-import logging
 
 from cluster.runtime.membership import view
+from tests.sim.faults import inject_one
 from tests.sim.site.rays import LISTING
 from tests.sim.site.wires import spawn
-
-logger = logging.getLogger("stagecoach.sim")
 
 # By how often each is drawn.
 KINDS = {
@@ -29,11 +27,7 @@ class Faults:
         self._has_moved = False
 
     def inject(self):
-        while True:
-            [kind] = self._random.choices(list(KINDS), list(KINDS.values()))
-            if target := getattr(self, kind)():
-                logger.info("FAULT %s: %s", kind, target)
-                return kind
+        return inject_one(self, KINDS, self._random)
 
     def hold(self):
         """Nothing more is repaired, until `repair`."""
