@@ -16,6 +16,7 @@ from cluster.checkpoint.source import ModelSource
 from cluster.config import load_settings
 from cluster.disk import digests
 from cluster.errors import ModelError
+from cluster.model.hf.trace import Trace
 from cluster.runtime import pinned_model
 from cluster.runtime.model_info import inspect_model
 from cluster.runtime.pinned_model import pack, unpack
@@ -23,6 +24,12 @@ from tests.parity.gguf.samples import sample
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 RELEASED = Path(__file__).parents[1] / "support" / "released"
+
+
+def decoded(model):
+    """A trace holds sets, which are encoded in any order."""
+    trace = msgspec.msgpack.decode(model.trace.data, type=Trace)
+    return model._replace(trace=model.trace._replace(data=trace))
 
 
 @pytest.mark.parametrize("kind", ["folder", "gguf"])
@@ -46,7 +53,7 @@ def test_it_opens_without_the_models_files_and_after_an_upgrade(
     small_files.store(same.source, files)
     monkeypatch.setattr(pinned_model, "_code", lambda: "another")
     for found in same, unpack(data, settings):
-        assert found == model and found.source.identity == model.source.identity
+        assert decoded(found) == decoded(model) and found.source.identity == model.source.identity
         assert found.kv_scope(settings) == model.kv_scope(settings)
         assert kind == "gguf" or found.draft.source.identity == model.draft.source.identity
 

@@ -110,8 +110,9 @@ def glanced(node: Node, settings: ClusterSettings) -> Node:
     """With its free memory and its last speed. A task leaves its process for a worker to use."""
     task = ray.remote(glance).options(num_cpus=0, num_gpus=node.gpus, **on_node(node.id))
     timeout_s = settings.node_wait + settings.stage_timeout
-    call: ObjectRef[tuple[Resources, Speed | None]] = task.remote(node.cores, node.gpus)
-    [(real, speed)] = _ask([node], [call], timeout_s)
+    call = task.remote(node.cores, node.gpus)
+    found: list[tuple[Resources, Speed | None]] = _ask([node], [call], timeout_s)
+    [(real, speed)] = found
     return replace(_limited(node, real, settings), speed=speed)
 
 
