@@ -1,13 +1,11 @@
-"""What a silent, frozen, slow or busy node does to a stream: `python -m benchmarks.lost_node`.
+"""What a silent, frozen or slow node does to a stream: `python -m benchmarks.lost_node`.
 
 It needs root, since the nodes are in network namespaces, and `tc`. Timeouts are the defaults.
 """
 
 import argparse
 import contextlib
-import os
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +18,7 @@ from benchmarks.workloads import get, post, until
 from tests.support.hosts import HEAD, WORKER, Host, two_hosts
 
 Fault = contextlib.AbstractContextManager[object]
-_BURNERS_PER_CORE, _HICCUP_S, _FULL_S = 4, 1.2, 20
+_HICCUP_S, _FULL_S = 1.2, 20
 _SLOW_WIRE = "tc qdisc add dev wire root tbf rate 5mbit burst 16kb latency 5s"
 
 
@@ -37,15 +35,6 @@ def slowed(worker: Host) -> Iterator[None]:
         throttle.kill()
         with processes.frozen(worker.processes("ray::StageWorker")):  # It may have been left so.
             pass
-
-
-@contextlib.contextmanager
-def oversubscribed() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for _ in range(_BURNERS_PER_CORE * len(os.sched_getaffinity(0))):
-            burner = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
-            stack.callback(burner.kill)
-        yield
 
 
 @contextlib.contextmanager
@@ -108,11 +97,9 @@ def main() -> None:
         "dead-link": lambda: (worker.unplugged(), "recoveries"),
         "frozen": lambda: (processes.frozen(worker.processes()), "recoveries"),
         "half-speed": lambda: (slowed(worker), "moves"),
-        "busy": lambda: (oversubscribed(), 60 * given.busy_minutes),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", nargs="+", choices=faults, default=list(faults))
-    parser.add_argument("--busy-minutes", type=float, default=20)
     given = parser.parse_args()
 
     def run() -> None:

@@ -5,8 +5,11 @@ It needs root, since the hosts are in network namespaces.
 
 import argparse
 import contextlib
+import os
 import random
 import statistics
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,6 +30,7 @@ ODDS = {
     "a worker loses power": 10,
     "a stage is killed": 40,
 }
+BUSY = "none, but the cores are oversubscribed"
 NEW_TOKENS, CONTEXTS = 24, (30, 30, 600)
 
 
@@ -62,6 +66,25 @@ class Site:
             self.gaps[kind].append(max(gaps))
         self._open[victim].flows()
 
+    def endure(self, minutes: float, burners: int) -> None:
+        """A false alarm would show as a new Ray, a member that is gone, or a recovery."""
+        head = settled(self._hosts)
+        ray, before = view_of(head).ray_address, pipeline_of(head)
+        began, loads = time.monotonic(), []
+        with oversubscribed(burners):
+            while time.monotonic() - began < 60 * minutes:
+                time.sleep(30)
+                loads.append(os.getloadavg()[0])
+        self.gaps[BUSY].append(max(stream.longest_gap(began) for stream in self.streams))
+        known = before["events"]
+        events = [one for one in pipeline_of(head)["events"] if one not in known]
+        logs = (host.run("stagecoach", "logs", "-n100000").stdout for host in self._hosts)
+        alarms = sum(log.count(" is gone: ") for log in logs)
+        alarms += sum(event["kind"] == "lost" for event in events)
+        alarms += sum(view_of(host).ray_address != ray for host in self._hosts)
+        print(*(f"{event['kind']}: {event['detail']}" for event in events), sep="\n")
+        print(f"{alarms} false alarms, at a median load of {statistics.median(loads):.1f}")
+
     def end(self) -> None:
         for stream in self._open.values():
             stream.end()
@@ -91,6 +114,15 @@ class Site:
             self.streams.append(self._open[victim])
 
 
+@contextlib.contextmanager
+def oversubscribed(burners: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for _ in range(burners * len(os.sched_getaffinity(0))):
+            burner = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            stack.callback(burner.kill)
+        yield
+
+
 def report(site: Site) -> bool:
     first = {stream.host: stream.answers[0] for stream in reversed(site.streams) if stream.answers}
     answers = [answer == first[one.host] for one in site.streams for answer in one.answers]
@@ -98,7 +130,7 @@ def report(site: Site) -> bool:
     print(*failures[:10], sep="\n")
     print(f"{len(answers)} streams: {len(failures)} failed, {answers.count(False)} changed\n")
     print("| Event | Times | Median pause | Longest |\n" + "|---" * 4 + "|")
-    for kind in filter(site.gaps.get, ODDS):
+    for kind in filter(site.gaps.get, [*ODDS, BUSY]):
         gaps = site.gaps[kind]
         print(f"| {kind} | {len(gaps)} | {statistics.median(gaps):.1f} s | {max(gaps):.1f} s |")
     return all(answers) and not failures
@@ -109,6 +141,8 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=ODDS, nargs="+", help="these kinds, in turn")
+    parser.add_argument("--busy-minutes", type=float, default=0, help="before the first event")
+    parser.add_argument("--burners", type=int, default=4, help="busy processes a core, meanwhile")
     given = parser.parse_args()
     deck = [kind for kind, count in ODDS.items() for _ in range(count)]
     random.Random(given.seed).shuffle(deck)
@@ -120,20 +154,19 @@ def main() -> None:
         for host in others:
             host.run(*line, "--cpus=1")
         head.run("stagecoach", "serve", "model", "--stages=3", "--detach")
-        site = Site([head, *others], given.seed)
+        site, is_sound = Site([head, *others], given.seed), False
         try:
+            if given.busy_minutes:
+                site.endure(given.busy_minutes, given.burners)
             for count, kind in enumerate(kinds, start=1):
                 site.inject(kind)
                 print(f"{count}. {kind}: {site.gaps[kind][-1]:.1f} s", flush=True)
             site.end()
+            is_sound = not any(stream.failures for stream in site.streams)
         finally:
-            is_sound = report(site)
-            for host in (
-                []
-                if is_sound and sum(map(len, site.gaps.values())) == len(kinds)
-                else (head, *others)
-            ):
-                print(host.run("stagecoach", "logs").stdout)
+            for host in [] if is_sound else (head, *others):
+                print(host.run("stagecoach", "logs", "-n100000").stdout, file=sys.stderr)
+            is_sound &= report(site)
     raise SystemExit(not is_sound)
 
 
