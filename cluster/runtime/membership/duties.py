@@ -136,13 +136,17 @@ async def _run(
     on_line: Callable[[str], None],
     on_start: Callable[[int], None] = lambda _: None,
 ) -> None:
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        env={**os.environ, **variables},
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        limit=_LONGEST_LINE,
-    )
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            env={**os.environ, **variables},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=_LONGEST_LINE,
+        )
+    except OSError as error:  # Memory may be short for a moment. The caller tries again.
+        _log.warning("cannot start a process: %s", error.strerror)
+        return
     try:
         on_start(process.pid)
         assert process.stdout
