@@ -14,10 +14,11 @@ from multiprocessing import Process
 from benchmarks import processes
 from benchmarks.chaos import MODEL, Stream
 from benchmarks.unequal import PORT, halve, served
-from benchmarks.workloads import get, post, until
+from benchmarks.workloads import Workload, get, post, tokens_per_second, until
 from tests.support.hosts import HEAD, WORKER, Host, two_hosts
 
 Fault = contextlib.AbstractContextManager[object]
+LOAD = Workload(clients=4, waves=1, sentences=1, new_tokens=64)
 _HICCUP_S, _FULL_S = 1.2, 20
 _SLOW_WIRE = "tc qdisc add dev wire root tbf rate 5mbit burst 16kb latency 5s"
 
@@ -26,15 +27,19 @@ def state() -> dict:
     return get(PORT, "/v1/pipeline")
 
 
-@contextlib.contextmanager
-def slowed(worker: Host) -> Iterator[None]:
-    (throttle := Process(target=halve, args=(worker, 0))).start()
+def seconds_to_unload(worker: Host) -> float:
+    """From when the worker drops to half speed under load, until layers have moved off it."""
+    _until_whole()
+    moves, throttle = state()["moves"], Process(target=halve, args=(worker, 0))
+    tokens_per_second(PORT, LOAD)
+    throttle.start()
+    struck = time.time()
     try:
-        yield
+        while state()["moves"] == moves and time.time() - struck < 120:
+            tokens_per_second(PORT, LOAD)
     finally:
         throttle.kill()
-        with processes.frozen(worker.processes("ray::StageWorker")):  # It may have been left so.
-            pass
+    return state()["events"][-1]["time"] - struck if state()["moves"] > moves else float("nan")
 
 
 @contextlib.contextmanager
@@ -61,23 +66,27 @@ def flooded(head: Host, worker: Host) -> Iterator[None]:
         yield
 
 
-def measure(stream: Stream, name: str, fault: Fault, end: float | str) -> None:
-    """The fault lasts for so many seconds, or until that count has grown and a token has come."""
-    until(lambda: state()["state"] == "ready")
-    until(lambda: len({stage["address"] for stage in state()["stages"]}) == 2 or _split_again())
-    until(lambda: len([spare for spare in state()["spares"] if spare["pid"]]) == 2)
+def measure(stream: Stream, name: str, fault: Fault, seconds: float | None) -> None:
+    """The fault lasts for `seconds`, or else until the stream has gone on after a recovery."""
+    _until_whole()
     before = state()
     with fault:
         struck, struck_at = time.monotonic(), time.time()
-        if isinstance(end, str):
-            until(lambda: state()[end] > before[end])
+        if seconds is None:
+            until(lambda: state()["recoveries"] > before["recoveries"])
             _until_a_token(stream)
         else:
-            time.sleep(end)
+            time.sleep(seconds)
     _until_a_token(stream)
     events = [event for event in state()["events"] if event["time"] > struck_at]
     kinds = ", ".join(f"{e['kind']} at {e['time'] - struck_at:.1f} s" for e in events)
     print(f"| {name} | {stream.longest_gap(struck):.1f} s | {kinds or 'none'} |", flush=True)
+
+
+def _until_whole() -> None:
+    until(lambda: state()["state"] == "ready")
+    until(lambda: len({stage["address"] for stage in state()["stages"]}) == 2 or _split_again())
+    until(lambda: len([spare for spare in state()["spares"] if spare["pid"]]) == 2)
 
 
 def _split_again() -> None:
@@ -91,15 +100,17 @@ def _until_a_token(stream: Stream) -> None:
 
 
 def main() -> None:
-    faults: dict[str, Callable[[], tuple[Fault, float | str]]] = {
+    faults: dict[str, Callable[[], tuple[Fault, float | None]]] = {
         "hiccup": lambda: (worker.unplugged(), _HICCUP_S),
         "full-link": lambda: (flooded(head, worker), _FULL_S),
-        "dead-link": lambda: (worker.unplugged(), "recoveries"),
-        "frozen": lambda: (processes.frozen(worker.processes()), "recoveries"),
-        "half-speed": lambda: (slowed(worker), "moves"),
+        "dead-link": lambda: (worker.unplugged(), None),
+        "frozen": lambda: (processes.frozen(worker.processes()), None),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", nargs="+", choices=faults, default=list(faults))
+    parser.add_argument(
+        "--half-speed", action="store_true", help="then slow the worker, with --rebalance-after 5"
+    )
     given = parser.parse_args()
 
     def run() -> None:
@@ -112,11 +123,13 @@ def main() -> None:
         stream.join()
         same = sum(bool(answer) and answer == stream.answers[0] for answer in stream.answers)
         print(f"\n{same} of {len(stream.answers)} answers were whole and unchanged.")
+        if given.half_speed:
+            print(f"At half speed, it was relieved after {seconds_to_unload(worker):.0f} s")
 
     with two_hosts() as (head, worker):
         head.start_ray("--include-dashboard=false")
         worker.start_ray()
-        with served(head, MODEL, ["--stages=2"]):
+        with served(head, MODEL, ["--stages=2", *["--rebalance-after=5"] * given.half_speed]):
             head.call(run)
 
 
