@@ -45,6 +45,8 @@ def start(line: BlockingLine, listing: Listing, progress: Progress) -> View:
                 raise PipelineError(server.detail)
             if listing.id in view.stopped:
                 raise PipelineError("it was stopped while it started: see `stagecoach logs`")
+            if view.own.state == "refused":  # It would never hear of the server.
+                raise PipelineError(f"{view.own.detail}: install the same on both")
             if front and listing.id in front.listings and front.problem:
                 raise ConfigError(front.problem)
             if server and server.state == "ready" and front and listing.id in front.ready:

@@ -6,13 +6,14 @@ What it prints goes into every member's log.
 import contextlib
 import sys
 import time
+import traceback
 from collections.abc import Callable
 
 import ray
 
 from cluster.config.settings import from_stored
 from cluster.engine_status import CoverDescription, Description
-from cluster.errors import PipelineError, StagecoachError
+from cluster.errors import PipelineError, StagecoachError, one_line
 from cluster.runtime.membership import client
 from cluster.runtime.membership.presence import ServerNote
 from cluster.runtime.membership.view import AskModel, AskView, StopListing, TellServer, View
@@ -40,12 +41,12 @@ class Runner:
             self._serve()
         except LinkError:
             raise
-        except StagecoachError as error:
-            is_final = self._id not in self._view.served
-            _say(f"{self._listing.name} {'did not start' if is_final else 'is down'}: {error}")
-            self._tell(
-                ServerNote(self._listing.route, "failed" if is_final else self._state, str(error))
-            )
+        except Exception as error:  # Of any kind, or `serve` would wait for ever.
+            if not isinstance(error, StagecoachError):
+                traceback.print_exc()
+            is_final, why = self._id not in self._view.served, one_line(error)
+            _say(f"{self._listing.name} {'did not start' if is_final else 'is down'}: {why}")
+            self._tell(ServerNote(self._listing.route, "failed" if is_final else self._state, why))
             self._wait(lambda _: False, _FAILED_S)  # For its command to read why.
             if is_final:
                 self._line.ask(StopListing(self._id, 0))

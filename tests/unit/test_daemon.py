@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ from cluster.runtime.membership import (
     view,
     wire,
 )
+from cluster.runtime.membership.node import Node
 from cluster.runtime.membership.presence import AskNews
 from cluster.runtime.membership.roster import Listing, Member, Roster
 from cluster.runtime.nodes import versions
@@ -74,6 +76,7 @@ def members():
 def running(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(daemon, "Duties", NoDuties)
+    monkeypatch.setattr(daemon, "_LOOK_S", 0.2)
     monkeypatch.setattr(asyncio.SelectorEventLoop, "add_signal_handler", lambda *_: None)
     monkeypatch.setattr(logging.getLogger("stagecoach"), "handlers", [])
     with record.changing():
@@ -133,6 +136,42 @@ def test_only_its_own_machine_may_command_a_daemon(running, tmp_path):
     stranger.close()
 
 
+@pytest.mark.parametrize(
+    "frame",
+    [
+        wire.framed(b"\x1b[2J", is_error=True),
+        wire.framed(b"\x92\xa1\xff\xc0"),
+        wire.framed(b"\x92\xa1x" + b"\x91" * 16000),
+        b"GET / HTTP/1.1\r\n\r\n",
+    ],
+    ids=["error", "not text", "nested", "http"],
+)
+def test_what_is_no_call_ends_the_connection_and_is_not_logged(running, caplog, frame):
+    sock = socket.create_connection((HOME, record.recorded().port), 10)
+    with wire.context(False, None).wrap_socket(sock) as secured:
+        secured.sendall(frame)
+        assert secured.recv(1) == b""
+    assert members() == {} and not [one for one in caplog.records if one.name == "asyncio"]
+
+
+def test_a_running_member_corrects_what_another_s_roster_says_of_it(running):
+    me, roster = record.recorded().id, record.stored_roster()
+    with client.daemon() as line:
+        line.ask(view.MergeRoster(roster.with_changed(me, absence="it has not finished joining")))
+        client.view_when(line, lambda seen: seen.own.state != "left", 20, "it stayed absent")
+
+
+def test_a_full_disk_keeps_no_server_from_stopping(running, monkeypatch):
+    def fail(*_):
+        raise ConfigError("No space left on device")
+
+    with client.daemon() as line:
+        line.ask(view.AddListing(Listing("id", "model", "/", {}, b"", "origin", True, 0, 25)))
+        monkeypatch.setattr(record, "_write", fail)
+        line.ask(view.StopListing("id", 0))
+        assert not line.ask(view.AskView()).listings
+
+
 def test_a_removed_machine_learns_nothing_and_one_that_was_away_gets_the_new_secrets(
     running, tmp_path
 ):
@@ -169,6 +208,25 @@ def test_a_listing_outlives_its_command_only_if_it_is_detached(running, monkeypa
             line.ask(view.AddListing(replace(listing, id="second")))
     wait_until(lambda: "marker" in record.stored_roster().stopped)
     wait_until(lambda: ("id" in record.stored_roster().listings) == is_detached)
+
+
+def test_a_daemon_that_hangs_up_does_not_stop_its_command_s_server(monkeypatch):
+    monkeypatch.setattr(desk, "_ORPHAN_S", 0)
+    own = Member("own", "", "own", HOME, 1, {})
+    roster = Roster(credentials.new_secrets(), {own.id: own}, frozenset())
+    node = Node(own.id, roster, SimpleNamespace(store=lambda _: None))
+    listing = Listing("id", "model", "/", {}, b"", own.id, False, 0, 25)
+
+    async def hang_up():
+        with contextlib.ExitStack() as undo:
+            await (ending := desk.Desk(node, {}, print)).on_add_listing(
+                view.AddListing(listing), undo
+            )
+            ending.is_departing = True
+        await asyncio.sleep(0.01)
+
+    asyncio.run(hang_up())
+    assert list(node.roster.listings) == ["id"]
 
 
 def test_ray_s_certificate_is_good_for_its_address_and_at_any_date(tmp_path, monkeypatch):

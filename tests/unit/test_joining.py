@@ -11,7 +11,7 @@ import pytest
 
 from cluster.errors import ConfigError
 from cluster.runtime.membership import addresses, credentials, lifecycle, record
-from cluster.runtime.membership.roster import Member, Roster
+from cluster.runtime.membership.roster import Listing, Member, Roster
 from serving.cli.arguments import parse
 from serving.cli.own_cluster import is_own_cluster, use_own_cluster
 
@@ -19,7 +19,8 @@ from serving.cli.own_cluster import is_own_cluster, use_own_cluster
 def with_interfaces(monkeypatch, down=(), **interfaces):
     def entry(address):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        return SimpleNamespace(family=family, address=address)
+        is_card = address.count(":") == 5
+        return SimpleNamespace(family=psutil.AF_LINK if is_card else family, address=address)
 
     found = {name: list(map(entry, listed.split())) for name, listed in interfaces.items()}
     states = {name: SimpleNamespace(isup=name not in down) for name in found}
@@ -57,11 +58,23 @@ def test_no_error_repeats_a_token(flags, capsys):
 
 def test_a_member_follows_its_address_to_a_new_lease(monkeypatch):
     with_interfaces(monkeypatch, lo="127.0.0.1", eth0="10.0.0.6")
-    assert addresses.address_now(None, "10.0.0.5", []) == "10.0.0.6"
-    assert addresses.address_now("eth0", "10.0.0.5", []) == "10.0.0.6"
-    assert addresses.address_now("10.0.0.5", "10.0.0.5", []) == "10.0.0.5"
+    assert addresses.address_now(None, "eth0", "10.0.0.5", []) == "10.0.0.6"
+    assert addresses.address_now("eth0", "eth0", "10.0.0.5", []) == "10.0.0.6"
+    assert addresses.address_now("10.0.0.5", "eth0", "10.0.0.5", []) == "10.0.0.5"
     with_interfaces(monkeypatch, lo="127.0.0.1")
-    assert addresses.address_now(None, "10.0.0.5", []) == "10.0.0.5"
+    assert addresses.address_now(None, "eth0", "10.0.0.5", []) == "10.0.0.5"
+
+
+def test_a_member_returns_to_its_interface_once_the_cable_is_back(monkeypatch):
+    both = {"eth0": "2001:db8::1 10.0.0.5", "wlan0": "192.168.1.9"}
+    with_interfaces(monkeypatch, ["eth0"], **both)
+    assert addresses.address_now(None, "eth0", "10.0.0.5", []) == "192.168.1.9"
+    assert addresses.address_now("eth0", "eth0", "10.0.0.5", []) == "10.0.0.5"
+    with_interfaces(monkeypatch, **both | {"eth0": "2001:db8::1"})  # Its lease has yet to come.
+    assert addresses.address_now(None, "eth0", "192.168.1.9", []) == "192.168.1.9"
+    with_interfaces(monkeypatch, **both)
+    assert addresses.address_now(None, "eth0", "192.168.1.9", []) == "10.0.0.5"
+    assert addresses.address_now(None, "", addresses.ALONE, []) == addresses.ALONE
 
 
 @pytest.fixture
@@ -98,15 +111,51 @@ def test_after_a_reboot_a_command_says_that_it_runs_alone(stored):
     assert "RAY_ADDRESS" not in os.environ
 
 
-def test_up_keeps_the_flags_of_a_released_state_folder_and_replaces_its_token(
-    tmp_path, monkeypatch
-):
+@pytest.fixture
+def no_daemon(tmp_path, monkeypatch):
+    """`up` decides and records, but starts nothing."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    with_interfaces(monkeypatch, eth0="10.0.0.5", eth1="192.168.1.5")
+    with_interfaces(monkeypatch, eth0="10.0.0.5 52:54:00:00:00:01")
     monkeypatch.setattr(lifecycle, "why_not_listen", lambda *_: None)
     monkeypatch.setattr(
         lifecycle, "_launch", lambda *both: (record.record(both[0]), record.store(both[1]))
     )
+
+
+def test_a_renamed_machine_keeps_its_cluster_and_another_in_its_home_has_none(
+    no_daemon, monkeypatch
+):
+    line = lifecycle.up(record.Flags(), print)
+    monkeypatch.setattr(socket, "gethostname", lambda: "renamed.lan")
+    assert lifecycle.up(record.Flags(), print) == line
+    with_interfaces(monkeypatch, eth0="10.0.0.6 52:54:00:00:00:02")
+    assert not record.recorded()
+
+
+def test_a_damaged_key_is_named_and_deleting_it_keeps_the_models(no_daemon):
+    line = lifecycle.up(record.Flags(), print)
+    listing = Listing("id", "model", "/", {}, b"", record.recorded().id, True, 0, 25)
+    record.store(record.stored_roster().with_listing(listing))
+    (key := record.machine_file("pem")).write_text(key.read_text()[:-100])
+    with pytest.raises(ConfigError, match=r"\.pem \(it is damaged\): delete it"):
+        lifecycle.up(record.Flags(), print)
+    key.unlink()
+    assert lifecycle.up(record.Flags(), print) != line
+    assert list(record.stored_roster().listings) == ["id"]
+
+
+def test_a_founder_that_has_left_does_not_return_to_the_others_on_loopback(no_daemon):
+    lifecycle.up(record.Flags(), print)
+    roster = record.stored_roster().with_changed(record.recorded().id, absence="it left")
+    record.store(roster.with_admitted(Member("other", "", "other", "10.0.0.6", 6379, {})))
+    lifecycle.start_alone(print)
+    assert [member.host for member in record.stored_roster().in_order] == [addresses.ALONE]
+
+
+def test_up_keeps_the_flags_of_a_released_state_folder_and_replaces_its_token(
+    no_daemon, monkeypatch
+):
+    with_interfaces(monkeypatch, eth0="10.0.0.5", eth1="192.168.1.5")
     shutil.copytree(Path(__file__).parents[1] / "support/released/state", record.state_folder())
     (record.state_folder() / "head.json").rename(record.machine_file("json"))
     old = (record.state_folder() / "token").read_text()

@@ -59,21 +59,32 @@ def own_address(asked: str | None) -> str:
     )
 
 
-def address_now(asked: str | None, last: str, others: Sequence[str]) -> str:
-    """After a reboot or a new lease. With no address at all, the last stays until one comes."""
-    found = _addresses()
-    if last != ALONE and (last not in found or asked not in (None, last, found[last])):
-        for other in [] if asked else others:
-            with (
-                contextlib.suppress(OSError),
-                socket.socket(_family(other), socket.SOCK_DGRAM) as s,
-            ):
-                s.connect((other, 9))  # It sends nothing, but chooses a route.
-                if (address := s.getsockname()[0]) in found:
-                    return address
-        with contextlib.suppress(ConfigError):
-            return own_address(asked)
-    return last
+def address_now(asked: str | None, usual: str, last: str, others: Sequence[str]) -> str:
+    """After a reboot, a new lease or a pulled cable. With none, the last stays until one comes.
+
+    It returns to its `usual` interface, since another may be slow or may not reach the others.
+    """
+    found = {one: name for one, name in _addresses().items() if _family(one) == _family(last)}
+    outward = [one for one in found if not found[one].startswith(_INTERNAL)]
+    likely = [last, *filter(None, map(_source_for, others)), *outward * (len(outward) == 1)]
+    fitting = [one for one in (*likely, *found) if (asked or usual) in (one, found.get(one))]
+    usable = (one for one in (*fitting, *([] if asked else likely)) if one in found)
+    return last if last == ALONE else next(usable, last)
+
+
+def interface_with(address: str) -> str:
+    return _addresses().get(address, "")
+
+
+def hardware(only_used: bool = False) -> set[str]:
+    """Its network cards' addresses. Docker gives the same ones out on every machine."""
+    used = {name for name in _addresses().values() if not name.startswith(_INTERNAL)}
+    return {
+        entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in (entries if name in used or not only_used else ())
+        if entry.family == psutil.AF_LINK and not entry.address.startswith(("00:00:00", "02:42"))
+    }
 
 
 def connection_to(address: str) -> socket.socket:
@@ -88,6 +99,13 @@ def connection_to(address: str) -> socket.socket:
         why = error.strerror or f"no answer in {_CONNECT_S} s"
         advice = f"check that {host} is on this network, and that no firewall drops port {port}"
     raise PipelineError(f"cannot reach {address} ({why}): {advice}")
+
+
+def _source_for(other: str) -> str | None:
+    with contextlib.suppress(OSError), socket.socket(_family(other), socket.SOCK_DGRAM) as sock:
+        sock.connect((other, 9))  # It sends nothing, but chooses a route.
+        return str(sock.getsockname()[0])
+    return None
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -15,16 +15,16 @@ _ANSWER_S = 120
 
 
 @contextlib.contextmanager
-def daemon() -> Iterator[BlockingLine]:
+def daemon(timeout_s: float = _ANSWER_S) -> Iterator[BlockingLine]:
     """Its calls are in `view.py`."""
     if not (machine := record.recorded()) or not record.is_running():
         raise ConfigError("this machine is in no cluster: run `stagecoach up` or `join` first")
     try:
-        sock = socket.create_connection(("127.0.0.1", machine.port), _ANSWER_S)
+        sock = socket.create_connection(("127.0.0.1", machine.port), timeout_s)
     except OSError as error:
         raise LinkError(f"this machine's daemon does not answer ({error.strerror})") from error
     with contextlib.closing(
-        BlockingLine(sock, record.machine_file("pem"), machine.id, _ANSWER_S)
+        BlockingLine(sock, record.machine_file("pem"), machine.id, timeout_s)
     ) as line:
         yield line
 

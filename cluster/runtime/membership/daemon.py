@@ -9,6 +9,7 @@ import json
 import logging
 import logging.handlers
 import os
+import resource
 import signal
 import socket
 import ssl
@@ -31,7 +32,8 @@ from cluster.runtime.transport.net import free_port
 from cluster.runtime.transport.peer import Call, LinkError, decode_call
 
 _LOOK_S, _LOOKS_PER_VERSIONS = 3, 5
-_STRANGER_S, _LOG_BYTES = 30, 8 << 20
+_LOOKS_TO_STRAY = 7  # A cable is often plugged in again, and a new address costs a replay.
+_STRANGER_S, _LOG_BYTES, _OPEN_FILES = 30, 8 << 20, 1 << 16
 
 _log = logging.getLogger("stagecoach")
 
@@ -66,19 +68,19 @@ class Daemon:
         self._desk = Desk(node, machine.flags.address, self._ended.set)
         self._context = wire.context(True, record.machine_file("pem"))
         self._context.sni_callback = self._show_certificate
+        self._versions = versions.installed()
         self._trusted: set[str] = set()
         self._joining: dict[str, ssl.SSLContext] = {}  # By pin.
 
     async def run(self) -> None:
         node, machine = self._node, self._machine
         _log_to(self._desk)
-        own = {"name": socket.gethostname(), "port": machine.port, "versions": versions.installed()}
-        os.environ[versions.VARIABLE] = json.dumps(own["versions"])
-        node.update(node.roster.with_changed(node.me, absence="", host=self._address(), **own))
+        os.environ[versions.VARIABLE] = json.dumps(self._versions)
+        self._describe_self(self._address())
         cores = cgroups.usable_cores() if machine.flags.cpus is None else machine.flags.cpus
         node.tell(cores=cores, memory_bytes=psutil.virtual_memory().total)
         self._trust_members()
-        await asyncio.start_server(
+        server = await asyncio.start_server(
             self._attend,
             sock=self._listener(),
             ssl=self._context,
@@ -91,11 +93,15 @@ class Daemon:
         work = node.run(), duties.keep_front(), duties.keep_ray(), self._look(), self._keep_trust()
         tasks = [asyncio.create_task(one) for one in (*work, self._ended.wait())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
+        self._desk.is_departing = True
+        server.close()
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
             task.cancel()
         if node.is_removed:
             _log.info("this machine was removed from the cluster")
             record.forget()
+        await asyncio.wait(others)
+        await asyncio.to_thread(processes.end_all)  # While the loop can still reap its children.
         for task in done:
             task.result()
 
@@ -112,15 +118,28 @@ class Daemon:
         node = self._node
         others = [member.host for member in node.roster.in_order if member.id != node.me]
         last = node.roster.members[node.me].host
-        return addresses.address_now(self._machine.flags.host, last, others)
+        return addresses.address_now(
+            self._machine.flags.host, self._machine.interface, last, others
+        )
+
+    def _describe_self(self, host: str) -> None:
+        """Again and again, since another's copy may say otherwise, as after a second `join`."""
+        node, port = self._node, self._machine.port
+        own = {"name": socket.gethostname(), "host": host, "port": port, "absence": ""}
+        if not self._desk.is_departing:
+            node.merge(node.roster.with_changed(node.me, versions=self._versions, **own))
 
     async def _look(self) -> None:
         """For a new lease, or code that was changed under the daemon."""
-        node = self._node
+        node, looks_away = self._node, 0
         while True:
             for _ in range(_LOOKS_PER_VERSIONS):
                 await asyncio.sleep(_LOOK_S)
-                node.update(node.roster.with_changed(node.me, host=self._address()))
+                with contextlib.suppress(OSError):  # Strangers may hold every descriptor.
+                    host, last = self._address(), node.roster.members[node.me].host
+                    is_away = addresses.interface_with(host) != self._machine.interface
+                    looks_away = looks_away + 1 if is_away and host != last else 0
+                    self._describe_self(last if 0 < looks_away < _LOOKS_TO_STRAY else host)
             with contextlib.suppress(OSError, ImportError):  # An upgrade is under way.
                 node.tell(is_upgraded=await asyncio.to_thread(versions.have_changed))
 
@@ -146,13 +165,16 @@ class Daemon:
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         caller = wire.certificate_id(writer.get_extra_info("ssl_object"))
         most_bytes = wire.MOST_BYTES if caller else wire.MOST_BYTES_OF_STRANGERS
-        left = OSError, EOFError, LinkError, KeyError, msgspec.DecodeError, asyncio.CancelledError
-        with contextlib.suppress(*left), contextlib.closing(writer), contextlib.ExitStack() as undo:
+        with (
+            contextlib.suppress(OSError, EOFError, LinkError, asyncio.CancelledError),
+            contextlib.closing(writer),
+            contextlib.ExitStack() as undo,
+        ):
             if caller != self._node.me:  # A command that is stopped may leave its answers unread.
                 wire.notice_silence(writer.get_extra_info("socket"))
             async with asyncio.timeout(None if caller else _STRANGER_S):
                 while True:
-                    call = decode_call(await wire.read_frame(reader, most_bytes))
+                    call = await _read_call(reader, most_bytes)
                     try:
                         writer.write(wire.framed_answer(await self._answer(call, caller, undo)))
                     except StagecoachError as error:
@@ -167,6 +189,14 @@ class Daemon:
         if caller == self._node.me and (handler := getattr(self._desk, call.handler, None)):
             return await handler(call, undo)
         raise PipelineError("that call is not for this caller")
+
+
+async def _read_call(reader: asyncio.StreamReader, most_bytes: int) -> Call:
+    """Anyone may send anything, and none of it belongs in the log."""
+    try:
+        return decode_call(await wire.read_frame(reader, most_bytes))
+    except (PipelineError, KeyError, ValueError, RecursionError, msgspec.DecodeError):
+        raise LinkError("that is not a call") from None
 
 
 class _Format(logging.Formatter):
@@ -194,6 +224,9 @@ async def _main() -> None:
 
 
 if __name__ == "__main__":
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # Clients or a port scanner soon use up the usual 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, _OPEN_FILES)), most))
     with record.daemon_lock():
         try:
             asyncio.run(_main())

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from cluster.errors import PipelineError
 from cluster.runtime.membership import view
 from cluster.runtime.membership.node import Lines, Node
+from cluster.runtime.membership.roster import Listing
 
 # A machine that is losing power may end its command first. That is no exit of the command's own.
 _ORPHAN_S = 2.0
@@ -24,7 +25,7 @@ class Desk(logging.Handler):
         super().__init__()
         self._node, self._address, self._end = node, address, end
         self._lines, self._lenders, self._leavers = Lines(), 0, 0
-        self._logged = asyncio.Event()
+        self._logged, self.is_departing = asyncio.Event(), False
 
     def emit(self, record: logging.LogRecord) -> None:
         self._lines.add(self.format(record))
@@ -82,10 +83,14 @@ class Desk(logging.Handler):
         node.update(node.roster.with_listing(listing))
         if not listing.is_detached:
             later = asyncio.get_running_loop().call_later
-            undo.callback(lambda: later(_ORPHAN_S, self._stop, listing.id, listing.shutdown_wait))
+            undo.callback(lambda: later(_ORPHAN_S, self._stop_orphan, listing))
+
+    def _stop_orphan(self, listing: Listing) -> None:
+        if not self.is_departing:  # Then it was the daemon that hung up.
+            self._stop(listing.id, listing.shutdown_wait)
 
     def _stop(self, listing: str, wait_s: float) -> None:
-        self._node.update(self._node.roster.with_stopped(listing, wait_s))
+        self._node.merge(self._node.roster.with_stopped(listing, wait_s))
 
     async def on_stop_listing(self, call: view.StopListing, _: object) -> None:
         self._stop(call.listing, call.wait_s)
@@ -98,11 +103,11 @@ class Desk(logging.Handler):
 
     async def on_depart(self, call: view.Depart, _: object) -> None:
         """With nobody to take a command's server over, it ends here."""
-        node = self._node
+        node, self.is_departing = self._node, True
         for listing in [] if node.news else list(node.roster.listings.values()):
             if not listing.is_detached and listing.origin == node.me:
                 self._stop(listing.id, 0)
-        node.update(node.roster.with_changed(node.me, absence=call.absence))
+        node.merge(node.roster.with_changed(node.me, absence=call.absence))
         node.tell(term=None, can_lead=False, has_ray=False, servers={})
         await asyncio.sleep(_GOODBYE_S)  # The others are waiting for news, and hear at once.
         asyncio.get_running_loop().call_soon(self._end)

@@ -6,21 +6,18 @@ import time
 import warnings
 from collections.abc import Callable
 
-import psutil
-
 from cluster.errors import PipelineError
 from cluster.plan.choosing.shortfall import size
 from cluster.runtime.membership import client, lifecycle, processes, record
 from cluster.runtime.membership.view import BeginLeaving, Depart, View
 from cluster.runtime.membership.wire import BlockingLine
-from cluster.runtime.ray_env.liveness import is_running
 from cluster.runtime.transport.peer import LinkError
 
 _POLL_S = 0.5
 _ENDING = "waiting for jobs to end, which `--force` does not"
 _FORCE = "The node stays: `stagecoach down --force` ends it anyway"
 _LEFT = "it ran `stagecoach down`"
-_FLUSH_S, _END_S = 5, 20
+_FLUSH_S, _END_S, _FORCED_S = 5, 20, 5
 
 
 def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View | bool:
@@ -28,7 +25,8 @@ def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View |
     with record.changing():
         result: View | bool = bool(processes.members())
         if lifecycle.is_running() and record.recorded():
-            with contextlib.suppress(LinkError), client.daemon() as line:
+            asking = client.daemon(_FORCED_S) if force else client.daemon()
+            with contextlib.suppress(LinkError), asking as line:
                 result = view = next(client.views(line))
                 if not force:
                     _pass_on_weights(line, timeout_s, report)
@@ -39,17 +37,16 @@ def down(force: bool, timeout_s: float, report: Callable[[str], None]) -> View |
                     with contextlib.suppress(PipelineError):
                         client.view_when(line, _is_quiet, wait_s + _FLUSH_S, "")
                 record.mark_unfinished()  # From here on, the next command would end the rest.
-                daemon = psutil.Process(int(record.machine_file("pid").read_text()))
                 line.ask(Depart(_LEFT))
                 deadline = time.monotonic() + _END_S  # If it is killed, systemd starts another.
-                while is_running(daemon) and time.monotonic() < deadline:
-                    time.sleep(0.05)
+                while processes.members() and time.monotonic() < deadline:
+                    time.sleep(0.1)
         lifecycle.end()
-        if (machine := record.recorded()) and (roster := record.stored_roster()):
-            if not roster.members[machine.id].absence:
-                record.store(roster.with_changed(machine.id, absence=_LEFT))
-        else:
+        machine, roster = record.recorded(), record.stored_roster()
+        if not roster:
             record.forget()
+        elif machine and (own := roster.members.get(machine.id)) and not own.absence:
+            record.store(roster.with_changed(machine.id, absence=_LEFT))
         return result
 
 

@@ -34,7 +34,7 @@ def up(flags: Flags, report: Report) -> str:
             has_left = bool(machine and roster and roster.members[machine.id].absence)
             if flags == Flags() and not has_left:
                 flags = machine.flags if machine else _first_flags()
-            if machine and roster and (machine.is_founder or not has_left):
+            if machine and roster and _may_return(machine, roster, flags):
                 _resume(machine, roster, flags, report, moves=has_left)
             else:
                 _found(flags, roster, report)
@@ -83,10 +83,20 @@ def is_running() -> bool:
 
 
 def _stored() -> tuple[Machine | None, Roster | None]:
+    """Without its key it is a new machine, which still has the list of models."""
     machine, roster = record.recorded(), record.stored_roster()
-    return (
-        (machine, roster) if machine and roster and machine.id in roster.members else (None, None)
-    )
+    if not (machine and roster and machine.id in roster.members):
+        return None, roster
+    has_key = machine.id == credentials.fingerprint(record.own_certificate())
+    return machine if has_key else None, roster
+
+
+def _may_return(machine: Machine, roster: Roster, flags: Flags) -> bool:
+    """Not on loopback to other machines, who would take that address for their own."""
+    own = roster.members[machine.id]
+    if flags.host == addresses.ALONE != own.host and len(roster.in_order) > 1:
+        return False
+    return machine.is_founder or not own.absence
 
 
 def _first_flags() -> Flags:
@@ -100,10 +110,9 @@ def _first_flags() -> Flags:
 def _is_running_with(flags: Flags, is_bare: bool = False, is_ours: bool = True) -> bool:
     if not is_running():
         return False
-    if not (machine := record.recorded()):
-        raise ConfigError(
-            "an earlier version of Stagecoach is running: run `stagecoach down` first"
-        )
+    if not (machine := _stored()[0]):
+        what = "an earlier version of Stagecoach" if record.first_record() else "a stray daemon"
+        raise ConfigError(f"{what} is running: run `stagecoach down` first")
     if not is_ours or not (is_bare or machine.flags == flags):
         raise ConfigError(
             "this machine is already in a cluster: to change that or its flags, run "
@@ -124,6 +133,7 @@ def _join(address: str, token: str, flags: Flags, report: Report) -> None:
         with contextlib.suppress(StagecoachError):
             own = replace(roster.members[machine.id], host=host, versions=versions.installed())
             roster = roster.merged(joining.ask_to_join(address, token, own))
+            machine = replace(machine, interface="")
         if is_running:
             with client.daemon() as line:
                 line.ask(MergeRoster(roster))
@@ -160,7 +170,7 @@ def _resume(
     port, host = flags.port or machine.port, roster.members[machine.id].host
     if moves or flags.host != machine.flags.host:
         with contextlib.suppress(*([] if flags.host or host == addresses.ALONE else [ConfigError])):
-            host = addresses.own_address(flags.host)
+            host, machine = addresses.own_address(flags.host), replace(machine, interface="")
     port = _checked_ports(host, flags) if moves or flags.port else _free_or_any(port)
     report("starting Ray")
     _launch(replace(machine, flags=flags, port=port), roster.with_changed(machine.id, host=host))
@@ -191,13 +201,14 @@ def _checked_ports(host: str, flags: Flags) -> int:
 def _launch(machine: Machine, roster: Roster) -> None:
     record.mark_unfinished()
     record.store(roster)
-    record.record(machine)
+    usual = machine.interface or addresses.interface_with(roster.members[machine.id].host)
+    record.record(replace(machine, interface=usual))
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     try:
         with record.machine_file("log").open("a") as log:
             daemon = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.daemon"],
-                env=inherited | processes.mark(),
+                env=inherited | processes.mark() | {record.NAME_VARIABLE: record.own_name()},
                 cwd=record.state_folder(),
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,

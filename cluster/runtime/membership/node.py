@@ -130,7 +130,7 @@ class Node:
         servers = {id_: old for id_, old in self.presence.servers.items() if id_ != listing}
         self.tell(servers=servers | ({listing: note} if note else {}))
         if note and note.state == "ready":
-            self._merge(self.roster.with_served(listing, note.max_model_len))
+            self.merge(self.roster.with_served(listing, note.max_model_len))
 
     def update(self, roster: Roster) -> None:
         """It is on disk before anyone hears of it."""
@@ -152,7 +152,7 @@ class Node:
     async def answer(self, call: AskNews) -> News | None:
         """The connection must have proved that it is `call.caller`'s."""
         if self.roster.is_member(call.caller.id):
-            self._merge(self.roster.with_member(call.caller))
+            self.merge(self.roster.with_member(call.caller))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(NEWS_WAIT_S):
                 while self._told == call.revision:
@@ -162,7 +162,7 @@ class Node:
         roster = None if call.roster_revision == self._roster_revision else self.roster
         return replace(self._own_news(), roster=roster, lines=self._lines.after(call.line_count))
 
-    def _merge(self, roster: Roster) -> None:
+    def merge(self, roster: Roster) -> None:
         """Where no command waits to be told of a failure. A full disk must not end its part."""
         try:
             self.update(roster)
@@ -234,7 +234,7 @@ class Node:
             _log.info("%s answers", member.name)
         self._lost_s.pop(member.id, None)
         if news.roster:
-            self._merge(news.roster)
+            self.merge(news.roster)
         for line in news.lines:
             _log.info("%s", line, extra={"is_whole": True})
         if not last or last.presence != news.presence:
@@ -270,7 +270,7 @@ class Node:
     def _new_term(self) -> Term:
         if self.roster.are_secrets_stale:
             secrets = self._world.new_secrets(frozenset(self.roster.removals))
-            self._merge(self.roster.with_secrets(secrets))
+            self.merge(self.roster.with_secrets(secrets))
         self._highest_term += 1
         host, port = self.roster.members[self.me].host, self._world.free_port()
         return Term(self._highest_term, self.me, host, port, self.roster.secrets.pin)

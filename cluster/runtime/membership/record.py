@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import ssl
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +13,10 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from cluster.errors import ConfigError, os_errors_as
-from cluster.runtime.membership import credentials
+from cluster.runtime.membership import addresses, credentials
 from cluster.runtime.membership.roster import Roster, Secrets
 
+NAME_VARIABLE = "STAGECOACH_MACHINE"  # A daemon's processes keep its `own_name`.
 _PROBE_S = 5  # Another command holds the daemon's lock for a moment, to see if it is free.
 _NODE_FILES = "ca.crt", "node.crt", "node.key"
 _T = TypeVar("_T")
@@ -35,6 +37,7 @@ class Machine(msgspec.Struct, frozen=True):
     flags: Flags
     port: int  # Where its daemon listens.
     is_founder: bool  # Its cluster began with its `up`.
+    interface: str = ""  # With which it joined.
     version: int = 2
 
 
@@ -54,7 +57,18 @@ def state_folder() -> Path:
 
 def machine_file(ending: str) -> Path:
     """Machines may share a home folder."""
-    return state_folder() / f"{socket.gethostname()}.{ending}"
+    return state_folder() / f"{own_name()}.{ending}"
+
+
+def own_name() -> str:
+    """The host's name when it first joined. If that has changed, its network cards tell."""
+    name = os.environ.get(NAME_VARIABLE) or socket.gethostname()
+    if not os.path.exists(state_folder() / f"{name}.machine"):
+        with contextlib.suppress(OSError):
+            for path in sorted(state_folder().glob("*.cards")):
+                if set() < set(path.read_text(errors="replace").split()) <= addresses.hardware():
+                    return path.stem
+    return name
 
 
 def recorded() -> Machine | None:
@@ -70,6 +84,8 @@ def stored_roster() -> Roster | None:
 
 
 def record(machine: Machine) -> None:
+    if cards := addresses.hardware(only_used=True):
+        _write(machine_file("cards"), "\n".join(cards).encode())
     _write(machine_file("machine"), msgspec.json.encode(machine))
     machine_file("json").unlink(missing_ok=True)
 
@@ -80,16 +96,20 @@ def store(roster: Roster) -> None:
 
 def forget() -> None:
     """The machine is in no cluster, and would join one as a stranger."""
-    for ending in "machine", "json", "roster", "pem", "cluster.pem", *_NODE_FILES:
-        machine_file(ending).unlink(missing_ok=True)
+    endings = "machine", "json", "roster", "pem", "cluster.pem", *_NODE_FILES
+    for path in list(map(machine_file, endings)):
+        path.unlink(missing_ok=True)
 
 
 def own_certificate() -> str:
     """It is made at the first call. The file has its key too."""
     if not (path := machine_file("pem")).exists():
         _write(path, "".join(credentials.new_machine()).encode())
-    with _naming_failures():
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path)
         return path.read_text().partition("-----BEGIN PRIVATE")[0]
+    except (OSError, UnicodeError) as error:
+        raise _unreadable(path, error) from None
 
 
 def write_authority(secrets: Secrets) -> Path:
@@ -165,9 +185,14 @@ def _read(ending: str, kind: type[_T]) -> _T | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, msgspec.DecodeError) as error:
-        raise ConfigError(
-            f"cannot read {path} ({error}): delete it, and run `stagecoach up` or `join` again"
-        ) from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> ConfigError:
+    why = "it is damaged" if isinstance(error, ssl.SSLError) else error
+    return ConfigError(
+        f"cannot read {path} ({why}): delete it, and run `stagecoach up` or `join` again"
+    )
 
 
 def _write(path: Path, data: bytes) -> None:

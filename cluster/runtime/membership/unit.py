@@ -14,13 +14,13 @@ from cluster.runtime.membership import record
 NAME = "stagecoach.service"
 # Where models, caches and devices are. No secret is written into a unit.
 _KEPT = "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_STATE_HOME", "CUDA_VISIBLE_DEVICES"
-_KEPT_FOR_IMPORTS = "PYTHONPATH", "LD_LIBRARY_PATH"
+_KEPT_FOR_PROGRAMS = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "RAY_TMPDIR", "HF_HUB_OFFLINE"
 _LEAVE_S = 60
 
 
 def text() -> str:
     """A crash of the daemon ends the unit, which then starts again."""
-    kept = (name for name in (*_KEPT, *_KEPT_FOR_IMPORTS) if name in os.environ)
+    kept = (name for name in (*_KEPT, *_KEPT_FOR_PROGRAMS) if name in os.environ)
     variables = {"HOME": str(Path.home())} | {name: os.environ[name] for name in kept}
     command = f"{_quoted(sys.executable).replace('$', '$$')} -m serving"
     lines = [
@@ -37,6 +37,7 @@ def text() -> str:
         f"ExecStop=-{command} down --timeout {_LEAVE_S}",
         "TimeoutStartSec=600",
         f"TimeoutStopSec={2 * _LEAVE_S}",
+        "KillMode=mixed",  # Some of Ray's processes outlast SIGTERM, which would delay a restart.
         "OOMPolicy=continue",
         "Restart=on-failure",
         "RestartSec=10",
@@ -65,9 +66,11 @@ def install() -> Path:
 def uninstall() -> Path | None:
     if not (path := _path()).exists():
         return None
-    _systemctl("disable", NAME)
-    with os_errors_as(ConfigError, f"cannot delete {path}"):
-        path.unlink()
+    try:
+        _systemctl("disable", NAME)
+    finally:  # `install` leaves the file even where systemd does not run.
+        with os_errors_as(ConfigError, f"cannot delete {path}"):
+            path.unlink()
     return path
 
 
