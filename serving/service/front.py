@@ -77,7 +77,8 @@ class Front:
     async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The longest route that matches has the request, and of equal ones the newest."""
         path = f"{scope['path']}/"
-        matching = [one for one in reversed(self._served) if path.startswith(f"{_root(one)}/")]
+        within_reach = (one for one in reversed(self._served) if one.is_open or _is_local(scope))
+        matching = [one for one in within_reach if path.startswith(f"{_root(one)}/")]
         if not (served := max(matching, key=lambda one: len(_root(one)), default=None)):
             return await self._without_model()(scope, receive, send)
         return await served.app({**scope, "root_path": _root(served)}, receive, send)
@@ -96,9 +97,12 @@ class Front:
         for id_ in wanted.keys() - {one.listing for one in self._served if not one.is_stopping}:
             # The address that it was given is that of another machine.
             settings = from_stored(wanted[id_].settings).updated(host=self._address.host)
-            self._served.append(served := Served(id_, settings, self._members))
+            # The `--host` of one `serve` must not lay open what another gave no key.
+            is_asked = wanted[id_].origin == view.me or not is_loopback(view.own_host or "::1")
+            is_open = is_asked or bool(settings.server.api_key)
+            self._served.append(served := Served(id_, settings, self._members, is_open))
             served.follow(view)
-        for served in self._served:
+        for served in (one for one in self._served if one.is_open):
             exposed = served.listing, self._address.host
             if not (served.settings.api_key or is_loopback(exposed[1]) or exposed in self._warned):
                 self._warned.add(exposed)
@@ -153,6 +157,10 @@ class Front:
                     self._bytes_per_s = await asyncio.to_thread(speed.memory_speed, cores)
             self._changed.set()
             await asyncio.sleep(_SPEED_S)
+
+
+def _is_local(scope: Scope) -> bool:
+    return is_loopback(client_host := scope["client"][0]) or client_host == scope["server"][0]
 
 
 def _root(served: Served) -> str:

@@ -25,7 +25,6 @@ from serving.deploy.owner import LOG_TIME, States
 from serving.deploy.server import Server, serving
 
 _STARTING_S, _READY_S = 0.2, 1.5  # Between polls.
-_SERVE_STATUS_S = 4.5  # Serve's status is slow to compute, and takes CPU from the stages.
 _MEMBERS_S, _FAILED_S = 30, 5
 
 
@@ -59,7 +58,7 @@ class Runner:
         route = self._listing.route
         self._report("starting Ray")
         self._wait(lambda view: view.ray_address)
-        # The plan should see the members that are on their way, and Serve has one of each route.
+        # The plan should see the members that are on their way, and a stopped server's memory free.
         self._wait(lambda view: all(one.state != "starting" for one in view.members), _MEMBERS_S)
         self._wait(lambda view: sum(note.route == route for note in view.servers.values()) <= 1)
         if self._id in self._view.stopped:
@@ -76,17 +75,14 @@ class Runner:
         _say(f"{self._listing.name} has stopped")
 
     def _follow(self, server: Server, replicas: int) -> None:
-        checked = time.monotonic()
         while self._id not in self._view.stopped:
             states = server.states()
             for state in states.values():
-                # Serve replaces one of several, but that would not cure a first start.
+                # One of several is replaced, but that would not cure a first start.
                 if state["state"] == "failed" and (replicas == 1 or self._state == "starting"):
                     raise PipelineError(state["detail"])
             self._tell(self._noted(states, replicas))
-            if time.monotonic() - checked > _SERVE_STATUS_S:
-                checked = time.monotonic()
-                server.status()
+            server.status()
             self._wait(lambda _: False, _READY_S if self._note.state == "ready" else _STARTING_S)
 
     def _noted(self, states: States, replicas: int) -> ServerNote:

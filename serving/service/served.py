@@ -23,8 +23,9 @@ _RETRY_S = 2
 
 
 class Served:
-    def __init__(self, listing: str, settings: Settings, members: Members) -> None:
-        self.listing, self.settings = listing, settings.server
+    def __init__(self, listing: str, settings: Settings, members: Members, is_open: bool) -> None:
+        """Unless it `is_open`, it answers only clients on this machine."""
+        self.listing, self.settings, self.is_open = listing, settings.server, is_open
         self.engines = Engines(settings, settings.server.route_prefix, tcp.connect)
         self._generator, self.shutdown = (
             Generator(self.engines, settings.model),

@@ -101,7 +101,7 @@ def test_output_is_that_of_a_pipeline_without_a_draft(llm, tiny_model):
         wait_until(all_alike_with_guesses_of_every_fate)
     state, pipeline = llm.describe(), llm._local.pipeline
     assert state["prefix_cache_hits"] > 0
-    metrics = {m.name: m.samples for m in _Collector(llm._local.generator, Counts()).collect()}
+    metrics = {m.name: m.samples for m in _Collector([state], Counts()).collect()}
     for name, key in (("tokens", "drafted_tokens"), ("tokens_accepted", "accepted_tokens")):
         assert metrics[f"stagecoach:draft_{name}"][0].value == state["draft"][key]
     assert max(trip.requests for trip in pipeline.timeline) <= 2  # A guess is no request.

@@ -18,12 +18,17 @@ from tests.support.live import wait_until
 
 PROMPT = [5, 200, 17, 99]
 CAUSE = "model.safetensors was altered"
+METADATA = {"format": "pt", "made_for": "replacing"}
 
 
 @pytest.fixture(scope="module")
 def folders(tiny_model, tmp_path_factory):
+    """With files of their own, since the cache may have good copies of the usual model's."""
     root = tmp_path_factory.mktemp("replaced")
-    return [shutil.copytree(tiny_model, root / name) for name in ("model", "draft")]
+    made = [shutil.copytree(tiny_model, root / name) for name in ("model", "draft")]
+    for path in (folder / "model.safetensors" for folder in made):
+        path.write_bytes(save(load_file(path), METADATA))
+    return made
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,7 @@ def answers_as_before(llm, tiny_model):
 def with_other_weights(folder):
     """In the same file, with the same size and time."""
     before = (path := folder / "model.safetensors").read_bytes()
-    other = save({name: -tensor for name, tensor in load_file(path).items()}, {"format": "pt"})
+    other = save({name: -tensor for name, tensor in load_file(path).items()}, METADATA)
     assert len(other) == len(before)
     overwrite(path, other)
     try:

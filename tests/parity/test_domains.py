@@ -134,17 +134,19 @@ def test_each_panel_is_read_in_the_domain_that_touched_it(tmp_path, monkeypatch,
 
         return as_routine(step)
 
+    def run(routine, *rest, real_run=team.run, **options):
+        real_run(noting_the_part(routine.address), *rest, **options)
+
     def strays():
         cache = weight_cache.WeightCache(model, "", 10**9)
         touched.clear()
         stage = stage_of(model, [(0, 4)], threads=2, weight_cache=cache)
         was_cached = not cache.unsaved
         cache.save(lambda: True)
-        steps = stage.compiler.steps[0, 4]._program._steps
-        spies = {address: noting_the_part(address) for address in steps[:, 0].tolist() if address}
-        steps[:, 0] = [address and spies[address].address for address in steps[:, 0]]
         reads.clear()
-        stage.step((0, 4), [Chunk([5, 6, 7], 0, [0], Sampling())], {})
+        with monkeypatch.context() as patch:
+            patch.setattr(team, "run", run)
+            stage.step((0, 4), [Chunk([5, 6, 7], 0, [0], Sampling())], {})
         pairs = [(own, reader) for at, reader in reads for span, own in touched if at in span]
         assert len(pairs) > 0.8 * len(reads) > 40  # All but routers, which every thread reads.
         return was_cached, sum(own != reader for own, reader in pairs)

@@ -46,7 +46,8 @@ class Member:
         self.view = View(
             revision=0, me="1", members=MEMBERS, head_host="a", ray_address=None, pin="pin",
             listings=[], served={}, stopped={}, servers={}, why_no_server="the head is lost",
-            address={"port": self.port}, front=None, is_port_lent=False, is_leaving=False,
+            address={"port": self.port}, own_host=None, front=None, is_port_lent=False,
+            is_leaving=False,
         )  # fmt: skip
 
     async def run(self):
@@ -61,12 +62,12 @@ class Member:
         self.loop.call_soon_threadsafe(self.front.follow, self.view)
         wait_until(lambda: until(self.note), 60)
 
-    def serve(self, route="/", **settings):
+    def serve(self, route="/", origin="1", **settings):
         (pipeline := inline_pipeline(self.model)).reset()
         pipeline.generator()
         self.sites["a", 1] = Site(pipeline, route)
         given = {"model": self.model, "route_prefix": route, **settings}
-        listing = Listing("x", "tiny", route, given, b"", "1", True, 0, shutdown_wait=25)
+        listing = Listing("x", "tiny", route, given, b"", origin, True, 0, shutdown_wait=25)
         servers = {"x": ServerNote(route, "ready", "", {0: 1})}
         self.tell(lambda note: note.ready, listings=[listing], servers=servers, served={"x": 9})
 
@@ -94,6 +95,23 @@ def running_member(model, monkeypatch):
 def member(tiny_model, monkeypatch):
     with running_member(tiny_model, monkeypatch) as running:
         yield running
+
+
+@pytest.mark.parametrize(
+    ("origin", "own_host", "key", "status"),
+    [("2", None, None, 503), ("1", None, None, 200), ("2", "::", None, 200), ("2", None, "k", 401)],
+)
+def test_another_server_s_host_lays_no_model_open(member, origin, own_host, key, status):
+    async def from_elsewhere():
+        transport = httpx.ASGITransport(member.front.answer, client=("10.0.0.9", 1))
+        async with httpx.AsyncClient(transport=transport) as client:
+            return await client.get("http://10.0.0.1/v1/models")
+
+    member.tell(bool, own_host=own_host)
+    member.serve(origin=origin, api_key=key)
+    asking = asyncio.run_coroutine_threadsafe(from_elsewhere(), member.loop)
+    assert asking.result().status_code == status
+    assert member.ask("/v1/models", headers={"x-api-key": "k"}).status_code == 200
 
 
 def test_with_no_model_it_is_small():

@@ -53,6 +53,7 @@ class Desk(logging.Handler):
             head.servers if head and not mismatch else {},
             mismatch or self._why_no_server(),
             self._address | asked,
+            self._address.get("host"),
             node.presence.front,
             bool(self._lenders),
             bool(self._leavers),

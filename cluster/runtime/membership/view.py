@@ -44,6 +44,7 @@ class View(Struct, frozen=True):
     servers: dict[str, ServerNote]  # By listing. None that this machine's code cannot talk to.
     why_no_server: str  # For a listing that has no note.
     address: dict[str, Any]  # The `ADDRESS_KEYS` that this machine was given.
+    own_host: str | None  # As `up` or `join` gave it. It is meant for every listing.
     front: FrontNote | None
     is_port_lent: bool  # A front with no listing must not listen.
     is_leaving: bool  # The front admits no more requests, and finishes the open ones.
