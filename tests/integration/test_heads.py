@@ -1,11 +1,11 @@
 """A cluster of `up` and `join` outlives its head, its engine, a split, a reboot and a removal."""
 
 import contextlib
-import os
 import shutil
 import signal
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.cluster.jobs import assert_serves
@@ -121,8 +121,8 @@ def test_a_command_s_exit_ends_its_server_and_open_streams_finish(site, number):
     settled(site.both)
     stream = Stream(second, {"prompt": [5], "max_tokens": 400}, rest_s=300)
     wait_until(lambda: stream.arrivals)
-    [process] = first.processes("stagecoach serve")
-    os.kill(process.pid, number)
+    [process] = psutil.Process(command.pid).children()
+    process.send_signal(number)
     command.wait(60)
     wait_until(lambda: not view_of(second).listings and not view_of(second).servers)
     stream.end()

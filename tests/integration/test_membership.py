@@ -264,7 +264,8 @@ def test_nodes_leave_sleep_and_return_under_a_server_until_it_is_stopped(site, r
     for host in third, second, head:
         host.run("stagecoach", "down", "--force")
     request.addfinalizer(lambda: head.run("stagecoach", "up"))
-    head.run("stagecoach", "up", "--cpus=1")  # So that two stages need two hosts.
+    hasty = "env", "RAY_health_check_failure_threshold=5"  # Or Ray would wait for minutes.
+    head.run(*hasty, "stagecoach", "up", "--cpus=1")  # So that two stages need two hosts.
     second.run(*site.join, "--cpus=1")
     bystander = second.start("sleep", "900")
     flags = "--stages=2", "--spares=0", "--stage-timeout=10", "--rebalance-after=1"

@@ -138,7 +138,7 @@ def _join(address: str, token: str, flags: Flags, report: Report) -> None:
             with client.daemon() as line:
                 line.ask(MergeRoster(roster))
         else:
-            _resume(replace(machine, is_founder=False), roster, flags, report)
+            _resume(replace(machine, is_founder=False), roster, flags, lambda _: None)
         return
     port = _free_or_any(DEFAULT_PORT)
     try:
