@@ -118,7 +118,9 @@ class Site:
 def oversubscribed(burners: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for _ in range(burners * len(os.sched_getaffinity(0))):
-            burner = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            # Linux may share the cores among sessions, so each has its own.
+            burner = subprocess.Popen(["sh", "-c", "while :; do :; done"], start_new_session=True)
+            stack.enter_context(burner)
             stack.callback(burner.kill)
         yield
 

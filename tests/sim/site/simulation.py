@@ -145,9 +145,13 @@ class Site:
         assert terms() == before, f"heads flap {when}"
 
     def _cluster(self):
-        """A machine whose only host was removed runs on by itself."""
+        """A machine whose only host was removed runs on by itself.
+
+        One that has heard of its removal stays out, even if its remover was removed before it could
+        tell the others.
+        """
         roster = self.members[0].disk
-        return [computer for computer in self.computers if roster.is_member(computer.name)]
+        return [one for one in self.computers if roster.is_member(one.name) and not one.is_out]
 
     def _what_differs(self):
         cluster = self._cluster()
