@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from cluster.config.parts import ServerSettings
 from cluster.runtime.membership import client, record
-from cluster.runtime.membership.view import ADDRESS_KEYS, View
+from cluster.runtime.membership.view import ADDRESS_KEYS, AWAY, View
 from cluster.validation import validated
 from serving.cli.display.terminal import note
 from serving.deploy.certificate import check_certificate
@@ -34,9 +34,8 @@ def note_listings() -> None:
 
 def others_in(view: View) -> str:
     """The names of the other members that are running."""
-    away = "gone", "left", "refused"
     return ", ".join(
-        one.name for one in view.members if one.id != view.me and one.state not in away
+        one.name for one in view.members if one.id != view.me and one.state not in AWAY
     )
 
 

@@ -1,7 +1,6 @@
 """Connections between fronts and engines: MessagePack over the cluster's mutual TLS."""
 
 import asyncio
-import socket
 import struct
 from types import UnionType
 from typing import Any
@@ -26,11 +25,7 @@ class _Stream:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, received: UnionType
     ) -> None:
         self._reader, self._writer, self._decoder = reader, writer, decoder(received)
-        sock = writer.get_extra_info("socket")
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEP_ALIVE.items():
-            if option := getattr(socket, f"TCP_{name}", None):
-                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        net.keep_alive(writer.get_extra_info("socket"), **_KEEP_ALIVE)
 
     def send(self, message: ToEngine | ToFront) -> None:
         try:

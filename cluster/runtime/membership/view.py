@@ -14,6 +14,7 @@ from cluster.runtime.transport.peer import Call
 
 ADDRESS_KEYS = "host", "port", "ssl_certfile", "ssl_keyfile"  # Settings that are one machine's own.
 State = Literal["ready", "starting", "failing", "apart", "upgraded", "refused", "gone", "left"]
+AWAY = "gone", "left", "refused"  # The states of a member that takes no part.
 REFUSED = "refused: "  # How `Member.absence` begins, unless the member left by itself.
 
 

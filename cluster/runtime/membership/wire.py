@@ -16,6 +16,7 @@ import msgspec
 
 from cluster.errors import PipelineError
 from cluster.runtime.membership.credentials import fingerprint
+from cluster.runtime.transport.net import keep_alive
 from cluster.runtime.transport.peer import Answer, Call, LinkError, decoder, encode_call, encoder
 
 JOINING = "join.stagecoach"
@@ -47,11 +48,7 @@ def certificate_id(connection: ssl.SSLObject | ssl.SSLSocket) -> str | None:
 
 def notice_silence(sock: socket.socket) -> None:
     """The kernels exchange a probe each second, whatever their processes are doing."""
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"NODELAY": 1, "KEEPIDLE": 1, "KEEPINTVL": 1, "KEEPCNT": 3}
-    for name, value in (options | {"USER_TIMEOUT": _SILENT_MS}).items():
-        if option := getattr(socket, f"TCP_{name}", None):
-            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    keep_alive(sock, NODELAY=1, KEEPIDLE=1, KEEPINTVL=1, KEEPCNT=3, USER_TIMEOUT=_SILENT_MS)
 
 
 def framed(data: bytes, is_error: bool = False) -> bytes:

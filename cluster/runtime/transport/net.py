@@ -56,6 +56,14 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
+def keep_alive(sock: socket.socket, **options: int) -> None:
+    """`options` are TCP's, without `TCP_`. Those that this system lacks are left out."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in options.items():
+        if option := getattr(socket, f"TCP_{name}", None):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
 def free_port() -> int:
     with reserved_port() as port:
         return port

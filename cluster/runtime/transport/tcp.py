@@ -205,12 +205,8 @@ def _opened(
 ) -> SocketStream:
     """Heartbeats use other connections, so TCP itself must notice if only this one is cut."""
     sock.settimeout(None)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     limit_ms = round(1000 * min(timeout_s + _AFTER_HEARTBEATS_S, 86_400))
-    options = {"NODELAY": 1, "KEEPIDLE": 1, "KEEPINTVL": 1, "USER_TIMEOUT": limit_ms}
-    for name, value in options.items():
-        if option := getattr(socket, f"TCP_{name}", None):
-            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    net.keep_alive(sock, NODELAY=1, KEEPIDLE=1, KEEPINTVL=1, USER_TIMEOUT=limit_ms)
     return TlsStream(sock, context, server) if context else SocketStream(sock)
 
 

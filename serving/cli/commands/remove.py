@@ -4,12 +4,11 @@ from argparse import Namespace
 
 from cluster.errors import ConfigError
 from cluster.runtime.membership import client
-from cluster.runtime.membership.view import RemoveMember, View
+from cluster.runtime.membership.view import AWAY, RemoveMember, View
 from serving.cli.display.progress import Progress
 from serving.cli.display.terminal import say
 
 _SHORTEST_ID, _ROTATE_S = 8, 120
-_AWAY = "gone", "left", "refused"
 
 
 def run(arguments: Namespace) -> None:
@@ -22,7 +21,7 @@ def run(arguments: Namespace) -> None:
             line, lambda view: view.pin != before.pin, _ROTATE_S, "the secrets did not change"
         )
     say(f"{arguments.machine} is removed, and the token has changed: `stagecoach up` prints it.")
-    if away := [member.name for member in after.members if member.state in _AWAY]:
+    if away := [member.name for member in after.members if member.state in AWAY]:
         say(f"Still to hear of this, when they are back: {', '.join(away)}.")
     if any(listing.settings.get("api_key") for listing in after.listings):
         say(
